@@ -1,0 +1,1 @@
+"""Keeps AI agents' conversations, and hands back history that fits a token budget."""

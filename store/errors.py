@@ -1,0 +1,50 @@
+"""Every error that the package raises. No message quotes conversation content or a password."""
+
+from typing import Any
+
+
+class StoreError(Exception):
+    """The base of all our errors."""
+
+
+class NotFound(StoreError):
+    """The conversation, or what was asked of it, does not exist."""
+
+
+class NotOwner(StoreError):
+    """The conversation belongs to someone else."""
+
+
+class Conflict(StoreError):
+    """Another writer came first, or a key was used again with other messages."""
+
+
+class InvalidArgument(StoreError, ValueError):
+    """An argument has a value that cannot be meant."""
+
+
+class InvalidMessage(StoreError, ValueError):
+    """A message cannot be read or stored."""
+
+
+class LimitExceeded(StoreError, ValueError):
+    """A value is larger or deeper than the store takes."""
+
+
+class DatabaseError(StoreError):
+    """The database cannot be reached, written or understood. The driver's error is the cause."""
+
+
+class BudgetTooSmall(StoreError):
+    """What a window must keep does not fit, even when shortened."""
+
+    def __init__(self, budget: int, needed: int) -> None:
+        super().__init__(
+            f"A budget of {budget} tokens cannot hold the system prompt, the tools, the user's message and the "
+            f"newest step, even when shortened. Use a budget of {needed} or more."
+        )
+        self.budget = budget
+        self.needed = needed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.budget, self.needed)

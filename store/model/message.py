@@ -1,0 +1,127 @@
+"""A message: a role, its parts, and what is known about how it was made."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from store.model.parts import (
+    Action,
+    AssistantBlock,
+    BasePart,
+    Citation,
+    Data,
+    FileData,
+    InlineData,
+    Part,
+    Reasoning,
+    Resource,
+    Text,
+    ToolCall,
+)
+
+MESSAGE_OVERHEAD = 4
+
+
+class Usage(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
+    """What the provider reported for a response. The cached tokens are included in ``input_tokens``."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+
+
+class _Envelope(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True, repr_omit_defaults=True):
+    name: str | None = None
+    user: str | None = None
+    timestamp: int | None = None
+    """Unix milliseconds, as the host gave them. The order of messages never depends on it."""
+    model: str | None = None
+    usage: Usage | None = None
+    stop_reason: str | None = None
+    """The provider's own word. It ends the reply that the message belongs to."""
+    metadata: dict[str, Any] | None = None
+    """The host's own; never sent to a provider."""
+    origin: str | None = None
+    """The format that the message was read from."""
+    extra: dict[str, Any] | None = None
+    """What the provider sent that the typed fields cannot hold. It goes back only to ``origin``."""
+
+
+class Message(_Envelope, frozen=True):
+    """One entry of a conversation."""
+
+    role: str
+    """``system``, ``user``, ``assistant`` or ``tool``. Any other is stored, and providers get it as ``user``."""
+    content: list[Part] = msgspec.field(default_factory=list)
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            role: str,
+            content: str | Sequence[Part] = (),
+            *,
+            name: str | None = None,
+            user: str | None = None,
+            timestamp: int | None = None,
+            model: str | None = None,
+            usage: Usage | None = None,
+            stop_reason: str | None = None,
+            metadata: dict[str, Any] | None = None,
+            origin: str | None = None,
+            extra: dict[str, Any] | None = None,
+        ) -> None: ...
+
+    def __post_init__(self) -> None:
+        content: Any = self.content
+        if type(content) is not list:
+            if isinstance(content, (str, BasePart)):
+                msgspec.structs.force_setattr(self, "content", [Text(content) if isinstance(content, str) else content])
+            elif isinstance(content, tuple):
+                msgspec.structs.force_setattr(self, "content", list(content))
+
+    def text(self) -> str | None:
+        """The `Text` parts, joined by blank lines; ``None`` if there are none."""
+        return _joined([part.text for part in self.content if isinstance(part, Text)])
+
+    def thoughts(self) -> str | None:
+        """The `Reasoning` parts, joined by blank lines; ``None`` if there are none."""
+        return _joined([part.text for part in self.content if isinstance(part, Reasoning)])
+
+    def tool_calls(self) -> list[ToolCall]:
+        return [part for part in self.content if isinstance(part, ToolCall)]
+
+    def prune_content(self) -> int:
+        """Remove, in place, all parts but text, reasoning and actions. Leaves a note, and returns how many went."""
+        kept: list[Part] = [part for part in self.content if isinstance(part, (Text, Reasoning, Action))]
+        removed = len(self.content) - len(kept)
+        if removed:
+            self.content[:] = [*kept, Text(f"[{removed} items (tool calls or files) pruned due to limits]")]
+        return removed
+
+    def estimated_tokens(self) -> int:
+        """About what the message costs in a request, in o200k tokens."""
+        return MESSAGE_OVERHEAD + sum(part.estimated_tokens() for part in self.content)
+
+    def blocks(self) -> list[AssistantBlock]:
+        """The visible content in reading order. A file's id is its URI; inline data's is ``sha256:`` and its hash."""
+        blocks: list[AssistantBlock] = []
+        for part in self.content:
+            if isinstance(part, (FileData, InlineData)):
+                blocks.append(as_resource(part))
+            elif isinstance(part, (Text, Resource, Data, Citation)):
+                blocks.append(msgspec.structs.replace(part, extra=None))
+        return blocks
+
+
+def as_resource(part: FileData | InlineData) -> Resource:
+    if isinstance(part, FileData):
+        return Resource(part.file_uri, part.mime_type or "application/octet-stream")
+    return Resource(f"sha256:{hashlib.sha256(part.data).hexdigest()}", part.mime_type)
+
+
+def _joined(texts: list[str]) -> str | None:
+    return "\n\n".join(texts) if texts else None

@@ -1,0 +1,213 @@
+"""JSON values as tools really return them: with NaN, lone surrogates and integers of any size."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+
+from store.errors import InvalidMessage, LimitExceeded
+
+MAX_PART_BYTES = 64 * 2**20
+MAX_DEPTH = 128
+
+# Past 4,300 digits Python refuses to convert an integer to or from text, except by way of Decimal.
+_HUGE = 10**4000
+_SURROGATE = re.compile("[\ud800-\udfff]")
+# JSON would join a high half and the low half after it into one character, so such a half gets an escape of our own.
+_JOINABLE = re.compile("[\ud800-\udbff](?=[\udc00-\udfff])")
+_OWN_ESCAPE = re.compile(r"\\(?:\\|U([0-9a-f]{4}))")
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder().decode
+
+
+def too_large(where: str) -> LimitExceeded:
+    return LimitExceeded(
+        f"{where} is larger than the limit of {MAX_PART_BYTES >> 20} MiB for a part. "
+        "Keep the content elsewhere and store a FileData or a Resource that points to it."
+    )
+
+
+def utf8_size(text: str) -> int:
+    """The size of ``text`` in UTF-8, without a copy of a large one."""
+    if text.isascii() or len(text) > MAX_PART_BYTES:
+        return len(text)
+    chunk = 2**20
+    return sum(len(text[at : at + chunk].encode("utf-8", "surrogatepass")) for at in range(0, len(text), chunk))
+
+
+def plain(value: Any, where: str) -> tuple[Any, int]:
+    """Return ``value`` in its JSON form and about its size in bytes, or say at ``where`` why it has none."""
+    if type(value) is str:
+        return value, utf8_size(value)
+    form, size, _ = _plain(value, where, 0, {})
+    return form, size
+
+
+_Walked = tuple[Any, int, int]  # JSON form, size, levels of nesting
+
+
+def _plain(value: Any, where: str, depth: int, seen: dict[int, tuple[Any, _Walked]]) -> _Walked:
+    kind = type(value)
+    if kind is str:
+        return value, utf8_size(value) + 2, 0
+    if kind is int:
+        return value, value.bit_length() // 4 + 1, 0
+    if value is None or kind is bool or kind is float:
+        return value, 4, 0
+    # A container that is referred to many times is walked once, so that a small value that would expand to
+    # gigabytes is refused at once. `seen` holds on to the value, or its id could be given out again.
+    known = seen.get(id(value))
+    if known is not None:
+        walked = known[1]
+    elif depth > MAX_DEPTH:
+        raise _too_deep(where)
+    elif kind is dict or kind is list:
+        walked = _container(value, where, depth, seen)
+    else:
+        walked = _plain(_json_form(value, where), where, depth, seen)
+    seen[id(value)] = value, walked
+    if depth + walked[2] > MAX_DEPTH:
+        raise _too_deep(where)
+    return walked
+
+
+def _container(value: Any, where: str, depth: int, seen: dict[int, tuple[Any, _Walked]]) -> _Walked:
+    if 2 * len(value) > MAX_PART_BYTES:
+        raise too_large(where)
+    is_object = type(value) is dict
+    size, levels, items = 2, 0, []
+    for item in value.values() if is_object else value:
+        form, item_size, item_levels = _plain(item, where, depth + 1, seen)
+        items.append(form)
+        size += item_size + 1
+        if item_levels > levels:
+            levels = item_levels
+        if size > MAX_PART_BYTES:
+            raise too_large(where)
+    if not is_object:
+        return items, size, levels + 1
+    keys = [key if type(key) is str else _key(key, where) for key in value]
+    form = dict(zip(keys, items, strict=True))
+    if len(form) < len(items):
+        raise InvalidMessage(f"{where} has two keys that are the same in JSON, such as 1 and '1'. Rename one.")
+    return form, size + sum(map(len, keys)), levels + 1
+
+
+def _key(key: Any, where: str) -> str:
+    form = plain(key, where)[0]
+    if isinstance(form, (dict, list)):
+        raise InvalidMessage(f"{where} has a key of type {type(key).__name__}, which JSON cannot hold. Use text keys.")
+    return form if isinstance(form, str) else dumps(form)
+
+
+def _json_form(value: Any, where: str) -> Any:
+    """Take one step from an object towards JSON."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, (list, tuple, set, frozenset)):
+        return list(value)
+    if isinstance(value, (bytes, bytearray, memoryview)) and len(value) > MAX_PART_BYTES:
+        raise too_large(where)
+    try:
+        return msgspec.to_builtins(value, enc_hook=_unknown_type)
+    except RecursionError:
+        raise _too_deep(where) from None
+    except (TypeError, ValueError) as error:
+        raise InvalidMessage(
+            f"{where} holds a value of type {type(value).__name__}, which has no JSON form. Convert it first."
+        ) from error
+
+
+def _unknown_type(value: Any) -> Any:
+    if isinstance(value, str):
+        return str.__str__(value)
+    for base in (int, float):
+        if isinstance(value, base):
+            return base(value)
+    if hasattr(value, "model_dump") and not isinstance(value, type):
+        return value.model_dump(mode="json")
+    raise TypeError(type(value).__name__)
+
+
+def _too_deep(where: str) -> LimitExceeded:
+    return LimitExceeded(
+        f"{where} is nested deeper than the limit of {MAX_DEPTH} levels, or contains itself. Store it as text."
+    )
+
+
+def dumps(value: Any) -> str:
+    """Compact JSON of a plain value, from which `loads` gives back an equal one. It always encodes as UTF-8."""
+    try:
+        data = _encode(value)
+    except ValueError:
+        return _dumps_odd(value)
+    # msgspec writes NaN and the infinities as null.
+    if b"null" in data and not is_strict(value):
+        return _dumps_odd(value)
+    return data.decode()
+
+
+def _dumps_odd(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{_dumps_odd(key)}:{_dumps_odd(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_dumps_odd, value)) + "]"
+    if type(value) is int:
+        return str(Decimal(value))
+    text = _JOINABLE.sub(lambda half: f"\\U{ord(half[0]):04x}", json.dumps(value, ensure_ascii=False))
+    return _SURROGATE.sub(lambda half: f"\\u{ord(half[0]):04x}", text)
+
+
+def loads(text: str) -> Any:
+    """The reverse of `dumps`. Raises ``ValueError`` for what is not JSON."""
+    try:
+        return _decode(text)
+    except ValueError:
+        text = _OWN_ESCAPE.sub(lambda escape: chr(int(escape[1], 16)) if escape[1] else escape[0], text)
+        return json.loads(text, parse_int=lambda digits: int(Decimal(digits)))
+
+
+def is_strict(value: Any) -> bool:
+    """Whether every JSON parser takes ``value``: a plain value, a part or a message."""
+    if isinstance(value, str):
+        return value.isascii() or not _SURROGATE.search(value)
+    if isinstance(value, dict):
+        return all(map(is_strict, value)) and all(map(is_strict, value.values()))
+    if isinstance(value, list):
+        return all(map(is_strict, value))
+    if isinstance(value, msgspec.Struct):
+        return all(map(is_strict, filter(None, msgspec.structs.astuple(value))))
+    if isinstance(value, float):
+        return math.isfinite(value)
+    return not isinstance(value, int) or -_HUGE < value < _HUGE
+
+
+def strict(value: Any) -> Any:
+    """A copy of ``value`` that `is_strict`: U+FFFD for half a character, and text for a number that JSON lacks."""
+    if isinstance(value, str):
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, dict):
+        return {strict(key): strict(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [strict(item) for item in value]
+    if isinstance(value, msgspec.Struct):
+        return type(value)(**{name: strict(getattr(value, name)) for name in value.__struct_fields__})
+    return value if is_strict(value) else dumps(value)
+
+
+def copied(value: Any) -> Any:
+    """A deep copy of a plain value."""
+    if type(value) is dict:
+        return {key: item if type(item) is str else copied(item) for key, item in value.items()}
+    if type(value) is list:
+        return [item if type(item) is str else copied(item) for item in value]
+    return value
+
+
+def as_text(value: Any) -> str:
+    """A string as it is, and any other plain value as JSON."""
+    return value if isinstance(value, str) else dumps(value)
