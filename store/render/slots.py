@@ -1,0 +1,86 @@
+"""The four kinds of block that people see, as HTML."""
+
+import base64
+import re
+from collections.abc import Callable
+from typing import Any
+
+from store.errors import InvalidArgument
+from store.model.parts import AssistantBlock, Citation, Data, FileData, InlineData, Part, Resource, Text, describe
+from store.model.values import dumps
+from store.render.markup import anchor, escape, is_safe_link, markdown
+
+# SVG is missing on purpose: opened in a tab of its own, it runs its scripts.
+_PICTURE = re.compile(r"image/(png|jpeg|gif|webp|avif|bmp)")
+_PLAYABLE = re.compile(r"(audio|video)/[\w.+-]+", re.ASCII)
+_OWN_SITE = re.compile(r"/(?![/\\\s])")
+
+
+class Slots:
+    """Turns the blocks of `Message.blocks` into HTML, with all stored text escaped.
+
+    ``resolve(resource)`` says where a `Resource` is: a URL, a path on your own site, a `FileData`, an `InlineData`
+    to embed, or ``None`` to show only its name.
+    """
+
+    def __init__(self, resolve: Callable[[Resource], str | Part | None] | None = None) -> None:
+        self._resolve = resolve
+        self._renderers: dict[str, Callable[[Any], str]] = {}
+
+    def register(self, slot: str, renderer: Callable[[Any], str]) -> None:
+        """Show `Data` for ``slot`` as ``renderer(value)``. That is taken as HTML, so it must do its own escaping."""
+        if not callable(renderer):
+            raise InvalidArgument(f"The renderer for slot {slot!r} must be a function from a value to HTML.")
+        self._renderers[slot] = renderer
+
+    def render(self, block: AssistantBlock) -> str:
+        """Text is read as Markdown, and data for a slot with no renderer shows as JSON."""
+        match block:
+            case Text():
+                return markdown(block.text)
+            case Data() if block.slot in self._renderers:
+                return self._renderers[block.slot](block.value)
+            case Data():
+                return f'<pre class="data" data-slot="{escape(block.slot)}">{escape(dumps(block.value))}</pre>'
+            case Citation():
+                return _citation(block)
+            case Resource():
+                return self._resource(block)
+        raise InvalidArgument(f"A {type(block).__name__} is not a block. Render the items of message.blocks().")
+
+    def _resource(self, resource: Resource) -> str:
+        found = self._resolve(resource) if self._resolve else None
+        if isinstance(found, InlineData):
+            return embedded(found)
+        if isinstance(found, Text):
+            return self.render(found)
+        uri = found.file_uri if isinstance(found, FileData) else found
+        if not isinstance(uri, str) or not (is_safe_link(uri) or _OWN_SITE.match(uri)):
+            return _named(resource)
+        if resource.media_type.startswith("image/"):
+            return f'<img class="resource" src="{escape(uri)}" alt="{escape(resource.resource_id)}">'
+        return f'<span class="resource">{anchor(uri, resource.resource_id)}</span>'
+
+
+def embedded(file: InlineData) -> str:
+    """A picture or player that holds the bytes itself. Any other file is a download, which a browser never runs."""
+    media_type = file.mime_type.partition(";")[0].strip().lower()
+    data = base64.b64encode(file.data).decode()
+    label = escape(f"{file.mime_type}, {len(file.data):,} bytes")
+    if _PICTURE.fullmatch(media_type):
+        return f'<img class="resource" src="data:{media_type};base64,{data}" alt="{label}">'
+    if playable := _PLAYABLE.fullmatch(media_type):
+        tag = playable[1]
+        return f'<{tag} class="resource" controls src="data:{media_type};base64,{data}" title="{label}"></{tag}>'
+    return f'<a class="resource" download href="data:application/octet-stream;base64,{data}">{label}</a>'
+
+
+def _named(resource: Resource) -> str:
+    return f'<span class="resource">{escape(describe(resource))}</span>'
+
+
+def _citation(citation: Citation) -> str:
+    label = citation.label or citation.uri or citation.resource_id
+    source = anchor(citation.uri, label) if is_safe_link(citation.uri) else escape(label)
+    excerpt = f" <q>{escape(citation.excerpt)}</q>" if citation.excerpt else ""
+    return f'<cite class="citation">{source}{excerpt}</cite>'
