@@ -50,8 +50,8 @@ class Log(Protocol):
     def opening(self) -> list[Row]:
         """The leading system messages, and the first message after them."""
 
-    def backwards(self) -> Iterator[Row]:
-        """All rows, newest first, fetched only as far as they are taken."""
+    def backwards(self, start: int = 0, stop: int | None = None) -> Iterator[Row]:
+        """The rows from ``start`` up to ``stop``, newest first, fetched only as far as they are taken."""
 
     def row(self, position: int) -> Row | None: ...
 
@@ -101,3 +101,9 @@ class Placer:
             row.turn = position
         self._last = row
         return row
+
+
+def placed(messages: Iterable[Message]) -> list[Row]:
+    """The rows that ``messages`` would have as a conversation of their own."""
+    placer = Placer()
+    return [placer.place(position, message, message.estimated_tokens()) for position, message in enumerate(messages)]

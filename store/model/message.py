@@ -19,6 +19,7 @@ from store.model.parts import (
     Resource,
     Text,
     ToolCall,
+    part_tokens,
 )
 
 MESSAGE_OVERHEAD = 4
@@ -104,7 +105,7 @@ class Message(_Envelope, frozen=True):
 
     def estimated_tokens(self) -> int:
         """About what the message costs in a request, in o200k tokens."""
-        return MESSAGE_OVERHEAD + sum(part.estimated_tokens() for part in self.content)
+        return MESSAGE_OVERHEAD + sum(map(part_tokens, self.content))
 
     def blocks(self) -> list[AssistantBlock]:
         """The visible content in reading order. A file's id is its URI; inline data's is ``sha256:`` and its hash."""

@@ -1,11 +1,20 @@
 """The eleven kinds of content that a message can hold."""
 
+import re
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import msgspec
 
 from store.model.values import as_text, dumps, plain
 from store.tokens import media_tokens, text_tokens
+
+CALL_OVERHEAD = 8
+"""What a provider adds around a call, with its id. An output costs half as much."""
+SEAL_KEYS = ("signature", "encrypted_content", "thoughtSignature", "data")
+"""Where in ``extra`` the providers' signatures and encrypted reasoning are."""
+
+_CIPHERTEXT = re.compile(r'(?<=")[\w+/=-]{200,}+(?=")', re.ASCII)
 
 
 class BasePart(
@@ -16,16 +25,7 @@ class BasePart(
 
     def estimated_tokens(self) -> int:
         """About what the part costs in a request, in o200k tokens."""
-        raise NotImplementedError
-
-
-def _value_tokens(value: Any) -> int:
-    if type(value) is str:
-        return text_tokens(value)
-    try:
-        return text_tokens(dumps(value))
-    except TypeError:  # Constructors do not validate, so the value may not be in its JSON form yet.
-        return text_tokens(dumps(plain(value, "The part")[0]))
+        return part_tokens(self)
 
 
 class Text(BasePart, frozen=True):
@@ -33,17 +33,11 @@ class Text(BasePart, frozen=True):
 
     text: str
 
-    def estimated_tokens(self) -> int:
-        return text_tokens(self.text)
-
 
 class Reasoning(BasePart, frozen=True):
     """A model's thinking, or the summary of it that the provider shows."""
 
     text: str
-
-    def estimated_tokens(self) -> int:
-        return text_tokens(self.text)
 
 
 class FileData(BasePart, frozen=True):
@@ -52,18 +46,12 @@ class FileData(BasePart, frozen=True):
     file_uri: str
     mime_type: str | None = None
 
-    def estimated_tokens(self) -> int:
-        return media_tokens(self.mime_type, None)
-
 
 class InlineData(BasePart, frozen=True):
     """A file's bytes."""
 
     mime_type: str
     data: bytes
-
-    def estimated_tokens(self) -> int:
-        return media_tokens(self.mime_type, self.data)
 
 
 class ToolCall(BasePart, frozen=True):
@@ -73,9 +61,6 @@ class ToolCall(BasePart, frozen=True):
     args: Any
     call_id: str | None = None
     """Pairs the call with its output. Providers may omit it or use it twice."""
-
-    def estimated_tokens(self) -> int:
-        return text_tokens(self.name) + _value_tokens(self.args)
 
 
 class ToolOutput(BasePart, frozen=True):
@@ -90,10 +75,6 @@ class ToolOutput(BasePart, frozen=True):
     remote_id: str | None = None
     """An Anda principal."""
 
-    def estimated_tokens(self) -> int:
-        parts = output_parts(self)
-        return sum(part.estimated_tokens() for part in parts) if parts else _value_tokens(self.output)
-
 
 class Action(BasePart, frozen=True):
     """Something done on the user's behalf, with the Anda principals that it concerns."""
@@ -103,17 +84,11 @@ class Action(BasePart, frozen=True):
     recipients: list[str] | None = None
     signature: bytes | None = None
 
-    def estimated_tokens(self) -> int:
-        return text_tokens(self.name) + _value_tokens(self.payload)
-
 
 class AnyPart(BasePart, frozen=True):
     """Provider JSON of no known kind, kept verbatim."""
 
     value: Any
-
-    def estimated_tokens(self) -> int:
-        return _value_tokens(self.value)
 
 
 class Resource(BasePart, frozen=True):
@@ -122,18 +97,12 @@ class Resource(BasePart, frozen=True):
     resource_id: str
     media_type: str
 
-    def estimated_tokens(self) -> int:
-        return text_tokens(self.resource_id) + text_tokens(self.media_type)
-
 
 class Data(BasePart, frozen=True):
     """A value for the host to show, with the renderer registered for ``slot``."""
 
     slot: str
     value: Any
-
-    def estimated_tokens(self) -> int:
-        return text_tokens(self.slot) + _value_tokens(self.value)
 
 
 class Citation(BasePart, frozen=True):
@@ -144,9 +113,6 @@ class Citation(BasePart, frozen=True):
     uri: str
     """Empty where the source has none."""
     excerpt: str | None = None
-
-    def estimated_tokens(self) -> int:
-        return text_tokens(self.label) + text_tokens(self.uri)
 
 
 ContentPart: TypeAlias = Text | Reasoning | FileData | InlineData | ToolCall | ToolOutput | Action | AnyPart
@@ -194,3 +160,60 @@ def output_text(output: ToolOutput) -> str:
     """All of an output as text, with its media described."""
     parts = output_parts(output)
     return "\n".join(map(describe, parts)) if parts else as_text(output.output)
+
+
+def flattened(parts: list[Part]) -> Iterator[Part]:
+    """``parts``, with each output that holds media followed by what it holds."""
+    for part in parts:
+        yield part
+        if type(part) is ToolOutput:
+            yield from output_parts(part) or ()
+
+
+def seal(part: BasePart) -> str | None:
+    """The provider's signature on ``part``, or its encrypted reasoning."""
+    extra = part.extra or {}
+    return next((extra[key] for key in SEAL_KEYS if extra.get(key) and isinstance(extra[key], str)), None)
+
+
+def part_tokens(part: BasePart, count: Callable[[str], int] = text_tokens) -> int:
+    """The tokens of ``part``, with its text counted by ``count``."""
+    if type(part) is Text:
+        return count(part.text)
+    if type(part) is ToolCall:
+        return CALL_OVERHEAD + count(part.name) + count(_json_text(part.args))
+    if type(part) is ToolOutput:
+        parts = output_parts(part)
+        held = sum(part_tokens(inner, count) for inner in parts) if parts else count(_json_text(part.output))
+        return CALL_OVERHEAD // 2 + held
+    match part:
+        case Reasoning():
+            return max(count(part.text), _hidden_tokens(seal(part) or ""))
+        case FileData():
+            return media_tokens(part.mime_type, None)
+        case InlineData():
+            return media_tokens(part.mime_type, part.data)
+        case Action():
+            return count(part.name) + count(_json_text(part.payload))
+        case Resource():
+            return count(part.resource_id) + count(part.media_type)
+        case Data():
+            return count(part.slot) + count(_json_text(part.value))
+        case Citation():
+            return count(part.label) + count(part.uri)
+        case AnyPart():
+            text = _json_text(part.value)
+            return count(_CIPHERTEXT.sub("", text)) + sum(map(_hidden_tokens, _CIPHERTEXT.findall(text)))
+    raise TypeError(f"{type(part).__name__} is not one of the eleven parts")
+
+
+def _hidden_tokens(ciphertext: str) -> int:
+    """The provider counts the text inside: three bytes to four letters, less a header, at 4.5 bytes a token."""
+    return max(0, len(ciphertext) - 400) // 6
+
+
+def _json_text(value: Any) -> str:
+    try:
+        return as_text(value)
+    except TypeError:  # Constructors do not validate, so the value may not be in its JSON form yet.
+        return as_text(plain(value, "The part")[0])

@@ -200,11 +200,16 @@ def strict(value: Any) -> Any:
 
 
 def copied(value: Any) -> Any:
-    """A deep copy of a plain value."""
+    """A deep copy of a plain value, a part or a message."""
     if type(value) is dict:
         return {key: item if type(item) is str else copied(item) for key, item in value.items()}
     if type(value) is list:
         return [item if type(item) is str else copied(item) for item in value]
+    if isinstance(value, msgspec.Struct):
+        fields = {name: getattr(value, name) for name in value.__struct_fields__}
+        return msgspec.structs.replace(
+            value, **{name: copied(v) for name, v in fields.items() if type(v) in (dict, list)}
+        )
     return value
 
 

@@ -1,9 +1,6 @@
 """Token estimates that need no tokenizer."""
 
+from store.tokens.media import media_tokens
+from store.tokens.text import text_tokens
 
-def text_tokens(text: str) -> int:
-    return (len(text) + 3) // 4
-
-
-def media_tokens(mime_type: str | None, data: bytes | None, format: str = "anda") -> int:
-    return 800
+__all__ = ["media_tokens", "text_tokens"]
