@@ -1,0 +1,51 @@
+"""Anda's JSON, which is also our own: it carries every field of every part."""
+
+from typing import Any
+
+import msgspec
+
+from store.errors import InvalidMessage
+from store.formats.base import Format, role_of
+from store.formats.extras import Json
+from store.model.message import Message
+from store.model.parts import Part
+from store.model.wire import part_from_json, part_to_json
+
+_ENVELOPE = {
+    field.encode_name: field for field in msgspec.structs.fields(Message) if field.name not in ("role", "content")
+}
+# A message with one of these was meant for another format, and Anda's reading would drop its calls without a word.
+_NOT_ANDA = ("tool_calls", "tool_call_id", "function_call", "parts")
+
+
+class Anda(Format):
+    name = "anda"
+    takes_everything = True
+    needs_ids = False
+    joins_replies = False
+
+    def read_message(self, data: Json) -> list[Message]:
+        role, content = role_of(data), data.get("content")
+        for key in _NOT_ANDA:
+            if data.get(key):
+                raise InvalidMessage(f"its key {key!r} belongs to a provider's format")
+        if content is not None and not isinstance(content, (str, list)):
+            raise InvalidMessage("its content must be text or a list of parts")
+        envelope = {}
+        for key, field in _ENVELOPE.items():
+            if (value := data.get(key)) is not None:
+                try:
+                    envelope[field.name] = msgspec.convert(value, field.type)
+                except msgspec.ValidationError:
+                    raise InvalidMessage(f"its {key} is of the wrong type") from None
+        if not 0 <= envelope.get("timestamp", 0) < 2**64:
+            raise InvalidMessage("its timestamp must be Unix milliseconds")
+        parts = [content] if isinstance(content, str) else content or []
+        return [Message(role, [part if isinstance(part, Part) else part_from_json(part) for part in parts], **envelope)]
+
+    def write_message(self, message: Message) -> list[Any]:
+        entry: Json = {"role": message.role, "content": [part_to_json(part) for part in message.content]}
+        for key, field in _ENVELOPE.items():
+            if (value := getattr(message, field.name)) is not None:
+                entry[key] = msgspec.to_builtins(value) if key == "usage" else value
+        return [entry]

@@ -1,0 +1,81 @@
+"""Arguments that a provider sends as JSON text. The value is typed, and only the way it was spelled is noted."""
+
+import json
+import re
+from typing import Any
+
+from store.formats.extras import Json, note
+from store.model.parts import ToolCall
+from store.model.values import MAX_DEPTH, dumps, loads, plain
+
+_STYLES: dict[str, dict[str, Any]] = {
+    "spaced": {"ensure_ascii": False},
+    "ascii": {},
+    "compact-ascii": {"separators": (",", ":")},
+    "indented": {"ensure_ascii": False, "indent": 2},
+}
+_TOKEN = re.compile(r'\s*+(?:"(?:[^"\\]++|\\.)*+"|[\w.+-]++|\S)', re.DOTALL)
+
+
+def parse_arguments(text: str) -> Any:
+    """The value in ``text``. Text that is not JSON, or is JSON for a string, stays as it is."""
+    try:
+        value = loads(text)
+        if text.count("[") + text.count("{") >= MAX_DEPTH:
+            plain(value, "The arguments")
+    except (ValueError, RecursionError):
+        return text
+    return text if isinstance(value, str) else value
+
+
+def read_arguments(given: Any) -> tuple[Any, Json | None]:
+    """The value, and the notes from which `write_arguments` spells it as given."""
+    if not isinstance(given, str):
+        return given, {"$style": "value"}
+    value = parse_arguments(given)
+    if value is given or (compact := dumps(value)) == given:
+        return value, None
+    for style in _STYLES:
+        if _styled(value, style) == given:
+            return value, {"$style": style}
+    ours, theirs = _TOKEN.findall(compact), _TOKEN.findall(given.rstrip())
+    if len(ours) != len(theirs):  # A key stands twice, and the value has only the last.
+        return value, {"$spelling": given}
+    # A token that differs only by the space before it is noted as that space.
+    changes = {
+        str(at): spelled.removesuffix(token) if spelled.lstrip() == token else spelled
+        for at, (token, spelled) in enumerate(zip(ours, theirs, strict=True))
+        if token != spelled
+    }
+    return value, {"$spelling": changes, "$tail": given[len(given.rstrip()) :]}
+
+
+def write_arguments(call: ToolCall) -> Any:
+    style, spelling = note(call, "$style"), note(call, "$spelling")
+    if style == "value" or isinstance(call.args, str):
+        return call.args
+    if isinstance(style, str) and style in _STYLES:
+        return _styled(call.args, style)
+    compact = dumps(call.args)
+    if isinstance(spelling, dict):
+        tokens = _TOKEN.findall(compact)
+        changes = (str(spelling.get(str(at), "")) for at in range(len(tokens)))
+        spelling = "".join(new if new.strip() else new + old for old, new in zip(tokens, changes, strict=True))
+        spelling += str(note(call, "$tail") or "")
+    # A spelling holds only as long as it spells the value that the call has now.
+    return spelling if isinstance(spelling, str) and dumps(parse_arguments(spelling)) == compact else compact
+
+
+def _styled(value: Any, style: str) -> str:
+    try:
+        return json.dumps(value, **_STYLES[style])
+    except ValueError:  # An integer of thousands of digits.
+        return dumps(value)
+
+
+def as_object(args: Any) -> Json:
+    """Arguments as the JSON object that every provider wants, still showing whatever else they were."""
+    value = parse_arguments(args) if isinstance(args, str) else args
+    if isinstance(value, dict):
+        return value
+    return {} if value is None or value == "" else {"input": args}

@@ -1,0 +1,106 @@
+"""How a part keeps what its typed fields cannot hold.
+
+``extra`` has the provider's own keys that the writer would not produce, and our notes on spelling, whose keys begin
+with ``$``. Neither can override a typed field, so a changed part is always written from its fields.
+"""
+
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from store.model.message import Message
+from store.model.parts import AnyPart, BasePart, Part
+
+Json = dict[str, Any]
+P = TypeVar("P", bound=BasePart)
+
+_OMIT = "$omit"
+RESPONSE_ONLY = "$response"
+"""Marks a part that a response had, and that its provider does not take back as input."""
+
+
+def note(holder: BasePart | Message, key: str) -> Any:
+    return holder.extra.get(key) if holder.extra else None
+
+
+def noted(part: P, notes: Json) -> P:
+    return replace(part, extra={**(part.extra or {}), **notes}) if notes else part
+
+
+def without(extra: Json | None, *keys: str) -> Json | None:
+    return {key: value for key, value in (extra or {}).items() if key not in keys} or None
+
+
+def rest(native: Json, taken: Collection[str]) -> Json:
+    """The keys of ``native`` that no typed field has ``taken``."""
+    return {"$" + key if str(key)[:1] == "$" else key: value for key, value in native.items() if key not in taken}
+
+
+def restored(written: Json, extra: Json | None) -> Json:
+    """``written``, which the caller owns, with the provider's keys put back."""
+    if not extra:
+        return written
+    omitted = extra.get(_OMIT)
+    for key in omitted if isinstance(omitted, list) else ():
+        if isinstance(key, str) and not written.get(key):
+            written.pop(key, None)
+    for key, value in extra.items():
+        if key[:1] == "$":
+            if key[:2] != "$$":
+                continue
+            key = key[1:]
+        if key not in written:
+            written[key] = value
+        elif type(value) is dict and type(written[key]) is dict:
+            written[key] = restored(dict(written[key]), value)
+    return written
+
+
+def _leftover(native: Json, written: Json) -> Json:
+    extra = rest(native, written)
+    for key, value in written.items():
+        if key in native and (native[key] is value or native[key] == value):
+            continue
+        if type(value) is dict and type(native.get(key)) is dict:
+            extra[key] = _leftover(native[key], value)
+        elif not value:
+            extra.setdefault(_OMIT, []).append(key)
+            if key in native:
+                extra[key] = native[key]
+    return extra
+
+
+def lossless(part: Part | None, native: Any, write: Callable[[Any], Json]) -> Part:
+    """``part`` with what it takes for ``restored(write(part), part.extra)`` to equal ``native``; else an `AnyPart`."""
+    if part is not None:
+        written = write(part)
+        if written == native:
+            return part
+        part = noted(part, _leftover(native, written))
+        if restored(write(part), part.extra) == native:
+            return part
+    return AnyPart(native)
+
+
+def is_text(*values: Any) -> bool:
+    return all(isinstance(value, str) for value in values)
+
+
+def text_or_none(value: Any) -> str | None:
+    return value if isinstance(value, str) else None
+
+
+def field(holder: Any, key: str) -> Json:
+    """The object under ``key``; an empty one for anything else."""
+    value = holder.get(key) if isinstance(holder, dict) else None
+    return value if isinstance(value, dict) else {}
+
+
+def objects(value: Any) -> list[Json]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def present(native: Json, *unwanted: str) -> Json:
+    """``native`` less its nulls and the ``unwanted`` keys."""
+    return {key: value for key, value in native.items() if value is not None and key not in unwanted}

@@ -1,0 +1,320 @@
+"""OpenAI's Chat Completions."""
+
+import re
+from typing import Any
+
+from msgspec.structs import replace
+
+from store.errors import InvalidMessage
+from store.formats.arguments import read_arguments, write_arguments
+from store.formats.base import PLAIN_NAME, Format, Limits, error_text, files_set_aside, role_of
+from store.formats.citations import attached, is_attached, write_citation
+from store.formats.extras import (
+    RESPONSE_ONLY,
+    Json,
+    field,
+    is_text,
+    lossless,
+    note,
+    noted,
+    objects,
+    present,
+    rest,
+    restored,
+    text_or_none,
+    without,
+)
+from store.formats.files import is_common_image, is_image, is_pdf, read_base64, read_url, write_base64, write_url
+from store.formats.openai_files import read_annotation, read_file, read_usage, write_file
+from store.model.message import Message
+from store.model.parts import (
+    AnyPart,
+    Citation,
+    FileData,
+    InlineData,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolOutput,
+    describe,
+    output_parts,
+    output_text,
+)
+
+OPENAI_LIMITS = Limits(images=500, request_bytes=50 * 10**6)
+
+_ROLES = {"developer": "system", "function": "tool"}
+_AUDIO = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
+# Text that a message has under a key of its own. Servers that copy the API put reasoning there.
+_KEYED: dict[str, type[Text] | type[Reasoning]] = {"reasoning_content": Reasoning, "refusal": Text}
+_NOT_IN_NAMES = re.compile(r"[\s<|\\/>]")
+
+
+class OpenAIChat(Format):
+    name = "openai-chat"
+    longest_id = 40
+    limits = OPENAI_LIMITS
+
+    def dump(self, model: Any) -> Any:
+        data = super().dump(model)
+        # The SDK's parse() adds fields that the API does not take back.
+        for message in [data, *(field(choice, "message") for choice in objects(data.get("choices")))]:
+            message.pop("parsed", None)
+            for call in [message, *objects(message.get("tool_calls"))]:
+                field(call, "function").pop("parsed_arguments", None)
+        return data
+
+    def is_response(self, data: Json) -> bool:
+        return "choices" in data or ("message" in data and "finish_reason" in data)
+
+    def read_response(self, data: Json) -> list[Message]:
+        choice = (objects(data.get("choices")) or [data])[0]
+        said = field(choice, "message")
+        if not said:
+            raise InvalidMessage("the response has no message; a stream must be collected first")
+        body = {"role": "assistant", "content": None, **present(said, "annotations", "audio", "tool_calls")}
+        if calls := objects(said.get("tool_calls")):
+            body["tool_calls"] = [present(call, "index") for call in calls]
+        added: list[Part] = [read_annotation(annotation) for annotation in objects(said.get("annotations"))]
+        if audio := field(said, "audio"):
+            body["audio"] = {"id": audio.get("id")}
+            sound = read_base64("audio/wav", audio.get("data"))
+            added += [Text(text_or_none(audio.get("transcript")) or ""), *([sound] if sound else [])]
+        [message] = self.read_message(body)
+        content = [part for part in message.content if not isinstance(part, ToolCall)]
+        return [
+            replace(
+                message,
+                content=[*content, *(noted(part, {RESPONSE_ONLY: True}) for part in added), *message.tool_calls()],
+                model=text_or_none(data.get("model")),
+                usage=read_usage(field(data, "usage"), "prompt_tokens", "completion_tokens"),
+                stop_reason=text_or_none(choice.get("finish_reason")) or "stop",
+            )
+        ]
+
+    def read_message(self, data: Json) -> list[Message]:
+        role, content = role_of(data), data.get("content")
+        if len(data) == 2 and type(content) is str and role in ("user", "assistant", "system"):
+            return [Message(role, [Text(content)], origin=self.name)]
+        if role in ("tool", "function"):
+            return [Message("tool", [self._read_output(data)], origin=self.name)]
+        if content is not None and not isinstance(content, (str, list, tuple)):
+            raise InvalidMessage("its content must be text or a list of parts")
+        taken = ["role", "content"]
+        notes: Json = {"$role": role} if role in _ROLES else {}
+        parts: list[Part] = []
+        for key, kind in _KEYED.items():
+            if data.get(key) and isinstance(data[key], str):
+                parts.append(kind(data[key], extra={"$key": key}))
+                taken.append(key)
+        if isinstance(content, str):
+            parts.append(Text(content))
+        elif content is not None:
+            parts += map(self._read_part, content)
+            notes["$list"] = True
+        elif "content" not in data:
+            notes["$omit"] = ["content"]
+        if (cited := objects(data.get("annotations"))) and cited == data["annotations"]:
+            parts += [attached(read_annotation(annotation), annotation) for annotation in cited]
+            taken.append("annotations")
+        if data.get("tool_calls") and isinstance(data["tool_calls"], (list, tuple)):
+            parts += map(self._read_call, data["tool_calls"])
+            taken.append("tool_calls")
+        if is_text(field(data, "function_call").get("name"), field(data, "function_call").get("arguments")):
+            call = self._read_call({"type": "function", "function": data["function_call"]})
+            parts.append(noted(call, {"$legacy": True}))
+            taken.append("function_call")
+        if (name := text_or_none(data.get("name"))) is not None:
+            taken.append("name")
+        extra = {**rest(data, taken), **notes}
+        return [Message(_ROLES.get(role, role), parts, name=name, origin=self.name, extra=extra or None)]
+
+    def _read_part(self, block: Any) -> Part:
+        block = self.as_json(block)
+        part: Part | None = None
+        match block:
+            case {"type": "text", "text": str(text)}:
+                part = Text(text)
+            case {"type": "refusal", "refusal": str(text)}:
+                part = Text(text, extra={"$refusal": True})
+            case {"type": "image_url", "image_url": {"url": url}}:
+                part = read_url(url, "image/*")
+                part = part if part is None or is_image(part) else noted(part, {"$image": True})
+            case {"type": "input_audio", "input_audio": {"data": data, "format": "wav" | "mp3" as kind}}:
+                part = read_base64("audio/wav" if kind == "wav" else "audio/mpeg", data)
+            case {"type": "file", "file": dict(body)}:
+                part = read_file(body)
+        return lossless(part, block, _write_part)
+
+    def _read_call(self, native: Any) -> Part:
+        native = self.as_json(native)
+        call: ToolCall | None = None
+        match native:
+            case {"function": {"name": str(name)} as function}:
+                args, notes = read_arguments(function.get("arguments"))
+                if native.get("type") != "function":
+                    notes = {**(notes or {}), "$untyped": True}
+                call = ToolCall(name, args, text_or_none(native.get("id")), extra=notes)
+            case {"type": "custom", "custom": {"name": str(name), "input": str(text)}}:
+                call = ToolCall(name, text, text_or_none(native.get("id")), extra={"$custom": True})
+        part = lossless(call, native, _write_call)
+        return noted(part, {"$call": True}) if isinstance(part, AnyPart) else part
+
+    def _read_output(self, data: Json) -> Part:
+        content = data.get("content")
+        notes: Json = {"$legacy": True} if data["role"] == "function" else {}
+        if isinstance(content, (list, tuple)) and content:
+            content = [self._read_part(block) for block in content]
+            data = {**data, "content": [_write_block(part) for part in content]}
+        elif content and not isinstance(content, str):
+            notes["$value"] = True
+        if name := text_or_none(data.get("name")):
+            notes["$named"] = True
+        output = ToolOutput(
+            name or "", content or "", None, text_or_none(data.get("tool_call_id")), extra=notes or None
+        )
+        return lossless(output, data, _write_output)
+
+    def write_message(self, message: Message) -> list[Any]:
+        entries: list[Any] = []
+        entry: Json = {"role": message.role, "content": None}
+        content: list[Any] = []
+        for part in message.content:
+            extra = part.extra
+            if extra is None and type(part) is Text:
+                content.append({"type": "text", "text": part.text})
+            elif type(part) is ToolOutput:
+                entries.append(restored(_write_output(part), extra))
+            elif type(part) is ToolCall:
+                call = restored(_write_call(part), extra)
+                if note(part, "$legacy") and "function" in call:
+                    entry["function_call"] = call["function"]
+                else:
+                    entry.setdefault("tool_calls", []).append(call)
+            elif note(part, RESPONSE_ONLY):
+                continue
+            elif type(part) is AnyPart:
+                (entry.setdefault("tool_calls", []) if note(part, "$call") else content).append(part.value)
+            elif type(part) is Citation and is_attached(part):
+                entry.setdefault("annotations", []).append(write_citation(part))
+            elif isinstance(part, (Text, Reasoning)) and (key := str(note(part, "$key"))) in _KEYED:
+                entry[key] = part.text
+            else:
+                content.append(_write_block(part))
+        if entries and not content:
+            return entries
+        if note(message, "$list") or len(content) > 1 or (content and not _is_bare_text(content[0])):
+            entry["content"] = content
+        elif content:
+            entry["content"] = content[0]["text"]
+        if message.name is not None:
+            entry["name"] = message.name
+        if message.role == "system" and note(message, "$role") == "developer":
+            entry["role"] = "developer"
+        return [*entries, restored(entry, message.extra)]
+
+    def write_tool(self, name: str, description: str, schema: Json) -> Json:
+        return {"type": "function", "function": super().write_tool(name, description, schema)}
+
+    def takes_file(self, file: FileData | InlineData) -> bool:
+        return is_common_image(file) or (isinstance(file, InlineData) and (is_pdf(file) or file.mime_type in _AUDIO))
+
+    def reuses_ids(self, message: Message) -> bool:
+        return True
+
+    def mend_part(self, part: Part, role: str) -> Part | None:
+        if part.extra is None and type(part) in (Text, ToolOutput):
+            return part
+        if note(part, RESPONSE_ONLY):
+            return part
+        match part:
+            case ToolCall():
+                faulty = note(part, "$legacy") or note(part, "$untyped") or note(part, "$style") == "value"
+                wanted = str if note(part, "$custom") else dict
+                return (
+                    part if not faulty and isinstance(part.args, wanted) and PLAIN_NAME.fullmatch(part.name) else None
+                )
+            case ToolOutput():
+                return None if note(part, "$legacy") or note(part, "$value") or note(part, "$omit") else part
+            case Text():
+                return None if role != "assistant" and (note(part, "$refusal") or note(part, "$key")) else part
+            case FileData() | InlineData():
+                return part if role == "user" and (part.extra or self.takes_file(part) or is_image(part)) else None
+            case Reasoning():
+                return part if note(part, "$key") else None
+        return None if isinstance(part, AnyPart) else part
+
+    def mend_message(self, message: Message, repair: bool) -> Message | None:
+        if message.name is not None and (not message.name or _NOT_IN_NAMES.search(message.name)):
+            message = replace(message, name=_NOT_IN_NAMES.sub("_", message.name) or None)
+        if message.extra:
+            if message.extra.get("tool_calls") is not None or (
+                note(message, "$list") and message.text() is None and message.role == "assistant"
+            ):
+                message = replace(message, extra=without(message.extra, "tool_calls", "$list"))
+            if message.role == "assistant" and note(message, "audio"):
+                return message
+        says_something = any(
+            type(part) not in (Reasoning, Citation) and not note(part, RESPONSE_ONLY) for part in message.content
+        )
+        return message if says_something else None
+
+    def takes_as_placed(self, said: list[Message], answers: list[Message]) -> bool:
+        return (
+            not any(message.tool_calls() for message in said[:-1])
+            and all(len(message.content) == 1 and type(message.content[0]) is ToolOutput for message in answers)
+            and not files_set_aside(
+                [part for message in answers for part in message.content if type(part) is ToolOutput]
+            )[1]
+        )
+
+    def results(self, outputs: list[ToolOutput]) -> list[Message]:
+        outputs, files = files_set_aside(outputs)
+        messages = [Message("tool", [output], origin=self.name) for output in outputs]
+        return [*messages, Message("user", files, origin=self.name)] if files else messages
+
+
+def _is_bare_text(block: Any) -> bool:
+    return isinstance(block, dict) and len(block) == 2 and block.get("type") == "text" and is_text(block.get("text"))
+
+
+def _write_block(part: Part) -> Any:
+    return part.value if isinstance(part, AnyPart) else restored(_write_part(part), part.extra)
+
+
+def _write_part(part: Part) -> Json:
+    if not isinstance(part, (FileData, InlineData)):
+        kind = "refusal" if note(part, "$refusal") else "text"
+        return {"type": kind, kind: describe(part)}
+    if not note(part, "$file"):
+        if is_image(part) or note(part, "$image"):
+            return {"type": "image_url", "image_url": {"url": write_url(part)}}
+        if isinstance(part, InlineData) and part.mime_type in _AUDIO:
+            return {
+                "type": "input_audio",
+                "input_audio": {"data": write_base64(part), "format": _AUDIO[part.mime_type]},
+            }
+    return {"type": "file", "file": write_file(part)}
+
+
+def _write_call(call: ToolCall) -> Json:
+    entry: Json = {} if call.call_id is None else {"id": call.call_id}
+    kind = "custom" if note(call, "$custom") else "function"
+    if not note(call, "$untyped"):
+        entry["type"] = kind
+    entry[kind] = {"name": call.name, "input" if kind == "custom" else "arguments": write_arguments(call)}
+    return entry
+
+
+def _write_output(output: ToolOutput) -> Json:
+    entry: Json = {"role": "function" if note(output, "$legacy") else "tool"}
+    if output.call_id is not None:
+        entry["tool_call_id"] = output.call_id
+    if note(output, "$named"):
+        entry["name"] = output.name
+    if (parts := output_parts(output)) and not output.is_error:
+        entry["content"] = [_write_block(part) for part in parts]
+    else:
+        entry["content"] = output.output if note(output, "$value") else error_text(output, output_text(output))
+    return entry
