@@ -10,16 +10,16 @@ from store.model.principal import principal
 from store.model.values import copied
 
 PART_TYPES: dict[str, type[Part]] = {kind.__name__: kind for kind in get_args(Part)}
-_FIELDS = {
+FIELDS = {
     kind: [
         (field.name, field.encode_name, field.required)
         for field in sorted(msgspec.structs.fields(kind), key=lambda field: field.name == "extra")
     ]
     for kind in PART_TYPES.values()
 }
-_BYTES_KEYS = {"InlineData": "data", "Action": "signature"}
+BYTES_KEYS = {"InlineData": "data", "Action": "signature"}
 # Tells a list of parts from a tool's JSON that happens to look like one.
-_HOLDS_PARTS = "outputIsParts"
+HOLDS_PARTS = "outputIsParts"
 
 
 def part_to_json(part: Part) -> Any:
@@ -27,13 +27,13 @@ def part_to_json(part: Part) -> Any:
     if isinstance(part, AnyPart) and part.extra is None and _typed(part.value) is None:
         return copied(part.value)
     data: dict[str, Any] = {"type": type(part).__name__}
-    for name, key, required in _FIELDS[type(part)]:
+    for name, key, required in FIELDS[type(part)]:
         value = getattr(part, name)
         if required or value is not None:
             data[key] = "b64:" + base64.urlsafe_b64encode(value).decode() if type(value) is bytes else copied(value)
     if isinstance(part, ToolOutput) and (parts := output_parts(part)):
         data["output"] = [part_to_json(inner) for inner in parts]
-        data[_HOLDS_PARTS] = True
+        data[HOLDS_PARTS] = True
     return data
 
 
@@ -50,15 +50,15 @@ def _typed(value: Any) -> Part | None:
     if not isinstance(tag, str) or tag not in PART_TYPES:
         return None
     kind = PART_TYPES[tag]
-    fields = {key: value[key] for _, key, _ in _FIELDS[kind] if key in value}
+    fields = {key: value[key] for _, key, _ in FIELDS[kind] if key in value}
     if not isinstance(fields.get("extra"), dict):
         fields.pop("extra", None)
     try:
-        if (key := _BYTES_KEYS.get(tag)) and fields.get(key) is not None:
+        if (key := BYTES_KEYS.get(tag)) and fields.get(key) is not None:
             fields[key] = read_bytes(fields[key])
         part = msgspec.convert(fields, kind)
         if isinstance(part, ToolOutput):
-            if value.get(_HOLDS_PARTS) is True and isinstance(part.output, list):
+            if value.get(HOLDS_PARTS) is True and isinstance(part.output, list):
                 part = msgspec.structs.replace(part, output=[part_from_json(inner) for inner in part.output])
             if part.remote_id is not None:
                 part = msgspec.structs.replace(part, remote_id=principal(part.remote_id))

@@ -1,0 +1,1 @@
+"""Tables, statements, the two dialects, opening and migrating. All SQL is here."""

@@ -1,0 +1,129 @@
+"""Parts, envelopes and names as column values, and back."""
+
+import hashlib
+import io
+from typing import Any
+
+import msgspec
+
+from store.model.message import Message, Usage
+from store.model.parts import Action, InlineData, Part, ToolOutput, output_parts
+from store.model.values import dumps, is_strict, loads, strict
+from store.model.wire import BYTES_KEYS, FIELDS, HOLDS_PARTS, PART_TYPES
+
+_LONGEST_LABEL = 128
+_DIGEST_PREFIX = "sha256:"
+_ENVELOPE = ("name", "user", "timestamp", "model", "usage", "stop_reason", "metadata", "extra")
+_EMPTY_ENVELOPE = (None,) * len(_ENVELOPE)
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder().decode
+decode_simple_part = msgspec.json.Decoder(Part).decode
+"""For a part that has neither ``exact_body`` nor ``data``."""
+
+
+def is_storable(text: str) -> bool:
+    """Whether both databases take ``text`` in a text column."""
+    return "\0" not in text and is_strict(text)
+
+
+def encode_text(text: str) -> str:
+    """``text`` itself, or as a JSON string where a text column could not hold it."""
+    return text if text[:1] != '"' and is_storable(text) else dumps(text)
+
+
+def decode_text(column: str) -> str:
+    return loads(column) if column[:1] == '"' else column
+
+
+def label(text: str) -> str:
+    """A call id or a tool's name as it is indexed: itself, or its digest where an index could not hold it."""
+    if len(text) <= _LONGEST_LABEL and is_storable(text) and not text.startswith(_DIGEST_PREFIX):
+        return text
+    return _DIGEST_PREFIX + hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()
+
+
+def encode_part(part: Part) -> tuple[str, str | None, bytes | None]:
+    """``body``, which any SQL JSON function takes; ``exact_body``, if that changed something; and ``data``."""
+    if not (type(part) is InlineData or type(part) is Action or (type(part) is ToolOutput and output_parts(part))):
+        try:
+            encoded = _encode(part)
+        except ValueError:
+            pass
+        else:
+            # msgspec writes NaN as null, and PostgreSQL's JSON refuses NUL.
+            if b"\\u0000" not in encoded and (b"null" not in encoded or is_strict(part)):
+                return encoded.decode(), None, None
+    blobs: list[bytes] = []
+    value = _to_json(part, blobs)
+    exact = dumps(value)
+    body = exact if is_strict(value) else dumps(strict(value))
+    if "\\u0000" in body:
+        body = body.replace("\\\\", "\0").replace("\\u0000", "\ufffd").replace("\0", "\\\\")
+    return body, None if body == exact else exact, b"".join(blobs)
+
+
+def _to_json(part: Part, blobs: list[bytes]) -> dict[str, Any]:
+    """Bytes go to ``blobs``, and their length stands in their place."""
+    value: dict[str, Any] = {"type": type(part).__name__}
+    for name, key, required in FIELDS[type(part)]:
+        field = getattr(part, name)
+        if type(field) is bytes:
+            blobs.append(field)
+            field = len(field)
+        if required or field is not None:
+            value[key] = field
+    if type(part) is ToolOutput and (held := output_parts(part)):
+        value["output"], value[HOLDS_PARTS] = [_to_json(inner, blobs) for inner in held], True
+    return value
+
+
+def decode_part(body: str, exact_body: str | None, data: bytes | None) -> Part:
+    """Raises one of `DECODING_ERRORS` for a damaged row."""
+    if data is None and exact_body is None:
+        part: Part = decode_simple_part(body)
+        return part
+    return _from_json(loads(exact_body or body), io.BytesIO(data or b""))
+
+
+DECODING_ERRORS = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
+
+
+def _from_json(value: dict[str, Any], blobs: io.BytesIO) -> Part:
+    kind = PART_TYPES[value["type"]]
+    fields = {name: value[key] for name, key, _ in FIELDS[kind] if key in value}
+    if (key := BYTES_KEYS.get(value["type"])) in fields:
+        fields[key] = blobs.read(value[key])
+        if len(fields[key]) != value[key]:
+            raise ValueError("the bytes are cut short")
+    if value.get(HOLDS_PARTS):
+        fields["output"] = [_from_json(inner, blobs) for inner in value["output"]]
+    return kind(**fields)
+
+
+def encode_envelope(m: Message) -> str | None:
+    """All of a message but its role, origin and content."""
+    values = (m.name, m.user, m.timestamp, m.model, m.usage, m.stop_reason, m.metadata, m.extra)
+    if values == _EMPTY_ENVELOPE:
+        return None
+    fields: dict[str, Any] = {name: value for name, value in zip(_ENVELOPE, values, strict=True) if value is not None}
+    if m.usage is not None:
+        fields["usage"] = msgspec.structs.asdict(m.usage)
+    return dumps(fields)
+
+
+def decode_message(role: str, origin: str | None, envelope: str | None, content: list[Part]) -> tuple[Message, bool]:
+    """The message, and whether it is known to be strict JSON, its content aside."""
+    ordinary = role[:1] != '"' and (origin is None or origin[:1] != '"')
+    if not ordinary:
+        role, origin = decode_text(role), origin and decode_text(origin)
+    if envelope is None:
+        return Message(role, content, origin=origin), ordinary
+    try:
+        stored = _decode(envelope)
+    except ValueError:
+        stored, ordinary = loads(envelope), False
+    # A later release may have added fields.
+    fields = {name: value for name, value in stored.items() if name in _ENVELOPE}
+    if "usage" in fields:
+        fields["usage"] = Usage(*(fields["usage"][name] for name in Usage.__struct_fields__))
+    return Message(role, content, origin=origin, **fields), ordinary

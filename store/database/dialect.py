@@ -1,0 +1,74 @@
+"""What differs between SQLite and PostgreSQL. Each has a module of its own."""
+
+import enum
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import msgspec
+from sqlalchemy import ClauseElement, Engine, Table, insert
+
+from store.database.session import Session, statement
+
+
+class Mode(enum.Enum):
+    STATEMENT = enum.auto()
+    """Each statement stands alone."""
+    SNAPSHOT = enum.auto()
+    WRITE = enum.auto()
+
+
+@statement
+def inserting(table: Table) -> ClauseElement:
+    return insert(table).inline()
+
+
+class Dialect:
+    name: ClassVar[str]
+    drivers: ClassVar[tuple[str, ...]]
+
+    def __init__(self, engine: Engine, schema: str | None) -> None:
+        self.compiler = engine.dialect
+        self.schema = schema
+        """Where the host's ``schema_translate_map`` puts our tables."""
+        self.key = self.name, engine.dialect.driver, engine.dialect.paramstyle, schema
+        self.driver_error: type[Exception] = engine.dialect.loaded_dbapi.Error
+
+    def cursor(self, connection: Any) -> Any:
+        return connection.cursor()
+
+    def commits_each_statement(self, connection: Any) -> bool:
+        """Whether the driver has no transaction, and would begin none."""
+        raise NotImplementedError
+
+    def begin(self, connection: Any, mode: Mode) -> None:
+        """Begin a transaction of our own."""
+        raise NotImplementedError
+
+    def join(self, connection: Any, mode: Mode) -> None:
+        """Make sure that the host's transaction has begun, so that a savepoint can go inside it."""
+
+    def end(self, connection: Any, *, commit: bool) -> None:
+        # In autocommit mode, some drivers' own methods do nothing.
+        if getattr(connection, "autocommit", None) is True:
+            connection.cursor().execute("COMMIT" if commit else "ROLLBACK")
+        elif commit:
+            connection.commit()
+        else:
+            connection.rollback()
+
+    def has(self, session: Session, name: str) -> bool:
+        """Whether a table or an index of ours exists."""
+        raise NotImplementedError
+
+    @contextmanager
+    def changing_schema(self, session: Session) -> Iterator[None]:
+        """Within a write: keep out others who change the schema, and let plain table names be ours."""
+        yield
+
+    def insert(self, session: Session, table: Table, records: Sequence[msgspec.Struct]) -> None:
+        session.each(inserting(table), map(msgspec.structs.asdict, records))
+
+    def explain(self, error: BaseException) -> str:
+        """The cause of a driver's error, and what to do. It never holds a row's values."""
+        raise NotImplementedError

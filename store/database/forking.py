@@ -1,0 +1,76 @@
+"""Staying sound across ``fork()``."""
+
+import os
+import threading
+import weakref
+from typing import Protocol
+
+_PATIENCE_SECONDS = 35
+
+
+class Forkable(Protocol):
+    def before_fork(self) -> None: ...
+
+    def after_fork(self, *, in_child: bool) -> None: ...
+
+
+class Gate:
+    """Counts the operations that are under way, and can hold new ones back."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._inside = 0
+        self._shut = False
+
+    def enter(self) -> None:
+        with self._lock:
+            while self._shut:
+                self._changed.wait()
+            self._inside += 1
+
+    def leave(self) -> None:
+        with self._lock:
+            self._inside -= 1
+            if self._shut:
+                self._changed.notify_all()
+
+    def shut(self) -> None:
+        """Wait until nothing is under way."""
+        with self._lock:
+            self._shut = True
+            self._changed.wait_for(lambda: not self._inside, _PATIENCE_SECONDS)
+
+    def open(self) -> None:
+        with self._lock:
+            self._shut = False
+            self._changed.notify_all()
+
+
+_watched: weakref.WeakSet[Forkable] = weakref.WeakSet()
+_forking: list[Forkable] = []
+_lock = threading.RLock()
+
+
+def watch(holder: Forkable) -> None:
+    with _lock:
+        _watched.add(holder)
+
+
+def _before() -> None:
+    _lock.acquire()
+    _forking[:] = _watched
+    for holder in _forking:
+        holder.before_fork()
+
+
+def _after(in_child: bool) -> None:
+    try:
+        while _forking:
+            _forking.pop().after_fork(in_child=in_child)
+    finally:
+        _lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before, after_in_parent=lambda: _after(False), after_in_child=lambda: _after(True))

@@ -1,0 +1,93 @@
+"""An open database: its sessions, its schema, and its errors as ours."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sqlalchemy import Connection, Engine, exc
+
+from store.database import migrating, sqlite
+from store.database.dialect import Mode
+from store.database.session import Session
+from store.database.sources import Hosted, Pooled
+from store.database.targets import Target, describe, dialect_of, make_engine, url_of
+from store.errors import DatabaseError
+
+
+class SchemaMissing(DatabaseError):
+    """There is no store here yet."""
+
+
+class Database:
+    def __init__(self, target: Target, *, migrate: bool) -> None:
+        self.is_ours = not isinstance(target, (Engine, Connection))
+        self.is_hosted = isinstance(target, Connection)
+        """Whether our work is part of the host's transaction."""
+        source = target if isinstance(target, (Engine, Connection)) else make_engine(url_of(target))
+        self.dialect = dialect_of(source)
+        self.name = describe(source.engine.url)
+        self._source = (
+            Hosted(source, self.dialect)
+            if isinstance(source, Connection)
+            else Pooled(source, self.dialect, owned=self.is_ours)
+        )
+        self._closed = self._schema_uncommitted = False
+        if not migrate and self.is_ours and self.dialect.name == "sqlite" and sqlite.missing_file(source.engine.url):
+            raise SchemaMissing(
+                f"There is no database at {self.name}. Check the path, or make one with `transcript-store db upgrade`."
+            )
+        try:
+            with self._translated():
+                self._schema_uncommitted = self._prepare(migrate) and self.is_hosted
+        except BaseException:
+            self.close()
+            raise
+
+    def _prepare(self, migrate: bool) -> bool:
+        """Says whether it migrated."""
+        with self._source.session(Mode.STATEMENT) as session:
+            revision = migrating.stored_revision(session)
+            behind = migrating.is_behind(revision, self.name)
+            if behind and not migrate:
+                remedy = "Run `transcript-store db upgrade`, or open it with migrate=True."
+                if revision is None:
+                    raise SchemaMissing(f"{self.name} has none of the store's tables. {remedy}")
+                raise DatabaseError(f"{self.name} has schema revision {revision}, not {migrating.REVISION}. {remedy}")
+            if self.is_ours and self.dialect.name == "sqlite":
+                sqlite.switch_to_wal(session)
+        if behind:
+            with self._source.connection() as connection:
+                migrating.upgrade(connection, self.dialect, self.name)
+        return behind
+
+    @contextmanager
+    def session(self, mode: Mode = Mode.STATEMENT) -> Iterator[Session]:
+        if self._closed:
+            raise DatabaseError(f"The store at {self.name} is closed. Open a new one.")
+        try:
+            if self._schema_uncommitted:  # The host may have rolled our tables back.
+                self._prepare(True)
+            with self._source.session(mode) as session:
+                yield session
+        except (self.dialect.driver_error, exc.SQLAlchemyError) as error:
+            raise self._error(error) from error
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except (self.dialect.driver_error, exc.SQLAlchemyError) as error:
+            raise self._error(error) from error
+
+    def _error(self, error: Exception) -> DatabaseError:
+        cause = error.orig if isinstance(error, exc.DBAPIError) and error.orig else error
+        if isinstance(cause, exc.TimeoutError):
+            explained = "every connection in the pool is busy. Give the store an Engine with a larger pool."
+        elif isinstance(cause, exc.SQLAlchemyError):
+            explained = f"{cause.args[0].rstrip('.')}. Check the connection that the store was given."
+        else:
+            explained = self.dialect.explain(cause)
+        return DatabaseError(f"Database {self.name}: {explained}")
+
+    def close(self) -> None:
+        self._closed = True
+        self._source.close()

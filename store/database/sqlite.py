@@ -1,0 +1,115 @@
+"""SQLite."""
+
+import sqlite3
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from sqlalchemy import URL, Engine, QueuePool, StaticPool, Table, create_engine, event
+
+from store.database.dialect import Dialect, Mode, inserting
+from store.database.session import Session
+
+BUSY_SECONDS = 30
+_READER_PATIENCE_MS = 2_000
+_REMEDIES = {
+    "SQLITE_FULL": "Free some disk space, and try again.",
+    "SQLITE_IOERR": "The disk may be full or failing: check it, and try again.",
+    "SQLITE_READONLY": "The file or its directory is read-only: give this user write access to both.",
+    "SQLITE_CANTOPEN": "Check that the directory exists, and that this user may write to it.",
+    "SQLITE_NOTADB": "Check the path: this is some other kind of file.",
+    "SQLITE_CORRUPT": "Restore the file from a backup.",
+    "SQLITE_BUSY": "Another connection is in the middle of a write. End your transaction, if any, and try again.",
+}
+
+
+def is_in_memory(url: URL) -> bool:
+    return (url.database or "") in ("", ":memory:", "file::memory:") or url.query.get("mode") == "memory"
+
+
+def missing_file(url: URL) -> bool:
+    return not is_in_memory(url) and "uri" not in url.query and not Path(url.database or "").exists()
+
+
+def make_engine(url: URL) -> Engine:
+    pool: dict[str, Any] = {"poolclass": QueuePool, "pool_size": 16, "max_overflow": -1, "pool_use_lifo": True}
+    arguments = {"check_same_thread": False, "isolation_level": None, "cached_statements": 256}
+    engine = create_engine(
+        url.set(drivername="sqlite"),
+        connect_args=arguments if "timeout" in url.query else {**arguments, "timeout": BUSY_SECONDS},
+        pool_reset_on_return=None,
+        **({"poolclass": StaticPool} if is_in_memory(url) else pool),
+    )
+    event.listen(engine, "connect", _configure)
+    return engine
+
+
+def _configure(connection: sqlite3.Connection, _: object) -> None:
+    connection.execute("PRAGMA foreign_keys = ON")
+    connection.execute("PRAGMA synchronous = FULL")
+
+
+def _code(error: BaseException) -> str:
+    return "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
+
+
+def switch_to_wal(session: Session) -> None:
+    """The switch ignores the busy timeout, so it is tried again. A read-only file is read as it is."""
+    deadline = time.monotonic() + BUSY_SECONDS
+    while True:
+        try:
+            session.sql("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if _code(error) == "SQLITE_READONLY":
+                return
+            if _code(error) != "SQLITE_BUSY" or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+
+
+def scrub(session: Session) -> bool:
+    """Rewrite the file without what was deleted, and empty the WAL. False if another connection prevented that."""
+    [(patience,)] = session.sql("PRAGMA busy_timeout")
+    try:
+        session.sql("VACUUM")
+        session.sql(f"PRAGMA busy_timeout = {_READER_PATIENCE_MS}")
+        return not session.sql("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]
+    except sqlite3.OperationalError as error:
+        if _code(error) == "SQLITE_BUSY" or session.cursor.connection.in_transaction:
+            return False
+        raise
+    finally:
+        session.sql(f"PRAGMA busy_timeout = {patience}")
+
+
+class SQLite(Dialect):
+    name = "sqlite"
+    drivers = ("pysqlite",)
+
+    def commits_each_statement(self, connection: Any) -> bool:
+        autocommit = connection.isolation_level is None or getattr(connection, "autocommit", None) is True
+        return autocommit and not connection.in_transaction
+
+    def begin(self, connection: Any, mode: Mode) -> None:
+        if not connection.in_transaction:
+            connection.execute("BEGIN IMMEDIATE" if mode is Mode.WRITE else "BEGIN")
+
+    def join(self, connection: Any, mode: Mode) -> None:
+        # The driver begins only at the first write, and a bare savepoint would commit when it is released.
+        if mode is Mode.WRITE:
+            self.begin(connection, mode)
+
+    def has(self, session: Session, name: str) -> bool:
+        return bool(session.cursor.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [name]).fetchall())
+
+    def insert(self, session: Session, table: Table, records: Sequence[msgspec.Struct]) -> None:
+        if records:
+            session.cursor.executemany(inserting(table).compiled(self)[0], map(msgspec.structs.astuple, records))
+
+    def explain(self, error: BaseException) -> str:
+        # The driver quotes text that it cannot decode.
+        cause = str(error).partition(" with text ")[0].rstrip(".")
+        return f"{cause}. {_REMEDIES.get(_code(error), 'Run `transcript-store db check`.')}"
