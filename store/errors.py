@@ -35,6 +35,10 @@ class DatabaseError(StoreError):
     """The database cannot be reached, written or understood. The driver's error is the cause."""
 
 
+class ErasureWarning(UserWarning):
+    """`Store.erase` deleted the rows, but could not remove their bytes from the SQLite file."""
+
+
 class BudgetTooSmall(StoreError):
     """What a window must keep does not fit, even when shortened."""
 

@@ -1,6 +1,6 @@
 """A message's place in its conversation: what is worked out once, on append, so that a window need not look back."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 import msgspec
@@ -36,6 +36,10 @@ class Row(msgspec.Struct, gc=False):
     """For the index of each output that has a call: that call's position and index."""
     strict: bool = True
     """False if the message may hold something that strict JSON cannot."""
+    version: int = 0
+    created_at: int = 0
+    size: int = 0
+    """About how many bytes it takes as stored."""
 
 
 class Log(Protocol):
@@ -43,6 +47,10 @@ class Log(Protocol):
 
     @property
     def version(self) -> int: ...
+
+    @property
+    def end(self) -> int:
+        """The position of the next message."""
 
     @property
     def summary(self) -> Summary | None: ...
@@ -71,9 +79,15 @@ def reply_of(row: Row) -> int:
 
 
 class Placer:
-    """Gives rows to messages that follow ``last``. Of that row's message, only the role and stop reason are read."""
+    """Gives rows to messages that follow ``last``. Of that row's message, only the role and stop reason are read.
 
-    def __init__(self, last: Row | None = None, pending: Iterable[OpenCall] = ()) -> None:
+    ``spelled`` gives an id or a name as the ``pending`` calls have it.
+    """
+
+    def __init__(
+        self, last: Row | None = None, pending: Iterable[OpenCall] = (), spelled: Callable[[str], str] = str
+    ) -> None:
+        self._spelled = spelled
         self._last = last or Row(-1, Message("system"), 0, 0, None, None, None)
         self._pairing = Pairing(pending)
 
@@ -89,10 +103,10 @@ class Placer:
                 if speaking and row.reply is None:
                     row.reply = position
                 if isinstance(part, ToolCall):
-                    self._pairing.open(OpenCall(position, index, reply_of(row), part.call_id, part.name))
+                    self._pairing.open(OpenCall(position, index, reply_of(row), *self._identity(part)))
             elif isinstance(part, ToolOutput):
                 opens_turn = False
-                if (call := self._pairing.answer(part)) is not None:
+                if (call := self._pairing.answer(*self._identity(part))) is not None:
                     row.answers = row.answers or {}
                     row.answers[index] = call.position, call.index
             elif isinstance(part, AnyPart) and is_compaction(part):
@@ -101,6 +115,9 @@ class Placer:
             row.turn = position
         self._last = row
         return row
+
+    def _identity(self, part: ToolCall | ToolOutput) -> tuple[str | None, str]:
+        return self._spelled(part.call_id) if part.call_id else None, self._spelled(part.name)
 
 
 def placed(messages: Iterable[Message]) -> list[Row]:

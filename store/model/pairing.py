@@ -5,8 +5,6 @@ from collections.abc import Iterable
 
 import msgspec
 
-from store.model.parts import ToolOutput
-
 _REF = re.compile(r"m([0-9]{1,9})p([0-9]{1,9})")
 
 
@@ -44,15 +42,15 @@ class Pairing:
         for key in _keys(call):
             self._open.setdefault(key, {}).setdefault(call.reply, {})[call] = None
 
-    def answer(self, output: ToolOutput) -> OpenCall | None:
+    def answer(self, call_id: str | None, name: str) -> OpenCall | None:
         """Close and return the first matching call of the nearest reply that has one. ``None`` for an orphan."""
-        if output.call_id:
-            call = self._first(("id", output.call_id))
-            by_name = self._first(("name without id", output.name))
+        if call_id:
+            call = self._first(("id", call_id))
+            by_name = self._first(("name without id", name))
             if by_name is not None and (call is None or by_name.reply > call.reply):
                 call = by_name
         else:
-            call = self._first(("name", output.name))
+            call = self._first(("name", name))
         if call is not None:
             for key in _keys(call):
                 replies = self._open[key]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from store.model.log import Log, Row
+from store.model.log import Row
 
 
 def in_time(row: Row, call: tuple[int, int]) -> bool:
@@ -34,8 +34,3 @@ def steps_backwards(rows: Iterable[Row]) -> Iterator[list[Row]]:
             step = []
     if step:
         yield step[::-1]
-
-
-def last_step_end(log: Log, through: int) -> int | None:
-    """The last position, up to ``through``, at which a step ends."""
-    return next((step[-1].position for step in steps_backwards(log.backwards()) if step[-1].position <= through), None)

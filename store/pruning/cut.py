@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, takewhile
 
 import msgspec
 
@@ -143,7 +143,9 @@ class Cutter:
             pieces = within_limits(pieces, options.format, options.slack, edits)
         if stored or tail or pieces:
             pieces = options.format.finish(pieces, frame.tools, edits) or self._placeholder(edits)
-        ahead = [step.first for step in chain(stored, pinned) if 0 <= step.first < cut]
+        # The tail too can reach back over the gap that a prune left.
+        early = takewhile(lambda step: step.first < cut, tail)
+        ahead = [row.position for step in chain(stored, pinned, early) for row in step.rows if 0 <= row.position < cut]
         return Selection(pieces, edits, frame.cost + options.total(pieces), cut, ahead)
 
     def _placeholder(self, edits: list[Edit]) -> list[Piece]:

@@ -13,7 +13,7 @@ from store.pruning.step import Step
 class Memo(msgspec.Struct, frozen=True):
     """What one window leaves for the next. It holds for one format, and only until a message is removed."""
 
-    version: int = -1
+    end: int = -1
     steps: list[Step] = []
     """Newest first, with no gap."""
     system: list[Step] = []
@@ -42,7 +42,7 @@ class History:
     def _backwards(self) -> Iterator[Step]:
         start = self.system[-1].last + 1 if self.system else 0
         known = self._memo.steps
-        if self._memo.version != self.log.version:
+        if self._memo.end != self.log.end:
             # New messages can still join the steps from the latest reply on.
             reply = known[0].rows[-1].reply if known else None
             settled = next((at for at, step in enumerate(known) if reply is None or step.last < reply), len(known))
@@ -70,4 +70,4 @@ class History:
         return self.first if self.first and self.first.position == position else self.log.row(position)
 
     def memo(self) -> Memo:
-        return Memo(self.log.version, self._steps, self.system, self.first, self._singles)
+        return Memo(self.log.end, self._steps, self.system, self.first, self._singles)

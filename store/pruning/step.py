@@ -25,13 +25,12 @@ class Form(msgspec.Struct, gc=False):
 
 
 class Step:
-    __slots__ = ("_forms", "_leading", "_repaired", "end", "files", "first", "last", "outputs", "rows", "start")
-
     def __init__(self, rows: list[Row], log: Log, options: Options, *, leading: bool = False) -> None:
         self.rows = rows
         self.first, self.last = rows[0].position, rows[-1].position
         self.start, self.end = rows[0].total - rows[0].tokens, rows[-1].total
         """The running token total before and after the step."""
+        self.size = sum(row.size for row in rows)
         self._leading = leading
         self._repaired = repaired(rows, log, options)
         self._forms: dict[object, Form] = {}
@@ -67,8 +66,8 @@ class Step:
                 edits = list(form.edits)
                 if (pieces := after_change(form.pieces, options.format, edits)) is not form.pieces:
                     form = Form(pieces, edits, form.ids, options.total(pieces), form.is_shortened)
-            elif cap is not None and not mask and (form := self.form(options, taken=taken)).cost <= cap:
-                pass
+            elif cap is not None and not mask and (whole := self.form(options, taken=taken)).cost <= cap:
+                form = whole
             else:
                 form = self._make(options, cap, mask, squeeze, taken)
             if len(self._forms) >= _MOST_FORMS:

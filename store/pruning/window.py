@@ -100,7 +100,7 @@ class _Listed:
     summary: Summary | None = None
 
     def __init__(self, rows: list[Row]) -> None:
-        self._rows = rows
+        self._rows, self.end = rows, len(rows)
 
     def opening(self) -> list[Row]:
         return self._rows[: len(list(takewhile(lambda row: row.message.role == "system", self._rows))) + 1]

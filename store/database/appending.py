@@ -1,0 +1,158 @@
+"""Writing an append."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from sqlalchemy import (
+    JSON,
+    ClauseElement,
+    ColumnElement,
+    Table,
+    TableValuedAlias,
+    Text,
+    Update,
+    cast,
+    column,
+    exists,
+    func,
+    insert,
+    literal_column,
+    select,
+    update,
+)
+
+from store.database.conversations import Head, advance_values, advancing
+from store.database.postgresql import sqlstate
+from store.database.records import Answer, AppendRecord, CallRecord, MessageRecord, PartRecord
+from store.database.session import Session, given, own, statement
+from store.database.tables import appends, messages, parts, tool_calls
+
+_MOST_PARTS_AT_ONCE = 64
+_MOST_BYTES_AT_ONCE = 2**18
+_TABLES = (messages, parts, tool_calls, appends)
+_encode = msgspec.json.Encoder().encode
+
+
+class Batch(msgspec.Struct, gc=False):
+    """All that one append writes."""
+
+    seen: Head
+    new: Head
+    messages: list[MessageRecord]
+    parts: list[PartRecord]
+    calls: list[CallRecord]
+    answers: list[Answer]
+    keyed: list[AppendRecord]
+    size: int
+
+    def records(self) -> tuple[Sequence[msgspec.Struct], ...]:
+        return self.messages, self.parts, self.calls, self.keyed
+
+
+def _advancing(keyed: bool) -> Update:
+    return advancing(~exists().where(own(appends), appends.c.key == given("key"))) if keyed else advancing()
+
+
+def _answering(answer: Any) -> Update:
+    """``answer[name]`` is a field of an `Answer`."""
+    call = tool_calls.c
+    changes = {name: answer[name] for name in ("output_position", "output_index", "status")}
+    return (
+        update(tool_calls)
+        .where(own(tool_calls), call.position == answer["position"], call.part_index == answer["part_index"])
+        .values(**changes, answered_at=given("new_updated_at"))
+    )
+
+
+_advance = statement(_advancing)
+
+
+@statement
+def _answer() -> ClauseElement:
+    return _answering({name: given(f"answer_{name}") for name in Answer.__struct_fields__})
+
+
+def write(session: Session, batch: Batch) -> bool:
+    """In a transaction. Writes nothing, and says so, if the conversation has changed or the key has been used."""
+    if session.dialect.name == "postgresql" and is_small(batch):
+        return _write_at_once(session, batch)
+    values = _values(batch)
+    if not session.run(_advance(bool(batch.keyed)), **values):
+        return False
+    for table, records in zip(_TABLES, batch.records(), strict=True):
+        session.dialect.insert(session, table, records)
+    if batch.answers:
+        fields = (msgspec.structs.asdict(answer).items() for answer in batch.answers)
+        session.each(_answer(), (values | {f"answer_{name}": value for name, value in one} for one in fields))
+    return True
+
+
+def _values(batch: Batch) -> dict[str, Any]:
+    values = advance_values(batch.seen, batch.new)
+    if batch.keyed:
+        values["key"] = batch.keyed[0].key
+    return values
+
+
+def is_small(batch: Batch) -> bool:
+    return len(batch.parts) + len(batch.messages) <= _MOST_PARTS_AT_ONCE and batch.size <= _MOST_BYTES_AT_ONCE
+
+
+def write_alone(session: Session, batch: Batch) -> bool:
+    """`write` for a small batch on PostgreSQL, as one statement that is its own transaction: one trip in all."""
+    try:
+        return _write_at_once(session, batch)
+    except session.dialect.driver_error as error:
+        # On a server whose default isolation is stricter, losing the race is an error.
+        if sqlstate(error) == "40001":
+            return False
+        raise
+
+
+def _write_at_once(session: Session, batch: Batch) -> bool:
+    values = _values(batch)
+    for table, records in zip(_TABLES, batch.records(), strict=True):
+        if records:
+            values[table.name] = _encode(records).decode()
+    if batch.answers:
+        values["answers"] = _encode(batch.answers).decode()
+    query = _at_once(bool(batch.parts), bool(batch.calls), bool(batch.keyed), bool(batch.answers))
+    return bool(session.rows(query, **values))
+
+
+def _recordset(name: str, table: Table, fields: Sequence[str]) -> TableValuedAlias:
+    """Rows that come as one JSON value, so that one prepared statement serves for any number of them."""
+    columns = [column(field, Text if field == "data" else table.c[field].type) for field in fields]
+    return func.json_to_recordset(cast(given(name), JSON)).table_valued(*columns).render_derived(with_types=True)
+
+
+@statement
+def _at_once(has_parts: bool, has_calls: bool, keyed: bool, has_answers: bool) -> ClauseElement:
+    head = _advancing(keyed).returning(literal_column("1").label("advanced")).cte("head")
+    advanced = exists(select(head.c.advanced))
+    query = select(head.c.advanced)
+    for table, wanted in zip(_TABLES, (True, has_parts, has_calls, keyed), strict=True):
+        if wanted:
+            names = table.columns.keys()
+            rows = _recordset(table.name, table, names)
+            special: dict[str, ColumnElement[Any]] = {"conversation_id": given("conversation")}
+            if table is parts:
+                special["data"] = func.decode(rows.c.data, literal_column("'base64'"))
+            source = select(*(special.get(name, rows.c[name]) for name in names)).where(advanced)
+            query = query.add_cte(insert(table).from_select(names, source).cte(f"new_{table.name}"))
+    if has_answers:
+        answers = _recordset("answers", tool_calls, Answer.__struct_fields__)
+        pending = tool_calls.c.status == literal_column("'pending'")
+        query = query.add_cte(_answering(answers.c).where(advanced, pending).cte("answered"))
+    return query
+
+
+@statement
+def _keyed() -> ClauseElement:
+    return select(appends).where(own(appends), appends.c.key == given("key"))
+
+
+def earlier_append(session: Session, id: str, key: str) -> AppendRecord | None:
+    found = session.row(_keyed(), conversation=id, key=key)
+    return AppendRecord(*found) if found else None

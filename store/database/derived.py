@@ -1,0 +1,79 @@
+"""The columns that are worked out from the parts: reading them to check them, and writing them anew."""
+
+from sqlalchemy import ClauseElement, Table, and_, delete, exists, func, select, update
+
+from store.database.records import CallRecord
+from store.database.session import Session, given, own, statement
+from store.database.tables import metadata, messages, parts, tool_calls
+from store.model.log import Row
+
+
+@statement
+def _part_totals() -> ClauseElement:
+    whole = func.count() == func.max(parts.c.part_index) + 1
+    return select(parts.c.position, func.sum(parts.c.tokens), whole).where(own(parts)).group_by(parts.c.position)
+
+
+def part_totals(session: Session, id: str) -> dict[int, tuple[int, bool]]:
+    """For each position: the tokens of its parts, and whether their indexes have no gap."""
+    return {at: (int(tokens), bool(whole)) for at, tokens, whole in session.rows(_part_totals(), conversation=id)}
+
+
+@statement
+def _calls() -> ClauseElement:
+    return select(tool_calls).where(own(tool_calls)).order_by(tool_calls.c.position, tool_calls.c.part_index)
+
+
+def call_index(session: Session, id: str) -> list[CallRecord]:
+    return [CallRecord(*found) for found in session.rows(_calls(), conversation=id)]
+
+
+@statement
+def _clear_calls() -> ClauseElement:
+    return delete(tool_calls).where(own(tool_calls))
+
+
+def replace_call_index(session: Session, id: str, calls: list[CallRecord]) -> None:
+    session.run(_clear_calls(), conversation=id)
+    session.dialect.insert(session, tool_calls, calls)
+
+
+@statement
+def _set(table: Table, *names: str) -> ClauseElement:
+    key = [column == given(f"at_{column.name}") for column in list(table.primary_key)[1:]]
+    return update(table).where(own(table), *key).values({name: given(name) for name in names})
+
+
+def replace_place(session: Session, id: str, stored: Row, row: Row) -> None:
+    place = {
+        "tokens": row.tokens,
+        "running_tokens": row.total,
+        "turn_position": row.turn,
+        "reply_position": row.reply,
+        "compaction_position": row.compaction,
+    }
+    session.run(_set(messages, *place), conversation=id, at_position=row.position, **place)
+    old, new = stored.answers or {}, row.answers or {}
+    for index in old.keys() | new.keys():
+        call_position, call_index = new.get(index, (None, None))
+        link = {"call_position": call_position, "call_index": call_index}
+        session.run(_set(parts, *link), conversation=id, at_position=row.position, at_part_index=index, **link)
+
+
+@statement
+def _strays(table: Table) -> ClauseElement:
+    [key] = table.foreign_key_constraints
+    has_parent = exists().where(and_(*(link.parent == link.column for link in key.elements)))
+    return select(table.c.conversation_id).where(~has_parent).distinct()
+
+
+def faults_of_the_whole(session: Session) -> list[str]:
+    """Damage to the file, and rows that belong to nothing."""
+    faults = []
+    if session.dialect.name == "sqlite":
+        found = session.sql("PRAGMA quick_check")
+        faults += [f"The file is damaged, and must be restored: {line}" for (line,) in found if line != "ok"]
+    for table in metadata.sorted_tables:
+        for (id,) in session.rows(_strays(table)) if table.foreign_keys else ():
+            faults.append(f"Conversation {id!r}: rows of {table.name} belong to a row that is missing.")
+    return faults

@@ -1,0 +1,82 @@
+"""What the repository hands back. Times are in UTC."""
+
+from datetime import UTC, datetime, timedelta
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+
+from store.model.message import Message
+from store.model.parts import ToolCall, ToolOutput
+
+Status: TypeAlias = Literal["pending", "ok", "error"]
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+
+
+def as_time(microseconds: int) -> datetime:
+    return _EPOCH + microseconds * _MICROSECOND
+
+
+def as_microseconds(time: datetime) -> int:
+    """A time without a zone is local, as everywhere in Python."""
+    return ((time if time.tzinfo else time.astimezone()) - _EPOCH) // _MICROSECOND
+
+
+class Appended(msgspec.Struct, frozen=True):
+    """The result of an append."""
+
+    version: int
+    position: int
+    """Of the first message appended."""
+    replayed: bool = False
+    """Whether the key had been used, so that nothing was written this time."""
+
+
+class Entry(msgspec.Struct, frozen=True):
+    """A message with its place in the conversation."""
+
+    position: int
+    version: int
+    """The version that wrote it."""
+    created_at: datetime
+    tokens: int
+    message: Message
+
+
+class ConversationInfo(msgspec.Struct, frozen=True):
+    """A conversation without its messages. One that does not exist has version 0 and no times."""
+
+    id: str
+    owner: str | None
+    title: str | None
+    metadata: dict[str, Any] | None
+    version: int
+    messages: int
+    tokens: int
+    created_at: datetime | None
+    updated_at: datetime | None
+
+
+class ToolExchange(msgspec.Struct, frozen=True):
+    """A call, with its output once that has come."""
+
+    conversation_id: str
+    owner: str | None
+    ref: str
+    """Names this one call in its conversation, which a call id may not."""
+    call: ToolCall
+    output: ToolOutput | None
+    status: Status
+    position: int
+    output_position: int | None
+    called_at: datetime
+    answered_at: datetime | None
+
+
+class SearchHit(msgspec.Struct, frozen=True):
+    """A message that holds all the words searched for."""
+
+    conversation_id: str
+    position: int
+    snippet: str
