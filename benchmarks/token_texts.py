@@ -154,7 +154,9 @@ def machine_output(rng: random.Random) -> dict[str, list[str]]:
         "spaced JSON": lambda: json.dumps(records()),
         "indented JSON": lambda: json.dumps({words(1, ""): records()}, indent=rng.choice([2, 4])),
         "JSON in JSON": lambda: json.dumps(json.dumps(records(), indent=rng.choice([None, 2]))),
-        "escaped JSON": lambda: json.dumps("".join(rng.choices(wordfreq.top_n_list(rng.choice(["zh", "ru"]), 999), k=40))),
+        "escaped JSON": lambda: json.dumps(
+            "".join(rng.choices(wordfreq.top_n_list(rng.choice(["zh", "ru"]), 999), k=40))
+        ),
         "tables": lambda: table(*rng.choice([("", ",", 0), ("", "\t", 0), ("| ", " | ", 0), ("", "  ", 24)])),
         "logs": lambda: "\n".join(log() for _ in range(8)),
         "rules": lambda: "\n".join(rng.choice("-=*#._─") * rng.randint(3, 80) + "\n" + words(6, " ") for _ in range(6)),

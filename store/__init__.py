@@ -1,1 +1,96 @@
-"""Keeps AI agents' conversations, and hands back history that fits a token budget."""
+"""Keeps AI agents' conversations in SQLite or PostgreSQL, and hands back history that fits a token budget.
+
+The names below, ``store.counters`` and the modules of ``store.integrations`` are the public API.
+"""
+
+from store import formats
+from store.database.tables import include_name
+from store.errors import (
+    BudgetTooSmall,
+    Conflict,
+    DatabaseError,
+    ErasureWarning,
+    InvalidArgument,
+    InvalidMessage,
+    LimitExceeded,
+    NotFound,
+    NotOwner,
+    StoreError,
+)
+from store.formats.base import Edit
+from store.model.convert import Attachment, any_from, any_into, to_part
+from store.model.log import Summary
+from store.model.message import Message, Usage
+from store.model.parts import (
+    Action,
+    AnyPart,
+    AssistantBlock,
+    Citation,
+    ContentPart,
+    Data,
+    FileData,
+    InlineData,
+    Part,
+    Reasoning,
+    Resource,
+    Text,
+    ToolCall,
+    ToolOutput,
+)
+from store.model.results import Appended, ConversationInfo, Entry, SearchHit, ToolExchange
+from store.pruning.recall import recall_tool
+from store.pruning.window import Window, fit
+from store.render.slots import Slots
+from store.repository.asynchronous import AsyncConversation, AsyncStore
+from store.repository.conversation import Conversation
+from store.repository.store import Store
+
+__all__ = [
+    "Action",
+    "AnyPart",
+    "Appended",
+    "AssistantBlock",
+    "AsyncConversation",
+    "AsyncStore",
+    "Attachment",
+    "BudgetTooSmall",
+    "Citation",
+    "Conflict",
+    "ContentPart",
+    "Conversation",
+    "ConversationInfo",
+    "Data",
+    "DatabaseError",
+    "Edit",
+    "Entry",
+    "ErasureWarning",
+    "FileData",
+    "InlineData",
+    "InvalidArgument",
+    "InvalidMessage",
+    "LimitExceeded",
+    "Message",
+    "NotFound",
+    "NotOwner",
+    "Part",
+    "Reasoning",
+    "Resource",
+    "SearchHit",
+    "Slots",
+    "Store",
+    "StoreError",
+    "Summary",
+    "Text",
+    "ToolCall",
+    "ToolExchange",
+    "ToolOutput",
+    "Usage",
+    "Window",
+    "any_from",
+    "any_into",
+    "fit",
+    "formats",
+    "include_name",
+    "recall_tool",
+    "to_part",
+]

@@ -26,7 +26,9 @@ def with_parts() -> tuple[FromClause, FromClause, FromClause]:
     call, output = parts.alias("call_part"), parts.alias("output_part")
 
     def at(part: FromClause, position: Any, index: Any) -> ColumnElement[bool]:
-        return and_(part.c.conversation_id == _c.conversation_id, part.c.position == position, part.c.part_index == index)
+        return and_(
+            part.c.conversation_id == _c.conversation_id, part.c.position == position, part.c.part_index == index
+        )
 
     # Both joins are outer, so that the planner begins with the index of calls.
     joined = tool_calls.outerjoin(call, at(call, _c.position, _c.part_index))

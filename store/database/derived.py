@@ -4,7 +4,7 @@ from sqlalchemy import ClauseElement, Table, and_, delete, exists, func, select,
 
 from store.database.records import CallRecord
 from store.database.session import Session, given, own, statement
-from store.database.tables import metadata, messages, parts, tool_calls
+from store.database.tables import messages, metadata, parts, tool_calls
 from store.model.log import Row
 
 

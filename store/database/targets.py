@@ -25,7 +25,9 @@ def url_of(target: Any) -> URL:
             target = make_url(target)
         except (ArgumentError, ValueError):
             # The cause would quote the password.
-            raise InvalidArgument("The database URL is not valid. Write postgresql://user:password@host/name.") from None
+            raise InvalidArgument(
+                "The database URL is not valid. Write postgresql://user:password@host/name."
+            ) from None
         if "@" in (target.host or ""):
             raise InvalidArgument("The database URL has an @ in its password. Write that as %40.")
     if isinstance(target, URL):

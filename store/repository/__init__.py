@@ -1,0 +1,1 @@
+"""`Store`, `Conversation` and their async forms. Each operation is written once."""

@@ -1,0 +1,66 @@
+"""Checks on what callers pass, before any of it reaches the database."""
+
+from datetime import datetime
+from typing import Any, get_args
+
+from msgspec import UNSET
+
+from store.database.calls import CallFilter
+from store.database.codec import is_storable
+from store.errors import InvalidArgument, LimitExceeded
+from store.model.results import Status, as_microseconds
+
+LONGEST_NAME = 256
+LAST_POSITION = 2**31 - 1
+
+
+def text(value: Any, what: str) -> str:
+    if not isinstance(value, str):
+        raise InvalidArgument(f"{what} must be text, not a value of type {type(value).__name__}.")
+    return str.__str__(value)
+
+
+def name(value: Any, what: str) -> str:
+    """A conversation's id, an owner or a key."""
+    checked = text(value, what)
+    if len(checked) > LONGEST_NAME:
+        raise LimitExceeded(f"{what} has {len(checked):,} characters, and the limit is {LONGEST_NAME}. Use its hash.")
+    if not checked or not is_storable(checked):
+        raise InvalidArgument(f"{what} must not be empty, nor hold NUL or half a character.")
+    return checked
+
+
+def owner_of(value: Any) -> str | None:
+    """``None`` stands for everyone here, and only leaving the argument out may mean that."""
+    if value is None:
+        raise InvalidArgument("owner is None. Pass the user's id, or leave owner out to mean everyone.")
+    return None if value is UNSET else name(value, "owner")
+
+
+def number(value: Any, what: str) -> int:
+    if type(value) is not int or value < 0:
+        shown = value if type(value) is int and value > -(2**63) else f"of type {type(value).__name__}"
+        raise InvalidArgument(f"{what} must be a whole number, not negative; it is {shown}.")
+    return value
+
+
+def count(value: Any, what: str) -> int | None:
+    """A position or a limit that may be left out, no larger than both databases take."""
+    return None if value is None else min(number(value, what), LAST_POSITION)
+
+
+def moment(value: Any, what: str) -> int:
+    if not isinstance(value, datetime):
+        raise InvalidArgument(f"{what} must be a datetime, not a value of type {type(value).__name__}.")
+    return as_microseconds(value)
+
+
+def call_filter(call_id: Any, tool: Any, status: Any, limit: Any) -> CallFilter:
+    if status is not None and status not in get_args(Status):
+        raise InvalidArgument(f"status must be one of {', '.join(get_args(Status))}; it is {status!r}.")
+    return CallFilter(
+        call_id=None if call_id is None else text(call_id, "call_id"),
+        name=None if tool is None else text(tool, "name"),
+        status=status and next(known for known in get_args(Status) if known == status),
+        limit=count(limit, "limit"),
+    )

@@ -1,0 +1,218 @@
+"""The handle on one conversation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import UNSET, UnsetType
+from msgspec.structs import replace
+
+from store.database import calls, conversations, editing
+from store.database.calls import CallFilter
+from store.database.codec import encode_text
+from store.database.reading import read_messages, read_rows
+from store.errors import Conflict, InvalidArgument, NotFound
+from store.model.log import Summary
+from store.model.message import Message
+from store.model.pairing import parse_ref
+from store.model.parts import ToolOutput
+from store.model.results import Appended, ConversationInfo, Entry, Status, ToolExchange, as_time
+from store.model.values import MAX_PART_BYTES, dumps, plain, too_large, utf8_size
+from store.pruning.options import Counter, Options, Pending, Resolve, System
+from store.pruning.recall import recall_page, recall_tool
+from store.pruning.window import Window
+from store.repository import appending, arguments, reading, removing
+from store.repository.scope import Scope
+from store.tokens import text_tokens
+
+
+class Conversation:
+    """A cheap handle, from `Store.conversation`. With ``expect``, a change is made only at that version."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+
+    @property
+    def id(self) -> str:
+        return self._scope.id
+
+    def __repr__(self) -> str:
+        return f"Conversation({self.id!r})"
+
+    def append(
+        self,
+        messages: Any,
+        *,
+        format: str = "anda",
+        expect: int | None = None,
+        key: str | None = None,
+        at: int | None = None,
+    ) -> Appended:
+        """Add whatever `formats.read` takes, all or nothing.
+
+        An append that repeats a ``key`` writes nothing. ``at`` first removes everything from that position on.
+        """
+        return appending.append(self._scope, messages, format, expect, key, at)
+
+    def messages(self, *, start: int | None = None, stop: int | None = None, last: int | None = None) -> list[Message]:
+        """The messages from position ``start`` up to ``stop``, or only the ``last`` of those."""
+        return reading.in_range(self._scope, read_messages, *_range(start, stop, last))
+
+    def entries(self, *, start: int | None = None, stop: int | None = None, last: int | None = None) -> list[Entry]:
+        """`messages`, each with its position, version, time and tokens."""
+        rows = reading.in_range(self._scope, read_rows, *_range(start, stop, last))
+        return [Entry(row.position, row.version, as_time(row.created_at), row.tokens, row.message) for row in rows]
+
+    def tool_call(self, call_id: str) -> ToolExchange | None:
+        """The newest call with this id."""
+        found = self._exchanges(CallFilter(call_id=arguments.text(call_id, "call_id"), limit=1), newest_first=True)
+        return found[0] if found else None
+
+    def tool_calls(
+        self,
+        call_id: str | None = None,
+        *,
+        name: str | None = None,
+        status: Status | None = None,
+        limit: int | None = None,
+    ) -> list[ToolExchange]:
+        """The calls that match, oldest first."""
+        return self._exchanges(arguments.call_filter(call_id, name, status, limit), newest_first=False)
+
+    def _exchanges(self, wanted: CallFilter, *, newest_first: bool) -> list[ToolExchange]:
+        scope = self._scope
+        wanted.conversation = scope.id
+        with scope.shared.database.session() as session:
+            found = calls.exchanges(session, wanted, newest_first=newest_first)
+            if found:
+                scope.permit(True, found[0].owner)
+            elif scope.owner is not None or not scope.create:
+                scope.permitted(conversations.head(session, scope.id))
+        return found
+
+    def window(
+        self,
+        budget: int | None,
+        *,
+        format: str = "anda",
+        system: System | None = None,
+        tools: Sequence[Any] | None = None,
+        slack: float = 0.25,
+        keep_outputs: int | None = None,
+        counter: Counter | None = None,
+        pending: Pending | None = None,
+        resolve: Resolve | None = None,
+    ) -> Window:
+        """History that fits ``budget`` tokens, and that the provider of ``format`` accepts. The log is not changed."""
+        options = Options.of(budget, format, system, tools, slack, keep_outputs, counter, pending, resolve)
+        return reading.window(self._scope, options)
+
+    def recall(self, ref: str, *, offset: int = 0) -> str:
+        """A page of the output that a marker in a window names. Raises `NotFound` for any other ``ref``."""
+        # Both come from a model, and Gemini gives every number as a float.
+        offset = arguments.number(int(offset) if type(offset) is float and offset.is_integer() else offset, "offset")
+        place = parse_ref(ref)
+        found = self._exchanges(CallFilter(place=place or (-1, -1)), newest_first=False)
+        output: object = found[0].output if found else None
+        if place and not found:  # An output without a call goes by its own place.
+            held = [part for message in self.messages(start=place[0], stop=place[0] + 1) for part in message.content]
+            output = held[place[1]] if place[1] < len(held) else None
+        if not isinstance(output, ToolOutput):
+            raise NotFound(f"Conversation {self.id!r} has no tool output with this ref. Use the ref in a marker.")
+        return recall_page(output, ref.strip(), offset)
+
+    @staticmethod
+    def recall_tool(format: str) -> dict[str, Any]:
+        """The definition of `recall` to give the model."""
+        return recall_tool(format)
+
+    def summarize(self, text: str, *, through: int, expect: int | None = None) -> Summary:
+        """Let ``text`` stand in windows for the messages up to and including position ``through``."""
+        summary = Summary(arguments.text(text, "The summary"), arguments.number(through, "through"))
+        if utf8_size(text) > MAX_PART_BYTES:
+            raise too_large("The summary")
+        if not text.strip():
+            raise InvalidArgument("The summary is empty, and would hide the messages behind nothing. Give it text.")
+        tokens, scope = text_tokens(text), self._scope
+        with scope.shared.writing() as session:
+            if (head := scope.lock(session, expect)) is None:
+                raise scope.not_found()
+            if through >= head.next_position:
+                raise InvalidArgument(
+                    f"Conversation {self.id!r} has no message at position {through}. "
+                    f"Give a position below {head.next_position}."
+                )
+            editing.add_summary(session, self.id, summary, tokens)
+            conversations.advance(session, head, replace(head, version=head.version + 1, updated_at=head.next_time()))
+        return summary
+
+    def summary(self) -> Summary | None:
+        """The newest summary."""
+        with self._scope.shared.database.session() as session:
+            head, summary, _ = conversations.head_for_window(session, self.id, 0)
+        self._scope.permitted(head)
+        return summary
+
+    def prune(self, budget: int, *, expect: int | None = None) -> int:
+        """Delete for good the messages that ``window(budget, slack=0)`` leaves out. Returns how many."""
+        return removing.prune(self._scope, arguments.number(budget, "budget"), expect)
+
+    def truncate(self, stop: int, *, expect: int | None = None) -> int:
+        """Delete the messages from position ``stop`` on. Returns how many."""
+        return removing.truncate(self._scope, arguments.number(stop, "stop"), expect)
+
+    def pop(self, *, expect: int | None = None) -> Message | None:
+        """Remove and return the newest message."""
+        return removing.pop(self._scope, expect)
+
+    def delete(self, *, expect: int | None = None) -> None:
+        """Delete the conversation, with its summaries and keys."""
+        removing.delete(self._scope, expect)
+
+    def fork(self, new_id: str, *, stop: int | None = None, expect: int | None = None) -> "Conversation":
+        """Copy the messages before position ``stop`` into a new conversation of the same owner."""
+        scope, stop = self._scope, arguments.count(stop, "stop")
+        copy = replace(scope, id=arguments.name(new_id, "The conversation id"))
+        with scope.shared.writing() as session:
+            if (source := scope.lock(session, expect)) is None:
+                raise scope.not_found()
+            if (empty := conversations.create(session, copy.id, source.owner)) is None:
+                copy.permitted(conversations.head(session, copy.id))
+                raise Conflict(f"There is already a conversation {copy.id!r}, so nothing was forked. Use a new id.")
+            stop = source.next_position if stop is None else min(stop, source.next_position)
+            description = editing.copy(session, source, copy.id, stop)
+            count, tokens = editing.amount(session, copy.id, 0, stop)
+            head = replace(empty, version=1, message_count=count, tokens=tokens, next_position=stop)
+            conversations.advance(session, empty, head)
+            conversations.describe(session, head, **description)
+        return Conversation(copy)
+
+    def info(self) -> ConversationInfo:
+        """The conversation's counts, title and times."""
+        with self._scope.shared.database.session() as session:
+            info = conversations.info(session, self.id)
+        self._scope.permit(info is not None, info.owner if info else None)
+        return info or ConversationInfo(self.id, self._scope.owner, None, None, 0, 0, 0, None, None)
+
+    def update(
+        self, *, title: str | UnsetType | None = UNSET, metadata: dict[str, Any] | UnsetType | None = UNSET
+    ) -> None:
+        """Replace the title, the metadata, or both. The version stays as it is."""
+        columns: dict[str, str | None] = {}
+        if title is not UNSET:
+            if title is not None and utf8_size(arguments.text(title, "title")) > MAX_PART_BYTES:
+                raise too_large("title")
+            columns["title"] = title and encode_text(arguments.text(title, "title"))
+        if metadata is not UNSET:
+            form = plain(metadata, "metadata")[0]
+            if form is not None and not isinstance(form, dict):
+                raise InvalidArgument(f"metadata must be a dict, not a value of type {type(metadata).__name__}.")
+            columns["metadata"] = None if form is None else dumps(form)
+        with self._scope.shared.writing() as session:
+            if columns:
+                conversations.describe(session, self._scope.lock_or_create(session), **columns)
+            else:
+                self._scope.lock(session)
+
+
+def _range(start: int | None, stop: int | None, last: int | None) -> tuple[int, int | None, int | None]:
+    return arguments.count(start, "start") or 0, arguments.count(stop, "stop"), arguments.count(last, "last")

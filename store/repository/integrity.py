@@ -1,0 +1,103 @@
+"""Checking what is derived against the parts that it was derived from."""
+
+from msgspec.structs import replace
+
+from store.database import conversations, derived, reading
+from store.database.codec import label
+from store.database.conversations import Head
+from store.database.dialect import Mode
+from store.database.records import call_records
+from store.database.session import Session
+from store.errors import DatabaseError
+from store.model.log import Placer, Row
+from store.model.message import MESSAGE_OVERHEAD
+from store.repository.arguments import LAST_POSITION
+from store.repository.scope import Shared
+
+_PAGE = 500
+
+
+class Inspection:
+    """One conversation as it is stored, beside what its parts say it should be."""
+
+    def __init__(self, session: Session, head: Head) -> None:
+        self._session, self._head = session, head
+        stored = reading.read_rows(session, head, 0, LAST_POSITION)
+        rows = _placed_again(head.id, stored, derived.part_totals(session, head.id))
+        self._misplaced = [(old, new) for old, new in zip(stored, rows, strict=True) if old != new]
+        self._calls = call_records(head.id, head.owner, rows)[0]
+        self._calls_differ = self._calls != derived.call_index(session, head.id)
+        end = max(head.next_position, rows[-1].position + 1 if rows else 0)
+        self._right = replace(head, message_count=len(rows), tokens=sum(row.tokens for row in rows), next_position=end)
+
+    def faults(self) -> list[str]:
+        head, right, found = self._head, self._right, []
+        if head != right:
+            found.append(
+                f"it counts {head.message_count} messages and {head.tokens} tokens before position "
+                f"{head.next_position}, and has {right.message_count} and {right.tokens} before {right.next_position}"
+            )
+        if self._misplaced:
+            found.append(
+                f"the tokens, running total or pairing of {len(self._misplaced)} message(s) differ from what the "
+                f"parts give, first at position {self._misplaced[0][0].position}"
+            )
+        if self._calls_differ:
+            found.append("its call index differs from its parts")
+        return [f"Conversation {head.id!r}: {fault}." for fault in found]
+
+    def rebuild(self) -> None:
+        session, head = self._session, self._head
+        for stored, row in self._misplaced:
+            derived.replace_place(session, head.id, stored, row)
+        if self._calls_differ:
+            derived.replace_call_index(session, head.id, self._calls)
+        # As after a removal, whatever a store remembers of the conversation no longer holds.
+        now = head.next_time()
+        conversations.advance(session, head, replace(self._right, updated_at=now, removed_at=now))
+
+
+def _placed_again(id: str, stored: list[Row], totals: dict[int, tuple[int, bool]]) -> list[Row]:
+    placer, rows, expected = Placer(spelled=label), [], 0
+    for old in stored:
+        tokens, whole = totals.get(old.position, (0, True))
+        if not whole:
+            raise DatabaseError(
+                f"Message {old.position} in conversation {id!r} lacks a part. Restore it from a backup."
+            )
+        row = placer.place(old.position, old.message, MESSAGE_OVERHEAD + tokens)
+        if old.position != expected:  # Pruned messages still count in the running total.
+            row.total = max(row.total, old.total)
+        row.strict, row.version, row.created_at, row.size = old.strict, old.version, old.created_at, old.size
+        rows.append(row)
+        expected = old.position + 1
+    return rows
+
+
+def check(shared: Shared, repair: bool) -> list[str]:
+    with shared.database.session() as session:
+        faults = derived.faults_of_the_whole(session)
+    after = ""
+    while True:
+        with shared.database.session() as session:
+            ids = conversations.ids(session, "after", after, _PAGE)
+        if not ids:
+            return faults
+        for id in ids:
+            faults += _check_one(shared, id, repair)
+        after = ids[-1]
+
+
+def _check_one(shared: Shared, id: str, repair: bool) -> list[str]:
+    with shared.writing() if repair else shared.database.session(Mode.SNAPSHOT) as session:
+        head = (conversations.lock if repair else conversations.head)(session, id)
+        if head is None:
+            return []
+        try:
+            inspection = Inspection(session, head)
+        except DatabaseError as error:
+            return [str(error)]
+        faults = inspection.faults()
+        if faults and repair:
+            inspection.rebuild()
+        return faults

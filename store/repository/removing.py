@@ -1,0 +1,128 @@
+"""Taking messages and conversations away."""
+
+import warnings
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from store.database import conversations, editing, reading, search, sqlite
+from store.database.conversations import Head
+from store.database.session import Session
+from store.errors import ErasureWarning
+from store.model.message import Message
+from store.pruning.window import kept
+from store.repository.integrity import Inspection
+from store.repository.reading import StoredLog, within
+from store.repository.scope import Scope, Shared
+
+_BATCH = 100
+
+
+def _less(head: Head, count: int, tokens: int) -> Head:
+    now = head.next_time()
+    return replace(
+        head,
+        version=head.version + 1,
+        message_count=head.message_count - count,
+        tokens=head.tokens - tokens,
+        updated_at=now,
+        removed_at=now,
+    )
+
+
+def cut_off(session: Session, head: Head, stop: int) -> Head:
+    """Remove everything from ``stop`` on. The head that it returns is the caller's to store."""
+    editing.reopen_calls(session, head, stop, head.id)
+    editing.drop_summaries(session, head.id, stop)
+    return replace(_less(head, *editing.remove_range(session, head.id, stop, head.next_position)), next_position=stop)
+
+
+def truncate(scope: Scope, stop: int, expect: int | None) -> int:
+    with scope.shared.writing() as session:
+        head = scope.lock(session, expect)
+        if head is None or stop >= head.next_position:
+            return 0
+        shorter = cut_off(session, head, stop)
+        conversations.advance(session, head, shorter)
+    scope.shared.forget(scope.id)
+    return head.message_count - shorter.message_count
+
+
+def pop(scope: Scope, expect: int | None) -> Message | None:
+    with scope.shared.writing() as session:
+        head = scope.lock(session, expect)
+        position = reading.counted_back(session, scope.id, 0, head.next_position, 1) if head else None
+        if head is None or position is None:
+            return None
+        [message] = reading.read_messages(session, head, position, position + 1)
+        conversations.advance(session, head, cut_off(session, head, position))
+    scope.shared.forget(scope.id)
+    return message
+
+
+def prune(scope: Scope, budget: int, expect: int | None) -> int:
+    with scope.shared.writing() as session:
+        if (head := scope.lock(session, expect)) is None:
+            return 0
+        summary = conversations.head_for_window(session, scope.id, 0)[1]
+        ahead, cut = kept(StoredLog(within(session), head, summary, [], budget), budget)
+        stops = [*sorted(set(ahead)), cut]
+        starts = [0, *(stop + 1 for stop in stops[:-1])]
+        gaps = [(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]
+        removed = [editing.remove_range(session, scope.id, start, stop) for start, stop in gaps]
+        count = sum(count for count, _ in removed)
+        if count:
+            shorter = _less(head, count, sum(tokens for _, tokens in removed))
+            conversations.advance(session, head, shorter)
+            # What is left is paired afresh: an output that came late may have lost its call.
+            Inspection(session, shorter).rebuild()
+            search.forget_deleted(session)
+    scope.shared.forget(scope.id)
+    return count
+
+
+def delete(scope: Scope, expect: int | None) -> None:
+    with scope.shared.writing() as session:
+        if scope.lock(session, expect):
+            conversations.remove(session, scope.id)
+            search.forget_deleted(session)
+    scope.shared.forget(scope.id)
+
+
+def _delete_all(shared: Shared, by: str, value: str | int, still_due: Callable[[Head], bool]) -> int:
+    """In batches, so that no writer waits long."""
+    count = 0
+    while True:
+        with shared.writing() as session:
+            ids = conversations.ids(session, by, value, _BATCH)
+            if not ids:
+                search.forget_deleted(session)
+                return count
+            for id in sorted(ids):  # Two who lock in one order cannot deadlock.
+                head = conversations.lock(session, id)
+                if head and still_due(head):
+                    conversations.remove(session, id)
+                    shared.forget(id)
+                    count += 1
+
+
+def expire(shared: Shared, before: int) -> int:
+    return _delete_all(shared, "before", before, lambda head: head.updated_at < before)
+
+
+def erase(shared: Shared, owner: str) -> int:
+    count = _delete_all(shared, "owner", owner, lambda head: head.owner == owner)
+    database = shared.database
+    if database.dialect.name != "sqlite":
+        return count
+    with database.session() as session:
+        scrubbed = sqlite.scrub(session)
+    if not scrubbed:
+        obstacle = "the host's transaction" if database.is_hosted else "a reader on another connection"
+        warnings.warn(
+            f"The conversations are deleted, but {obstacle} kept their bytes from being removed from {database.name}. "
+            "When that has ended, erase this owner again on a store with connections of its own.",
+            ErasureWarning,
+            stacklevel=3,
+        )
+    return count

@@ -1,0 +1,96 @@
+"""One conversation as one caller may use it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import msgspec
+
+from store.database import conversations
+from store.database.conversations import Head
+from store.database.dialect import Mode
+from store.database.opening import Database
+from store.database.session import Session
+from store.errors import Conflict, NotFound, NotOwner
+from store.model.log import Row
+from store.model.pairing import OpenCall
+from store.pruning.history import Memo
+from store.repository import arguments
+from store.repository.cache import Cache
+
+
+class Tip(msgspec.Struct, frozen=True, gc=False):
+    """What the next append needs to know. It holds for as long as the conversation's head is ``head``."""
+
+    head: Head
+    last: Row | None
+    pending: list[OpenCall] | None
+    """``None`` when they were too many to keep."""
+    recent: list[Row]
+    """The newest rows, with no gap, so that the next window need not read them back."""
+
+
+class Seen(msgspec.Struct, frozen=True, gc=False):
+    """What the last windows worked out. It holds while nothing is removed, and ``anchor`` is still there."""
+
+    removed_at: int
+    anchor: Row
+    memos: dict[str, tuple[Memo, int]]
+    """For each format, with its size."""
+
+
+class Shared:
+    """What all handles of one store have in common."""
+
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self.tips: Cache[Tip] = Cache(8 * 2**20)
+        self.seen: Cache[Seen] = Cache(16 * 2**20)
+
+    def forget(self, id: str) -> None:
+        self.tips.forget(id)
+        self.seen.forget(id)
+
+    @contextmanager
+    def writing(self) -> Iterator[Session]:
+        with self.database.session(Mode.WRITE) as session:
+            if not self.database.is_ours and session.dialect.name == "sqlite":
+                conversations.take_write_lock(session)
+            yield session
+
+
+class Scope(msgspec.Struct, frozen=True):
+    shared: Shared
+    id: str
+    owner: str | None
+    create: bool
+
+    def permit(self, exists: bool, owner: str | None) -> None:
+        if not exists and not self.create:
+            raise self.not_found()
+        if exists and self.owner is not None and owner != self.owner:
+            raise NotOwner(f"Conversation {self.id!r} does not belong to {self.owner!r}. Use another id.")
+
+    def permitted(self, head: Head | None) -> Head | None:
+        self.permit(head is not None, head.owner if head else None)
+        return head
+
+    def not_found(self) -> NotFound:
+        return NotFound(f"There is no conversation {self.id!r}. Check the id, or append to it to begin one.")
+
+    def lock(self, session: Session, expect: int | None = None) -> Head | None:
+        head = self.permitted(conversations.lock(session, self.id))
+        self.hold_to(head, expect)
+        return head
+
+    def lock_or_create(self, session: Session) -> Head:
+        while True:
+            if head := self.lock(session) or conversations.create(session, self.id, self.owner):
+                return head
+
+    def hold_to(self, head: Head | None, expect: int | None) -> None:
+        version = head.version if head else 0
+        if expect is not None and arguments.number(expect, "expect") != version:
+            raise Conflict(
+                f"Conversation {self.id!r} is at version {version}, not {expect}, so nothing was changed. "
+                "Read the new messages, then try again."
+            )

@@ -1,0 +1,114 @@
+"""The store, and what it does across conversations."""
+
+from datetime import datetime
+from typing import Self
+
+from msgspec import UNSET, UnsetType
+
+from store.database import calls, citus, conversations, search
+from store.database.opening import Database
+from store.database.targets import Target
+from store.errors import InvalidArgument, StoreError
+from store.model.pairing import parse_ref
+from store.model.results import ConversationInfo, SearchHit, Status, ToolExchange, as_microseconds
+from store.repository import arguments, integrity, removing
+from store.repository.conversation import Conversation
+from store.repository.scope import Scope, Shared
+from store.repository.snippets import snippet
+
+_MOST_WORDS = 256
+
+
+class Store:
+    """Conversations in a SQLite file or a PostgreSQL database. One store serves all threads, and survives a fork.
+
+    ``target`` is a path, a URL, or your SQLAlchemy ``Engine`` or ``Connection``. On a ``Connection`` the store works
+    inside your transaction, and never commits it. Wherever ``owner`` can be left out, that means everyone.
+    """
+
+    def __init__(self, target: Target, *, migrate: bool = True) -> None:
+        self._shared = Shared(Database(target, migrate=migrate))
+
+    def __repr__(self) -> str:
+        return f"Store({self._shared.database.name!r})"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close the store's own connections. An ``Engine`` or a ``Connection`` of yours stays open."""
+        self._shared.database.close()
+
+    def conversation(self, id: str, *, owner: str | UnsetType = UNSET, create: bool = True) -> Conversation:
+        """A handle; nothing is read yet. With ``create=False``, using one that does not exist raises `NotFound`."""
+        id = arguments.name(id, "The conversation id")
+        return Conversation(Scope(self._shared, id, arguments.owner_of(owner), create))
+
+    def conversations(
+        self, *, owner: str | UnsetType = UNSET, limit: int | None = None, after: ConversationInfo | None = None
+    ) -> list[ConversationInfo]:
+        """The conversations, last changed first. ``after`` is the last one of the page before."""
+        if after is not None and not (isinstance(after, ConversationInfo) and after.updated_at):
+            raise InvalidArgument("after must be the last ConversationInfo of the page before.")
+        mark = (as_microseconds(after.updated_at), after.id) if after and after.updated_at else None
+        with self._shared.database.session() as session:
+            return conversations.infos(session, arguments.owner_of(owner), mark, arguments.count(limit, "limit"))
+
+    def tool_calls(
+        self,
+        call_id: str | None = None,
+        *,
+        name: str | None = None,
+        status: Status | None = None,
+        owner: str | UnsetType = UNSET,
+        since: datetime | None = None,
+        limit: int | None = None,
+        after: ToolExchange | None = None,
+    ) -> list[ToolExchange]:
+        """The calls that match, in all conversations, newest first. ``after`` is the last one of the page before."""
+        wanted = arguments.call_filter(call_id, name, status, limit)
+        wanted.owner = arguments.owner_of(owner)
+        wanted.since = None if since is None else arguments.moment(since, "since")
+        if after is not None:
+            if not isinstance(after, ToolExchange) or (place := parse_ref(after.ref)) is None:
+                raise InvalidArgument("after must be the last ToolExchange of the page before.")
+            wanted.after = as_microseconds(after.called_at), after.conversation_id, *place
+        with self._shared.database.session() as session:
+            return calls.exchanges(session, wanted, newest_first=True)
+
+    def enable_search(self) -> None:
+        """Build the full-text index, once for the database. Writers wait while it is built."""
+        with self._shared.writing() as session:
+            search.enable(session)
+
+    def search(self, text: str, *, owner: str | UnsetType = UNSET, limit: int | None = None) -> list[SearchHit]:
+        """The messages with a part that has every word of ``text``, newest first. No character has a special meaning."""
+        words = list(dict.fromkeys(search.words_of(arguments.text(text, "The search text"))))
+        if len(words) > _MOST_WORDS:
+            raise InvalidArgument(f"A search takes up to {_MOST_WORDS} different words. Search for fewer.")
+        whose, most = arguments.owner_of(owner), arguments.count(limit, "limit")
+        with self._shared.database.session() as session:
+            if not search.is_enabled(session):
+                raise StoreError("Search is off. Call enable_search(), or run `transcript-store db enable-search`.")
+            found = words and search.matches(session, words, whose, arguments.LAST_POSITION if most is None else most)
+        return [SearchHit(id, position, snippet(part, words)) for id, position, part in found or ()]
+
+    def erase(self, *, owner: str) -> int:
+        """Delete all of an owner's conversations, and on SQLite rewrite the file without them. Returns how many."""
+        return removing.erase(self._shared, arguments.name(owner, "owner"))
+
+    def expire(self, *, before: datetime) -> int:
+        """Delete the conversations that were last changed before a time. Returns how many."""
+        return removing.expire(self._shared, arguments.moment(before, "before"))
+
+    def check(self, *, repair: bool = False) -> list[str]:
+        """What is wrong with the counts, running totals and call index. ``repair`` rebuilds those from the parts."""
+        return integrity.check(self._shared, repair)
+
+    def distribute(self) -> None:
+        """Shard the tables by conversation, on Citus."""
+        with self._shared.writing() as session:
+            citus.distribute(session)
