@@ -56,7 +56,8 @@ _ON_SQLITE = [
         INSERT INTO store_search_words (rowid, words) {_WORDS.format(_SAME_PART.format("new"))};
     END""",
     f"""CREATE TRIGGER store_search_delete AFTER DELETE ON store_parts WHEN old.kind IN {_KINDS} BEGIN
-        DELETE FROM store_search_words WHERE rowid = (SELECT id FROM store_search_rows WHERE {_SAME_PART.format("old")});
+        DELETE FROM store_search_words
+        WHERE rowid = (SELECT id FROM store_search_rows WHERE {_SAME_PART.format("old")});
         DELETE FROM store_search_rows WHERE {_SAME_PART.format("old")};
     END""",
 ]

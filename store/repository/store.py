@@ -85,7 +85,7 @@ class Store:
             search.enable(session)
 
     def search(self, text: str, *, owner: str | UnsetType = UNSET, limit: int | None = None) -> list[SearchHit]:
-        """The messages with a part that has every word of ``text``, newest first. No character has a special meaning."""
+        """The messages with a part that has every word of ``text``, newest first. No character is syntax."""
         words = list(dict.fromkeys(search.words_of(arguments.text(text, "The search text"))))
         if len(words) > _MOST_WORDS:
             raise InvalidArgument(f"A search takes up to {_MOST_WORDS} different words. Search for fewer.")

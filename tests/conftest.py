@@ -1,0 +1,125 @@
+"""One suite for every database: a test that asks for ``target``, ``db`` or ``chat`` runs on each."""
+
+import os
+import uuid
+from contextlib import contextmanager
+
+import pytest
+from hypothesis import HealthCheck, settings
+from sqlalchemy import create_engine
+
+from store import Store
+from store.database.targets import url_of
+from tests.offline import go_offline
+from tests.servers import Postgres, own_schema, postgres_binaries
+from tests.shared import missing
+
+go_offline()
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=120, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("long", settings.get_profile("seeded"), derandomize=False, max_examples=4000)
+settings.load_profile("seeded")
+
+_POSTGRES_URL, _CITUS_URL = "STORE_TEST_POSTGRES_URL", "STORE_TEST_CITUS_URL"
+BACKENDS = ["sqlite", "postgresql", *(["citus"] if os.environ.get(_CITUS_URL) else [])]
+
+
+def pytest_configure(config):
+    # Parallel workers inherit the variable, and so share the server.
+    if not os.environ.get(_POSTGRES_URL) and postgres_binaries():
+        server = Postgres(fsync="off", max_connections=300)
+        config.add_cleanup(server.close)
+        os.environ[_POSTGRES_URL] = server.url
+
+
+@contextmanager
+def _empty_database(backend, directory):
+    if backend == "sqlite":
+        yield str(directory / "store.db")
+        return
+    url = os.environ.get(_CITUS_URL if backend == "citus" else _POSTGRES_URL)
+    if not url:
+        missing(f"PostgreSQL (its binaries, or {_POSTGRES_URL})")
+    with own_schema(url) as target:
+        yield target
+
+
+def _opened(backend, target):
+    db = Store(target)
+    if backend == "citus":
+        db.distribute()
+    return db
+
+
+@pytest.fixture(scope="session", params=BACKENDS)
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def target(backend, tmp_path):
+    """The path or URL of a database that has no tables yet."""
+    with _empty_database(backend, tmp_path) as target:
+        yield target
+
+
+@pytest.fixture
+def postgres_target(tmp_path):
+    with _empty_database("postgresql", tmp_path) as target:
+        yield target
+
+
+@pytest.fixture
+def db(backend, target):
+    """A store of the test's own, on ``target``."""
+    with _opened(backend, target) as db:
+        yield db
+
+
+@pytest.fixture(scope="session")
+def common_db(backend, tmp_path_factory):
+    with _empty_database(backend, tmp_path_factory.mktemp("common")) as target, _opened(backend, target) as db:
+        yield db
+
+
+@pytest.fixture(scope="session")
+def new_chat(common_db):
+    """Makes empty conversations, in a store that other tests use too."""
+    return lambda: common_db.conversation(uuid.uuid4().hex)
+
+
+@pytest.fixture
+def chat(new_chat):
+    return new_chat()
+
+
+@pytest.fixture
+def engine(target):
+    """A host's own engine on ``target``."""
+    url = url_of(target)
+    engine = create_engine(url.set(drivername="postgresql+psycopg") if url.drivername == "postgresql" else url)
+    yield engine
+    engine.dispose()
+
+
+@pytest.fixture
+def sql(engine):
+    """Runs SQL behind the store's back."""
+
+    def run(text):
+        with engine.begin() as connection:
+            result = connection.exec_driver_sql(text)
+            return [tuple(row) for row in result] if result.returns_rows else None
+
+    return run
+
+
+@pytest.fixture
+def own_server():
+    """A PostgreSQL that the test may crash."""
+    if not postgres_binaries():
+        missing("PostgreSQL's binaries")
+    with Postgres() as server:
+        yield server

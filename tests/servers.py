@@ -1,0 +1,109 @@
+"""Throwaway PostgreSQL and PgBouncer servers on loopback. Neither runs as root, so there they run as nobody."""
+
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+import uuid
+from contextlib import contextmanager
+from pathlib import Path
+
+from sqlalchemy import make_url
+
+IS_ROOT = hasattr(os, "geteuid") and os.geteuid() == 0
+_UNPRIVILEGED = {"user": "nobody", "cwd": tempfile.gettempdir()} if IS_ROOT else {}
+
+
+def postgres_binaries():
+    """The directory of initdb and pg_ctl, which Debian keeps off the PATH."""
+    debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"), key=lambda path: float(path.parts[-3]))
+    found = shutil.which("initdb") or (debian and debian[-1])
+    return Path(found).resolve().parent if found else None
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def _private_directory():
+    directory = Path(tempfile.mkdtemp(prefix="transcript-store-"))
+    if IS_ROOT:
+        shutil.chown(directory, "nobody")
+    return directory
+
+
+class Postgres:
+    def __init__(self, **settings):
+        self.port, self._directory = free_port(), _private_directory()
+        self.url = f"postgresql://store@127.0.0.1:{self.port}/postgres"
+        self._run("initdb", "--username=store", "--auth=trust", "--encoding=UTF8", "--locale=C.UTF-8", "--no-sync")
+        settings = {"listen_addresses": "127.0.0.1", "port": self.port, "unix_socket_directories": "", **settings}
+        with (self._directory / "data/postgresql.conf").open("a") as file:
+            file.writelines(f"{name} = '{value}'\n" for name, value in settings.items())
+        self.start()
+
+    def _run(self, program, *arguments, check=True):
+        command = [postgres_binaries() / program, "-D", self._directory / "data", *arguments]
+        subprocess.run(command, check=check, stdout=subprocess.DEVNULL, stdin=subprocess.DEVNULL, **_UNPRIVILEGED)
+
+    def start(self):
+        self._run("pg_ctl", "--wait", "--log", self._directory / "log", "start")
+
+    def crash(self, check=True):
+        self._run("pg_ctl", "--wait", "--silent", "--mode=immediate", "stop", check=check)
+
+    def close(self):
+        self.crash(check=False)
+        shutil.rmtree(self._directory)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.close()
+
+
+@contextmanager
+def own_schema(url):
+    """The URL of a new, empty schema on the server at ``url``."""
+    import psycopg
+
+    schema, url = f"test_{uuid.uuid4().hex}", make_url(url).set(drivername="postgresql")
+    with psycopg.connect(url.render_as_string(hide_password=False), autocommit=True) as connection:
+        connection.execute(f"CREATE SCHEMA {schema}")
+        try:
+            yield url.update_query_dict({"options": f"-csearch_path={schema}"}).render_as_string(hide_password=False)
+        finally:
+            connection.execute("SET lock_timeout = '20s'")
+            connection.execute(f"DROP SCHEMA {schema} CASCADE")
+
+
+def pgbouncer_binary():
+    return shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
+
+
+@contextmanager
+def pgbouncer(server):
+    """The URL of a pooler in transaction mode, with two connections to ``server`` that it takes in turns."""
+    port, directory = free_port(), _private_directory()
+    (directory / "pgbouncer.ini").write_text(
+        f"[databases]\npostgres = host=127.0.0.1 port={server.port} user=store\n"
+        f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n"
+        "pool_mode = transaction\ndefault_pool_size = 2\nserver_round_robin = 1\n"
+    )
+    process = subprocess.Popen([pgbouncer_binary(), "-q", directory / "pgbouncer.ini"], **_UNPRIVILEGED)
+    try:
+        deadline = time.monotonic() + 20
+        while time.monotonic() < deadline:
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+            time.sleep(0.05)
+        yield f"postgresql://store@127.0.0.1:{port}/postgres"
+    finally:
+        process.kill()
+        process.wait()
+        shutil.rmtree(directory)
