@@ -14,6 +14,7 @@ from store.model.values import plain
 
 PLAIN_NAME = re.compile(r"[A-Za-z0-9_-]+")
 ROLES = ("system", "user", "assistant", "tool")
+_OLDER_CLAUDE = re.compile(r"claude-(3|(opus|sonnet|haiku)-4)")
 
 
 class Edit(msgspec.Struct, frozen=True):
@@ -183,6 +184,11 @@ class Format:
     def finish(self, pieces: list[Piece], tools: list[Any], edits: list[Edit]) -> list[Piece]:
         """Mend what shows only in the request as a whole. ``pieces`` are shared, and must not be changed."""
         return pieces
+
+
+def binds_thinking(model: str) -> bool:
+    """Whether ``model`` refuses its own thinking once the history before that has changed."""
+    return "claude" in model and not _OLDER_CLAUDE.search(model)
 
 
 def opener() -> Piece:

@@ -57,13 +57,13 @@ def restored(written: Json, extra: Json | None) -> Json:
     return written
 
 
-def _leftover(native: Json, written: Json) -> Json:
+def leftover(native: Json, written: Json) -> Json:
     extra = rest(native, written)
     for key, value in written.items():
         if key in native and (native[key] is value or native[key] == value):
             continue
         if type(value) is dict and type(native.get(key)) is dict:
-            extra[key] = _leftover(native[key], value)
+            extra[key] = leftover(native[key], value)
         elif not value:
             extra.setdefault(_OMIT, []).append(key)
             if key in native:
@@ -77,7 +77,7 @@ def lossless(part: Part | None, native: Any, write: Callable[[Any], Json]) -> Pa
         written = write(part)
         if written == native:
             return part
-        part = noted(part, _leftover(native, written))
+        part = noted(part, leftover(native, written))
         if restored(write(part), part.extra) == native:
             return part
     return AnyPart(native)

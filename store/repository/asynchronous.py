@@ -43,9 +43,16 @@ class AsyncStore:
         self._closed = False
         self._start()
 
+    @classmethod
+    def _around(cls, store: Store) -> "AsyncStore":
+        """For the integrations, which take a store of either kind. The loop's own threads do the work."""
+        around = cls("")
+        around._store, around._workers = store, None
+        return around
+
     def _start(self) -> None:
         # Our own threads, so that writers who wait for a lock hold up nothing of the host's.
-        self._workers = ThreadPoolExecutor(POOL_SIZE, "transcript-store")
+        self._workers: ThreadPoolExecutor | None = ThreadPoolExecutor(POOL_SIZE, "transcript-store")
         self._opening = threading.Lock()
         self._pid = os.getpid()
 
@@ -60,7 +67,8 @@ class AsyncStore:
         if self._pid != os.getpid():  # Threads do not survive a fork.
             self._start()
         run = contextvars.copy_context().run
-        return await asyncio.wrap_future(self._workers.submit(run, lambda: work(self._store or self._opened())))
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._workers, lambda: run(work, self._store or self._opened()))
 
     async def __aenter__(self) -> Self:
         await self._run(lambda store: None)
@@ -72,7 +80,7 @@ class AsyncStore:
     async def close(self) -> None:
         """Wait for the calls that are under way, cancelled ones too, and close the store's own connections."""
         self._closed = True
-        if self._pid == os.getpid():
+        if self._workers and self._pid == os.getpid():
             await asyncio.to_thread(self._workers.shutdown)
         if self._store:
             await asyncio.to_thread(self._store.close)
@@ -108,6 +116,10 @@ class AsyncConversation:
 
     def _run(self, work: Callable[[Conversation], T]) -> Coroutine[Any, Any, T]:
         return self._store._run(lambda store: work(self._handle(store)))
+
+    def _blocking(self) -> Conversation:
+        """For a framework's hooks that are not awaited."""
+        return self._handle(self._store._opened())
 
     async def fork(self, new_id: str, *, stop: int | None = None, expect: int | None = None) -> "AsyncConversation":
         """Copy the messages before position ``stop`` into a new conversation of the same owner."""

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from store.errors import InvalidMessage
 from store.formats.anthropic.blocks import read_blocks, write_blocks
 from store.formats.anthropic.sequence import in_sequence
-from store.formats.base import PLAIN_NAME, Edit, Format, Limits, Piece, role_of, usage_of
+from store.formats.base import PLAIN_NAME, Edit, Format, Limits, Piece, binds_thinking, role_of, usage_of
 from store.formats.extras import RESPONSE_ONLY, Json, field, note, objects, present, rest, restored, text_or_none
 from store.formats.files import IMAGE_TYPES, is_common_image, is_image, is_pdf
 from store.model.message import Message
@@ -33,8 +33,6 @@ from store.tokens.media import image_size
 
 _LARGEST_IMAGE_BYTES = 5 * 2**20 * 3 // 4  # The cap is on the base64.
 _LONGEST_IMAGE_SIDE = 8000
-# Models from before thinking was bound to the history that it followed.
-_UNBOUND_THINKING = re.compile(r"claude-(3|(opus|sonnet|haiku)-4)")
 # As an AnyPart, a block of one of these types is damaged, or belongs to another provider.
 _NOT_OPAQUE = re.compile(r"|text|image|tool_use|tool_result|thinking|image_url|file|refusal|reasoning|(in|out)put_\w+")
 
@@ -164,7 +162,7 @@ class Anthropic(Format):
 
     def after_change(self, message: Message) -> Message:
         """Thinking is bound to the history before it, and a document is cited by its place among the documents."""
-        bound = not _UNBOUND_THINKING.search(message.model or "")
+        bound = binds_thinking(message.model or "claude")
         content = [
             part
             for part in message.content

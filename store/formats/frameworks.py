@@ -1,0 +1,33 @@
+"""What the agent frameworks' formats share. Any provider may be behind one, so a window suits the strictest."""
+
+from msgspec.structs import replace
+
+from store.formats.base import PLAIN_NAME, Format, Limits, binds_thinking
+from store.formats.files import is_common_image, is_pdf
+from store.model.message import Message
+from store.model.parts import FileData, InlineData, Part, Reasoning, ToolCall
+
+
+class FrameworkFormat(Format):
+    needs_output_names = True
+    longest_id = 40
+    limits = Limits(images=100, request_bytes=20 * 10**6, images_if_large=(20, 2000))
+
+    def takes_file(self, file: FileData | InlineData) -> bool:
+        return is_common_image(file) or is_pdf(file)
+
+    def takes_text(self, text: str) -> bool:
+        return bool(text.strip())
+
+    def takes_id(self, call_id: str) -> bool:
+        return super().takes_id(call_id) and bool(PLAIN_NAME.fullmatch(call_id))
+
+    def mend_part(self, part: Part, role: str) -> Part | None:
+        if type(part) is ToolCall:
+            return part if isinstance(part.args, dict | None) and PLAIN_NAME.fullmatch(part.name) else None
+        return None if type(part) is Reasoning and role != "assistant" else part
+
+    def after_change(self, message: Message) -> Message:
+        content: list[Part] = [part for part in message.content if type(part) is not Reasoning]
+        unbound = len(content) < len(message.content) and binds_thinking(message.model or "")
+        return replace(message, content=content) if unbound else message

@@ -1,0 +1,217 @@
+"""LangChain's messages, as ``message_to_dict`` gives them. Its other two dumps are read as that one."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from store.errors import InvalidMessage
+from store.formats.arguments import read_arguments, write_arguments
+from store.formats.base import usage_of
+from store.formats.extras import Json, field, leftover, lossless, note, noted, objects, rest, restored, text_or_none
+from store.formats.files import read_base64, read_url, write_base64, write_url
+from store.formats.frameworks import FrameworkFormat
+from store.model.message import Message
+from store.model.parts import (
+    AnyPart,
+    FileData,
+    InlineData,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolOutput,
+    describe,
+    output_parts,
+)
+from store.model.values import as_text, plain
+
+_TYPES = {"system": "system", "user": "human", "assistant": "ai", "tool": "tool"}
+_ROLES = {**{kind: role for role, kind in _TYPES.items()}, "function": "tool"}
+_FILE_KINDS = ("image", "audio", "video", "file")
+# A call can stand in the content too, in its provider's spelling.
+_MIRRORS = {
+    "tool_use": {"id": "call_id", "name": "name", "input": "args"},
+    "tool_call": {"id": "call_id", "name": "name", "args": "args"},
+    "function_call": {"call_id": "call_id", "name": "name", "arguments": "arguments"},
+}
+
+
+class LangChain(FrameworkFormat):
+    name = "langchain"
+
+    def as_json(self, value: Any) -> Any:
+        if hasattr(value, "model_dump") and not isinstance(value, type):
+            return plain(value.model_dump(), "The message")[0]
+        return value
+
+    def read_message(self, data: Json) -> list[Message]:
+        body = field(data, "data") or field(data, "kwargs") or data
+        kind = data.get("type") if "data" in data else body.get("type")
+        content = body.get("content")
+        if not isinstance(kind, str) or not isinstance(content, (str, list)):
+            raise InvalidMessage("it must have a type, and text or a list as its content")
+        base = kind.removesuffix("MessageChunk").lower()
+        role = text_or_none(body.get("role")) if base == "chat" else _ROLES.get(base)
+        if role is None:
+            raise InvalidMessage("its type is no kind of message")
+        notes: Json = {} if kind == _TYPES.get(role) else {"$type": kind}
+        parts: list[Part] = [_read_block(block) for block in content] if isinstance(content, list) else []
+        if role == "tool" and base != "chat":
+            name, call_id = text_or_none(body.get("name")) or "", text_or_none(body.get("tool_call_id"))
+            failed = True if body.get("status") == "error" else None
+            parts = [ToolOutput(name, parts or content, failed, call_id)]
+        elif isinstance(content, list):
+            notes["$list"] = True
+        elif content:
+            parts.append(Text(content))
+        if role == "assistant":
+            parts = _with_calls(parts, body)
+        message = Message(role, parts, origin=self.name, extra=notes)
+        if role != "tool":
+            message = replace(message, name=text_or_none(body.get("name")))
+        if role == "assistant":
+            message = _with_report(message, body)
+        written = self.write_message(message)[0]["data"]
+        return [replace(message, extra={**leftover(body, written), **notes} or None)]
+
+    def write_message(self, message: Message) -> list[Any]:
+        kind = note(message, "$type") or _TYPES.get(message.role, "human")
+        outputs = [part for part in message.content if isinstance(part, ToolOutput)]
+        others: list[Part] = [part for part in message.content if not isinstance(part, ToolOutput)]
+        if outputs and not others:
+            own = message.role == "tool" and len(outputs) == 1
+            return [_entry(kind if own else "tool", _result(one), message.extra if own else None) for one in outputs]
+        results = [_entry("tool", _result(output), None) for output in outputs]
+        if kind == "tool":
+            kind = "human"
+        return [*results, _entry(kind, _said(message, others), message.extra)]
+
+    def write_tool(self, name: str, description: str, schema: Json) -> Json:
+        return {"type": "function", "function": super().write_tool(name, description, schema)}
+
+    def mend_part(self, part: Part, role: str) -> Part | None:
+        return None if note(part, "$invalid") else super().mend_part(part, role)
+
+
+def _entry(kind: str, body: Json, extra: Json | None) -> Json:
+    return {"type": kind, "data": restored(body, extra)}
+
+
+def _with_report(message: Message, body: Json) -> Message:
+    counts, report = field(body, "usage_metadata"), field(body, "response_metadata")
+    cache = field(counts, "input_token_details")
+    given = (
+        counts.get("input_tokens"),
+        counts.get("output_tokens"),
+        cache.get("cache_read"),
+        cache.get("cache_creation"),
+    )
+    return replace(
+        message,
+        model=text_or_none(report.get("model_name") or report.get("model")),
+        usage=usage_of(*given) if counts else None,
+        stop_reason=text_or_none(report.get("finish_reason") or report.get("stop_reason")),
+    )
+
+
+def _read_block(block: Any) -> Part:
+    part: Part | None = None
+    match block:
+        case str():
+            return Text(block, extra={"$bare": True})
+        case {"type": "text", "text": str(text)}:
+            part = Text(text)
+        case {"type": "thinking" | "reasoning" as key}:
+            part = Reasoning(text_or_none(block.get(key)) or "", extra={"$key": key})
+        case {"type": "image_url", "image_url": {"url": url}}:
+            part = (file := read_url(url, "image/*")) and noted(file, {"$kind": "image_url"})
+        case {"type": "image" | "document" as kind, "source": {"media_type": mime_type, "data": data}}:
+            part = (file := read_base64(mime_type, data)) and noted(file, {"$kind": kind, "$source": True})
+        case {"type": kind, "url": str(url)} if kind in _FILE_KINDS:
+            mime_type = text_or_none(block.get("mime_type"))
+            notes = {"$kind": kind} if mime_type else {"$kind": kind, "$guessed": True}
+            part = FileData(url, mime_type or (None if kind == "file" else f"{kind}/*"), extra=notes)
+        case {"type": kind, "mime_type": mime_type} if kind in _FILE_KINDS:
+            key = "base64" if "base64" in block else "data"
+            part = (file := read_base64(mime_type, block.get(key))) and noted(file, {"$kind": kind, "$key": key})
+    return lossless(part, block, _block)
+
+
+def _block(part: Part) -> Json:
+    if isinstance(part, Reasoning):
+        key = str(note(part, "$key") or "reasoning")
+        return {"type": key, key: part.text}
+    if not isinstance(part, (FileData, InlineData)):
+        return {"type": "text", "text": describe(part)}
+    family = (part.mime_type or "").partition("/")[0]
+    kind = note(part, "$kind") or (family if family in _FILE_KINDS else "file")
+    if kind == "image_url":
+        return {"type": kind, kind: {"url": write_url(part)}}
+    if isinstance(part, FileData):
+        known = part.mime_type and not part.mime_type.endswith("/*") and not note(part, "$guessed")
+        return {"type": kind, "url": part.file_uri, **({"mime_type": part.mime_type} if known else {})}
+    if note(part, "$source"):
+        return {"type": kind, "source": {"media_type": part.mime_type, "data": write_base64(part)}}
+    return {"type": kind, note(part, "$key") or "base64": write_base64(part), "mime_type": part.mime_type}
+
+
+def _write_block(part: Part) -> Any:
+    if isinstance(part, AnyPart):
+        return part.value
+    return describe(part) if note(part, "$bare") else restored(_block(part), part.extra)
+
+
+def _with_calls(parts: list[Part], body: Json) -> list[Part]:
+    """``parts`` and then the calls. A block that repeats a call becomes a note on it, so that they change together."""
+    calls: list[ToolCall] = []
+    for key, notes in (("tool_calls", None), ("invalid_tool_calls", {"$invalid": True})):
+        for native in objects(body.get(key)):
+            name, call_id = text_or_none(native.get("name")) or "", text_or_none(native.get("id"))
+            call = ToolCall(name, native.get("args"), call_id, extra=notes)
+            calls.append(noted(call, leftover(native, _call(call))))
+    kept: list[Part] = []
+    for at, part in enumerate(parts):
+        block = part.value if isinstance(part, AnyPart) and isinstance(part.value, dict) else {}
+        keys = _MIRRORS.get(str(block.get("type")), {})
+        call_id = block.get(next(iter(keys))) if keys else None
+        found = [n for n, call in enumerate(calls) if call_id and call.call_id == call_id and not note(call, "$block")]
+        if not found:
+            kept.append(part)
+            continue
+        call = noted(calls[found[0]], read_arguments(block.get("arguments", ""))[1] or {})
+        same = {key: name for key, name in keys.items() if key in block and block[key] == _mirrored(call, name)}
+        calls[found[0]] = noted(call, {"$block": [at, same, rest(block, same)]})
+    return [*kept, *calls]
+
+
+def _mirrored(call: ToolCall, name: str) -> Any:
+    return write_arguments(call) if name == "arguments" else getattr(call, name)
+
+
+def _call(call: ToolCall) -> Json:
+    return {"name": call.name, "args": call.args, "id": call.call_id}
+
+
+def _said(message: Message, parts: list[Part]) -> Json:
+    calls = [part for part in parts if isinstance(part, ToolCall)]
+    shown = [part for part in parts if not isinstance(part, ToolCall)]
+    content: Any = [_write_block(part) for part in shown]
+    mirrored = [call for call in calls if note(call, "$block")]
+    for call in sorted(mirrored, key=lambda call: note(call, "$block")[0]):
+        at, same, others = note(call, "$block")
+        content.insert(at, restored({key: _mirrored(call, name) for key, name in same.items()}, others))
+    all_text = all(type(part) is Text and part.extra is None for part in shown)
+    if all_text and len(shown) <= 1 and not mirrored and not note(message, "$list"):
+        content = "".join(map(describe, shown))
+    body = {"content": content}
+    for call in calls:
+        key = "invalid_tool_calls" if note(call, "$invalid") else "tool_calls"
+        body.setdefault(key, []).append(restored(_call(call), call.extra))
+    return body if message.name is None else {**body, "name": message.name}
+
+
+def _result(output: ToolOutput) -> Json:
+    parts = output_parts(output)
+    content = [_write_block(part) for part in parts] if parts else [] if output.output == [] else as_text(output.output)
+    body = {"content": content, "tool_call_id": output.call_id or "", "name": output.name or None}
+    return {**body, "status": "error"} if output.is_error else body

@@ -1,0 +1,237 @@
+"""pydantic-ai's messages, as ``ModelMessagesTypeAdapter`` dumps them.
+
+A request holds parts of several roles, so each of its parts is a message here, and they are joined again on writing.
+"""
+
+import base64
+from itertools import groupby
+from typing import Any
+
+from msgspec.structs import replace
+
+from store.errors import InvalidMessage
+from store.formats.arguments import parse_arguments, read_arguments, write_arguments
+from store.formats.base import usage_of
+from store.formats.extras import (
+    RESPONSE_ONLY,
+    Json,
+    field,
+    lossless,
+    note,
+    noted,
+    objects,
+    rest,
+    restored,
+    text_or_none,
+)
+from store.formats.files import read_base64
+from store.formats.frameworks import FrameworkFormat
+from store.model.message import Message
+from store.model.parts import (
+    AnyPart,
+    Citation,
+    FileData,
+    InlineData,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolOutput,
+    describe,
+    output_parts,
+)
+from store.model.values import dumps
+
+_JOINED = "$joined"
+_WHOLE = "$whole"
+_URL_KINDS = ("image-url", "audio-url", "video-url", "document-url")
+_USAGE = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
+
+
+class PydanticAI(FrameworkFormat):
+    name = "pydantic-ai"
+
+    def as_json(self, value: Any) -> Any:
+        if getattr(value, "kind", None) not in ("request", "response"):
+            return value
+        from pydantic_ai.messages import ModelMessagesTypeAdapter
+
+        return ModelMessagesTypeAdapter.dump_python([value], mode="json")[0]
+
+    def read_message(self, data: Json) -> list[Message]:
+        parts = data.get("parts")
+        if data.get("kind") not in ("request", "response") or objects(parts) != parts:
+            raise InvalidMessage("it must have a list of parts, and be of kind request or response")
+        envelope = rest(data, ("kind", "parts"))
+        if data["kind"] == "response":
+            counts = field(data, "usage")
+            message = Message(
+                "assistant",
+                [one for part in objects(parts) for one in _read_said(part)],
+                model=text_or_none(data.get("model_name")),
+                usage=usage_of(*map(counts.get, _USAGE)) if counts else None,
+                stop_reason=text_or_none(data.get("finish_reason")),
+            )
+            return [replace(message, origin=self.name, extra=envelope or None)]
+        messages = [_read_asked(part) for part in objects(parts)] or [Message("user")]
+        notes = [envelope, *({_JOINED: True} for _ in messages[1:])]
+        return [
+            replace(message, origin=self.name, extra={**(message.extra or {}), **own} or None)
+            for message, own in zip(messages, notes, strict=True)
+        ]
+
+    def write_message(self, message: Message) -> list[Any]:
+        if message.role == "assistant":
+            said = [part for part in message.content if not note(part, RESPONSE_ONLY)]
+            return [restored({"parts": [_written(part, _said) for part in said], "kind": "response"}, message.extra)]
+        parts: list[Any] = []
+        for alone, run in groupby(message.content, lambda part: type(part) is ToolOutput or bool(note(part, _WHOLE))):
+            parts += [_written(part, _return) for part in run] if alone else [_prompt(message, list(run))]
+        if not message.content and note(message, "$part") is not None:
+            parts.append(_prompt(message, []))
+        entry = restored({"parts": parts, "kind": "request"}, message.extra)
+        return [{**entry, _JOINED: True} if note(message, _JOINED) else entry]
+
+    def write_request(self, apart: list[Message], entries: list[Any]) -> Json:
+        messages: list[Json] = []
+        for entry in entries:
+            if entry.pop(_JOINED, False) and messages and messages[-1]["kind"] == "request":
+                messages[-1]["parts"] += entry["parts"]
+            else:
+                messages.append(entry)
+        return {"messages": messages}
+
+    def write_tool(self, name: str, description: str, schema: Json) -> Json:
+        return {"name": name, "description": description, "parameters_json_schema": schema}
+
+
+def _written(part: Part, write: Any) -> Any:
+    return part.value if isinstance(part, AnyPart) else restored(write(part), part.extra)
+
+
+def _read_item(item: Any) -> Part:
+    """One piece of a user's prompt."""
+    part: Part | None = None
+    match item:
+        case str():
+            return Text(item)
+        case {"kind": "text-content", "content": str(text)}:
+            part = Text(text, extra={"$object": True})
+        case {"kind": "binary", "media_type": mime_type, "data": data}:
+            part = read_base64(mime_type, data)
+        case {"kind": kind, "url": str(url)} if kind in _URL_KINDS:
+            part = FileData(url, text_or_none(item.get("media_type")), extra={"$kind": kind})
+    return lossless(part, item, _item)
+
+
+def _item(part: Part) -> Json:
+    if isinstance(part, InlineData):
+        return {"kind": "binary", "media_type": part.mime_type, "data": base64.urlsafe_b64encode(part.data).decode()}
+    if isinstance(part, FileData):
+        family = (part.mime_type or "").partition("/")[0] + "-url"
+        kind = note(part, "$kind") or (family if family in _URL_KINDS else "document-url")
+        guessed = part.mime_type == "image/*"  # pydantic-ai insists on a type, and providers read the real one.
+        return {"kind": kind, "url": part.file_uri, "media_type": "image/jpeg" if guessed else part.mime_type}
+    return {"kind": "text-content", "content": describe(part)}
+
+
+def _write_item(part: Part) -> Any:
+    if type(part) is Text and not note(part, "$object"):
+        return parse_arguments(part.text) if note(part, "$json") else part.text
+    return _written(part, _item)
+
+
+def _is_file(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(_read_item(value), FileData | InlineData)
+
+
+def _read_asked(native: Json) -> Message:
+    kind, content = native.get("part_kind"), native.get("content")
+    notes = {"$part": rest(native, ("part_kind", "content"))}
+    if kind in ("system-prompt", "user-prompt") and isinstance(content, str):
+        return Message(kind.removesuffix("-prompt"), content, extra=notes)
+    if kind == "user-prompt" and isinstance(content, list):
+        return Message("user", [_read_item(item) for item in content], extra={**notes, "$list": True})
+    answers = kind in ("tool-return", "retry-prompt") and isinstance(native.get("tool_name"), str)
+    part = lossless(_read_return(native) if answers else None, native, _return)
+    # Whatever else is in a request is the framework's doing, and so opens no turn.
+    role = "system" if str(kind).startswith("instruction") else "tool"
+    return Message(role, [noted(part, {_WHOLE: True}) if isinstance(part, AnyPart) else part])
+
+
+def _prompt(message: Message, parts: list[Part]) -> Json:
+    content: Any = [_write_item(part) for part in parts]
+    if message.role == "system":
+        content = "\n\n".join(map(describe, parts))
+    elif len(content) == 1 and isinstance(content[0], str) and not note(message, "$list"):
+        content = content[0]
+    kind = "system-prompt" if message.role == "system" else "user-prompt"
+    return restored({"content": content, "part_kind": kind}, note(message, "$part"))
+
+
+def _read_return(native: Json) -> ToolOutput:
+    value, outcome = native.get("content"), native.get("outcome")
+    notes: Json = {"$outcome": outcome} if outcome != "success" else {}
+    if native["part_kind"] == "retry-prompt":
+        notes["$retry"] = True
+    if _is_file(value):
+        value, notes["$one"] = [_read_item(value)], True
+    elif isinstance(value, list) and any(map(_is_file, value)):
+        value = [
+            _read_item(item) if isinstance(item, str) or _is_file(item) else Text(dumps(item), extra={"$json": True})
+            for item in value
+        ]
+    failed = True if "$retry" in notes or outcome not in (None, "success") else None
+    return ToolOutput(native["tool_name"], value, failed, text_or_none(native.get("tool_call_id")), extra=notes or None)
+
+
+def _return(output: ToolOutput) -> Json:
+    content = output.output
+    if parts := output_parts(output):
+        content = [_write_item(part) for part in parts]
+        content = content[0] if len(content) == 1 and note(output, "$one") else content
+    retry = output.is_error and note(output, "$retry")
+    entry = {"tool_name": output.name, "content": content, "part_kind": "retry-prompt" if retry else "tool-return"}
+    if output.call_id is not None:
+        entry["tool_call_id"] = output.call_id
+    notes = output.extra or {}
+    if output.is_error and not retry:
+        entry["outcome"] = notes.get("$outcome") or "failed"
+    elif not retry and notes.get("$outcome", "success") is not None:
+        entry["outcome"] = "success"
+    return entry
+
+
+def _read_said(native: Json) -> list[Part]:
+    part: Part | None = None
+    match native:
+        case {"part_kind": "text", "content": str(text)}:
+            part = Text(text)
+        case {"part_kind": "thinking", "content": str(text)}:
+            part = Reasoning(text)
+        case {"part_kind": "tool-call", "tool_name": str(name)}:
+            args, notes = native.get("args"), None
+            if isinstance(args, str):
+                args, spelling = read_arguments(args)
+                notes = {**(spelling or {}), "$text": True}
+            part = ToolCall(name, args, text_or_none(native.get("tool_call_id")), extra=notes)
+        case {"part_kind": "file", "content": {"media_type": mime_type, "data": data}}:
+            part = read_base64(mime_type, data)
+    sources = [source for cited in objects(native.get("citations")) for source in objects(cited.get("sources"))]
+    return [lossless(part, native, _said), *map(_read_source, sources)]
+
+
+def _read_source(source: Json) -> Citation:
+    uri = text_or_none(source.get("url")) or ""
+    resource_id = text_or_none(source.get("document_id")) or uri
+    return Citation(resource_id, text_or_none(source.get("title")) or resource_id, uri, extra={RESPONSE_ONLY: True})
+
+
+def _said(part: Part) -> Json:
+    if isinstance(part, ToolCall):
+        args = write_arguments(part) if note(part, "$text") else part.args
+        call = {"tool_name": part.name, "args": args, "part_kind": "tool-call"}
+        return call if part.call_id is None else {**call, "tool_call_id": part.call_id}
+    if isinstance(part, InlineData):
+        return {"content": _item(part), "part_kind": "file"}
+    return {"content": describe(part), "part_kind": "thinking" if isinstance(part, Reasoning) else "text"}

@@ -1,0 +1,1 @@
+"""One module an agent framework. Importing this package loads none of them."""

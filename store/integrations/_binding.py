@@ -1,0 +1,48 @@
+"""What the integrations share."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from msgspec import UNSET
+
+from store.errors import InvalidArgument
+from store.pruning.options import Counter, Options
+from store.pruning.window import Window
+from store.repository.asynchronous import AsyncConversation, AsyncStore
+from store.repository.conversation import Conversation
+from store.repository.store import Store
+
+Name = str | Callable[[Any], str] | None
+"""Text, or a function that finds it in the framework's context of a run."""
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise ImportError(f"This integration needs transcript-store's {extra} extra. Install that.") from error
+
+
+class Binding:
+    """A store of either kind, and how its windows are cut."""
+
+    def __init__(
+        self, db: Store | AsyncStore, format: str, budget: int | None, keep_outputs: int | None, counter: Counter | None
+    ) -> None:
+        if not isinstance(db, (Store, AsyncStore)):
+            raise InvalidArgument(f"db must be a Store or an AsyncStore, not a value of type {type(db).__name__}.")
+        self._db = db if isinstance(db, AsyncStore) else AsyncStore._around(db)
+        self.budget = budget
+        self.options: dict[str, Any] = {"format": format, "keep_outputs": keep_outputs, "counter": counter}
+        Options.of(budget, **self.options)
+
+    def handle(self, id: Name, owner: Name, context: Any = None) -> AsyncConversation:
+        # A function that finds no user gives None, which is refused: only leaving the owner out means everyone.
+        whose = UNSET if owner is None else owner(context) if callable(owner) else owner
+        return self._db.conversation(id(context) if callable(id) else id or "", owner=whose)
+
+    def window(self, chat: Conversation, beside: list[Any]) -> Window:
+        """``beside`` is what the framework itself adds to the request, and the budget must also hold."""
+        return chat.window(self.budget, tools=list(filter(None, beside)), **self.options)

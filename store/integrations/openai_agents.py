@@ -1,0 +1,154 @@
+"""A session for the OpenAI Agents SDK."""
+
+import asyncio
+import dataclasses
+from typing import Any
+
+from store.formats.registry import read, write
+from store.integrations._binding import Binding, needs_extra
+from store.pruning.options import Counter
+from store.pruning.window import fit
+from store.repository.asynchronous import AsyncStore
+from store.repository.store import Store
+
+with needs_extra("openai-agents"):
+    from agents import FunctionTool, Handoff, ModelResponse, RunConfig, RunHooks, TResponseInputItem
+    from agents.memory.session import await_session_mutation
+    from agents.memory.session_settings import SessionSettings, coerce_session_settings, resolve_session_limit
+    from agents.run_config import CallModelData, ModelInputData
+
+__all__ = ["StoreSession"]
+
+_FORMAT = "openai-responses"
+
+
+class StoreSession:
+    """A ``Session``. ``Runner.run(agent, input, **session.options())`` also adds its input filter and its hooks."""
+
+    def __init__(
+        self,
+        session_id: str,
+        db: Store | AsyncStore,
+        *,
+        budget: int | None = None,
+        owner: str | None = None,
+        keep_outputs: int | None = None,
+        counter: Counter | None = None,
+        session_settings: SessionSettings | dict[str, Any] | None = None,
+    ) -> None:
+        self.session_id = session_id
+        self.session_settings: SessionSettings | None = coerce_session_settings(session_settings or SessionSettings())
+        self.hooks: RunHooks[Any] = _Hooks(self)
+        """Saves a call before its tool runs, which the runner does not, so that a crash leaves it pending."""
+        self._binding = Binding(db, _FORMAT, budget, keep_outputs, counter)
+        self._chat = self._binding.handle(session_id, owner)
+        self._given: list[Any] = []
+        """What the runner has loaded and saved: its model's input, unless something else rewrites that."""
+        self._unsaved: list[Any] = []
+        """The last response, until a tool starts."""
+        self._saved_early: list[object] = []
+        self._saving: asyncio.Future[Any] | None = None
+
+    def options(self, run_config: RunConfig | None = None) -> dict[str, Any]:
+        """The runner's ``session``, ``hooks`` and ``run_config`` arguments, the last based on yours."""
+        config = dataclasses.replace(run_config or RunConfig(), call_model_input_filter=self.input_filter)
+        return {"session": self, "hooks": self.hooks, "run_config": config}
+
+    async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
+        """With a limit, the newest items exactly as stored. Without one, the window, or everything if no budget."""
+        limit = resolve_session_limit(limit, self.session_settings)
+        if limit is not None:
+            return _items(write(_FORMAT, await self._chat.messages(last=limit)))[-limit:] if limit > 0 else []
+        if self._binding.budget is None:
+            items = _items(write(_FORMAT, await self._chat.messages()))
+        else:
+            items = _items((await self._chat._run(lambda chat: self._binding.window(chat, []))).request)
+        self._given = list(items)
+        return items
+
+    async def add_items(self, items: list[TResponseInputItem]) -> None:
+        early, new = list(self._saved_early), []
+        for item in items:
+            if (key := _identity(item)) in early:
+                early.remove(key)
+            else:
+                new.append(item)
+        if new:
+            await await_session_mutation(self._chat.append(new, format=_FORMAT))
+        self._given += items
+        self._unsaved, self._saved_early = [], []
+
+    async def pop_item(self) -> TResponseInputItem | None:
+        message = await await_session_mutation(self._chat.pop())
+        del self._given[-1:]
+        return next(reversed(_items(write(_FORMAT, [message]))), None) if message else None
+
+    async def clear_session(self) -> None:
+        await await_session_mutation(self._chat.delete())
+        self._given = []
+
+    async def input_filter(self, data: CallModelData[Any]) -> ModelInputData:
+        """A ``call_model_input_filter`` that holds every request of a run to the budget, instructions and tools too."""
+        given, binding = data.model_data, self._binding
+        beside = list(filter(None, [given.instructions, *map(_definition, [*data.agent.tools, *data.agent.handoffs])]))
+        if list(map(_identity, given.input)) == list(map(_identity, self._given)):
+            window = await self._chat._run(lambda chat: binding.window(chat, beside))
+        else:  # A handoff's filter or a callback has chosen what the model may see, and the log must not undo that.
+            messages = read(_FORMAT, given.input)
+            window = await asyncio.to_thread(fit, messages, binding.budget, tools=beside, **binding.options)
+        return ModelInputData(_items(window.request), given.instructions)
+
+    async def _save_early(self) -> None:
+        if self._unsaved:
+            items, self._unsaved = self._unsaved, []
+            self._saved_early = list(map(_identity, items))
+            self._saving = asyncio.ensure_future(self._chat.append(items, format=_FORMAT))
+        if saving := self._saving:  # Tools that run in parallel all wait for the one write.
+            try:
+                await await_session_mutation(saving)
+            except Exception:
+                self._saved_early = []
+                raise
+            finally:
+                self._saving = None
+
+
+class _Hooks(RunHooks[Any]):
+    def __init__(self, session: StoreSession) -> None:
+        self._session = session
+
+    async def on_llm_end(self, context: Any, agent: Any, response: ModelResponse) -> None:
+        self._session._unsaved = list(response.to_input_items())
+
+    async def on_tool_start(self, context: Any, agent: Any, tool: Any) -> None:
+        await self._session._save_early()
+
+
+def _items(request: dict[str, Any]) -> list[Any]:
+    """A conversation that was not written by a session can have instructions, or bare text as its input."""
+    items = request["input"]
+    items = [{"role": "user", "content": items}] if isinstance(items, str) else items
+    return [{"role": "system", "content": request["instructions"]}, *items] if "instructions" in request else items
+
+
+def _identity(item: Any) -> object:
+    """What stays the same when the runner tidies an item."""
+    if not isinstance(item, dict):
+        return None
+    kind = item.get("type", "message")
+    if kind == "message" and item.get("role") != "assistant":
+        return kind, item.get("content")
+    return kind, item.get("call_id")
+
+
+def _definition(tool: Any) -> Any:
+    if isinstance(tool, FunctionTool):
+        return {
+            "type": "function",
+            "name": tool.name,
+            "description": tool.description,
+            "parameters": tool.params_json_schema,
+        }
+    if isinstance(tool, Handoff):
+        return {"name": tool.tool_name, "description": tool.tool_description, "parameters": tool.input_json_schema}
+    return {"name": getattr(tool, "name", ""), "description": getattr(tool, "handoff_description", None)}
