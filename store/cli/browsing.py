@@ -1,0 +1,217 @@
+"""``list``, ``show``, ``calls`` and ``search``."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any, get_args
+
+import click
+from rich.text import Text
+
+from store.cli.common import NOT_NEGATIVE, existing, json_option, limit_option, open_store, owner_option
+from store.cli.terminal import (
+    STATUS_STYLES,
+    console,
+    counted,
+    fields,
+    local_time,
+    one_line,
+    print_json,
+    print_table,
+    say,
+)
+from store.cli.transcript import folded, print_entry
+from store.formats import write
+from store.model.parts import output_text
+from store.model.results import Entry, Status, ToolExchange
+from store.model.values import as_text
+from store.model.wire import part_to_json
+from store.repository.conversation import Conversation
+
+_TABLE_ROWS = 50
+_AROUND = 5
+_POLL_SECONDS = 0.3
+_WATCHED = 200
+
+
+def _to_fetch(limit: int | None, as_json: bool) -> int | None:
+    return limit if limit is not None or as_json else _TABLE_ROWS + 1
+
+
+def _table(headings: list[str], rows: list[Any], limit: int | None, nothing: str) -> None:
+    if not rows:
+        say(nothing)
+        return
+    print_table(headings, rows if limit is not None else rows[:_TABLE_ROWS])
+    if limit is None and len(rows) > _TABLE_ROWS:
+        say(f"These are the first {_TABLE_ROWS}. --limit N shows more.", "dim")
+
+
+@click.command("list")
+@owner_option
+@click.option("--limit", type=NOT_NEGATIVE, metavar="N", help="At most N.")
+@json_option
+def list_(owner: Any, limit: int | None, as_json: bool) -> None:
+    """List the conversations, last changed first.
+
+    \b
+    Example:
+      transcript-store list --owner u42 --limit 20
+    """
+    found = open_store().conversations(owner=owner, limit=limit)
+    if as_json:
+        print_json(list(map(fields, found)))
+        return
+    rows = [(one.id, one.owner, one.title, one.messages, one.tokens, local_time(one.updated_at)) for one in found]
+    _table(["id", "owner", "~title", ">messages", ">tokens", "changed"], rows, len(rows), "There are no conversations.")
+
+
+@click.command()
+@click.argument("id")
+@click.option("--around", type=NOT_NEGATIVE, metavar="POSITION", help=f"Only this message, and {_AROUND} on each side.")
+@click.option("--last", type=NOT_NEGATIVE, metavar="N", help="Only the last N messages.")
+@click.option("--full", is_flag=True, help="Do not fold long outputs.")
+@click.option("--follow", "-f", is_flag=True, help="Go on showing messages as they come, until Ctrl-C.")
+@json_option
+def show(id: str, around: int | None, last: int | None, full: bool, follow: bool, as_json: bool) -> None:
+    """Show a conversation's messages.
+
+    \b
+    Example:
+      transcript-store show ticket-4711 --last 10 --follow
+    """
+    if around is not None and (follow or last is not None):
+        raise click.UsageError("--around does not go with --last or --follow.")
+    chat, out = existing(open_store(), id), console()
+    watched = chat.entries(last=_WATCHED) if follow else []
+    if around is not None:
+        entries = chat.entries(start=max(0, around - _AROUND), stop=around + _AROUND + 1)
+        if not entries:
+            raise click.ClickException(f"Conversation {id!r} has no message near position {around}.")
+    else:
+        entries = chat.entries(last=last, stop=(watched[-1].position + 1 if watched else 0) if follow else None)
+    if as_json and not follow:
+        print_json(list(map(_entry_json, entries)))
+        return
+    with contextlib.suppress(KeyboardInterrupt):
+        for batch in (entries, _as_they_come(chat, watched) if follow else ()):
+            for entry in batch:
+                if as_json:
+                    print_json(_entry_json(entry))
+                else:
+                    print_entry(out, entry, full=full)
+
+
+def _entry_json(entry: Entry) -> dict[str, Any]:
+    return fields(entry, message=write("anda", [entry.message])["messages"][0])
+
+
+def _as_they_come(chat: Conversation, watched: list[Entry]) -> Iterator[Entry]:
+    """A message that replaces a recent one comes too."""
+    version = -1
+    while True:
+        if (now := chat.info().version) == version:
+            time.sleep(_POLL_SECONDS)
+            continue
+        version, seen = now, {(entry.position, entry.created_at) for entry in watched}
+        start = watched[0].position if watched else 0
+        watched = chat.entries(start=start) or chat.entries(last=1)
+        yield from (entry for entry in watched if (entry.position, entry.created_at) not in seen)
+        del watched[:-_WATCHED]
+
+
+@click.command()
+@click.argument("call_id", required=False)
+@click.option("--conversation", metavar="ID", help="Only in this conversation, and oldest first.")
+@click.option("--name", metavar="N", help="Only calls of this tool.")
+@click.option("--status", type=click.Choice(get_args(Status)), help="Only calls in this state.")
+@owner_option
+@limit_option(_TABLE_ROWS)
+@click.option("--full", is_flag=True, help="With CALL_ID, do not fold long outputs.")
+@json_option
+def calls(
+    call_id: str | None,
+    conversation: str | None,
+    owner: Any,
+    limit: int | None,
+    full: bool,
+    as_json: bool,
+    **wanted: Any,
+) -> None:
+    """Find tool calls, newest first. With CALL_ID, show their arguments and outputs.
+
+    \b
+    Example:
+      transcript-store calls toolu_01A
+      transcript-store calls --status pending
+    """
+    store = open_store()
+    wanted["limit"] = limit if call_id is not None else _to_fetch(limit, as_json)
+    if conversation is None:
+        found = store.tool_calls(call_id, owner=owner, **wanted)
+    else:
+        found = existing(store, conversation, owner).tool_calls(call_id, **wanted)
+    if call_id is not None and not found:
+        raise click.ClickException(f"No call has the id {call_id!r}. `transcript-store calls` shows the newest.")
+    if as_json:
+        print_json(
+            [fields(one, call=part_to_json(one.call), output=one.output and part_to_json(one.output)) for one in found]
+        )
+    elif call_id is not None:
+        for one in found:
+            _print_exchange(one, full)
+        say(f"{counted(len(found), 'call')} with this id.", "dim")
+    else:
+        headings = ["conversation", ">position", "call id", "tool", "status", "~arguments"]
+        rows = [
+            (
+                one.conversation_id,
+                one.position,
+                one.call.call_id,
+                one.call.name,
+                _status(one),
+                one_line(as_text(one.call.args), 60),
+            )
+            for one in found
+        ]
+        _table(headings, rows, limit, "No call matches.")
+
+
+def _status(exchange: ToolExchange) -> Text:
+    return Text(exchange.status, STATUS_STYLES[exchange.status])
+
+
+def _print_exchange(one: ToolExchange, full: bool) -> None:
+    where = (
+        f"  {one.call.call_id} · {one.conversation_id} #{one.position} · ref {one.ref} · {local_time(one.called_at)}"
+    )
+    text = Text.assemble((one_line(one.call.name) + " ", "bold"), _status(one), ("  " + one_line(where, 600), "dim"))
+    text = Text.assemble(text, ("\narguments: ", "blue"), folded(as_text(one.call.args), full))
+    if one.output is not None:
+        text = Text.assemble(
+            text, (f"\noutput #{one.output_position}: ", "yellow"), folded(output_text(one.output), full)
+        )
+    console().print(text, end="\n\n", soft_wrap=True)
+
+
+@click.command()
+@click.argument("text", nargs=-1, required=True)
+@owner_option
+@limit_option(_TABLE_ROWS)
+@json_option
+def search(text: tuple[str, ...], owner: Any, limit: int | None, as_json: bool) -> None:
+    """Find the messages that hold every word of TEXT, newest first.
+
+    \b
+    Example:
+      transcript-store db enable-search
+      transcript-store search refund Lisbon
+    """
+    hits = open_store().search(" ".join(text), owner=owner, limit=_to_fetch(limit, as_json))
+    if as_json:
+        print_json(list(map(fields, hits)))
+        return
+    rows = [(hit.conversation_id, hit.position, Text(one_line(hit.snippet))) for hit in hits]
+    for *_, snippet in rows:
+        snippet.highlight_words(" ".join(text).split(), "bold yellow", case_sensitive=False)
+    _table(["conversation", ">position", "~snippet"], rows, limit, "No message matches.")

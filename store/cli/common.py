@@ -1,0 +1,67 @@
+"""What the commands share: their store, their options, and asking before a deletion."""
+
+import difflib
+from typing import Any
+
+import click
+from msgspec import UNSET
+
+from store.database.opening import SchemaMissing
+from store.errors import NotFound
+from store.formats import FORMATS
+from store.repository.conversation import Conversation
+from store.repository.store import Store
+
+_MOST_IDS_COMPARED = 5_000
+
+NOT_NEGATIVE = click.IntRange(min=0)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON for programs.")
+yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+owner_option = click.option(
+    "--owner",
+    metavar="O",
+    callback=lambda ctx, param, value: UNSET if value is None else value,
+    help="Only this owner's.",
+)
+
+
+def limit_option(default: int) -> Any:
+    """JSON is for programs, which must not get a part of the answer unasked."""
+    return click.option("--limit", type=NOT_NEGATIVE, metavar="N", help=f"At most N. A table has {default} by default.")
+
+
+def format_option(*names: str, help: str) -> Any:
+    return click.option(*names, type=click.Choice(FORMATS), default="anda", show_default=True, help=help)
+
+
+def open_store(*, create: bool = False, migrate: bool = False) -> Store:
+    """Only ``create`` makes a new database, and only ``migrate`` changes the schema of one that exists."""
+    ctx = click.get_current_context()
+    try:
+        store = Store(ctx.obj, migrate=migrate)
+    except SchemaMissing:
+        if not create:
+            raise
+        store = Store(ctx.obj)
+    return ctx.with_resource(store)
+
+
+def existing(store: Store, id: str, owner: Any = UNSET) -> Conversation:
+    chat = store.conversation(id, owner=owner, create=False)
+    try:
+        chat.info()
+    except NotFound:
+        ids = [info.id for info in store.conversations(owner=owner, limit=_MOST_IDS_COMPARED)]
+        close = difflib.get_close_matches(id, ids) or [other for other in ids if id.lower() in other.lower()][:3]
+        hint = f"Did you mean {' or '.join(map(repr, close))}?" if close else "`transcript-store list` shows the ids."
+        raise NotFound(f"There is no conversation {id!r}. {hint}") from None
+    return chat
+
+
+def confirm(yes: bool) -> None:
+    try:
+        agreed = yes or click.confirm("This cannot be undone. Go on?", err=True)
+    except click.Abort:
+        agreed = False
+    if not agreed:
+        raise click.ClickException("Nothing was deleted. Answer y, or pass --yes.")

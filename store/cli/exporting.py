@@ -1,0 +1,56 @@
+"""``export``."""
+
+from typing import Any
+
+import click
+from msgspec import UNSET
+
+from store.cli.common import NOT_NEGATIVE, existing, format_option, open_store, owner_option
+from store.cli.terminal import print_json
+from store.formats import FORMATS, write
+from store.model.results import ConversationInfo
+from store.repository.conversation import Conversation
+
+
+@click.command()
+@click.argument("id", required=False)
+@click.option(
+    "--format", type=click.Choice([*FORMATS, "html"]), default="anda", show_default=True, help="What to write."
+)
+@owner_option
+@click.option("--budget", type=NOT_NEGATIVE, metavar="N", help="For html: also show what a model sees at this budget.")
+@format_option("--for", "provider", help="With --budget: whose window to show.")
+def export(id: str | None, format: str, owner: Any, budget: int | None, provider: str) -> None:
+    """Print a conversation as JSON or as one HTML page; or all of an owner's, one a line, as `import` reads them.
+
+    \b
+    Example:
+      transcript-store export ticket-4711 --format html --budget 4000 > ticket.html
+      transcript-store export --owner u42 > u42.jsonl
+    """
+    if id is None and (owner is UNSET or format == "html"):
+        raise click.UsageError("Name a conversation." if format == "html" else "Name a conversation, or an --owner.")
+    if budget is not None and format != "html":
+        raise click.UsageError("--budget goes with --format html. `window --json` prints a request that fits a budget.")
+    store = open_store()
+    if id is None:
+        for info in reversed(store.conversations(owner=owner)):
+            print_json(_line(store.conversation(info.id, owner=owner), info, format))
+        return
+    chat = existing(store, id, owner)
+    if format != "html":
+        print_json(write(format, chat.messages()))
+        return
+    from store.render.page import page  # The template engine is slow to import.
+
+    click.echo(page(chat, budget, provider).encode())
+
+
+def _line(chat: Conversation, info: ConversationInfo, format: str) -> dict[str, Any]:
+    entries, summary = chat.entries(), chat.summary()
+    line = {"id": info.id, "owner": info.owner, "title": info.title, "metadata": info.metadata, "format": format}
+    if summary and format == "anda":
+        # An import numbers the messages afresh, without the gaps that a prune left.
+        covered = sum(entry.position <= summary.through for entry in entries)
+        line["summary"] = {"text": summary.text, "through": max(0, covered - 1)}
+    return line | write(format, [entry.message for entry in entries])

@@ -1,0 +1,50 @@
+"""Messages as people read them in a terminal."""
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.text import Text as Styled
+
+from store.cli.terminal import ROLE_STYLES, local_time, one_line, visible
+from store.model.parts import AnyPart, Part, Reasoning, Text, ToolCall, ToolOutput, describe
+from store.model.results import Entry
+from store.model.values import as_text
+
+_LINES, _CHARACTERS = 8, 600
+
+
+def folded(text: str, full: bool) -> Styled:
+    head = text if full else "\n".join(text[:_CHARACTERS].split("\n")[:_LINES])
+    if len(text) - len(head) < 80:
+        return Styled(visible(text))
+    return Styled.assemble(visible(head), (f"\n… {len(text) - len(head):,} more characters (--full)", "dim italic"))
+
+
+def _part(part: Part, full: bool) -> Styled:
+    match part:
+        case Text():
+            return Styled(visible(part.text))
+        case ToolCall():
+            title = (f"→ {one_line(part.name)} ", "bold blue"), (one_line(part.call_id or ""), "dim")
+            return Styled.assemble(*title, "\n", folded(as_text(part.args), full))
+        case ToolOutput():
+            name = f"← {one_line(part.name) or 'output'}{' failed' if part.is_error else ''} "
+            title = (name, "bold red" if part.is_error else "bold yellow"), (one_line(part.call_id or ""), "dim")
+            return Styled.assemble(*title, "\n", folded(describe(part), full))
+        case Reasoning():
+            return Styled.assemble("thinking: ", folded(part.text or "(encrypted)", full), style="dim")
+        case AnyPart():
+            return Styled.assemble(folded(describe(part), full), style="dim")
+    return Styled(visible(describe(part)), "blue")
+
+
+def print_entry(console: Console, entry: Entry, *, full: bool) -> None:
+    message = entry.message
+    details = filter(None, [message.name, message.model, f"{entry.tokens:,} tokens", local_time(entry.created_at)])
+    role = f"#{entry.position} {one_line(message.role)}", f"bold {ROLE_STYLES.get(message.role, '')}"
+    console.print(Styled.assemble(role, (f"  {one_line(' · '.join(details))}", "dim")))
+    for part in message.content:
+        if console.is_terminal:
+            console.print(Padding(_part(part, full), (0, 0, 0, 2), expand=False))
+        else:  # Lines stay whole, for grep.
+            console.print("  " + _part(part, full).plain.replace("\n", "\n  "), soft_wrap=True)
+    console.print()

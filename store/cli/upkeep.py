@@ -1,0 +1,147 @@
+"""``erase``, ``expire`` and ``db``."""
+
+import re
+import warnings
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import click
+
+from store.cli.common import confirm, json_option, open_store, yes_option
+from store.cli.terminal import counted, local_time, print_json, say
+from store.errors import ErasureWarning
+from store.model.results import ConversationInfo
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def _announce(going: list[ConversationInfo], which: str, yes: bool, as_json: bool) -> None:
+    if going:
+        messages = counted(sum(info.messages for info in going), "message")
+        say(f"This deletes {counted(len(going), 'conversation')} ({messages}) {which}.", errors=as_json)
+        confirm(yes)
+
+
+def _report(count: int, as_json: bool) -> None:
+    if as_json:
+        print_json({"deleted": count})
+    else:
+        say(f"Deleted {counted(count, 'conversation')}.")
+
+
+@click.command()
+@click.option("--owner", metavar="O", required=True, help="Whose conversations.")
+@yes_option
+@json_option
+def erase(owner: str, yes: bool, as_json: bool) -> None:
+    """Delete all of an owner's conversations. On SQLite, also remove their bytes from the file.
+
+    \b
+    Example:
+      transcript-store erase --owner u42
+    """
+    store = open_store()
+    _announce(store.conversations(owner=owner), f"of {owner!r}", yes, as_json)
+    with warnings.catch_warnings(action="error", category=ErasureWarning):
+        try:
+            _report(store.erase(owner=owner), as_json)
+        except ErasureWarning as warning:
+            raise click.ClickException(str(warning)) from None
+
+
+def _moment_ago(ctx: click.Context, param: click.Parameter, age: str) -> datetime:
+    found = re.fullmatch(r"([0-9]{1,9}) ?([smhdw])", age.strip())
+    try:
+        if found:
+            return datetime.now(UTC) - timedelta(**{_UNITS[found[2]]: int(found[1])})
+    except OverflowError:
+        pass
+    raise click.BadParameter("give a number and a unit (s, m, h, d or w), such as 90d.")
+
+
+@click.command()
+@click.option("--older-than", "before", metavar="AGE", required=True, callback=_moment_ago, help="Such as 90d or 12h.")
+@yes_option
+@json_option
+def expire(before: Any, yes: bool, as_json: bool) -> None:
+    """Delete the conversations that have not changed for a time.
+
+    \b
+    Example:
+      transcript-store expire --older-than 90d --yes
+    """
+    store = open_store()
+    if not yes:
+        mark = ConversationInfo("", None, None, None, 0, 0, 0, before, before)
+        _announce(store.conversations(after=mark), f"last changed before {local_time(before)}", yes, as_json)
+    _report(store.expire(before=before), as_json)
+
+
+@click.group()
+def db() -> None:
+    """Look after the database.
+
+    \b
+    Example:
+      transcript-store db check
+    """
+
+
+@db.command()
+def upgrade() -> None:
+    """Make the tables, or migrate them to this release.
+
+    \b
+    Example:
+      transcript-store --db postgresql://app@db.internal/agents db upgrade
+    """
+    open_store(migrate=True)
+    say("The schema is up to date.")
+
+
+@db.command()
+@click.option("--repair", is_flag=True, help="Rebuild them from the parts.")
+@json_option
+def check(repair: bool, as_json: bool) -> None:
+    """Verify the counts, the running totals and the call index.
+
+    \b
+    Example:
+      transcript-store db check --repair
+    """
+    store = open_store()
+    found = store.check(repair=repair)
+    left = store.check() if repair and found else found
+    repaired = [fault for fault in found if fault not in left]
+    if as_json:
+        print_json({"faults": left, "repaired": repaired})
+    else:
+        for line in [*(f"Repaired. {fault}" for fault in repaired), *left] or ["No faults."]:
+            say(line)
+    if left:
+        remedy = "Restore what is damaged from a backup." if repair else "--repair rebuilds what the parts can give."
+        raise click.ClickException(f"The database has {counted(len(left), 'fault')}. {remedy}")
+
+
+@db.command("enable-search")
+def enable_search() -> None:
+    """Build the full-text index.
+
+    \b
+    Example:
+      transcript-store db enable-search
+    """
+    open_store().enable_search()
+    say("Search is on.")
+
+
+@db.command()
+def distribute() -> None:
+    """Shard the tables by conversation, on Citus.
+
+    \b
+    Example:
+      transcript-store --db postgresql://app@coordinator.internal/agents db distribute
+    """
+    open_store().distribute()
+    say("The tables are sharded by conversation.")

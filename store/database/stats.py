@@ -1,0 +1,115 @@
+"""Where the tokens went and how the tools did, added up by the database."""
+
+from typing import Any
+
+import msgspec
+from sqlalchemy import ClauseElement, Select, Table, and_, case, func, literal_column, select, true
+
+from store.database.calls import has_status, with_parts
+from store.database.codec import decode_text
+from store.database.session import Session, given, own, statement
+from store.database.tables import messages, parts, tool_calls
+
+_LARGEST = 10
+
+
+class RoleStats(msgspec.Struct, frozen=True):
+    role: str
+    messages: int
+    tokens: int
+
+
+class ToolStats(msgspec.Struct, frozen=True):
+    name: str
+    calls: int
+    errors: int
+    pending: int
+    failure_rate: float | None
+    """Of the calls that were answered."""
+    call_tokens: int
+    output_tokens: int
+    mean_seconds: float | None
+    """From call to output, where those came in separate appends."""
+    longest_seconds: float | None
+
+
+class LargeOutput(msgspec.Struct, frozen=True):
+    conversation_id: str
+    position: int
+    name: str | None
+    tokens: int
+
+
+class ModelStats(msgspec.Struct, frozen=True):
+    model: str | None
+    responses: int
+    input_tokens: int
+    output_tokens: int
+    cache_read_tokens: int
+    cache_write_tokens: int
+
+
+class Stats(msgspec.Struct, frozen=True):
+    roles: list[RoleStats]
+    tools: list[ToolStats]
+    largest_outputs: list[LargeOutput]
+    models: list[ModelStats]
+
+
+def _within(query: Select[Any], table: Table, one: bool) -> Select[Any]:
+    return query.where(own(table) if one else true())
+
+
+@statement
+def _roles(one: bool) -> ClauseElement:
+    tokens = func.sum(messages.c.tokens)
+    query = select(messages.c.role, func.count(), tokens).group_by(messages.c.role)
+    return _within(query, messages, one).order_by(tokens.desc(), messages.c.role)
+
+
+@statement
+def _tools(one: bool) -> ClauseElement:
+    joined, call, output = with_parts()
+    c, zero = tool_calls.c, literal_column("0", tool_calls.c.position.type)
+    wait = func.nullif(c.answered_at - c.called_at, zero)
+    tokens = func.sum(call.c.tokens), func.coalesce(func.sum(output.c.tokens), zero)
+    counts = [func.count(case((has_status(status), zero))) for status in ("error", "pending")]  # type: ignore[arg-type]
+    query = select(c.name, func.count(), *counts, *tokens, func.avg(wait), func.max(wait)).select_from(joined)
+    return _within(query, tool_calls, one).group_by(c.name).order_by((tokens[0] + tokens[1]).desc(), c.name)
+
+
+@statement
+def _largest(one: bool) -> ClauseElement:
+    p, c = parts.c, tool_calls.c
+    its_call = and_(c.conversation_id == p.conversation_id, c.position == p.call_position, c.part_index == p.call_index)
+    query = select(p.conversation_id, p.position, c.name, p.tokens).select_from(parts.outerjoin(tool_calls, its_call))
+    query = _within(query, parts, one).where(p.kind == literal_column("'ToolOutput'"))
+    return query.order_by(p.tokens.desc(), p.conversation_id, p.position).limit(given("limit"))
+
+
+@statement
+def _models(one: bool) -> ClauseElement:
+    sums = [func.sum(messages.c[name]) for name in ModelStats.__struct_fields__[2:]]
+    query = select(messages.c.model, func.count(), *sums).where(messages.c.input_tokens.is_not(None))
+    return _within(query, messages, one).group_by(messages.c.model).order_by(sums[0].desc())
+
+
+def _tool_stats(row: Any) -> ToolStats:
+    name, calls, errors, pending, call_tokens, output_tokens, *waits = row
+    rate = errors / (calls - pending) if calls > pending else None
+    mean, longest = (None if wait is None else float(wait) / 10**6 for wait in waits)
+    return ToolStats(name, calls, errors, pending, rate, int(call_tokens), int(output_tokens), mean, longest)
+
+
+def gather(session: Session, id: str | None) -> Stats:
+    """For one conversation, or for all."""
+    roles, tools, largest, models = (
+        session.rows(query(id is not None), conversation=id, limit=_LARGEST)
+        for query in (_roles, _tools, _largest, _models)
+    )
+    return Stats(
+        [RoleStats(decode_text(role), int(count), int(tokens)) for role, count, tokens in roles],
+        list(map(_tool_stats, tools)),
+        [LargeOutput(*row) for row in largest],
+        [ModelStats(model and decode_text(model), *map(int, counts)) for model, *counts in models],
+    )

@@ -1,0 +1,20 @@
+"""Each kind of `Edit`, in words."""
+
+MEANINGS = {
+    "stand-in": "The call has no output in time, so one was made up that says its outcome is unknown.",
+    "late": "The output came after the next reply, so it is sent as quoted user text.",
+    "orphan": "The output has no call, so it is sent as quoted user text.",
+    "id": "The call id was missing, illegal or used before, so it got a new one.",
+    "moved": "The output was moved up to follow its call.",
+    "joined": "The message was joined to its neighbour in the same reply.",
+    "mended": "The provider would refuse this as it is stored, so it was put right.",
+    "dropped": "The provider would refuse this, or another provider's bookkeeping, so it is left out.",
+    "described": "The provider cannot take this content, so a short text stands for it.",
+    "encoding": "Half a character, or a number that JSON lacks, was replaced.",
+    "masked": "The output is hidden behind a marker, as keep_outputs asks.",
+    "shortened": "This was too long, so only its head and tail are sent.",
+    "unbound": "Thinking or a citation was left out, since the history that it was bound to has changed.",
+    "over-limit": "A file was given up to stay within the provider's caps.",
+    "cache-mark": "A cache mark was taken off, since only the newest four are allowed.",
+    "opened": "A user message was put first, since the provider will not begin with what comes next.",
+}
