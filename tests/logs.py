@@ -51,7 +51,8 @@ def _native(draw):
                         {"type": "tool_use", "id": id, "name": "find", "input": {"q": text}},
                     ]},
                     {"role": "user", "content": [
-                        {"type": "tool_result", "tool_use_id": id, "content": text, "cache_control": {"type": "ephemeral"}},
+                        {"type": "tool_result", "tool_use_id": id, "content": text,
+                         "cache_control": {"type": "ephemeral"}},
                     ]},
                 ]),
                 ("openai-responses", [
@@ -60,7 +61,9 @@ def _native(draw):
                     {"type": "function_call_output", "call_id": id, "output": text},
                 ]),
                 ("gemini", [
-                    {"role": "model", "parts": [{"functionCall": {"name": "find", "args": {}}, "thoughtSignature": "c2ln"}]},
+                    {"role": "model", "parts": [
+                        {"functionCall": {"name": "find", "args": {}}, "thoughtSignature": "c2ln"},
+                    ]},
                     {"role": "user", "parts": [{"functionResponse": {"name": "find", "response": {"r": text}}}]},
                 ]),
                 ("openai-chat", [

@@ -1,7 +1,8 @@
 """What the commands share: their store, their options, and asking before a deletion."""
 
 import difflib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import click
 from msgspec import UNSET
@@ -11,6 +12,8 @@ from store.errors import NotFound
 from store.formats import FORMATS
 from store.repository.conversation import Conversation
 from store.repository.store import Store
+
+Command = TypeVar("Command", bound=Callable[..., Any])
 
 _MOST_IDS_COMPARED = 5_000
 
@@ -25,12 +28,12 @@ owner_option = click.option(
 )
 
 
-def limit_option(default: int) -> Any:
+def limit_option(default: int) -> Callable[[Command], Command]:
     """JSON is for programs, which must not get a part of the answer unasked."""
     return click.option("--limit", type=NOT_NEGATIVE, metavar="N", help=f"At most N. A table has {default} by default.")
 
 
-def format_option(*names: str, help: str) -> Any:
+def format_option(*names: str, help: str) -> Callable[[Command], Command]:
     return click.option(*names, type=click.Choice(FORMATS), default="anda", show_default=True, help=help)
 
 

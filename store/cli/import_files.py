@@ -31,8 +31,8 @@ def conversations_in(path: Path, file: io.BufferedReader) -> Iterator[Found]:
     start = file.peek(len(SQLITE_HEADER))
     if start.startswith(SQLITE_HEADER):
         for id, items in sessions_in(path):
-            records = [_parsed(f"{path}, row {number}", text) for number, text in items]
-            yield msgspec.structs.replace(_joined(f"{path}, session {id!r}", records), id=id, format="openai-responses")
+            rows = [_parsed(f"{path}, row {number}", text) for number, text in items]
+            yield msgspec.structs.replace(_joined(f"{path}, session {id!r}", rows), id=id, format="openai-responses")
         return
     # Bytes that do not decode are kept, so that the error can name their line.
     text = io.TextIOWrapper(file, json.detect_encoding(start), errors="surrogateescape")

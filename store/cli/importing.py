@@ -1,12 +1,11 @@
 """``import``."""
 
 import functools
-import io
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import click
 from msgspec import UNSET
@@ -67,9 +66,8 @@ def import_(files: tuple[Path, ...], format: str | None, id: str | None, owner: 
         print_json(dict(totals))
     elif not totals["failed"] or totals["conversations"] or totals["unchanged"]:
         same = f" {counted(totals['unchanged'], 'conversation')} had nothing new." if totals["unchanged"] else ""
-        say(
-            f"Imported {counted(totals['messages'], 'message')} into {counted(totals['conversations'], 'conversation')}.{same}"
-        )
+        into = counted(totals["conversations"], "conversation")
+        say(f"Imported {counted(totals['messages'], 'message')} into {into}.{same}")
     if totals["failed"]:
         raise click.ClickException(f"{counted(totals['failed'], 'conversation')} could not be imported.")
 
@@ -78,7 +76,7 @@ def _in_file(path: Path, progress: Progress) -> Iterator[Found]:
     with path.open("rb") as file:
         task = progress.add_task("Importing", total=path.stat().st_size or None)
         try:
-            for found in conversations_in(path, cast(io.BufferedReader, file)):
+            for found in conversations_in(path, file):
                 yield found
                 if not file.closed and file.seekable():
                     progress.update(task, completed=file.tell())

@@ -1,6 +1,6 @@
 """Where the tokens went and how the tools did, added up by the database."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from sqlalchemy import ClauseElement, Select, Table, and_, case, func, literal_column, select, true
@@ -9,6 +9,8 @@ from store.database.calls import has_status, with_parts
 from store.database.codec import decode_text
 from store.database.session import Session, given, own, statement
 from store.database.tables import messages, parts, tool_calls
+
+Query = TypeVar("Query", bound="Select[*tuple[Any, ...]]")
 
 _LARGEST = 10
 
@@ -56,7 +58,7 @@ class Stats(msgspec.Struct, frozen=True):
     models: list[ModelStats]
 
 
-def _within(query: Select[Any], table: Table, one: bool) -> Select[Any]:
+def _within(query: Query, table: Table, one: bool) -> Query:
     return query.where(own(table) if one else true())
 
 
@@ -73,7 +75,7 @@ def _tools(one: bool) -> ClauseElement:
     c, zero = tool_calls.c, literal_column("0", tool_calls.c.position.type)
     wait = func.nullif(c.answered_at - c.called_at, zero)
     tokens = func.sum(call.c.tokens), func.coalesce(func.sum(output.c.tokens), zero)
-    counts = [func.count(case((has_status(status), zero))) for status in ("error", "pending")]  # type: ignore[arg-type]
+    counts = [func.count(case((has_status(status), zero))) for status in ("error", "pending")]
     query = select(c.name, func.count(), *counts, *tokens, func.avg(wait), func.max(wait)).select_from(joined)
     return _within(query, tool_calls, one).group_by(c.name).order_by((tokens[0] + tokens[1]).desc(), c.name)
 

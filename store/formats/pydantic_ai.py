@@ -86,7 +86,8 @@ class PydanticAI(FrameworkFormat):
             return [restored({"parts": [_written(part, _said) for part in said], "kind": "response"}, message.extra)]
         parts: list[Any] = []
         for alone, run in groupby(message.content, lambda part: type(part) is ToolOutput or bool(note(part, _WHOLE))):
-            parts += [_written(part, _return) for part in run] if alone else [_prompt(message, list(run))]
+            held = list(run)
+            parts += [_written(part, _return) for part in held] if alone else [_prompt(message, held)]
         if not message.content and note(message, "$part") is not None:
             parts.append(_prompt(message, []))
         entry = restored({"parts": parts, "kind": "request"}, message.extra)
