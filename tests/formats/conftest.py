@@ -1,0 +1,13 @@
+import pytest
+
+from tests.shared import PROVIDERS, lines
+
+
+@pytest.fixture(params=PROVIDERS)
+def provider(request):
+    return request.param
+
+
+@pytest.fixture
+def corpus(provider):
+    return lines(f"corpus/{provider}.jsonl")

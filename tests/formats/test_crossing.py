@@ -1,0 +1,129 @@
+"""A conversation held with one provider goes on with another."""
+
+import base64
+import json
+
+import pytest
+
+from store import (
+    Action,
+    Data,
+    FileData,
+    InlineData,
+    Message,
+    Reasoning,
+    Resource,
+    Text,
+    ToolCall,
+    ToolOutput,
+    fit,
+    formats,
+)
+from store.model.parts import flattened, output_parts
+from tests.formats.walking import signatures_in, strings_in
+from tests.samples import answer, calls, pdf, png, says, user
+from tests.shared import PROVIDERS, violations
+
+
+def _of_kind(kind, messages):
+    return [part for message in messages for part in message.content if isinstance(part, kind)]
+
+
+def _all_text(messages):
+    parts = [part for message in messages for part in flattened(message.content)]
+    return "\n".join(text for part in parts for text in strings_in(getattr(part, "text", getattr(part, "output", ""))))
+
+
+@pytest.mark.parametrize("target", PROVIDERS)
+def test_every_recorded_history_is_accepted_with_its_text_calls_and_outputs(provider, corpus, target):
+    for case in corpus:
+        if case["stateful"] or (target == provider and '"compaction"' in json.dumps(case["request"])):
+            continue
+        stored = formats.read(provider, case["request"])
+        request = fit(stored, None, format=target).request
+        sent = formats.read(target, request)
+        text = _all_text(sent)
+
+        assert violations(target, request) == [], case["id"]
+        assert [part.text for part in _of_kind(Text, stored) if part.text.strip() not in text] == [], case["id"]
+        assert len(_of_kind(ToolCall, sent)) == len(_of_kind(ToolCall, stored)), case["id"]
+        for old, new in zip(_of_kind(ToolCall, stored), _of_kind(ToolCall, sent), strict=True):
+            assert old.args == new.args or not isinstance(old.args, dict), case["id"]
+        for output in _of_kind(ToolOutput, stored):
+            said = [part.text for part in output_parts(output) or () if isinstance(part, Text)]
+            for one in said or strings_in(output.output):
+                assert one.strip() in text or json.dumps(one, ensure_ascii=False) in text, case["id"]
+        if target != provider:
+            assert not set(signatures_in(case["request"])) & set(signatures_in(request)), case["id"]
+
+
+def test_a_recorded_history_that_needs_no_repair_is_sent_as_stored(provider, corpus):
+    for case in corpus:
+        window = fit(formats.read(provider, case["request"]), None, format=provider)
+        if not case["stateful"] and not violations(provider, case["request"]) and not window.cut:
+            assert (window.request, window.edits) == (case["request"], []), case["id"]
+
+
+def _sent(messages, provider):
+    request = fit(messages, None, format=provider).request
+    assert violations(provider, request) == []
+    return json.dumps(request)
+
+
+@pytest.mark.parametrize("file", [png(), pdf()], ids=["image", "pdf"])
+@pytest.mark.parametrize("where", ["user", "output"])
+def test_images_and_pdfs_are_kept(provider, file, where):
+    held = [Text("See."), file]
+    messages = [Message("user", held)] if where == "user" else [user(), calls("a"), answer("a", held)]
+
+    assert base64.b64encode(file.data).decode() in _sent(messages, provider)
+
+
+def test_an_error_is_flagged_in_the_targets_way(provider):
+    flags = {"anthropic": '"is_error": true', "gemini": '{"error": "no such tag"}'}
+    sent = _sent([user(), calls("a"), answer("a", "no such tag", error=True)], provider)
+
+    assert flags.get(provider, "Error: no such tag") in sent
+
+
+@pytest.mark.parametrize(
+    ("part", "trace"),
+    [
+        (Data("map", {"lat": 38}), "map"),
+        (Action("notify", {}), "notify"),
+        (Resource("r1", "image/png"), "r1"),
+        (InlineData("application/x-blend", b"\1"), "application/x-blend"),
+        (FileData("s3://bucket/scan.tiff", "image/tiff"), "scan.tiff"),
+    ],
+)
+def test_what_a_provider_cannot_take_becomes_a_short_text(provider, part, trace):
+    [message] = formats.read(provider, json.loads(_sent([Message("user", [part])], provider)))
+
+    assert trace in message.text()
+
+
+def test_resolve_turns_a_resource_into_a_file(provider):
+    window = fit([Message("user", [Resource("r1", "image/png")])], None, format=provider, resolve=lambda _: png())
+
+    assert base64.b64encode(png().data).decode() in json.dumps(window.request)
+
+
+def test_reasoning_and_extra_go_only_to_their_origin(provider):
+    thought = Reasoning("SECRET", extra={"signature": "SIGNED"})
+    said = Message("assistant", [thought, Text("Hi.", extra={"k": "OWN"})], origin="elsewhere", metadata={"m": "HOST"})
+
+    sent = _sent([user(), said, user()], provider)
+
+    assert not any(word in sent for word in ("SECRET", "SIGNED", "OWN", "HOST"))
+
+
+def test_an_unknown_role_is_sent_as_the_user(provider):
+    request = json.loads(_sent([user(), says(), Message("critic", "Check again.")], provider))
+
+    assert formats.read(provider, request)[-1].role == "user"
+
+
+def test_write_translates_without_repairing(provider):
+    written = formats.write(provider, [user(), calls("a")])
+
+    assert [len(message.tool_calls()) for message in formats.read(provider, written)] == [0, 1]

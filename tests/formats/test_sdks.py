@@ -1,0 +1,134 @@
+"""The providers' own clients, against a mock on loopback."""
+
+import base64
+import collections.abc
+import json
+import types
+import typing
+
+import anthropic
+import openai
+import pytest
+import typing_extensions
+from google import genai
+
+from store import Message, fit, formats, recall_tool
+from tests.formats.test_responses import answered
+from tests.mock_provider import mock_provider
+from tests.shared import PROVIDERS, lines, violations
+
+
+def sender(provider, url):
+    """Sends a window's request as the docs show it."""
+    if provider == "anthropic":
+        client = anthropic.Anthropic(base_url=url, api_key="none", max_retries=0)
+        return lambda request: client.messages.create(model="m", max_tokens=9, **request)
+    if provider == "gemini":
+        client = genai.Client(api_key="none", vertexai=False, http_options={"base_url": url})
+        return lambda request: client.models.generate_content(
+            model="m", contents=request["contents"], config={k: v for k, v in request.items() if k != "contents"}
+        )
+    client = openai.OpenAI(base_url=url, api_key="none", max_retries=0)
+    create = client.chat.completions.create if provider == "openai-chat" else client.responses.create
+    return lambda request: create(model="m", **request)
+
+
+def _as_gemini_reads(value, key=""):
+    """Gemini takes either spelling of a key and either alphabet of base64, and its SDK picks its own."""
+    if key in ("args", "response"):
+        return value
+    if isinstance(value, dict):
+        respelled = ((name.replace("_", "").lower(), item) for name, item in value.items() if item is not None)
+        return {name: _as_gemini_reads(item, name) for name, item in respelled}
+    if isinstance(value, list):
+        return [_as_gemini_reads(item) for item in value]
+    if key in ("data", "thoughtsignature"):
+        return base64.urlsafe_b64decode(value + "==")
+    return value.upper() if key == "type" else value
+
+
+def _crossed(target):
+    for source in PROVIDERS:
+        for case in lines(f"corpus/{source}.jsonl") if source != target else ():
+            messages = answered(source, case) if case["response"] else formats.read(source, case["request"])
+            yield case["id"], fit(messages, None, format=target, tools=[recall_tool(target)]).request
+
+
+def test_a_request_arrives_as_it_was_written(provider, corpus):
+    reply = next(case["response"] for case in corpus if case["response"])
+    replied = [case for case in corpus if case["response"]]
+    own = [(case["id"], fit(answered(provider, case), None, format=provider).request) for case in replied[::3]]
+    with mock_provider(lambda body: reply) as server:
+        send = sender(provider, server.url)
+        for id, request in [*list(_crossed(provider))[::6], *own]:
+            send(request)
+            arrived = {key: server.bodies[-1][key] for key in request}
+            if provider == "gemini":
+                arrived, request = _as_gemini_reads(arrived), _as_gemini_reads(request)
+
+            assert arrived == request, id
+
+
+def test_an_sdks_response_reads_as_its_json_does(provider, corpus):
+    for case in filter(lambda case: case["response"], corpus):
+        with mock_provider(lambda body, case=case: case["response"]) as server:
+            given = sender(provider, server.url)(fit([Message("user", "Hi")], None, format=provider).request)
+        ours, theirs = (
+            fit([Message("user", "Hi"), *formats.read(provider, reply)], None, format=provider).request
+            for reply in (case["response"], given)
+        )
+
+        assert violations(provider, theirs) == [], case["id"]
+        assert _as_gemini_reads(theirs) == _as_gemini_reads(ours), case["id"]
+
+
+def conforms(value, kind):
+    """Whether ``value`` is of an SDK's request type, with no key that the type lacks."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if typing_extensions.is_typeddict(kind):
+        hints = _hints(kind)
+        required = {key for key, hint in hints.items() if typing.get_origin(hint) is typing_extensions.Required}
+        fits = isinstance(value, dict) and required <= value.keys() <= hints.keys()
+        return fits and all(conforms(item, hints[key]) for key, item in value.items())
+    if origin in (typing_extensions.Required, typing_extensions.NotRequired, typing.Annotated):
+        return conforms(value, arguments[0])
+    if origin in (typing.Union, types.UnionType):
+        return any(conforms(value, one) for one in arguments)
+    if origin in (typing.Literal, typing_extensions.Literal):
+        return value in arguments
+    if origin in (list, collections.abc.Iterable, collections.abc.Sequence):
+        return isinstance(value, list) and all(conforms(item, arguments[0]) for item in value)
+    return kind in (object, typing.Any) or (type(value) is (origin or kind))
+
+
+_known_hints = {}
+
+
+def _hints(kind):
+    if kind not in _known_hints:
+        _known_hints[kind] = typing_extensions.get_type_hints(kind, include_extras=True)
+    return _known_hints[kind]
+
+
+REQUEST_TYPES = {
+    "openai-chat": openai.types.chat.completion_create_params.CompletionCreateParamsNonStreaming,
+    "openai-responses": openai.types.responses.response_create_params.ResponseCreateParamsNonStreaming,
+    "anthropic": anthropic.types.message_create_params.MessageCreateParamsNonStreaming,
+}
+
+
+@pytest.mark.parametrize("provider", REQUEST_TYPES)
+def test_a_crossed_request_is_of_the_sdks_type(provider):
+    others = {"model": "m", **({"max_tokens": 9} if provider == "anthropic" else {})}
+    leak = {"input" if "responses" in provider else "messages": [{"role": "user", "content": "Hi", "parts": []}]}
+
+    assert [id for id, request in _crossed(provider) if not conforms(others | request, REQUEST_TYPES[provider])] == []
+    assert not conforms(others | leak, REQUEST_TYPES[provider])
+
+
+def test_a_request_crossed_to_gemini_is_of_the_sdks_type():
+    for id, request in _crossed("gemini"):
+        for content in [*request["contents"], *filter(None, [request.get("systemInstruction")])]:
+            read = genai.types.Content.model_validate_json(json.dumps(content))  # It forbids unknown keys.
+
+            assert len(read.parts) == len(content["parts"]), id
