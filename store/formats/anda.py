@@ -27,7 +27,7 @@ class Anda(Format):
     def read_message(self, data: Json) -> list[Message]:
         role, content = role_of(data), data.get("content")
         for key in _NOT_ANDA:
-            if data.get(key):
+            if data.get(key) and (key != "tool_call_id" or role == "tool"):
                 raise InvalidMessage(f"its key {key!r} belongs to a provider's format")
         if content is not None and not isinstance(content, (str, list)):
             raise InvalidMessage("its content must be text or a list of parts")

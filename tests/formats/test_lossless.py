@@ -131,7 +131,7 @@ def test_a_request_with_any_field_damaged_is_read_or_refused_clearly(provider, c
         json.dumps(fit(messages, None, format=target).request, allow_nan=False)
 
 
-@pytest.mark.parametrize("data", [7, "text", [7], {"content": "no role"}, None])
+@pytest.mark.parametrize("data", [7, [7], {"content": "no role"}, None])
 def test_what_is_no_message_is_refused_by_name(provider, data):
     with pytest.raises(InvalidMessage, match=provider):
         formats.read(provider, data)

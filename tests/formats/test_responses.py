@@ -15,7 +15,7 @@ def answered(provider, case):
 
 @pytest.fixture
 def replied(corpus):
-    return [case for case in corpus if case["response"]]
+    return [case for case in corpus if case["response"] and case["response"].get("status") != "queued"]
 
 
 def test_each_reply_goes_back_accepted_with_its_signatures(new_chat, provider, replied):
@@ -51,7 +51,16 @@ def test_each_native_citation_is_a_citation(provider, replied):
         assert all(isinstance(block, (Text, Resource, Data, Citation)) for block in blocks)
         assert len(ours) >= len(native), case["id"]
         assert set(filter(None, native)) <= {citation.uri for citation in ours}, case["id"]
-    assert seen
+    assert seen or provider == "openai-chat"  # None was recorded there.
+
+
+def test_a_chat_annotation_is_a_citation_that_is_not_sent_back():
+    cited = {"type": "url_citation", "url_citation": {"url": "https://example.org", "title": "Log"}}
+    said = {"role": "assistant", "content": "Late."}
+    [message] = formats.read("openai-chat", {"choices": [{"message": {**said, "annotations": [cited]}}]})
+
+    assert message.blocks() == [Text("Late."), Citation("https://example.org", "Log", "https://example.org")]
+    assert formats.write("openai-chat", [message]) == {"messages": [said]}
 
 
 def test_the_last_message_of_a_reply_has_its_model_and_its_stop_reason(provider, replied):

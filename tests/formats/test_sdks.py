@@ -70,9 +70,11 @@ def test_a_request_arrives_as_it_was_written(provider, corpus):
 
 
 def test_an_sdks_response_reads_as_its_json_does(provider, corpus):
-    for case in filter(lambda case: case["response"], corpus):
-        with mock_provider(lambda body, case=case: case["response"]) as server:
-            given = sender(provider, server.url)(fit([Message("user", "Hi")], None, format=provider).request)
+    replied = [case for case in corpus if case["response"]]
+    with mock_provider(lambda body: replied[len(server.bodies) - 1]["response"]) as server:
+        send = sender(provider, server.url)
+        objects = [send(fit([Message("user", "Hi")], None, format=provider).request) for _ in replied]
+    for case, given in zip(replied, objects, strict=True):
         ours, theirs = (
             fit([Message("user", "Hi"), *formats.read(provider, reply)], None, format=provider).request
             for reply in (case["response"], given)

@@ -157,6 +157,8 @@ def _read_output(kind: str, item: Json) -> ToolOutput:
 def _output(output: ToolOutput) -> Json:
     """Each kind has a shape of its own, into which a stand-in or a shortened output must also go."""
     kind = note(output, KIND) or "function_call_output"
+    if kind == "tool_search_output" and isinstance(output.output, str):  # It has no place for text.
+        kind = "function_call_output"
     item: Json = {"type": kind}
     if output.call_id is not None:
         item["id" if note(output, "$by_id") else "call_id"] = output.call_id

@@ -8,7 +8,7 @@ from store.formats.base import Edit, Piece
 from store.formats.extras import note, without
 from store.formats.openai_responses.items import ITEM, KIND, is_item
 from store.model.message import Message
-from store.model.parts import AnyPart, Reasoning, ToolCall, ToolOutput, any_type
+from store.model.parts import AnyPart, Part, Reasoning, ToolCall, ToolOutput, any_type
 
 
 def item_id(message: Message) -> Any:
@@ -30,12 +30,13 @@ def without_id(message: Message) -> Message | None:
     return None
 
 
-def _can_follow_reasoning(message: Message) -> bool:
+def _can_follow(reasoning: Part, message: Message) -> bool:
+    """Reasoning that has an id is looked up by it, together with the item that came next."""
     if message.role != "assistant" or not message.content:
         return False
     part = message.content[0]
     if not is_item(part):
-        return bool(note(message, "id"))
+        return bool(note(message, "id") or not note(reasoning, "id"))
     return not any_type(part).endswith("_output") and not isinstance(part, ToolOutput)
 
 
@@ -55,9 +56,9 @@ def in_sequence(pieces: list[Piece], edits: list[Edit]) -> list[Piece]:
     kept: list[Piece] = []  # Newest first.
     for piece in reversed(unique):
         content = piece.message.content
-        if content and type(content[-1]) is Reasoning and not (kept and _can_follow_reasoning(kept[-1].message)):
+        if content and type(content[-1]) is Reasoning and not (kept and _can_follow(content[-1], kept[-1].message)):
             edits.append(Edit("dropped", piece.position))
-            _detach(kept)
+            _detach(kept, edits)
             spoken = [part for part in content if type(part) is not Reasoning]
             kept += [piece.holding(list(spoken))] if spoken else []
         else:
@@ -65,7 +66,7 @@ def in_sequence(pieces: list[Piece], edits: list[Edit]) -> list[Piece]:
     return kept[::-1]
 
 
-def _detach(later: list[Piece]) -> None:
+def _detach(later: list[Piece], edits: list[Edit]) -> None:
     """Take the ids from the rest of a reply, since the provider would look for the reasoning that they came with."""
     for at in reversed(range(len(later))):
         message = later[at].message
@@ -74,3 +75,4 @@ def _detach(later: list[Piece]) -> None:
         part = message.content[0]
         if item_id(message) and not note(part, ITEM) and not note(part, KIND) and (renewed := without_id(message)):
             later[at] = Piece(later[at].position, renewed)
+            edits.append(Edit("mended", later[at].position))
