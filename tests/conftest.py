@@ -35,7 +35,7 @@ def pytest_configure(config):
 
 
 @contextmanager
-def _empty_database(backend, directory):
+def empty_database(backend, directory):
     if backend == "sqlite":
         yield str(directory / "store.db")
         return
@@ -61,13 +61,13 @@ def backend(request):
 @pytest.fixture
 def target(backend, tmp_path):
     """The path or URL of a database that has no tables yet."""
-    with _empty_database(backend, tmp_path) as target:
+    with empty_database(backend, tmp_path) as target:
         yield target
 
 
 @pytest.fixture
 def postgres_target(tmp_path):
-    with _empty_database("postgresql", tmp_path) as target:
+    with empty_database("postgresql", tmp_path) as target:
         yield target
 
 
@@ -80,7 +80,7 @@ def db(backend, target):
 
 @pytest.fixture(scope="session")
 def common_db(backend, tmp_path_factory):
-    with _empty_database(backend, tmp_path_factory.mktemp("common")) as target, _opened(backend, target) as db:
+    with empty_database(backend, tmp_path_factory.mktemp("common")) as target, _opened(backend, target) as db:
         yield db
 
 

@@ -1,5 +1,6 @@
 """Anda's JSON, which is also our own: it carries every field of every part."""
 
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -9,6 +10,7 @@ from store.formats.base import Format, role_of
 from store.formats.extras import Json
 from store.model.message import Message
 from store.model.parts import Part
+from store.model.principal import principal
 from store.model.wire import part_from_json, part_to_json
 
 _ENVELOPE = {
@@ -40,6 +42,8 @@ class Anda(Format):
                     raise InvalidMessage(f"its {key} is of the wrong type") from None
         if not 0 <= envelope.get("timestamp", 0) < 2**64:
             raise InvalidMessage("its timestamp must be Unix milliseconds")
+        with suppress(KeyError, ValueError):  # Any text will do, but a principal is spelled as Anda spells it.
+            envelope["user"] = principal(envelope["user"])
         parts = [content] if isinstance(content, str) else content or []
         return [Message(role, [part if isinstance(part, Part) else part_from_json(part) for part in parts], **envelope)]
 

@@ -1,5 +1,6 @@
 """The cases in ../shared/cases.jsonl, each modelled on a fault that users of other stores reported."""
 
+import base64
 import json
 
 import pytest
@@ -94,7 +95,7 @@ def test_long_ids_with_one_prefix(chat, case):
 def test_unsigned_call_for_gemini(chat, case):
     [(_, window)] = windows(chat, case)
 
-    assert signatures_in(window.request) == ["skip_thought_signature_validator"]
+    assert list(map(base64.b64decode, signatures_in(window.request))) == [b"skip_thought_signature_validator"]
     assert "Check first." not in json.dumps(window.request)
 
 

@@ -1,0 +1,85 @@
+import asyncio
+import inspect
+import threading
+
+import pytest
+
+from store import AsyncConversation, AsyncStore, Conversation, DatabaseError, NotOwner, Store
+from tests.samples import says, task, user
+
+
+@pytest.mark.parametrize(("plain", "awaited"), [(Store, AsyncStore), (Conversation, AsyncConversation)])
+def test_every_method_has_its_awaited_twin(plain, awaited):
+    for name, method in inspect.getmembers(plain, inspect.isfunction):
+        if not name.startswith("_"):
+            twin = getattr(awaited, name)
+
+            assert list(inspect.signature(twin).parameters) == list(inspect.signature(method).parameters)
+            assert inspect.iscoroutinefunction(twin) == (name not in ("conversation", "recall_tool"))
+
+
+def test_it_does_what_the_plain_store_does(target):
+    async def main():
+        async with AsyncStore(target) as db:
+            chat = db.conversation("c", owner="u")
+            await asyncio.gather(*(chat.append(task(1, prefix=f"t{n}-")) for n in range(30)))
+            copy = await chat.fork("copy", stop=3)
+
+            assert (await chat.tool_call("t7-0")).status == "ok"
+            assert (await chat.window(300)).tokens <= 300
+            assert len(await copy.messages()) == 3
+            assert [info.id for info in await db.conversations()] == ["copy", "c"]
+            with pytest.raises(NotOwner):
+                await db.conversation("c", owner="other").messages()
+        with pytest.raises(DatabaseError, match="closed"):
+            await chat.info()
+
+    asyncio.run(main())
+
+
+def test_the_loop_runs_while_an_append_waits_and_a_cancelled_one_is_whole(db, target, engine):
+    db.conversation("c").append(user())
+
+    async def main():
+        async with AsyncStore(target) as awaited:
+            with engine.connect() as holder:
+                Store(holder).conversation("c").append(says())
+                waiting = asyncio.create_task(awaited.conversation("c").append(task(50)))
+                await asyncio.sleep(0.2)  # It ends only if the loop is free.
+                assert not waiting.done()
+                waiting.cancel()
+                with pytest.raises(asyncio.CancelledError):
+                    await waiting
+                holder.commit()
+
+    asyncio.run(main())
+
+    assert db.conversation("c").messages() == [user(), says(), *task(50)]
+
+
+def test_nothing_is_read_or_counted_on_the_loops_thread(target):
+    threads = set()
+
+    async def main():
+        async with AsyncStore(target) as db:
+            await db.conversation("c").append(user())
+            await db.conversation("c").window(9, counter=lambda message: threads.add(threading.current_thread()) or 1)
+
+    asyncio.run(main())
+
+    assert threads and threading.current_thread() not in threads
+
+
+@pytest.mark.parametrize("spelling", [0, 1])
+def test_urls_work_as_async_users_have_them(db, target, spelling):
+    is_sqlite = "://" not in target
+    schemes = ["sqlite+aiosqlite", "sqlite"] if is_sqlite else ["postgresql+asyncpg", "postgres"]
+    url = f"{schemes[spelling]}://{'/' + target if is_sqlite else target.partition('://')[2]}"
+
+    async def main():
+        async with AsyncStore(url) as awaited:
+            await awaited.conversation("c").append(user())
+
+    asyncio.run(main())
+
+    assert db.conversation("c").messages() == [user()]

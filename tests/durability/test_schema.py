@@ -1,0 +1,111 @@
+"""Migrations, upgrades, and the rules that let Citus shard the tables."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
+from sqlalchemy import inspect
+
+from store import DatabaseError, Store, Summary
+from store.database import migrating
+from store.database.tables import VERSION_TABLE, metadata
+from tests.samples import every_kind_of_part, says, user
+from tests.shared import ROOT
+
+
+def test_the_migrations_build_the_declared_tables(db, engine):
+    with engine.connect() as connection:
+        context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE, "compare_type": True})
+
+        assert compare_metadata(context, metadata) == []
+        # Records are written by position, and Alembic does not compare that.
+        for table in metadata.tables.values():
+            assert [column["name"] for column in inspect(connection).get_columns(table.name)] == table.c.keys()
+    assert ScriptDirectory(str(migrating.scripts())).get_heads() == [migrating.REVISION]
+
+
+def test_alembic_upgrades_from_the_checkout(target):
+    subprocess.run([sys.executable, "-m", "alembic", "-x", f"db={target}", "upgrade", "head"], cwd=ROOT, check=True)
+
+    with Store(target, migrate=False) as db:
+        assert db.conversation("c").append(user()).version == 1
+
+
+def test_migrate_false_says_what_to_do_and_changes_nothing(target, engine):
+    with pytest.raises(DatabaseError, match="db upgrade"):
+        Store(target, migrate=False)
+
+    assert inspect(engine).get_table_names() == []
+
+
+def test_migrate_false_refuses_an_older_schema(db, target, monkeypatch):
+    monkeypatch.setattr(migrating, "REVISION", "1.9")
+
+    with pytest.raises(DatabaseError, match=r"revision 1\.0, not 1\.9.*db upgrade"):
+        Store(target, migrate=False)
+
+
+def test_a_newer_schema_that_only_gained_things_is_used(db, target, sql):
+    sql("ALTER TABLE store_parts ADD COLUMN added TEXT")
+    sql("ALTER TABLE store_appends ADD COLUMN added TEXT")
+    sql(f"UPDATE {VERSION_TABLE} SET version_num = '1.99'")
+
+    with Store(target) as older:
+        older.conversation("c").append([user()] * 70, key="k")
+        assert older.conversation("c").fork("d").messages() == [user()] * 70
+    assert sql(f"SELECT * FROM {VERSION_TABLE}") == [("1.99",)]
+
+
+@pytest.mark.parametrize("revision", ["2.0", "3f2a9c"])
+def test_any_other_newer_schema_is_refused(db, target, sql, revision):
+    sql(f"UPDATE {VERSION_TABLE} SET version_num = '{revision}'")
+
+    with pytest.raises(DatabaseError, match="Upgrade transcript-store"):
+        Store(target)
+
+
+def test_a_database_of_the_first_format_opens_whole(target, engine):
+    connection = engine.raw_connection()
+    script = Path(__file__).with_name(f"format_1_0.{engine.name}.sql").read_text(encoding="utf-8")
+    (connection.executescript if engine.name == "sqlite" else connection.execute)(script)
+    connection.commit()
+    connection.close()
+
+    with Store(target) as db:
+        chat = db.conversation("every-kind", owner="u42")
+        assert chat.messages() == every_kind_of_part()
+        assert (chat.info().title, chat.info().metadata) == ("Lost bag", {"desk": 3})
+        assert chat.summary() == Summary("A bag is lost.", 1)
+        assert [one.status for one in chat.tool_calls()] == ["ok", "error", "pending"]
+        assert chat.append(every_kind_of_part(), key="first").replayed
+        assert chat.append(says()).position == 6
+        assert db.check() == []
+
+
+def test_the_conversation_id_leads_every_key_and_there_are_no_triggers(postgres_target):
+    import psycopg
+
+    with Store(postgres_target) as db:
+        db.enable_search()
+    with psycopg.connect(postgres_target) as connection:
+        ours = "relnamespace = current_schema()::regnamespace AND relname <> 'store_alembic_version'"
+        keys = connection.execute(
+            "SELECT relname, attname FROM (SELECT indrelid, indkey[0] FROM pg_index WHERE indisunique UNION ALL "
+            "SELECT conrelid, conkey[1] FROM pg_constraint WHERE contype = 'f') AS keys (held_by, first) "
+            "JOIN pg_class ON oid = held_by JOIN pg_attribute ON attrelid = held_by AND attnum = first "
+            f"WHERE {ours}"
+        ).fetchall()
+        triggers = f"SELECT tgname FROM pg_trigger JOIN pg_class c ON c.oid = tgrelid WHERE NOT tgisinternal AND {ours}"
+
+        assert set(keys) == {(name, "id" if "conversations" in name else "conversation_id") for name in metadata.tables}
+        assert connection.execute(triggers).fetchall() == []
+
+
+@pytest.mark.parametrize("backend", ["sqlite", "postgresql"], indirect=True)
+def test_distribute_needs_citus(db):
+    with pytest.raises(DatabaseError, match="Citus"):
+        db.distribute()

@@ -1,0 +1,142 @@
+import inspect
+import sqlite3
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+import sqlalchemy
+
+from store import Conversation, ErasureWarning, InvalidArgument, NotOwner, Store
+from tests.samples import answer, calls, prose, says, task, user
+
+SECRET = "zanzibarquux"
+on_sqlite = pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
+
+USES = {
+    "append": lambda chat: chat.append(user()),
+    "messages": lambda chat: chat.messages(),
+    "entries": lambda chat: chat.entries(last=1),
+    "tool_call": lambda chat: chat.tool_call("c0"),
+    "tool_calls": lambda chat: chat.tool_calls(name="none"),
+    "window": lambda chat: chat.window(500),
+    "recall": lambda chat: chat.recall("m1p0"),
+    "summarize": lambda chat: chat.summarize("Gone.", through=1),
+    "summary": lambda chat: chat.summary(),
+    "prune": lambda chat: chat.prune(100),
+    "truncate": lambda chat: chat.truncate(0),
+    "pop": lambda chat: chat.pop(),
+    "delete": lambda chat: chat.delete(),
+    "fork": lambda chat: chat.fork("stolen"),
+    "info": lambda chat: chat.info(),
+    "update": lambda chat: chat.update(title="Mine"),
+}
+
+
+@pytest.mark.parametrize("rightful", [{"owner": "ann"}, {}])
+def test_no_method_reaches_anothers_conversation(db, rightful):
+    chat = db.conversation("c", **rightful)
+    chat.append(task(5))
+    before = chat.window(500).request, db.conversations()
+    methods = {name for name, _ in inspect.getmembers(Conversation, inspect.isfunction) if name[0] != "_"}
+
+    assert USES.keys() == methods - {"recall_tool"}
+    for use in USES.values():
+        with pytest.raises(NotOwner):
+            use(db.conversation("c", owner="bob"))
+    assert (chat.window(500).request, db.conversations()) == before
+
+
+def test_lists_and_searches_hold_only_the_owners(db):
+    db.enable_search()
+    for owner in ("ann", "bob"):
+        db.conversation(owner, owner=owner).append(task(1))
+    found = [*db.tool_calls(owner="ann"), *db.tool_calls("c0", owner="ann"), *db.search("my bag", owner="ann")]
+
+    assert {one.conversation_id for one in found} == {info.id for info in db.conversations(owner="ann")} == {"ann"}
+
+
+def test_a_missing_user_id_never_opens_everything(common_db):
+    db = common_db
+    for use in (db.conversations, db.tool_calls, db.erase, lambda **given: db.conversation("c", **given)):
+        with pytest.raises(InvalidArgument, match="owner"):
+            use(owner=None)
+
+
+def _secrets(db, id="c", owner="ann"):
+    chat = db.conversation(id, owner=owner)
+    step = [calls(SECRET, name=SECRET, args={"q": SECRET}), answer(SECRET, f"{prose(3000)} {SECRET}")]
+    chat.append([user(SECRET), *step, says(SECRET, metadata={"k": SECRET}), user("Thanks.")], key="k")
+    return chat
+
+
+def _tables_holding_the_secret(engine, sql):
+    tables = sqlalchemy.inspect(engine).get_table_names()
+    return [table for table in tables if SECRET in repr(sql(f"SELECT * FROM {table}"))]
+
+
+@pytest.mark.parametrize("removal", ["erase", "delete", "prune", "expire"])
+def test_removed_text_is_in_no_table(db, engine, sql, removal):
+    db.enable_search()
+    chat = _secrets(db)
+    if removal != "prune":
+        chat.update(title=SECRET)
+        chat.summarize(SECRET, through=1)
+    assert _tables_holding_the_secret(engine, sql)
+    {
+        "erase": lambda: db.erase(owner="ann"),
+        "delete": chat.delete,
+        "prune": lambda: chat.prune(10),
+        "expire": lambda: db.expire(before=datetime.now(UTC)),
+    }[removal]()
+
+    assert _tables_holding_the_secret(engine, sql) == []
+    assert db.search(SECRET) == []
+
+
+def _bytes_of(target):
+    return b"".join(path.read_bytes() for path in Path(target).parent.iterdir())
+
+
+@on_sqlite
+def test_erase_leaves_the_text_in_no_byte_of_the_file(db, target):
+    db.enable_search()
+    _secrets(db).truncate(1)
+    _secrets(db, "d")
+    db.conversation("kept", owner="bob").append(task(3))
+    assert SECRET.encode() in _bytes_of(target)
+
+    assert db.erase(owner="ann") == 2
+    assert SECRET.encode() not in _bytes_of(target)
+    assert db.conversation("kept").messages() == task(3) and db.search("my bag")
+
+
+@on_sqlite
+def test_erase_says_when_a_reader_kept_the_bytes_and_can_be_run_again(db, target):
+    _secrets(db)
+    reader = sqlite3.connect(target, isolation_level=None)
+    reader.execute("BEGIN").execute("SELECT * FROM store_parts").fetchone()
+
+    with pytest.warns(ErasureWarning, match="a reader"):
+        db.erase(owner="ann")
+    reader.close()
+    db.erase(owner="ann")
+    assert SECRET.encode() not in _bytes_of(target)
+
+
+@on_sqlite
+def test_erase_says_when_the_hosts_transaction_kept_the_bytes(db, engine):
+    _secrets(db)
+
+    with engine.begin() as connection, pytest.warns(ErasureWarning, match="host's transaction"):
+        Store(connection).erase(owner="ann")
+    assert db.conversations() == []
+
+
+def test_expire_takes_the_old_ones_in_as_many_batches_as_it_needs(db):
+    for number in range(230):
+        db.conversation(str(number)).append(user())
+    line = datetime.now(UTC)
+    db.conversation("7").append(says())
+
+    assert db.expire(before=line) == 229
+    assert [info.id for info in db.conversations()] == ["7"]

@@ -1,0 +1,99 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from store import Message, Reasoning, Store, StoreError
+from tests.samples import answer, calls, every_kind_of_part, png, prose, says, user
+
+
+@pytest.fixture
+def searched(db):
+    db.enable_search()
+    return db
+
+
+def found(db, text):
+    return [hit.position for hit in db.search(text)]
+
+
+def test_search_is_off_until_it_is_enabled_and_then_finds_what_was_there(db):
+    db.conversation("c").append(every_kind_of_part())
+    with pytest.raises(StoreError, match="enable_search"):
+        db.search("Lisbon")
+    db.enable_search()
+    db.enable_search()
+
+    assert found(db, "lisbon") == [4, 3]
+
+
+def test_it_covers_text_arguments_and_outputs_but_not_our_own_json(searched):
+    searched.conversation("c").append(
+        [
+            user("alpha"),
+            calls("a", args={"path": "/srv/beta/notes.txt"}),
+            answer("a", '{"log": "line\\ngamma\\tdelta"}'),
+            answer("b", [says("epsilon\nzeta").content[0], png()]),
+            Message("assistant", Reasoning("hidden")),
+        ]
+    )
+    words = ["alpha", "beta", "/srv/beta/notes.txt", "gamma", "delta", "zeta", "hidden", "ToolOutput"]
+
+    assert [found(searched, word) for word in words] == [[0], [1], [1], [2], [2], [3], [], []]
+
+
+def test_a_hit_has_every_word_and_a_snippet_around_the_first(searched):
+    searched.conversation("c").append([says(f"{prose(200)} Café Zürich {prose(200)}"), says("Zürich alone")])
+    [hit] = searched.search("zürich CAFÉ")
+
+    assert (hit.conversation_id, hit.position) == ("c", 0)
+    assert "Café Zürich" in hit.snippet and len(hit.snippet) < 250
+    assert len(searched.search("zürich", limit=1)) == 1
+
+
+def test_it_follows_writers_that_opened_before_it_and_every_removal(db, target):
+    chat = db.conversation("c")
+    chat.append(user("first"))
+    with Store(target) as other:
+        other.enable_search()
+    chat.append([says("second"), user("third"), says("fourth")])
+    chat.pop()
+    chat.fork("copy", stop=1)
+    chat.prune(6)
+
+    assert [[hit.conversation_id for hit in db.search(word)] for word in ("first", "second", "third", "fourth")] == [
+        ["copy"],
+        [],
+        ["c"],
+        [],
+    ]
+
+
+def test_operators_are_words_like_any_other(searched):
+    searched.conversation("c").append([user("cats OR dogs"), user("cats"), user("NEAR not")])
+    queries = ["cats OR dogs", "cat*", "-dogs", "NEAR(", "cats & !dogs", "words:cats", '"']
+
+    assert [found(searched, query) for query in queries] == [[0], [], [0], [2], [0], [], []]
+
+
+def test_no_text_breaks_a_query_or_an_append(searched):
+    @given(st.text(st.characters(exclude_categories=()) | st.sampled_from("\0\"'\\*(&|:-^{[ u"), max_size=12))
+    def check(text):
+        chat.append([user(f"{text} marker"), answer("a", {text: text})], at=0)
+
+        assert set(found(searched, text)) <= {0, 1}
+        assert found(searched, "marker") == [0]
+
+    chat = searched.conversation("c")
+    check()
+
+
+def test_a_huge_part_is_stored_and_its_start_is_found(searched):
+    searched.conversation("c").append(says(" ".join(f"w{number:x}z" for number in range(400_000))))
+
+    assert found(searched, "w2az") == [0]
+
+
+def test_a_script_without_spaces_is_found_by_whole_runs(searched):
+    searched.conversation("c").append(says("行李到了，在里斯本。"))
+
+    assert (found(searched, "在里斯本"), found(searched, "里斯本")) == ([0], [])
