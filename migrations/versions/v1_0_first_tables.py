@@ -112,7 +112,9 @@ def upgrade() -> None:
     _index("store_tool_calls", "by_time", "called_at")
     _index("store_tool_calls", "by_owner", "owner", "called_at", where="owner IS NOT NULL")
     _index("store_tool_calls", "by_status", "status", "called_at", where="status <> 'ok'")
-    _index("store_tool_calls", "pending", "conversation_id", "status", "position", where="status = 'pending'")
+    _index(
+        "store_tool_calls", "pending", "conversation_id", "status", "position", "part_index", where="status = 'pending'"
+    )
     _child(
         "store_summaries",
         ["conversation_id", "through"],

@@ -120,7 +120,9 @@ tool_calls = Table(
     Index("store_tool_calls_by_time", "called_at"),
     _partial("store_tool_calls_by_owner", "owner", "called_at", where="owner IS NOT NULL"),
     _partial("store_tool_calls_by_status", "status", "called_at", where="status <> 'ok'"),
-    _partial("store_tool_calls_pending", "conversation_id", "status", "position", where="status = 'pending'"),
+    _partial(
+        "store_tool_calls_pending", "conversation_id", "status", "position", "part_index", where="status = 'pending'"
+    ),
 )
 
 summaries = Table(

@@ -1,0 +1,95 @@
+"""What holds for every framework."""
+
+import signal
+import subprocess
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from itertools import permutations
+
+import pytest
+
+from store import fit, formats
+from tests.durability.processes import context
+from tests.integrations.agents_under_test import FRAMEWORKS, INSTRUCTIONS, Run, converse, texts
+from tests.samples import prose
+from tests.shared import PROVIDERS, violations
+
+
+@pytest.fixture(params=FRAMEWORKS)
+def format(request):
+    return request.param
+
+
+def history(format, messages):
+    [entries] = formats.write(format, messages).values()
+    return entries
+
+
+def assert_accepted(format, request):
+    """As it stands, unrepaired, by whichever provider is behind the framework."""
+    messages = formats.read(format, request)
+    for provider in [format] if format in PROVIDERS else PROVIDERS:
+        assert violations(provider, formats.write(provider, messages)) == []
+
+
+def test_a_conversation_goes_on_in_a_new_process_with_what_was_written(db, target, format):
+    with ProcessPoolExecutor(1, context) as process:
+        first = process.submit(converse, format, target, "Where is my bag?", Run(2)).result()
+    second = converse(format, target, "And now?", Run(1))
+    sent = [message for message in formats.read(format, second.requests[0]) if message.role != "system"]
+
+    assert history(format, sent[:-1]) == first.written
+    assert history(format, db.conversation("c").messages()) == first.written + second.written
+    assert [one.call.args for one in db.tool_calls(status="ok")] == [{"number": n} for n in (1, 2, 1)]
+
+
+@pytest.mark.parametrize(("steps", "streamed"), [(200, False), (20, True)])
+def test_a_long_run_stays_in_its_budget_and_every_step_is_stored_once(db, target, format, steps, streamed):
+    converse(format, target, "Hello.", Run(1, budget=1000))
+    run = converse(format, target, "Where is my bag?", Run(steps, budget=1000, streamed=streamed))
+
+    assert len(run.requests) == steps + 1
+    for number, request in enumerate(run.requests):
+        messages = formats.read(format, request)
+        apart = 0 if messages[0].role == "system" else len(INSTRUCTIONS.split())
+        assert apart + sum(message.estimated_tokens() for message in messages) <= 1000
+        assert "Where is my bag?" in texts(format, request)
+        assert not number or messages[-1].content[0].output == f"Scan {number}: {prose(60, number)}"
+        assert_accepted(format, request)
+    assert history(format, db.conversation("c").messages(start=4)) == run.written
+    assert len(db.tool_calls(status="ok")) == steps + 1
+
+
+def test_after_a_kill_in_a_tool_the_call_is_pending_and_the_next_run_works(db, target, format):
+    process = context.Process(target=converse, args=(format, target, "Where is my bag?", Run(3, dies_at=2)))
+    process.start()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
+
+    run = converse(format, target, "Still there?", Run(1))
+
+    assert "outcome is unknown" in str(run.requests[0]) and "Scan 1" in str(run.requests[0])
+    assert_accepted(format, run.requests[0])
+    assert [one.status for one in db.conversation("c").tool_calls()] == ["ok", "pending", "ok"]
+    assert db.conversation("c").info().messages == 8
+
+
+@pytest.mark.parametrize(("first", "second"), list(permutations(FRAMEWORKS, 2)))
+@pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
+def test_a_conversation_begun_in_one_framework_goes_on_in_another(db, target, first, second):
+    converse(first, target, "Where is my bag?", Run(2))
+    run = converse(second, target, "And now?", Run(1))
+
+    assert texts(second, run.requests[0])[-3:] == ["Where is my bag?", "Done.", "And now?"]
+    assert "Scan 2" in str(run.requests[0])
+    assert_accepted(second, run.requests[-1])
+    assert db.conversation("c").info().messages == 10
+    for provider in PROVIDERS:
+        assert violations(provider, fit(db.conversation("c").messages(), None, format=provider).request) == []
+
+
+def test_no_framework_is_imported_until_its_integration_is():
+    loaded = "import sys, store.cli, store.integrations; print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", loaded], capture_output=True, text=True, check=True).stdout.split()
+
+    assert not {"agents", "pydantic_ai", "langchain", "langchain_core", "openai", "alembic", "psycopg"} & set(modules)
