@@ -64,9 +64,13 @@ def _within(query: Query, table: Table, one: bool) -> Query:
 
 @statement
 def _roles(one: bool) -> ClauseElement:
-    tokens = func.sum(messages.c.tokens)
-    query = select(messages.c.role, func.count(), tokens).group_by(messages.c.role)
-    return _within(query, messages, one).order_by(tokens.desc(), messages.c.role)
+    # Anthropic and Gemini carry tool results in the user's messages.
+    m, p = messages.c, parts.c
+    first = and_(p.conversation_id == m.conversation_id, p.position == m.position, p.part_index == literal_column("0"))
+    role = case((p.kind == literal_column("'ToolOutput'"), literal_column("'tool'")), else_=m.role)
+    tokens = func.sum(m.tokens)
+    query = select(role, func.count(), tokens).select_from(messages.outerjoin(parts, first)).group_by(role)
+    return _within(query, messages, one).order_by(tokens.desc(), role)
 
 
 @statement

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+from itertools import compress
 from typing import Any
 
 from store.formats.registry import read, write
@@ -91,7 +92,7 @@ class StoreSession:
         """A ``call_model_input_filter`` that holds every request of a run to the budget, instructions and tools too."""
         given, binding = data.model_data, self._binding
         beside = list(filter(None, [given.instructions, *map(_definition, [*data.agent.tools, *data.agent.handoffs])]))
-        if list(map(_identity, given.input)) == list(map(_identity, self._given)):
+        if _outline(given.input) == _outline(self._given):
             window = await self._chat._run(lambda chat: binding.window(chat, beside))
         else:  # A handoff's filter or a callback has chosen what the model may see, and the log must not undo that.
             messages = read(_FORMAT, given.input)
@@ -139,6 +140,13 @@ def _identity(item: Any) -> object:
     if kind == "message" and item.get("role") != "assistant":
         return kind, item.get("content")
     return kind, item.get("call_id")
+
+
+def _outline(items: list[Any]) -> list[object]:
+    """Without the calls and their reasoning, since the runner drops those that a crash left unanswered."""
+    kinds = (str(item.get("type")) if isinstance(item, dict) else "" for item in items)
+    shown = (not kind.endswith("_call") and kind != "reasoning" for kind in kinds)
+    return [_identity(item) for item in compress(items, shown)]
 
 
 def _definition(tool: Any) -> Any:

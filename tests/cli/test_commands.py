@@ -1,0 +1,194 @@
+import json
+import signal
+import subprocess
+import sys
+
+import click
+import pytest
+
+from store import Message, Store, Usage, formats
+from store.cli import main
+from tests.samples import answer, calls, prose, says, system, task, user
+
+HOSTILE = "\x1b]0;owned\x07\x1b[2J\x9b31m [bold red]x[/] [/oops] \u202e \ud83d :smile:"
+
+
+@pytest.fixture
+def chat(db):
+    chat = db.conversation("ticket-4711", owner="ann")
+    chat.append([system(), *task(12, words=300), calls("p1", "p2", name="pay", model="m1", usage=Usage(90, 5, 60))])
+    chat.append(answer("p1", "declined", "pay", error=True))
+    return chat
+
+
+def test_list_and_show(cli, chat):
+    assert "ticket-4711" in cli("list")
+    assert [info["messages"] for info in cli.json("list")] == [28]
+    assert "(--full)" in cli("show", chat.id) and prose(300, 3) not in cli("show", chat.id)
+    assert prose(300, 3) in cli("show", chat.id, "--full")
+    assert [one["position"] for one in cli.json("show", chat.id, "--last", 2)] == [26, 27]
+    assert [one["position"] for one in cli.json("show", chat.id, "--around", 2)] == list(range(8))
+
+
+def test_calls(cli, chat):
+    assert "declined" in cli("calls", "p1")
+    assert [one["call"]["callId"] for one in cli.json("calls", "--status", "pending")] == ["p2"]
+    assert [one["status"] for one in cli.json("calls", "--conversation", chat.id, "--name", "pay")] == [
+        "error",
+        "pending",
+    ]
+    assert "No call has the id" in cli.error("calls", "p9")
+
+
+def test_window_shows_its_bar_its_cut_and_its_edits(cli, chat):
+    given = "window", chat.id, "--budget", 1000, "--format", "gemini"
+
+    assert all(word in cli(*given) for word in ("of 1,000 tokens", "▚ tool", "Cut: ", "stand-in"))
+    assert cli.json(*given) == chat.window(1000, format="gemini").request
+    assert "Use a budget of" in cli.error("window", chat.id, "--budget", 5)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [("prune", "ticket-4711", "--budget", 500), ("erase", "--owner", "ann"), ("expire", "--older-than", "0s")],
+)
+def test_a_deletion_says_what_would_go_and_asks(cli, chat, command):
+    for reply in ("n\n", ""):
+        declined = cli.run(*command, input=reply)
+        assert (declined.exit_code, chat.info().messages) == (1, 28) and "This deletes" in declined.stdout
+
+    assert "Deleted" in cli(*command, input="y\n")
+    assert chat.info().messages < 28
+
+
+def test_expire_spares_what_is_recent(cli, chat):
+    assert cli.json("expire", "--older-than", "1d", "--yes") == {"deleted": 0}
+    assert "90d" in cli.error("expire", "--older-than", "soon")
+
+
+def test_export_writes_any_format(cli, chat):
+    for format in formats.FORMATS:
+        assert json.loads(cli("export", chat.id, "--format", format)) == formats.write(format, chat.messages())
+
+
+def test_stats_add_up_for_one_conversation_and_for_all(db, cli, chat):
+    db.conversation("other").append(task(1, words=900))
+    one, everything = cli.json("stats", chat.id), cli.json("stats")
+    pay = one["tools"][1]
+
+    assert sum(role["tokens"] for role in one["roles"]) == chat.info().tokens
+    assert (pay["name"], pay["calls"], pay["pending"], pay["failure_rate"]) == ("pay", 2, 1, 1)
+    assert pay["mean_seconds"] > 0 and one["tools"][0]["mean_seconds"] is None
+    assert [(model["model"], model["input_tokens"], model["cache_read_tokens"]) for model in one["models"]] == [
+        ("m1", 90, 60)
+    ]
+    assert (everything["tools"][0]["calls"], everything["largest_outputs"][0]["conversation_id"]) == (13, "other")
+    assert "Largest outputs" in cli("stats")
+
+
+def test_stats_count_tool_results_as_the_tools_whatever_role_carries_them(db, cli):
+    db.conversation("c").append(formats.write("anthropic", task(2)), format="anthropic")
+
+    assert {role["role"]: role["messages"] for role in cli.json("stats")["roles"]} == {
+        "user": 1,
+        "assistant": 2,
+        "tool": 2,
+    }
+
+
+def test_search(cli, chat):
+    assert "db enable-search" in cli.error("search", "declined")
+    cli("db", "enable-search")
+
+    assert cli.json("search", "declined") == [{"conversation_id": chat.id, "position": 27, "snippet": "declined"}]
+
+
+def test_db_check_fails_until_it_has_repaired(cli, chat, sql):
+    sql("UPDATE store_conversations SET tokens = 1")
+
+    assert "--repair" in cli.error("db", "check")
+    assert "Repaired" in cli("db", "check", "--repair")
+    assert cli("db", "check") == "No faults.\n"
+
+
+def test_only_db_upgrade_migrates(cli, monkeypatch, tmp_path):
+    assert "db upgrade" in cli.error("list")
+    cli("db", "upgrade")
+    assert cli.json("list") == []
+
+    monkeypatch.setattr("store.database.migrating.REVISION", "1.9")
+    (tmp_path / "run.json").write_text('[{"role": "user", "content": "Hi"}]')
+    assert "db upgrade" in cli.error("import", tmp_path / "run.json")
+
+
+def test_a_mistyped_id_gets_a_suggestion_and_creates_nothing(db, cli, chat):
+    for command in (["show"], ["stats"], ["export"], ["window", "--budget", 9], ["calls", "--conversation"]):
+        assert "Did you mean 'ticket-4711'?" in cli.error(*command, "ticket-471")
+
+    assert len(db.conversations()) == 1
+
+
+def test_a_mistyped_path_creates_nothing(on_sqlite, tmp_path):
+    assert "no database at" in on_sqlite.error("list")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_stored_text_never_acts_on_the_terminal(db, cli):
+    name = HOSTILE.replace("\ud83d", "")
+    chat = db.conversation(name, owner=name)
+    made = calls(HOSTILE, name=HOSTILE, args=HOSTILE, model=HOSTILE, usage=Usage(1))
+    chat.append([Message(HOSTILE, HOSTILE, name=HOSTILE), made, answer(HOSTILE, HOSTILE)])
+    chat.update(title=HOSTILE)
+    db.enable_search()
+    for command in (
+        ["list"], ["show", name], ["calls"], ["calls", HOSTILE], ["stats"], ["search", "smile"],
+        ["window", name, "--budget", 900, "--format", "anthropic"], ["erase", "--owner", name, "--yes"],
+    ):  # fmt: skip
+        shown = cli(*command, env={"FORCE_COLOR": "1", "COLUMNS": "900"})
+
+        assert not any(active in shown for active in ("\x1b]", "\x1b[2J", "\x07", "\x9b", "\u202e", "😄"))
+        assert "[bold red]x[/]" in shown
+
+
+def _commands(group, path=()):
+    yield path
+    for name, command in group.commands.items() if isinstance(group, click.Group) else ():
+        yield from _commands(command, (*path, name))
+
+
+@pytest.mark.parametrize("path", list(_commands(main)), ids=" ".join)
+def test_every_help_has_an_example(on_sqlite, path):
+    assert " ".join(path) in on_sqlite(*path, "--help").partition("Example:\n")[2]
+    assert "transcript-store " in on_sqlite(*path, "--help").partition("Example:\n")[2]
+
+
+def _started(target, *arguments):
+    command = [sys.executable, "-m", "store", "--db", target, *arguments]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+@pytest.mark.parametrize("command", [["show", "c", "--full"], ["export", "c"]])
+def test_a_closed_pipe_is_quiet(on_sqlite, command):
+    with Store(on_sqlite.target) as db:
+        db.conversation("c").append(task(300, words=300))
+    with _started(on_sqlite.target, *command) as process:
+        process.stdout.read(10)
+        process.stdout.close()
+
+        assert process.stderr.read() == ""
+
+
+def test_follow_shows_messages_as_they_come_until_ctrl_c(db, target):
+    chat = db.conversation("c")
+    chat.append([user("One."), says("Two.")])
+    with _started(target, "show", "c", "--follow", "--last", "1", "--json") as process:
+        try:
+            shown = [process.stdout.readline()]
+            for change in ({}, {"at": 1}):
+                chat.append(says(f"New {len(shown)}."), **change)
+                shown.append(process.stdout.readline())
+        finally:
+            process.send_signal(signal.SIGINT)
+
+        assert [json.loads(line)["message"]["content"][0]["text"] for line in shown] == ["Two.", "New 1.", "New 2."]
+        assert (process.stderr.read(), process.wait()) == ("", 0)

@@ -1,0 +1,183 @@
+import asyncio
+import json
+
+import pytest
+
+from store import Store, ToolCall, formats
+from tests.samples import every_kind_of_part, task
+from tests.shared import PROVIDERS, lines, shared_path, violations
+
+MESSAGES = formats.write("openai-chat", task(2))["messages"] + [{"role": "user", "content": "Väskan? 🧳\u2028"}]
+
+
+def as_lines(records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+LAYOUTS = {
+    "request": json.dumps({"model": "m", "messages": MESSAGES}, indent=2, ensure_ascii=False),
+    "list": json.dumps(MESSAGES, ensure_ascii=False),
+    "indented list": json.dumps(MESSAGES, indent=1),
+    "a message a line": as_lines(MESSAGES),
+    "a conversation a line": as_lines([{"id": "run", "messages": MESSAGES}]),
+}
+SAVINGS = {
+    "clean": lambda text: text.encode(),
+    "BOM": lambda text: text.encode("utf-8-sig"),
+    "UTF-16 and CRLF": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "blank lines": lambda text: ("\n \n" + text.replace("\n", "\n\n")).encode(),
+}
+
+
+def stored(cli, id, format="openai-chat"):
+    with Store(cli.target) as db:
+        return formats.write(format, db.conversation(id).messages())
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content, name="run.jsonl"):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return tmp_path / name
+
+    return save
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_file_gives_the_same_however_it_was_saved(on_sqlite, saved, layout, saving):
+    on_sqlite("import", saved(SAVINGS[saving](LAYOUTS[layout])))
+
+    assert stored(on_sqlite, "run") == {"messages": MESSAGES}
+
+
+def test_real_runs_are_imported_once(cli):
+    path = shared_path("corpus/runs/tau-bench.jsonl")
+    runs = lines("corpus/runs/tau-bench.jsonl")
+
+    assert cli.json("import", path)["messages"] == sum(len(run["messages"]) for run in runs)
+    assert cli.json("import", path) == {"conversations": 0, "messages": 0, "unchanged": 100, "failed": 0}
+    assert stored(cli, runs[7]["id"]) == {"messages": runs[7]["messages"]}
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_the_format_of_each_recorded_request_is_recognised(on_sqlite, saved, provider):
+    cases = lines(f"corpus/{provider}.jsonl")
+    on_sqlite("import", saved(as_lines({"id": case["id"], **case["request"]} for case in cases)))
+
+    with Store(on_sqlite.target) as db:
+        for case in cases:
+            messages = db.conversation(case["id"]).messages()
+
+            assert formats.write(messages[0].origin, messages) == case["request"], case["id"]
+            assert messages[0].origin == provider or all(message.text() is not None for message in messages)
+
+
+def test_a_fine_tuning_file_numbers_its_lines(on_sqlite, saved):
+    example = {"messages": [*MESSAGES, {"role": "assistant", "content": "Here.", "weight": 0}], "tools": []}
+    on_sqlite("import", saved(as_lines([example] * 2), "train.jsonl"), "--owner", "ann")
+
+    assert [info["id"] for info in on_sqlite.json("list", "--owner", "ann")] == ["train-2", "train-1"]
+    assert stored(on_sqlite, "train-1")["messages"] == example["messages"]
+
+
+def test_a_grown_file_adds_its_new_messages_and_a_changed_one_is_refused(on_sqlite, saved):
+    on_sqlite("import", saved(as_lines(MESSAGES[:2])), "--id", "mine")
+
+    assert on_sqlite.json("import", saved(as_lines(MESSAGES)), "--id", "mine")["messages"] == len(MESSAGES) - 2
+    assert "position 0" in on_sqlite.error("import", saved(as_lines(MESSAGES[::-1])), "--id", "mine")
+    assert stored(on_sqlite, "mine") == {"messages": MESSAGES}
+
+
+@pytest.mark.parametrize("broken", [b'{"role": "user", "cont', b'{"role": "user", "content": 7}', b'"caf\xe9"'])
+def test_a_broken_line_is_named_and_its_conversation_stays_out(on_sqlite, saved, tmp_path, broken):
+    path = saved(as_lines(MESSAGES[:2]).encode() + broken + b"\n" + as_lines(MESSAGES[2:]).encode())
+
+    assert f"{path}:3:" in on_sqlite.error("import", path)
+    assert not (tmp_path / "store.db").exists()
+
+
+def test_a_broken_conversation_does_not_keep_the_others_out(on_sqlite, saved):
+    good = [as_lines([{"id": id, "messages": MESSAGES}]) for id in "ab"]
+
+    assert "run.jsonl:2:" in on_sqlite.error("import", saved(good[0] + good[1][:40] + "\n" + good[1]))
+    assert [info["id"] for info in on_sqlite.json("list")] == ["b", "a"]
+
+
+@pytest.mark.parametrize(
+    "data", [{"rows": 1}, [MESSAGES[1], {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a"}]}]]
+)
+def test_where_the_format_is_in_doubt_the_error_names_the_flag(on_sqlite, saved, data):
+    assert "--format" in on_sqlite.error("import", saved(json.dumps(data)))
+
+
+def test_an_owners_export_is_imported_whole(db, cli, saved, tmp_path):
+    chat = db.conversation("c", owner="ann")
+    chat.append(every_kind_of_part())
+    chat.update(title="Lost bag", metadata={"desk": 3})
+    summary = chat.summarize("Lost.", through=1)
+    db.conversation("other", owner="bob").append(task(1))
+    path = saved(cli("export", "--owner", "ann"))
+    db.erase(owner="ann")
+    cli("import", path)
+
+    assert (chat.messages(), chat.summary()) == (every_kind_of_part(), summary)
+    assert (chat.info().title, chat.info().metadata) == ("Lost bag", {"desk": 3})
+
+
+def test_claude_codes_logs_keep_every_call_and_join_each_reply(on_sqlite):
+    paths = sorted(shared_path("corpus/runs/claude-code").glob("*.jsonl"))
+    on_sqlite("import", *paths)
+    with Store(on_sqlite.target) as db:
+        for path in paths:
+            said = [line["message"] for line in lines(path) if line.get("type") == "assistant"]
+            chat = db.conversation(path.stem)
+            ids = {block["id"] for one in said for block in one["content"] if block["type"] == "tool_use"}
+
+            assert {one.call.call_id for one in chat.tool_calls()} == ids
+            assert sum(one.role == "assistant" for one in chat.messages()) == len({one["id"] for one in said})
+            assert violations("anthropic", chat.window(20_000, format="anthropic").request) == []
+
+
+def test_a_claude_code_log_follows_the_parent_links():
+    def line(uuid, parent, role, content):
+        message = {"role": role, "content": content, "id": uuid}
+        return {"type": role, "uuid": uuid, "parentUuid": parent, "message": message}
+
+    log = [line("1", None, "user", "Hi"), line("2", "1", "assistant", "Abandoned"), {"type": "summary"}]
+    log.append(line("3", "1", "assistant", [{"type": "tool_use", "id": "a", "name": "find", "input": {}}]))
+
+    assert [message.content[0] for message in formats.read("claude-code", log)][1:] == [ToolCall("find", {}, "a")]
+
+
+def test_an_openai_agents_session_file_is_imported(on_sqlite, tmp_path):
+    from agents import SQLiteSession
+
+    items = formats.write("openai-responses", task(2))["input"]
+    for id in ("one", "two"):
+        session = SQLiteSession(id, tmp_path / "sessions.db")
+        asyncio.run(session.add_items(items))
+        session.close()
+    on_sqlite("import", tmp_path / "sessions.db")
+
+    assert (
+        stored(on_sqlite, "one", "openai-responses") == stored(on_sqlite, "two", "openai-responses") == {"input": items}
+    )
+
+
+def test_the_frameworks_dumps_are_recognised(on_sqlite, saved):
+    from langchain_core.load import dumps
+    from langchain_core.messages import messages_from_dict, messages_to_dict
+    from pydantic_ai.messages import ModelMessagesTypeAdapter
+
+    from tests.integrations import test_langchain, test_pydantic_ai
+
+    dumped = ModelMessagesTypeAdapter.dump_json(test_pydantic_ai.MESSAGES)
+    as_dicts = json.dumps(messages_to_dict(test_langchain.MESSAGES))
+    on_sqlite(
+        "import", saved(dumped, "p.json"), saved(as_dicts, "a.json"), saved(dumps(test_langchain.MESSAGES), "b.json")
+    )
+
+    assert stored(on_sqlite, "p", "pydantic-ai")["messages"] == json.loads(dumped)
+    for id in "ab":
+        assert messages_from_dict(stored(on_sqlite, id, "langchain")["messages"]) == test_langchain.MESSAGES

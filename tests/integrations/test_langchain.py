@@ -1,0 +1,63 @@
+import base64
+
+import pytest
+from langchain_core import messages as m
+from langchain_core.load import dumpd
+from langgraph.checkpoint.memory import InMemorySaver
+
+from store import AnyPart, InlineData, Usage, fit, formats
+from store.model.parts import flattened
+from tests.integrations.agents_under_test import Run, langchain, texts
+from tests.samples import png
+from tests.shared import PROVIDERS, lines
+
+PICTURE = {"type": "image", "base64": base64.b64encode(png().data).decode(), "mime_type": "image/png"}
+MESSAGES = [
+    m.SystemMessage("Be brief."),
+    m.HumanMessage([{"type": "text", "text": "See."}, PICTURE], name="ann", id="1"),
+    m.AIMessage(
+        [
+            {"type": "thinking", "thinking": "Hm.", "signature": "c2ln"},
+            {"type": "tool_use", "id": "a", "name": "find", "input": {"tag": 1}},
+        ],
+        tool_calls=[{"name": "find", "args": {"tag": 1}, "id": "a"}],
+        invalid_tool_calls=[{"name": "pay", "args": '{"to', "id": "b", "error": "cut off"}],
+        usage_metadata={"input_tokens": 9, "output_tokens": 2, "total_tokens": 11},
+        response_metadata={"model_name": "model-1", "stop_reason": "tool_use"},
+    ),
+    m.ToolMessage([PICTURE], tool_call_id="a", name="find", artifact={"ms": 3}),
+    m.ToolMessage("Bad arguments.", tool_call_id="b", status="error"),
+    m.ChatMessage("Check again.", role="critic"),
+    m.AIMessageChunk("In Lisbon."),
+]
+
+
+@pytest.mark.parametrize("dump", [list, m.messages_to_dict, dumpd], ids=["objects", "dicts", "dumpd"])
+def test_the_format_is_lossless_and_typed(chat, dump):
+    chat.append(dump(MESSAGES), format="langchain")
+    stored = chat.messages()
+    parts = [type(part) for message in stored for part in flattened(message.content)]
+
+    assert m.messages_from_dict(formats.write("langchain", stored)["messages"]) == MESSAGES
+    assert AnyPart not in parts and parts.count(InlineData) == 2
+    assert [one.status for one in chat.tool_calls()] == ["ok", "error"]
+    assert stored[2].usage == Usage(9, 2)
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_any_providers_history_can_be_loaded(provider):
+    for case in lines(f"corpus/{provider}.jsonl"):
+        request = fit(formats.read(provider, case["request"]), None, format="langchain").request
+
+        assert m.messages_from_dict(request["messages"]), case["id"]
+
+
+@pytest.mark.parametrize("budget", [None, 400])
+def test_beside_a_checkpointer_that_comes_and_goes_nothing_is_stored_twice(db, budget):
+    saver = InMemorySaver()
+    for prompt, checkpointer in zip("abcde", [None, saver, saver, None, saver], strict=True):
+        langchain(db, prompt, run := Run(1, budget), checkpointer)
+
+    assert texts("langchain", run.requests[0])[-1] == "e"
+    assert [one.text() for one in db.conversation("c").messages() if one.role == "user"] == list("abcde")
+    assert db.conversation("c").info().messages == 20

@@ -1,0 +1,92 @@
+import asyncio
+
+import pytest
+from agents import Agent, Runner, function_tool, handoff
+from agents.extensions.handoff_filters import remove_all_tools
+from agents.memory import Session
+from agents.testing import ScriptedModel, assistant_message, function_call
+
+from store import AsyncStore, NotOwner, formats
+from store.integrations.openai_agents import StoreSession
+from tests.samples import task
+from tests.shared import violations
+
+ITEMS = formats.write("openai-responses", task(20))["input"]
+
+
+@function_tool
+def find() -> str:
+    return "FOUND"
+
+
+@function_tool(needs_approval=True)
+def refund() -> str:
+    return "REFUNDED"
+
+
+def kinds(db):
+    return [type(part).__name__ for message in db.conversation("c").messages() for part in message.content]
+
+
+def test_it_is_a_session_on_a_store_of_either_kind(db, target):
+    async def use(store):
+        session = StoreSession("c", store, owner="ann")
+        assert isinstance(session, Session)
+        await session.add_items(ITEMS)
+        assert (await session.get_items(), await session.get_items(3)) == (ITEMS, ITEMS[-3:])
+        assert await session.get_items(0) == []
+        assert await session.pop_item() == ITEMS[-1]
+        with pytest.raises(NotOwner):
+            await StoreSession("c", store, owner="bob").get_items()
+        await session.clear_session()
+        assert (await session.get_items(), await session.pop_item()) == ([], None)
+
+    async def main():
+        async with AsyncStore(target) as awaited:
+            await use(awaited)
+        await use(db)
+
+    asyncio.run(main())
+
+
+def test_the_session_alone_holds_the_history_to_its_budget(db):
+    db.conversation("c").append(ITEMS, format="openai-responses")
+    model = ScriptedModel([[assistant_message("Done.")]])
+    asyncio.run(Runner.run(Agent(name="a", model=model), "And now?", session=StoreSession("c", db, budget=300)))
+    [call] = model.calls
+
+    assert 3 < len(call.input) < 15 and violations("openai-responses", {"input": call.input}) == []
+    assert db.conversation("c").info().messages == len(ITEMS) + 2
+
+
+@pytest.mark.parametrize("budget", [None, 2000])
+def test_parallel_calls_and_an_approval_are_stored_once(db, budget):
+    made = [
+        function_call(name, {}, call_id=id, item_id=f"fc_{id}")
+        for id, name in zip("abc", ["find", "find", "refund"], strict=True)
+    ]
+    model = ScriptedModel([made, [assistant_message("Done.")]])
+    agent = Agent(name="a", model=model, tools=[find, refund])
+
+    async def main():
+        paused = await Runner.run(agent, "Refund it.", **StoreSession("c", db, budget=budget).options())
+        assert [one.call.call_id for one in db.tool_calls(status="pending")] == ["c"]
+        state = paused.to_state()
+        state.approve(paused.interruptions[0])
+        await Runner.run(agent, state, **StoreSession("c", db, budget=budget).options())
+
+    asyncio.run(main())
+
+    assert kinds(db) == ["Text", *["ToolCall"] * 3, *["ToolOutput"] * 3, "Text"]
+    assert "REFUNDED" in str(model.calls[-1].input) and "unknown" not in str(model.calls[-1].input)
+
+
+def test_what_a_handoff_hides_from_the_next_agent_stays_hidden(db):
+    second = ScriptedModel([[assistant_message("Done.")]])
+    first = ScriptedModel([[function_call("find", {}, call_id="a")], [function_call("transfer_to_b", {}, call_id="h")]])
+    onward = handoff(Agent(name="b", model=second), input_filter=remove_all_tools)
+    agent = Agent(name="a", model=first, tools=[find], handoffs=[onward])
+    asyncio.run(Runner.run(agent, "Go.", **StoreSession("c", db, budget=2000).options()))
+
+    assert "FOUND" not in str(second.calls[0].input)
+    assert db.conversation("c").tool_call("a").output.output == "FOUND"

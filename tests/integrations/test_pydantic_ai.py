@@ -1,0 +1,119 @@
+import asyncio
+
+import pytest
+from pydantic_ai import Agent, DeferredToolRequests, DeferredToolResults, ModelRetry
+from pydantic_ai import messages as m
+from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.models.test import TestModel as AutomaticModel
+from pydantic_ai.usage import RequestUsage
+
+from store import AnyPart, InlineData, Usage, fit, formats
+from store.integrations.pydantic_ai import StoreCapability
+from store.model.parts import flattened
+from tests.samples import png
+from tests.shared import PROVIDERS, lines
+
+PICTURE = m.BinaryContent(png().data, media_type="image/png")
+MESSAGES = [
+    m.ModelRequest(
+        [m.SystemPromptPart("Be brief."), m.UserPromptPart(["See.", PICTURE, m.ImageUrl("https://example.org/a.png")])],
+        instructions="Trace bags.",
+    ),
+    m.ModelResponse(
+        [
+            m.ThinkingPart("Hm.", signature="c2ln", provider_name="anthropic"),
+            m.ToolCallPart("find", '{"tag": 1}', "a"),
+            m.ToolCallPart("photo", {"tag": 1}, "b"),
+            m.ToolCallPart("pay", None, "c"),
+        ],
+        usage=RequestUsage(input_tokens=9, output_tokens=2, cache_read_tokens=5),
+        model_name="model-1",
+        finish_reason="tool_call",
+    ),
+    m.ModelRequest(
+        [
+            m.ToolReturnPart("find", {"city": "Lisbon"}, "a", metadata={"ms": 3}),
+            m.ToolReturnPart("photo", ["blurred", PICTURE], "b"),
+            m.RetryPromptPart("No amount.", tool_name="pay", tool_call_id="c"),
+            m.UserPromptPart("Well?"),
+        ]
+    ),
+    m.ModelResponse([m.TextPart("In Lisbon."), m.FilePart(PICTURE)]),
+]
+
+
+def dumped(messages):
+    return m.ModelMessagesTypeAdapter.dump_python(messages, mode="json")
+
+
+def test_the_format_is_lossless_and_typed(chat):
+    chat.append(MESSAGES, format="pydantic-ai")
+    stored = chat.messages()
+    parts = [type(part) for message in stored for part in flattened(message.content)]
+
+    assert formats.write("pydantic-ai", stored) == {"messages": dumped(MESSAGES)}
+    assert chat.window(None, format="pydantic-ai").request == {"messages": dumped(MESSAGES)}
+    assert AnyPart not in parts and parts.count(InlineData) == 3
+    assert [one.status for one in chat.tool_calls()] == ["ok", "ok", "error"]
+    assert stored[2].usage == Usage(9, 2, 5)
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_any_providers_history_can_be_loaded(provider):
+    for case in lines(f"corpus/{provider}.jsonl"):
+        request = fit(formats.read(provider, case["request"]), None, format="pydantic-ai").request
+
+        assert m.ModelMessagesTypeAdapter.validate_python(request["messages"]), case["id"]
+
+
+def test_retries_a_system_prompt_and_structured_output_are_stored_once(db):
+    agent = Agent(
+        AutomaticModel(), system_prompt="Be brief.", output_type=list[int], capabilities=[StoreCapability(db)]
+    )
+
+    @agent.tool
+    def find(ctx) -> str:
+        if not ctx.retry:
+            raise ModelRetry("Again.")
+        return "found"
+
+    written = [one for prompt in "abc" for one in asyncio.run(agent.run(prompt, conversation_id="c")).new_messages()]
+
+    assert formats.write("pydantic-ai", db.conversation("c").messages())["messages"] == dumped(written)
+
+
+def test_a_deferred_call_is_pending_until_it_is_approved(db):
+    def reply(messages, info):
+        seen.append(messages)
+        made = [m.ToolCallPart("find", {}, "a"), m.ToolCallPart("refund", {}, "b")]
+        return m.ModelResponse(made if len(seen) == 1 else [m.TextPart("Done.")])
+
+    seen = []
+    capability = StoreCapability(db, conversation="c", owner=lambda ctx: ctx.deps)
+    agent = Agent(FunctionModel(reply), output_type=[str, DeferredToolRequests], capabilities=[capability])
+    agent.tool_plain(name="find")(lambda: "FOUND")
+    agent.tool_plain(name="refund", requires_approval=True)(lambda: "REFUNDED")
+    asyncio.run(agent.run("Refund it.", deps="ann"))
+    assert [one.call.call_id for one in db.tool_calls(status="pending", owner="ann")] == ["b"]
+
+    asyncio.run(agent.run(deferred_tool_results=DeferredToolResults(approvals={"b": True}), deps="ann"))
+
+    assert [one.output.output for one in db.conversation("c").tool_calls()] == ["FOUND", "REFUNDED"]
+    assert db.conversation("c").info().messages == 5 and "unknown" not in str(seen[-1])
+
+
+def test_a_failed_model_call_keeps_the_prompt_and_the_next_run_sees_it(db):
+    def reply(messages, info):
+        seen.append([part.content for message in messages for part in message.parts])
+        if len(seen) == 1:
+            raise ConnectionError
+        return m.ModelResponse([m.TextPart("Done.")])
+
+    seen = []
+    agent = Agent(FunctionModel(reply), capabilities=[StoreCapability(db, conversation="c")])
+    with pytest.raises(ConnectionError):
+        asyncio.run(agent.run("One."))
+    asyncio.run(agent.run("Two."))
+
+    assert seen[-1] == ["One.", "Two."]
+    assert [message.text() for message in db.conversation("c").messages()] == ["One.", "Two.", "Done."]
