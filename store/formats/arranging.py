@@ -192,7 +192,7 @@ class _Arranger:
                 if type(part) is not ToolOutput:
                     run += [] if part is None else [part]
                     interrupted = interrupted or (part is not None and row.message.role != "assistant")
-                    if (row.position, index) in outputs:
+                    if type(part) is ToolCall and (row.position, index) in outputs:
                         waiting.append(outputs[row.position, index])
                     continue
                 if interrupted and row.position >= 0:

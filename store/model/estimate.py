@@ -20,7 +20,7 @@ _RATES = {
     "openai-chat": _Rates(1.0, 3, 4, 0),
     "openai-responses": _Rates(1.0, 3, 4, 0),
     "anthropic": _Rates(1.15, 4, 4, 30),
-    "gemini": _Rates(1.05, 0, 1, 0),
+    "gemini": _Rates(1.12, 0, 1, 0),
 }
 
 

@@ -3,10 +3,10 @@
 import copy
 import json
 
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
-from store import BudgetTooSmall, Message, Store, Text, fit, formats, recall_tool
+from store import BudgetTooSmall, Message, Store, Text, ToolCall, ToolOutput, fit, formats, recall_tool
 from store.model.estimate import message_tokens
 from store.render.edits import MEANINGS
 from tests.logs import logs
@@ -46,6 +46,9 @@ def fitting(make, budget):
         return make(error.needed), error.needed
 
 
+@example(
+    [Message("assistant", [ToolCall("f", {}, "b"), ToolOutput("", "", None, "a")])], None, {"format": "openai-chat"}
+)
 @given(logs(), budgets, options())
 def test_a_window_fits_and_is_accepted(messages, budget, options):
     before = repr(messages)

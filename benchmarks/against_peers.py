@@ -1,0 +1,163 @@
+"""Everyday work on a conversation of 1,000 messages, with the peers taking turns."""
+
+import asyncio
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import count, islice
+from typing import Any
+
+from benchmarks.arena import NewTarget, finished, in_turns
+from benchmarks.contenders import OURS, PEERS, AgentsSQLite, Contender, Floor, is_postgres
+from benchmarks.workload import FORMAT, conversation, steps
+from store import fit, formats
+
+Work = Callable[[], Any]
+Timings = dict[str, dict[str, float]]
+"""Seconds, by work and by contender."""
+
+LENGTH = 1_000
+_ITEMS = conversation(LENGTH)
+
+
+@contextmanager
+def opened(new_target: NewTarget, kinds: list[type[Contender]]) -> Iterator[list[Contender]]:
+    targets = {kind: new_target() for kind in kinds}
+    contenders = [
+        kind(target) for kind, target in targets.items() if kind is not AgentsSQLite or not is_postgres(target)
+    ]
+    try:
+        yield contenders
+    finally:
+        for contender in contenders:
+            finished(contender.close())
+
+
+def limit_for(budget: int) -> int:
+    """How many messages our windows hold, on average over the conversation's last 100 positions."""
+    messages = formats.read(FORMAT, _ITEMS)
+    ends = range(LENGTH - 100, LENGTH + 1, 10)
+    return round(statistics.mean(len(fit(messages[:end], budget, format=FORMAT).messages) for end in ends))
+
+
+def stepping(one: Contender, id: str, limit: int, *, cold: bool = False) -> Work:
+    work = iter([one.prepare(step) for step in islice(steps(1), 400)])
+
+    async def step() -> None:
+        if cold:
+            one.forget(id)
+        if one.is_async:
+            await one.append(id, next(work))
+            await one.window(id, 8_000, limit)
+        else:
+            one.append(id, next(work))
+            one.window(id, 8_000, limit)
+
+    return step
+
+
+def _windowing(one: Contender, id: str, budget: int, limit: int, cold: bool) -> Work:
+    assert 0.6 * limit < len(finished(one.window(id, budget, limit))) < 1.7 * limit, one.name
+
+    def window() -> Any:
+        if cold:
+            one.forget(id)
+        return one.window(id, budget, limit)
+
+    return window
+
+
+def _appending(one: Contender, id: str) -> Work:
+    work = iter([one.prepare([item]) for item in conversation(400, seed=2)])
+    return lambda: one.append(id, next(work))
+
+
+def _loading(one: Contender, id: str) -> Work:
+    assert len(finished(one.load(id))) == LENGTH, one.name
+    return partial(one.load, id)
+
+
+def _importing(one: Contender, id: str) -> Work:
+    items, numbers = one.prepare(_ITEMS), count()
+    return lambda: one.append(f"{id}-{next(numbers)}", items)
+
+
+def everyday(new_target: NewTarget, kinds: list[type[Contender]] | None = None) -> Timings:
+    small, large = limit_for(8_000), limit_for(100_000)
+    works: dict[str, Callable[[Contender, str], Work]] = {
+        "agent step": partial(stepping, limit=small),
+        "agent step, cold": partial(stepping, limit=small, cold=True),
+        "window of 8,000": partial(_windowing, budget=8_000, limit=small, cold=False),
+        "window of 8,000, cold": partial(_windowing, budget=8_000, limit=small, cold=True),
+        "window of 100,000": partial(_windowing, budget=100_000, limit=large, cold=False),
+        "window of 100,000, cold": partial(_windowing, budget=100_000, limit=large, cold=True),
+        "append": _appending,
+        "load everything": _loading,
+        "bulk import": _importing,
+    }
+    timings = {}
+    for name, make in works.items():
+        # LangChain's history has no index, so each work gets databases that hold its conversation alone.
+        with opened(new_target, kinds or [*OURS, *PEERS, Floor]) as contenders:
+            for one in contenders:
+                finished(one.append("c", one.prepare(_ITEMS)))
+            timings[name] = in_turns({one.name: make(one, "c") for one in contenders})
+    return timings
+
+
+_STARTS = {
+    "Store": "from store import Store; Store(T).conversation('c').messages(last=1)",
+    "SQLiteSession": "from agents import SQLiteSession; SQLiteSession('c', T)",
+    "SQLAlchemySession": "from agents.extensions.memory import SQLAlchemySession",
+    "SQLChatMessageHistory": (
+        "from langchain_community.chat_message_histories import SQLChatMessageHistory as H\n"
+        "H('c', connection=T.replace('postgresql', 'postgresql+psycopg') if '://' in T else 'sqlite:///' + T)"
+    ),
+    "LangGraph checkpointer": (
+        "if '://' in T: from langgraph.checkpoint.postgres import PostgresSaver as S\n"
+        "else: from langgraph.checkpoint.sqlite import SqliteSaver as S\n"
+        "with S.from_conn_string(T) as saver: saver.setup()"
+    ),
+}
+
+
+def starting(new_target: NewTarget) -> dict[str, float]:
+    """A new Python that imports the contender and opens a database, which the round to warm up has made."""
+    works: dict[str, Work] = {}
+    for name, code in _STARTS.items():
+        if not (is_postgres(target := new_target()) and name == AgentsSQLite.name):
+            command = [sys.executable, "-W", "ignore", "-c", f"T = {target!r}\n{code}"]
+            works[name] = partial(subprocess.run, command, check=True, stderr=subprocess.DEVNULL)
+    return in_turns(works, rounds=3, times=1)
+
+
+def concurrent(new_target: NewTarget, conversations: int) -> dict[str, tuple[float, float]]:
+    """For each async contender, with tasks that each take steps in a conversation: steps a second, and their p99."""
+    limit, ids = limit_for(8_000), list(map(str, range(conversations)))
+    with opened(new_target, [kind for kind in (*OURS, *PEERS) if kind.is_async]) as contenders:
+        works, taken, spent = {}, {one.name: list[float]() for one in contenders}, dict[str, float]()
+        for one in contenders:
+            for id in ids:
+                finished(one.append(id, _ITEMS[:200]))
+            works[one.name] = [stepping(one, id, limit) for id in ids]
+
+        async def converse(step: Work, seconds: list[float]) -> None:
+            for _ in range(max(3, 96 // conversations)):
+                start = time.perf_counter()
+                await step()
+                seconds.append(time.perf_counter() - start)
+
+        async def together(name: str, seconds: list[float]) -> float:
+            start = time.perf_counter()
+            await asyncio.gather(*(converse(step, seconds) for step in works[name]))
+            return time.perf_counter() - start
+
+        for round in range(4):
+            for name in works:
+                seconds = finished(together(name, taken[name] if round else []))
+                spent[name] = spent.get(name, 0) + (seconds if round else 0)
+    return {name: (len(some) / spent[name], statistics.quantiles(some, n=100)[98]) for name, some in taken.items()}
