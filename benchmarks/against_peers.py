@@ -76,9 +76,10 @@ def _appending(one: Contender, id: str) -> Work:
     return lambda: one.append(id, next(work))
 
 
-def _loading(one: Contender, id: str) -> Work:
-    assert len(finished(one.load(id))) == LENGTH, one.name
-    return partial(one.load, id)
+def _loading(one: Contender, id: str, *, converted: bool = True) -> Work:
+    load = partial(one.load if converted else one.load_unconverted, id)
+    assert len(finished(load())) == LENGTH, one.name
+    return load
 
 
 def _importing(one: Contender, id: str) -> Work:
@@ -97,6 +98,7 @@ def everyday(new_target: NewTarget, kinds: list[type[Contender]] | None = None) 
         "window of 100,000, cold": partial(_windowing, budget=100_000, limit=large, cold=True),
         "append": _appending,
         "load everything": _loading,
+        "load everything, unconverted": partial(_loading, converted=False),
         "bulk import": _importing,
     }
     timings = {}

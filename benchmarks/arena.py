@@ -71,4 +71,4 @@ def print_table(title: str, headings: list[str], rows: list[list[str]]) -> None:
     table = Table(*headings, title=title, title_justify="left", box=None, pad_edge=False)
     for row in rows:
         table.add_row(*row)
-    Console(width=160, markup=False).print(table, "")
+    Console(width=200, markup=False).print(table, "")

@@ -58,6 +58,10 @@ class Contender:
     def load(self, id: str) -> Any:
         raise NotImplementedError
 
+    def load_unconverted(self, id: str) -> Any:
+        """As the contender's own kind of message."""
+        return self.load(id)
+
     def forget(self, id: str) -> None:
         """Become as a worker that has not served the conversation before."""
 
@@ -78,6 +82,9 @@ class Ours(Contender):
 
     def load(self, id: str) -> Any:
         return formats.write(FORMAT, self.db.conversation(id).messages())["input"]
+
+    def load_unconverted(self, id: str) -> Any:
+        return self.db.conversation(id).messages()
 
     def forget(self, id: str) -> None:
         self.db._shared.forget(id)
@@ -100,6 +107,9 @@ class OursAsync(Contender):
 
     async def load(self, id: str) -> Any:
         return formats.write(FORMAT, await self.db.conversation(id).messages())["input"]
+
+    def load_unconverted(self, id: str) -> Any:
+        return self.db.conversation(id).messages()
 
     def forget(self, id: str) -> None:
         self.db._opened()._shared.forget(id)

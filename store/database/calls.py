@@ -6,6 +6,7 @@ import msgspec
 from sqlalchemy import ClauseElement, ColumnElement, FromClause, and_, literal_column, select, tuple_
 
 from store.database.codec import DECODING_ERRORS, decode_part, label
+from store.database.dialect import looking_up
 from store.database.reading import damaged
 from store.database.session import Session, given, own, statement
 from store.database.tables import parts, tool_calls
@@ -21,18 +22,11 @@ def has_status(status: Status) -> ColumnElement[bool]:
     return _c.status == literal_column(f"'{status}'")
 
 
-def with_parts() -> tuple[FromClause, FromClause, FromClause]:
+def with_parts(dialect: str) -> tuple[FromClause, FromClause, FromClause]:
     """The calls joined to their parts, and in that join the call's part and the output's."""
-    call, output = parts.alias("call_part"), parts.alias("output_part")
-
-    def at(part: FromClause, position: Any, index: Any) -> ColumnElement[bool]:
-        return and_(
-            part.c.conversation_id == _c.conversation_id, part.c.position == position, part.c.part_index == index
-        )
-
-    # Both joins are outer, so that the planner begins with the index of calls.
-    joined = tool_calls.outerjoin(call, at(call, _c.position, _c.part_index))
-    return joined.outerjoin(output, at(output, _c.output_position, _c.output_index)), call, output
+    joined, call = looking_up(tool_calls, parts, dialect, _c.conversation_id, _c.position, _c.part_index)
+    joined, output = looking_up(joined, parts, dialect, _c.conversation_id, _c.output_position, _c.output_index)
+    return joined, call, output
 
 
 class CallFilter(msgspec.Struct, gc=False):
@@ -51,8 +45,8 @@ class CallFilter(msgspec.Struct, gc=False):
 
 
 @statement
-def _exchanges(status: Status | None, newest_first: bool, *wanted: str) -> ClauseElement:
-    joined, call, output = with_parts()
+def _exchanges(dialect: str, status: Status | None, newest_first: bool, *wanted: str) -> ClauseElement:
+    joined, call, output = with_parts(dialect)
     query = select(
         *(_c.conversation_id, _c.owner, _c.status, _c.position, _c.part_index, _c.output_position, _c.output_index),
         *(_c.called_at, _c.answered_at),
@@ -82,7 +76,7 @@ def _exchanges(status: Status | None, newest_first: bool, *wanted: str) -> Claus
 
 def exchanges(session: Session, wanted: CallFilter, *, newest_first: bool) -> list[ToolExchange]:
     values = {name: value for name, value in msgspec.structs.asdict(wanted).items() if value is not None}
-    query = _exchanges(wanted.status, newest_first, *values)
+    query = _exchanges(session.dialect.name, wanted.status, newest_first, *values)
     for name in ("call_id", "name"):
         if name in values:
             values[name] = label(values[name])

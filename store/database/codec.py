@@ -23,12 +23,12 @@ decode_simple_part = msgspec.json.Decoder(Part).decode
 
 def is_storable(text: str) -> bool:
     """Whether both databases take ``text`` in a text column."""
-    return "\0" not in text and is_strict(text)
+    return "\0" not in text and (text.isascii() or is_strict(text))
 
 
 def encode_text(text: str) -> str:
     """``text`` itself, or as a JSON string where a text column could not hold it."""
-    return text if text[:1] != '"' and is_storable(text) else dumps(text)
+    return text if text.isidentifier() or (text[:1] != '"' and is_storable(text)) else dumps(text)
 
 
 def decode_text(column: str) -> str:

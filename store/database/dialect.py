@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import msgspec
-from sqlalchemy import ClauseElement, Engine, Table, insert
+from sqlalchemy import ClauseElement, Engine, FromClause, Table, and_, insert, literal_column, select, true
 
 from store.database.session import Session, statement
 
@@ -21,6 +21,17 @@ class Mode(enum.Enum):
 @statement
 def inserting(table: Table) -> ClauseElement:
     return insert(table).inline()
+
+
+def looking_up(left: FromClause, table: Table, dialect: str, *key: Any) -> tuple[FromClause, FromClause]:
+    """``left`` with the row of ``table`` that has ``key``, if any; and ``table`` as it stands in that join."""
+    right: FromClause = table.alias()
+    found = and_(*(right.c[column.name] == value for column, value in zip(table.primary_key, key, strict=True)))
+    if dialect == "sqlite":
+        return left.outerjoin(right, found), right
+    # Left to itself, PostgreSQL would read a conversation that it takes for a short one anew for each row.
+    right = select(right).where(found).limit(literal_column("1")).lateral()
+    return left.outerjoin(right, true()), right
 
 
 class Dialect:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sqlalchemy import ClauseElement, ColumnElement, Table, and_, exists, func, select
+from sqlalchemy import ClauseElement, ColumnElement, FromClause, Table, and_, exists, func, select
 
 from store.database.codec import DECODING_ERRORS, decode_message, decode_part, decode_simple_part
 from store.database.conversations import Head
@@ -31,21 +31,30 @@ def damaged(conversation: str, position: int, index: int | None = None) -> Datab
 
 
 @statement
-def _range(placed: bool) -> ClauseElement:
+def _range(placed: bool, dialect: str) -> ClauseElement:
     """Finds nothing once a message has been removed, so that rows of two versions are never mixed."""
-    columns = [_m.position, _m.role, _m.origin, _m.envelope, _p.body, _p.exact_body, _p.data]
+    outer: FromClause = messages
+    inner: FromClause = parts
+    if dialect == "sqlite":
+        m, p = outer.c, inner.c
+        joined = messages.outerjoin(parts, and_(p.conversation_id == m.conversation_id, p.position == m.position))
+        wanted = [in_range(messages)]
+    else:
+        # PostgreSQL cannot run a full join as a nested loop, which it would choose, at a quadratic cost, for a long
+        # conversation that its statistics take for a short one.
+        outer, inner = (select(table).where(in_range(table)).subquery() for table in (messages, parts))
+        m, p = outer.c, inner.c
+        joined, wanted = outer.join(inner, p.position == m.position, full=True), []
+    columns = [m.position, m.role, m.origin, m.envelope, p.body, p.exact_body, p.data]
     if placed:
-        columns += [_p.call_position, _p.call_index, _m.version, _m.created_at, *_PLACE]
-    # The range is named on both tables, so that no plan reads the whole conversation.
-    joined = messages.outerjoin(
-        parts, and_(_p.conversation_id == _m.conversation_id, _p.position == _m.position, in_range(parts))
-    )
+        columns += [p.call_position, p.call_index, m.version, m.created_at, *(m[column.name] for column in _PLACE)]
     intact = exists().where(own(conversations), conversations.c.removed_at == given("removed_at"))
-    return select(*columns).select_from(joined).where(in_range(messages), intact).order_by(_m.position, _p.part_index)
+    return select(*columns).select_from(joined).where(*wanted, intact).order_by(m.position, p.part_index)
 
 
 def _found(session: Session, head: Head, start: int, stop: int, placed: bool) -> list[Any]:
-    return session.rows(_range(placed), conversation=head.id, start=start, stop=stop, removed_at=head.removed_at)
+    query = _range(placed, session.dialect.name)
+    return session.rows(query, conversation=head.id, start=start, stop=stop, removed_at=head.removed_at)
 
 
 def read_messages(session: Session, head: Head, start: int, stop: int) -> list[Message]:

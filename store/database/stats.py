@@ -3,10 +3,11 @@
 from typing import Any, TypeVar
 
 import msgspec
-from sqlalchemy import ClauseElement, Select, Table, and_, case, func, literal_column, select, true
+from sqlalchemy import ClauseElement, Select, Table, case, func, literal_column, select, true
 
 from store.database.calls import has_status, with_parts
 from store.database.codec import decode_text
+from store.database.dialect import looking_up
 from store.database.session import Session, given, own, statement
 from store.database.tables import messages, parts, tool_calls
 
@@ -63,19 +64,19 @@ def _within(query: Query, table: Table, one: bool) -> Query:
 
 
 @statement
-def _roles(one: bool) -> ClauseElement:
+def _roles(one: bool, dialect: str) -> ClauseElement:
     # Anthropic and Gemini carry tool results in the user's messages.
-    m, p = messages.c, parts.c
-    first = and_(p.conversation_id == m.conversation_id, p.position == m.position, p.part_index == literal_column("0"))
-    role = case((p.kind == literal_column("'ToolOutput'"), literal_column("'tool'")), else_=m.role)
+    m = messages.c
+    joined, first = looking_up(messages, parts, dialect, m.conversation_id, m.position, literal_column("0"))
+    role = case((first.c.kind == literal_column("'ToolOutput'"), literal_column("'tool'")), else_=m.role)
     tokens = func.sum(m.tokens)
-    query = select(role, func.count(), tokens).select_from(messages.outerjoin(parts, first)).group_by(role)
+    query = select(role, func.count(), tokens).select_from(joined).group_by(role)
     return _within(query, messages, one).order_by(tokens.desc(), role)
 
 
 @statement
-def _tools(one: bool) -> ClauseElement:
-    joined, call, output = with_parts()
+def _tools(one: bool, dialect: str) -> ClauseElement:
+    joined, call, output = with_parts(dialect)
     c, zero = tool_calls.c, literal_column("0", tool_calls.c.position.type)
     wait = func.nullif(c.answered_at - c.called_at, zero)
     tokens = func.sum(call.c.tokens), func.coalesce(func.sum(output.c.tokens), zero)
@@ -85,16 +86,16 @@ def _tools(one: bool) -> ClauseElement:
 
 
 @statement
-def _largest(one: bool) -> ClauseElement:
-    p, c = parts.c, tool_calls.c
-    its_call = and_(c.conversation_id == p.conversation_id, c.position == p.call_position, c.part_index == p.call_index)
-    query = select(p.conversation_id, p.position, c.name, p.tokens).select_from(parts.outerjoin(tool_calls, its_call))
+def _largest(one: bool, dialect: str) -> ClauseElement:
+    p = parts.c
+    joined, call = looking_up(parts, tool_calls, dialect, p.conversation_id, p.call_position, p.call_index)
+    query = select(p.conversation_id, p.position, call.c.name, p.tokens).select_from(joined)
     query = _within(query, parts, one).where(p.kind == literal_column("'ToolOutput'"))
     return query.order_by(p.tokens.desc(), p.conversation_id, p.position).limit(given("limit"))
 
 
 @statement
-def _models(one: bool) -> ClauseElement:
+def _models(one: bool, dialect: str) -> ClauseElement:
     sums = [func.sum(messages.c[name]) for name in ModelStats.__struct_fields__[2:]]
     query = select(messages.c.model, func.count(), *sums).where(messages.c.input_tokens.is_not(None))
     return _within(query, messages, one).group_by(messages.c.model).order_by(sums[0].desc())
@@ -110,7 +111,7 @@ def _tool_stats(row: Any) -> ToolStats:
 def gather(session: Session, id: str | None) -> Stats:
     """For one conversation, or for all."""
     roles, tools, largest, models = (
-        session.rows(query(id is not None), conversation=id, limit=_LARGEST)
+        session.rows(query(id is not None, session.dialect.name), conversation=id, limit=_LARGEST)
         for query in (_roles, _tools, _largest, _models)
     )
     return Stats(

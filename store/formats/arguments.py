@@ -4,12 +4,13 @@ import json
 import re
 from typing import Any
 
+import msgspec
+
 from store.formats.extras import Json, note
 from store.model.parts import ToolCall
 from store.model.values import MAX_DEPTH, dumps, loads, plain
 
 _STYLES: dict[str, dict[str, Any]] = {
-    "spaced": {"ensure_ascii": False},
     "ascii": {},
     "compact-ascii": {"separators": (",", ":")},
     "indented": {"ensure_ascii": False, "indent": 2},
@@ -35,6 +36,8 @@ def read_arguments(given: Any) -> tuple[Any, Json | None]:
     value = parse_arguments(given)
     if value is given or (compact := dumps(value)) == given:
         return value, None
+    if _spaced(compact) == given:
+        return value, {"$style": "spaced"}
     for style in _STYLES:
         if _styled(value, style) == given:
             return value, {"$style": style}
@@ -51,12 +54,15 @@ def read_arguments(given: Any) -> tuple[Any, Json | None]:
 
 
 def write_arguments(call: ToolCall) -> Any:
-    style, spelling = note(call, "$style"), note(call, "$spelling")
+    notes = call.extra or {}
+    style, spelling = notes.get("$style"), notes.get("$spelling")
     if style == "value" or isinstance(call.args, str):
         return call.args
     if isinstance(style, str) and style in _STYLES:
         return _styled(call.args, style)
     compact = dumps(call.args)
+    if style == "spaced":
+        return _spaced(compact)
     if isinstance(spelling, dict):
         tokens = _TOKEN.findall(compact)
         changes = (str(spelling.get(str(at), "")) for at in range(len(tokens)))
@@ -64,6 +70,13 @@ def write_arguments(call: ToolCall) -> Any:
         spelling += str(note(call, "$tail") or "")
     # A spelling holds only as long as it spells the value that the call has now.
     return spelling if isinstance(spelling, str) and dumps(parse_arguments(spelling)) == compact else compact
+
+
+def _spaced(compact: str) -> str:
+    try:
+        return msgspec.json.format(compact, indent=0)
+    except ValueError:  # NaN, or half a character.
+        return compact
 
 
 def _styled(value: Any, style: str) -> str:

@@ -13,8 +13,8 @@ from store.formats.crossing import adapted_message, adapted_parts, compaction_as
 from store.model.checking import checked
 from store.model.log import placed
 from store.model.message import Message
+from store.model.parts import Text, ToolCall, ToolOutput
 from store.model.steps import steps_backwards
-from store.model.values import copied
 
 _CLASSES = {
     "anda": "Anda",
@@ -74,8 +74,7 @@ def write(format: str, messages: Iterable[Message]) -> dict[str, Any]:
         sent = [piece.message for piece in _crossed(given, target)]
     apart = count_apart(sent, target)
     entries = [entry for message in sent[apart:] for entry in target.write_message(message)]
-    request: dict[str, Any] = copied(target.write_request(sent[:apart], entries))
-    return request
+    return target.write_request(sent[:apart], entries)  # Checking made copies, so it shares nothing with the caller.
 
 
 def as_messages(messages: Iterable[Message] | Message) -> list[Message]:
@@ -93,6 +92,10 @@ def count_apart(messages: Iterable[Message], format: Format) -> int:
 
 
 def _unarranged(message: Message, format: Format) -> Message:
+    if len(message.content) == 1:
+        only = message.content[0]
+        if type(only) is Text or type(only) is ToolCall or (type(only) is ToolOutput and type(only.output) is str):
+            return message
     content = [part for part in adapted_parts(message, format, False) if part is not None]
     return adapted_message(message, content, format, False, True) or message
 

@@ -7,11 +7,13 @@ import msgspec
 
 from store.errors import InvalidMessage
 from store.model.message import Message, Usage
-from store.model.parts import BasePart, Part, Text, ToolOutput
+from store.model.parts import BasePart, Part, Text, ToolCall, ToolOutput
 from store.model.principal import principal
-from store.model.values import MAX_PART_BYTES, as_text, plain, too_large, utf8_size
+from store.model.values import MAX_PART_BYTES, as_text, flat_copy, plain, too_large, utf8_size
 
 _Check = Callable[[Any, str], tuple[Any, int]]
+_NO_OTHERS = (None,) * 8
+_SURELY_SMALL = MAX_PART_BYTES // 64
 
 
 def checked(message: Message, number: int) -> Message:
@@ -20,15 +22,48 @@ def checked(message: Message, number: int) -> Message:
         if type(message.content) is not list:
             raise _wrong("content", message.content, "text or a list of parts")
         content = [_part(part, "content", index) for index, part in enumerate(message.content)]
+        if _is_bare(message):
+            return msgspec.structs.replace(message, content=content)
         return msgspec.structs.replace(message, content=content, **_changes(message, ""))
     except ValueError as error:
         error.args = (f"Message {number}: {error}",)
         raise
 
 
+def _is_bare(m: Message) -> bool:
+    others = m.name, m.user, m.timestamp, m.model, m.usage, m.stop_reason, m.metadata, m.extra
+    return others == _NO_OTHERS and _are_texts(m.role, m.origin)
+
+
+def _are_texts(text: Any, optional: Any = None) -> bool:
+    return (
+        type(text) is str
+        and len(text) < _SURELY_SMALL
+        and (optional is None or (type(optional) is str and len(optional) < _SURELY_SMALL))
+    )
+
+
+def _usual(part: Any) -> Part | None:
+    """A short cut for the commonest parts. ``None`` sends a part the long way, which also finds what is wrong."""
+    kind = type(part)
+    if kind is Text:
+        return part if part.extra is None and _are_texts(part.text) else None
+    if (kind is not ToolCall and kind is not ToolOutput) or not _are_texts(part.name, part.call_id):
+        return None
+    extra = part.extra
+    if extra is not None and (extra := flat_copy(extra)) is None:
+        return None
+    if kind is ToolCall:
+        args = flat_copy(part.args)
+        return None if args is None else ToolCall(part.name, args, part.call_id, extra=extra)
+    if part.is_error is None and part.remote_id is None and _are_texts(part.output):
+        return ToolOutput(part.name, part.output, None, part.call_id, extra=extra)
+    return None
+
+
 def _part(part: Any, holder: str, index: int) -> Part:
-    if type(part) is Text and part.extra is None and type(part.text) is str and len(part.text) < MAX_PART_BYTES // 4:
-        return part
+    if (usual := _usual(part)) is not None:
+        return usual
     where = f"{holder}[{index}]"
     if isinstance(part, str):
         part = Text(part)

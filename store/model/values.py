@@ -16,6 +16,7 @@ MAX_DEPTH = 128
 
 # Past 4,300 digits Python refuses to convert an integer to or from text, except by way of Decimal.
 _HUGE = 10**4000
+_FIXED_SIZE = (bool, float, type(None))
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # JSON would join a high half and the low half after it into one character, so such a half gets an escape of our own.
 _JOINABLE = re.compile("[\ud800-\udbff](?=[\udc00-\udfff])")
@@ -45,6 +46,18 @@ def plain(value: Any, where: str) -> tuple[Any, int]:
         return value, utf8_size(value)
     form, size, _ = _plain(value, where, 0, {})
     return form, size
+
+
+def flat_copy(value: Any) -> dict[str, Any] | None:
+    """A copy of a small object whose values are plain and not nested; ``None`` for anything else."""
+    if type(value) is not dict or len(value) > 32:
+        return None
+    for key, item in value.items():
+        kind = type(item)
+        small = len(item) < 2**16 if kind is str else kind in _FIXED_SIZE or (kind is int and item.bit_length() < 99)
+        if not small or type(key) is not str or len(key) > 2**10:
+            return None
+    return value.copy()
 
 
 _Walked = tuple[Any, int, int]  # JSON form, size, levels of nesting

@@ -4,25 +4,14 @@ import math
 from collections.abc import Iterator
 from itertools import chain, takewhile
 
-import msgspec
-
 from store.errors import BudgetTooSmall
 from store.formats.base import Edit, Piece, opener
 from store.model.estimate import text_scale
 from store.pruning.frame import Frame
-from store.pruning.history import History
+from store.pruning.history import History, Selection
 from store.pruning.limits import within_limits
 from store.pruning.options import Options
 from store.pruning.step import NO_IDS, Step
-
-
-class Selection(msgspec.Struct):
-    pieces: list[Piece]
-    edits: list[Edit]
-    tokens: int
-    cut: int
-    ahead: list[int]
-    """The positions that are kept although they lie before the cut."""
 
 
 class Cutter:
@@ -35,8 +24,8 @@ class Cutter:
         self._grid = options.slack * (options.budget or 0) / scale
         older = history.backwards()
         newest = next(older, None)
-        self.frame = Frame(history, options, newest)
-        self._fixed = self.frame.cost + sum(step.form(options).cost for step in self.frame.system)
+        self._frame = Frame(history, options, newest)
+        self._fixed = self._frame.cost + sum(step.form(options).cost for step in self._frame.system)
         self._steps: list[Step] = []
         """Newest first."""
         self._costs: list[int] = []
@@ -47,7 +36,7 @@ class Cutter:
 
     def _walk(self, steps: Iterator[Step]) -> bool:
         """Read steps until the budget is spent. Says whether the history ran out first."""
-        options, cap, floor = self._options, self._cap, self.frame.floor
+        options, cap, floor = self._options, self._cap, self._frame.floor
         # Mending the whole request can save a little, so a history that nearly fits is tried whole.
         room = self._budget * 1.03 + 100 - self._fixed
         to_spare = math.inf if options.keep_outputs is None else options.keep_outputs
@@ -74,7 +63,7 @@ class Cutter:
                 if (whole := self._assemble(count, cap)).tokens <= self._budget:
                     return whole
         for length in self._candidates():
-            pinned = sum(step.form(self._options).cost for step in self.frame.pinned(self._steps[length - 1]))
+            pinned = sum(step.form(self._options).cost for step in self._frame.pinned(self._steps[length - 1]))
             fits = self._fixed + pinned + self._costs[length - 1] <= self._budget
             if fits and (selection := self._assemble(length, self._cap)).tokens <= self._budget:
                 return selection
@@ -110,7 +99,7 @@ class Cutter:
         return best
 
     def _assemble(self, length: int, cap: int | None, *, squeeze: bool = False) -> Selection:
-        options, frame, stored = self._options, self.frame, self._history.system
+        options, frame, stored = self._options, self._frame, self._history.system
         tail = self._steps[:length][::-1]
         pinned = frame.pinned(tail[0]) if tail else []
         pieces: list[Piece] = []

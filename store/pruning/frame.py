@@ -12,7 +12,7 @@ from store.model.checking import checked
 from store.model.estimate import request_tokens
 from store.model.log import Row, is_compaction
 from store.model.message import Message
-from store.model.values import dumps, is_strict, loads, plain, strict
+from store.model.values import loads
 from store.pruning.history import History
 from store.pruning.options import Options
 from store.pruning.repair import with_content
@@ -23,13 +23,11 @@ class Frame:
     def __init__(self, history: History, options: Options, newest: Step | None) -> None:
         self._history, self._options = history, options
         self.system = history.system if options.system is None else self._given_system()
-        self.tools: list[Any] = []
+        self.tools: list[Any] = loads(options.tools) if options.tools else []
         self.cost = 0 if options.counter else request_tokens(options.format.name)
         """Of the request itself and its tools."""
         if options.tools:
-            text = _tools_json(options)
-            self.tools = loads(text)
-            self.cost += options.cost(Message("system", text), _neutral(text))
+            self.cost += options.cost(Message("system", options.tools), _neutral(options.tools))
         self.floor = -1
         """The last position that a summary or a compaction stands for."""
         self.compaction: int | None = None
@@ -88,19 +86,6 @@ class Frame:
     def _opener(self, position: int) -> Step | None:
         row = self._history.row(position)
         return Step([row], self._history.log, self._options) if row else None
-
-
-def _tools_json(options: Options) -> str:
-    tools = [options.format.as_json(tool) for tool in options.tools or ()]
-    try:
-        return _strict_json(dumps(tools))
-    except TypeError:
-        return _strict_json(dumps(plain(tools, "tools")[0]))
-
-
-@functools.lru_cache(32)
-def _strict_json(text: str) -> str:
-    return text if is_strict(value := loads(text)) else dumps(strict(value))
 
 
 @functools.lru_cache(32)

@@ -4,10 +4,20 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
+from store.formats.base import Edit, Piece
 from store.model.log import Log, Row
 from store.model.steps import steps_backwards
 from store.pruning.options import Options
 from store.pruning.step import Step
+
+
+class Selection(msgspec.Struct):
+    pieces: list[Piece]
+    edits: list[Edit]
+    tokens: int
+    cut: int
+    ahead: list[int]
+    """The positions that are kept although they lie before the cut."""
 
 
 class Memo(msgspec.Struct, frozen=True):
@@ -20,6 +30,9 @@ class Memo(msgspec.Struct, frozen=True):
     first: Row | None = None
     """The first message after the leading system messages."""
     singles: dict[object, Step | None] = {}
+    asked: object = None
+    chosen: Selection | None = None
+    """The last window, which serves again while ``asked`` and the end of the log are the same."""
 
 
 class History:
@@ -69,5 +82,5 @@ class History:
                 break
         return self.first if self.first and self.first.position == position else self.log.row(position)
 
-    def memo(self) -> Memo:
-        return Memo(self.log.end, self._steps, self.system, self.first, self._singles)
+    def memo(self, asked: object, chosen: Selection) -> Memo:
+        return Memo(self.log.end, self._steps, self.system, self.first, self._singles, asked, chosen)

@@ -53,18 +53,22 @@ class Window:
 
 
 def make_window(log: Log, options: Options, memo: Memo = NO_MEMO) -> tuple[Window, Memo]:
-    history = History(log, options, memo)
-    cutter = Cutter(history, options)
-    chosen, format = cutter.select(), options.format
+    # A system prompt given as messages can be changed in place, so it cannot be told from the last one.
+    asked = (options, log.summary) if isinstance(options.system, str | None) else object()
+    chosen, format = memo.chosen, options.format
+    if chosen is None or memo.end != log.end or memo.asked != asked:
+        history = History(log, options, memo)
+        chosen = Cutter(history, options).select()
+        memo = history.memo(asked, chosen)
     apart = count_apart((piece.message for piece in chosen.pieces), format)
     # Decoding is the quickest way to a request that shares nothing with the pieces.
     entries = decode(
         b"[%b]" % b",".join(filter(None, [piece.packed or packed(piece, format) for piece in chosen.pieces[apart:]]))
     )
     request = format.write_request([copied(piece.message) for piece in chosen.pieces[:apart]], entries)
-    if cutter.frame.tools:
-        request["tools"] = cutter.frame.tools
-    return Window(request, chosen.tokens, chosen.cut, chosen.edits, log.version, chosen.pieces), history.memo()
+    if options.tools:
+        request["tools"] = decode(options.tools)
+    return Window(request, chosen.tokens, chosen.cut, list(chosen.edits), log.version, chosen.pieces), memo
 
 
 def kept(log: Log, budget: int) -> tuple[list[int], int]:

@@ -133,7 +133,7 @@ def window(scope: Scope, options: Options) -> Window:
         log = StoredLog(sessions, head, summary, tip.recent if tip and tip.head == head else [], options.budget)
         known = memos[format][0] if options.repeatable and format in memos else NO_MEMO
         made, memo = make_window(log, options, known)
-        if options.repeatable and memo.steps:
+        if options.repeatable and memo.steps and memo is not known:
             singles = [step for step in memo.singles.values() if step]
             size = sum([step.size for step in (*memo.steps, *memo.system, *singles)])
             memos = {**memos, format: (memo, size + (memo.first.size if memo.first else 0))}

@@ -89,12 +89,12 @@ def test_what_a_store_remembers_never_changes_a_window(messages, data):
             held.append(message)
             budget, chosen = asked[number % len(asked)]
             expected, budget = fitting(lambda budget, chosen=chosen: fit(held, budget, **chosen), budget)
-            window = chat.window(budget, **chosen)
+            for _ in range(2):
+                window = chat.window(budget, **chosen)
 
-            assert _seen(window) == _seen(expected)
-            _spoil(window.request)
-            for sent in window.messages:
-                sent.content.clear()
+                assert _seen(window) == _seen(expected)
+                for handed_out in (window.request, window.edits, *(sent.content for sent in window.messages)):
+                    _spoil(handed_out)
 
 
 def _spoil(value):

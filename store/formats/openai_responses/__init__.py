@@ -7,13 +7,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from store.errors import InvalidMessage
-from store.formats.arguments import as_object
+from store.formats.arguments import as_object, read_arguments
 from store.formats.base import PLAIN_NAME, Edit, Format, Piece, plain_name, role_of
 from store.formats.citations import attached, is_attached, write_citation
 from store.formats.extras import (
     RESPONSE_ONLY,
     Json,
     field,
+    is_text,
     lossless,
     note,
     noted,
@@ -109,6 +110,8 @@ class OpenAIResponses(Format):
         return messages
 
     def read_message(self, data: Json) -> list[Message]:
+        if (usual := _usual(data)) is not None:
+            return [usual]
         kind = data.get("type") or ("message" if "role" in data else "item_reference" if "id" in data else None)
         if kind is None:
             raise InvalidMessage("it has no type, role or id")
@@ -135,6 +138,12 @@ class OpenAIResponses(Format):
         return [Message(role, parts, origin=self.name, extra=extra or None)]
 
     def write_message(self, message: Message) -> list[Any]:
+        if len(message.content) == 1:
+            part = message.content[0]
+            if type(part) is ToolCall or type(part) is ToolOutput:
+                return [write_item(part)]
+            if type(part) is Text and part.extra is None and message.extra is None:
+                return [{"role": message.role, "content": part.text}]
         entries: list[Any] = []
         run: list[Part] = []
         for part in message.content:
@@ -239,6 +248,21 @@ class OpenAIResponses(Format):
 
     def finish(self, pieces: list[Piece], tools: list[Any], edits: list[Edit]) -> list[Piece]:
         return in_sequence(pieces, edits)
+
+
+def _usual(item: Json) -> Message | None:
+    """A short cut for the commonest items, where they have no key beyond those that are typed."""
+    origin, kind, call_id = OpenAIResponses.name, item.get("type"), item.get("call_id")
+    if len(item) == 2 and type(text := item.get("content")) is str and item.get("role") in ("user", "assistant"):
+        return Message(item["role"], [Text(text)], origin=origin)
+    if type(call_id) is not str:
+        return None
+    if kind == "function_call_output" and len(item) == 3 and type(output := item.get("output")) is str:
+        return Message("tool", [ToolOutput("", output, None, call_id)], origin=origin)
+    if kind == "function_call" and len(item) == 4 and is_text(item.get("name"), item.get("arguments")):
+        args, notes = read_arguments(item["arguments"])
+        return Message("assistant", [ToolCall(item["name"], args, call_id, extra=notes)], origin=origin)
+    return None
 
 
 def _lacks_screenshot(part: Part) -> bool:

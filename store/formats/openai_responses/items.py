@@ -93,6 +93,11 @@ def is_item(part: Part) -> bool:
 
 
 def write_item(part: Part) -> Any:
+    if type(part) is ToolOutput:
+        if part.extra is None and type(part.output) is str and part.call_id and not part.is_error:
+            return {"type": "function_call_output", "call_id": part.call_id, "output": part.output}
+    elif type(part) is ToolCall:
+        return restored(_call(part), part.extra)
     return part.value if isinstance(part, AnyPart) else restored(_item(part), part.extra)
 
 

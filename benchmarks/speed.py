@@ -1,0 +1,48 @@
+"""``make bench``: every measurement of speed and size, on both databases."""
+
+from benchmarks import against_peers, at_scale
+from benchmarks.arena import BACKENDS, databases, print_table
+from benchmarks.chart import draw
+from benchmarks.contenders import PEERS, Floor, Ours, OursAsync
+from tests.shared import ROOT
+
+CHART = ROOT / "docs/speed.svg"
+
+
+def against_the_best(seconds: dict[str, float]) -> tuple[float, str]:
+    """Each peer meets the store of its own kind, async or not. The best is the one that comes off best."""
+    ours = {False: seconds[Ours.name], True: seconds.get(OursAsync.name, seconds[Ours.name])}
+    return min((seconds[peer.name] / ours[peer.is_async], peer.name) for peer in PEERS if peer.name in seconds)
+
+
+def measure(backend: str) -> dict[str, float]:
+    with databases(backend) as new_target:
+        timings = against_peers.everyday(new_target) | {"import and open": against_peers.starting(new_target)}
+        names, best = list(timings["append"]), {work: against_the_best(found) for work, found in timings.items()}
+        rows = [
+            [
+                work,
+                *(f"{found[name] * 1e3:.2f}" if name in found else "" for name in names),
+                "{:.2f}× {}".format(*best[work]),
+            ]
+            for work, found in timings.items()
+        ]
+        print_table(f"{backend}: milliseconds", ["", *names, "against the best"], rows)
+
+        crowds = {count: against_peers.concurrent(new_target, count) for count in (1, 8, 64)}
+        rows = [
+            [str(count), *(f"{rate:.0f}/s, p99 {p99 * 1e3:.0f} ms" for rate, p99 in found.values())]
+            for count, found in crowds.items()
+        ]
+        print_table(f"{backend}: agent steps at once", ["conversations", *crowds[1]], rows)
+
+        ratios = {"one append / the bare driver's": timings["append"][Ours.name] / timings["append"][Floor.name]}
+        for part in (at_scale.long_conversation, at_scale.size_on_disk, at_scale.ten_times_the_data):
+            ratios |= part(new_target)
+        ratios |= at_scale.large_database(new_target)
+        print_table(f"{backend}: ratios", ["", ""], [[name, f"{ratio:,.2f}"] for name, ratio in ratios.items()])
+    return {work: ratio for work, (ratio, _) in best.items()}
+
+
+if __name__ == "__main__":
+    draw({backend: measure(backend) for backend in BACKENDS}, CHART)
