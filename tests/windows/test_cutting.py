@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import pytest
 
+from benchmarks import prompt_cache
 from store import BudgetTooSmall, InvalidArgument, Message, NotFound, Text, ToolOutput, fit, recall_tool
 from store.database import reading
 from tests.samples import answer, calls, png, prose, says, system, task, user
@@ -157,3 +158,13 @@ def test_an_empty_conversation_has_an_empty_window(chat):
 def test_an_option_that_cannot_be_meant_is_refused_by_name(given):
     with pytest.raises(InvalidArgument, match=next(iter(given))):
         fit([user()], **{"budget": 100, **given})
+
+
+def test_real_runs_keep_the_prompt_cache_and_fill_their_windows():
+    plain, masked = (
+        prompt_cache.measure(prompt_cache.ours(keep_outputs=n), prompt_cache.tau_bench()[:3]) for n in (None, 3)
+    )
+
+    assert plain.cached >= 0.8 and masked.cached >= 0.7
+    assert min(plain.full, masked.full) >= 0.75
+    assert plain.refused == masked.refused == 0
