@@ -17,7 +17,7 @@ _TYPED = {
     "text", "input_text", "output_text", "refusal", "tool_use", "tool_result", "thinking", "redacted_thinking",
     "image", "image_url", "input_image", "input_audio", "file", "input_file", "function", "message", "reasoning",
     "function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output", "computer_call",
-    "functionCall", "functionResponse", "function_call", "function_response", "inlineData", "inline_data", "fileData",
+    "functionCall", "functionResponse", "function_response", "inlineData", "inline_data", "fileData",
 }  # fmt: skip
 
 

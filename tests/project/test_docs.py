@@ -1,0 +1,105 @@
+"""The docs' examples run, and the references leave nothing out."""
+
+import inspect
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+import store
+from store.cli import main
+from store.database.tables import metadata
+from store.render.edits import MEANINGS
+from tests.cli.conftest import Command
+from tests.integrations.test_examples import anthropic_reply
+from tests.mock_provider import mock_provider
+from tests.shared import ROOT
+from tests.vocabulary import cache_directory
+
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+
+
+def text(page):
+    return PAGES[page].read_text(encoding="utf-8")
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text(page), re.MULTILINE | re.DOTALL)
+
+
+def model_for(page):
+    if page == "openai-agents.md":
+        from agents.testing import ScriptedModel, assistant_message
+
+        return ScriptedModel([[assistant_message("In Lisbon.")]])
+    if page == "langchain.md":
+        from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
+
+        return GenericFakeChatModel(messages=iter(["In Lisbon."]))
+    return "test"
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_the_python_examples_run(page, monkeypatch):
+    monkeypatch.setenv("TIKTOKEN_CACHE_DIR", str(cache_directory()))
+    with mock_provider(lambda body: anthropic_reply(None, None)) as server:
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", server.url)
+        monkeypatch.setenv("ANTHROPIC_API_KEY", "none")
+        source = "\n".join(blocks(page, "python"))
+
+        assert "assert " in source or "create(" in source
+        exec(compile(source, page, "exec"), {"model": model_for(page), "__name__": "example"})
+        assert len(server.bodies) == source.count(".create(")
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console")])
+def test_the_commands_run(page):
+    for line in re.findall(r"^\$ transcript-store (.*)", "".join(blocks(page, "console")), re.MULTILINE):
+        shown = Command("transcripts.db")(*shlex.split(line.partition(" > ")[0], comments=True))
+
+        assert shown.strip() and "matches" not in shown, line
+
+
+def test_the_schemas_query_runs(cli_target, sql):
+    cli_target("import", "examples/lost-bag.json")
+
+    assert [row[1] for row in sql(*blocks("schema.md", "sql"))] == ["error"]
+
+
+@pytest.fixture
+def cli_target(target):
+    return Command(target)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_link_leads_somewhere(page):
+    for link in re.findall(r"\]\((?!https?:)([^)#]+)", text(page)):
+        assert Path(PAGES[page].parent, link).exists(), link
+    assert page == "README.md" or f"docs/{page}" in text("README.md")
+
+
+def test_the_reference_has_every_name_and_every_method_with_its_arguments():
+    assert [name for name in store.__all__ if not re.search(rf"`{name}\b", text("api.md"))] == []
+    for kind in (store.Store, store.Conversation):
+        for name, method in inspect.getmembers(kind, inspect.isfunction):
+            given = [one for one in inspect.signature(method).parameters.values() if one.name != "self"]
+            bare = inspect.Signature([inspect.Parameter(one.name, one.kind) for one in given])
+
+            assert name.startswith("_") or f"`{name}{bare}`" in text("api.md")
+
+
+def test_every_command_edit_and_column_is_documented():
+    commands = [*main.commands, *(f"db {name}" for name in main.commands["db"].commands)]
+    rows = {line.split("`")[1]: line for line in text("schema.md").splitlines() if line.startswith("| `")}
+
+    assert [name for name in commands if not re.search(f"(`|transcript-store ){name}", text("command.md"))] == []
+    assert [kind for kind, meaning in MEANINGS.items() if f"| `{kind}` | {meaning} |" not in text("windows.md")] == []
+    assert [c for table in metadata.tables.values() for c in table.c if f"`{c.name}`" not in rows[table.name]] == []

@@ -1,0 +1,46 @@
+import ast
+import tomllib
+
+from tests.shared import ROOT
+
+LAYERS = [
+    {"errors", "tokens"},
+    {"model"},
+    {"formats", "counters"},
+    {"pruning"},
+    {"database"},
+    {"repository"},
+    {"render"},
+    {"cli", "integrations"},
+    {"__init__", "__main__"},
+]
+LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names}
+
+
+def imports():
+    """Each module's package, with each name that it imports."""
+    for path in (ROOT / "store").rglob("*.py"):
+        package = path.relative_to(ROOT / "store").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
+                for alias in node.names:
+                    yield package, f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".")
+
+
+def test_imports_point_down():
+    ours = [(package, name[1]) for package, name in imports() if name[0] == "store"]
+
+    assert ours and [pair for pair in ours if pair[0] != pair[1] and LEVELS[pair[0]] <= LEVELS[pair[1]]] == []
+
+
+def test_only_the_database_package_uses_a_driver_or_builds_sql():
+    using = [(package, name) for package, name in imports() if name[0] in ("sqlalchemy", "sqlite3", "psycopg")]
+
+    assert {package for package, name in using if name[-1] != "AsyncEngine"} == {"database"}
+
+
+def test_every_package_is_in_the_wheel():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = {".".join(path.parent.relative_to(ROOT).parts) for path in (ROOT / "store").rglob("__init__.py")}
+
+    assert found <= set(listed)
