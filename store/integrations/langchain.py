@@ -52,12 +52,14 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
         return messages_from_dict(self._binding.window(chat, beside).request["messages"])
 
     def _begin(self, chat: Conversation, messages: list[BaseMessage]) -> dict[str, Any] | None:
-        if not _save(chat, messages):  # A checkpointer has brought the history, or there is none.
+        # Nothing is saved yet: other middleware may still redact the input.
+        new, lacking = _unsaved(chat, messages)
+        if not lacking:  # A checkpointer has brought the history, or there is none.
             return None
         history = self._window(chat, [])
         for number, message in enumerate(history):
             message.id = message.id or f"{_LOADED}{number}"
-        return {"messages": [RemoveMessage(id=REMOVE_ALL_MESSAGES), *history]}
+        return {"messages": [RemoveMessage(id=REMOVE_ALL_MESSAGES), *history, *new]}
 
     def _cut(self, chat: Conversation, request: ModelRequest[Any]) -> ModelRequest[Any]:
         _save(chat, request.state["messages"])
@@ -99,8 +101,13 @@ def _thread_id(runtime: Any) -> str:
     return str(thread_id)
 
 
-def _save(chat: Conversation, messages: Sequence[BaseMessage]) -> bool:
-    """Append those that the log lacks, which their ids tell. Says whether the log has a history that they lack."""
+def _save(chat: Conversation, messages: Sequence[BaseMessage]) -> None:
+    if new := _unsaved(chat, messages)[0]:
+        chat.append(new, format=_FORMAT)
+
+
+def _unsaved(chat: Conversation, messages: Sequence[BaseMessage]) -> tuple[list[BaseMessage], bool]:
+    """Those that the log lacks, which their ids tell; and whether the log has a history that they lack."""
     ids = [message.id for message in messages]
     newest = chat.messages(last=1)
     if newest and (id := note(newest[0], "id")) and id in ids:
@@ -110,6 +117,4 @@ def _save(chat: Conversation, messages: Sequence[BaseMessage]) -> bool:
         searched = chat.messages() if newest and any(message.type == "ai" for message in messages) else newest
         stored = {note(message, "id") for message in searched}
         new, lacking = [message for message in messages if message.id not in stored], bool(newest)
-    if new := [message for message in new if not (message.id or "").startswith(_LOADED)]:
-        chat.append(new, format=_FORMAT)
-    return lacking
+    return [message for message in new if not (message.id or "").startswith(_LOADED)], lacking

@@ -110,7 +110,7 @@ def pydantic_ai(db, prompt, run):
     run.written = dumped(asyncio.run(main()))
 
 
-def langchain(db, prompt, run, checkpointer=None):
+def langchain(db, prompt, run, checkpointer=None, others=()):
     from langchain.agents import create_agent
     from langchain_core.language_models import BaseChatModel
     from langchain_core.messages import AIMessage, messages_to_dict
@@ -129,7 +129,7 @@ def langchain(db, prompt, run, checkpointer=None):
             made = [{"name": "find", "id": call[0], "args": call[1]}] if call else []
             return ChatResult(generations=[ChatGeneration(message=AIMessage("" if call else "Done.", tool_calls=made))])
 
-    middleware = [StoreMiddleware(db, budget=run.budget)]
+    middleware = [StoreMiddleware(db, budget=run.budget), *others]
     agent = create_agent(
         Scripted(), [run.tool()], system_prompt=INSTRUCTIONS, middleware=middleware, checkpointer=checkpointer
     )

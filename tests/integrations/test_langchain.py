@@ -1,6 +1,7 @@
 import base64
 
 import pytest
+from langchain.agents.middleware import PIIMiddleware
 from langchain_core import messages as m
 from langchain_core.load import dumpd
 from langgraph.checkpoint.memory import InMemorySaver
@@ -61,3 +62,11 @@ def test_beside_a_checkpointer_that_comes_and_goes_nothing_is_stored_twice(db, b
     assert texts("langchain", run.requests[0])[-1] == "e"
     assert [one.text() for one in db.conversation("c").messages() if one.role == "user"] == list("abcde")
     assert db.conversation("c").info().messages == 20
+
+
+def test_what_other_middleware_redacts_reaches_neither_the_log_nor_the_model(db):
+    for _ in range(2):
+        langchain(db, "Write to ann@example.org.", run := Run(1), others=[PIIMiddleware("email")])
+
+    assert texts("langchain", run.requests[-1]).count("Write to [REDACTED_EMAIL].") == 2
+    assert "ann@" not in str(run.requests) + str(db.conversation("c").messages())

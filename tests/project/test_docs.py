@@ -68,15 +68,10 @@ def test_the_commands_run(page):
         assert shown.strip() and "matches" not in shown, line
 
 
-def test_the_schemas_query_runs(cli_target, sql):
-    cli_target("import", "examples/lost-bag.json")
+def test_the_schemas_query_runs(target, sql):
+    Command(target)("import", "examples/lost-bag.json")
 
     assert [row[1] for row in sql(*blocks("schema.md", "sql"))] == ["error"]
-
-
-@pytest.fixture
-def cli_target(target):
-    return Command(target)
 
 
 @pytest.mark.parametrize("page", PAGES)
