@@ -64,7 +64,9 @@ def _row(name: str, ratios: list[float]) -> list[str]:
 def main() -> None:
     headings = ["", "cases", "median error", "within 15%", "over 15% too low", "estimate / count"]
     held_out = corpus_texts(held_out=True)
-    rows = [_row(name, against_o200k(texts)) for name, texts in (held_out | LANGUAGES).items()]
+    samples = {language: ["\n\n".join(paragraphs)] for language, paragraphs in LANGUAGES.items()}
+    samples["their paragraphs, one by one"] = [one for paragraphs in LANGUAGES.values() for one in paragraphs]
+    rows = [_row(name, against_o200k(texts)) for name, texts in (held_out | samples).items()]
     print_table("Against o200k", headings, rows)
     print_table("Against the providers", headings, [_row(", ".join(key), r) for key, r in against_providers().items()])
 

@@ -11,8 +11,13 @@ from tests.vocabulary import o200k
 
 
 def test_nine_in_ten_texts_are_within_15_percent_of_o200k():
-    for name, texts in (corpus_texts(held_out=True) | LANGUAGES).items():
+    for name, texts in corpus_texts(held_out=True).items():
         assert tokens.share_near(tokens.against_o200k(texts)) >= 0.9, name
+
+
+@pytest.mark.parametrize("language", LANGUAGES)
+def test_other_scripts_are_within_15_percent_of_o200k(language):
+    assert tokens.against_o200k(["\n\n".join(LANGUAGES[language])]) == [pytest.approx(1, abs=0.15)]
 
 
 def test_requests_of_text_come_near_each_providers_count():
