@@ -84,7 +84,8 @@ class Format:
             return self.read_response(item) if self.is_response(item) else self.read_message(item)
         except InvalidMessage as error:
             raise InvalidMessage(
-                f"Message {number} cannot be read as {self.name}: {error}. Check the message, and the format named."
+                f"Message {number} cannot be read as {self.name}: {str(error).rstrip('.')}. "
+                "Check the message, and the format named."
             ) from None
 
     def as_json(self, value: Any) -> Any:

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from store.formats.arguments import as_object
 from store.formats.base import ROLES, Format, plain_name
 from store.formats.citations import is_attached
-from store.formats.extras import RESPONSE_ONLY, note
+from store.formats.extras import RESPONSE_ONLY, field, note, objects
 from store.model.log import is_compaction
 from store.model.message import Message
 from store.model.parts import (
@@ -22,9 +22,10 @@ from store.model.parts import (
     ToolCall,
     ToolOutput,
     describe,
+    is_text_file,
     output_parts,
+    readable,
 )
-from store.tokens.media import is_text_type
 
 _HOST_PARTS = (Data, Action, Resource)
 
@@ -87,12 +88,22 @@ def _crossed(part: Part, role: str, format: Format) -> Part | None:
         case AnyPart():
             # The assistant's are the workings of tools that its provider ran, and its text says what came of them.
             hidden = role == "assistant" or is_compaction(part)
-            return None if hidden else Text("[content of a kind that this model cannot be shown]")
-        case InlineData() if is_text_type(part.mime_type):
-            return Text(f"[{part.mime_type} file]\n{part.data.decode('utf-8', 'replace')}")
+            return None if hidden else Text(_words_in(part.value) or "[content that this model cannot be shown]")
+        case InlineData() if is_text_file(part):
+            return Text(readable(part))
         case FileData() | InlineData() if role in ("user", "tool") and format.takes_file(part):
             return part
     return Text(describe(part))
+
+
+def _words_in(block: object) -> str:
+    """The text of a block that wraps text blocks, such as a search result or a document, under its title."""
+    if not isinstance(block, dict):
+        return ""
+    content = block.get("content") or field(block, "source").get("content")
+    texts = [content] if isinstance(content, str) else [inner.get("text") for inner in objects(content)]
+    headings = [block.get(key) for key in ("title", "source", "context")] if any(texts) else []
+    return "\n".join(text for text in [*headings, *texts] if isinstance(text, str)).strip()
 
 
 def adapted_message(

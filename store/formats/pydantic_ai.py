@@ -56,7 +56,10 @@ class PydanticAI(FrameworkFormat):
             return value
         from pydantic_ai.messages import ModelMessagesTypeAdapter
 
-        return ModelMessagesTypeAdapter.dump_python([value], mode="json")[0]
+        try:
+            return ModelMessagesTypeAdapter.dump_python([value], mode="json")[0]
+        except ValueError as error:
+            raise InvalidMessage("it holds a value that has no JSON form") from error
 
     def read_message(self, data: Json) -> list[Message]:
         parts = data.get("parts")

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any
 
 from msgspec import UNSET
 
-from store.errors import InvalidArgument
-from store.pruning.options import Counter, Options
+from store.errors import BudgetTooSmall, InvalidArgument
+from store.formats.registry import write
+from store.pruning.options import Counter, Options, System
 from store.pruning.window import Window
 from store.repository.asynchronous import AsyncConversation, AsyncStore
 from store.repository.conversation import Conversation
@@ -43,6 +45,19 @@ class Binding:
         whose = UNSET if owner is None else owner(context) if callable(owner) else owner
         return self._db.conversation(id(context) if callable(id) else id or "", owner=whose)
 
-    def window(self, chat: Conversation, beside: list[Any]) -> Window:
+    def window(self, chat: Conversation, beside: list[Any], system: System | None = None) -> Window:
         """``beside`` is what the framework itself adds to the request, and the budget must also hold."""
-        return chat.window(self.budget, tools=list(filter(None, beside)), **self.options)
+        return chat.window(self.budget, system=system, tools=list(filter(None, beside)), **self.options)
+
+    def history(self, chat: Conversation) -> dict[str, Any]:
+        """The request that a run's new input will follow."""
+        try:
+            return self.window(chat, []).request
+        except BudgetTooSmall as error:  # The new input will push out what is too large.
+            messages = chat.window(error.needed, **self.options).messages
+            return write(self.options["format"], takewhile(lambda message: message.role == "system", messages))
+
+
+def not_stored(value: Any) -> str:
+    """Stands for an object that a tool attached for the application, so that saving cannot fail after it has acted."""
+    return f"[{type(value).__name__}, not stored]"

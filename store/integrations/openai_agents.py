@@ -2,11 +2,12 @@
 
 import asyncio
 import dataclasses
-from itertools import compress
+from inspect import isawaitable
 from typing import Any
 
 from store.formats.registry import read, write
 from store.integrations._binding import Binding, needs_extra
+from store.model.values import copied
 from store.pruning.options import Counter
 from store.pruning.window import fit
 from store.repository.asynchronous import AsyncStore
@@ -21,6 +22,7 @@ with needs_extra("openai-agents"):
 __all__ = ["StoreSession"]
 
 _FORMAT = "openai-responses"
+_SAID = ("role", "content", "summary", "call_id", "name", "arguments", "input", "action", "output")
 
 
 class StoreSession:
@@ -52,7 +54,15 @@ class StoreSession:
 
     def options(self, run_config: RunConfig | None = None) -> dict[str, Any]:
         """The runner's ``session``, ``hooks`` and ``run_config`` arguments, the last based on yours."""
-        config = dataclasses.replace(run_config or RunConfig(), call_model_input_filter=self.input_filter)
+        given = run_config or RunConfig()
+
+        async def both_filters(data: CallModelData[Any]) -> ModelInputData:
+            if given.call_model_input_filter:
+                filtered = given.call_model_input_filter(data)
+                data = dataclasses.replace(data, model_data=await filtered if isawaitable(filtered) else filtered)
+            return await self.input_filter(data)
+
+        config = dataclasses.replace(given, call_model_input_filter=both_filters)
         return {"session": self, "hooks": self.hooks, "run_config": config}
 
     async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
@@ -63,8 +73,8 @@ class StoreSession:
         if self._binding.budget is None:
             items = _items(write(_FORMAT, await self._chat.messages()))
         else:
-            items = _items((await self._chat._run(lambda chat: self._binding.window(chat, []))).request)
-        self._given = list(items)
+            items = _items(await self._chat._run(self._binding.history))
+        self._given = copied(items)
         return items
 
     async def add_items(self, items: list[TResponseInputItem]) -> None:
@@ -76,7 +86,7 @@ class StoreSession:
                 new.append(item)
         if new:
             await await_session_mutation(self._chat.append(new, format=_FORMAT))
-        self._given += items
+        self._given += copied(list(items))
         self._unsaved, self._saved_early = [], []
 
     async def pop_item(self) -> TResponseInputItem | None:
@@ -92,7 +102,8 @@ class StoreSession:
         """A ``call_model_input_filter`` that holds every request of a run to the budget, instructions and tools too."""
         given, binding = data.model_data, self._binding
         beside = list(filter(None, [given.instructions, *map(_definition, [*data.agent.tools, *data.agent.handoffs])]))
-        if _outline(given.input) == _outline(self._given):
+        # While a tool runs, a request is that of an agent which the tool has started.
+        if not self._saved_early and _substance(given.input) == _substance(self._given):
             window = await self._chat._run(lambda chat: binding.window(chat, beside))
         else:  # A handoff's filter or a callback has chosen what the model may see, and the log must not undo that.
             messages = read(_FORMAT, given.input)
@@ -142,11 +153,18 @@ def _identity(item: Any) -> object:
     return kind, item.get("call_id")
 
 
-def _outline(items: list[Any]) -> list[object]:
-    """Without the calls and their reasoning, since the runner drops those that a crash left unanswered."""
-    kinds = (str(item.get("type")) if isinstance(item, dict) else "" for item in items)
-    shown = (not kind.endswith("_call") and kind != "reasoning" for kind in kinds)
-    return [_identity(item) for item in compress(items, shown)]
+def _substance(items: list[Any]) -> list[object]:
+    """All that the items say, less the calls that a crash left open and their reasoning, which the runner drops."""
+    answered = {item.get("call_id") for item in items if str(item.get("type")).endswith("_output")}
+    kept: list[object] = []
+    is_open = False
+    for item in reversed(items):
+        kind = item.get("type", "message")
+        if kind != "reasoning":
+            is_open = "call_id" in item and item["call_id"] not in answered
+        if not is_open:
+            kept.append([kind, kind == "reasoning" and item.get("id"), *map(item.get, _SAID)])
+    return kept
 
 
 def _definition(tool: Any) -> Any:

@@ -4,18 +4,26 @@ import asyncio
 import copy
 import dataclasses
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
-from store.integrations._binding import Binding, Name, needs_extra
+from store.formats.registry import read, write
+from store.integrations._binding import Binding, Name, needs_extra, not_stored
 from store.pruning.options import Counter
-from store.pruning.repair import UNKNOWN_OUTCOME
-from store.repository.asynchronous import AsyncStore
+from store.repository.asynchronous import AsyncConversation, AsyncStore
+from store.repository.conversation import Conversation
 from store.repository.store import Store
 
 with needs_extra("pydantic-ai"):
     from pydantic_ai import AgentRunResult, RunContext, UserPromptNode
     from pydantic_ai.capabilities import AbstractCapability
-    from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter, ModelRequest
+    from pydantic_ai.messages import (
+        ModelMessage,
+        ModelMessagesTypeAdapter,
+        ModelRequest,
+        ToolReturnPart,
+        UserPromptPart,
+    )
     from pydantic_ai.models import ModelRequestContext
 
 __all__ = ["StoreCapability"]
@@ -55,10 +63,29 @@ class StoreCapability(AbstractCapability[Any]):
         run._known = set()
         return run
 
-    async def _window(self, ctx: RunContext[Any], beside: list[Any]) -> list[ModelMessage]:
-        chat = self._binding.handle(self._conversation, self._owner, ctx)
-        window = await chat._run(lambda chat: self._binding.window(chat, beside))
-        return ModelMessagesTypeAdapter.validate_python(window.request["messages"])
+    def _chat(self, ctx: RunContext[Any]) -> AsyncConversation:
+        return self._binding.handle(self._conversation, self._owner, ctx)
+
+    def _load(self, chat: Conversation, given: list[ModelMessage], resumes: bool) -> list[ModelMessage] | None:
+        """The run's history; ``None`` if the log has none."""
+        if not (newest := _from_the_last_response(chat)):
+            return None
+        # A user interface sends the new prompt as the end of its own copy of the history.
+        stored = [part for message in newest for part in message.parts]
+        waiting = {one.call.call_id for one in chat.tool_calls(status="pending")} if given else set()
+        new = [
+            part
+            for request in given[_after_the_last_response(given) :]
+            for part in request.parts
+            if (isinstance(part, UserPromptPart) and part not in stored)
+            or (isinstance(part, ToolReturnPart) and part.tool_call_id in waiting)
+        ]
+        if new:
+            chat.append(_dumped([ModelRequest(new)]), format=_FORMAT)
+        history = _loaded(self._binding.history(chat))
+        if resumes:  # The run takes the calls to make from here, so they must not be shortened, renamed or answered.
+            return history[: max(0, _after_the_last_response(history) - 1)] + _from_the_last_response(chat)
+        return history
 
     async def _save(self, ctx: RunContext[Any], messages: Sequence[ModelMessage]) -> None:
         start = len(messages)
@@ -66,11 +93,11 @@ class StoreCapability(AbstractCapability[Any]):
             start -= 1
         if start < len(messages):
             marks = {_mark(messages, at) for at in range(start, len(messages))}
-            chat = self._binding.handle(self._conversation, self._owner, ctx)
+            chat = self._chat(ctx)
             # Marked first: a cancelled append still lands, and must not be repeated.
             self._known |= marks
             try:
-                await asyncio.shield(chat.append(list(messages[start:]), format=_FORMAT))
+                await asyncio.shield(chat.append(_dumped(messages[start:]), format=_FORMAT))
             except Exception:
                 self._known -= marks
                 raise
@@ -79,8 +106,10 @@ class StoreCapability(AbstractCapability[Any]):
         if not isinstance(node, UserPromptNode):
             self._live = ctx.messages
             await self._save(ctx, ctx.messages)
-        elif history := await self._window(ctx, []):
-            ctx.messages[:] = history if node.deferred_tool_results is None else _still_open(history)
+            return node
+        resumes = node.deferred_tool_results is not None
+        if (history := await self._chat(ctx)._run(lambda chat: self._load(chat, ctx.messages, resumes))) is not None:
+            ctx.messages[:] = history
             self._known = {_mark(ctx.messages, at) for at in range(len(ctx.messages))}
         return node
 
@@ -94,7 +123,10 @@ class StoreCapability(AbstractCapability[Any]):
             beside.append(
                 {"name": tool.name, "description": tool.description, "parameters": tool.parameters_json_schema}
             )
-        return dataclasses.replace(request_context, messages=await self._window(ctx, beside))
+        # The run has evaluated its dynamic system prompts afresh.
+        system = list(takewhile(lambda one: one.role == "system", read(_FORMAT, _dumped(ctx.messages[:1])))) or None
+        window = await self._chat(ctx)._run(lambda chat: self._binding.window(chat, beside, system))
+        return dataclasses.replace(request_context, messages=_loaded(window.request))
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> AgentRunResult[Any]:
         try:
@@ -114,11 +146,22 @@ def _mark(messages: Sequence[ModelMessage], at: int) -> object:
     return type(last), getattr(last, "timestamp", None) or message.timestamp, getattr(last, "tool_call_id", None)
 
 
-def _still_open(history: list[ModelMessage]) -> list[ModelMessage]:
-    """``history`` without the stand-ins for its last calls, whose results the run has been given."""
-    at = len(history)
-    while at and isinstance(history[at - 1], ModelRequest):
-        at -= 1
-    parts: list[Any] = [part for request in history[at:] for part in request.parts]
-    real = [part for part in parts if getattr(part, "content", None) != UNKNOWN_OUTCOME]
-    return [*history[:at], ModelRequest(real)] if real else history[:at]
+def _dumped(messages: Sequence[ModelMessage]) -> Any:
+    return ModelMessagesTypeAdapter.dump_python(list(messages), mode="json", fallback=not_stored)
+
+
+def _loaded(request: dict[str, Any]) -> list[ModelMessage]:
+    return ModelMessagesTypeAdapter.validate_python(request["messages"])
+
+
+def _after_the_last_response(messages: Sequence[ModelMessage]) -> int:
+    return max((at for at, message in enumerate(messages, 1) if message.kind == "response"), default=0)
+
+
+def _from_the_last_response(chat: Conversation) -> list[ModelMessage]:
+    """The end of the log, as it is stored."""
+    count = 16
+    while len(found := chat.messages(last=count)) == count and all(one.role != "assistant" for one in found):
+        count *= 4
+    start = max((at for at, message in enumerate(found) if message.role == "assistant"), default=0)
+    return _loaded(write(_FORMAT, found[start:]))

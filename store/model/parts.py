@@ -8,6 +8,7 @@ import msgspec
 
 from store.model.values import as_text, dumps, plain
 from store.tokens import media_tokens, text_tokens
+from store.tokens.media import is_text_type
 
 CALL_OVERHEAD = 8
 """What a provider adds around a call, with its id. An output costs half as much."""
@@ -156,10 +157,21 @@ def describe(part: Part) -> str:
     return dumps(part.value)
 
 
+def is_text_file(part: Part) -> bool:
+    return type(part) is InlineData and is_text_type(part.mime_type)
+
+
+def readable(part: Part) -> str:
+    """As `describe`, but with the content of a text file."""
+    if isinstance(part, InlineData) and is_text_file(part):
+        return f"[{part.mime_type} file]\n{part.data.decode('utf-8', 'replace')}"
+    return describe(part)
+
+
 def output_text(output: ToolOutput) -> str:
     """All of an output as text, with its media described."""
     parts = output_parts(output)
-    return "\n".join(map(describe, parts)) if parts else as_text(output.output)
+    return "\n".join(map(readable, parts)) if parts else as_text(output.output)
 
 
 def flattened(parts: list[Part]) -> Iterator[Part]:

@@ -51,21 +51,30 @@ class Frame:
 
     def _find_summary(self, compacted: int | None) -> None:
         history, options, summary = self._history, self._options, self._history.log.summary
+        step = None
         if compacted is not None and not (summary and summary.through >= compacted):
             step = history.single(("compaction", compacted), lambda: self._compaction_alone(history.row(compacted)))
-            if step and step.rows[0].message.origin == options.format.name:
-                self.floor, self.compaction = compacted - 1, compacted
-                self._standing.append((compacted, step, False))
-                return
+        if step and step.rows[0].message.origin == options.format.name:
+            self.floor, self.compaction = step.first - 1, step.first
+            self._standing.append((step.first, step, False))
+            return
         if summary:
-            step = history.single(summary, lambda: Step.added(summary_message(summary.text), history.log, options))
+            told = history.single(summary, lambda: Step.added(summary_message(summary.text), history.log, options))
             self.floor = summary.through
-            self._standing += [(summary.through, step, True)] if step else []
-        elif (first := history.first) and (text := compaction_as_text(first.message)):
-            # The log begins with a compaction, so nothing else tells of what came before.
-            as_it_is = options.format.takes_everything or first.message.origin == options.format.name
-            step = self._compaction_alone(first) if as_it_is else Step.added(text, history.log, options)
-            self._standing += [(first.position, step, not as_it_is)] if step else []
+            self._standing += [(summary.through, told, True)] if told else []
+        if step and options.format.takes_everything:  # So a prune spares it too.
+            self._standing.append((step.first, step, False))
+        elif step and not summary and (told := history.single(("told", step.first), lambda: self._retold(step))):
+            self._standing.append((step.first, told, True))
+
+    def _retold(self, compaction: Step) -> Step | None:
+        """Another provider's compaction as text, where the log lacks the messages that it stands for."""
+        history = self._history
+        row = history.first
+        if row is None or not (text := compaction_as_text(row.message)):
+            is_pruned = history.row(compaction.first - 1) is None
+            text = compaction_as_text(compaction.rows[0].message) if is_pruned else None
+        return Step.added(text, history.log, self._options) if text else None
 
     def _compaction_alone(self, row: Row | None) -> Step | None:
         if row is None:

@@ -18,6 +18,7 @@ from store.model.parts import (
     ToolCall,
     ToolOutput,
     describe,
+    is_text_file,
     output_parts,
     output_text,
     seal,
@@ -55,6 +56,17 @@ def shortened(row: Row, options: Options, edits: list[Edit], *, mask: bool, cap:
     return with_content(row, content) if changed else row
 
 
+def shared(cap: int, rows: list[Row], options: Options) -> int:
+    """The cap for each output of a step. Outputs that together outgrow the whole budget share what one may take."""
+    outputs = (part for row in rows for part in row.message.content if type(part) is ToolOutput)
+    costs = sorted(options.cost(Message("tool", [output])) for output in outputs)
+    if sum(costs) <= 2 * cap:
+        return cap
+    while len(costs) > 1 and costs[0] * len(costs) <= cap:
+        cap -= costs.pop(0)
+    return cap // len(costs)
+
+
 def _may_shorten(part: Part, message: Message, options: Options) -> bool:
     goes_back = message.origin == options.format.name or options.format.takes_everything
     if note(part, RESPONSE_ONLY) or (goes_back and seal(part)):
@@ -85,7 +97,8 @@ def _within(cap: int, part: Part, ref: str, cost: Callable[[Part], int], options
         case ToolOutput():
             files: list[Part] = []
             for held in output_parts(part) or ():
-                if isinstance(held, (FileData, InlineData)) and cost(_as_text(part, "", [*files, held])) <= cap * 0.75:
+                is_media = isinstance(held, (FileData, InlineData)) and not is_text_file(held)
+                if is_media and cost(_as_text(part, "", [*files, held])) <= cap * 0.75:
                     files.append(held)
             text = output_text(part)
             return largest(lambda keep: _as_text(part, _ends(text, keep, ref, True), files), len(text) + 1)

@@ -9,7 +9,7 @@ from store.model.message import Message
 from store.model.parts import FileData, InlineData, ToolOutput, flattened
 from store.pruning.options import Options
 from store.pruning.repair import repaired, with_strays_quoted
-from store.pruning.shorten import shortened
+from store.pruning.shorten import shared, shortened
 
 NO_IDS: frozenset[str] = frozenset()
 _QUOTING_TOKENS = 40
@@ -78,6 +78,8 @@ class Step:
     def _make(self, options: Options, cap: int | None, mask: bool, squeeze: bool, taken: frozenset[str]) -> Form:
         rows, strays = self._repaired.rows, self._repaired.strays
         edits: list[Edit] = []
+        if cap and self.outputs > 1 and not (mask or squeeze):
+            cap = shared(cap, rows, options)
         if mask or cap is not None:
             cap = max(0, cap - _QUOTING_TOKENS) if strays and cap else cap
             rows = [shortened(row, options, edits, mask=mask, cap=cap, everything=squeeze) for row in rows]
