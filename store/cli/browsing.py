@@ -29,27 +29,28 @@ from store.model.wire import part_to_json
 from store.repository.conversation import Conversation
 
 _TABLE_ROWS = 50
+_LIST_ROWS = 1_000
 _AROUND = 5
 _POLL_SECONDS = 0.3
 _WATCHED = 200
 
 
-def _to_fetch(limit: int | None, as_json: bool) -> int | None:
-    return limit if limit is not None or as_json else _TABLE_ROWS + 1
+def _to_fetch(limit: int | None, as_json: bool, most: int = _TABLE_ROWS) -> int | None:
+    return limit if limit is not None or as_json else most + 1
 
 
-def _table(headings: list[str], rows: list[Any], limit: int | None, nothing: str) -> None:
-    if not rows:
+def _table(headings: list[str], rows: list[Any], limit: int | None, nothing: str, most: int = _TABLE_ROWS) -> None:
+    if not rows and limit != 0:
         say(nothing)
         return
-    print_table(headings, rows if limit is not None else rows[:_TABLE_ROWS])
-    if limit is None and len(rows) > _TABLE_ROWS:
-        say(f"These are the first {_TABLE_ROWS}. --limit N shows more.", "dim")
+    print_table(headings, rows if limit is not None else rows[:most])
+    if limit is None and len(rows) > most:
+        say(f"These are the first {most:,}. --limit N shows more.", "dim")
 
 
 @click.command("list")
 @owner_option
-@click.option("--limit", type=NOT_NEGATIVE, metavar="N", help="At most N.")
+@limit_option(_LIST_ROWS)
 @json_option
 def list_(owner: Any, limit: int | None, as_json: bool) -> None:
     """List the conversations, last changed first.
@@ -58,12 +59,18 @@ def list_(owner: Any, limit: int | None, as_json: bool) -> None:
     Example:
       transcript-store list --owner u42 --limit 20
     """
-    found = open_store().conversations(owner=owner, limit=limit)
+    found = open_store().conversations(owner=owner, limit=_to_fetch(limit, as_json, _LIST_ROWS))
     if as_json:
         print_json(list(map(fields, found)))
         return
     rows = [(one.id, one.owner, one.title, one.messages, one.tokens, local_time(one.updated_at)) for one in found]
-    _table(["id", "owner", "~title", ">messages", ">tokens", "changed"], rows, len(rows), "There are no conversations.")
+    _table(
+        ["id", "owner", "~title", ">messages", ">tokens", "changed"],
+        rows,
+        limit,
+        "There are no conversations.",
+        _LIST_ROWS,
+    )
 
 
 @click.command()

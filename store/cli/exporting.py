@@ -8,6 +8,7 @@ from msgspec import UNSET
 from store.cli.common import NOT_NEGATIVE, existing, format_option, open_store, owner_option
 from store.cli.terminal import print_json
 from store.formats import FORMATS, write
+from store.formats.crossing import summary_message
 from store.model.results import ConversationInfo
 from store.repository.conversation import Conversation
 
@@ -49,8 +50,11 @@ def export(id: str | None, format: str, owner: Any, budget: int | None, provider
 def _line(chat: Conversation, info: ConversationInfo, format: str) -> dict[str, Any]:
     entries, summary = chat.entries(), chat.summary()
     line = {"id": info.id, "owner": info.owner, "title": info.title, "metadata": info.metadata, "format": format}
+    messages = [entry.message for entry in entries]
     if summary and format == "anda":
         # An import numbers the messages afresh, without the gaps that a prune left.
-        covered = sum(entry.position <= summary.through for entry in entries)
-        line["summary"] = {"text": summary.text, "through": max(0, covered - 1)}
-    return line | write(format, [entry.message for entry in entries])
+        if covered := sum(entry.position <= summary.through for entry in entries):
+            line["summary"] = {"text": summary.text, "through": covered - 1}
+        else:
+            messages.insert(0, summary_message(summary.text))
+    return line | write(format, messages)

@@ -57,7 +57,9 @@ def _one_each(path: Path, records: Iterator[Found], is_alone: bool) -> Iterator[
         if is_alone and (record.where == str(path) or path.suffix.lower() == ".json" or own is None):
             record.id = path.stem
         else:
-            record.id = f"{path.stem}-{number}" if own is None or isinstance(own, (dict, list)) else str(own)
+            # The first keeps the stem, so that it is the same conversation when its file has grown.
+            numbered = path.stem if number == 1 else f"{path.stem}-{number}"
+            record.id = numbered if own is None or isinstance(own, (dict, list)) else str(own)
         if not record.fault and not _is_conversation(record.data):
             record.fault = "it is not a conversation, as the first line is."
         record.is_alone = is_alone

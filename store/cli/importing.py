@@ -96,6 +96,10 @@ def _import(found: Found, store: Callable[[], Store], format: str | None, id: st
     response = field(record, "response")
     format = format or found.format or named or recognised([history, response] if response else history)
     messages = read(format, history) + (read(format, response) if response else [])
+    if record.get("response") and not response:
+        raise InvalidArgument("its response is not a provider's response body. Make it one of the messages.")
+    if isinstance(history, dict) and history.get("system") and messages and messages[0].role != "system":
+        raise InvalidArgument(f"it has a system prompt where {format} has none. Name its format with --format.")
     if not messages and not named:
         raise InvalidArgument("it holds no messages.")
     whose: Any = record.get("owner") if owner is None else owner
@@ -115,13 +119,15 @@ def _same(one: object, other: object) -> bool:
 
 def _first_new(id: str, stored: list[Entry], messages: list[Message]) -> int:
     """A log that is still being written can end in half a reply, which is then replaced by the whole one."""
+    if _same([entry.message for entry in stored], messages):  # An export lacks the gaps that a prune left.
+        return len(messages)
     for at, entry in enumerate(stored):
         if entry.position >= len(messages):
             return len(messages)
         old, new = entry.message, messages[entry.position]
         if _same(old, new):
             continue
-        grew = old.role == new.role == "assistant" and old.stop_reason is None
+        grew = old.role == new.role == "assistant" and (not old.stop_reason or len(new.content) > len(old.content))
         kept = all(later.message in messages[entry.position :] for later in stored[at + 1 :])
         if grew and kept and _same(old.content, new.content[: len(old.content)]):
             return entry.position

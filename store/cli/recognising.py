@@ -1,5 +1,6 @@
 """Which format some JSON is in, told by what only one of them has."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,6 +26,7 @@ _BY_BLOCK = {
     **dict.fromkeys(("image_url", "file"), "openai-chat"),
     **dict.fromkeys(("input_text", "input_image", "input_file", "output_text"), "openai-responses"),
 }
+_RESPONSES_ITEM = re.compile(r"\w+_(call|output)|mcp_\w+|reasoning|compaction|item_reference")
 _LANGCHAIN_TYPES = ("human", "ai", "system", "tool", "chat", "function", "AIMessageChunk")
 
 
@@ -37,14 +39,16 @@ def recognised(data: Any) -> str:
         return "claude-code"
     messages = [message for record in records for message in objects(record.get("messages")) or [record]]
     found = {format for message in messages for format in _signs(message)}
-    found |= {"anthropic" for record in records if "messages" in record and record.get("system")}
+    systems = [record["system"] for record in records if "messages" in record and record.get("system")]
+    found |= {"anthropic" for system in systems if all("type" in block for block in objects(system))}
     if len(found) > 1:
         raise InvalidArgument(f"it has the marks of {' and '.join(sorted(found))}. Name its format with --format.")
     if found:
         return found.pop()
-    if not all("role" in message or message.get("messages") == [] for message in messages) or (data and not records):
-        raise InvalidArgument("it is in no format that can be recognised. Name its format with --format.")
     blocks = [block for message in messages for block in objects(message.get("content"))]
+    are_messages = all("role" in message or message.get("messages") == [] for message in messages)
+    if not are_messages or (data and not records) or not all("type" in block for block in blocks):
+        raise InvalidArgument("it is in no format that can be recognised. Name its format with --format.")
     if any(message.get("type") == "message" for message in messages):
         return "openai-responses"
     return "anthropic" if any("cache_control" in block or "citations" in block for block in blocks) else "openai-chat"
@@ -56,7 +60,7 @@ def _signs(record: Json) -> Iterator[str]:
         yield "langchain"
     elif "parts" in record:
         yield "pydantic-ai" if record.get("kind") in ("request", "response") else "gemini"
-    elif "role" not in record and ("input" in record or "output" in record or isinstance(kind, str)):
+    elif "role" not in record and _is_responses(record):
         yield "openai-responses"
     else:
         yield from (format for key, format in _BY_KEY.items() if record.get(key))
@@ -64,3 +68,10 @@ def _signs(record: Json) -> Iterator[str]:
         yield from (_BY_BLOCK[kind] for kind in kinds if isinstance(kind, str) and kind in _BY_BLOCK)
         if kind == "message" and "stop_reason" in record:
             yield "anthropic"
+
+
+def _is_responses(record: Json) -> bool:
+    """A request, a response or an item. Much other JSON has keys of the same names."""
+    if "type" in record:
+        return bool(_RESPONSES_ITEM.fullmatch(str(record["type"])))
+    return isinstance(record.get("output"), list) if "output" in record else "input" in record

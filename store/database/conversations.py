@@ -9,6 +9,7 @@ from sqlalchemy import ClauseElement, ColumnElement, Update, and_, delete, false
 from store.database.codec import decode_text
 from store.database.session import Session, given, own, statement
 from store.database.tables import conversations, messages, metadata, summaries
+from store.errors import DatabaseError
 from store.model.log import Summary
 from store.model.results import ConversationInfo, as_time
 from store.model.values import loads
@@ -156,7 +157,11 @@ def _infos(one: bool, owned: bool, paged: bool, limited: bool) -> ClauseElement:
 
 def _as_info(row: Any) -> ConversationInfo:
     id, owner, title, notes, version, count, tokens, created_at, updated_at = row
-    title, notes = title and decode_text(title), notes and loads(notes)
+    try:
+        title, notes = title and decode_text(title), notes and loads(notes)
+    except ValueError as error:
+        remedy = "Set both again with update()."
+        raise DatabaseError(f"The title or metadata of conversation {id!r} cannot be decoded. {remedy}") from error
     return ConversationInfo(id, owner, title, notes, version, count, tokens, as_time(created_at), as_time(updated_at))
 
 

@@ -23,6 +23,7 @@ _REMEDIES = {
     "42501": "Grant this user access to the store's tables.",
     "3F000": "Create the schema that the search path names.",
     "25P02": "Roll your transaction back first.",
+    "22P05": "Keep the store in a database whose encoding is UTF8.",
     "40": "Nothing was written: try again.",
     "57": "Try again when the server is ready.",
 }
@@ -115,5 +116,5 @@ class PostgreSQL(Dialect):
         # The lines after the first can quote a row.
         cause = str(error).partition("\n")[0].rstrip(". ")
         state = sqlstate(error)
-        usual = "Run `transcript-store db check`." if state else "Check the address, and that the server is running."
+        usual = "Run `transcript-store db check`." if state else "Check the URL, and that the server is running."
         return f"{cause}. {_REMEDIES.get(state) or _REMEDIES.get(state[:2], usual)}"

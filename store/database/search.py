@@ -1,5 +1,7 @@
 """The full-text index. The database keeps it up itself, so it also follows writers that opened before it was made."""
 
+import functools
+import json
 import re
 from typing import Any
 
@@ -18,28 +20,30 @@ _PUNCTUATION = "[\\x01-/:-@[-`{-\\x7f]+"
 _KINDS = "('Text', 'ToolCall', 'ToolOutput')"
 _FIELD = "CASE kind WHEN 'Text' THEN 'text' WHEN 'ToolCall' THEN 'args' ELSE 'output' END"
 
-# A JSON escape would glue its letter to the next word, so escapes are blanked. "\\name" is either a path, or a line
+# A JSON escape would glue its letter to the next word, so escapes and colours are blanked. "\\name" is either a path, or a line
 # break in JSON that a tool gave as text, and so is indexed both ways. Punctuation is blanked because the parser
 # would keep paths and addresses in one piece, and leave out whatever looks like a tag.
 _VECTOR = (
     "to_tsvector('simple', regexp_replace(regexp_replace(regexp_replace("
     f"left((body::json -> {_FIELD})::text, {INDEXED_CHARACTERS}), "
-    r"'\\\\([nrt])([A-Za-z0-9]*)|\\(?:u[0-9a-f]{4}|.)', ' \1\2 \2', 'g'), "
+    r"'\\\\([nrt])([A-Za-z0-9]*)|\\+u001b\[[0-9;]*m|\\(?:u[0-9a-f]{4}|.)', ' \1\2 \2', 'g'), "
     f"'{_PUNCTUATION}', ' ', 'g'), "
     r"'[\u00a0-\u00a9\u00ab\u00bb\u00bf\u2000-\u206f\u3000-\u3002\uff01\uff0c\uff1a\uff1b\uff1f\ufffd]', ' ', 'g'))"
 )
 _ON_POSTGRESQL = [f"CREATE INDEX store_search_words ON store_parts USING gin ({_VECTOR}) WHERE kind IN {_KINDS}"]
 
 _SAME_PART = "conversation_id = {0}.conversation_id AND position = {0}.position AND part_index = {0}.part_index"
+# A colour code ends in a digit and "m", which would be glued to the next word.
+_UNCOLOURED = functools.reduce(lambda text, digit: f"replace({text}, '{digit}m', '{digit}m ')", range(10), "words")
 _WORDS = f"""
-    SELECT id, CASE WHEN json_valid(value) AND substr(ltrim(value), 1, 1) IN ('{{{{', '[') THEN (
+    SELECT id, iif(instr(words, char(27)), {_UNCOLOURED}, words) FROM (SELECT id, CASE WHEN json_valid(value) AND substr(ltrim(value), 1, 1) IN ('{{{{', '[') THEN (
         SELECT group_concat(iif(typeof(node.key) = 'text', node.key, '') || ' ' || coalesce(node.atom, ''), ' ')
         FROM json_tree(found.value) AS node
-    ) ELSE value END
+    ) ELSE value END AS words
     FROM (
         SELECT id, json_extract(body, '$.' || {_FIELD}) AS value
         FROM store_search_rows JOIN store_parts USING (conversation_id, position, part_index) WHERE {{}}
-    ) AS found
+    ) AS found)
 """
 # The parts' own rowids can change in a VACUUM or a restore, so the index numbers them itself.
 _ON_SQLITE = [
@@ -47,7 +51,7 @@ _ON_SQLITE = [
         id INTEGER PRIMARY KEY, conversation_id TEXT, position INTEGER, part_index INTEGER,
         UNIQUE (conversation_id, position, part_index)
     )""",
-    "CREATE VIRTUAL TABLE store_search_words USING fts5(words, tokenize = 'unicode61 remove_diacritics 0')",
+    "CREATE VIRTUAL TABLE store_search_words USING fts5(words, tokenize = 'unicode61 remove_diacritics 0 categories ''L* N* M* Co''')",
     f"""INSERT INTO store_search_rows
         SELECT NULL, conversation_id, position, part_index FROM store_parts WHERE kind IN {_KINDS}""",
     f"INSERT INTO store_search_words (rowid, words) {_WORDS.format('true')}",
@@ -96,7 +100,8 @@ def _matches(dialect: str, owned: bool) -> ClauseElement:
         found = found.select_from(_words.join(_rows, _rows.c.id == _words.c.rowid).join(parts, same))
         found = found.where(_words.c.words.match(given("query")))
     else:
-        query = func.plainto_tsquery(literal_column("'simple'"), given("query"))
+        typed, escaped = (func.plainto_tsquery(literal_column("'simple'"), given(one)) for one in ("query", "escaped"))
+        query = typed.op("||")(escaped).self_group()
         found = found.where(literal_column(_VECTOR).op("@@")(query), p.kind.op("IN")(literal_column(_KINDS)))
     if owned:
         found = found.join(conversations, conversations.c.id == p.conversation_id)
@@ -116,7 +121,9 @@ def matches(session: Session, words: list[str], owner: str | None, limit: int) -
     """For each message, newest first: its conversation, its position, and its first part that has all ``words``."""
     dialect = session.dialect.name
     query = " ".join(f'"{word}"' if dialect == "sqlite" else word for word in words)
-    return list(map(_match, session.rows(_matches(dialect, owner is not None), query=query, owner=owner, limit=limit)))
+    # In JSON that a tool gave as text, letters outside ASCII are often escapes, and PostgreSQL indexes them so.
+    values = {"query": query, "escaped": " ".join(words_of(json.dumps(query))), "owner": owner, "limit": limit}
+    return list(map(_match, session.rows(_matches(dialect, owner is not None), **values)))
 
 
 def _match(row: Any) -> tuple[str, int, Part]:

@@ -10,11 +10,25 @@ from sqlalchemy import Connection, Engine
 from store.database import forking
 from store.database.dialect import Dialect, Mode
 from store.database.session import Session
-from store.database.sqlite import is_in_memory
+from store.database.sqlite import busy_seconds, is_in_memory, locked
 
 _UNLOCKED = nullcontext()
 _inherited: list[object] = []
 """A parent's pools. Collecting them in the child would close connections that the parent still uses."""
+
+
+class _Turn:
+    """Our threads queue here to write, which is fairer and quicker than SQLite's sleeping and trying again."""
+
+    def __init__(self, seconds: float) -> None:
+        self._lock, self._seconds = threading.RLock(), seconds
+
+    def __enter__(self) -> None:
+        if not self._lock.acquire(timeout=self._seconds):
+            raise locked()
+
+    def __exit__(self, *error: object) -> None:
+        self._lock.release()
 
 
 class Pooled:
@@ -29,8 +43,8 @@ class Pooled:
 
     def _make_locks(self) -> None:
         self._gate = forking.Gate()
-        # Our threads queue here, which is fairer and quicker than SQLite's sleeping and trying again.
-        self._writing: AbstractContextManager[Any] = threading.RLock() if self._is_sqlite else _UNLOCKED
+        url = self._engine.url
+        self._writing: AbstractContextManager[Any] = _Turn(busy_seconds(url)) if self._is_sqlite else _UNLOCKED
         self._reading = self._writing if self._in_memory else _UNLOCKED
 
     @contextmanager

@@ -33,12 +33,22 @@ def missing_file(url: URL) -> bool:
     return not is_in_memory(url) and "uri" not in url.query and not Path(url.database or "").exists()
 
 
+def busy_seconds(url: URL) -> float:
+    return float(str(url.query.get("timeout", BUSY_SECONDS)))
+
+
+def locked() -> sqlite3.OperationalError:
+    error = sqlite3.OperationalError("database is locked")
+    error.sqlite_errorname = "SQLITE_BUSY"
+    return error
+
+
 def make_engine(url: URL) -> Engine:
     pool: dict[str, Any] = {"poolclass": QueuePool, "pool_size": 16, "max_overflow": -1, "pool_use_lifo": True}
     arguments = {"check_same_thread": False, "isolation_level": None, "cached_statements": 256}
     engine = create_engine(
         url.set(drivername="sqlite"),
-        connect_args=arguments if "timeout" in url.query else {**arguments, "timeout": BUSY_SECONDS},
+        connect_args={**arguments, "timeout": busy_seconds(url)},
         pool_reset_on_return=None,
         **({"poolclass": StaticPool} if is_in_memory(url) else pool),
     )

@@ -14,6 +14,7 @@ from store.errors import InvalidArgument
 Target: TypeAlias = str | os.PathLike[str] | URL | Engine | Connection
 
 _SCHEME = re.compile(r"[A-Za-z][\w+]+://")
+_CONNECTION_STRING = re.compile(r"://|(^|[\s;])(host|dbname|password) ?=", re.IGNORECASE)
 _DIALECTS: dict[str, type[Dialect]] = {"sqlite": sqlite.SQLite, "postgresql": postgresql.PostgreSQL}
 
 
@@ -35,6 +36,10 @@ def url_of(target: Any) -> URL:
     if not isinstance(target, (str, os.PathLike)) or not (path := os.fspath(target)):
         what = "empty text" if target == "" else f"a value of type {type(target).__name__}"
         raise InvalidArgument(f"A store takes a path, a URL, or SQLAlchemy's Engine or Connection, not {what}.")
+    if _CONNECTION_STRING.search(path):  # It may hold a password, so it is not quoted.
+        raise InvalidArgument(
+            "The database is named by neither a path nor a bare URL. Write postgresql://user:password@host/name."
+        )
     # Absolute, so that a later connection opens the same file from another working directory.
     return URL.create("sqlite", database=path if path == ":memory:" else os.path.abspath(os.path.expanduser(path)))
 
@@ -44,8 +49,9 @@ def make_engine(url: URL) -> Engine:
     backend = _checked(url.get_backend_name())
     try:
         return sqlite.make_engine(url) if backend == "sqlite" else postgresql.make_engine(url)
-    except ArgumentError:
-        raise InvalidArgument(f"{describe(url)} is not a valid URL. A SQLite one is sqlite:///path.") from None
+    except (ArgumentError, ValueError):
+        remedy = "Check its options; a SQLite one is sqlite:///path."
+        raise InvalidArgument(f"The URL of {describe(url)} is not valid. {remedy}") from None
 
 
 def dialect_of(source: Engine | Connection) -> Dialect:

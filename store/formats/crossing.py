@@ -85,6 +85,8 @@ def _crossed(part: Part, role: str, format: Format) -> Part | None:
             return part
         case Reasoning():
             return None
+        case AnyPart(value={"type": "text" | "input_text" | "output_text", "text": str(text)}):
+            return Text(text) if format.takes_text(text) else None  # A provider's block that was read as anda.
         case AnyPart():
             # The assistant's are the workings of tools that its provider ran, and its text says what came of them.
             hidden = role == "assistant" or is_compaction(part)

@@ -1,6 +1,6 @@
 """What the repository hands back. Times are in UTC."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import MAXYEAR, MINYEAR, UTC, datetime, timedelta
 from typing import Any, Literal, TypeAlias
 
 import msgspec
@@ -20,7 +20,9 @@ def as_time(microseconds: int) -> datetime:
 
 def as_microseconds(time: datetime) -> int:
     """A time without a zone is local, as everywhere in Python."""
-    return ((time if time.tzinfo else time.astimezone()) - _EPOCH) // _MICROSECOND
+    if time.tzinfo is None:  # No zone can be looked up for datetime.min or datetime.max.
+        time = time.astimezone() if MINYEAR < time.year < MAXYEAR else time.replace(tzinfo=UTC)
+    return (time - _EPOCH) // _MICROSECOND
 
 
 class Appended(msgspec.Struct, frozen=True):

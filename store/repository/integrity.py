@@ -94,6 +94,7 @@ def _check_one(shared: Shared, id: str, repair: bool) -> list[str]:
         if head is None:
             return []
         try:
+            conversations.info(session, id)
             inspection = Inspection(session, head)
         except DatabaseError as error:
             return [str(error)]

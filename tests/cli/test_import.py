@@ -77,8 +77,8 @@ def test_a_fine_tuning_file_numbers_its_lines(on_sqlite, saved):
     example = {"messages": [*MESSAGES, {"role": "assistant", "content": "Here.", "weight": 0}], "tools": []}
     on_sqlite("import", saved(as_lines([example] * 2), "train.jsonl"), "--owner", "ann")
 
-    assert [info["id"] for info in on_sqlite.json("list", "--owner", "ann")] == ["train-2", "train-1"]
-    assert stored(on_sqlite, "train-1")["messages"] == example["messages"]
+    assert [info["id"] for info in on_sqlite.json("list", "--owner", "ann")] == ["train-2", "train"]
+    assert stored(on_sqlite, "train")["messages"] == example["messages"]
 
 
 def test_a_grown_file_adds_its_new_messages_and_a_changed_one_is_refused(on_sqlite, saved):
@@ -181,3 +181,45 @@ def test_the_frameworks_dumps_are_recognised(on_sqlite, saved):
     assert stored(on_sqlite, "p", "pydantic-ai")["messages"] == json.loads(dumped)
     for id in "ab":
         assert messages_from_dict(stored(on_sqlite, id, "langchain")["messages"]) == test_langchain.MESSAGES
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"name": "app", "type": "module"},
+        {"type": "response_item", "payload": {}},
+        {"instruction": "Add.", "input": "1 1", "output": "2"},
+        {"system": [{"text": "Be brief."}], "messages": [{"role": "user", "content": [{"text": "Hi"}]}]},
+        {"messages": MESSAGES, "response": "Here."},
+    ],
+)
+def test_a_file_of_another_kind_is_refused_and_not_read_in_part(on_sqlite, saved, tmp_path, data):
+    assert "run.jsonl" in on_sqlite.error("import", saved(json.dumps(data)))
+    assert not (tmp_path / "store.db").exists()
+
+
+def test_a_file_that_grows_from_one_conversation_to_two_repeats_none(on_sqlite, saved):
+    for count in (1, 2):
+        on_sqlite("import", saved(as_lines([{"messages": MESSAGES}] * count)))
+
+    assert len(on_sqlite.json("list")) == 2
+
+
+def test_a_claude_code_log_can_be_imported_after_every_line(on_sqlite, saved):
+    log = lines("corpus/runs/claude-code/agent-f36dc5e5.jsonl")
+    for count in range(1, len(log) + 1):
+        on_sqlite("import", saved(as_lines(log[:count])))
+
+    assert stored(on_sqlite, "run", "anda") == formats.write("anda", formats.read("claude-code", log))
+
+
+def test_the_export_of_a_summarised_and_pruned_conversation_gives_the_same_window(db, cli, saved):
+    chat = db.conversation("c", owner="ann")
+    chat.append(task(1) + task(1))
+    chat.summarize("Lost.", through=2)
+    chat.prune(1000)
+    before, path = chat.window(None).messages, saved(cli("export", "--owner", "ann"))
+    chat.delete()
+    cli("import", path)
+
+    assert chat.window(None).messages == before

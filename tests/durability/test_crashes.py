@@ -174,3 +174,20 @@ def test_an_unreachable_server_is_named_without_its_password(address):
         Store("postgresql://" + address.format(free_port()))
 
     assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "host=127.0.0.1 password=hunter2",
+        '"postgresql://app:hunter2@127.0.0.1/agents"',
+        "jdbc:postgresql://127.0.0.1/agents?password=hunter2",
+        "sqlite:///store.db?timeout=hunter2",
+    ],
+)
+def test_what_is_neither_a_path_nor_a_url_makes_no_file_and_is_not_quoted(target, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(StoreError, match="URL") as raised:
+        Store(target)
+
+    assert "hunter2" not in str(raised.value) and list(tmp_path.iterdir()) == []

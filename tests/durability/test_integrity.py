@@ -43,3 +43,13 @@ def test_a_row_that_cannot_be_decoded_is_named_and_never_skipped(db, chat, sql, 
         with pytest.raises(DatabaseError, match="Part 0 of message 2 in conversation 'c'"):
             read()
     assert "message 2" in db.check(repair=True)[0]
+
+
+def test_damaged_metadata_is_named_and_can_be_set_again(db, chat, sql):
+    sql("UPDATE store_conversations SET metadata = '{'")
+
+    with pytest.raises(DatabaseError, match="conversation 'c'"):
+        db.conversations()
+    assert "metadata" in db.check()[0]
+    chat.update(metadata=None)
+    assert db.check() == []

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 
-from store import Conflict, Store
+from store import Conflict, DatabaseError, Store
 from tests.durability.processes import at_once
 from tests.samples import answer, calls, prose, says, user
 
@@ -154,3 +154,11 @@ def test_threads_share_one_store(db, in_memory):
     with ThreadPoolExecutor(24) as threads:
         assert max(threads.map(step, range(200))) <= 500
     assert sorted(one.output.output for one in chat.tool_calls()) == list(range(200))
+
+
+def test_a_writer_queued_behind_one_of_our_own_gives_up_at_the_timeout(tmp_path):
+    with Store(f"sqlite:///{tmp_path}/store.db?timeout=0.05") as db, ThreadPoolExecutor(1) as thread:
+        with db._shared.writing():
+            error = thread.submit(db.conversation("c").append, user()).exception(timeout=20)
+
+        assert isinstance(error, DatabaseError) and "locked" in str(error)

@@ -127,3 +127,15 @@ def test_write_translates_without_repairing(provider):
     written = formats.write(provider, [user(), calls("a")])
 
     assert [len(message.tool_calls()) for message in formats.read(provider, written)] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("origin", "block"),
+    [
+        ("anthropic", {"type": "search_result", "title": "Log", "content": [{"type": "text", "text": "Lisbon"}]}),
+        ("anthropic", {"type": "document", "source": {"type": "content", "content": "Lisbon"}}),
+        ("anda", {"type": "text", "text": "Lisbon"}),
+    ],
+)
+def test_text_inside_a_block_of_no_typed_kind_crosses(origin, block):
+    assert "Lisbon" in _sent(formats.read(origin, {"role": "user", "content": [block]}), "gemini")

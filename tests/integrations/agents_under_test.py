@@ -129,7 +129,7 @@ def langchain(db, prompt, run, checkpointer=None, others=()):
             made = [{"name": "find", "id": call[0], "args": call[1]}] if call else []
             return ChatResult(generations=[ChatGeneration(message=AIMessage("" if call else "Done.", tool_calls=made))])
 
-    middleware = [StoreMiddleware(db, budget=run.budget), *others]
+    middleware = [*others, StoreMiddleware(db, budget=run.budget)]
     agent = create_agent(
         Scripted(), [run.tool()], system_prompt=INSTRUCTIONS, middleware=middleware, checkpointer=checkpointer
     )

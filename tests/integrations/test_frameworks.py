@@ -8,7 +8,7 @@ from itertools import permutations
 
 import pytest
 
-from store import fit, formats
+from store import BudgetTooSmall, fit, formats
 from tests.durability.processes import context
 from tests.integrations.agents_under_test import FRAMEWORKS, INSTRUCTIONS, Run, converse, texts
 from tests.samples import prose
@@ -93,3 +93,11 @@ def test_no_framework_is_imported_until_its_integration_is():
     modules = subprocess.run([sys.executable, "-c", loaded], capture_output=True, text=True, check=True).stdout.split()
 
     assert not {"agents", "pydantic_ai", "langchain", "langchain_core", "openai", "alembic", "psycopg"} & set(modules)
+
+
+@pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
+def test_a_message_too_large_for_the_budget_fails_only_its_own_run(db, target, format):
+    with pytest.raises(BudgetTooSmall):
+        converse(format, target, prose(3000), Run(0, budget=1000))
+
+    assert texts(format, converse(format, target, "Sorry.", Run(0, budget=1000)).requests[0])[-1] == "Sorry."

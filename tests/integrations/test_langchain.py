@@ -1,15 +1,19 @@
 import base64
 
 import pytest
-from langchain.agents.middleware import PIIMiddleware
+from langchain.agents import create_agent
+from langchain.agents.middleware import PIIMiddleware, wrap_model_call
 from langchain_core import messages as m
+from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
 from langchain_core.load import dumpd
+from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 
 from store import AnyPart, InlineData, Usage, fit, formats
+from store.integrations.langchain import StoreMiddleware
 from store.model.parts import flattened
 from tests.integrations.agents_under_test import Run, langchain, texts
-from tests.samples import png
+from tests.samples import png, prose, task
 from tests.shared import PROVIDERS, lines
 
 PICTURE = {"type": "image", "base64": base64.b64encode(png().data).decode(), "mime_type": "image/png"}
@@ -70,3 +74,53 @@ def test_what_other_middleware_redacts_reaches_neither_the_log_nor_the_model(db)
 
     assert texts("langchain", run.requests[-1]).count("Write to [REDACTED_EMAIL].") == 2
     assert "ann@" not in str(run.requests) + str(db.conversation("c").messages())
+
+
+class Scripted(GenericFakeChatModel):
+    def bind_tools(self, tools, **options):
+        return self
+
+
+def agent(db, *replies, tools=(), before=()):
+    model = Scripted(messages=iter(replies), disable_streaming=True)
+    return create_agent(model, tools, middleware=[*before, StoreMiddleware(db, budget=600)])
+
+
+def calling(name, *ids):
+    return m.AIMessage("", tool_calls=[{"name": name, "args": {}, "id": id} for id in ids])
+
+
+ASKED, THREAD = {"messages": [("user", "Go.")]}, {"configurable": {"thread_id": "c"}}
+
+
+def test_a_stream_holds_the_new_reply_alone(db):
+    agent(db, "One.").invoke(ASKED, THREAD)
+
+    assert [one.content for one, _ in agent(db, "Two.").stream(ASKED, THREAD, stream_mode="messages")] == ["Two."]
+
+
+def test_parallel_tools_with_artifacts_and_agents_of_their_own_are_stored_once(db):
+    @tool(response_format="content_and_artifact")
+    def ask():
+        """Asks another agent."""
+        return agent(db, "Inner.").invoke(ASKED)["messages"][-1].content, object()
+
+    agent(db, calling("ask", *"abcd"), "Done.", tools=[ask]).invoke(ASKED, THREAD)
+
+    assert [one.output.output for one in db.conversation("c").tool_calls()] == ["Inner."] * 4
+    assert sorted(info.messages for info in db.conversations()) == [2, 2, 2, 2, 7]
+
+
+def test_what_earlier_middleware_adds_to_a_request_is_sent_and_counted(db):
+    @wrap_model_call
+    def remind(request, handler):
+        return handler(request.override(messages=[*request.messages, m.HumanMessage(prose(300))]))
+
+    db.conversation("c").append(task(30))
+    sent = []
+    watch = wrap_model_call(name="watch")(lambda request, handler: sent.extend(request.messages) or handler(request))
+    middleware = [remind, StoreMiddleware(db, budget=600), watch]
+    create_agent(Scripted(messages=iter(["Done."])), middleware=middleware).invoke(ASKED, THREAD)
+
+    assert sent[-1].content == prose(300)
+    assert 400 < sum(one.estimated_tokens() for one in formats.read("langchain", sent)) <= 600

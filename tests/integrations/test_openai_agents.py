@@ -1,10 +1,12 @@
 import asyncio
 
 import pytest
-from agents import Agent, Runner, function_tool, handoff
+from agents import Agent, RunConfig, Runner, function_tool, handoff
 from agents.extensions.handoff_filters import remove_all_tools
 from agents.memory import Session
+from agents.run_config import ModelInputData
 from agents.testing import ScriptedModel, assistant_message, function_call
+from openai.types.responses import ResponseReasoningItem
 
 from store import AsyncStore, NotOwner, formats
 from store.integrations.openai_agents import StoreSession
@@ -90,3 +92,36 @@ def test_what_a_handoff_hides_from_the_next_agent_stays_hidden(db):
 
     assert "FOUND" not in str(second.calls[0].input)
     assert db.conversation("c").tool_call("a").output.output == "FOUND"
+
+
+def test_what_a_filter_of_the_users_redacts_stays_redacted(db):
+    def redact(data):
+        items = [{**item, "output": "HIDDEN"} if "output" in item else item for item in data.model_data.input]
+        return ModelInputData(items, data.model_data.instructions)
+
+    model = ScriptedModel([[function_call("find", {}, call_id="a")], [assistant_message("Done.")]])
+    options = StoreSession("c", db, budget=2000).options(RunConfig(call_model_input_filter=redact))
+    asyncio.run(Runner.run(Agent(name="a", model=model, tools=[find]), "Go.", **options))
+
+    assert model.calls[1].input[-1]["output"] == "HIDDEN"
+
+
+def test_an_agent_that_is_a_tool_gets_its_own_input_alone(db):
+    inner = ScriptedModel([[assistant_message("Inner.")]])
+    outer = ScriptedModel([[function_call("ask", {"input": "Go."}, call_id="a")], [assistant_message("Done.")]])
+    agent = Agent(name="a", model=outer, tools=[Agent(name="b", model=inner).as_tool("ask", "Asks.")])
+    asyncio.run(Runner.run(agent, "Go.", **StoreSession("c", db, budget=2000).options()))
+
+    assert inner.calls[0].input == [{"role": "user", "content": "Go."}]
+
+
+def test_the_filter_sends_the_logs_window_so_that_its_refs_can_be_recalled(db):
+    db.conversation("c").append(ITEMS, format="openai-responses")
+    thought = {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "c2ln"}
+    step = [ResponseReasoningItem(**thought), assistant_message("Looking."), function_call("find", {}, call_id="a")]
+    model = ScriptedModel([step, [assistant_message("Done.")]])
+    session = StoreSession("c", db, budget=600, keep_outputs=1)
+    asyncio.run(Runner.run(Agent(name="a", model=model, tools=[find]), "Go.", **session.options()))
+    masked = [item for item in model.calls[1].input if "recall(" in item.get("output", "")]
+
+    assert masked and all(db.conversation("c").tool_call(one["call_id"]).ref in one["output"] for one in masked)

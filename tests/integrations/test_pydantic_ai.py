@@ -10,7 +10,7 @@ from pydantic_ai.usage import RequestUsage
 from store import AnyPart, InlineData, Usage, fit, formats
 from store.integrations.pydantic_ai import StoreCapability
 from store.model.parts import flattened
-from tests.samples import png
+from tests.samples import png, prose
 from tests.shared import PROVIDERS, lines
 
 PICTURE = m.BinaryContent(png().data, media_type="image/png")
@@ -117,3 +117,64 @@ def test_a_failed_model_call_keeps_the_prompt_and_the_next_run_sees_it(db):
 
     assert seen[-1] == ["One.", "Two."]
     assert [message.text() for message in db.conversation("c").messages()] == ["One.", "Two.", "Done."]
+
+
+def scripted(seen, *replies):
+    """Says "Done." once it has given its replies."""
+
+    def reply(messages, info):
+        seen.append(messages)
+        return m.ModelResponse([replies[len(seen) - 1] if len(seen) <= len(replies) else m.TextPart("Done.")])
+
+    return FunctionModel(reply)
+
+
+def test_an_approved_call_runs_as_it_was_made_though_a_window_shortens_and_renames_it(db):
+    model = scripted([], m.ToolCallPart("write", {"text": prose(3000)}, "functions.write:0"))
+    capability = StoreCapability(db, conversation="c", budget=1000)
+    agent = Agent(model, output_type=[str, DeferredToolRequests], capabilities=[capability])
+
+    @agent.tool_plain(requires_approval=True)
+    def write(text: str) -> bool:
+        return text == prose(3000)
+
+    asyncio.run(agent.run("Write it."))
+    asyncio.run(agent.run(deferred_tool_results=DeferredToolResults(approvals={"functions.write:0": True})))
+
+    assert [one.output.output for one in db.tool_calls()] == [True]
+
+
+def test_a_prompt_at_the_end_of_a_given_history_is_new(db):
+    agent = Agent(scripted([]), capabilities=[StoreCapability(db, conversation="c")])
+    client = []
+    for prompt in ("One.", "Two.", "Two."):
+        client += [m.ModelRequest([m.UserPromptPart(prompt)])]
+        asyncio.run(agent.run(message_history=client))
+        client += [m.ModelResponse([m.TextPart("Done.")])]
+
+    assert [one.text() for one in db.conversation("c").messages()] == [
+        "One.",
+        "Done.",
+        "Two.",
+        "Done.",
+        "Two.",
+        "Done.",
+    ]
+
+
+def test_a_dynamic_system_prompt_is_sent_as_it_is_now(db):
+    seen = []
+    agent = Agent(scripted(seen), capabilities=[StoreCapability(db, conversation="c")])
+    agent.system_prompt(dynamic=True)(lambda ctx: f"The user is {ctx.deps}.")
+    for rank in ("admin", "guest"):
+        asyncio.run(agent.run("Hi.", deps=rank))
+
+    assert [part.content for part in seen[1][0].parts] == ["The user is guest.", "Hi."]
+
+
+def test_an_object_that_a_tool_attaches_for_the_application_does_not_fail_the_run(db):
+    agent = Agent(scripted([], m.ToolCallPart("find", {}, "a")), capabilities=[StoreCapability(db)])
+    agent.tool_plain(name="find")(lambda: m.ToolReturn("FOUND", metadata=object()))
+    asyncio.run(agent.run("Go."))
+
+    assert db.tool_calls()[0].output.extra["metadata"] == "[object, not stored]"

@@ -174,3 +174,10 @@ def test_ranges(chat, bounds, positions):
 def test_a_range_that_cannot_be_meant_is_refused(chat, bounds):
     with pytest.raises(InvalidArgument, match=next(iter(bounds))):
         chat.messages(**bounds)
+
+
+def test_at_with_no_messages_only_removes(chat):
+    chat.append([user(), says()])
+
+    assert chat.append([], at=1, key="k").version == 2
+    assert chat.messages() == [user()]

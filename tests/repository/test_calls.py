@@ -133,3 +133,9 @@ def test_pages_of_calls_miss_none_and_repeat_none(db):
 
     assert paged == db.tool_calls()
     assert len(paged) == 15
+
+
+def test_the_earliest_and_the_latest_time_can_be_asked_for(db):
+    db.conversation("c").append(calls("a"))
+
+    assert (len(db.tool_calls(since=datetime.min)), db.tool_calls(since=datetime.max)) == (1, [])

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -97,3 +99,18 @@ def test_a_script_without_spaces_is_found_by_whole_runs(searched):
     searched.conversation("c").append(says("行李到了，在里斯本。"))
 
     assert (found(searched, "在里斯本"), found(searched, "里斯本")) == ([0], [])
+
+
+@pytest.mark.parametrize(
+    ("output", "hit", "miss"),
+    [
+        ("\x1b[1;31mFAILED\x1b[0m", "failed", "passed"),
+        (json.dumps({"log": "\x1b[31mFAILED\x1b[0m"}), "failed", "passed"),
+        (json.dumps({"city": "München"}), "München", "Mönchen"),
+        ("मारो", "मारो", "मेरा"),
+    ],
+)
+def test_outputs_are_found_as_tools_really_spell_them(searched, output, hit, miss):
+    searched.conversation("c").append(answer("a", output))
+
+    assert (found(searched, hit), found(searched, miss)) == ([0], [])

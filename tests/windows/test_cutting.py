@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 
 from benchmarks import prompt_cache
-from store import BudgetTooSmall, InvalidArgument, Message, NotFound, Text, ToolOutput, fit, recall_tool
+from store import BudgetTooSmall, InlineData, InvalidArgument, Message, NotFound, Text, ToolOutput, fit, recall_tool
 from store.database import reading
 from tests.samples import answer, calls, png, prose, says, system, task, user
 from tests.shared import PROVIDERS, violations
@@ -168,3 +168,20 @@ def test_real_runs_keep_the_prompt_cache_and_fill_their_windows():
     assert plain.cached >= 0.8 and masked.cached >= 0.7
     assert min(plain.full, masked.full) >= 0.75
     assert plain.refused == masked.refused == 0
+
+
+@pytest.mark.parametrize(("count", "words"), [(2, 9000), (6, 600)])
+def test_parallel_outputs_that_outgrow_the_budget_share_half_of_it(count, words):
+    ids = [f"big{number}" for number in range(count)]
+    step = [calls(*ids, "small"), *(answer(id, prose(words)) for id in ids), answer("small")]
+    window = fit([*task(10), *step, calls("last"), answer("last")], 2000)
+
+    assert window.cut == 0
+    assert [edit.call_id for edit in window.edits] == ids
+
+
+def test_a_text_file_in_an_output_is_shortened_and_recalled_as_text(chat):
+    chat.append([user(), calls("a"), answer("a", [InlineData("text/csv", b"tag,city\n" + b"LX-1,Lisbon\n" * 4000)])])
+    window = chat.window(500)
+
+    assert "tag,city" in str(window.request) and "tag,city" in chat.recall(*refs_in(window))

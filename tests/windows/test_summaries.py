@@ -51,3 +51,12 @@ def test_where_the_log_begins_with_a_compaction_another_provider_gets_its_text(c
     sent = json.dumps(chat.window(None, format="gemini").request)
 
     assert text in sent and "SEALED" not in sent
+
+
+@pytest.mark.parametrize(("origin", "text"), [("anthropic", "READABLE"), ("openai-responses", "only it can read")])
+def test_a_prune_spares_the_compaction_that_stands_for_what_it_deletes(chat, origin, text):
+    chat.append([*task(5), *formats.read(origin, COMPACTIONS[origin]), *task(30, prefix="d")[1:]])
+
+    assert chat.prune(500) > 40
+    assert '"compaction"' in json.dumps(chat.window(None, format=origin).request)
+    assert text in json.dumps(chat.window(None, format="gemini").request)
