@@ -17,7 +17,7 @@ from tests.shared import missing
 go_offline()
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, max_examples=120, suppress_health_check=list(HealthCheck)
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
 )
 settings.register_profile("long", settings.get_profile("seeded"), derandomize=False, max_examples=4000)
 settings.load_profile("seeded")

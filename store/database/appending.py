@@ -117,7 +117,7 @@ def _write_at_once(session: Session, batch: Batch) -> bool:
             values[table.name] = _encode(records).decode()
     if batch.answers:
         values["answers"] = _encode(batch.answers).decode()
-    query = _at_once(*map(bool, batch.records()), bool(batch.answers))
+    query = _at_once(tuple(map(bool, batch.records())), bool(batch.answers))
     return bool(session.rows(query, **values))
 
 
@@ -128,11 +128,11 @@ def _recordset(name: str, table: Table, fields: Sequence[str]) -> TableValuedAli
 
 
 @statement
-def _at_once(has_messages: bool, has_parts: bool, has_calls: bool, keyed: bool, has_answers: bool) -> ClauseElement:
-    head = _advancing(keyed).returning(literal_column("1").label("advanced")).cte("head")
+def _at_once(has_records: tuple[bool, ...], has_answers: bool) -> ClauseElement:
+    head = _advancing(has_records[_TABLES.index(appends)]).returning(literal_column("1").label("advanced")).cte("head")
     advanced = exists(select(head.c.advanced))
     query = select(head.c.advanced)
-    for table, wanted in zip(_TABLES, (has_messages, has_parts, has_calls, keyed), strict=True):
+    for table, wanted in zip(_TABLES, has_records, strict=True):
         if wanted:
             names = table.columns.keys()
             rows = _recordset(table.name, table, names)

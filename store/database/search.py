@@ -20,9 +20,9 @@ _PUNCTUATION = "[\\x01-/:-@[-`{-\\x7f]+"
 _KINDS = "('Text', 'ToolCall', 'ToolOutput')"
 _FIELD = "CASE kind WHEN 'Text' THEN 'text' WHEN 'ToolCall' THEN 'args' ELSE 'output' END"
 
-# A JSON escape would glue its letter to the next word, so escapes and colours are blanked. "\\name" is either a path, or a line
-# break in JSON that a tool gave as text, and so is indexed both ways. Punctuation is blanked because the parser
-# would keep paths and addresses in one piece, and leave out whatever looks like a tag.
+# A JSON escape or a colour code would glue its letter to the next word, so those are blanked. "\\name" is either a
+# path, or a line break in JSON that a tool gave as text, and so is indexed both ways. Punctuation is blanked because
+# the parser would keep paths and addresses in one piece, and leave out whatever looks like a tag.
 _VECTOR = (
     "to_tsvector('simple', regexp_replace(regexp_replace(regexp_replace("
     f"left((body::json -> {_FIELD})::text, {INDEXED_CHARACTERS}), "
@@ -36,14 +36,17 @@ _SAME_PART = "conversation_id = {0}.conversation_id AND position = {0}.position 
 # A colour code ends in a digit and "m", which would be glued to the next word.
 _UNCOLOURED = functools.reduce(lambda text, digit: f"replace({text}, '{digit}m', '{digit}m ')", range(10), "words")
 _WORDS = f"""
-    SELECT id, iif(instr(words, char(27)), {_UNCOLOURED}, words) FROM (SELECT id, CASE WHEN json_valid(value) AND substr(ltrim(value), 1, 1) IN ('{{{{', '[') THEN (
-        SELECT group_concat(iif(typeof(node.key) = 'text', node.key, '') || ' ' || coalesce(node.atom, ''), ' ')
-        FROM json_tree(found.value) AS node
-    ) ELSE value END AS words
+    SELECT id, iif(instr(words, char(27)), {_UNCOLOURED}, words)
     FROM (
-        SELECT id, json_extract(body, '$.' || {_FIELD}) AS value
-        FROM store_search_rows JOIN store_parts USING (conversation_id, position, part_index) WHERE {{}}
-    ) AS found)
+        SELECT id, CASE WHEN json_valid(value) AND substr(ltrim(value), 1, 1) IN ('{{{{', '[') THEN (
+            SELECT group_concat(iif(typeof(node.key) = 'text', node.key, '') || ' ' || coalesce(node.atom, ''), ' ')
+            FROM json_tree(found.value) AS node
+        ) ELSE value END AS words
+        FROM (
+            SELECT id, json_extract(body, '$.' || {_FIELD}) AS value
+            FROM store_search_rows JOIN store_parts USING (conversation_id, position, part_index) WHERE {{}}
+        ) AS found
+    )
 """
 # The parts' own rowids can change in a VACUUM or a restore, so the index numbers them itself.
 _ON_SQLITE = [
@@ -51,7 +54,8 @@ _ON_SQLITE = [
         id INTEGER PRIMARY KEY, conversation_id TEXT, position INTEGER, part_index INTEGER,
         UNIQUE (conversation_id, position, part_index)
     )""",
-    "CREATE VIRTUAL TABLE store_search_words USING fts5(words, tokenize = 'unicode61 remove_diacritics 0 categories ''L* N* M* Co''')",
+    """CREATE VIRTUAL TABLE store_search_words
+        USING fts5(words, tokenize = "unicode61 remove_diacritics 0 categories 'L* N* M* Co'")""",
     f"""INSERT INTO store_search_rows
         SELECT NULL, conversation_id, position, part_index FROM store_parts WHERE kind IN {_KINDS}""",
     f"INSERT INTO store_search_words (rowid, words) {_WORDS.format('true')}",

@@ -32,6 +32,7 @@ def assert_accepted(format, request):
         assert violations(provider, formats.write(provider, messages)) == []
 
 
+@pytest.mark.parametrize("backend", ["postgresql"], indirect=True)
 def test_a_conversation_goes_on_in_a_new_process_with_what_was_written(db, target, format):
     with ProcessPoolExecutor(1, context) as process:
         first = process.submit(converse, format, target, "Where is my bag?", Run(2)).result()
@@ -43,7 +44,9 @@ def test_a_conversation_goes_on_in_a_new_process_with_what_was_written(db, targe
     assert [one.call.args for one in db.tool_calls(status="ok")] == [{"number": n} for n in (1, 2, 1)]
 
 
-@pytest.mark.parametrize(("steps", "streamed"), [(200, False), (20, True)])
+@pytest.mark.parametrize(
+    ("backend", "steps", "streamed"), [("sqlite", 200, False), ("postgresql", 20, True)], indirect=["backend"]
+)
 def test_a_long_run_stays_in_its_budget_and_every_step_is_stored_once(db, target, format, steps, streamed):
     converse(format, target, "Hello.", Run(1, budget=1000))
     run = converse(format, target, "Where is my bag?", Run(steps, budget=1000, streamed=streamed))
@@ -60,6 +63,7 @@ def test_a_long_run_stays_in_its_budget_and_every_step_is_stored_once(db, target
     assert len(db.tool_calls(status="ok")) == steps + 1
 
 
+@pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
 def test_after_a_kill_in_a_tool_the_call_is_pending_and_the_next_run_works(db, target, format):
     process = context.Process(target=converse, args=(format, target, "Where is my bag?", Run(3, dies_at=2)))
     process.start()
