@@ -24,6 +24,7 @@ settings.load_profile("seeded")
 
 _POSTGRES_URL, _CITUS_URL = "STORE_TEST_POSTGRES_URL", "STORE_TEST_CITUS_URL"
 BACKENDS = ["sqlite", "postgresql", *(["citus"] if os.environ.get(_CITUS_URL) else [])]
+collect_ignore = [] if "citus" in BACKENDS else ["durability/test_citus.py"]
 
 
 def pytest_configure(config):

@@ -1,0 +1,30 @@
+"""Collected only when STORE_TEST_CITUS_URL is set."""
+
+import pytest
+from sqlalchemy import make_url
+
+from store import DatabaseError, Store
+from tests.durability.test_tenants import USES
+from tests.samples import task
+
+pytestmark = pytest.mark.parametrize("backend", ["citus"], indirect=True)
+
+
+def test_every_use_of_a_conversation_goes_to_one_shard(db, target):
+    url = make_url(target)
+    strict = url.update_query_dict({"options": url.query["options"] + " -ccitus.multi_task_query_log_level=error"})
+    with Store(strict) as routed:
+        for name, use in USES.items():
+            chat = routed.conversation(name, owner="ann")
+            for messages in (task(40), task(1)[:2], task(1)[2:]):
+                chat.append(messages, key=str(len(messages)))
+            use(chat)
+        with pytest.raises(DatabaseError, match="multi-task"):
+            routed.conversations()
+
+
+def test_distributing_again_changes_nothing(db):
+    db.conversation("c").append(task(2))
+    db.distribute()
+
+    assert db.conversation("c").messages() == task(2)
