@@ -22,10 +22,11 @@ def has_status(status: Status) -> ColumnElement[bool]:
     return _c.status == literal_column(f"'{status}'")
 
 
-def with_parts(dialect: str) -> tuple[FromClause, FromClause, FromClause]:
+def with_parts(dialect: str, one: bool) -> tuple[FromClause, FromClause, FromClause]:
     """The calls joined to their parts, and in that join the call's part and the output's."""
-    joined, call = looking_up(tool_calls, parts, dialect, _c.conversation_id, _c.position, _c.part_index)
-    joined, output = looking_up(joined, parts, dialect, _c.conversation_id, _c.output_position, _c.output_index)
+    conversation = given("conversation") if one else _c.conversation_id  # Named, it routes Citus to one shard.
+    joined, call = looking_up(tool_calls, parts, dialect, conversation, _c.position, _c.part_index)
+    joined, output = looking_up(joined, parts, dialect, conversation, _c.output_position, _c.output_index)
     return joined, call, output
 
 
@@ -46,7 +47,7 @@ class CallFilter(msgspec.Struct, gc=False):
 
 @statement
 def _exchanges(dialect: str, status: Status | None, newest_first: bool, *wanted: str) -> ClauseElement:
-    joined, call, output = with_parts(dialect)
+    joined, call, output = with_parts(dialect, "conversation" in wanted)
     query = select(
         *(_c.conversation_id, _c.owner, _c.status, _c.position, _c.part_index, _c.output_position, _c.output_index),
         *(_c.called_at, _c.answered_at),

@@ -76,7 +76,7 @@ def _roles(one: bool, dialect: str) -> ClauseElement:
 
 @statement
 def _tools(one: bool, dialect: str) -> ClauseElement:
-    joined, call, output = with_parts(dialect)
+    joined, call, output = with_parts(dialect, one)
     c, zero = tool_calls.c, literal_column("0", tool_calls.c.position.type)
     wait = func.nullif(c.answered_at - c.called_at, zero)
     tokens = func.sum(call.c.tokens), func.coalesce(func.sum(output.c.tokens), zero)
