@@ -13,10 +13,18 @@ ATTACK = "'\"></title></pre></style><script>document.title='ran'</script><img sr
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
-@pytest.fixture
-def shown(on_sqlite, tmp_path):
-    """Opens the export of some messages. The page has ``asked``, the addresses that it tried to load."""
+@pytest.fixture(scope="module")
+def browser():
     path = shutil.which("chromium") or shutil.which("chromium-browser") or missing("Chromium")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path, args=[*_QUIET, "--no-first-run"])
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def shown(browser, on_sqlite, tmp_path):
+    """Opens the export of some messages. The page has ``asked``, the addresses that it tried to load."""
 
     def show(messages, *arguments, title=None, **display):
         with Store(on_sqlite.target) as db:
@@ -30,10 +38,7 @@ def shown(on_sqlite, tmp_path):
         page.goto(file.as_uri())
         return page
 
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path, args=[*_QUIET, "--no-first-run"])
-        yield show
-        browser.close()
+    return show
 
 
 def test_it_shows_markdown_images_citations_data_and_calls_folded_with_their_outputs(shown):

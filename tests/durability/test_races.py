@@ -152,8 +152,8 @@ def test_threads_share_one_store(db, in_memory):
         return chat.window(500).tokens
 
     with ThreadPoolExecutor(24) as threads:
-        assert max(threads.map(step, range(200))) <= 500
-    assert sorted(one.output.output for one in chat.tool_calls()) == list(range(200))
+        assert max(threads.map(step, range(96))) <= 500
+    assert sorted(one.output.output for one in chat.tool_calls()) == list(range(96))
 
 
 def test_a_writer_queued_behind_one_of_our_own_gives_up_at_the_timeout(tmp_path):

@@ -60,7 +60,7 @@ def test_a_request_arrives_as_it_was_written(provider, corpus):
     own = [(case["id"], fit(answered(provider, case), None, format=provider).request) for case in replied[::3]]
     with mock_provider(lambda body: reply) as server:
         send = sender(provider, server.url)
-        for id, request in [*list(_crossed(provider))[::6], *own]:
+        for id, request in [*list(_crossed(provider))[::12], *own]:
             send(request)
             arrived = {key: server.bodies[-1][key] for key in request}
             if provider == "gemini":

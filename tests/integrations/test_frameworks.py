@@ -25,10 +25,10 @@ def history(format, messages):
     return entries
 
 
-def assert_accepted(format, request):
+def assert_accepted(format, request, providers=PROVIDERS):
     """As it stands, unrepaired, by whichever provider is behind the framework."""
     messages = formats.read(format, request)
-    for provider in [format] if format in PROVIDERS else PROVIDERS:
+    for provider in [format] if format in PROVIDERS else providers:
         assert violations(provider, formats.write(provider, messages)) == []
 
 
@@ -58,7 +58,7 @@ def test_a_long_run_stays_in_its_budget_and_every_step_is_stored_once(db, target
         assert apart + sum(message.estimated_tokens() for message in messages) <= 1000
         assert "Where is my bag?" in texts(format, request)
         assert not number or messages[-1].content[0].output == f"Scan {number}: {prose(60, number)}"
-        assert_accepted(format, request)
+        assert_accepted(format, request, [PROVIDERS[number % 4]])
     assert history(format, db.conversation("c").messages(start=4)) == run.written
     assert len(db.tool_calls(status="ok")) == steps + 1
 

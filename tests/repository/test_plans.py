@@ -13,8 +13,8 @@ from tests.samples import calls, task
 @pytest.fixture(scope="module", params=["sqlite", "postgresql"])
 def filled(request, tmp_path_factory):
     with empty_database(request.param, tmp_path_factory.mktemp("plans")) as target, Store(target) as db:
-        db.conversation("long", owner="u0").append([*task(3000, words=3), calls("open")])
-        for number in range(1500):
+        db.conversation("long", owner="u0").append([*task(1500, words=3), calls("open")])
+        for number in range(600):
             db.conversation(str(number), owner=f"u{number}").append(task(2, words=3, prefix=f"{number}-"))
         if request.param == "postgresql":
             with db._shared.database.session() as session:

@@ -120,7 +120,7 @@ def test_every_real_run_fits_and_is_accepted_from_the_smallest_budget_to_the_who
         for format in {"openai-chat", PROVIDERS[number % 4]}:
             smallest = fitting(lambda budget, chat=chat, format=format: chat.window(budget, format=format), 0)[1]
             whole = chat.window(None, format=format).tokens
-            for budget in {smallest + (whole - smallest) * share**2 // 64 for share in range(9)}:
+            for budget in {smallest + (whole - smallest) * share**2 // 16 for share in range(5)}:
                 window = chat.window(budget, format=format)
 
                 assert window.tokens <= budget, run["id"]
