@@ -56,7 +56,7 @@ async def _mean_seconds(work: Callable[[], Any], times: int, seconds: float) -> 
     return (time.perf_counter() - start) / done
 
 
-def in_turns(works: dict[Key, Callable[[], Any]], rounds: int = 9, times: int = 20) -> dict[Key, float]:
+def in_turns(works: dict[Key, Callable[[], Any]], rounds: int = 7, times: int = 20) -> dict[Key, float]:
     """Seconds for each work: the median of its rounds' means, after one round to warm up."""
     means: dict[Key, list[float]] = {key: [] for key in works}
     gc.collect()
