@@ -12,7 +12,7 @@ from itertools import count, islice
 from typing import Any
 
 from benchmarks.arena import NewTarget, finished, in_turns
-from benchmarks.contenders import OURS, PEERS, AgentsSQLite, Contender, Floor, is_postgres
+from benchmarks.contenders import OURS, PEERS, AgentsSQLAlchemy, AgentsSQLite, Contender, Floor, is_postgres
 from benchmarks.workload import FORMAT, conversation, steps
 from store import fit, formats
 
@@ -131,10 +131,11 @@ def starting(new_target: NewTarget) -> dict[str, float]:
     """A new Python that imports the contender and opens a database, which the round to warm up has made."""
     works: dict[str, Work] = {}
     for name, code in _STARTS.items():
-        if not (is_postgres(target := new_target()) and name == AgentsSQLite.name):
+        # The two sessions take the same time, which goes on importing their SDK.
+        if name != (AgentsSQLite if is_postgres(target := new_target()) else AgentsSQLAlchemy).name:
             command = [sys.executable, "-W", "ignore", "-c", f"T = {target!r}\n{code}"]
             works[name] = partial(subprocess.run, command, check=True, stderr=subprocess.DEVNULL)
-    return in_turns(works, rounds=3, times=1)
+    return in_turns(works, rounds=2, times=1)
 
 
 def concurrent(new_target: NewTarget, conversations: int) -> dict[str, tuple[float, float]]:
@@ -144,11 +145,11 @@ def concurrent(new_target: NewTarget, conversations: int) -> dict[str, tuple[flo
         works, taken, spent = {}, {one.name: list[float]() for one in contenders}, dict[str, float]()
         for one in contenders:
             for id in ids:
-                finished(one.append(id, _ITEMS[:200]))
+                finished(one.append(id, _ITEMS[:100]))
             works[one.name] = [stepping(one, id, limit) for id in ids]
 
         async def converse(step: Work, seconds: list[float]) -> None:
-            for _ in range(max(3, 96 // conversations)):
+            for _ in range(max(2, 64 // conversations)):
                 start = time.perf_counter()
                 await step()
                 seconds.append(time.perf_counter() - start)
@@ -158,7 +159,7 @@ def concurrent(new_target: NewTarget, conversations: int) -> dict[str, tuple[flo
             await asyncio.gather(*(converse(step, seconds) for step in works[name]))
             return time.perf_counter() - start
 
-        for round in range(4):
+        for round in range(3):
             for name in works:
                 seconds = finished(together(name, taken[name] if round else []))
                 spent[name] = spent.get(name, 0) + (seconds if round else 0)

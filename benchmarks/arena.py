@@ -56,14 +56,14 @@ async def _mean_seconds(work: Callable[[], Any], times: int, seconds: float) -> 
     return (time.perf_counter() - start) / done
 
 
-def in_turns(works: dict[Key, Callable[[], Any]], rounds: int = 7, times: int = 20) -> dict[Key, float]:
+def in_turns(works: dict[Key, Callable[[], Any]], rounds: int = 5, times: int = 20) -> dict[Key, float]:
     """Seconds for each work: the median of its rounds' means, after one round to warm up."""
     means: dict[Key, list[float]] = {key: [] for key in works}
     gc.collect()
     gc.freeze()  # The frameworks' modules would make every collection slow, and it would hit whoever's turn it was.
     for _ in range(rounds + 1):
         for key, work in works.items():
-            means[key].append(finished(_mean_seconds(work, times, 0.1)))
+            means[key].append(finished(_mean_seconds(work, times, 0.06)))
     return {key: statistics.median(taken[1:]) for key, taken in means.items()}
 
 

@@ -86,7 +86,7 @@ def large_database(new_target: NewTarget) -> Ratios:
     }
     found = [len(works[name, 1_000]()) for name in ("find", "list", "pending", "scan")]
     assert found == [1, 50, 50, 2], found
-    seconds = in_turns(works, rounds=5)
+    seconds = in_turns(works)
     for holder in (scanning, *stores.values()):
         holder.close()
     return {
@@ -132,5 +132,5 @@ def ten_times_the_data(new_target: NewTarget) -> Ratios:
 
     with Store(new_target()) as db:
         works = {(name, scale): partial(round_trip, make(scale)) for name, make in shapes.items() for scale in (1, 10)}
-        seconds = in_turns(works, rounds=3, times=1)
+        seconds = in_turns(works, rounds=2, times=1)
     return {name: seconds[name, 10] / seconds[name, 1] for name in shapes}
