@@ -87,7 +87,7 @@ def _importing(one: Contender, id: str) -> Work:
     return lambda: one.append(f"{id}-{next(numbers)}", items)
 
 
-def everyday(new_target: NewTarget, kinds: list[type[Contender]] | None = None) -> Timings:
+def everyday(new_target: NewTarget) -> Timings:
     small, large = limit_for(8_000), limit_for(100_000)
     works: dict[str, Callable[[Contender, str], Work]] = {
         "agent step": partial(stepping, limit=small),
@@ -104,7 +104,7 @@ def everyday(new_target: NewTarget, kinds: list[type[Contender]] | None = None) 
     timings = {}
     for name, make in works.items():
         # LangChain's history has no index, so each work gets databases that hold its conversation alone.
-        with opened(new_target, kinds or [*OURS, *PEERS, Floor]) as contenders:
+        with opened(new_target, [*OURS, *PEERS, Floor]) as contenders:
             for one in contenders:
                 finished(one.append("c", one.prepare(_ITEMS)))
             timings[name] = in_turns({one.name: make(one, "c") for one in contenders})

@@ -9,13 +9,12 @@ from store.database.conversations import Head
 from store.database.session import Session, given, own, statement
 from store.database.tables import conversations, messages, parts
 from store.errors import DatabaseError
-from store.model.log import Row
+from store.model.log import ROW_BYTES, Row
 from store.model.message import Message
 from store.model.parts import Part
 
 _m, _p = messages.c, parts.c
 _PLACE = (_m.tokens, _m.running_tokens, _m.turn_position, _m.reply_position, _m.compaction_position)
-_ROW_BYTES = 200
 
 
 def in_range(table: Table) -> ColumnElement[bool]:
@@ -85,7 +84,7 @@ def read_rows(session: Session, head: Head, start: int, stop: int) -> list[Row]:
                 content = []
                 message, strict = decode_message(role, origin, envelope, content)
                 tokens, total, turn, reply, compaction = place
-                size = _ROW_BYTES + len(envelope or "")
+                size = ROW_BYTES + len(envelope or "")
                 row = Row(
                     position, message, tokens, total, turn, reply, compaction, None, strict, version, created_at, size
                 )

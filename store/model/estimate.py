@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from store.model.message import MESSAGE_OVERHEAD, Message
-from store.model.parts import FileData, InlineData, Text, ToolCall, flattened
-from store.tokens.media import is_text_type, media_tokens
+from store.model.parts import FileData, InlineData, Text, ToolCall, flattened, is_text_file
+from store.tokens.media import media_tokens
 
 
 class _Rates(NamedTuple):
@@ -37,11 +37,10 @@ def message_tokens(message: Message, format: str, neutral: int | None = None) ->
             continue
         if type(part) is ToolCall:
             unscaled += rates.call
-        elif isinstance(part, (FileData, InlineData)):
+        elif isinstance(part, (FileData, InlineData)) and not is_text_file(part):
             data = part.data if isinstance(part, InlineData) else None
-            if data is None or not is_text_type(part.mime_type):
-                text -= media_tokens(part.mime_type, data)
-                unscaled += media_tokens(part.mime_type, data, format)
+            text -= media_tokens(part.mime_type, data)
+            unscaled += media_tokens(part.mime_type, data, format)
     return round(max(0, text) * rates.scale) + unscaled
 
 

@@ -9,6 +9,9 @@ from store.model.message import Message
 from store.model.pairing import OpenCall, Pairing
 from store.model.parts import AnyPart, Part, Reasoning, ToolCall, ToolOutput, any_type
 
+ROW_BYTES = 200
+"""What a row counts towards `Row.size` besides its envelope and its parts."""
+
 
 class Summary(msgspec.Struct, frozen=True):
     """The host's text for the messages up to and including position ``through``."""

@@ -14,7 +14,7 @@ from store.database.session import Session
 from store.errors import Conflict, InvalidArgument
 from store.formats.registry import read
 from store.model.checking import checked
-from store.model.log import Placer, Row
+from store.model.log import ROW_BYTES, Placer, Row
 from store.model.parts import ToolOutput
 from store.model.results import Appended
 from store.repository import arguments
@@ -23,7 +23,6 @@ from store.repository.scope import Scope, Tip
 
 _MOST_PENDING_KEPT = 64
 _MOST_RECENT_ROWS = 16
-_ROW_BYTES = 200
 
 
 def append(scope: Scope, data: Any, format: str, expect: int | None, key: str | None, at: int | None) -> Appended:
@@ -141,7 +140,7 @@ def _placed(placer: Placer, position: int, one: Encoded, version: int, now: int)
     """Also fills in the place of the records."""
     record = one.record
     row = placer.place(position, one.message, record.tokens)
-    row.strict, row.version, row.created_at, row.size = one.strict, version, now, one.size + _ROW_BYTES
+    row.strict, row.version, row.created_at, row.size = one.strict, version, now, one.size + ROW_BYTES
     record.position, record.version, record.created_at, record.running_tokens = position, version, now, row.total
     record.turn_position, record.reply_position, record.compaction_position = row.turn, row.reply, row.compaction
     answers = row.answers or {}
