@@ -139,3 +139,18 @@ def test_write_translates_without_repairing(provider):
 )
 def test_text_inside_a_block_of_no_typed_kind_crosses(origin, block):
     assert "Lisbon" in _sent(formats.read(origin, {"role": "user", "content": [block]}), "gemini")
+
+
+@pytest.mark.parametrize(
+    ("file", "origin", "expected"),
+    [
+        (FileData("https://example.org/photo/7", "image/*"), None, "image/jpeg"),
+        (FileData("https://example.org/belt", "video/*"), None, "video/mp4"),
+        (FileData("gs://claims/form.pdf?generation=2"), "gemini", "application/pdf"),
+        (FileData("https://youtu.be/belt"), "gemini", None),
+    ],
+)
+def test_an_address_reaches_gemini_with_a_type_unless_google_knows_it(file, origin, expected):
+    request = json.loads(_sent([Message("user", [file], origin=origin)], "gemini"))
+
+    assert request["contents"][0]["parts"][0]["fileData"].get("mimeType") == expected

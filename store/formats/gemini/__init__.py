@@ -1,6 +1,7 @@
 """Gemini's generateContent."""
 
 import base64
+import re
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import Any
@@ -10,10 +11,21 @@ from msgspec.structs import replace
 from store.errors import InvalidMessage
 from store.formats.base import Edit, Format, Limits, Piece, files_set_aside, opener, usage_of
 from store.formats.extras import RESPONSE_ONLY, Json, note, noted, objects, rest, restored, text_or_none
-from store.formats.files import PDF, is_public
+from store.formats.files import PDF, guess_type, is_public
 from store.formats.gemini.parts import get, read_part, write_part
 from store.model.message import Message
-from store.model.parts import AnyPart, Citation, FileData, InlineData, Part, Text, ToolCall, ToolOutput, seal
+from store.model.parts import (
+    AnyPart,
+    Citation,
+    FileData,
+    InlineData,
+    Part,
+    Text,
+    ToolCall,
+    ToolOutput,
+    output_parts,
+    seal,
+)
 
 PLACEHOLDER_SIGNATURE = base64.b64encode(b"skip_thought_signature_validator").decode()
 """What Google says to put on a call that Gemini did not sign. A signature is bytes, and so base64 in JSON."""
@@ -22,6 +34,8 @@ _ROLES = {"model": "assistant", "function": "tool"}
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/webp", "image/heic", "image/heif", "image/gif", "image/*")
 _OPAQUE = ("executableCode", "codeExecutionResult", "toolCall", "toolResponse", "thoughtSignature", "videoMetadata")
 _TYPED = ("text", "inlineData", "fileData", "functionCall", "functionResponse")
+_TYPED_BY_GOOGLE = re.compile(r"https://(generativelanguage\.googleapis\.com|(www\.)?youtube\.com|youtu\.be)/")
+_USUAL_TYPES = {"image/*": "image/jpeg", "audio/*": "audio/mpeg", "video/*": "video/mp4"}
 
 
 class Gemini(Format):
@@ -138,6 +152,8 @@ class Gemini(Format):
         if note(message, "$role") not in (None, "function"):
             role = "user" if message.role == "system" else message.role
             message = replace(message, role=role, extra=None)
+        if (content := list(map(_with_type, message.content))) != message.content:
+            message = replace(message, content=content)
         calls = message.tool_calls()
         if calls and not seal(calls[0]):
             signed = {"thoughtSignature": PLACEHOLDER_SIGNATURE}
@@ -173,6 +189,16 @@ class Gemini(Format):
             kept.append(opener())
             edits.append(Edit("opened", None))
         return kept
+
+
+def _with_type(part: Part) -> Part:
+    """Vertex AI refuses an address with no MIME type, so one is guessed from its ending or from the kind of file."""
+    if type(part) is ToolOutput and (held := output_parts(part)):
+        return replace(part, output=list(map(_with_type, held)))
+    if type(part) is not FileData or _TYPED_BY_GOOGLE.match(part.file_uri):
+        return part
+    guess = _USUAL_TYPES.get(part.mime_type) if part.mime_type else guess_type(re.split("[?#]", part.file_uri)[0])
+    return replace(part, mime_type=guess) if guess else part
 
 
 def _content(message: Message) -> Json:
