@@ -1,5 +1,5 @@
 """Measurements, as ratios taken in one run. docs/benchmarks.md has the method and the results."""
 
-from tests.offline import go_offline
+from harness.offline import go_offline
 
 go_offline()

@@ -16,7 +16,7 @@ import psycopg
 from rich.console import Console
 from rich.table import Table
 
-from tests.servers import Postgres
+from harness.servers import Postgres
 
 Key = TypeVar("Key")
 NewTarget = Callable[[], str]

@@ -17,8 +17,9 @@ from numpy.typing import NDArray
 from scipy.optimize import nnls
 
 from benchmarks import token_texts
+from harness.corpus_texts import corpus_texts
+from harness.vocabulary import o200k
 from store.tokens.text import PRICES_FILE, UNITS_PER_TOKEN, VIEWS, utf8
-from tests.vocabulary import o200k
 
 Floats = NDArray[np.float64]
 Group = tuple[str, int, int]
@@ -57,7 +58,7 @@ def excerpts(texts: list[str], count: int, rng: random.Random) -> Iterator[str]:
 
 def training_texts(rng: random.Random) -> Iterator[str]:
     """The counts set how much each kind of text matters."""
-    for texts in token_texts.corpus_texts(held_out=False).values():
+    for texts in corpus_texts(held_out=False).values():
         yield from excerpts([text for text in texts if len(text) > 20], 2_000, rng)
     for texts in token_texts.source_files().values():
         yield from excerpts(texts, 1_500, rng)

@@ -3,72 +3,23 @@
 python -m benchmarks.prompt_cache
 """
 
-from collections.abc import Callable, Iterator
-from itertools import pairwise
-from statistics import mean
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 from benchmarks.arena import print_table
-from store import Message, Store, formats
+from harness.replays import BUDGET, FORMAT, Replay, Request, Result, claude_code, measure, ours, replies, tau_bench
+from harness.shared import shared_violations
+from harness.vocabulary import o200k
+from store import Message, formats
 from store.counters import tiktoken_counter
-from tests.shared import lines, shared_path, violations
-from tests.vocabulary import o200k
-
-BUDGET = 8_000
-_FORMAT = "openai-chat"
-
-Request = list[dict[str, Any]]
-Replay = Callable[[list[Message]], Iterator[Request]]
-"""Gives the requests of a run from the first one that is cut."""
-
-
-class Result(NamedTuple):
-    steps: int
-    cached: float
-    """The share of requests that begin with the whole of the one before."""
-    full: float
-    refused: float
-    """The share that the provider's rules refuse, or that have lost all but the system prompt."""
-    over: float
-    """The share that o200k counts over the budget."""
-    largest: float
-
-
-def tau_bench() -> list[list[Message]]:
-    """Ten runs end to end, under the system prompt of the first."""
-    runs = [formats.read(_FORMAT, run["messages"]) for run in lines("corpus/runs/tau-bench.jsonl")]
-    return [runs[at][:1] + [one for run in runs[at : at + 10] for one in run[1:]] for at in range(0, len(runs), 10)]
-
-
-def claude_code() -> list[list[Message]]:
-    paths = sorted(shared_path("corpus/runs/claude-code").glob("*.jsonl"))
-    return [formats.read("claude-code", lines(f"corpus/runs/claude-code/{path.name}")) for path in paths]
-
-
-def _replies(run: list[Message]) -> list[int]:
-    """The positions at which a model was asked."""
-    return [at for at in range(1, len(run)) if run[at].role == "assistant" != run[at - 1].role]
-
-
-def ours(**options: Any) -> Replay:
-    def replay(run: list[Message]) -> Iterator[Request]:
-        with Store(":memory:") as db:
-            chat, is_cut = db.conversation("run"), False
-            for start, stop in pairwise([0, *_replies(run)]):
-                chat.append(run[start:stop])
-                window = chat.window(BUDGET, format=_FORMAT, **options)
-                if is_cut := is_cut or window.cut > 0:
-                    yield window.request["messages"]
-
-    return replay
 
 
 def trimmed(**options: Any) -> Replay:
     from langchain_core.messages import convert_to_messages, convert_to_openai_messages, trim_messages
 
     def replay(run: list[Message]) -> Iterator[Request]:
-        for stop in _replies(run):
-            history = convert_to_messages(formats.write(_FORMAT, run[:stop])["messages"])
+        for stop in replies(run):
+            history = convert_to_messages(formats.write(FORMAT, run[:stop])["messages"])
             kept = trim_messages(
                 history, max_tokens=BUDGET, token_counter="approximate", include_system=True, **options
             )
@@ -76,21 +27,6 @@ def trimmed(**options: Any) -> Replay:
                 yield convert_to_openai_messages(kept)
 
     return replay
-
-
-def measure(replay: Replay, runs: list[list[Message]]) -> Result:
-    count = tiktoken_counter(o200k())
-    by_run = [list(replay(run)) for run in runs]
-    requests = [request for some in by_run for request in some]
-    shares = [sum(map(count, formats.read(_FORMAT, request))) / BUDGET for request in requests]
-    return Result(
-        len(requests),
-        mean(bool(old[1:]) and new[: len(old)] == old for some in by_run for old, new in pairwise(some)),
-        mean(shares),
-        mean(bool(violations(_FORMAT, {"messages": one})) or one[-1]["role"] == "system" for one in requests),
-        mean(share > 1 for share in shares),
-        max(shares),
-    )
 
 
 def main() -> None:
@@ -102,7 +38,7 @@ def main() -> None:
         'trim_messages, start_on="human"': trimmed(start_on="human"),
     }
     for title, runs in {"tau-bench": tau_bench(), "Claude Code": claude_code()}.items():
-        results = {name: measure(replay, runs) for name, replay in replays.items()}
+        results = {name: measure(replay, runs, shared_violations) for name, replay in replays.items()}
         rows = [[name, str(steps), *(f"{share:.1%}" for share in shares)] for name, (steps, *shares) in results.items()]
         print_table(title, ["", *Result._fields], rows)
 

@@ -4,7 +4,7 @@ from benchmarks import against_peers, at_scale
 from benchmarks.arena import BACKENDS, databases, print_table
 from benchmarks.chart import draw
 from benchmarks.contenders import PEERS, Floor, Ours, OursAsync
-from tests.shared import ROOT
+from harness.shared import ROOT
 
 CHART = ROOT / "docs/speed.svg"
 

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import HealthCheck, settings
 from sqlalchemy import create_engine
 
+from harness.missing import missing
+from harness.offline import go_offline
+from harness.servers import Postgres, own_schema, postgres_binaries
 from store import Store
 from store.database.targets import url_of
-from tests.offline import go_offline
-from tests.servers import Postgres, own_schema, postgres_binaries
-from tests.shared import missing
 
 go_offline()
 

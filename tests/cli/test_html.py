@@ -5,9 +5,9 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
+from harness.missing import missing
 from store import Citation, Data, FileData, InlineData, Message, Reasoning, Resource, Store, Text
 from tests.samples import answer, calls, every_kind_of_part, png, says, system, task, user
-from tests.shared import missing
 
 ATTACK = "'\"></title></pre></style><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\">"
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]

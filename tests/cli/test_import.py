@@ -3,9 +3,10 @@ import json
 
 import pytest
 
+from harness.shared import PROVIDERS, lines, shared_path
 from store import Store, ToolCall, formats
+from tests.rules import violations
 from tests.samples import every_kind_of_part, task
-from tests.shared import PROVIDERS, lines, shared_path, violations
 
 MESSAGES = formats.write("openai-chat", task(2))["messages"] + [{"role": "user", "content": "Väskan? 🧳\u2028"}]
 

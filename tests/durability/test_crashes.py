@@ -10,10 +10,10 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
+from harness.servers import IS_ROOT, free_port
 from store import DatabaseError, Store, StoreError
 from tests.durability.processes import at_once, context
 from tests.samples import answer, calls, prose, says, task, user
-from tests.servers import IS_ROOT, free_port
 
 
 def batch(name):

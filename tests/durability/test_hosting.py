@@ -7,10 +7,10 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import MetaData, create_engine, inspect, make_url, text
 
+from harness.missing import missing
+from harness.servers import pgbouncer, pgbouncer_binary
 from store import Conflict, DatabaseError, InvalidMessage, Store, include_name
 from tests.samples import every_kind_of_part, says, task, user
-from tests.servers import pgbouncer, pgbouncer_binary
-from tests.shared import missing
 
 
 def test_the_hosts_rollback_undoes_our_append_and_its_commit_keeps_it(db, engine):

@@ -10,11 +10,11 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import inspect
 
+from harness.shared import ROOT
 from store import DatabaseError, Store, Summary
 from store.database import migrating
 from store.database.tables import VERSION_TABLE, metadata
 from tests.samples import every_kind_of_part, says, user
-from tests.shared import ROOT
 
 
 def test_the_migrations_build_the_declared_tables(db, engine):

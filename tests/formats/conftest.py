@@ -1,6 +1,6 @@
 import pytest
 
-from tests.shared import PROVIDERS, lines
+from harness.shared import PROVIDERS, lines
 
 
 @pytest.fixture(params=PROVIDERS)

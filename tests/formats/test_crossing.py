@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from harness.shared import PROVIDERS
 from store import (
     Action,
     Data,
@@ -21,8 +22,8 @@ from store import (
 )
 from store.model.parts import flattened, output_parts
 from tests.formats.walking import signatures_in, strings_in
+from tests.rules import violations
 from tests.samples import answer, calls, pdf, png, says, user
-from tests.shared import PROVIDERS, violations
 
 
 def _of_kind(kind, messages):

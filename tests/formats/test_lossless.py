@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from harness.shared import lines
 from store import AnyPart, FileData, InlineData, InvalidMessage, Reasoning, Text, ToolCall, ToolOutput, fit, formats
 from store.model.parts import any_type, flattened
 from tests.formats.walking import objects_in, strings_in
-from tests.shared import lines
 
 _TYPED = {
     "text", "input_text", "output_text", "refusal", "tool_use", "tool_result", "thinking", "redacted_thinking",

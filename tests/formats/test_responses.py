@@ -4,7 +4,7 @@ import pytest
 
 from store import Citation, Data, InlineData, Message, Resource, Text, ToolOutput, Usage, fit, formats
 from tests.formats.walking import objects_in, signatures_in
-from tests.shared import violations
+from tests.rules import violations
 
 
 def answered(provider, case):

@@ -12,10 +12,11 @@ import pytest
 import typing_extensions
 from google import genai
 
+from harness.shared import PROVIDERS, lines
 from store import Message, fit, formats, recall_tool
 from tests.formats.test_responses import answered
 from tests.mock_provider import mock_provider
-from tests.shared import PROVIDERS, lines, violations
+from tests.rules import violations
 
 
 def sender(provider, url):

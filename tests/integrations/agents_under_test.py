@@ -10,8 +10,8 @@ import signal
 import uuid
 from dataclasses import dataclass, field
 
+from harness.offline import go_offline
 from store import Store, formats
-from tests.offline import go_offline
 from tests.samples import prose
 
 go_offline()

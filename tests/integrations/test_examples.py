@@ -8,10 +8,11 @@ import sys
 
 import pytest
 
+from harness.shared import ROOT
 from store import Store
 from tests.mock_provider import mock_provider
+from tests.rules import violations
 from tests.samples import calls, prose, task
-from tests.shared import ROOT, violations
 
 
 def openai_reply(name, args):

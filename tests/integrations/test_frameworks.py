@@ -8,11 +8,12 @@ from itertools import permutations
 
 import pytest
 
+from harness.shared import PROVIDERS
 from store import BudgetTooSmall, fit, formats
 from tests.durability.processes import context
 from tests.integrations.agents_under_test import FRAMEWORKS, INSTRUCTIONS, Run, converse, texts
+from tests.rules import violations
 from tests.samples import prose
-from tests.shared import PROVIDERS, violations
 
 
 @pytest.fixture(params=FRAMEWORKS)

@@ -9,12 +9,12 @@ from langchain_core.load import dumpd
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 
+from harness.shared import PROVIDERS, lines
 from store import AnyPart, InlineData, Usage, fit, formats
 from store.integrations.langchain import StoreMiddleware
 from store.model.parts import flattened
 from tests.integrations.agents_under_test import Run, langchain, texts
 from tests.samples import png, prose, task
-from tests.shared import PROVIDERS, lines
 
 PICTURE = {"type": "image", "base64": base64.b64encode(png().data).decode(), "mime_type": "image/png"}
 MESSAGES = [

@@ -10,8 +10,8 @@ from openai.types.responses import ResponseReasoningItem
 
 from store import AsyncStore, NotOwner, formats
 from store.integrations.openai_agents import StoreSession
+from tests.rules import violations
 from tests.samples import task
-from tests.shared import violations
 
 ITEMS = formats.write("openai-responses", task(20))["input"]
 

@@ -7,11 +7,11 @@ from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.test import TestModel as AutomaticModel
 from pydantic_ai.usage import RequestUsage
 
+from harness.shared import PROVIDERS, lines
 from store import AnyPart, InlineData, Usage, fit, formats
 from store.integrations.pydantic_ai import StoreCapability
 from store.model.parts import flattened
 from tests.samples import png, prose
-from tests.shared import PROVIDERS, lines
 
 PICTURE = m.BinaryContent(png().data, media_type="image/png")
 MESSAGES = [

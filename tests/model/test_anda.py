@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from harness.shared import lines
 from store import InvalidMessage, Message, formats, to_part
 from tests.samples import every_kind_of_part
-from tests.shared import lines
 
 
 def _vectors(op):

@@ -1,30 +1,30 @@
 import pytest
 
-from benchmarks import tokens
-from benchmarks.token_samples import LANGUAGES
-from benchmarks.token_texts import corpus_texts
+from harness import token_accuracy
+from harness.corpus_texts import corpus_texts
+from harness.shared import PROVIDERS
+from harness.token_samples import LANGUAGES
+from harness.vocabulary import o200k
 from store import FileData, InlineData, Message, StoreError, fit
 from store.counters import tiktoken_counter
 from tests.samples import pdf, png, prose, task, user
-from tests.shared import PROVIDERS
-from tests.vocabulary import o200k
 
 
 def test_nine_in_ten_texts_are_within_15_percent_of_o200k():
     for name, texts in corpus_texts(held_out=True).items():
-        assert tokens.share_near(tokens.against_o200k(texts)) >= 0.9, name
+        assert token_accuracy.share_near(token_accuracy.against_o200k(texts)) >= 0.9, name
 
 
 @pytest.mark.parametrize("language", LANGUAGES)
 def test_other_scripts_are_within_15_percent_of_o200k(language):
-    assert tokens.against_o200k(["\n\n".join(LANGUAGES[language])]) == [pytest.approx(1, abs=0.15)]
+    assert token_accuracy.against_o200k(["\n\n".join(LANGUAGES[language])]) == [pytest.approx(1, abs=0.15)]
 
 
 def test_requests_of_text_come_near_each_providers_count():
-    found = tokens.against_providers()
+    found = token_accuracy.against_providers()
     for provider in PROVIDERS:
-        assert tokens.median_error(found["text", provider]) <= 0.1, provider
-        assert tokens.share_too_low(found["text", provider]) <= 0.1, provider
+        assert token_accuracy.median_error(found["text", provider]) <= 0.1, provider
+        assert token_accuracy.share_too_low(found["text", provider]) <= 0.1, provider
 
 
 def cost(part, format):

@@ -9,14 +9,14 @@ from pathlib import Path
 import pytest
 
 import store
+from harness.shared import ROOT
+from harness.vocabulary import cache_directory
 from store.cli import main
 from store.database.tables import metadata
 from store.render.edits import MEANINGS
 from tests.cli.conftest import Command
 from tests.integrations.test_examples import anthropic_reply
 from tests.mock_provider import mock_provider
-from tests.shared import ROOT
-from tests.vocabulary import cache_directory
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 

@@ -1,7 +1,9 @@
 import ast
 import tomllib
 
-from tests.shared import ROOT
+import pytest
+
+from harness.shared import ROOT
 
 LAYERS = [
     {"errors", "tokens"},
@@ -17,10 +19,10 @@ LAYERS = [
 LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names}
 
 
-def imports():
+def imports(folder="store"):
     """Each module's package, with each name that it imports."""
-    for path in (ROOT / "store").rglob("*.py"):
-        package = path.relative_to(ROOT / "store").parts[0].removesuffix(".py")
+    for path in (ROOT / folder).rglob("*.py"):
+        package = path.relative_to(ROOT / folder).parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, (ast.Import, ast.ImportFrom)):
                 for alias in node.names:
@@ -39,8 +41,24 @@ def test_only_the_database_package_uses_a_driver_or_builds_sql():
     assert {package for package, name in using if name[-1] != "AsyncEngine"} == {"database"}
 
 
+@pytest.mark.parametrize(
+    ("folder", "barred"),
+    [
+        ("tests", {"benchmarks"}),
+        ("benchmarks", {"tests", "pytest"}),
+        ("harness", {"tests", "benchmarks", "pytest"}),
+        ("store", {"tests", "benchmarks", "harness"}),
+    ],
+)
+def test_the_tests_and_the_benchmarks_share_only_the_harness(folder, barred):
+    imported = {name[0] for _, name in imports(folder)}
+
+    assert imported and imported & barred == set()
+
+
 def test_every_package_is_in_the_wheel():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     found = {".".join(path.parent.relative_to(ROOT).parts) for path in (ROOT / "store").rglob("__init__.py")}
 
     assert found <= set(listed)
+    assert {name.partition(".")[0] for name in listed} == {"store"}

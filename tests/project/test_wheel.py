@@ -5,7 +5,7 @@ import subprocess
 import sys
 import sysconfig
 
-from tests.shared import ROOT, shared_path
+from harness.shared import ROOT, shared_path
 
 
 def test_the_wheel_works_outside_the_checkout(tmp_path):

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harness.shared import lines
 from store import InvalidArgument, Message, ToolCall, ToolOutput
 from tests.logs import logs, pairs_by_the_book
 from tests.samples import answer, calls, says, task, user
-from tests.shared import lines
 
 
 def outputs(chat):

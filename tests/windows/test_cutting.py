@@ -6,11 +6,12 @@ from itertools import pairwise
 
 import pytest
 
-from benchmarks import prompt_cache
+from harness import replays
+from harness.shared import PROVIDERS
 from store import BudgetTooSmall, InlineData, InvalidArgument, Message, NotFound, Text, ToolOutput, fit, recall_tool
 from store.database import reading
+from tests.rules import violations
 from tests.samples import answer, calls, png, prose, says, system, task, user
-from tests.shared import PROVIDERS, violations
 
 each_provider = pytest.mark.parametrize("format", PROVIDERS)
 
@@ -162,7 +163,7 @@ def test_an_option_that_cannot_be_meant_is_refused_by_name(given):
 
 def test_real_runs_keep_the_prompt_cache_and_fill_their_windows():
     plain, masked = (
-        prompt_cache.measure(prompt_cache.ours(keep_outputs=n), prompt_cache.tau_bench()[:3]) for n in (None, 3)
+        replays.measure(replays.ours(keep_outputs=n), replays.tau_bench()[:3], violations) for n in (None, 3)
     )
 
     assert plain.cached >= 0.8 and masked.cached >= 0.7

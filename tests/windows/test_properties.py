@@ -6,12 +6,13 @@ import json
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from harness.shared import PROVIDERS, lines
 from store import BudgetTooSmall, Message, Store, Text, ToolCall, ToolOutput, fit, formats, recall_tool
 from store.model.estimate import message_tokens
 from store.render.edits import MEANINGS
 from tests.logs import logs
+from tests.rules import violations
 from tests.samples import png
-from tests.shared import PROVIDERS, lines, violations
 
 
 def by_length(message):

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from store import InlineData, Message, Reasoning, fit, formats
+from tests.rules import violations
 from tests.samples import answer, calls, png, prose, says, user
-from tests.shared import violations
 
 
 def thinking_run(model, steps=12):

@@ -5,10 +5,11 @@ import json
 
 import pytest
 
+from harness.shared import lines
+from harness.vocabulary import o200k
 from store import BudgetTooSmall, ToolCall, ToolOutput, fit, formats
 from tests.formats.walking import signatures_in, strings_in
-from tests.shared import lines, violations
-from tests.vocabulary import o200k
+from tests.rules import violations
 
 
 @pytest.fixture

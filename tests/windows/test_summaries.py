@@ -2,9 +2,10 @@ import json
 
 import pytest
 
+from harness.shared import PROVIDERS
 from store import formats
+from tests.rules import violations
 from tests.samples import says, system, task, user
-from tests.shared import PROVIDERS, violations
 
 
 @pytest.mark.parametrize("format", PROVIDERS)

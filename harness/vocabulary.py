@@ -4,9 +4,10 @@ import functools
 import os
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
-from tests.shared import missing
+from harness.missing import missing
 
 
 def cache_directory() -> Path:
@@ -23,7 +24,7 @@ def cache_directory() -> Path:
 
 
 @functools.cache
-def o200k():
+def o200k() -> Any:
     try:
         import tiktoken
     except ImportError:

@@ -7,28 +7,30 @@ import subprocess
 import tempfile
 import time
 import uuid
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, Self
 
 from sqlalchemy import make_url
 
 IS_ROOT = hasattr(os, "geteuid") and os.geteuid() == 0
-_UNPRIVILEGED = {"user": "nobody", "cwd": tempfile.gettempdir()} if IS_ROOT else {}
+_UNPRIVILEGED: dict[str, Any] = {"user": "nobody", "cwd": tempfile.gettempdir()} if IS_ROOT else {}
 
 
-def postgres_binaries():
+def postgres_binaries() -> Path | None:
     """The directory of initdb and pg_ctl, which Debian keeps off the PATH."""
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"), key=lambda path: float(path.parts[-3]))
     found = shutil.which("initdb") or (debian and debian[-1])
     return Path(found).resolve().parent if found else None
 
 
-def free_port():
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
 
 
-def _private_directory():
+def _private_directory() -> Path:
     directory = Path(tempfile.mkdtemp(prefix="transcript-store-"))
     if IS_ROOT:
         shutil.chown(directory, "nobody")
@@ -36,7 +38,7 @@ def _private_directory():
 
 
 class Postgres:
-    def __init__(self, **settings):
+    def __init__(self, **settings: object) -> None:
         self.port, self._directory = free_port(), _private_directory()
         self.url = f"postgresql://store@127.0.0.1:{self.port}/postgres"
         self._run("initdb", "--username=store", "--auth=trust", "--encoding=UTF8", "--locale=C.UTF-8", "--no-sync")
@@ -45,33 +47,33 @@ class Postgres:
             file.writelines(f"{name} = '{value}'\n" for name, value in settings.items())
         self.start()
 
-    def _run(self, program, *arguments, check=True):
+    def _run(self, program: str, *arguments: str | Path, check: bool = True) -> None:
         command = [postgres_binaries() / program, "-D", self._directory / "data", *arguments]
         subprocess.run(command, check=check, stdout=subprocess.DEVNULL, stdin=subprocess.DEVNULL, **_UNPRIVILEGED)
 
-    def start(self):
+    def start(self) -> None:
         self._run("pg_ctl", "--wait", "--log", self._directory / "log", "start")
 
-    def crash(self, check=True):
+    def crash(self, check: bool = True) -> None:
         self._run("pg_ctl", "--wait", "--silent", "--mode=immediate", "stop", check=check)
 
-    def close(self):
+    def close(self) -> None:
         self.crash(check=False)
         shutil.rmtree(self._directory)
 
-    def __enter__(self):
+    def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error):
+    def __exit__(self, *error: object) -> None:
         self.close()
 
 
 @contextmanager
-def own_schema(url):
-    """The URL of a new, empty schema on the server at ``url``."""
+def own_schema(server_url: str) -> Iterator[str]:
+    """The URL of a new, empty schema on the server at ``server_url``."""
     import psycopg
 
-    schema, url = f"test_{uuid.uuid4().hex}", make_url(url).set(drivername="postgresql")
+    schema, url = f"test_{uuid.uuid4().hex}", make_url(server_url).set(drivername="postgresql")
     with psycopg.connect(url.render_as_string(hide_password=False), autocommit=True) as connection:
         connection.execute(f"CREATE SCHEMA {schema}")
         try:
@@ -81,12 +83,12 @@ def own_schema(url):
             connection.execute(f"DROP SCHEMA {schema} CASCADE")
 
 
-def pgbouncer_binary():
+def pgbouncer_binary() -> str | None:
     return shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
 
 
 @contextmanager
-def pgbouncer(server):
+def pgbouncer(server: Postgres) -> Iterator[str]:
     """The URL of a pooler in transaction mode, with two connections to ``server`` that it takes in turns."""
     port, directory = free_port(), _private_directory()
     (directory / "pgbouncer.ini").write_text(

@@ -15,7 +15,7 @@ SWITCHES = {
 }
 
 
-def go_offline():
+def go_offline() -> None:
     os.environ.update(SWITCHES)
     for name in ("LANGCHAIN_TRACING", "LANGCHAIN_HANDLER", "LANGSMITH_GATEWAY", "TRANSCRIPT_STORE_DB"):
         os.environ.pop(name, None)

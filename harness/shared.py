@@ -1,46 +1,40 @@
-"""Recorded conversations and the providers' rules, read in place from ../shared."""
+"""Recorded conversations and a second check of the providers' rules, read in place from ../shared."""
 
 import functools
 import importlib.util
 import json
-import os
 from pathlib import Path
+from typing import Any
 
-import pytest
+from harness.missing import missing
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
 PROVIDERS = ("openai-chat", "openai-responses", "anthropic", "gemini")
 
 
-def missing(what):
-    """Skip a test for want of ``what``. Under CI nothing may be missing."""
-    if os.environ.get("CI"):
-        pytest.fail(f"{what} is missing, and under CI every test must run")
-    pytest.skip(f"{what} is missing")
-
-
-def shared_path(name):
+def shared_path(name: str) -> Path:
     path = SHARED / name
     if not path.exists():
         missing(f"../shared/{name}")
     return path
 
 
-def lines(name):
+def lines(name: str) -> list[Any]:
     """The records of a JSON Lines file, fresh each time, so that no test sees another's changes."""
     with shared_path(name).open(encoding="utf-8") as file:
         return [json.loads(line) for line in file if line.strip()]
 
 
 @functools.cache
-def _rules():
+def _rules() -> Any:
     spec = importlib.util.spec_from_file_location("provider_rules", shared_path("provider_rules.py"))
+    assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
 
-def violations(format, request):
+def shared_violations(format: str, request: dict[str, Any]) -> list[Any]:
     """Why the provider would refuse ``request``. Gemini is judged as its strictest models judge."""
-    return _rules().violations(format, {"model": "gemini-3-pro", **request}, strict=True)
+    return list(_rules().violations(format, {"model": "gemini-3-pro", **request}, strict=True))
