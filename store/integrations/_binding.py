@@ -5,18 +5,21 @@ from contextlib import contextmanager
 from itertools import takewhile
 from typing import Any
 
-from msgspec import UNSET
+from msgspec import UnsetType
 
 from store.errors import BudgetTooSmall, InvalidArgument
 from store.formats.registry import write
 from store.pruning.options import Counter, Options, System
 from store.pruning.window import Window
+from store.repository import arguments
 from store.repository.asynchronous import AsyncConversation, AsyncStore
 from store.repository.conversation import Conversation
 from store.repository.store import Store
 
 Name = str | Callable[[Any], str] | None
 """Text, or a function that finds it in the framework's context of a run."""
+Owner = str | Callable[[Any], str] | UnsetType
+"""As `Name`. Only leaving it out means everyone: ``None`` is refused, since that is how a missing user id looks."""
 
 
 @contextmanager
@@ -28,21 +31,29 @@ def needs_extra(extra: str) -> Iterator[None]:
 
 
 class Binding:
-    """A store of either kind, and how its windows are cut."""
+    """A store of either kind, whose conversations may be used, and how its windows are cut."""
 
     def __init__(
-        self, db: Store | AsyncStore, format: str, budget: int | None, keep_outputs: int | None, counter: Counter | None
+        self,
+        db: Store | AsyncStore,
+        format: str,
+        owner: Owner,
+        budget: int | None,
+        keep_outputs: int | None,
+        counter: Counter | None,
     ) -> None:
         if not isinstance(db, (Store, AsyncStore)):
             raise InvalidArgument(f"db must be a Store or an AsyncStore, not a value of type {type(db).__name__}.")
         self._db = db if isinstance(db, AsyncStore) else AsyncStore._around(db)
+        if not callable(owner):
+            arguments.owner_of(owner)
+        self._owner = owner
         self.budget = budget
         self.options: dict[str, Any] = {"format": format, "keep_outputs": keep_outputs, "counter": counter}
         Options.of(budget, **self.options)
 
-    def handle(self, id: Name, owner: Name, context: Any = None) -> AsyncConversation:
-        # A function that finds no user gives None, which is refused: only leaving the owner out means everyone.
-        whose = UNSET if owner is None else owner(context) if callable(owner) else owner
+    def handle(self, id: Name, context: Any = None) -> AsyncConversation:
+        whose = arguments.name(self._owner(context), "The run's owner") if callable(self._owner) else self._owner
         return self._db.conversation(id(context) if callable(id) else id or "", owner=whose)
 
     def window(self, chat: Conversation, beside: list[Any], system: System | None = None) -> Window:

@@ -5,9 +5,11 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
+from msgspec import UNSET
+
 from store.errors import Conflict, InvalidArgument, StoreError
 from store.formats.extras import note
-from store.integrations._binding import Binding, Name, needs_extra, not_stored
+from store.integrations._binding import Binding, Name, Owner, needs_extra, not_stored
 from store.model.values import plain
 from store.pruning.options import Counter
 from store.repository.asynchronous import AsyncConversation, AsyncStore
@@ -39,15 +41,15 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
         *,
         conversation: Name = None,
         budget: int | None = None,
-        owner: Name = None,
+        owner: Owner = UNSET,
         keep_outputs: int | None = None,
         counter: Counter | None = None,
     ) -> None:
-        self._binding = Binding(db, _FORMAT, budget, keep_outputs, counter)
-        self._conversation, self._owner = conversation or _thread_id, owner
+        self._binding = Binding(db, _FORMAT, owner, budget, keep_outputs, counter)
+        self._conversation = conversation or _thread_id
 
     def _chat(self) -> AsyncConversation:
-        return self._binding.handle(self._conversation, self._owner, get_runtime())
+        return self._binding.handle(self._conversation, get_runtime())
 
     def _cut(self, chat: Conversation, request: ModelRequest[Any]) -> ModelRequest[Any]:
         _save(chat, request.state["messages"])

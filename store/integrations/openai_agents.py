@@ -5,6 +5,8 @@ import dataclasses
 from inspect import isawaitable
 from typing import Any
 
+from msgspec import UNSET, UnsetType
+
 from store.formats.registry import read, write
 from store.integrations._binding import Binding, needs_extra
 from store.model.values import copied
@@ -34,7 +36,7 @@ class StoreSession:
         db: Store | AsyncStore,
         *,
         budget: int | None = None,
-        owner: str | None = None,
+        owner: str | UnsetType = UNSET,
         keep_outputs: int | None = None,
         counter: Counter | None = None,
         session_settings: SessionSettings | dict[str, Any] | None = None,
@@ -43,8 +45,8 @@ class StoreSession:
         self.session_settings: SessionSettings | None = coerce_session_settings(session_settings or SessionSettings())
         self.hooks: RunHooks[Any] = _Hooks(self)
         """Saves a call before its tool runs, which the runner does not, so that a crash leaves it pending."""
-        self._binding = Binding(db, _FORMAT, budget, keep_outputs, counter)
-        self._chat = self._binding.handle(session_id, owner)
+        self._binding = Binding(db, _FORMAT, owner, budget, keep_outputs, counter)
+        self._chat = self._binding.handle(session_id)
         self._given: list[Any] = []
         """What the runner has loaded and saved: its model's input, unless something else rewrites that."""
         self._unsaved: list[Any] = []

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
 
+from msgspec import UNSET
+
 from store.formats.registry import read, write
-from store.integrations._binding import Binding, Name, needs_extra, not_stored
+from store.integrations._binding import Binding, Name, Owner, needs_extra, not_stored
 from store.pruning.options import Counter
 from store.repository.asynchronous import AsyncConversation, AsyncStore
 from store.repository.conversation import Conversation
@@ -44,13 +46,12 @@ class StoreCapability(AbstractCapability[Any]):
         *,
         conversation: Name = None,
         budget: int | None = None,
-        owner: Name = None,
+        owner: Owner = UNSET,
         keep_outputs: int | None = None,
         counter: Counter | None = None,
     ) -> None:
-        self._binding = Binding(db, _FORMAT, budget, keep_outputs, counter)
+        self._binding = Binding(db, _FORMAT, owner, budget, keep_outputs, counter)
         self._conversation = conversation or (lambda ctx: ctx.conversation_id)
-        self._owner = owner
         self._known: set[object] = set()
         self._live: Sequence[ModelMessage] = ()
 
@@ -64,7 +65,7 @@ class StoreCapability(AbstractCapability[Any]):
         return run
 
     def _chat(self, ctx: RunContext[Any]) -> AsyncConversation:
-        return self._binding.handle(self._conversation, self._owner, ctx)
+        return self._binding.handle(self._conversation, ctx)
 
     def _load(self, chat: Conversation, given: list[ModelMessage], resumes: bool) -> list[ModelMessage] | None:
         """The run's history; ``None`` if the log has none."""
