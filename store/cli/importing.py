@@ -8,18 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import click
-from msgspec import UNSET
+from msgspec import UNSET, to_builtins
 from rich.progress import Progress
 
 from store.cli.common import json_option, open_store
 from store.cli.import_files import Found, conversations_in
 from store.cli.recognising import recognised
 from store.cli.terminal import console, counted, one_line, print_json, say
-from store.errors import Conflict, DatabaseError, InvalidArgument, StoreError
+from store.errors import Conflict, DatabaseError, InvalidArgument, NotOwner, StoreError
 from store.formats.extras import field
 from store.formats.registry import READABLE, read
 from store.model.message import Message
 from store.model.results import Entry
+from store.model.values import dumps
 from store.repository.conversation import Conversation
 from store.repository.store import Store
 
@@ -102,9 +103,11 @@ def _import(found: Found, store: Callable[[], Store], format: str | None, id: st
         raise InvalidArgument(f"it has a system prompt where {format} has none. Name its format with --format.")
     if not messages and not named:
         raise InvalidArgument("it holds no messages.")
-    whose: Any = record.get("owner") if owner is None else owner
+    whose: Any = record.get("owner", UNSET) if owner is None else owner
     chat = store().conversation(str(found.id) if id is None else id, owner=UNSET if whose is None else whose)
     info = chat.info()
+    if whose is None and info.owner is not None:
+        raise NotOwner(f"its owner is null, and conversation {chat.id!r} has one. Give --owner, or another --id.")
     start = _first_new(chat.id, chat.entries() if info.version else [], messages)
     if start < len(messages):
         chat.append(messages[start:], at=start, expect=info.version)
@@ -114,7 +117,7 @@ def _import(found: Found, store: Callable[[], Store], format: str | None, id: st
 
 
 def _same(one: object, other: object) -> bool:
-    return one == other or repr(one) == repr(other)  # NaN equals nothing.
+    return one == other or dumps(to_builtins(one)) == dumps(to_builtins(other))  # NaN does not equal itself.
 
 
 def _first_new(id: str, stored: list[Entry], messages: list[Message]) -> int:
@@ -128,14 +131,20 @@ def _first_new(id: str, stored: list[Entry], messages: list[Message]) -> int:
         if _same(old, new):
             continue
         grew = old.role == new.role == "assistant" and (not old.stop_reason or len(new.content) > len(old.content))
-        kept = all(later.message in messages[entry.position :] for later in stored[at + 1 :])
-        if grew and kept and _same(old.content, new.content[: len(old.content)]):
+        continues = grew and _same(old.content, new.content[: len(old.content)])
+        if continues and _all_occur(stored[at + 1 :], messages[entry.position :]):
             return entry.position
         raise Conflict(
             f"conversation {id!r} exists, and has another message at position {entry.position}. "
             "Import this one under another --id."
         )
     return min(len(messages), stored[-1].position + 1) if stored else 0
+
+
+def _all_occur(stored: list[Entry], messages: list[Message]) -> bool:
+    """Whether ``messages`` has all the stored ones, in their order. Each search goes on where the last one ended."""
+    rest = iter(messages)
+    return all(any(_same(entry.message, message) for message in rest) for entry in stored)
 
 
 def _describe(chat: Conversation, record: dict[str, Any], count: int) -> None:

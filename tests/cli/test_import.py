@@ -4,7 +4,7 @@ import json
 import pytest
 
 from harness.shared import PROVIDERS, lines, shared_path
-from store import Store, ToolCall, formats
+from store import Message, Store, Text, ToolCall, formats
 from tests.rules import violations
 from tests.samples import every_kind_of_part, task
 
@@ -224,3 +224,28 @@ def test_the_export_of_a_summarised_and_pruned_conversation_gives_the_same_windo
     cli("import", path)
 
     assert chat.window(None).messages == before
+
+
+def test_a_line_whose_owner_is_null_is_not_added_to_someones_conversation(db, cli, saved):
+    db.conversation("c", owner="ann").append(MESSAGES[:1], format="openai-chat")
+    path = saved(as_lines([{"id": id, "owner": None, "messages": MESSAGES} for id in ("c", "new")]))
+
+    assert "owner is null" in cli.error("import", path)
+    assert {info.id: (info.owner, info.messages) for info in db.conversations()} == {
+        "c": ("ann", 1),
+        "new": (None, len(MESSAGES)),
+    }
+
+
+@pytest.mark.parametrize("change", ["differs", "grew"])
+def test_comparing_an_import_with_what_is_stored_takes_work_in_proportion(on_sqlite, saved, monkeypatch, change):
+    messages = [Message("assistant", "Half"), *(Message("user", str(number)) for number in range(300))]
+    on_sqlite("import", saved(json.dumps(formats.write("anda", messages))), "--format", "anda")
+    messages[0] = Message("assistant", [Text("Half" if change == "grew" else "Other"), Text("and the rest")])
+    compared = []
+    monkeypatch.setattr(Message, "__eq__", lambda one, other: compared.append(1) or repr(one) == repr(other))
+
+    result = on_sqlite.run("import", saved(json.dumps(formats.write("anda", messages))), "--format", "anda")
+
+    assert result.exit_code == (change == "differs")
+    assert 0 < len(compared) < 5 * len(messages)
