@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import msgspec
-from sqlalchemy import ClauseElement, Engine, FromClause, Table, and_, insert, literal_column, select, true
+from sqlalchemy import ClauseElement, Connection, Engine, FromClause, Table, and_, insert, literal_column, select, true
 
 from store.database.session import Session, statement
+from store.errors import InvalidArgument
 
 
 class Mode(enum.Enum):
@@ -34,6 +35,14 @@ def looking_up(left: FromClause, table: Table, dialect: str, *key: Any) -> tuple
     return left.outerjoin(right, true()), right
 
 
+def mapped_schema(source: Engine | Connection) -> str | None:
+    """Where the host's ``schema_translate_map`` puts our tables."""
+    schema: str | None = (source.get_execution_options().get("schema_translate_map") or {}).get(None)
+    if schema is not None and source.dialect.name == "sqlite":
+        raise InvalidArgument("On SQLite the store cannot live in an attached database. Give it that file's path.")
+    return schema
+
+
 class Dialect:
     name: ClassVar[str]
     drivers: ClassVar[tuple[str, ...]]
@@ -41,7 +50,7 @@ class Dialect:
     def __init__(self, engine: Engine, schema: str | None) -> None:
         self.compiler = engine.dialect
         self.schema = schema
-        """Where the host's ``schema_translate_map`` puts our tables."""
+        """The schema of our tables, where the search path does not lead to them."""
         self.key = self.name, engine.dialect.driver, engine.dialect.paramstyle, schema
         self.driver_error: type[Exception] = engine.dialect.loaded_dbapi.Error
 

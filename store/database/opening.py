@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from sqlalchemy import Connection, Engine, exc
 
 from store.database import migrating, sqlite
-from store.database.dialect import Mode
+from store.database.async_engines import schema_to_follow, sync_engine_of
+from store.database.dialect import Mode, mapped_schema
 from store.database.session import Session
 from store.database.sources import Hosted, Pooled
 from store.database.targets import Target, describe, dialect_of, make_engine, url_of
@@ -25,22 +26,32 @@ class Database:
         source = target if isinstance(target, (Engine, Connection)) else make_engine(url_of(target))
         self.dialect = dialect_of(source)
         self.name = describe(source.engine.url)
+        if not migrate and self.is_ours and self.dialect.name == "sqlite" and sqlite.missing_file(source.engine.url):
+            raise SchemaMissing(
+                f"There is no database at {self.name}. Check the path, or make one with `transcript-store db upgrade`."
+            )
+        if theirs := sync_engine_of(target):
+            self._follow(theirs, source.engine)
         self._source = (
             Hosted(source, self.dialect)
             if isinstance(source, Connection)
             else Pooled(source, self.dialect, owned=self.is_ours)
         )
         self._closed = self._schema_uncommitted = False
-        if not migrate and self.is_ours and self.dialect.name == "sqlite" and sqlite.missing_file(source.engine.url):
-            raise SchemaMissing(
-                f"There is no database at {self.name}. Check the path, or make one with `transcript-store db upgrade`."
-            )
         try:
             with self._translated():
                 self._schema_uncommitted = self._prepare(migrate) and self.is_hosted
         except BaseException:
             self.close()
             raise
+
+    def _follow(self, theirs: Engine, ours: Engine) -> None:
+        """Use the tables that the host's ``AsyncEngine`` would."""
+        try:
+            with self._translated():
+                self.dialect = type(self.dialect)(ours, schema_to_follow(theirs, ours, mapped_schema(theirs)))
+        finally:
+            ours.dispose()
 
     def _prepare(self, migrate: bool) -> bool:
         """Says whether it migrated."""

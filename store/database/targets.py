@@ -8,7 +8,8 @@ from sqlalchemy import URL, Connection, Engine, make_url
 from sqlalchemy.exc import ArgumentError
 
 from store.database import postgresql, sqlite
-from store.database.dialect import Dialect
+from store.database.async_engines import sync_engine_of
+from store.database.dialect import Dialect, mapped_schema
 from store.errors import InvalidArgument
 
 Target: TypeAlias = str | os.PathLike[str] | URL | Engine | Connection
@@ -19,8 +20,8 @@ _DIALECTS: dict[str, type[Dialect]] = {"sqlite": sqlite.SQLite, "postgresql": po
 
 
 def url_of(target: Any) -> URL:
-    if hasattr(target, "sync_engine") and not hasattr(target, "sync_connection"):  # An AsyncEngine.
-        target = target.url
+    if inner := sync_engine_of(target):
+        target = inner.url
     if isinstance(target, str) and _SCHEME.match(target):
         try:
             target = make_url(target)
@@ -62,10 +63,7 @@ def dialect_of(source: Engine | Connection) -> Dialect:
             f"The store cannot share an async or {engine.dialect.driver} connection. "
             f"Give it the URL, or an engine on {' or '.join(kind.drivers)}."
         )
-    schema = (source.get_execution_options().get("schema_translate_map") or {}).get(None)
-    if schema is not None and kind is sqlite.SQLite:
-        raise InvalidArgument("On SQLite the store cannot live in an attached database. Give it that file's path.")
-    return kind(engine, schema)
+    return kind(engine, mapped_schema(source))
 
 
 def _checked(backend: str) -> str:
