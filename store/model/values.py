@@ -1,28 +1,33 @@
 """JSON values as tools really return them: with NaN, lone surrogates and integers of any size."""
 
+import io
 import json
 import math
 import re
 from collections.abc import Mapping
-from decimal import Decimal
 from typing import Any
 
 import msgspec
 
 from store.errors import InvalidMessage, LimitExceeded
+from store.model.integers import from_digits, to_digits
 
 MAX_PART_BYTES = 64 * 2**20
 MAX_DEPTH = 128
 
-# Past 4,300 digits Python refuses to convert an integer to or from text, except by way of Decimal.
+# Python's JSON parser refuses an integer of more than 4,300 digits.
 _HUGE = 10**4000
+_CHUNK = 2**20
+LONG_ESCAPES = bytes(set(range(32)) - set(b"\b\t\n\f\r"))
+"""The control characters that take six bytes in JSON."""
 _FIXED_SIZE = (bool, float, type(None))
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # JSON would join a high half and the low half after it into one character, so such a half gets an escape of our own.
 _JOINABLE = re.compile("[\ud800-\udbff](?=[\udc00-\udfff])")
-_OWN_ESCAPE = re.compile(r"\\(?:\\|U([0-9a-f]{4}))")
+_OWN_ESCAPE = re.compile(r"(?<!\\)(?:\\\\)*+(\\U[0-9a-f]{4})")
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
+_encode_scalar = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def too_large(where: str) -> LimitExceeded:
@@ -36,12 +41,25 @@ def utf8_size(text: str) -> int:
     """The size of ``text`` in UTF-8, without a copy of a large one."""
     if text.isascii() or len(text) > MAX_PART_BYTES:
         return len(text)
-    chunk = 2**20
-    return sum(len(text[at : at + chunk].encode("utf-8", "surrogatepass")) for at in range(0, len(text), chunk))
+    return sum(len(text[at : at + _CHUNK].encode("utf-8", "surrogatepass")) for at in range(0, len(text), _CHUNK))
+
+
+def escaped_size(text: str) -> int:
+    """`utf8_size`, but with six bytes for each control character or lone surrogate that JSON writes in six."""
+    length = len(text)
+    if length > MAX_PART_BYTES or (length < 64 and text.isascii() and text.isprintable()):
+        return length
+    if length > _CHUNK:
+        return sum(escaped_size(text[at : at + _CHUNK]) for at in range(0, length, _CHUNK))
+    data = text.encode("utf-8", "backslashreplace")
+    return 6 * len(data) - 5 * len(data.translate(None, LONG_ESCAPES))
 
 
 def plain(value: Any, where: str) -> tuple[Any, int]:
-    """Return ``value`` in its JSON form and about its size in bytes, or say at ``where`` why it has none."""
+    """Return ``value`` in its JSON form and about its size in bytes, or say at ``where`` why it has none.
+
+    Text inside a list or an object counts with its escapes, since it is stored, counted and sent as JSON.
+    """
     if type(value) is str:
         return value, utf8_size(value)
     form, size, _ = _plain(value, where, 0, {})
@@ -66,7 +84,7 @@ _Walked = tuple[Any, int, int]  # JSON form, size, levels of nesting
 def _plain(value: Any, where: str, depth: int, seen: dict[int, tuple[Any, _Walked]]) -> _Walked:
     kind = type(value)
     if kind is str:
-        return value, utf8_size(value) + 2, 0
+        return value, escaped_size(value) + 2, 0
     if kind is int:
         return value, value.bit_length() // 4 + 1, 0
     if value is None or kind is bool or kind is float:
@@ -107,7 +125,10 @@ def _container(value: Any, where: str, depth: int, seen: dict[int, tuple[Any, _W
     form = dict(zip(keys, items, strict=True))
     if len(form) < len(items):
         raise InvalidMessage(f"{where} has two keys that are the same in JSON, such as 1 and '1'. Rename one.")
-    return form, size + sum(map(len, keys)), levels + 1
+    size += escaped_size("".join(keys)) if sum(map(len, keys)) < _CHUNK else sum(map(escaped_size, keys))
+    if size > MAX_PART_BYTES:
+        raise too_large(where)
+    return form, size, levels + 1
 
 
 def _key(key: Any, where: str) -> str:
@@ -155,24 +176,52 @@ def _too_deep(where: str) -> LimitExceeded:
 def dumps(value: Any) -> str:
     """Compact JSON of a plain value, from which `loads` gives back an equal one. It always encodes as UTF-8."""
     try:
-        data = _encode(value)
+        data: bytes | bytearray = _encode(value)
+        # msgspec writes NaN and the infinities as null.
+        if b"null" not in data or is_strict(value):
+            return data.decode()
     except ValueError:
-        return _dumps_odd(value)
-    # msgspec writes NaN and the infinities as null.
-    if b"null" in data and not is_strict(value):
-        return _dumps_odd(value)
+        pass
+    data = bytearray()
+    _write(value, data)
     return data.decode()
 
 
-def _dumps_odd(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{_dumps_odd(key)}:{_dumps_odd(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ",".join(map(_dumps_odd, value)) + "]"
-    if type(value) is int:
-        return str(Decimal(value))
-    text = _JOINABLE.sub(lambda half: f"\\U{ord(half[0]):04x}", json.dumps(value, ensure_ascii=False))
-    return _SURROGATE.sub(lambda half: f"\\u{ord(half[0]):04x}", text)
+def _write(value: Any, out: bytearray) -> None:
+    """Write what msgspec cannot. All of it goes into one buffer, so that nesting copies nothing."""
+    if isinstance(value, str):
+        _write_text(value, out)
+    elif isinstance(value, dict):
+        out += b"{"
+        for number, (key, item) in enumerate(value.items()):
+            out += b"," if number else b""
+            _write(key, out)
+            out += b":"
+            _write(item, out)
+        out += b"}"
+    elif isinstance(value, list):
+        out += b"["
+        for number, item in enumerate(value):
+            out += b"," if number else b""
+            _write(item, out)
+        out += b"]"
+    else:
+        out += (to_digits(value) if type(value) is int else _encode_scalar(value)).encode()
+
+
+def _write_text(text: str, out: bytearray) -> None:
+    def write(start: int, stop: int) -> None:
+        for at in range(start, stop, _CHUNK):
+            out.extend(_encode_scalar(text[at : min(stop, at + _CHUNK)])[1:-1].encode("utf-8", "backslashreplace"))
+
+    out += b'"'
+    written = 0
+    for half in () if text.isascii() else _JOINABLE.finditer(text):
+        write(written, half.start())
+        out += b"\\U%04x" % ord(half[0])
+        written = half.end()
+    write(written, len(text))
+    out += b'"'
 
 
 def loads(text: str) -> Any:
@@ -180,8 +229,18 @@ def loads(text: str) -> Any:
     try:
         return _decode(text)
     except ValueError:
-        text = _OWN_ESCAPE.sub(lambda escape: chr(int(escape[1], 16)) if escape[1] else escape[0], text)
-        return json.loads(text, parse_int=lambda digits: int(Decimal(digits)))
+        pass
+    return json.loads(_without_own_escapes(text) if "\\U" in text else text, parse_int=from_digits)
+
+
+def _without_own_escapes(text: str) -> str:
+    # Unlike re.sub, this holds no list of all the pieces.
+    out, copied_up_to = io.StringIO(), 0
+    for escape in _OWN_ESCAPE.finditer(text):
+        out.write(text[copied_up_to : escape.start(1)] + chr(int(escape[1][2:], 16)))
+        copied_up_to = escape.end()
+    out.write(text[copied_up_to:])
+    return out.getvalue()
 
 
 def is_strict(value: Any) -> bool:
@@ -202,7 +261,7 @@ def is_strict(value: Any) -> bool:
 def strict(value: Any) -> Any:
     """A copy of ``value`` that `is_strict`: U+FFFD for half a character, and text for a number that JSON lacks."""
     if isinstance(value, str):
-        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        return value if is_strict(value) else _whole_characters(value)
     if isinstance(value, dict):
         return {strict(key): strict(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -210,6 +269,13 @@ def strict(value: Any) -> Any:
     if isinstance(value, msgspec.Struct):
         return type(value)(**{name: strict(getattr(value, name)) for name in value.__struct_fields__})
     return value if is_strict(value) else dumps(value)
+
+
+def _whole_characters(text: str) -> str:
+    if _JOINABLE.search(text):
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    # With no halves to join, this gives the same result several times quicker.
+    return "".join(_SURROGATE.sub("\ufffd", text[at : at + _CHUNK]) for at in range(0, len(text), _CHUNK))
 
 
 def copied(value: Any) -> Any:

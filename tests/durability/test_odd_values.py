@@ -94,6 +94,9 @@ def expanding():
         expanding,
         lambda: "é" * 2**25 + "x",
         lambda: bytes(2**27),
+        lambda: {"file": "\0" * 11 * 2**20},
+        lambda: {"\1" * 11 * 2**20: None},
+        lambda: ["\x1b" * 50] * 2**18,
     ],
 )
 def test_past_a_limit_comes_a_refusal_that_takes_little_memory(chat, make):
@@ -105,6 +108,35 @@ def test_past_a_limit_comes_a_refusal_that_takes_little_memory(chat, make):
     tracemalloc.stop()
 
     assert peak < 8 * 2**20 and chat.info().version == 0
+
+
+def test_lone_surrogates_in_json_and_control_characters_in_a_field_count_as_their_escapes(chat):
+    for message in (answer("a", ["\ud800" * 11 * 2**20]), Message("user", "Hi", name="\0" * 11 * 2**20)):
+        with pytest.raises(LimitExceeded):
+            chat.append(message)
+    with pytest.raises(LimitExceeded):
+        chat.update(title="\0" * 11 * 2**20)
+
+
+BINARY = "needle" + "\0\1" * 2**20 + "\ud83d\ude00é"
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        Text(BINARY, extra={"n": math.inf, "text": "\0"}),
+        ToolOutput("cat\0", BINARY, True, "c1"),
+        ToolOutput("cat", [Text("needle" + "\0" * 2**15), InlineData("a/b", b"\1\2")] * 64),
+    ],
+    ids=["text", "output", "many parts"],
+)
+def test_text_full_of_control_characters_is_stored_without_escapes_and_found(db, sql, part):
+    db.enable_search()
+    chat = db.conversation("c")
+    chat.append(Message("tool", [part]))
+
+    assert chat.messages()[0].content == [part] and db.search("needle") and db.check() == []
+    assert sql("SELECT length(body) + length(exact_body) + length(data) FROM store_parts")[0][0] < 5 * 2**20
 
 
 def test_up_to_the_limits_all_is_well(db):
