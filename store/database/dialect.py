@@ -17,6 +17,12 @@ class Mode(enum.Enum):
     """Each statement stands alone."""
     SNAPSHOT = enum.auto()
     WRITE = enum.auto()
+    LONE_WRITE = enum.auto()
+    """One statement that writes, and is its own transaction. It queues as other writers do."""
+
+    def __init__(self, _: int) -> None:
+        self.writes = self.name.endswith("WRITE")
+        self.is_transaction = self.name in ("SNAPSHOT", "WRITE")
 
 
 @statement
@@ -54,21 +60,28 @@ class Dialect:
         self.key = self.name, engine.dialect.driver, engine.dialect.paramstyle, schema
         self.driver_error: type[Exception] = engine.dialect.loaded_dbapi.Error
 
-    def cursor(self, connection: Any) -> Any:
-        return connection.cursor()
+    def is_connected(self, connection: Any) -> bool:
+        """Whether an idle connection can still be used."""
+        return True
+
+    def in_transaction(self, connection: Any) -> bool:
+        raise NotImplementedError
 
     def commits_each_statement(self, connection: Any) -> bool:
         """Whether the driver has no transaction, and would begin none."""
         raise NotImplementedError
 
-    def begin(self, connection: Any, mode: Mode) -> None:
-        """Begin a transaction of our own."""
+    def begin(self, cursor: Any, mode: Mode) -> None:
+        """Begin a transaction of our own, if ``mode`` needs one."""
         raise NotImplementedError
 
-    def join(self, connection: Any, mode: Mode) -> None:
+    def join(self, cursor: Any, mode: Mode) -> None:
         """Make sure that the host's transaction has begun, so that a savepoint can go inside it."""
 
     def end(self, connection: Any, *, commit: bool) -> None:
+        """End the driver's transaction, if it has one."""
+        if not self.in_transaction(connection):
+            return
         # In autocommit mode, some drivers' own methods do nothing.
         if getattr(connection, "autocommit", None) is True:
             connection.cursor().execute("COMMIT" if commit else "ROLLBACK")

@@ -3,6 +3,7 @@
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Protocol
 
 _PATIENCE_SECONDS = 35
@@ -50,6 +51,9 @@ class Gate:
 _watched: weakref.WeakSet[Forkable] = weakref.WeakSet()
 _forking: list[Forkable] = []
 _lock = threading.RLock()
+_kept: list[object] = []
+_to_close: list[Callable[[], None]] = []
+_closing = threading.Lock()
 
 
 def watch(holder: Forkable) -> None:
@@ -57,14 +61,41 @@ def watch(holder: Forkable) -> None:
         _watched.add(holder)
 
 
+def keep_inherited(connections: object) -> None:
+    """Collecting a parent's connections in the child would close them, and could end the parent's sessions."""
+    _kept.append(connections)
+
+
+def close_before_connecting(close: Callable[[], None]) -> None:
+    """For a parent's idle SQLite connections, which the child must close before it opens its own.
+
+    While they are open, SQLite believes that the child holds their file locks, and takes none. The parent could then
+    delete the WAL that the child writes to. They are not closed at the fork, since most children never use SQLite,
+    and would hang if another thread of the parent had been inside it.
+    """
+    _to_close.append(close)
+
+
+def close_inherited() -> None:
+    if _to_close:
+        with _closing:
+            while _to_close:
+                _to_close[-1]()  # It stays on the list meanwhile, so that other threads wait.
+                _to_close.pop()
+
+
 def _before() -> None:
     _lock.acquire()
     _forking[:] = _watched
-    for holder in _forking:
-        holder.before_fork()
+    try:
+        for holder in _forking:
+            holder.before_fork()
+    finally:
+        _closing.acquire()
 
 
 def _after(in_child: bool) -> None:
+    _closing.release()
     try:
         while _forking:
             _forking.pop().after_fork(in_child=in_child)

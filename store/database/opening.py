@@ -1,17 +1,23 @@
 """An open database: its sessions, its schema, and its errors as ours."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
+from types import TracebackType
+from typing import Generic, TypeVar
 
 from sqlalchemy import Connection, Engine, exc
 
 from store.database import migrating, sqlite
 from store.database.async_engines import schema_to_follow, sync_engine_of
 from store.database.dialect import Mode, mapped_schema
+from store.database.host_engine import HostEngine
+from store.database.lending import Lender
+from store.database.own_engine import OwnEngine
 from store.database.session import Session
-from store.database.sources import Hosted, Pooled
+from store.database.sources import Hosted
 from store.database.targets import Target, describe, dialect_of, make_engine, url_of
 from store.errors import DatabaseError
+
+T = TypeVar("T")
 
 
 class SchemaMissing(DatabaseError):
@@ -32,11 +38,11 @@ class Database:
             )
         if theirs := sync_engine_of(target):
             self._follow(theirs, source.engine)
-        self._source = (
-            Hosted(source, self.dialect)
-            if isinstance(source, Connection)
-            else Pooled(source, self.dialect, owned=self.is_ours)
-        )
+        self._source: Hosted | Lender
+        if isinstance(source, Connection):
+            self._source = Hosted(source, self.dialect)
+        else:
+            self._source = (OwnEngine if self.is_ours else HostEngine)(source, self.dialect)
         self._closed = self._schema_uncommitted = False
         try:
             with self._translated():
@@ -70,35 +76,59 @@ class Database:
                 migrating.upgrade(connection, self.dialect, self.name)
         return behind
 
-    @contextmanager
-    def session(self, mode: Mode = Mode.STATEMENT) -> Iterator[Session]:
+    def session(self, mode: Mode = Mode.STATEMENT) -> AbstractContextManager[Session]:
         if self._closed:
             raise DatabaseError(f"The store at {self.name} is closed. Open a new one.")
-        try:
-            if self._schema_uncommitted:  # The host may have rolled our tables back.
+        if self._schema_uncommitted:  # The host may have rolled our tables back.
+            with self._translated():
                 self._prepare(True)
-            with self._source.session(mode) as session:
-                yield session
-        except (self.dialect.driver_error, exc.SQLAlchemyError) as error:
-            raise self._error(error) from error
+        return _Translated(self._source.session(mode), self)
 
-    @contextmanager
-    def _translated(self) -> Iterator[None]:
-        try:
-            yield
-        except (self.dialect.driver_error, exc.SQLAlchemyError) as error:
-            raise self._error(error) from error
+    def _translated(self) -> AbstractContextManager[None]:
+        return _Translated(nullcontext(), self)
 
-    def _error(self, error: Exception) -> DatabaseError:
+    def raise_as_ours(self, error: BaseException) -> None:
+        """Raises a `DatabaseError` for an error of the driver or of SQLAlchemy, and does nothing for any other."""
+        if not isinstance(error, (self.dialect.driver_error, exc.SQLAlchemyError)):
+            return
         cause = error.orig if isinstance(error, exc.DBAPIError) and error.orig else error
         if isinstance(cause, exc.TimeoutError):
             explained = "every connection in the pool is busy. Give the store an Engine with a larger pool."
+        elif isinstance(cause, exc.PendingRollbackError):
+            explained = "an earlier error ended the transaction that the store was given. Roll it back first."
         elif isinstance(cause, exc.SQLAlchemyError):
             explained = f"{cause.args[0].rstrip('.')}. Check the connection that the store was given."
         else:
             explained = self.dialect.explain(cause)
-        return DatabaseError(f"Database {self.name}: {explained}")
+        raise DatabaseError(f"Database {self.name}: {explained}") from error
 
     def close(self) -> None:
         self._closed = True
         self._source.close()
+
+
+class _Translated(Generic[T]):
+    """A context manager whose database errors come out as ours, whether from entering it, its block or leaving it."""
+
+    __slots__ = ("_database", "_inner")
+
+    def __init__(self, inner: AbstractContextManager[T], database: Database) -> None:
+        self._inner, self._database = inner, database
+
+    def __enter__(self) -> T:
+        try:
+            return self._inner.__enter__()
+        except Exception as error:
+            self._database.raise_as_ours(error)
+            raise
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            self._inner.__exit__(kind, error, traceback)
+        except Exception as later:
+            self._database.raise_as_ours(later)
+            raise
+        if error is not None:
+            self._database.raise_as_ours(error)

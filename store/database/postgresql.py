@@ -6,8 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import msgspec
-from sqlalchemy import URL, Engine, Table, create_engine, event
-from sqlalchemy.exc import DisconnectionError
+from sqlalchemy import URL, Engine, NullPool, Table, create_engine, event
 
 from store.database.dialect import Dialect, Mode
 from store.database.session import Session
@@ -38,16 +37,12 @@ def make_engine(url: URL) -> Engine:
             url.set(drivername="postgresql+psycopg", query={"connect_timeout": "10", **query}),
             connect_args={"client_encoding": "utf8", "autocommit": True, "prepare_threshold": None},
             use_native_hstore=False,
-            pool_size=POOL_SIZE,
-            max_overflow=0,
-            pool_use_lifo=True,
+            poolclass=NullPool,
             pool_reset_on_return=None,
         )
     except ImportError as error:
         raise DatabaseError("PostgreSQL needs psycopg 3. Install transcript-store with its postgres extra.") from error
     event.listen(engine, "connect", _configure)
-    if hasattr(select, "poll"):
-        event.listen(engine, "checkout", _refuse_if_closed)
     return engine
 
 
@@ -57,14 +52,9 @@ def _configure(connection: Any, _: object) -> None:
         connection.prepare_threshold = 2
 
 
-def _refuse_if_closed(connection: Any, *_: object) -> None:
-    """An idle connection has something to read only when the server has gone. Unlike a ping, this costs no trip."""
-    if not connection.closed:
-        poll = select.poll()
-        poll.register(connection.fileno(), select.POLLIN)
-        if not poll.poll(0):
-            return
-    raise DisconnectionError
+def most_writers(pool_size: int) -> int:
+    """Writers hold a connection while they wait for a lock, so a quarter of the pool is kept from them."""
+    return max(1, pool_size * 3 // 4)
 
 
 def sqlstate(error: BaseException) -> str:
@@ -75,22 +65,32 @@ class PostgreSQL(Dialect):
     name = "postgresql"
     drivers = ("psycopg", "psycopg2")
 
+    def is_connected(self, connection: Any) -> bool:
+        # An idle connection has something to read only when the server has gone. Unlike a ping, this costs no trip.
+        if connection.closed or not hasattr(select, "poll"):
+            return not connection.closed
+        poll = select.poll()
+        poll.register(connection.fileno(), select.POLLIN)
+        return not poll.poll(0)
+
+    def in_transaction(self, connection: Any) -> bool:
+        return bool(connection.info.transaction_status)
+
     def commits_each_statement(self, connection: Any) -> bool:
         return bool(connection.autocommit) and not connection.info.transaction_status
 
-    def begin(self, connection: Any, mode: Mode) -> None:
-        # A writer must see the work of the one that it waited for, whatever the server's default.
-        level = "READ COMMITTED" if mode is Mode.WRITE else "REPEATABLE READ"
-        connection.cursor().execute(
-            f"{'BEGIN' if connection.autocommit else 'SET TRANSACTION'} ISOLATION LEVEL {level}"
-        )
+    def begin(self, cursor: Any, mode: Mode) -> None:
+        if mode.is_transaction:
+            # A writer must see the work of the one that it waited for, whatever the server's default.
+            level = "READ COMMITTED" if mode is Mode.WRITE else "REPEATABLE READ"
+            cursor.execute(f"{'BEGIN' if cursor.connection.autocommit else 'SET TRANSACTION'} ISOLATION LEVEL {level}")
 
     def qualified(self, name: str) -> str:
         return f"{self.compiler.identifier_preparer.quote_schema(self.schema)}.{name}" if self.schema else name
 
     def has(self, session: Session, name: str) -> bool:
         session.cursor.execute("SELECT to_regclass(%s) IS NOT NULL", [self.qualified(name)])
-        return bool(session.cursor.fetchone()[0])
+        return bool(session.cursor.fetchall()[0][0])
 
     @contextmanager
     def changing_schema(self, session: Session) -> Iterator[None]:
@@ -104,7 +104,8 @@ class PostgreSQL(Dialect):
             session.cursor.execute("SELECT set_config('search_path', %s, true)", [path])
 
     def insert(self, session: Session, table: Table, records: Sequence[msgspec.Struct]) -> None:
-        if len(records) < _FEWEST_TO_COPY or self.compiler.driver != "psycopg":
+        # A host's cursor has no COPY, which its listeners would not hear.
+        if len(records) < _FEWEST_TO_COPY or not hasattr(session.cursor, "copy"):
             super().insert(session, table, records)
             return
         columns = ", ".join(f'"{column.name}"' for column in table.columns)

@@ -1,163 +1,96 @@
-"""Where a session's connection comes from, and whose transaction it runs in."""
+"""Sessions inside the transaction of a host's ``Connection``."""
 
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Any
+from contextlib import contextmanager, suppress
 
-from sqlalchemy import Connection, Engine
+from sqlalchemy import Connection, event, exc
 
-from store.database import forking
-from store.database.dialect import Dialect, Mode
+from store.database.dialect import Dialect, Mode, mapped_schema
+from store.database.host_cursor import HostCursor
 from store.database.session import Session
-from store.database.sqlite import busy_seconds, is_in_memory, locked
-
-_UNLOCKED = nullcontext()
-_inherited: list[object] = []
-"""A parent's pools. Collecting them in the child would close connections that the parent still uses."""
-
-
-class _Turn:
-    """Our threads queue here to write, which is fairer and quicker than SQLite's sleeping and trying again."""
-
-    def __init__(self, seconds: float) -> None:
-        self._lock, self._seconds = threading.RLock(), seconds
-
-    def __enter__(self) -> None:
-        if not self._lock.acquire(timeout=self._seconds):
-            raise locked()
-
-    def __exit__(self, *error: object) -> None:
-        self._lock.release()
-
-
-class Pooled:
-    """An engine, ours or the host's. Each session is a transaction of our own."""
-
-    def __init__(self, engine: Engine, dialect: Dialect, *, owned: bool) -> None:
-        self._engine, self._dialect, self._owned = engine, dialect, owned
-        self._is_sqlite = dialect.name == "sqlite"
-        self._in_memory = self._is_sqlite and is_in_memory(engine.url)
-        self._make_locks()
-        forking.watch(self)
-
-    def _make_locks(self) -> None:
-        self._gate = forking.Gate()
-        url = self._engine.url
-        self._writing: AbstractContextManager[Any] = _Turn(busy_seconds(url)) if self._is_sqlite else _UNLOCKED
-        self._reading = self._writing if self._in_memory else _UNLOCKED
-
-    @contextmanager
-    def session(self, mode: Mode) -> Iterator[Session]:
-        gate, dialect = self._gate, self._dialect
-        gate.enter()
-        try:
-            with self._writing if mode is Mode.WRITE else self._reading:
-                pooled = self._engine.raw_connection()
-                connection = pooled.dbapi_connection
-                try:
-                    if mode is not Mode.STATEMENT:
-                        dialect.begin(connection, mode)
-                    yield Session(dialect.cursor(connection), dialect)
-                    if mode is not Mode.STATEMENT:
-                        dialect.end(connection, commit=True)
-                except BaseException:
-                    try:
-                        if not dialect.commits_each_statement(connection):
-                            dialect.end(connection, commit=False)
-                    except dialect.driver_error:
-                        pooled.invalidate()
-                    raise
-                finally:
-                    pooled.close()
-        finally:
-            gate.leave()
-
-    @contextmanager
-    def connection(self) -> Iterator[Connection]:
-        """For Alembic, which needs SQLAlchemy's own."""
-        with self._writing, self._engine.begin() as connection:
-            yield connection
-
-    def close(self) -> None:
-        if self._owned:
-            self._gate.shut()
-            self._engine.dispose()
-            self._gate.open()
-
-    def before_fork(self) -> None:
-        # SQLite's record of its file locks is inherited, and the locks are not. A child that believed it held them
-        # would write to a WAL that the parent had deleted. So no connection stays open across the fork.
-        if self._is_sqlite:
-            self._gate.shut()
-            if not self._in_memory:
-                self._engine.dispose()
-
-    def after_fork(self, *, in_child: bool) -> None:
-        if not in_child:
-            self._gate.open()
-            return
-        self._make_locks()
-        if not self._in_memory:
-            _inherited.append(self._engine.pool)
-            self._engine.dispose(close=False)
+from store.errors import InvalidArgument
 
 
 class Hosted:
-    """The host's connection. Each session is a savepoint in the host's transaction, so our errors do not end that."""
+    """Each session is a savepoint in the host's transaction, so our errors do not end that."""
 
     def __init__(self, connection: Connection, dialect: Dialect) -> None:
-        self._connection, self._dialect = connection, dialect
+        self._host, self._dialect = connection, dialect
+        self._schema = mapped_schema(connection)
+        self._errors = (dialect.driver_error, exc.SQLAlchemyError)
         self._lock = threading.RLock()
 
     @contextmanager
     def session(self, mode: Mode) -> Iterator[Session]:
-        host, dialect = self._connection, self._dialect
+        host, dialect = self._host, self._dialect
+        if mapped_schema(host) != self._schema:
+            raise InvalidArgument("The connection's schema_translate_map has changed. Open a new store on it.")
         with self._lock:
             # A read leaves the connection as it found it, so that the host can still call begin().
             began = None if host.in_transaction() else host.begin()
             try:
-                connection = host.connection.dbapi_connection
-                session = Session(dialect.cursor(connection), dialect)
-                inside = self._transaction if dialect.commits_each_statement(connection) else self._savepoint
-                with inside(session, connection, mode):
-                    yield session
+                cursor = HostCursor(host)
+                inside = self._transaction if dialect.commits_each_statement(cursor.connection) else self._savepoint
+                with inside(cursor, mode):
+                    yield Session(cursor, dialect)
             finally:
                 if began is not None and mode is not Mode.WRITE:
                     began.rollback()
 
     @contextmanager
-    def _savepoint(self, session: Session, connection: Any, mode: Mode) -> Iterator[None]:
-        self._dialect.join(connection, mode)
-        session.sql("SAVEPOINT store")
+    def _savepoint(self, cursor: HostCursor, mode: Mode) -> Iterator[None]:
+        host_has_begun = self._dialect.in_transaction(cursor.connection)
+        self._dialect.join(cursor, mode)
+        cursor.execute("SAVEPOINT store")
         try:
             yield
+            cursor.execute("RELEASE SAVEPOINT store")
         except BaseException:
-            with suppress(self._dialect.driver_error):
-                session.sql("ROLLBACK TO SAVEPOINT store")
-                session.sql("RELEASE SAVEPOINT store")
+            try:
+                cursor.execute("ROLLBACK TO SAVEPOINT store")
+                cursor.execute("RELEASE SAVEPOINT store")
+            except self._errors:
+                with suppress(*self._errors):
+                    self._dialect.end(cursor.connection, commit=False)
+                if host_has_begun:
+                    _refuse_until_rollback(self._host)
             raise
-        session.sql("RELEASE SAVEPOINT store")
 
     @contextmanager
-    def _transaction(self, session: Session, connection: Any, mode: Mode) -> Iterator[None]:
+    def _transaction(self, cursor: HostCursor, mode: Mode) -> Iterator[None]:
         """A host in autocommit mode has no transaction, and a write must still be whole."""
-        if mode is Mode.STATEMENT:
-            yield
-            return
-        self._dialect.begin(connection, mode)
+        self._dialect.begin(cursor, mode)
         try:
             yield
-            self._dialect.end(connection, commit=True)
+            self._dialect.end(cursor.connection, commit=True)
         except BaseException:
-            with suppress(self._dialect.driver_error):
-                self._dialect.end(connection, commit=False)
+            with suppress(*self._errors):
+                self._dialect.end(cursor.connection, commit=False)
             raise
 
     @contextmanager
     def connection(self) -> Iterator[Connection]:
         with self._lock:
-            yield self._connection
+            yield self._host
 
     def close(self) -> None:
         """The connection stays the host's."""
+
+
+def _refuse_until_rollback(host: Connection) -> None:
+    """On a full disk, SQLite rolls back the host's whole transaction, and its driver would quietly begin another.
+
+    The host could then commit the second half of its work without the first. Invalidating the connection would also
+    prevent that, but would lose the host's temporary tables, or its whole database if that is in memory.
+    """
+    lost = host.get_transaction()
+
+    def refuse(*_: object) -> None:
+        if host.get_transaction() is lost:
+            raise exc.PendingRollbackError(
+                "An earlier error, such as a full disk, undid this whole transaction. Roll it back, then do it again."
+            )
+
+    event.listen(host, "before_cursor_execute", refuse)
+    event.listen(host, "commit", refuse)

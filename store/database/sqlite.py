@@ -2,17 +2,18 @@
 
 import sqlite3
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from sqlalchemy import URL, Engine, QueuePool, StaticPool, Table, create_engine, event
+from sqlalchemy import URL, Engine, NullPool, StaticPool, Table, create_engine, event
 
 from store.database.dialect import Dialect, Mode, inserting
 from store.database.session import Session
 
 BUSY_SECONDS = 30
+_ONE_TRY_MS = 100
 _READER_PATIENCE_MS = 2_000
 _REMEDIES = {
     "SQLITE_FULL": "Free some disk space, and try again.",
@@ -44,13 +45,12 @@ def locked() -> sqlite3.OperationalError:
 
 
 def make_engine(url: URL) -> Engine:
-    pool: dict[str, Any] = {"poolclass": QueuePool, "pool_size": 16, "max_overflow": -1, "pool_use_lifo": True}
     arguments = {"check_same_thread": False, "isolation_level": None, "cached_statements": 256}
     engine = create_engine(
         url.set(drivername="sqlite"),
         connect_args={**arguments, "timeout": busy_seconds(url)},
         pool_reset_on_return=None,
-        **({"poolclass": StaticPool} if is_in_memory(url) else pool),
+        poolclass=StaticPool if is_in_memory(url) else NullPool,
     )
     event.listen(engine, "connect", _configure)
     return engine
@@ -63,6 +63,24 @@ def _configure(connection: sqlite3.Connection, _: object) -> None:
 
 def _code(error: BaseException) -> str:
     return "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
+
+
+def lock_briefly(connection: Any, take_lock: Callable[[], None], waited: float, patience: int) -> bool:
+    """Try for a moment, and say whether the lock was taken.
+
+    ``patience`` is the connection's busy timeout, in milliseconds. Once ``waited`` seconds pass it, this raises.
+    """
+    connection.execute(f"PRAGMA busy_timeout = {min(patience, _ONE_TRY_MS)}")
+    try:
+        take_lock()
+    except Exception as error:
+        # SQLAlchemy wraps the error of a host's listener.
+        if _code(getattr(error, "orig", error)) != "SQLITE_BUSY" or 1000 * waited + _ONE_TRY_MS >= patience:
+            raise
+        return False
+    finally:
+        connection.execute(f"PRAGMA busy_timeout = {patience}")
+    return True
 
 
 def switch_to_wal(session: Session) -> None:
@@ -99,18 +117,21 @@ class SQLite(Dialect):
     name = "sqlite"
     drivers = ("pysqlite",)
 
+    def in_transaction(self, connection: Any) -> bool:
+        return bool(connection.in_transaction)
+
     def commits_each_statement(self, connection: Any) -> bool:
         autocommit = connection.isolation_level is None or getattr(connection, "autocommit", None) is True
         return autocommit and not connection.in_transaction
 
-    def begin(self, connection: Any, mode: Mode) -> None:
-        if not connection.in_transaction:
-            connection.execute("BEGIN IMMEDIATE" if mode is Mode.WRITE else "BEGIN")
+    def begin(self, cursor: Any, mode: Mode) -> None:
+        if mode.is_transaction and not cursor.connection.in_transaction:
+            cursor.execute("BEGIN IMMEDIATE" if mode is Mode.WRITE else "BEGIN")
 
-    def join(self, connection: Any, mode: Mode) -> None:
+    def join(self, cursor: Any, mode: Mode) -> None:
         # The driver begins only at the first write, and a bare savepoint would commit when it is released.
         if mode is Mode.WRITE:
-            self.begin(connection, mode)
+            self.begin(cursor, mode)
 
     def has(self, session: Session, name: str) -> bool:
         return bool(session.cursor.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [name]).fetchall())

@@ -56,7 +56,7 @@ def _may_build_on(tip: Tip, scope: Scope, expect: int | None) -> bool:
 def _written_unless_changed(scope: Scope, batch: Batch) -> bool:
     database = scope.shared.database
     if database.is_ours and database.dialect.name == "postgresql" and appending.is_small(batch):
-        with database.session() as session:
+        with database.session(Mode.LONE_WRITE) as session:
             return appending.write_alone(session, batch)
     with database.session(Mode.WRITE) as session:
         return appending.write(session, batch)

@@ -1,15 +1,18 @@
 """Living in the host's database."""
 
+import traceback
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from sqlalchemy import MetaData, create_engine, inspect, make_url, text
+from sqlalchemy import MetaData, NullPool, create_engine, event, inspect, make_url, text
+from sqlalchemy.exc import PendingRollbackError
 
 from harness.missing import missing
 from harness.servers import pgbouncer, pgbouncer_binary
-from store import Conflict, DatabaseError, InvalidMessage, Store, include_name
+from store import Conflict, DatabaseError, InvalidArgument, InvalidMessage, Store, include_name
 from tests.samples import every_kind_of_part, says, task, user
 
 
@@ -109,3 +112,77 @@ def test_pgbouncer_in_transaction_mode(own_server):
     with pgbouncer(own_server) as url, Store(url) as db, ThreadPoolExecutor(6) as threads:
         assert list(threads.map(converse, range(6))) == [142] * 6
         assert db.check() == []
+
+
+@pytest.mark.parametrize("lent", ["engine", "connection"])
+def test_the_hosts_listeners_hear_every_statement(db, engine, lent):
+    heard = []
+    for name in ("begin", "commit"):
+        event.listen(engine, name, lambda connection, name=name: heard.append(name))
+    event.listen(engine, "before_cursor_execute", lambda connection, cursor, sql, *rest: heard.append(sql))
+    with engine.connect() as connection:
+        chat = Store(engine if lent == "engine" else connection).conversation("c")
+        heard.clear()
+        chat.append(task(60))
+        connection.commit()
+
+        assert (heard[0], heard[-1]) == ("begin", "commit")
+        assert any(sql.startswith("INSERT INTO store_parts") for sql in heard)
+        heard.clear()
+        assert chat.messages() == task(60) and any("store_parts" in sql for sql in heard)
+
+
+def test_a_listener_may_prepare_each_transaction(db, engine):
+    prepare = "BEGIN" if engine.dialect.name == "sqlite" else "SELECT set_config('app.tenant', 'ann', true)"
+    event.listen(engine, "begin", lambda connection: connection.exec_driver_sql(prepare))
+    with Store(engine) as hosted, warnings.catch_warnings(action="error"):
+        hosted.conversation("c", owner="ann").append(task(2))
+
+        assert db.conversation("c").messages() == task(2) and hosted.check() == []
+        assert hosted.erase(owner="ann") == 1
+
+
+def test_an_error_on_a_hosts_engine_quotes_no_content_and_leaves_nothing(db, engine, sql):
+    sql("DROP TABLE store_parts" + " CASCADE" * (engine.dialect.name != "sqlite"))
+    message = user("zanzibar")
+    with pytest.raises(DatabaseError) as raised:
+        Store(engine).conversation("c").append(message)
+
+    assert "zanzibar" not in "".join(traceback.format_exception(raised.value))
+    assert db.conversations() == [] and engine.pool.checkedout() == 0
+
+
+@pytest.mark.parametrize("goes_on_with", ["a statement", "an append", "a commit"])
+@pytest.mark.parametrize("path", ["store.db", ":memory:"])
+def test_after_a_full_disk_undid_the_hosts_transaction_it_can_only_roll_back(tmp_path, monkeypatch, path, goes_on_with):
+    monkeypatch.chdir(tmp_path)
+    with create_engine(f"sqlite:///{path}").connect() as connection:
+        chat = Store(connection).conversation("c")
+        connection.execute(text("CREATE TABLE ledger (entry)"))
+        connection.commit()
+        connection.execute(text("PRAGMA max_page_count = 200"))
+        connection.execute(text("INSERT INTO ledger VALUES ('debit')"))
+        with pytest.raises(DatabaseError, match="full"):
+            chat.append(user("word " * 500_000))
+
+        with pytest.raises((PendingRollbackError, DatabaseError), match="Roll it back"):
+            {
+                "a statement": lambda: connection.execute(text("INSERT INTO ledger VALUES ('credit')")),
+                "an append": lambda: chat.append(user()),
+                "a commit": connection.commit,
+            }[goes_on_with]()
+        connection.rollback()
+        chat.append(says())
+        connection.commit()
+
+        assert connection.execute(text("SELECT * FROM ledger")).all() == [] and chat.messages() == [says()]
+
+
+def test_a_connection_that_was_pointed_at_another_schema_is_refused(postgres_target):
+    engine = create_engine(make_url(postgres_target).set(drivername="postgresql+psycopg"), poolclass=NullPool)
+    with engine.connect() as connection:
+        db = Store(connection)
+        connection.execution_options(schema_translate_map={None: "other_tenant"})
+
+        with pytest.raises(InvalidArgument, match="schema_translate_map"):
+            db.conversations()
