@@ -70,7 +70,7 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
     ) -> ModelResponse[Any]:
-        return await handler(await self._chat()._run(lambda chat: self._cut(chat, request)))
+        return await handler(await self._chat()._run(lambda chat: self._cut(chat, request), writes=True))
 
     # A reply is saved as late as can be, so that whatever redacts or edits it has done so.
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
@@ -85,7 +85,7 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
         _save(self._chat()._blocking(), state["messages"])
 
     async def aafter_agent(self, state: Any, runtime: Any) -> None:
-        await self._chat()._run(lambda chat: _save(chat, state["messages"]))
+        await self._chat()._run(lambda chat: _save(chat, state["messages"]), writes=True)
 
 
 def _thread_id(runtime: Any) -> str:

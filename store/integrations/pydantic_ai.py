@@ -109,7 +109,11 @@ class StoreCapability(AbstractCapability[Any]):
             await self._save(ctx, ctx.messages)
             return node
         resumes = node.deferred_tool_results is not None
-        if (history := await self._chat(ctx)._run(lambda chat: self._load(chat, ctx.messages, resumes))) is not None:
+        # Loading also saves what is new in a history that the caller gave.
+        history = await self._chat(ctx)._run(
+            lambda chat: self._load(chat, ctx.messages, resumes), writes=bool(ctx.messages)
+        )
+        if history is not None:
             ctx.messages[:] = history
             self._known = {_mark(ctx.messages, at) for at in range(len(ctx.messages))}
         return node

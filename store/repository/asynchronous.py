@@ -1,22 +1,21 @@
 """The same store, awaited. Each call runs whole on a worker thread, so a cancelled write is never half done."""
 
 import asyncio
-import contextvars
 import functools
 import os
 import threading
-from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from msgspec import UNSET, UnsetType
 
-from store.database.postgresql import POOL_SIZE
 from store.database.targets import Target
 from store.errors import DatabaseError
 from store.repository import arguments
 from store.repository.conversation import Conversation
 from store.repository.store import Store
+from store.repository.workers import Workers
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncEngine
@@ -24,11 +23,16 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_lent_workers: weakref.WeakKeyDictionary[Store, Workers] = weakref.WeakKeyDictionary()
+"""The threads for each plain store that an integration awaits. They end when that store is collected."""
 
-def _awaited(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
+
+def _awaited(
+    method: Callable[Concatenate[Any, P], T], *, writes: bool
+) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
     @functools.wraps(method)
     async def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        result: T = await self._run(lambda inner: method(inner, *args, **kwargs))
+        result: T = await self._run(lambda inner: method(inner, *args, **kwargs), writes=writes)
         return result
 
     return call
@@ -41,34 +45,27 @@ class AsyncStore:
         self._open = functools.partial(Store, target, migrate=migrate)  # type: ignore[arg-type]
         self._store: Store | None = None
         self._closed = False
-        self._start()
+        self._workers = Workers()
+        self._opening: dict[int, threading.Lock] = {}
 
     @classmethod
     def _around(cls, store: Store) -> "AsyncStore":
-        """For the integrations, which take a store of either kind. The loop's own threads do the work."""
+        """For the integrations, which take a store of either kind."""
         around = cls("")
-        around._store, around._workers = store, None
+        around._store, around._workers = store, _lent_workers.setdefault(store, around._workers)
         return around
 
-    def _start(self) -> None:
-        # Our own threads, so that writers who wait for a lock hold up nothing of the host's.
-        self._workers: ThreadPoolExecutor | None = ThreadPoolExecutor(POOL_SIZE, "transcript-store")
-        self._opening = threading.Lock()
-        self._pid = os.getpid()
-
     def _opened(self) -> Store:
-        with self._opening:
-            self._store = self._store or self._open()
-            return self._store
+        if self._store is None:
+            # A lock for each process, since a fork can copy one that is held.
+            with self._opening.setdefault(os.getpid(), threading.Lock()):
+                self._store = self._store or self._open()
+        return self._store
 
-    async def _run(self, work: Callable[[Store], T]) -> T:
+    def _run(self, work: Callable[[Store], T], *, writes: bool = False) -> Awaitable[T]:
         if self._closed:
             raise DatabaseError("The store is closed. Open a new one.")
-        if self._pid != os.getpid():  # Threads do not survive a fork.
-            self._start()
-        run = contextvars.copy_context().run
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._workers, lambda: run(work, self._store or self._opened()))
+        return self._workers.run(lambda: work(self._opened()), writes=writes)
 
     async def __aenter__(self) -> Self:
         await self._run(lambda store: None)
@@ -80,8 +77,7 @@ class AsyncStore:
     async def close(self) -> None:
         """Wait for the calls that are under way, cancelled ones too, and close the store's own connections."""
         self._closed = True
-        if self._workers and self._pid == os.getpid():
-            await asyncio.to_thread(self._workers.shutdown)
+        await asyncio.to_thread(self._workers.finish)
         if self._store:
             await asyncio.to_thread(self._store.close)
 
@@ -91,14 +87,14 @@ class AsyncStore:
         id = arguments.name(id, "The conversation id")
         return AsyncConversation(self, id, lambda store: store.conversation(id, owner=owner, create=create))
 
-    conversations = _awaited(Store.conversations)
-    tool_calls = _awaited(Store.tool_calls)
-    enable_search = _awaited(Store.enable_search)
-    search = _awaited(Store.search)
-    erase = _awaited(Store.erase)
-    expire = _awaited(Store.expire)
-    check = _awaited(Store.check)
-    distribute = _awaited(Store.distribute)
+    conversations = _awaited(Store.conversations, writes=False)
+    tool_calls = _awaited(Store.tool_calls, writes=False)
+    enable_search = _awaited(Store.enable_search, writes=True)
+    search = _awaited(Store.search, writes=False)
+    erase = _awaited(Store.erase, writes=True)
+    expire = _awaited(Store.expire, writes=True)
+    check = _awaited(Store.check, writes=True)
+    distribute = _awaited(Store.distribute, writes=True)
 
 
 class AsyncConversation:
@@ -114,8 +110,8 @@ class AsyncConversation:
     def __repr__(self) -> str:
         return f"AsyncConversation({self.id!r})"
 
-    def _run(self, work: Callable[[Conversation], T]) -> Coroutine[Any, Any, T]:
-        return self._store._run(lambda store: work(self._handle(store)))
+    def _run(self, work: Callable[[Conversation], T], *, writes: bool = False) -> Awaitable[T]:
+        return self._store._run(lambda store: work(self._handle(store)), writes=writes)
 
     def _blocking(self) -> Conversation:
         """For a framework's hooks that are not awaited."""
@@ -123,22 +119,22 @@ class AsyncConversation:
 
     async def fork(self, new_id: str, *, stop: int | None = None, expect: int | None = None) -> "AsyncConversation":
         """Copy the messages before position ``stop`` into a new conversation of the same owner."""
-        copy = await self._run(lambda chat: chat.fork(new_id, stop=stop, expect=expect))
+        copy = await self._run(lambda chat: chat.fork(new_id, stop=stop, expect=expect), writes=True)
         return AsyncConversation(self._store, copy.id, lambda store: copy)
 
     recall_tool = staticmethod(Conversation.recall_tool)
-    append = _awaited(Conversation.append)
-    messages = _awaited(Conversation.messages)
-    entries = _awaited(Conversation.entries)
-    tool_call = _awaited(Conversation.tool_call)
-    tool_calls = _awaited(Conversation.tool_calls)
-    window = _awaited(Conversation.window)
-    recall = _awaited(Conversation.recall)
-    summarize = _awaited(Conversation.summarize)
-    summary = _awaited(Conversation.summary)
-    prune = _awaited(Conversation.prune)
-    truncate = _awaited(Conversation.truncate)
-    pop = _awaited(Conversation.pop)
-    delete = _awaited(Conversation.delete)
-    info = _awaited(Conversation.info)
-    update = _awaited(Conversation.update)
+    append = _awaited(Conversation.append, writes=True)
+    messages = _awaited(Conversation.messages, writes=False)
+    entries = _awaited(Conversation.entries, writes=False)
+    tool_call = _awaited(Conversation.tool_call, writes=False)
+    tool_calls = _awaited(Conversation.tool_calls, writes=False)
+    window = _awaited(Conversation.window, writes=False)
+    recall = _awaited(Conversation.recall, writes=False)
+    summarize = _awaited(Conversation.summarize, writes=True)
+    summary = _awaited(Conversation.summary, writes=False)
+    prune = _awaited(Conversation.prune, writes=True)
+    truncate = _awaited(Conversation.truncate, writes=True)
+    pop = _awaited(Conversation.pop, writes=True)
+    delete = _awaited(Conversation.delete, writes=True)
+    info = _awaited(Conversation.info, writes=False)
+    update = _awaited(Conversation.update, writes=True)

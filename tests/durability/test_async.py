@@ -1,10 +1,12 @@
 import asyncio
+import contextvars
 import inspect
 import threading
 
 import pytest
 
 from store import AsyncConversation, AsyncStore, Conversation, DatabaseError, NotOwner, Store
+from store.database.postgresql import POOL_SIZE
 from tests.samples import says, task, user
 
 
@@ -83,3 +85,38 @@ def test_urls_work_as_async_users_have_them(db, target, spelling):
     asyncio.run(main())
 
     assert db.conversation("c").messages() == [user()]
+
+
+@pytest.mark.parametrize("kind", ["own", "a host's engine", "as integrations wrap a plain store"])
+def test_reads_and_the_hosts_threads_go_on_while_writers_wait_for_a_lock(db, target, engine, kind):
+    async def main():
+        awaited = AsyncStore._around(db) if "plain" in kind else AsyncStore(target if kind == "own" else engine)
+        chat = awaited.conversation("c")
+        await chat.append(user())
+        with engine.connect() as holder:
+            Store(holder).conversation("c").update(title="Locked")
+            writers = [asyncio.create_task(chat.append(says())) for _ in range(3 * POOL_SIZE)]
+            # The writers take their threads and connections meanwhile.
+            for _ in range(40):
+                assert await chat.messages() == [user()]
+                await asyncio.to_thread(int)
+            assert not any(writer.done() for writer in writers)
+        await asyncio.gather(*writers)
+        await awaited.close()
+
+    asyncio.run(asyncio.wait_for(main(), 25))
+
+
+def test_a_callback_sees_the_callers_context_and_its_errors_come_back():
+    request = contextvars.ContextVar("request")
+
+    async def main():
+        async with AsyncStore(":memory:") as db:
+            chat = db.conversation("c")
+            await chat.append(user())
+            request.set(1000)
+            assert (await chat.window(None, counter=lambda message: request.get())).tokens >= 1000
+            with pytest.raises(RuntimeError, match="StopIteration"):
+                await chat.window(9, counter=lambda message: next(iter([])))
+
+    asyncio.run(main())

@@ -1,0 +1,60 @@
+"""The threads that run a store's calls for an event loop."""
+
+import asyncio
+import contextvars
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from store.database.postgresql import POOL_SIZE
+
+T = TypeVar("T")
+
+
+class Workers:
+    """Writers can wait long for a lock. They have threads of their own, so they hold up neither reads nor the host."""
+
+    def __init__(self) -> None:
+        self._start()
+
+    def _start(self) -> None:
+        self._readers = ThreadPoolExecutor(POOL_SIZE, "transcript-store-read")
+        self._writers = ThreadPoolExecutor(POOL_SIZE, "transcript-store-write")
+        self._pid = os.getpid()
+
+    def run(self, work: Callable[[], T], *, writes: bool) -> "asyncio.Future[T]":
+        """If the future is cancelled, work that has not begun is dropped, and work that has is finished."""
+        if self._pid != os.getpid():  # Threads do not survive a fork.
+            self._start()
+        # run_in_executor would chain two futures, which makes the hop a third slower.
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        (self._writers if writes else self._readers).submit(_work_for, future, contextvars.copy_context(), work)
+        return future
+
+    def finish(self) -> None:
+        """Wait for all the work that was handed over."""
+        if self._pid == os.getpid():
+            self._readers.shutdown()
+            self._writers.shutdown()
+
+
+def _work_for(future: "asyncio.Future[Any]", context: contextvars.Context, work: Callable[[], Any]) -> None:
+    if future.cancelled():
+        return
+    settle: Callable[[Any], None]
+    try:
+        settle, outcome = future.set_result, context.run(work)
+    except StopIteration as error:  # A future refuses this one, and would never be done.
+        settle, outcome = future.set_exception, RuntimeError("A callback raised StopIteration.")
+        outcome.__cause__ = error
+    except BaseException as error:
+        settle, outcome = future.set_exception, error
+    with suppress(RuntimeError):  # The loop has closed, so nobody waits.
+        future.get_loop().call_soon_threadsafe(_unless_cancelled, future, settle, outcome)
+
+
+def _unless_cancelled(future: "asyncio.Future[Any]", settle: Callable[[Any], None], outcome: Any) -> None:
+    if not future.cancelled():
+        settle(outcome)
