@@ -61,7 +61,8 @@ def _filled(target: str, copies: int) -> str:
     )
     for table in metadata.sorted_tables if copies > 1 else ():
         columns = ", ".join(changed.get(column.name, column.name) for column in table.columns)
-        connection.execute(f"{numbers} INSERT INTO {table.name} SELECT {columns} FROM copy CROSS JOIN {table.name}")
+        into = f"{table.name} ({', '.join(table.columns.keys())})"
+        connection.execute(f"{numbers} INSERT INTO {into} SELECT {columns} FROM copy CROSS JOIN {table.name}")
     if is_postgres(target):
         connection.execute("ANALYZE")
         connection.execute("CHECKPOINT")

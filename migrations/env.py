@@ -5,8 +5,7 @@ from typing import Any
 
 from alembic import context
 
-from store.database.dialect import Mode
-from store.database.sources import Hosted
+from store.database import migrating
 from store.database.tables import VERSION_TABLE, metadata
 from store.database.targets import dialect_of, make_engine, url_of
 
@@ -36,11 +35,7 @@ def _from_the_command() -> None:
     engine = make_engine(url)
     dialect = dialect_of(engine)
     try:
-        with (
-            engine.begin() as connection,
-            Hosted(connection, dialect).session(Mode.WRITE) as session,
-            dialect.changing_schema(session),
-        ):
+        with engine.begin() as connection, migrating.transaction(connection, dialect):
             _migrate(connection=connection)
     finally:
         engine.dispose()

@@ -23,10 +23,20 @@ from sqlalchemy import (
 )
 
 from store.database.conversations import Head, advance_values, advancing
+from store.database.declaring import columns_of
 from store.database.postgresql import sqlstate
-from store.database.records import Answer, AppendRecord, CallRecord, MessageRecord, PartRecord
+from store.database.records import Answer
 from store.database.session import Session, given, own, statement
-from store.database.tables import appends, messages, parts, tool_calls
+from store.database.tables import (
+    AppendRecord,
+    CallRecord,
+    MessageRecord,
+    PartRecord,
+    appends,
+    messages,
+    parts,
+    tool_calls,
+)
 
 _MOST_PARTS_AT_ONCE = 64
 _MOST_BYTES_AT_ONCE = 2**18
@@ -54,8 +64,8 @@ def _advancing(keyed: bool) -> Update:
     return advancing(~exists().where(own(appends), appends.c.key == given("key"))) if keyed else advancing()
 
 
-def _answering(answer: Any) -> Update:
-    """``answer[name]`` is a field of an `Answer`."""
+def _answering(number: int) -> Update:
+    answer = {name: given(f"answer_{number}_{name}") for name in Answer.__struct_fields__}
     call = tool_calls.c
     changes = {name: answer[name] for name in ("output_position", "output_index", "status")}
     return (
@@ -65,12 +75,12 @@ def _answering(answer: Any) -> Update:
     )
 
 
+def _answer_values(number: int, answer: Answer) -> dict[str, Any]:
+    return {f"answer_{number}_{name}": value for name, value in msgspec.structs.asdict(answer).items()}
+
+
 _advance = statement(_advancing)
-
-
-@statement
-def _answer() -> ClauseElement:
-    return _answering({name: given(f"answer_{name}") for name in Answer.__struct_fields__})
+_answer = statement(_answering)
 
 
 def write(session: Session, batch: Batch) -> bool:
@@ -83,8 +93,7 @@ def write(session: Session, batch: Batch) -> bool:
     for table, records in zip(_TABLES, batch.records(), strict=True):
         session.dialect.insert(session, table, records)
     if batch.answers:
-        fields = (msgspec.structs.asdict(answer).items() for answer in batch.answers)
-        session.each(_answer(), (values | {f"answer_{name}": value for name, value in one} for one in fields))
+        session.each(_answer(0), (values | _answer_values(0, answer) for answer in batch.answers))
     return True
 
 
@@ -115,42 +124,41 @@ def _write_at_once(session: Session, batch: Batch) -> bool:
     for table, records in zip(_TABLES, batch.records(), strict=True):
         if records:
             values[table.name] = _encode(records).decode()
-    if batch.answers:
-        values["answers"] = _encode(batch.answers).decode()
-    query = _at_once(tuple(map(bool, batch.records())), bool(batch.answers))
+    for number, answer in enumerate(batch.answers):
+        values |= _answer_values(number, answer)
+    query = _at_once(tuple(map(bool, batch.records())), len(batch.answers))
     return bool(session.rows(query, **values))
 
 
-def _recordset(name: str, table: Table, fields: Sequence[str]) -> TableValuedAlias:
+def _recordset(table: Table) -> TableValuedAlias:
     """Rows that come as one JSON value, so that one prepared statement serves for any number of them."""
-    columns = [column(field, Text if field == "data" else table.c[field].type) for field in fields]
-    return func.json_to_recordset(cast(given(name), JSON)).table_valued(*columns).render_derived(with_types=True)
+    columns = [column(one.name, Text if one.name == "data" else one.type) for one in table.columns]
+    return func.json_to_recordset(cast(given(table.name), JSON)).table_valued(*columns).render_derived(with_types=True)
 
 
 @statement
-def _at_once(has_records: tuple[bool, ...], has_answers: bool) -> ClauseElement:
+def _at_once(has_records: tuple[bool, ...], answers: int) -> ClauseElement:
     head = _advancing(has_records[_TABLES.index(appends)]).returning(literal_column("1").label("advanced")).cte("head")
     advanced = exists(select(head.c.advanced))
     query = select(head.c.advanced)
     for table, wanted in zip(_TABLES, has_records, strict=True):
         if wanted:
             names = table.columns.keys()
-            rows = _recordset(table.name, table, names)
+            rows = _recordset(table)
             special: dict[str, ColumnElement[Any]] = {"conversation_id": given("conversation")}
             if table is parts:
                 special["data"] = func.decode(rows.c.data, literal_column("'base64'"))
             source = select(*(special.get(name, rows.c[name]) for name in names)).where(advanced)
             query = query.add_cte(insert(table).from_select(names, source).cte(f"new_{table.name}"))
-    if has_answers:
-        answers = _recordset("answers", tool_calls, Answer.__struct_fields__)
-        pending = tool_calls.c.status == literal_column("'pending'")
-        query = query.add_cte(_answering(answers.c).where(advanced, pending).cte("answered"))
+    # Each names its whole key. Joined to a list of answers, the planner could read all calls of the conversation.
+    for number in range(answers):
+        query = query.add_cte(_answering(number).where(advanced).cte(f"answered_{number}"))
     return query
 
 
 @statement
 def _keyed() -> ClauseElement:
-    return select(appends).where(own(appends), appends.c.key == given("key"))
+    return select(*columns_of(AppendRecord, appends)).where(own(appends), appends.c.key == given("key"))
 
 
 def earlier_append(session: Session, id: str, key: str) -> AppendRecord | None:

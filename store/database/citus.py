@@ -13,7 +13,8 @@ def distribute(session: Session) -> None:
         # Tables with foreign keys between them can be distributed in one transaction only shard after shard.
         session.sql("SET LOCAL citus.multi_shard_modify_mode = 'sequential'")
         for table in metadata.sorted_tables:
-            key, beside = ("id", "none") if table is conversations else ("conversation_id", conversations.name)
+            key = table.primary_key.columns[0].name
+            beside = "none" if table is conversations else conversations.name
             session.sql(
                 f"SELECT create_distributed_table('{table.name}', '{key}', colocate_with => '{beside}') WHERE NOT "
                 f"EXISTS (SELECT FROM pg_dist_partition WHERE logicalrelid = '{table.name}'::regclass "

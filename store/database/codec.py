@@ -31,7 +31,7 @@ _EMPTY_ENVELOPE = (None,) * len(_ENVELOPE)
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
 decode_simple_part = msgspec.json.Decoder(Part).decode
-"""For a part that has neither ``exact_body`` nor ``data``."""
+"""For a part that has neither ``exact_json`` nor ``data``."""
 
 
 def is_storable(text: str) -> bool:
@@ -63,7 +63,7 @@ def label(text: str) -> str:
 
 
 def encode_part(part: Part) -> tuple[str, str | None, bytes | None]:
-    """``body``, which any SQL JSON function takes; ``exact_body``, if that changed something; and ``data``."""
+    """``body``, which any SQL JSON function takes; ``exact_json``, if that changed something; and ``data``."""
     held = output_parts(part) if type(part) is ToolOutput else None
     swells = _swells([part, *held] if held else [part])
     if not (swells or held or type(part) is InlineData or type(part) is Action) and (body := _simple_body(part)):
@@ -131,12 +131,12 @@ def _to_json(part: Part, blobs: list[bytes], *, texts_in_data: bool = False) -> 
     return value
 
 
-def decode_part(body: str, exact_body: str | None, data: bytes | None) -> Part:
+def decode_part(body: str, exact_json: str | None, data: bytes | None) -> Part:
     """Raises one of `DECODING_ERRORS` for a damaged row."""
-    if data is None and exact_body is None:
+    if data is None and exact_json is None:
         part: Part = decode_simple_part(body)
         return part
-    return _from_json(loads(exact_body or body), io.BytesIO(data or b""))
+    return _from_json(loads(exact_json or body), io.BytesIO(data or b""))
 
 
 DECODING_ERRORS = (ValueError, TypeError, KeyError, AttributeError, RecursionError)

@@ -4,11 +4,13 @@ import time
 from typing import Any
 
 import msgspec
-from sqlalchemy import ClauseElement, ColumnElement, Update, and_, delete, false, select, tuple_, update
+from sqlalchemy import ClauseElement, ColumnElement, Update, false, literal_column, select, tuple_, update
 
 from store.database.codec import decode_text
+from store.database.declaring import Record, columns_of
+from store.database.marks import new_mark
 from store.database.session import Session, given, own, statement
-from store.database.tables import conversations, messages, metadata, summaries
+from store.database.tables import conversations, messages, summaries
 from store.errors import DatabaseError
 from store.model.log import Summary
 from store.model.results import ConversationInfo, as_time
@@ -28,16 +30,27 @@ class Head(msgspec.Struct, frozen=True, gc=False):
     next_position: int
     created_at: int
     updated_at: int
-    removed_at: int
-    """When a message last went, or else the conversation began. While this stands, what was read stays true."""
+    history_mark: int
+    """While this stays the same, messages have only been added, so what was read stays true."""
+    write_mark: int
+    """While this stays the same, nothing has been written."""
 
     def next_time(self) -> int:
         """Now, but later than the last change, whatever the clocks say."""
         return max(time.time_ns() // 1000, self.updated_at + 1)
 
+    def changed(self, **fields: int) -> "Head":
+        """The head after a write that sets ``fields``, and leaves the stored messages as they are."""
+        return msgspec.structs.replace(self, updated_at=self.next_time(), write_mark=new_mark(), **fields)
 
-_HEAD = [_c[name] for name in Head.__struct_fields__]
-_CHANGING = ("version", "message_count", "tokens", "next_position", "updated_at", "removed_at")
+    def rewritten(self, **fields: int) -> "Head":
+        """The head after a write that removes or alters stored messages."""
+        return self.changed(history_mark=new_mark(), **fields)
+
+
+_HEAD = columns_of(Head, conversations)
+_FIXED = ("id", "owner", "created_at")
+_CHANGING = {name: f"new_{name}" for name in Head.__struct_fields__ if name not in _FIXED}
 
 
 @statement
@@ -70,20 +83,25 @@ def lock(session: Session, id: str) -> Head | None:
 @statement
 def _head_for_window() -> ClauseElement:
     newest = select().where(own(summaries)).order_by(summaries.c.through.desc()).limit(1)
+    nonce = select(messages.c.nonce).where(own(messages))
     return select(
         newest.add_columns(summaries.c.text).scalar_subquery(),
         newest.add_columns(summaries.c.through).scalar_subquery(),
-        select(messages.c.created_at).where(own(messages), messages.c.position == given("position")).scalar_subquery(),
+        nonce.where(messages.c.position == given("position")).scalar_subquery(),
+        nonce.where(messages.c.position == _c.next_position - literal_column("1")).scalar_subquery(),
         *_HEAD,
     ).where(own(conversations))
 
 
-def head_for_window(session: Session, id: str, position: int) -> tuple[Head | None, Summary | None, int | None]:
-    """In one trip: the head, the newest summary, and when the message at ``position`` was written."""
+def head_for_window(
+    session: Session, id: str, position: int
+) -> tuple[Head | None, Summary | None, int | None, int | None]:
+    """In one trip: the head, the newest summary, and the nonces of the message at ``position`` and of the last one."""
     found = session.row(_head_for_window(), conversation=id, position=position)
     if not found:
-        return None, None, None
-    return Head(*found[3:]), None if found[0] is None else Summary(decode_text(found[0]), found[1]), found[2]
+        return None, None, None, None
+    text, through, nonce, last_nonce, *fields = found
+    return Head(*fields), None if text is None else Summary(decode_text(text), through), nonce, last_nonce
 
 
 @statement
@@ -98,29 +116,32 @@ def _create(dialect: str) -> ClauseElement:
 def create(session: Session, id: str, owner: str | None) -> Head | None:
     """An empty conversation, locked; ``None`` if the id is taken."""
     now = time.time_ns() // 1000
-    made = Head(id, owner, 0, 0, 0, 0, now, now, now)
+    made = Head(
+        id=id,
+        owner=owner,
+        version=0,
+        message_count=0,
+        tokens=0,
+        next_position=0,
+        created_at=now,
+        updated_at=now,
+        history_mark=new_mark(),
+        write_mark=new_mark(),
+    )
     return made if session.run(_create(session.dialect.name), **msgspec.structs.asdict(made)) else None
 
 
 def advancing(*conditions: ColumnElement[bool]) -> Update:
     """Changes nothing unless the conversation is still as it was seen."""
-    unchanged = and_(_c.version == given("seen_version"), _c.updated_at == given("seen_at"))
-    changes = {name: given(f"new_{name}") for name in _CHANGING}
+    unchanged = _c.write_mark == given("seen_mark")
+    changes = {name: given(value) for name, value in _CHANGING.items()}
     return update(conversations).where(own(conversations), unchanged, *conditions).values(changes)
 
 
 def advance_values(seen: Head, new: Head) -> dict[str, Any]:
-    return {
-        "conversation": seen.id,
-        "seen_version": seen.version,
-        "seen_at": seen.updated_at,
-        "new_version": new.version,
-        "new_message_count": new.message_count,
-        "new_tokens": new.tokens,
-        "new_next_position": new.next_position,
-        "new_updated_at": new.updated_at,
-        "new_removed_at": new.removed_at,
-    }
+    values = {value: getattr(new, name) for name, value in _CHANGING.items()}
+    values["conversation"], values["seen_mark"] = seen.id, seen.write_mark
+    return values
 
 
 _advance = statement(advancing)
@@ -138,13 +159,25 @@ def _describe(*names: str) -> ClauseElement:
 
 def describe(session: Session, head: Head, **columns: str | None) -> None:
     """Set the title or the metadata, as their columns hold them."""
-    session.run(_describe("updated_at", *columns), conversation=head.id, updated_at=head.next_time(), **columns)
+    values = {"updated_at": head.next_time(), "write_mark": new_mark(), **columns}
+    session.run(_describe(*values), conversation=head.id, **values)
+
+
+class _Info(Record):
+    id: str
+    owner: str | None
+    title: str | None
+    metadata: str | None
+    version: int
+    message_count: int
+    tokens: int
+    created_at: int
+    updated_at: int
 
 
 @statement
 def _infos(one: bool, owned: bool, paged: bool, limited: bool) -> ClauseElement:
-    columns = ("id", "owner", "title", "metadata", "version", "message_count", "tokens", "created_at", "updated_at")
-    query = select(*(_c[name] for name in columns))
+    query = select(*columns_of(_Info, conversations))
     if one:
         return query.where(own(conversations))
     if owned:
@@ -156,13 +189,17 @@ def _infos(one: bool, owned: bool, paged: bool, limited: bool) -> ClauseElement:
 
 
 def _as_info(row: Any) -> ConversationInfo:
-    id, owner, title, notes, version, count, tokens, created_at, updated_at = row
+    found = _Info(*row)
     try:
-        title, notes = title and decode_text(title), notes and loads(notes)
+        title, notes = found.title and decode_text(found.title), loads(found.metadata) if found.metadata else None
     except ValueError as error:
-        remedy = "Set both again with update()."
-        raise DatabaseError(f"The title or metadata of conversation {id!r} cannot be decoded. {remedy}") from error
-    return ConversationInfo(id, owner, title, notes, version, count, tokens, as_time(created_at), as_time(updated_at))
+        raise DatabaseError(
+            f"The title or metadata of conversation {found.id!r} cannot be decoded. Set both again with update()."
+        ) from error
+    times = as_time(found.created_at), as_time(found.updated_at)
+    return ConversationInfo(
+        found.id, found.owner, title, notes, found.version, found.message_count, found.tokens, *times
+    )
 
 
 def info(session: Session, id: str) -> ConversationInfo | None:
@@ -191,14 +228,3 @@ def _ids(by: str) -> ClauseElement:
 def ids(session: Session, by: str, value: str | int, limit: int) -> list[str]:
     """Some conversations of an ``owner``, last changed ``before`` a time, or with an id ``after`` another."""
     return [id for (id,) in session.rows(_ids(by), value=value, limit=limit)]
-
-
-@statement
-def _delete(table: str) -> ClauseElement:
-    return delete(metadata.tables[table]).where(own(metadata.tables[table]))
-
-
-def remove(session: Session, id: str) -> None:
-    """From each table, since a host's SQLite connection may have foreign keys off."""
-    for table in reversed(metadata.sorted_tables):
-        session.run(_delete(table.name), conversation=id)

@@ -1,10 +1,11 @@
 """The columns that are worked out from the parts: reading them to check them, and writing them anew."""
 
-from sqlalchemy import ClauseElement, Table, and_, delete, exists, func, select, update
+import msgspec
+from sqlalchemy import ClauseElement, ColumnElement, Table, and_, delete, exists, func, null, select, update
 
-from store.database.records import CallRecord
+from store.database.declaring import columns_of
 from store.database.session import Session, given, own, statement
-from store.database.tables import messages, metadata, parts, tool_calls
+from store.database.tables import CallRecord, messages, metadata, parts, tool_calls
 from store.model.log import Row
 
 
@@ -21,27 +22,47 @@ def part_totals(session: Session, id: str) -> dict[int, tuple[int, bool]]:
 
 @statement
 def _calls() -> ClauseElement:
-    return select(tool_calls).where(own(tool_calls)).order_by(tool_calls.c.position, tool_calls.c.part_index)
+    # What the host marked is not derived, so it is left out of the comparison.
+    columns = columns_of(CallRecord, tool_calls, marked_status=null())
+    return select(*columns).where(own(tool_calls)).order_by(tool_calls.c.position, tool_calls.c.part_index)
 
 
 def call_index(session: Session, id: str) -> list[CallRecord]:
     return [CallRecord(*found) for found in session.rows(_calls(), conversation=id)]
 
 
-@statement
-def _clear_calls() -> ClauseElement:
-    return delete(tool_calls).where(own(tool_calls))
-
-
-def replace_call_index(session: Session, id: str, calls: list[CallRecord]) -> None:
-    session.run(_clear_calls(), conversation=id)
-    session.dialect.insert(session, tool_calls, calls)
+def _at(table: Table) -> list[ColumnElement[bool]]:
+    """One row of the current path."""
+    return [
+        own(table),
+        *(table.c[name] == given(f"at_{name}") for name in ("position", "part_index") if name in table.c),
+    ]
 
 
 @statement
 def _set(table: Table, *names: str) -> ClauseElement:
-    key = [column == given(f"at_{column.name}") for column in list(table.primary_key)[1:]]
-    return update(table).where(own(table), *key).values({name: given(name) for name in names})
+    return update(table).where(*_at(table)).values({name: given(name) for name in names})
+
+
+@statement
+def _drop_call() -> ClauseElement:
+    return delete(tool_calls).where(*_at(tool_calls))
+
+
+def mend_call_index(session: Session, id: str, stored: list[CallRecord], right: list[CallRecord]) -> None:
+    """Only the columns that differ are written, so a call keeps its mark and whatever a later revision added."""
+    missing = {(call.position, call.part_index): call for call in right}
+    for old in stored:
+        at = {"conversation": id, "at_position": old.position, "at_part_index": old.part_index}
+        new = missing.pop((old.position, old.part_index), None)
+        if new is None:
+            session.run(_drop_call(), **at)
+        elif new != old:
+            changes = {
+                name: value for name, value in msgspec.structs.asdict(new).items() if value != getattr(old, name)
+            }
+            session.run(_set(tool_calls, *changes), **at, **changes)
+    session.dialect.insert(session, tool_calls, list(missing.values()))
 
 
 def replace_place(session: Session, id: str, stored: Row, row: Row) -> None:

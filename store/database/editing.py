@@ -6,11 +6,13 @@ from sqlalchemy import ClauseElement, Table, delete, func, insert, literal_colum
 
 from store.database.codec import encode_text
 from store.database.conversations import Head
-from store.database.dialect import inserting
+from store.database.layout import layout
 from store.database.reading import in_range
-from store.database.session import Session, given, own, statement
-from store.database.tables import conversations, messages, parts, summaries, tool_calls
+from store.database.session import Session, given, on_any_branch, own, statement
+from store.database.tables import SummaryRecord, messages, owner_state, parts, summaries, tool_calls
 from store.model.log import Summary
+
+_NOT_INHERITED = {*Head.__struct_fields__, "parent_id", "child_name", "parent_call"}
 
 
 @statement
@@ -32,9 +34,29 @@ def _delete(table: Table) -> ClauseElement:
 def remove_range(session: Session, id: str, start: int, stop: int) -> tuple[int, int]:
     """Returns the `amount` that went."""
     count, tokens = amount(session, id, start, stop)
-    for table in (tool_calls, parts, messages) if count else ():
+    for table in reversed(layout(session).of_messages) if count else ():
         session.run(_delete(table), conversation=id, start=start, stop=stop)
     return count, tokens
+
+
+@statement
+def _delete_all(table: Table) -> ClauseElement:
+    return delete(table).where(on_any_branch(table))
+
+
+def remove_conversations(session: Session, ids: list[str]) -> None:
+    """From each table, since a host's SQLite connection may have foreign keys off."""
+    for table in reversed(layout(session).tables) if ids else ():
+        session.each(_delete_all(table), ({"conversation": id} for id in ids))
+
+
+@statement
+def _delete_owner_state() -> ClauseElement:
+    return delete(owner_state).where(owner_state.c.owner == given("owner"))
+
+
+def remove_owner_state(session: Session, owner: str) -> None:
+    session.run(_delete_owner_state(), owner=owner)
 
 
 @statement
@@ -72,27 +94,37 @@ def drop_summaries(session: Session, id: str, start: int) -> None:
 def add_summary(session: Session, id: str, summary: Summary, tokens: int) -> None:
     """It replaces those that reach as far, so the newest is always the one that reaches farthest."""
     drop_summaries(session, id, summary.through)
-    text = encode_text(summary.text)
-    session.run(inserting(summaries), conversation_id=id, through=summary.through, tokens=tokens, text=text)
+    record = SummaryRecord(conversation_id=id, through=summary.through, tokens=tokens, text=encode_text(summary.text))
+    session.dialect.insert(session, summaries, [record])
 
 
 @statement
 def _copy(table: Table) -> ClauseElement:
-    changed: dict[str, Any] = {"conversation_id": given("copy"), "version": literal_column("1")}
-    early = table.c["through" if table is summaries else "position"] < given("stop")
-    source = select(*(changed.get(column.name, column) for column in table.columns)).where(own(table), early)
+    changed: dict[str, Any] = {"conversation_id": given("copy")}
+    if table.name == messages.name:
+        changed["version"] = literal_column("1")
+    early = [column < given("stop") for column in table.primary_key if column.name in ("position", "through")]
+    source = select(*(changed.get(column.name, column) for column in table.columns)).where(own(table), *early)
     return insert(table).from_select(table.columns.keys(), source)
 
 
 @statement
-def _description() -> ClauseElement:
-    return select(conversations.c.title, conversations.c.metadata).where(own(conversations))
+def _values(table: Table, *names: str) -> ClauseElement:
+    return select(*(table.c[name] for name in names)).where(own(table))
 
 
-def copy(session: Session, source: Head, id: str, stop: int) -> dict[str, str | None]:
-    """Copy all before ``stop`` into the empty conversation ``id``. Returns the title and metadata columns."""
-    for table in (messages, parts, tool_calls, summaries):
+@statement
+def _set(table: Table, *names: str) -> ClauseElement:
+    return update(table).where(own(table)).values({name: given(f"new_{name}") for name in names})
+
+
+def copy(session: Session, source: Head, id: str, stop: int) -> None:
+    """Copy the current path before ``stop``, and the title and metadata, into the empty conversation ``id``."""
+    found = layout(session)
+    for table in found.forked:
         session.run(_copy(table), conversation=source.id, copy=id, stop=stop)
     reopen_calls(session, source, stop, id)
-    title, metadata = session.row(_description(), conversation=source.id)
-    return {"title": title, "metadata": metadata}
+    names = [name for name in found.conversations.c.keys() if name not in _NOT_INHERITED]  # noqa: SIM118
+    values = session.row(_values(found.conversations, *names), conversation=source.id)
+    inherited = {f"new_{name}": value for name, value in zip(names, values, strict=True)}
+    session.run(_set(found.conversations, *names), conversation=id, **inherited)

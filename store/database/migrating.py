@@ -4,19 +4,26 @@ A revision is ``major.minor``. A migration that only adds things raises the mino
 working. Any other raises the major one, and they refuse.
 """
 
+import logging
 import re
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from sqlalchemy import ClauseElement, Column, Connection, MetaData, Table, Text, select
 
+from store.database import search
 from store.database.dialect import Dialect, Mode
 from store.database.session import Session, statement
 from store.database.sources import Hosted
 from store.database.tables import VERSION_TABLE
 from store.errors import DatabaseError
 
-REVISION = "1.0"
+REVISION = "2.0"
+
+progress = logging.getLogger("store.upgrade")
+"""Migrations report each step here, at the level INFO."""
 
 _alembic_lock = threading.Lock()  # Alembic's context is global.
 
@@ -55,6 +62,17 @@ def scripts() -> Path:
     return package / "migrations" if (package / "migrations").is_dir() else package.parent / "migrations"
 
 
+@contextmanager
+def transaction(connection: Connection, dialect: Dialect) -> Iterator[Session]:
+    """The one transaction that migrations run in. If one of them drops the search index, it is built again."""
+    with Hosted(connection, dialect).session(Mode.WRITE) as session, dialect.changing_schema(session):
+        had_search = search.is_enabled(session)
+        yield session
+        if had_search and not search.is_enabled(session):
+            progress.info("Building the search index again.")
+            search.enable(session)
+
+
 def upgrade(connection: Connection, dialect: Dialect, where: str) -> None:
     """Migrate in one transaction, unless another process did while we waited for the lock."""
     from alembic import command  # Slow to import, and seldom needed.
@@ -62,7 +80,7 @@ def upgrade(connection: Connection, dialect: Dialect, where: str) -> None:
 
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(scripts()).replace("%", "%%"))
-    with Hosted(connection, dialect).session(Mode.WRITE) as session, dialect.changing_schema(session):
+    with transaction(connection, dialect) as session:
         if is_behind(stored_revision(session), where):
             with _alembic_lock:
                 command.upgrade(config, "head")

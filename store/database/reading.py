@@ -36,7 +36,7 @@ def _range(placed: bool, dialect: str) -> ClauseElement:
     inner: FromClause = parts
     if dialect == "sqlite":
         m, p = outer.c, inner.c
-        joined = messages.outerjoin(parts, and_(p.conversation_id == m.conversation_id, p.position == m.position))
+        joined = messages.outerjoin(parts, and_(own(parts), p.position == m.position))
         wanted = [in_range(messages)]
     else:
         # PostgreSQL cannot run a full join as a nested loop, which it would choose, at a quadratic cost, for a long
@@ -44,22 +44,22 @@ def _range(placed: bool, dialect: str) -> ClauseElement:
         outer, inner = (select(table).where(in_range(table)).subquery() for table in (messages, parts))
         m, p = outer.c, inner.c
         joined, wanted = outer.join(inner, p.position == m.position, full=True), []
-    columns = [m.position, m.role, m.origin, m.envelope, p.body, p.exact_body, p.data]
+    columns = [m.position, m.role, m.origin, m.envelope, p.body, p.exact_json, p.data]
     if placed:
         columns += [p.call_position, p.call_index, m.version, m.created_at, *(m[column.name] for column in _PLACE)]
-    intact = exists().where(own(conversations), conversations.c.removed_at == given("removed_at"))
+    intact = exists().where(own(conversations), conversations.c.history_mark == given("history_mark"))
     return select(*columns).select_from(joined).where(*wanted, intact).order_by(m.position, p.part_index)
 
 
 def _found(session: Session, head: Head, start: int, stop: int, placed: bool) -> list[Any]:
     query = _range(placed, session.dialect.name)
-    return session.rows(query, conversation=head.id, start=start, stop=stop, removed_at=head.removed_at)
+    return session.rows(query, conversation=head.id, start=start, stop=stop, history_mark=head.history_mark)
 
 
 def read_messages(session: Session, head: Head, start: int, stop: int) -> list[Message]:
     result: list[Message] = []
     content: list[Part] = []
-    current = -1
+    current = None
     for position, role, origin, envelope, body, exact, data in _found(session, head, start, stop, False):
         try:
             if position != current:
@@ -76,7 +76,7 @@ def read_messages(session: Session, head: Head, start: int, stop: int) -> list[M
 def read_rows(session: Session, head: Head, start: int, stop: int) -> list[Row]:
     result: list[Row] = []
     content: list[Part] = []
-    current = -1
+    current = None
     for found in _found(session, head, start, stop, True):
         position, role, origin, envelope, body, exact, data, call, call_index, version, created_at, *place = found
         try:

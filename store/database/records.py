@@ -1,67 +1,17 @@
-"""The rows that messages become. A record's fields are its table's columns, in order."""
+"""The rows that messages become."""
 
 import hashlib
 
 import msgspec
 
 from store.database.codec import encode_envelope, encode_part, encode_text, label
+from store.database.marks import new_nonce
+from store.database.tables import CallRecord, MessageRecord, PartRecord
 from store.model.log import Row, reply_of
 from store.model.message import MESSAGE_OVERHEAD, Message
-from store.model.pairing import OpenCall
 from store.model.parts import ToolCall, ToolOutput, part_tokens
 
 _MOST_USAGE = 2**40  # So that a sum in SQL cannot overflow. The envelope keeps the number as it was given.
-
-
-class MessageRecord(msgspec.Struct, gc=False):
-    conversation_id: str
-    position: int
-    tokens: int
-    version: int
-    created_at: int
-    running_tokens: int
-    turn_position: int | None
-    reply_position: int | None
-    compaction_position: int | None
-    role: str
-    origin: str | None
-    envelope: str | None
-    model: str | None = None
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    cache_read_tokens: int | None = None
-    cache_write_tokens: int | None = None
-
-
-class PartRecord(msgspec.Struct, gc=False):
-    conversation_id: str
-    position: int
-    part_index: int
-    tokens: int
-    call_position: int | None
-    call_index: int | None
-    kind: str
-    body: str
-    exact_body: str | None
-    data: bytes | None
-
-
-class CallRecord(msgspec.Struct, gc=False):
-    conversation_id: str
-    position: int
-    part_index: int
-    reply_position: int
-    called_at: int
-    answered_at: int | None
-    output_position: int | None
-    output_index: int | None
-    call_id: str | None
-    name: str
-    status: str
-    owner: str | None
-
-    def as_open(self) -> OpenCall:
-        return OpenCall(self.position, self.part_index, self.reply_position, self.call_id, self.name)
 
 
 class Answer(msgspec.Struct, gc=False):
@@ -72,14 +22,6 @@ class Answer(msgspec.Struct, gc=False):
     output_position: int
     output_index: int
     status: str
-
-
-class AppendRecord(msgspec.Struct, gc=False):
-    conversation_id: str
-    key: str
-    digest: str
-    version: int
-    position: int
 
 
 class Encoded(msgspec.Struct, gc=False):
@@ -100,13 +42,25 @@ def encoded(conversation_id: str, message: Message) -> Encoded:
     for index, part in enumerate(message.content):
         body, exact, data = encode_part(part)
         cost = part_tokens(part)
-        parts.append(PartRecord(conversation_id, 0, index, cost, None, None, type(part).__name__, body, exact, data))
+        parts.append(
+            PartRecord(
+                conversation_id=conversation_id,
+                part_index=index,
+                tokens=cost,
+                type=type(part).__name__,
+                body=body,
+                exact_json=exact,
+                data=data,
+            )
+        )
         tokens += cost
         size += len(body)
         if data is not None:
             size += len(data) + len(exact or "")
             strict = strict and exact is None
-    record = MessageRecord(conversation_id, 0, tokens, 0, 0, 0, None, None, None, role, origin, envelope)
+    record = MessageRecord(
+        conversation_id=conversation_id, role=role, tokens=tokens, nonce=new_nonce(), origin=origin, envelope=envelope
+    )
     if envelope is not None:
         record.model = message.model and encode_text(message.model)
         if message.usage is not None:
@@ -121,7 +75,7 @@ def digest(messages: list[Encoded]) -> str:
     for one in messages:
         hashed.update(msgspec.json.encode([one.record.role, one.record.origin, one.record.envelope]))
         for part in one.parts:
-            hashed.update((part.exact_body or part.body).encode())
+            hashed.update((part.exact_json or part.body).encode())
             hashed.update(part.data or b"")
     return hashed.hexdigest()
 
@@ -133,11 +87,16 @@ def call_records(conversation_id: str, owner: str | None, rows: list[Row]) -> tu
     for row in rows:
         for index, part in enumerate(row.message.content):
             if type(part) is ToolCall:
-                call_id = label(part.call_id) if part.call_id else None
                 calls[row.position, index] = CallRecord(
-                    conversation_id, row.position, index, reply_of(row), row.created_at,
-                    None, None, None, call_id, label(part.name), "pending", owner,
-                )  # fmt: skip
+                    conversation_id=conversation_id,
+                    position=row.position,
+                    part_index=index,
+                    reply_position=reply_of(row),
+                    called_at=row.created_at,
+                    call_id=label(part.call_id) if part.call_id else None,
+                    name=label(part.name),
+                    owner=owner,
+                )
             elif type(part) is ToolOutput and row.answers and (place := row.answers.get(index)):
                 status = "error" if part.is_error else "ok"
                 if (call := calls.get(place)) is None:

@@ -9,7 +9,7 @@ from sqlalchemy import ClauseElement, Column, MetaData, Table, and_, func, liter
 
 from store.database.codec import DECODING_ERRORS, decode_part
 from store.database.reading import damaged
-from store.database.session import Session, given, statement
+from store.database.session import Session, current, given, statement
 from store.database.tables import conversations, messages, parts
 from store.model.parts import Part
 
@@ -18,7 +18,7 @@ INDEXED_CHARACTERS = 200_000
 
 _PUNCTUATION = "[\\x01-/:-@[-`{-\\x7f]+"
 _KINDS = "('Text', 'ToolCall', 'ToolOutput')"
-_FIELD = "CASE kind WHEN 'Text' THEN 'text' WHEN 'ToolCall' THEN 'args' ELSE 'output' END"
+_FIELD = "CASE type WHEN 'Text' THEN 'text' WHEN 'ToolCall' THEN 'args' ELSE 'output' END"
 
 # A JSON escape or a colour code would glue its letter to the next word, so those are blanked. "\\name" is either a
 # path, or a line break in JSON that a tool gave as text, and so is indexed both ways. Punctuation is blanked because
@@ -30,7 +30,9 @@ _VECTOR = (
     f"'{_PUNCTUATION}', ' ', 'g'), "
     r"'[\u00a0-\u00a9\u00ab\u00bb\u00bf\u2000-\u206f\u3000-\u3002\uff01\uff0c\uff1a\uff1b\uff1f\ufffd]', ' ', 'g'))"
 )
-_ON_POSTGRESQL = [f"CREATE INDEX store_search_words ON store_parts USING gin ({_VECTOR}) WHERE kind IN {_KINDS}"]
+_ON_POSTGRESQL = [
+    f"CREATE INDEX store_search_words ON store_parts USING gin ({_VECTOR}) WHERE branch = 0 AND type IN {_KINDS}"
+]
 
 _SAME_PART = "conversation_id = {0}.conversation_id AND position = {0}.position AND part_index = {0}.part_index"
 # A colour code ends in a digit and "m", which would be glued to the next word.
@@ -44,7 +46,8 @@ _WORDS = f"""
         ) ELSE value END AS words
         FROM (
             SELECT id, json_extract(body, '$.' || {_FIELD}) AS value
-            FROM store_search_rows JOIN store_parts USING (conversation_id, position, part_index) WHERE {{}}
+            FROM store_search_rows JOIN store_parts USING (conversation_id, position, part_index)
+            WHERE branch = 0 AND {{}}
         ) AS found
     )
 """
@@ -57,13 +60,16 @@ _ON_SQLITE = [
     """CREATE VIRTUAL TABLE store_search_words
         USING fts5(words, tokenize = "unicode61 remove_diacritics 0 categories 'L* N* M* Co'")""",
     f"""INSERT INTO store_search_rows
-        SELECT NULL, conversation_id, position, part_index FROM store_parts WHERE kind IN {_KINDS}""",
+        SELECT NULL, conversation_id, position, part_index FROM store_parts
+        WHERE branch = 0 AND type IN {_KINDS}""",
     f"INSERT INTO store_search_words (rowid, words) {_WORDS.format('true')}",
-    f"""CREATE TRIGGER store_search_insert AFTER INSERT ON store_parts WHEN new.kind IN {_KINDS} BEGIN
+    f"""CREATE TRIGGER store_search_insert AFTER INSERT ON store_parts
+    WHEN new.branch = 0 AND new.type IN {_KINDS} BEGIN
         INSERT INTO store_search_rows VALUES (NULL, new.conversation_id, new.position, new.part_index);
         INSERT INTO store_search_words (rowid, words) {_WORDS.format(_SAME_PART.format("new"))};
     END""",
-    f"""CREATE TRIGGER store_search_delete AFTER DELETE ON store_parts WHEN old.kind IN {_KINDS} BEGIN
+    f"""CREATE TRIGGER store_search_delete AFTER DELETE ON store_parts
+    WHEN old.branch = 0 AND old.type IN {_KINDS} BEGIN
         DELETE FROM store_search_words
         WHERE rowid = (SELECT id FROM store_search_rows WHERE {_SAME_PART.format("old")});
         DELETE FROM store_search_rows WHERE {_SAME_PART.format("old")};
@@ -98,25 +104,27 @@ def words_of(text: str) -> list[str]:
 @statement
 def _matches(dialect: str, owned: bool) -> ClauseElement:
     p, m = parts.c, messages.c
+    place = p.conversation_id, p.position, p.part_index
     found = select(p.conversation_id, p.position, func.min(p.part_index).label("part_index"))
     if dialect == "sqlite":
-        same = and_(*(_rows.c[column.name] == column for column in parts.primary_key))
+        same = and_(*(_rows.c[column.name] == column for column in place))
         found = found.select_from(_words.join(_rows, _rows.c.id == _words.c.rowid).join(parts, same))
         found = found.where(_words.c.words.match(given("query")))
     else:
         typed, escaped = (func.plainto_tsquery(literal_column("'simple'"), given(one)) for one in ("query", "escaped"))
         query = typed.op("||")(escaped).self_group()
-        found = found.where(literal_column(_VECTOR).op("@@")(query), p.kind.op("IN")(literal_column(_KINDS)))
+        found = found.where(literal_column(_VECTOR).op("@@")(query), p.type.op("IN")(literal_column(_KINDS)))
     if owned:
         found = found.join(conversations, conversations.c.id == p.conversation_id)
         found = found.where(conversations.c.owner == given("owner"))
     found = found.join(messages, and_(m.conversation_id == p.conversation_id, m.position == p.position))
+    found = found.where(current(parts), current(messages))
     order = m.created_at, p.conversation_id, p.position
     newest = found.add_columns(m.created_at).group_by(*order).order_by(*(column.desc() for column in order))
     hits = newest.limit(given("limit")).subquery()
     return (
-        select(*parts.primary_key, p.body, p.exact_body, p.data)
-        .join_from(hits, parts, and_(*(hits.c[column.name] == column for column in parts.primary_key)))
+        select(*place, p.body, p.exact_json, p.data)
+        .join_from(hits, parts, and_(current(parts), *(hits.c[column.name] == column for column in place)))
         .order_by(*(hits.c[column.name].desc() for column in order))
     )
 

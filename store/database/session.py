@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, ParamSpec, cast
 
-from sqlalchemy import BindParameter, ClauseElement, ColumnElement, Table, bindparam
+from sqlalchemy import BindParameter, ClauseElement, ColumnElement, Table, and_, bindparam, literal_column, true
 from sqlalchemy.sql.compiler import SQLCompiler
 
 if TYPE_CHECKING:
@@ -54,9 +54,23 @@ def given(name: str) -> BindParameter[Any]:
     return bindparam(name)
 
 
-def own(table: Table) -> ColumnElement[bool]:
+CURRENT_BRANCH: ColumnElement[int] = literal_column("0")
+"""It is spelled out in the SQL, since a partial index serves only a query that repeats its condition."""
+
+
+def current(table: Table) -> ColumnElement[bool]:
+    """Leaves out the rows of branches that were set aside."""
+    return table.c.branch == CURRENT_BRANCH if "branch" in table.c else true()
+
+
+def on_any_branch(table: Table) -> ColumnElement[bool]:
     """The rows of the conversation that is given as ``conversation``. Naming it on each table routes to one shard."""
     return table.c["conversation_id" if "conversation_id" in table.c else "id"] == given("conversation")
+
+
+def own(table: Table) -> ColumnElement[bool]:
+    """The rows on the current path of the conversation that is given as ``conversation``."""
+    return and_(on_any_branch(table), current(table))
 
 
 class Session:

@@ -3,12 +3,12 @@
 from typing import Any, TypeVar
 
 import msgspec
-from sqlalchemy import ClauseElement, Select, Table, case, func, literal_column, select, true
+from sqlalchemy import ClauseElement, Select, Table, case, func, literal_column, select
 
 from store.database.calls import has_status, with_parts
 from store.database.codec import decode_text
 from store.database.dialect import looking_up
-from store.database.session import Session, given, own, statement
+from store.database.session import CURRENT_BRANCH, Session, current, given, own, statement
 from store.database.tables import messages, parts, tool_calls
 
 Query = TypeVar("Query", bound="Select[*tuple[Any, ...]]")
@@ -60,15 +60,17 @@ class Stats(msgspec.Struct, frozen=True):
 
 
 def _within(query: Query, table: Table, one: bool) -> Query:
-    return query.where(own(table) if one else true())
+    return query.where(own(table) if one else current(table))
 
 
 @statement
 def _roles(one: bool, dialect: str) -> ClauseElement:
     # Anthropic and Gemini carry tool results in the user's messages.
     m = messages.c
-    joined, first = looking_up(messages, parts, dialect, m.conversation_id, m.position, literal_column("0"))
-    role = case((first.c.kind == literal_column("'ToolOutput'"), literal_column("'tool'")), else_=m.role)
+    joined, first = looking_up(
+        messages, parts, dialect, m.conversation_id, CURRENT_BRANCH, m.position, literal_column("0")
+    )
+    role = case((first.c.type == literal_column("'ToolOutput'"), literal_column("'tool'")), else_=m.role)
     tokens = func.sum(m.tokens)
     query = select(role, func.count(), tokens).select_from(joined).group_by(role)
     return _within(query, messages, one).order_by(tokens.desc(), role)
@@ -88,9 +90,11 @@ def _tools(one: bool, dialect: str) -> ClauseElement:
 @statement
 def _largest(one: bool, dialect: str) -> ClauseElement:
     p = parts.c
-    joined, call = looking_up(parts, tool_calls, dialect, p.conversation_id, p.call_position, p.call_index)
+    joined, call = looking_up(
+        parts, tool_calls, dialect, p.conversation_id, CURRENT_BRANCH, p.call_position, p.call_index
+    )
     query = select(p.conversation_id, p.position, call.c.name, p.tokens).select_from(joined)
-    query = _within(query, parts, one).where(p.kind == literal_column("'ToolOutput'"))
+    query = _within(query, parts, one).where(p.type == literal_column("'ToolOutput'"))
     return query.order_by(p.tokens.desc(), p.conversation_id, p.position).limit(given("limit"))
 
 

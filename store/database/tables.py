@@ -1,151 +1,287 @@
-"""The schema. The conversation id leads every key, which is what lets Citus shard it. Times are Unix microseconds."""
+"""The schema. Each table is declared by a record, whose fields are its columns. Times are Unix microseconds.
 
-from typing import Any
+The conversation's id leads every key, which is what lets Citus shard the tables. Branch 0 is the current path.
+"""
 
-from sqlalchemy import (
-    BigInteger,
-    Column,
-    ForeignKeyConstraint,
-    Index,
-    Integer,
-    LargeBinary,
-    MetaData,
-    PrimaryKeyConstraint,
-    Table,
-    Text,
-    text,
-)
+from sqlalchemy import Index, Integer, column
+
+from store.database.declaring import Big, Name, Record, partial, table
+from store.database.declaring import metadata as metadata
 
 VERSION_TABLE = "store_alembic_version"
 SEARCH_PREFIX = "store_search_"
 
-# Ids compare byte by byte, whatever the database's locale.
-_Name = Text().with_variant(Text(collation="C"), "postgresql")
-
-metadata = MetaData(naming_convention={"pk": "%(table_name)s_pkey", "fk": "%(table_name)s_fkey"})
+_MESSAGE_KEY = ("conversation_id", "branch", "position")
+_PART_KEY = (*_MESSAGE_KEY, "part_index")
 
 
-def _required(name: str, kind: Any) -> Column[Any]:
-    return Column(name, kind, nullable=False)
+class ConversationRecord(Record):
+    id: Name
+    owner: Name | None
+    version: Big
+    message_count: int
+    tokens: Big
+    next_position: int
+    created_at: Big
+    updated_at: Big
+    history_mark: Big
+    """Random, and made anew when the conversation is created or rewritten. An append leaves it as it is."""
+    write_mark: Big
+    """Random, and made anew by every write."""
+    title: str | None = None
+    metadata: str | None = None
+    parent_id: Name | None = None
+    """The conversation that this one is a child of. It is no foreign key, since the two may be on different shards."""
+    child_name: Name | None = None
+    parent_call: str | None = None
 
 
-def _partial(name: str, *columns: str, where: str) -> Index:
-    return Index(name, *columns, sqlite_where=text(where), postgresql_where=text(where))
-
-
-def _belongs_to(parent: Table, *columns: str) -> ForeignKeyConstraint:
-    return ForeignKeyConstraint(columns, list(parent.primary_key))
-
-
-conversations = Table(
+conversations = table(
     "store_conversations",
-    metadata,
-    _required("id", _Name),
-    Column("owner", _Name),
-    Column("title", Text),
-    Column("metadata", Text),
-    _required("version", BigInteger),
-    _required("message_count", Integer),
-    _required("tokens", BigInteger),
-    _required("next_position", Integer),
-    _required("created_at", BigInteger),
-    _required("updated_at", BigInteger),
-    _required("removed_at", BigInteger),
-    PrimaryKeyConstraint("id"),
+    ConversationRecord,
     Index("store_conversations_by_time", "updated_at", "id"),
-    _partial("store_conversations_by_owner", "owner", "updated_at", "id", where="owner IS NOT NULL"),
+    partial("store_conversations_by_owner", "owner", "updated_at", "id", where="owner IS NOT NULL"),
+    partial("store_conversations_by_parent", "parent_id", "child_name", where="parent_id IS NOT NULL"),
+    key=["id"],
 )
 
-messages = Table(
+
+class MessageRecord(Record):
+    conversation_id: Name
+    role: str
+    tokens: int
+    branch: int = 0
+    position: int = 0
+    nonce: Big = 0
+    """Random. With the position, it names this message on whatever branch it is."""
+    id: Name | None = None
+    """The host's own id."""
+    pinned: bool = False
+    version: Big = 0
+    created_at: Big = 0
+    running_tokens: Big = 0
+    turn_position: int | None = None
+    reply_position: int | None = None
+    compaction_position: int | None = None
+    origin: str | None = None
+    envelope: str | None = None
+    model: str | None = None
+    input_tokens: Big | None = None
+    output_tokens: Big | None = None
+    cache_read_tokens: Big | None = None
+    cache_write_tokens: Big | None = None
+
+
+messages = table(
     "store_messages",
-    metadata,
-    _required("conversation_id", _Name),
-    _required("position", Integer),
-    _required("tokens", Integer),
-    _required("version", BigInteger),
-    _required("created_at", BigInteger),
-    _required("running_tokens", BigInteger),
-    Column("turn_position", Integer),
-    Column("reply_position", Integer),
-    Column("compaction_position", Integer),
-    _required("role", Text),
-    Column("origin", Text),
-    Column("envelope", Text),
-    Column("model", Text),
-    Column("input_tokens", BigInteger),
-    Column("output_tokens", BigInteger),
-    Column("cache_read_tokens", BigInteger),
-    Column("cache_write_tokens", BigInteger),
-    PrimaryKeyConstraint("conversation_id", "position"),
-    _belongs_to(conversations, "conversation_id"),
-    sqlite_with_rowid=False,
+    MessageRecord,
+    partial("store_messages_by_id", "conversation_id", "id", "branch", where="id IS NOT NULL", unique=True),
+    partial("store_messages_pinned", *_MESSAGE_KEY, where="pinned"),
+    partial("store_messages_set_aside", "conversation_id", "position", "nonce", where="branch <> 0"),
+    key=_MESSAGE_KEY,
+    parent=conversations,
+    rowid=False,
 )
 
-parts = Table(
-    "store_parts",
-    metadata,
-    _required("conversation_id", _Name),
-    _required("position", Integer),
-    _required("part_index", Integer),
-    _required("tokens", Integer),
-    Column("call_position", Integer),
-    Column("call_index", Integer),
-    _required("kind", Text),
-    _required("body", Text),
-    Column("exact_body", Text),
-    Column("data", LargeBinary),
-    PrimaryKeyConstraint("conversation_id", "position", "part_index"),
-    _belongs_to(messages, "conversation_id", "position"),
-)
 
-tool_calls = Table(
+class PartRecord(Record):
+    conversation_id: Name
+    part_index: int
+    tokens: int
+    type: str
+    body: str
+    exact_json: str | None = None
+    data: bytes | None = None
+    branch: int = 0
+    position: int = 0
+    call_position: int | None = None
+    call_index: int | None = None
+
+
+parts = table("store_parts", PartRecord, key=_PART_KEY, parent=messages)
+
+
+class CallRecord(Record):
+    conversation_id: Name
+    position: int
+    part_index: int
+    reply_position: int
+    called_at: Big
+    call_id: Name | None
+    name: Name
+    owner: Name | None
+    status: str = "pending"
+    branch: int = 0
+    answered_at: Big | None = None
+    output_position: int | None = None
+    output_index: int | None = None
+    marked_status: str | None = None
+    """The status that the host gave the call. It is the only column here that the parts cannot give again."""
+
+
+_CURRENT = "branch = 0"
+_NOT_OK = f"{_CURRENT} AND status <> 'ok'"
+_OPEN = f"{_CURRENT} AND output_position IS NULL"
+
+
+def _open_calls_by(name: str) -> Index:
+    """In the order in which outputs answer them: the latest reply first, and its calls from first to last."""
+    order = column("reply_position", Integer).desc(), "position", "part_index"
+    # Without ``branch`` among the columns, SQLite would prefer the primary key, which matches more of them.
+    return partial(f"store_tool_calls_open_by_{name}", "conversation_id", "branch", name, *order, where=_OPEN)
+
+
+tool_calls = table(
     "store_tool_calls",
-    metadata,
-    _required("conversation_id", _Name),
-    _required("position", Integer),
-    _required("part_index", Integer),
-    _required("reply_position", Integer),
-    _required("called_at", BigInteger),
-    Column("answered_at", BigInteger),
-    Column("output_position", Integer),
-    Column("output_index", Integer),
-    Column("call_id", _Name),
-    _required("name", _Name),
-    _required("status", Text),
-    Column("owner", _Name),
-    PrimaryKeyConstraint("conversation_id", "position", "part_index"),
-    _belongs_to(parts, "conversation_id", "position", "part_index"),
-    Index("store_tool_calls_by_id", "call_id", "conversation_id", "position", "part_index"),
-    Index("store_tool_calls_by_name", "name", "called_at"),
-    Index("store_tool_calls_by_time", "called_at"),
-    _partial("store_tool_calls_by_owner", "owner", "called_at", where="owner IS NOT NULL"),
-    _partial("store_tool_calls_by_status", "status", "called_at", where="status <> 'ok'"),
-    _partial(
-        "store_tool_calls_pending", "conversation_id", "status", "position", "part_index", where="status = 'pending'"
+    CallRecord,
+    partial("store_tool_calls_by_id", "call_id", "conversation_id", "position", "part_index", where=_CURRENT),
+    partial("store_tool_calls_by_name", "name", "called_at", where=_CURRENT),
+    partial("store_tool_calls_by_time", "called_at", where=_CURRENT),
+    partial("store_tool_calls_by_owner", "owner", "called_at", where=f"{_CURRENT} AND owner IS NOT NULL"),
+    partial("store_tool_calls_by_status", "status", "called_at", where=_NOT_OK),
+    partial(
+        "store_tool_calls_by_owner_status", "owner", "status", "called_at", where=f"{_NOT_OK} AND owner IS NOT NULL"
     ),
+    _open_calls_by("call_id"),
+    _open_calls_by("name"),
+    key=_PART_KEY,
+    parent=parts,
 )
 
-summaries = Table(
-    "store_summaries",
-    metadata,
-    _required("conversation_id", _Name),
-    _required("through", Integer),
-    _required("tokens", Integer),
-    _required("text", Text),
-    PrimaryKeyConstraint("conversation_id", "through"),
-    _belongs_to(conversations, "conversation_id"),
+
+class SummaryRecord(Record):
+    conversation_id: Name
+    through: int
+    tokens: int
+    text: str
+    branch: int = 0
+
+
+summaries = table("store_summaries", SummaryRecord, key=["conversation_id", "branch", "through"], parent=conversations)
+
+
+class AppendRecord(Record):
+    conversation_id: Name
+    key: Name
+    digest: str
+    version: Big
+    position: int
+
+
+appends = table("store_appends", AppendRecord, key=["conversation_id", "key"], parent=conversations)
+
+
+class BranchRecord(Record):
+    """A tail that was set aside."""
+
+    conversation_id: Name
+    branch: int
+    first_position: int
+    parent_position: int | None
+    """With ``parent_nonce``, the message that the branch hangs from. ``None`` if nothing comes before it."""
+    parent_nonce: Big | None
+    version: Big
+    """The conversation's version when the branch was set aside."""
+
+
+branches = table(
+    "store_branches",
+    BranchRecord,
+    Index("store_branches_by_position", "conversation_id", "first_position"),
+    key=["conversation_id", "branch"],
+    parent=conversations,
 )
 
-appends = Table(
-    "store_appends",
-    metadata,
-    _required("conversation_id", _Name),
-    _required("key", _Name),
-    _required("digest", Text),
-    _required("version", BigInteger),
-    _required("position", Integer),
-    PrimaryKeyConstraint("conversation_id", "key"),
-    _belongs_to(conversations, "conversation_id"),
+
+class WindowRecord(Record):
+    """The window that a reply answered, as JSON."""
+
+    conversation_id: Name
+    position: int
+    body: str
+    branch: int = 0
+
+
+windows = table("store_windows", WindowRecord, key=_MESSAGE_KEY, parent=messages, rowid=False)
+
+
+class PromptRecord(Record):
+    """A system prompt or a list of tools, which windows name by its digest."""
+
+    conversation_id: Name
+    digest: Name
+    body: str
+
+
+prompts = table("store_prompts", PromptRecord, key=["conversation_id", "digest"], parent=conversations)
+
+
+class DraftRecord(Record):
+    """A reply that is still arriving."""
+
+    conversation_id: Name
+    writer_mark: Big
+    """Random. A writer whose mark is no longer here has been interrupted."""
+    format: str
+    window_body: str | None
+    created_at: Big
+
+
+drafts = table("store_drafts", DraftRecord, key=["conversation_id"], parent=conversations)
+
+
+class DraftChunkRecord(Record):
+    conversation_id: Name
+    chunk_index: int
+    body: str
+
+
+draft_chunks = table("store_draft_chunks", DraftChunkRecord, key=["conversation_id", "chunk_index"], parent=drafts)
+
+
+class _StateRecord(Record):
+    """A value is JSON in ``body``, or bytes in ``data``."""
+
+    namespace: Name
+    key: Name
+    body: str | None
+    data: bytes | None
+
+
+class ConversationStateRecord(_StateRecord):
+    conversation_id: Name
+
+
+class OwnerStateRecord(_StateRecord):
+    owner: Name
+
+
+state = table("store_state", ConversationStateRecord, key=["conversation_id", "namespace", "key"], parent=conversations)
+owner_state = table("store_owner_state", OwnerStateRecord, key=["owner", "namespace", "key"])
+
+
+class SpendRecord(Record):
+    """One request to a model. The counts are ``None`` if the provider reported none."""
+
+    conversation_id: Name
+    spent_at: Big
+    nonce: Big
+    owner: Name | None
+    model: str | None
+    input_tokens: Big | None
+    output_tokens: Big | None
+    cache_read_tokens: Big | None
+    cache_write_tokens: Big | None
+
+
+spend = table(
+    "store_spend",
+    SpendRecord,
+    Index("store_spend_by_time", "spent_at"),
+    partial("store_spend_by_owner", "owner", "spent_at", where="owner IS NOT NULL"),
+    key=["conversation_id", "spent_at", "nonce"],
+    parent=conversations,
+    rowid=False,
 )
 
 

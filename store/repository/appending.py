@@ -9,12 +9,15 @@ from store.database.appending import Batch
 from store.database.codec import label
 from store.database.conversations import Head
 from store.database.dialect import Mode
-from store.database.records import AppendRecord, Encoded, call_records, digest, encoded
+from store.database.marks import new_mark
+from store.database.records import Encoded, call_records, digest, encoded
 from store.database.session import Session
+from store.database.tables import AppendRecord
 from store.errors import Conflict, InvalidArgument
 from store.formats.registry import read
 from store.model.checking import checked
 from store.model.log import ROW_BYTES, Placer, Row
+from store.model.pairing import OpenCall
 from store.model.parts import ToolOutput
 from store.model.results import Appended
 from store.repository import arguments
@@ -34,7 +37,7 @@ def append(scope: Scope, data: Any, format: str, expect: int | None, key: str | 
     tips = scope.shared.tips
     tip = tips.get(scope.id)
     if tip is not None and given and at is None and _may_build_on(tip, scope, expect):
-        batch, tip = _planned(tip.head, tip, given, keyed)
+        batch, tip = _planned(tip.head, tip, tip.pending or [], given, keyed)
         if not _written_unless_changed(scope, batch):
             tip = None
     else:
@@ -87,25 +90,32 @@ def _under_lock(
     if head is None or not (given or removes):
         return Appended(head.version if head else 0, end)
     base = cut_off(session, head, at) if at is not None and removes else head
-    batch, tip = _planned(head, _tip(session, base, given), given, keyed)
+    batch, tip = _planned(head, *_tip(session, base, given), given, keyed)
     if not appending.write(session, batch):
         raise Conflict(f"Conversation {scope.id!r} was changed by a writer that ignored its lock. Try again.")
     return tip
 
 
-def _tip(session: Session, head: Head, given: list[Encoded]) -> Tip:
+def _tip(session: Session, head: Head, given: list[Encoded]) -> tuple[Tip, list[OpenCall]]:
+    """The tip, and the open calls that ``given`` might answer."""
     if not head.message_count:
-        return Tip(head, None, [], [])
-    answers = any(type(part) is ToolOutput for one in given for part in one.message.content)
-    pending = calls.pending(session, head.id, arguments.LAST_POSITION if answers else _MOST_PENDING_KEPT + 1)
-    complete = answers or len(pending) <= _MOST_PENDING_KEPT
-    return Tip(head, reading.last_row(session, head.id), pending if complete else None, [])
+        return Tip(head, None, [], []), []
+    last = reading.last_row(session, head.id)
+    outputs = [part for one in given for part in one.message.content if type(part) is ToolOutput]
+    # Reading all open calls takes one statement, which is the cheaper way unless they far outnumber the outputs.
+    most = _MOST_PENDING_KEPT + 2 * len(outputs)
+    pending = calls.open_calls(session, head.id, most + 1)
+    if len(pending) <= most:
+        return Tip(head, last, pending, []), pending
+    return Tip(head, last, None, []), calls.answerable_by(session, head.id, outputs)
 
 
-def _planned(seen: Head, tip: Tip, given: list[Encoded], keyed: tuple[str, str] | None) -> tuple[Batch, Tip]:
+def _planned(
+    seen: Head, tip: Tip, answerable: list[OpenCall], given: list[Encoded], keyed: tuple[str, str] | None
+) -> tuple[Batch, Tip]:
     """``seen`` is the head as stored, and the head of ``tip`` what is left of that once ``at`` has had its effect."""
     base, now, version = tip.head, seen.next_time(), seen.version + 1
-    placer = Placer(tip.last, tip.pending or (), label)
+    placer = Placer(tip.last, answerable, label)
     rows = [_placed(placer, position, one, version, now) for position, one in enumerate(given, base.next_position)]
     new_calls, answers = call_records(base.id, base.owner, rows)
     head = replace(
@@ -115,6 +125,7 @@ def _planned(seen: Head, tip: Tip, given: list[Encoded], keyed: tuple[str, str] 
         tokens=base.tokens + sum(row.tokens for row in rows),
         next_position=base.next_position + len(rows),
         updated_at=now,
+        write_mark=new_mark(),
     )
     batch = Batch(
         seen,
@@ -123,14 +134,24 @@ def _planned(seen: Head, tip: Tip, given: list[Encoded], keyed: tuple[str, str] 
         [part for one in given for part in one.parts],
         new_calls,
         answers,
-        [AppendRecord(base.id, *keyed, version, base.next_position)] if keyed else [],
+        [
+            AppendRecord(
+                conversation_id=base.id, key=keyed[0], digest=keyed[1], version=version, position=base.next_position
+            )
+        ]
+        if keyed
+        else [],
         sum(one.size for one in given),
     )
     pending = tip.pending
     if pending is not None and (answers or new_calls):
         answered = {(answer.position, answer.part_index) for answer in answers}
         pending = [call for call in pending if (call.position, call.index) not in answered]
-        pending += [call.as_open() for call in new_calls if call.status == "pending"]
+        pending += [
+            OpenCall(call.position, call.part_index, call.reply_position, call.call_id, call.name)
+            for call in new_calls
+            if call.output_position is None
+        ]
     if pending is not None and len(pending) > _MOST_PENDING_KEPT:
         pending = None
     return batch, Tip(head, rows[-1] if rows else tip.last, pending, (tip.recent + rows)[-_MOST_RECENT_ROWS:])

@@ -142,13 +142,13 @@ class Conversation:
                     f"Give a position below {head.next_position}."
                 )
             editing.add_summary(session, self.id, summary, tokens)
-            conversations.advance(session, head, replace(head, version=head.version + 1, updated_at=head.next_time()))
+            conversations.advance(session, head, head.changed(version=head.version + 1))
         return summary
 
     def summary(self) -> Summary | None:
         """The newest summary."""
         with self._scope.shared.database.session() as session:
-            head, summary, _ = conversations.head_for_window(session, self.id, 0)
+            head, summary, *_ = conversations.head_for_window(session, self.id, 0)
         self._scope.permitted(head)
         return summary
 
@@ -179,11 +179,10 @@ class Conversation:
                 copy.permitted(conversations.head(session, copy.id))
                 raise Conflict(f"There is already a conversation {copy.id!r}, so nothing was forked. Use a new id.")
             stop = source.next_position if stop is None else min(stop, source.next_position)
-            description = editing.copy(session, source, copy.id, stop)
+            editing.copy(session, source, copy.id, stop)
             count, tokens = editing.amount(session, copy.id, 0, stop)
-            head = replace(empty, version=1, message_count=count, tokens=tokens, next_position=stop)
+            head = empty.changed(version=1, message_count=count, tokens=tokens, next_position=stop)
             conversations.advance(session, empty, head)
-            conversations.describe(session, head, **description)
         return Conversation(copy)
 
     def info(self) -> ConversationInfo:

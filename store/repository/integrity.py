@@ -26,7 +26,7 @@ class Inspection:
         rows = _placed_again(head.id, stored, derived.part_totals(session, head.id))
         self._misplaced = [(old, new) for old, new in zip(stored, rows, strict=True) if old != new]
         self._calls = call_records(head.id, head.owner, rows)[0]
-        self._calls_differ = self._calls != derived.call_index(session, head.id)
+        self._stored_calls = derived.call_index(session, head.id)
         end = max(head.next_position, rows[-1].position + 1 if rows else 0)
         self._right = replace(head, message_count=len(rows), tokens=sum(row.tokens for row in rows), next_position=end)
 
@@ -42,7 +42,7 @@ class Inspection:
                 f"the tokens, running total or pairing of {len(self._misplaced)} message(s) differ from what the "
                 f"parts give, first at position {self._misplaced[0][0].position}"
             )
-        if self._calls_differ:
+        if self._calls != self._stored_calls:
             found.append("its call index differs from its parts")
         return [f"Conversation {head.id!r}: {fault}." for fault in found]
 
@@ -50,11 +50,9 @@ class Inspection:
         session, head = self._session, self._head
         for stored, row in self._misplaced:
             derived.replace_place(session, head.id, stored, row)
-        if self._calls_differ:
-            derived.replace_call_index(session, head.id, self._calls)
+        derived.mend_call_index(session, head.id, self._stored_calls, self._calls)
         # As after a removal, whatever a store remembers of the conversation no longer holds.
-        now = head.next_time()
-        conversations.advance(session, head, replace(self._right, updated_at=now, removed_at=now))
+        conversations.advance(session, head, self._right.rewritten())
 
 
 def _placed_again(id: str, stored: list[Row], totals: dict[int, tuple[int, bool]]) -> list[Row]:

@@ -44,7 +44,7 @@ def within(session: Session) -> Sessions:
 
 def _confirm(session: Session, head: Head) -> None:
     now = conversations.head(session, head.id)
-    if now is None or now.removed_at != head.removed_at:
+    if now is None or now.history_mark != head.history_mark:
         raise _Removed
 
 
@@ -123,12 +123,12 @@ def window(scope: Scope, options: Options) -> Window:
     def read(sessions: Sessions) -> Window:
         seen, tip = shared.seen.get(scope.id), shared.tips.get(scope.id)
         with sessions() as session:
-            head, summary, anchored_at = conversations.head_for_window(
-                session, scope.id, seen.anchor.position if seen else 0
+            head, summary, nonce, last_nonce = conversations.head_for_window(
+                session, scope.id, seen.last_position if seen else 0
             )
-        head = scope.permitted(head) or Head(scope.id, None, 0, 0, 0, 0, 0, 0, 0)
-        # A rollback or a failover can take messages back without any removal, which is what the anchor shows.
-        holds = seen is not None and seen.removed_at == head.removed_at and seen.anchor.created_at == anchored_at
+        head = scope.permitted(head) or Head(scope.id, None, 0, 0, 0, 0, 0, 0, 0, 0)
+        # A rollback or a failover can take messages back without any removal, which is what the nonce shows.
+        holds = seen is not None and seen.history_mark == head.history_mark and seen.last_nonce == nonce
         memos = seen.memos if seen and holds else {}
         log = StoredLog(sessions, head, summary, tip.recent if tip and tip.head == head else [], options.budget)
         known = memos[format][0] if options.repeatable and format in memos else NO_MEMO
@@ -137,7 +137,7 @@ def window(scope: Scope, options: Options) -> Window:
             singles = [step for step in memo.singles.values() if step]
             size = sum([step.size for step in (*memo.steps, *memo.system, *singles)])
             memos = {**memos, format: (memo, size + (memo.first.size if memo.first else 0))}
-            seen = Seen(head.removed_at, memo.steps[0].rows[-1], memos)
+            seen = Seen(head.history_mark, head.next_position - 1, last_nonce, memos)
             shared.seen.put(scope.id, seen, sum(size for _, size in memos.values()))
         return made
 

@@ -19,14 +19,8 @@ _BATCH = 100
 
 
 def _less(head: Head, count: int, tokens: int) -> Head:
-    now = head.next_time()
-    return replace(
-        head,
-        version=head.version + 1,
-        message_count=head.message_count - count,
-        tokens=head.tokens - tokens,
-        updated_at=now,
-        removed_at=now,
+    return head.rewritten(
+        version=head.version + 1, message_count=head.message_count - count, tokens=head.tokens - tokens
     )
 
 
@@ -84,7 +78,7 @@ def prune(scope: Scope, budget: int, expect: int | None) -> int:
 def delete(scope: Scope, expect: int | None) -> None:
     with scope.shared.writing() as session:
         if scope.lock(session, expect):
-            conversations.remove(session, scope.id)
+            editing.remove_conversations(session, [scope.id])
             search.forget_deleted(session)
     scope.shared.forget(scope.id)
 
@@ -98,12 +92,13 @@ def _delete_all(shared: Shared, by: str, value: str | int, still_due: Callable[[
             if not ids:
                 search.forget_deleted(session)
                 return count
-            for id in sorted(ids):  # Two who lock in one order cannot deadlock.
-                head = conversations.lock(session, id)
-                if head and still_due(head):
-                    conversations.remove(session, id)
-                    shared.forget(id)
-                    count += 1
+            # Two who lock in one order cannot deadlock.
+            heads = [conversations.lock(session, id) for id in sorted(ids)]
+            due = [head.id for head in heads if head and still_due(head)]
+            editing.remove_conversations(session, due)
+        for id in due:
+            shared.forget(id)
+        count += len(due)
 
 
 def expire(shared: Shared, before: int) -> int:
@@ -112,6 +107,8 @@ def expire(shared: Shared, before: int) -> int:
 
 def erase(shared: Shared, owner: str) -> int:
     count = _delete_all(shared, "owner", owner, lambda head: head.owner == owner)
+    with shared.writing() as session:
+        editing.remove_owner_state(session, owner)
     database = shared.database
     if database.dialect.name != "sqlite":
         return count

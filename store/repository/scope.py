@@ -30,10 +30,11 @@ class Tip(msgspec.Struct, frozen=True, gc=False):
 
 
 class Seen(msgspec.Struct, frozen=True, gc=False):
-    """What the last windows worked out. It holds while nothing is removed, and ``anchor`` is still there."""
+    """What the last windows worked out. It holds while nothing is removed, and the last message is still there."""
 
-    removed_at: int
-    anchor: Row
+    history_mark: int
+    last_position: int
+    last_nonce: int | None
     memos: dict[str, tuple[Memo, int]]
     """For each format, with its size."""
 

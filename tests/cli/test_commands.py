@@ -116,7 +116,7 @@ def test_only_db_upgrade_migrates(cli, monkeypatch, tmp_path):
     cli("db", "upgrade")
     assert cli.json("list") == []
 
-    monkeypatch.setattr("store.database.migrating.REVISION", "1.9")
+    monkeypatch.setattr("store.database.migrating.REVISION", "2.9")
     (tmp_path / "run.json").write_text('[{"role": "user", "content": "Hi"}]')
     assert "db upgrade" in cli.error("import", tmp_path / "run.json")
 

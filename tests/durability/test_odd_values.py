@@ -136,7 +136,7 @@ def test_text_full_of_control_characters_is_stored_without_escapes_and_found(db,
     chat.append(Message("tool", [part]))
 
     assert chat.messages()[0].content == [part] and db.search("needle") and db.check() == []
-    assert sql("SELECT length(body) + length(exact_body) + length(data) FROM store_parts")[0][0] < 5 * 2**20
+    assert sql("SELECT length(body) + length(exact_json) + length(data) FROM store_parts")[0][0] < 5 * 2**20
 
 
 def test_up_to_the_limits_all_is_well(db):

@@ -41,8 +41,8 @@ def plans(db, use, monkeypatch):
     [
         (lambda db: db.conversation("long").tool_call("c7"), "store_tool_calls_by_id"),
         (lambda db: db.tool_calls("c7"), "store_tool_calls_by_id"),
-        (lambda db: db.tool_calls(status="pending", limit=20), "store_tool_calls_(by_status|pending)"),
-        (lambda db: db.conversation("long").tool_calls(status="pending"), "store_tool_calls_(by_status|pending)"),
+        (lambda db: db.tool_calls(status="pending", limit=20), "store_tool_calls_by_status"),
+        (lambda db: db.conversation("long").tool_calls(status="pending"), "store_tool_calls_open_by"),
         (lambda db: db.tool_calls(name="rare", limit=20), "store_tool_calls_by_name"),
         (lambda db: db.tool_calls(owner="u7", limit=20), "store_tool_calls_by_owner"),
         (lambda db: db.conversations(limit=20), "store_conversations_by_time"),

@@ -4,9 +4,11 @@ from contextlib import contextmanager
 
 import pytest
 
-from store import Store
+from store import Message, Store, ToolCall, ToolOutput
 from store.database.stats import gather
 from tests.samples import answer, calls, system, task
+
+pytestmark = pytest.mark.parametrize("backend", ["sqlite", "postgresql"], indirect=True)
 
 
 def stats(chat):
@@ -50,22 +52,85 @@ def counting(connection, found):
         found.append(int(connection.exec_driver_sql(read).scalar() - before))
 
 
-@pytest.mark.parametrize("statistics", ["none", "of short conversations"])
-@pytest.mark.parametrize("backend", ["sqlite", "postgresql"], indirect=True)
-def test_work_is_flat_or_linear_whatever_the_planner_believes(db, engine, statistics):
+def analyze(connection):
+    for table in ("conversations", "messages", "parts", "tool_calls"):
+        connection.exec_driver_sql(f"ANALYZE store_{table}")
+
+
+def growing(work, most=1.5):
+    """Of the work at two sizes, that which grew by more than ``most`` times."""
+    return {name: (small, large) for name, (small, large) in work.items() if not 0 < large <= most * small + 10}
+
+
+@pytest.fixture(params=["no statistics", "statistics of short conversations"])
+def connection(request, db, engine):
     with engine.begin() as connection:
-        hosted = Store(connection)
-        if statistics != "none":
+        if request.param != "no statistics":
+            hosted = Store(connection)
             for number in range(700):
                 hosted.conversation(f"short {number}").append(task(1, words=9, prefix=str(number)))
-            for table in ("conversations", "messages", "parts", "tool_calls"):
-                connection.exec_driver_sql(f"ANALYZE store_{table}")
-        work = {name: [] for name in FLAT | LINEAR}
-        for steps in (100, 1000):
-            hosted.conversation(str(steps)).append([system(), *task(steps, words=3), calls("open")])
-            for name, use in (FLAT | LINEAR).items():
-                with counting(connection, work[name]):
-                    use(Store(connection).conversation(str(steps)))
+            analyze(connection)
+        yield connection
 
-    most = dict.fromkeys(FLAT, 1.5) | dict.fromkeys(LINEAR, 13)
-    assert {name: found for name, found in work.items() if not 0 < found[1] <= most[name] * found[0] + 10} == {}
+
+def test_work_is_flat_or_linear_whatever_the_planner_believes(connection):
+    hosted = Store(connection)
+    work = {name: [] for name in FLAT | LINEAR}
+    for steps in (100, 1000):
+        hosted.conversation(str(steps)).append([system(), *task(steps, words=3), calls("open")])
+        for name, use in (FLAT | LINEAR).items():
+            with counting(connection, work[name]):
+                use(Store(connection).conversation(str(steps)))
+
+    assert growing({name: work[name] for name in FLAT}) == {}
+    assert growing({name: work[name] for name in LINEAR}, 13) == {}
+
+
+@pytest.mark.parametrize(
+    ("call_id", "output_id"),
+    [("c{}", "c{}"), ("same", "same"), ("", ""), ("c{}", ""), ("", "c{}")],
+    ids=["ids", "one id for all", "no ids", "outputs without ids", "calls without ids"],
+)
+def test_answering_a_call_costs_the_same_however_many_are_open(connection, call_id, output_id):
+    work = []
+    for count in (100, 1000):
+        chat = Store(connection).conversation(str(count))
+        chat.append(Message("assistant", [ToolCall("look", {}, call_id.format(n) or None) for n in range(count)]))
+        if count == 100 and not output_id and connection.dialect.name == "postgresql":
+            # Until it has seen some calls, PostgreSQL takes the index of all names to be as good as that of open ones.
+            analyze(connection)
+        outputs = [Message("tool", ToolOutput("look", n, call_id=output_id.format(n) or None)) for n in range(3)]
+        with counting(connection, work):
+            chat.append(outputs[0])
+            chat.append(outputs[1:])
+
+        assert [one.output and one.output.output for one in chat.tool_calls(limit=4)] == [0, 1, 2, None]
+    assert growing({"append": work}) == {}
+
+
+def test_finding_calls_costs_the_same_however_many_others_the_store_holds(connection):
+    db = Store(connection)
+    db.conversation("ann's", owner="ann").append([calls("first"), *task(3, prefix="a")])
+    name = db.tool_calls("first")[0].call.name
+    lookups = {
+        "id and owner": {"call_id": "first", "owner": "ann"},
+        "id and a large owner": {"call_id": "100-7", "owner": "bob"},
+        "id and name": {"call_id": "first", "name": name, "limit": 1},
+        "id and status": {"call_id": "first", "status": "pending", "limit": 1},
+        "owner and name": {"owner": "ann", "name": name, "limit": 20},
+        "owner and status": {"owner": "ann", "status": "ok", "limit": 20},
+        "owner, status and name": {"owner": "ann", "status": "pending", "name": name, "limit": 20},
+        "a large owner and a rare status": {"owner": "cat", "status": "pending", "limit": 20},
+    }
+    db.conversation("cat's", owner="cat").append(calls("waiting"))
+    work = {lookup: [] for lookup in lookups}
+    for count in (100, 1000):
+        db.conversation(f"bob's {count}", owner="bob").append(calls(*(f"{count}-{n}" for n in range(count))))
+        db.conversation(f"cat's {count}", owner="cat").append(task(count, words=1))
+        if connection.dialect.name == "postgresql":
+            analyze(connection)
+        for lookup, filters in lookups.items():
+            with counting(connection, work[lookup]):
+                assert db.tool_calls(**filters)
+
+    assert growing(work) == {}
