@@ -30,10 +30,14 @@ class Result(NamedTuple):
     largest: float
 
 
-def tau_bench() -> list[list[Message]]:
+def in_tens(records: list[dict[str, Any]]) -> list[list[Message]]:
     """Ten runs end to end, under the system prompt of the first."""
-    runs = [formats.read(FORMAT, run["messages"]) for run in lines("corpus/runs/tau-bench.jsonl")]
+    runs = [formats.read(FORMAT, record["messages"]) for record in records]
     return [runs[at][:1] + [one for run in runs[at : at + 10] for one in run[1:]] for at in range(0, len(runs), 10)]
+
+
+def tau_bench() -> list[list[Message]]:
+    return in_tens(lines("corpus/runs/tau-bench.jsonl"))
 
 
 def claude_code() -> list[list[Message]]:

@@ -13,6 +13,7 @@ from harness.offline import go_offline
 from harness.servers import Postgres, own_schema, postgres_binaries
 from store import Store
 from store.database.targets import url_of
+from tests.traffic import traffic_named
 
 go_offline()
 
@@ -94,6 +95,12 @@ def new_chat(common_db):
 @pytest.fixture
 def chat(new_chat):
     return new_chat()
+
+
+@pytest.fixture(params=["made-up", "recorded"])
+def traffic(request):
+    """Has ``cases(provider)``, each a request and its response, and whole ``runs()``."""
+    return traffic_named(request.param)
 
 
 @pytest.fixture

@@ -52,18 +52,18 @@ def test_a_file_gives_the_same_however_it_was_saved(on_sqlite, saved, layout, sa
     assert stored(on_sqlite, "run") == {"messages": MESSAGES}
 
 
-def test_real_runs_are_imported_once(cli):
-    path = shared_path("corpus/runs/tau-bench.jsonl")
-    runs = lines("corpus/runs/tau-bench.jsonl")
+def test_runs_are_imported_once(cli, saved, traffic):
+    runs = traffic.runs()
+    path = saved(as_lines(runs))
 
     assert cli.json("import", path)["messages"] == sum(len(run["messages"]) for run in runs)
-    assert cli.json("import", path) == {"conversations": 0, "messages": 0, "unchanged": 100, "failed": 0}
+    assert cli.json("import", path) == {"conversations": 0, "messages": 0, "unchanged": len(runs), "failed": 0}
     assert stored(cli, runs[7]["id"]) == {"messages": runs[7]["messages"]}
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)
-def test_the_format_of_each_recorded_request_is_recognised(on_sqlite, saved, provider):
-    cases = lines(f"corpus/{provider}.jsonl")
+def test_the_format_of_each_request_is_recognised(on_sqlite, saved, traffic, provider):
+    cases = traffic.cases(provider)
     on_sqlite("import", saved(as_lines({"id": case["id"], **case["request"]} for case in cases)))
 
     with Store(on_sqlite.target) as db:
@@ -128,6 +128,7 @@ def test_an_owners_export_is_imported_whole(db, cli, saved, tmp_path):
 
 def test_claude_codes_logs_keep_every_call_and_join_each_reply(on_sqlite):
     paths = sorted(shared_path("corpus/runs/claude-code").glob("*.jsonl"))
+    assert paths
     on_sqlite("import", *paths)
     with Store(on_sqlite.target) as db:
         for path in paths:

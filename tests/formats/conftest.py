@@ -1,6 +1,6 @@
 import pytest
 
-from harness.shared import PROVIDERS, lines
+from harness.shared import PROVIDERS
 
 
 @pytest.fixture(params=PROVIDERS)
@@ -9,5 +9,7 @@ def provider(request):
 
 
 @pytest.fixture
-def corpus(provider):
-    return lines(f"corpus/{provider}.jsonl")
+def corpus(provider, traffic):
+    cases = traffic.cases(provider)
+    assert cases
+    return cases

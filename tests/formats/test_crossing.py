@@ -21,9 +21,10 @@ from store import (
     formats,
 )
 from store.model.parts import flattened, output_parts
-from tests.formats.walking import signatures_in, strings_in
+from tests.formats.walking import objects_in, signatures_in, strings_in
 from tests.rules import violations
 from tests.samples import answer, calls, pdf, png, says, user
+from tests.traffic import by_topic
 
 
 def _of_kind(kind, messages):
@@ -35,11 +36,20 @@ def _all_text(messages):
     return "\n".join(text for part in parts for text in strings_in(getattr(part, "text", getattr(part, "output", ""))))
 
 
+def _is_compacted_midway(request):
+    """Its own provider's window starts at the compaction, and so is not the whole history."""
+    entries = request.get("messages") or request.get("input") or []
+    return any(one.get("type") == "compaction" for one in objects_in(entries[1:]))
+
+
+@by_topic
 @pytest.mark.parametrize("target", PROVIDERS)
-def test_every_recorded_history_is_accepted_with_its_text_calls_and_outputs(provider, corpus, target):
-    for case in corpus:
-        if case["stateful"] or (target == provider and '"compaction"' in json.dumps(case["request"])):
-            continue
+def test_every_history_is_accepted_with_its_text_calls_and_outputs(provider, corpus, target):
+    whole = [case for case in corpus if not case["stateful"]]
+    whole = [case for case in whole if target != provider or not _is_compacted_midway(case["request"])]
+
+    assert len(whole) > len(corpus) / 2
+    for case in whole:
         stored = formats.read(provider, case["request"])
         request = fit(stored, None, format=target).request
         sent = formats.read(target, request)
@@ -58,11 +68,16 @@ def test_every_recorded_history_is_accepted_with_its_text_calls_and_outputs(prov
             assert not set(signatures_in(case["request"])) & set(signatures_in(request)), case["id"]
 
 
-def test_a_recorded_history_that_needs_no_repair_is_sent_as_stored(provider, corpus):
-    for case in corpus:
+def test_a_history_that_needs_no_repair_is_sent_as_stored(provider, corpus):
+    # The code under test has no say in which cases count.
+    sound = [case for case in corpus if not case["stateful"] and not violations(provider, case["request"])]
+    sound = [case for case in sound if not _is_compacted_midway(case["request"])]
+
+    assert len(sound) > len(corpus) / 2
+    for case in sound:
         window = fit(formats.read(provider, case["request"]), None, format=provider)
-        if not case["stateful"] and not violations(provider, case["request"]) and not window.cut:
-            assert (window.request, window.edits) == (case["request"], []), case["id"]
+
+        assert (window.request, window.edits, window.cut) == (case["request"], [], 0), case["id"]
 
 
 def _sent(messages, provider):

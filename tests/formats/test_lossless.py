@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from harness.shared import lines
 from store import AnyPart, FileData, InlineData, InvalidMessage, Reasoning, Text, ToolCall, ToolOutput, fit, formats
 from store.model.parts import any_type, flattened
 from tests.formats.walking import objects_in, strings_in
+from tests.traffic import by_topic
 
 _TYPED = {
     "text", "input_text", "output_text", "refusal", "tool_use", "tool_result", "thinking", "redacted_thinking",
@@ -26,7 +26,8 @@ def _parts(provider, corpus):
     return [part for messages in read for message in messages for part in flattened(message.content)]
 
 
-def test_every_recorded_request_comes_back_equal(new_chat, provider, corpus):
+@by_topic
+def test_every_request_comes_back_equal(new_chat, provider, corpus):
     for case in corpus:
         chat = new_chat()
         chat.append(case["request"], format=provider)
@@ -34,9 +35,8 @@ def test_every_recorded_request_comes_back_equal(new_chat, provider, corpus):
         assert formats.write(provider, chat.messages()) == case["request"], case["id"]
 
 
-@pytest.mark.parametrize("runs", ["tau-bench", "swe-agent"])
-def test_every_recorded_run_comes_back_equal(new_chat, runs):
-    for run in lines(f"corpus/runs/{runs}.jsonl"):
+def test_every_run_comes_back_equal(new_chat, traffic):
+    for run in traffic.runs():
         chat = new_chat()
         chat.append(run["messages"], format="openai-chat")
 
@@ -54,13 +54,17 @@ def test_what_has_a_typed_part_is_read_as_one(provider, corpus):
 
 
 def test_extra_holds_no_second_copy(provider, corpus):
+    seen = 0
     for part in _parts(provider, corpus):
         content = getattr(part, "text", None) or getattr(part, "output", None) or getattr(part, "args", None)
         long = {text for text in strings_in(content) if len(text) > 20}
+        seen += len(long)
 
         assert not [text for text in long if text in json.dumps(part.extra, ensure_ascii=False)]
+    assert seen
 
 
+@by_topic
 def test_a_changed_part_is_written_from_its_fields(provider, corpus):
     changes = {Text: {"text": "CHANGED"}, ToolCall: {"args": {"k": "CHANGED"}}, ToolOutput: {"output": "CHANGED"}}
     for case in corpus:

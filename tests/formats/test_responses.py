@@ -5,6 +5,7 @@ import pytest
 from store import Citation, Data, InlineData, Message, Resource, Text, ToolOutput, Usage, fit, formats
 from tests.formats.walking import objects_in, signatures_in
 from tests.rules import violations
+from tests.traffic import Recorded, by_topic
 
 
 def answered(provider, case):
@@ -15,9 +16,12 @@ def answered(provider, case):
 
 @pytest.fixture
 def replied(corpus):
-    return [case for case in corpus if case["response"] and case["response"].get("status") != "queued"]
+    cases = [case for case in corpus if case["response"] and case["response"].get("status") != "queued"]
+    assert cases
+    return cases
 
 
+@by_topic
 def test_each_reply_goes_back_accepted_with_its_signatures(new_chat, provider, replied):
     for case in replied:
         chat = new_chat()
@@ -40,7 +44,7 @@ def _native_citations(provider, response):
     return [one.get("url") or one.get("url_citation", {}).get("url") for one in cited]
 
 
-def test_each_native_citation_is_a_citation(provider, replied):
+def test_each_native_citation_is_a_citation(provider, traffic, replied):
     seen = 0
     for case in replied:
         native = _native_citations(provider, case["response"])
@@ -51,7 +55,7 @@ def test_each_native_citation_is_a_citation(provider, replied):
         assert all(isinstance(block, (Text, Resource, Data, Citation)) for block in blocks)
         assert len(ours) >= len(native), case["id"]
         assert set(filter(None, native)) <= {citation.uri for citation in ours}, case["id"]
-    assert seen or provider == "openai-chat"  # None was recorded there.
+    assert seen or (provider == "openai-chat" and isinstance(traffic, Recorded))  # None was recorded there.
 
 
 def test_a_chat_annotation_is_a_citation_that_is_not_sent_back():
@@ -63,6 +67,7 @@ def test_a_chat_annotation_is_a_citation_that_is_not_sent_back():
     assert formats.write("openai-chat", [message]) == {"messages": [said]}
 
 
+@by_topic
 def test_the_last_message_of_a_reply_has_its_model_and_its_stop_reason(provider, replied):
     for case in replied:
         *earlier, last = formats.read(provider, case["response"])

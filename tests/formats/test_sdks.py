@@ -12,7 +12,7 @@ import pytest
 import typing_extensions
 from google import genai
 
-from harness.shared import PROVIDERS, lines
+from harness.shared import PROVIDERS
 from store import Message, fit, formats, recall_tool
 from tests.formats.test_responses import answered
 from tests.mock_provider import mock_provider
@@ -48,26 +48,31 @@ def _as_gemini_reads(value, key=""):
     return value.upper() if key == "type" else value
 
 
-def _crossed(target):
+def _crossed(traffic, target):
     for source in PROVIDERS:
-        for case in lines(f"corpus/{source}.jsonl") if source != target else ():
+        for case in traffic.cases(source) if source != target else ():
             messages = answered(source, case) if case["response"] else formats.read(source, case["request"])
             yield case["id"], fit(messages, None, format=target, tools=[recall_tool(target)]).request
 
 
-def test_a_request_arrives_as_it_was_written(provider, corpus):
+def _spread(cases):
+    """The SDKs are slow, so of many cases they get about fifty."""
+    return cases[:: max(1, len(cases) // 45)]
+
+
+def test_a_request_arrives_as_it_was_written(provider, traffic, corpus):
     reply = next(case["response"] for case in corpus if case["response"])
     replied = [case for case in corpus if case["response"]]
-    own = [(case["id"], fit(answered(provider, case), None, format=provider).request) for case in replied[::3]]
+    own = [(case["id"], fit(answered(provider, case), None, format=provider).request) for case in replied]
     with mock_provider(lambda body: reply) as server:
         send = sender(provider, server.url)
-        for id, request in [*list(_crossed(provider))[::12], *own]:
+        for id, request in [*_spread(list(_crossed(traffic, provider))), *_spread(own)]:
             send(request)
-            arrived = {key: server.bodies[-1][key] for key in request}
+            arrived = server.bodies[-1]
             if provider == "gemini":
                 arrived, request = _as_gemini_reads(arrived), _as_gemini_reads(request)
 
-            assert arrived == request, id
+            assert {key: arrived.get(key) for key in request} == request, id
 
 
 def test_an_sdks_response_reads_as_its_json_does(provider, corpus):
@@ -121,16 +126,18 @@ REQUEST_TYPES = {
 
 
 @pytest.mark.parametrize("provider", REQUEST_TYPES)
-def test_a_crossed_request_is_of_the_sdks_type(provider):
+def test_a_crossed_request_is_of_the_sdks_type(provider, traffic):
     others = {"model": "m", **({"max_tokens": 9} if provider == "anthropic" else {})}
     leak = {"input" if "responses" in provider else "messages": [{"role": "user", "content": "Hi", "parts": []}]}
 
-    assert [id for id, request in _crossed(provider) if not conforms(others | request, REQUEST_TYPES[provider])] == []
+    assert [
+        id for id, request in _crossed(traffic, provider) if not conforms(others | request, REQUEST_TYPES[provider])
+    ] == []
     assert not conforms(others | leak, REQUEST_TYPES[provider])
 
 
-def test_a_request_crossed_to_gemini_is_of_the_sdks_type():
-    for id, request in _crossed("gemini"):
+def test_a_request_crossed_to_gemini_is_of_the_sdks_type(traffic):
+    for id, request in _crossed(traffic, "gemini"):
         for content in [*request["contents"], *filter(None, [request.get("systemInstruction")])]:
             read = genai.types.Content.model_validate_json(json.dumps(content))  # It forbids unknown keys.
 

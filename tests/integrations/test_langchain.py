@@ -9,7 +9,7 @@ from langchain_core.load import dumpd
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 
-from harness.shared import PROVIDERS, lines
+from harness.shared import PROVIDERS
 from store import AnyPart, InlineData, Usage, fit, formats
 from store.integrations.langchain import StoreMiddleware
 from store.model.parts import flattened
@@ -50,8 +50,8 @@ def test_the_format_is_lossless_and_typed(chat, dump):
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)
-def test_any_providers_history_can_be_loaded(provider):
-    for case in lines(f"corpus/{provider}.jsonl"):
+def test_any_providers_history_can_be_loaded(provider, traffic):
+    for case in traffic.cases(provider):
         request = fit(formats.read(provider, case["request"]), None, format="langchain").request
 
         assert m.messages_from_dict(request["messages"]), case["id"]

@@ -7,7 +7,7 @@ from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.test import TestModel as AutomaticModel
 from pydantic_ai.usage import RequestUsage
 
-from harness.shared import PROVIDERS, lines
+from harness.shared import PROVIDERS
 from store import AnyPart, InlineData, Usage, fit, formats
 from store.integrations.pydantic_ai import StoreCapability
 from store.model.parts import flattened
@@ -59,8 +59,8 @@ def test_the_format_is_lossless_and_typed(chat):
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)
-def test_any_providers_history_can_be_loaded(provider):
-    for case in lines(f"corpus/{provider}.jsonl"):
+def test_any_providers_history_can_be_loaded(provider, traffic):
+    for case in traffic.cases(provider):
         request = fit(formats.read(provider, case["request"]), None, format="pydantic-ai").request
 
         assert m.ModelMessagesTypeAdapter.validate_python(request["messages"]), case["id"]

@@ -5,7 +5,8 @@ import subprocess
 import sys
 import sysconfig
 
-from harness.shared import ROOT, shared_path
+from harness.shared import ROOT
+from tests.made_up.runs import runs
 
 
 def test_the_wheel_works_outside_the_checkout(tmp_path):
@@ -18,7 +19,7 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
         assert done.returncode == 0, done.stderr.decode()
         return done.stdout.decode()
 
-    runs = shared_path("corpus/runs/tau-bench.jsonl")
+    (tmp_path / "runs.jsonl").write_text("\n".join(map(json.dumps, runs())))
     shutil.copytree(
         ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
     )
@@ -30,7 +31,7 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     next((tmp_path / "root").rglob("py.typed")).parents[1].rename(tmp_path / "site")
     command = next((tmp_path / "root").rglob("transcript-store"))
 
-    assert "into 100 conversations" in run(command, "import", runs)
+    assert "into 10 conversations" in run(command, "import", "runs.jsonl")
     [call] = json.loads(run(command, "calls", "--limit", "1", "--json"))
     assert call["call"]["name"] in run(command, "calls", call["call"]["callId"])
     assert "of 4,000 tokens" in run(command, "window", call["conversation_id"], "--budget", "4000")

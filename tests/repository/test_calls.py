@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.shared import lines
 from store import InvalidArgument, Message, ToolCall, ToolOutput
 from tests.logs import logs, pairs_by_the_book
 from tests.samples import answer, calls, says, task, user
@@ -91,9 +90,9 @@ def test_pairing_follows_the_rule_however_the_log_is_written_and_cut(new_chat, m
     assert found == pairs_by_the_book(chat.messages())
 
 
-def test_every_call_of_the_real_runs_is_found_with_its_own_output(db):
+def test_every_call_of_a_run_is_found_with_its_own_output(db, traffic):
     reused = 0
-    for run in lines("corpus/runs/tau-bench.jsonl"):
+    for run in traffic.runs():
         chat, sent = db.conversation(run["id"]), run["messages"]
         chat.append(sent, format="openai-chat")
         expected = {}

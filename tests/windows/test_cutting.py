@@ -161,10 +161,9 @@ def test_an_option_that_cannot_be_meant_is_refused_by_name(given):
         fit([user()], **{"budget": 100, **given})
 
 
-def test_real_runs_keep_the_prompt_cache_and_fill_their_windows():
-    plain, masked = (
-        replays.measure(replays.ours(keep_outputs=n), replays.tau_bench()[:3], violations) for n in (None, 3)
-    )
+def test_long_runs_keep_the_prompt_cache_and_fill_their_windows(traffic):
+    runs = replays.in_tens(traffic.runs()[:30])
+    plain, masked = (replays.measure(replays.ours(keep_outputs=n), runs, violations) for n in (None, 3))
 
     assert plain.cached >= 0.8 and masked.cached >= 0.7
     assert min(plain.full, masked.full) >= 0.75

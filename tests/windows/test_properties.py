@@ -1,18 +1,21 @@
 """The guarantees hold for any log, with every option together."""
 
 import copy
+import functools
 import json
 
+import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from harness.shared import PROVIDERS, lines
+from harness.shared import PROVIDERS
 from store import BudgetTooSmall, Message, Store, Text, ToolCall, ToolOutput, fit, formats, recall_tool
 from store.model.estimate import message_tokens
 from store.render.edits import MEANINGS
 from tests.logs import logs
 from tests.rules import violations
 from tests.samples import png
+from tests.traffic import by_topic
 
 
 def by_length(message):
@@ -114,8 +117,23 @@ def test_what_was_sent_before_a_reply_never_changes(messages, format):
     assert after[: len(before)] == before
 
 
-def test_every_real_run_fits_and_is_accepted_from_the_smallest_budget_to_the_whole(new_chat):
-    for number, run in enumerate(lines("corpus/runs/tau-bench.jsonl") + lines("corpus/runs/swe-agent.jsonl")):
+@by_topic
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_every_history_with_its_reply_is_accepted_wherever_it_is_cut(traffic, provider):
+    for number, case in enumerate(traffic.cases(provider)):
+        messages = [one for body in (case["request"], case["response"]) if body for one in formats.read(provider, body)]
+        for format in {provider, PROVIDERS[number % 4]}:
+            make = functools.partial(fit, messages, format=format)
+            smallest, whole = fitting(make, 0)[1], make(None).tokens
+            for budget in {smallest + (whole - smallest) * share // 4 for share in range(4)}:
+                window = make(budget)
+
+                assert window.tokens <= budget, case["id"]
+                assert violations(format, window.request) == [], case["id"]
+
+
+def test_every_run_fits_and_is_accepted_from_the_smallest_budget_to_the_whole(new_chat, traffic):
+    for number, run in enumerate(traffic.runs()):
         chat = new_chat()
         chat.append(run["messages"], format="openai-chat")
         for format in {"openai-chat", PROVIDERS[number % 4]}:
