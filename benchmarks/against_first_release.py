@@ -1,6 +1,6 @@
 """Compares this checkout's windows with the first release's, on the whole corpus. Exits with 1 if any differ.
 
-python -m benchmarks.against_first_release [--sample] [--only TEXT] [--keep FILE]
+python -m benchmarks.against_first_release [--sample] [--only TEXT] [--keep FILE] [--whole-replies]
 """
 
 import argparse
@@ -18,6 +18,7 @@ from benchmarks.comparing import first_release
 from benchmarks.comparing.differences import Difference, differences
 from benchmarks.comparing.histories import History, histories
 from benchmarks.comparing.survey import survey
+from store.pruning import shorten, tail
 
 _SAMPLE_STEP = 40
 
@@ -87,7 +88,14 @@ def main() -> None:
     parser.add_argument(
         "--keep", metavar="FILE", type=Path, help="keep the first release's results here, and reuse them"
     )
+    parser.add_argument(
+        "--whole-replies",
+        action="store_true",
+        help="do not shorten long older replies, as the first release did not, so that any other difference shows",
+    )
     given = parser.parse_args()
+    if given.whole_replies:
+        vars(tail)["OUTPUTS_AND_REPLIES"] = shorten.OUTPUTS
     chosen = [history for history in histories() if given.only in history.id]
     if not chosen:
         parser.error(f"No history has {given.only!r} in its id.")

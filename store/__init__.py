@@ -17,7 +17,7 @@ from store.errors import (
     NotOwner,
     StoreError,
 )
-from store.formats.base import Edit
+from store.formats.registry import FormatName
 from store.model.convert import Attachment, any_from, any_into, to_part
 from store.model.log import Summary
 from store.model.message import Message, Usage
@@ -37,12 +37,13 @@ from store.model.parts import (
     ToolCall,
     ToolOutput,
 )
-from store.model.results import Appended, ConversationInfo, Entry, SearchHit, ToolExchange
-from store.pruning.recall import recall_tool
+from store.model.results import Appended, ConversationInfo, Entry, SearchHit, Status, ToolExchange
+from store.model.sent import Edit, EditKind
 from store.pruning.window import Window, fit
 from store.render.slots import Slots
 from store.repository.asynchronous import AsyncConversation, AsyncStore
 from store.repository.conversation import Conversation
+from store.repository.recall import recall_tool
 from store.repository.store import Store
 
 __all__ = [
@@ -62,9 +63,11 @@ __all__ = [
     "Data",
     "DatabaseError",
     "Edit",
+    "EditKind",
     "Entry",
     "ErasureWarning",
     "FileData",
+    "FormatName",
     "InlineData",
     "InvalidArgument",
     "InvalidMessage",
@@ -77,6 +80,7 @@ __all__ = [
     "Resource",
     "SearchHit",
     "Slots",
+    "Status",
     "Store",
     "StoreError",
     "Summary",

@@ -51,6 +51,8 @@ _ADDED = {
         _Added("nonce", sa.BigInteger, _RANDOM),
         _Added("id", _NAME),
         _Added("pinned", sa.Boolean, "false"),
+        _Added("ready_for", sa.BigInteger),
+        _Added("ready_from", sa.Integer),
     ],
     "store_parts": [_BRANCH],
     "store_tool_calls": [_BRANCH, _Added("marked_status", sa.Text)],

@@ -1,13 +1,13 @@
 """``export``."""
 
-from typing import Any
+from typing import Any, Literal
 
 import click
 from msgspec import UNSET
 
 from store.cli.common import NOT_NEGATIVE, existing, format_option, open_store, owner_option
 from store.cli.terminal import print_json
-from store.formats import FORMATS, write
+from store.formats import FORMATS, FormatName, write
 from store.formats.crossing import summary_message
 from store.model.results import ConversationInfo
 from store.repository.conversation import Conversation
@@ -21,7 +21,9 @@ from store.repository.conversation import Conversation
 @owner_option
 @click.option("--budget", type=NOT_NEGATIVE, metavar="N", help="For html: also show what a model sees at this budget.")
 @format_option("--for", "provider", help="With --budget: whose window to show.")
-def export(id: str | None, format: str, owner: Any, budget: int | None, provider: str) -> None:
+def export(
+    id: str | None, format: FormatName | Literal["html"], owner: Any, budget: int | None, provider: FormatName
+) -> None:
     """Print a conversation as JSON or as one HTML page; or all of an owner's, one a line, as `import` reads them.
 
     \b
@@ -34,11 +36,11 @@ def export(id: str | None, format: str, owner: Any, budget: int | None, provider
     if budget is not None and format != "html":
         raise click.UsageError("--budget goes with --format html. `window --json` prints a request that fits a budget.")
     store = open_store()
-    if id is None:
+    if id is None and format != "html":
         for info in reversed(store.conversations(owner=owner)):
             print_json(_line(store.conversation(info.id, owner=owner), info, format))
         return
-    chat = existing(store, id, owner)
+    chat = existing(store, id or "", owner)
     if format != "html":
         print_json(write(format, chat.messages()))
         return
@@ -47,7 +49,7 @@ def export(id: str | None, format: str, owner: Any, budget: int | None, provider
     click.echo(page(chat, budget, provider).encode())
 
 
-def _line(chat: Conversation, info: ConversationInfo, format: str) -> dict[str, Any]:
+def _line(chat: Conversation, info: ConversationInfo, format: FormatName) -> dict[str, Any]:
     entries, summary = chat.entries(), chat.summary()
     line = {"id": info.id, "owner": info.owner, "title": info.title, "metadata": info.metadata, "format": format}
     messages = [entry.message for entry in entries]

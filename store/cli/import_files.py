@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
-from store.cli.recognising import HISTORY_KEYS
 from store.database.session_files import SQLITE_HEADER, sessions_in
+from store.files.recognising import HISTORY_KEYS
 from store.model.values import is_strict, loads
 
 

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import click
 from msgspec import UNSET, to_builtins
@@ -13,11 +13,12 @@ from rich.progress import Progress
 
 from store.cli.common import json_option, open_store
 from store.cli.import_files import Found, conversations_in
-from store.cli.recognising import recognised
 from store.cli.terminal import console, counted, one_line, print_json, say
 from store.errors import Conflict, DatabaseError, InvalidArgument, NotOwner, StoreError
+from store.files.recognising import recognised
+from store.formats import read
 from store.formats.extras import field
-from store.formats.registry import READABLE, read
+from store.formats.registry import ReadableName, readable
 from store.model.message import Message
 from store.model.results import Entry
 from store.model.values import dumps
@@ -31,7 +32,7 @@ _MESSAGE_NUMBER = re.compile(r"Message ([0-9]+) cannot be read")
 @click.argument(
     "files", nargs=-1, required=True, metavar="FILE...", type=click.Path(exists=True, dir_okay=False, path_type=Path)
 )
-@click.option("--format", type=click.Choice(READABLE), help="Where it cannot be recognised.")
+@click.option("--format", type=click.Choice(list(readable)), help="Where it cannot be recognised.")
 @click.option("--id", metavar="ID", help="The id for a single conversation, in place of the file's stem.")
 @click.option("--owner", metavar="O", help="Whose conversations they are.")
 @json_option
@@ -93,10 +94,11 @@ def _import(found: Found, store: Callable[[], Store], format: str | None, id: st
         raise InvalidArgument(found.fault)
     record = found.data if isinstance(found.data, dict) else {}
     history = field(record, "request") or found.data
-    named = record.get("format") if record.get("format") in READABLE else None
+    named = record.get("format") if record.get("format") in list(readable) else None
     response = field(record, "response")
     format = format or found.format or named or recognised([history, response] if response else history)
-    messages = read(format, history) + (read(format, response) if response else [])
+    name = cast(ReadableName, format)
+    messages = read(name, history) + (read(name, response) if response else [])
     if record.get("response") and not response:
         raise InvalidArgument("its response is not a provider's response body. Make it one of the messages.")
     if isinstance(history, dict) and history.get("system") and messages and messages[0].role != "system":

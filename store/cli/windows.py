@@ -8,6 +8,7 @@ from rich.text import Text
 
 from store.cli.common import NOT_NEGATIVE, confirm, existing, format_option, json_option, open_store, yes_option
 from store.cli.terminal import ROLE_STYLES, console, counted, one_line, print_json, print_table, say
+from store.formats import FormatName
 from store.model.message import Message
 from store.model.parts import ToolOutput, describe
 from store.pruning.window import Window
@@ -53,7 +54,7 @@ def _bar(made: Window, budget: int) -> Text:
 )
 @click.option("--keep-outputs", type=NOT_NEGATIVE, metavar="N", help="Mask tool outputs, but for the newest N.")
 @json_option
-def window(id: str, budget: int, format: str, slack: float, keep_outputs: int | None, as_json: bool) -> None:
+def window(id: str, budget: int, format: FormatName, slack: float, keep_outputs: int | None, as_json: bool) -> None:
     """Show what a model would be sent: what is kept, cut and edited. --json prints the request.
 
     \b

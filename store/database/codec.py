@@ -1,4 +1,4 @@
-"""Parts, envelopes and names as column values, and back."""
+"""Parts and names as column values, and back."""
 
 import hashlib
 import io
@@ -6,7 +6,6 @@ from typing import Any
 
 import msgspec
 
-from store.model.message import Message, Usage
 from store.model.parts import Action, InlineData, Part, ToolOutput, output_parts
 from store.model.values import (
     LONG_ESCAPES,
@@ -26,10 +25,7 @@ _DIGEST_PREFIX = "sha256:"
 _TEXTS_IN_DATA = "textsInData"
 _LONG_TEXT = 2**20
 _BLANKED = bytes.maketrans(LONG_ESCAPES, b" " * len(LONG_ESCAPES))
-_ENVELOPE = ("name", "user", "timestamp", "model", "usage", "stop_reason", "metadata", "extra")
-_EMPTY_ENVELOPE = (None,) * len(_ENVELOPE)
 _encode = msgspec.json.Encoder().encode
-_decode = msgspec.json.Decoder().decode
 decode_simple_part = msgspec.json.Decoder(Part).decode
 """For a part that has neither ``exact_json`` nor ``data``."""
 
@@ -41,10 +37,10 @@ def is_storable(text: str) -> bool:
 
 def encode_text(text: str) -> str:
     """``text`` itself, or as a JSON string where a text column could not hold it."""
-    return text if text.isidentifier() or (text[:1] != '"' and is_storable(text)) else dumps(_within_limit(text))
+    return text if text.isidentifier() or (text[:1] != '"' and is_storable(text)) else dumps(within_limit(text))
 
 
-def _within_limit(value: Any) -> Any:
+def within_limit(value: Any) -> Any:
     """Refuses text that would pass the limit once it is written as JSON."""
     if type(value) is str and len(value) > _LONG_TEXT and escaped_size(value) > MAX_PART_BYTES:
         raise too_large("A title, a summary or a field of a message, with its control characters escaped,")
@@ -161,34 +157,3 @@ def _read(blobs: io.BytesIO, length: int) -> bytes:
     if len(data) != length:
         raise ValueError("the bytes are cut short")
     return data
-
-
-def encode_envelope(m: Message) -> str | None:
-    """All of a message but its role, origin and content."""
-    values = (m.name, m.user, m.timestamp, m.model, m.usage, m.stop_reason, m.metadata, m.extra)
-    if values == _EMPTY_ENVELOPE:
-        return None
-    fields: dict[str, Any] = {
-        name: _within_limit(value) for name, value in zip(_ENVELOPE, values, strict=True) if value is not None
-    }
-    if m.usage is not None:
-        fields["usage"] = msgspec.structs.asdict(m.usage)
-    return dumps(fields)
-
-
-def decode_message(role: str, origin: str | None, envelope: str | None, content: list[Part]) -> tuple[Message, bool]:
-    """The message, and whether it is known to be strict JSON, its content aside."""
-    ordinary = role[:1] != '"' and (origin is None or origin[:1] != '"')
-    if not ordinary:
-        role, origin = decode_text(role), origin and decode_text(origin)
-    if envelope is None:
-        return Message(role, content, origin=origin), ordinary
-    try:
-        stored = _decode(envelope)
-    except ValueError:
-        stored, ordinary = loads(envelope), False
-    # A later release may have added fields.
-    fields = {name: value for name, value in stored.items() if name in _ENVELOPE}
-    if "usage" in fields:
-        fields["usage"] = Usage(*(fields["usage"][name] for name in Usage.__struct_fields__))
-    return Message(role, content, origin=origin, **fields), ordinary

@@ -80,28 +80,32 @@ def lock(session: Session, id: str) -> Head | None:
     return Head(*found) if found else None
 
 
+class Outline(msgspec.Struct, frozen=True, gc=False):
+    """What a window needs to know before it reads any message."""
+
+    head: Head
+    summary: Summary | None
+    first: int | None
+    """The position of the first message that is not a system message."""
+    compaction: int | None
+
+
 @statement
-def _head_for_window() -> ClauseElement:
-    newest = select().where(own(summaries)).order_by(summaries.c.through.desc()).limit(1)
-    nonce = select(messages.c.nonce).where(own(messages))
-    return select(
-        newest.add_columns(summaries.c.text).scalar_subquery(),
-        newest.add_columns(summaries.c.through).scalar_subquery(),
-        nonce.where(messages.c.position == given("position")).scalar_subquery(),
-        nonce.where(messages.c.position == _c.next_position - literal_column("1")).scalar_subquery(),
-        *_HEAD,
-    ).where(own(conversations))
+def _outline() -> ClauseElement:
+    one, m = literal_column("1", _c.next_position.type), messages.c
+    newest = select().where(own(summaries)).order_by(summaries.c.through.desc()).limit(one)
+    spoken = select(m.position).where(own(messages), m.role != literal_column("'system'")).order_by(m.position)
+    last = select().where(own(messages)).order_by(m.position.desc()).limit(one)
+    found = [newest.add_columns(summaries.c.text), newest.add_columns(summaries.c.through), spoken.limit(one)]
+    found += [last.add_columns(m.compaction_position)]
+    return select(*(query.scalar_subquery() for query in found), *_HEAD).where(own(conversations))
 
 
-def head_for_window(
-    session: Session, id: str, position: int
-) -> tuple[Head | None, Summary | None, int | None, int | None]:
-    """In one trip: the head, the newest summary, and the nonces of the message at ``position`` and of the last one."""
-    found = session.row(_head_for_window(), conversation=id, position=position)
-    if not found:
-        return None, None, None, None
-    text, through, nonce, last_nonce, *fields = found
-    return Head(*fields), None if text is None else Summary(decode_text(text), through), nonce, last_nonce
+def outline(session: Session, id: str) -> Outline | None:
+    if (found := session.row(_outline(), conversation=id)) is None:
+        return None
+    text, through, first, compaction, *fields = found
+    return Outline(Head(*fields), None if text is None else Summary(decode_text(text), through), first, compaction)
 
 
 @statement

@@ -72,6 +72,8 @@ def replace_place(session: Session, id: str, stored: Row, row: Row) -> None:
         "turn_position": row.turn,
         "reply_position": row.reply,
         "compaction_position": row.compaction,
+        "ready_for": row.ready_for,
+        "ready_from": row.ready_from,
     }
     session.run(_set(messages, *place), conversation=id, at_position=row.position, **place)
     old, new = stored.answers or {}, row.answers or {}

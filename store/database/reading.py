@@ -1,20 +1,71 @@
 """Reading messages, by ranges of the primary key."""
 
-from typing import Any
+from collections.abc import Iterator
+from itertools import starmap
+from typing import Any, TypeVar
 
-from sqlalchemy import ClauseElement, ColumnElement, FromClause, Table, and_, exists, func, select
+from sqlalchemy import (
+    ClauseElement,
+    ColumnElement,
+    FromClause,
+    Integer,
+    Table,
+    and_,
+    exists,
+    false,
+    func,
+    literal_column,
+    null,
+    select,
+    true,
+)
 
-from store.database.codec import DECODING_ERRORS, decode_message, decode_part, decode_simple_part
+from store.database.codec import DECODING_ERRORS, decode_part, decode_simple_part
 from store.database.conversations import Head
+from store.database.declaring import Record, columns_of
+from store.database.envelopes import decode_message
 from store.database.session import Session, given, own, statement
 from store.database.tables import conversations, messages, parts
 from store.errors import DatabaseError
-from store.model.log import ROW_BYTES, Row
+from store.model.log import Row
 from store.model.message import Message
+from store.model.pairing import Place
 from store.model.parts import Part
 
 _m, _p = messages.c, parts.c
-_PLACE = (_m.tokens, _m.running_tokens, _m.turn_position, _m.reply_position, _m.compaction_position)
+_ONLY_IN_PARTS = set(_p.keys()) - set(_m.keys())
+_ONE = literal_column("1", Integer)
+_SPARE_ROWS = literal_column("3", Integer)
+"""A page reaches this far past its tokens, so that it seldom ends inside the step that is needed."""
+
+
+class _Content(Record):
+    """A message joined to one of its parts. A message with no parts has one such row, with no ``body``."""
+
+    position: int
+    role: str
+    origin: str | None
+    envelope: str | None
+    body: str | None
+    exact_json: str | None
+    data: bytes | None
+
+
+class _Placed(_Content):
+    tokens: int
+    running_tokens: int
+    turn_position: int | None
+    reply_position: int | None
+    compaction_position: int | None
+    ready_for: int | None
+    ready_from: int | None
+    call_position: int | None
+    call_index: int | None
+    version: int
+    created_at: int
+
+
+R = TypeVar("R", bound=_Content)
 
 
 def in_range(table: Table) -> ColumnElement[bool]:
@@ -29,99 +80,135 @@ def damaged(conversation: str, position: int, index: int | None = None) -> Datab
     )
 
 
-@statement
-def _range(placed: bool, dialect: str) -> ClauseElement:
-    """Finds nothing once a message has been removed, so that rows of two versions are never mixed."""
+def _page_start() -> ColumnElement[Any]:
+    """Where the last ``tokens`` of the range begin. The running totals tell that without reading any part."""
+    backwards = select().where(in_range(messages)).order_by(_m.position.desc()).limit(_ONE).correlate(None)
+    total = backwards.add_columns(_m.running_tokens).scalar_subquery()
+    reached = backwards.add_columns(_m.position).where(_m.running_tokens <= total - given("tokens"))
+    return func.coalesce(reached.scalar_subquery() - _SPARE_ROWS, given("start"))
+
+
+def joined_range(record: type[Record], dialect: str, paged: bool, *conditions: ColumnElement[bool]) -> ClauseElement:
+    """The messages in a range that meet ``conditions``, joined to their parts. A page is the range's last ``tokens``.
+
+    It finds nothing once the conversation has been rewritten, so that rows of two versions are never mixed.
+    """
+
+    def wanted(table: Table) -> ColumnElement[bool]:
+        start = _page_start() if paged else given("start")
+        return and_(own(table), table.c.position >= start, table.c.position < given("stop"))
+
     outer: FromClause = messages
     inner: FromClause = parts
     if dialect == "sqlite":
-        m, p = outer.c, inner.c
-        joined = messages.outerjoin(parts, and_(own(parts), p.position == m.position))
-        wanted = [in_range(messages)]
+        joined = messages.outerjoin(parts, and_(own(parts), _p.position == _m.position))
+        chosen = and_(wanted(messages), *conditions)
     else:
         # PostgreSQL cannot run a full join as a nested loop, which it would choose, at a quadratic cost, for a long
         # conversation that its statistics take for a short one.
-        outer, inner = (select(table).where(in_range(table)).subquery() for table in (messages, parts))
-        m, p = outer.c, inner.c
-        joined, wanted = outer.join(inner, p.position == m.position, full=True), []
-    columns = [m.position, m.role, m.origin, m.envelope, p.body, p.exact_json, p.data]
-    if placed:
-        columns += [p.call_position, p.call_index, m.version, m.created_at, *(m[column.name] for column in _PLACE)]
+        outer = (
+            select(messages, func.coalesce(and_(true(), *conditions), false()).label("chosen"))
+            .where(wanted(messages))
+            .subquery()
+        )
+        inner = select(parts).where(wanted(parts)).subquery()
+        joined = outer.join(inner, inner.c.position == outer.c.position, full=True)
+        chosen = func.coalesce(outer.c.chosen, true())  # A plain condition would make it an ordinary join.
     intact = exists().where(own(conversations), conversations.c.history_mark == given("history_mark"))
-    return select(*columns).select_from(joined).where(*wanted, intact).order_by(m.position, p.part_index)
+    columns = columns_of(record, outer, **{name: inner.c[name] for name in _ONLY_IN_PARTS})
+    return select(*columns).select_from(joined).where(chosen, intact).order_by(outer.c.position, inner.c.part_index)
 
 
-def _found(session: Session, head: Head, start: int, stop: int, placed: bool) -> list[Any]:
-    query = _range(placed, session.dialect.name)
-    return session.rows(query, conversation=head.id, start=start, stop=stop, history_mark=head.history_mark)
+_range = statement(joined_range)
+
+
+def _read(
+    session: Session, record: type[R], head: Head, start: int, stop: int, tokens: int | None = None
+) -> Iterator[tuple[R, Message, int]]:
+    """Each row with its message and its part's index. A message has all its parts once the rows have run out."""
+    query = _range(record, session.dialect.name, tokens is not None)
+    values = {"start": start, "stop": stop, "tokens": tokens, "history_mark": head.history_mark}
+    position = None
+    for found in starmap(record, session.rows(query, conversation=head.id, **values)):
+        index = None
+        try:
+            if found.position != position:
+                position = found.position
+                content: list[Part] = []
+                message = decode_message(found.role, found.origin, found.envelope, content)
+            index = len(content)
+            if (body := found.body) is not None:
+                is_simple = found.data is None
+                content.append(
+                    decode_simple_part(body) if is_simple else decode_part(body, found.exact_json, found.data)
+                )
+        except DECODING_ERRORS as error:
+            raise damaged(head.id, found.position, index) from error
+        yield found, message, index
 
 
 def read_messages(session: Session, head: Head, start: int, stop: int) -> list[Message]:
-    result: list[Message] = []
-    content: list[Part] = []
-    current = None
-    for position, role, origin, envelope, body, exact, data in _found(session, head, start, stop, False):
-        try:
-            if position != current:
-                content = []
-                result.append(decode_message(role, origin, envelope, content)[0])
-                current = position
-            if body is not None:
-                content.append(decode_simple_part(body) if data is None else decode_part(body, exact, data))
-        except DECODING_ERRORS as error:
-            raise damaged(head.id, position, len(content) if position == current else None) from error
-    return result
+    return [message for _, message, index in _read(session, _Content, head, start, stop) if not index]
 
 
-def read_rows(session: Session, head: Head, start: int, stop: int) -> list[Row]:
-    result: list[Row] = []
-    content: list[Part] = []
-    current = None
-    for found in _found(session, head, start, stop, True):
-        position, role, origin, envelope, body, exact, data, call, call_index, version, created_at, *place = found
-        try:
-            if position != current:
-                content = []
-                message, strict = decode_message(role, origin, envelope, content)
-                tokens, total, turn, reply, compaction = place
-                size = ROW_BYTES + len(envelope or "")
-                row = Row(
-                    position, message, tokens, total, turn, reply, compaction, None, strict, version, created_at, size
-                )
-                result.append(row)
-                current = position
-            if body is None:
-                continue
-            if call is not None:
-                row.answers = row.answers or {}
-                row.answers[len(content)] = call, call_index
-            row.size += len(body)
-            if data is None:
-                content.append(decode_simple_part(body))
-            else:
-                content.append(decode_part(body, exact, data))
-                row.size += len(data)
-                row.strict = row.strict and exact is None
-        except DECODING_ERRORS as error:
-            raise damaged(head.id, position, len(content) if position == current else None) from error
-    return result
+def read_rows(session: Session, head: Head, start: int, stop: int, tokens: int | None = None) -> list[Row]:
+    """With ``tokens``, only as much of the range's end as holds that many."""
+    rows: list[Row] = []
+    for found, message, index in _read(session, _Placed, head, start, stop, tokens):
+        if not index:
+            row = _row(found, message)
+            rows.append(row)
+        if found.call_position is not None and found.call_index is not None:
+            row.answers = row.answers or {}
+            row.answers[index] = found.call_position, found.call_index
+    return rows
+
+
+def _row(found: _Placed, message: Message) -> Row:
+    return Row(
+        found.position,
+        message,
+        found.tokens,
+        found.running_tokens,
+        found.turn_position,
+        found.reply_position,
+        found.compaction_position,
+        found.ready_for,
+        found.ready_from,
+        found.version,
+        found.created_at,
+    )
 
 
 @statement
 def _last() -> ClauseElement:
-    columns = (_m.position, _m.role, _m.envelope, *_PLACE)
-    return select(*columns).where(own(messages)).order_by(_m.position.desc()).limit(1)
+    columns = columns_of(_Placed, messages, **dict.fromkeys(_ONLY_IN_PARTS, null()))
+    return select(*columns).where(own(messages)).order_by(_m.position.desc()).limit(_ONE)
 
 
 def last_row(session: Session, id: str) -> Row | None:
     """The newest message without its content, which is all that placing the next one takes."""
-    if (found := session.row(_last(), conversation=id)) is None:
+    if (columns := session.row(_last(), conversation=id)) is None:
         return None
-    position, role, envelope, *place = found
+    found = _Placed(*columns)
     try:
-        return Row(position, decode_message(role, None, envelope, [])[0], *place)
+        return _row(found, decode_message(found.role, found.origin, found.envelope, []))
     except DECODING_ERRORS as error:
-        raise damaged(id, position) from error
+        raise damaged(id, found.position) from error
+
+
+@statement
+def _part() -> ClauseElement:
+    at = _p.position == given("position"), _p.part_index == given("part_index")
+    return select(_p.body, _p.exact_json, _p.data).where(own(parts), *at)
+
+
+def read_part(session: Session, id: str, place: Place) -> Part | None:
+    found = session.row(_part(), conversation=id, position=place[0], part_index=place[1])
+    try:
+        return None if found is None else decode_part(*found)
+    except DECODING_ERRORS as error:
+        raise damaged(id, *place) from error
 
 
 @statement
@@ -134,13 +221,3 @@ def counted_back(session: Session, id: str, start: int, stop: int, count: int) -
     """Where the last ``count`` messages of a range begin. A prune leaves gaps, so that is no mere subtraction."""
     position: int | None = session.row(_counted_back(), conversation=id, start=start, stop=stop, count=count)[0]
     return position
-
-
-@statement
-def _first_after_system() -> ClauseElement:
-    return select(_m.position).where(own(messages), _m.role != "system").order_by(_m.position).limit(1)
-
-
-def first_after_system(session: Session, id: str) -> int | None:
-    found = session.row(_first_after_system(), conversation=id)
-    return found[0] if found else None

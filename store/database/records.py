@@ -4,12 +4,14 @@ import hashlib
 
 import msgspec
 
-from store.database.codec import encode_envelope, encode_part, encode_text, label
+from store.database.codec import encode_part, encode_text, label
+from store.database.envelopes import encode_envelope
 from store.database.marks import new_nonce
 from store.database.tables import CallRecord, MessageRecord, PartRecord
 from store.model.log import Row, reply_of
 from store.model.message import MESSAGE_OVERHEAD, Message
 from store.model.parts import ToolCall, ToolOutput, part_tokens
+from store.model.values import is_strict
 
 _MOST_USAGE = 2**40  # So that a sum in SQL cannot overflow. The envelope keeps the number as it was given.
 
@@ -31,14 +33,16 @@ class Encoded(msgspec.Struct, gc=False):
     record: MessageRecord
     parts: list[PartRecord]
     size: int
-    strict: bool
+    is_simple: bool
+    """Whether any JSON parser takes the message, and the ``body`` of each part is all of that part."""
 
 
 def encoded(conversation_id: str, message: Message) -> Encoded:
     envelope = encode_envelope(message)
     parts, tokens, size = [], MESSAGE_OVERHEAD, len(envelope or "")
     role, origin = encode_text(message.role), message.origin and encode_text(message.origin)
-    strict = envelope is None and role is message.role and origin is message.origin
+    is_simple = role is message.role and origin is message.origin
+    is_simple = is_simple and (envelope is None or is_strict(msgspec.structs.replace(message, content=[])))
     for index, part in enumerate(message.content):
         body, exact, data = encode_part(part)
         cost = part_tokens(part)
@@ -57,7 +61,7 @@ def encoded(conversation_id: str, message: Message) -> Encoded:
         size += len(body)
         if data is not None:
             size += len(data) + len(exact or "")
-            strict = strict and exact is None
+            is_simple = False
     record = MessageRecord(
         conversation_id=conversation_id, role=role, tokens=tokens, nonce=new_nonce(), origin=origin, envelope=envelope
     )
@@ -66,7 +70,7 @@ def encoded(conversation_id: str, message: Message) -> Encoded:
         if message.usage is not None:
             counts = (min(count, _MOST_USAGE) for count in msgspec.structs.astuple(message.usage))
             record.input_tokens, record.output_tokens, record.cache_read_tokens, record.cache_write_tokens = counts
-    return Encoded(message, record, parts, size, strict)
+    return Encoded(message, record, parts, size, is_simple)
 
 
 def digest(messages: list[Encoded]) -> str:

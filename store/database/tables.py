@@ -63,6 +63,8 @@ class MessageRecord(Record):
     turn_position: int | None = None
     reply_position: int | None = None
     compaction_position: int | None = None
+    ready_for: Big | None = None
+    ready_from: int | None = None
     origin: str | None = None
     envelope: str | None = None
     model: str | None = None

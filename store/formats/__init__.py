@@ -1,5 +1,9 @@
-"""Reading and writing the providers' formats."""
+"""Reading and writing the providers' formats, and adding one of your own."""
 
-from store.formats.registry import FORMATS, read, write
+from store.formats.codec import Codec
+from store.formats.converting import read, write
+from store.formats.registry import FORMATS, FormatName, register
+from store.formats.rules import Limits, Rules
+from store.model.estimate import Rates
 
-__all__ = ["FORMATS", "read", "write"]
+__all__ = ["FORMATS", "Codec", "FormatName", "Limits", "Rates", "Rules", "read", "register", "write"]

@@ -6,8 +6,9 @@ from typing import Any
 import msgspec
 
 from store.errors import InvalidMessage
-from store.formats.base import Format, role_of
+from store.formats.codec import Codec, role_of
 from store.formats.extras import Json
+from store.formats.rules import Rules
 from store.model.message import Message
 from store.model.parts import Part
 from store.model.principal import principal
@@ -20,12 +21,13 @@ _ENVELOPE = {
 _NOT_ANDA = ("tool_calls", "tool_call_id", "function_call", "parts")
 
 
-class Anda(Format):
-    name = "anda"
+class AndaRules(Rules):
     takes_everything = True
     needs_ids = False
     joins_replies = False
 
+
+class AndaCodec(Codec):
     def read_message(self, data: Json) -> list[Message]:
         role, content = role_of(data), data.get("content")
         for key in _NOT_ANDA:
@@ -50,6 +52,6 @@ class Anda(Format):
     def write_message(self, message: Message) -> list[Any]:
         entry: Json = {"role": message.role, "content": [part_to_json(part) for part in message.content]}
         for key, field in _ENVELOPE.items():
-            if (value := getattr(message, field.name)) is not None:
-                entry[key] = msgspec.to_builtins(value) if key == "usage" else value
+            if (value := getattr(message, field.name)) != field.default:
+                entry[key] = msgspec.to_builtins(value) if isinstance(value, msgspec.Struct) else value
         return [entry]

@@ -54,15 +54,15 @@ def read_arguments(given: Any) -> tuple[Any, Json | None]:
 
 
 def write_arguments(call: ToolCall) -> Any:
-    notes = call.extra or {}
-    style, spelling = notes.get("$style"), notes.get("$spelling")
-    if style == "value" or isinstance(call.args, str):
+    style = call.extra.get("$style") if call.extra else None
+    if style == "value" or type(call.args) is str:
         return call.args
-    if isinstance(style, str) and style in _STYLES:
-        return _styled(call.args, style)
     compact = dumps(call.args)
     if style == "spaced":
         return _spaced(compact)
+    if type(style) is str and style in _STYLES:
+        return _styled(call.args, style)
+    spelling = note(call, "$spelling")
     if isinstance(spelling, dict):
         tokens = _TOKEN.findall(compact)
         changes = (str(spelling.get(str(at), "")) for at in range(len(tokens)))

@@ -1,209 +1,191 @@
 """One step as a format wants it: ids legal and unique, and each reply followed by its outputs."""
 
+import functools
 import hashlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from collections.abc import Set as AbstractSet
+from itertools import chain, repeat
 
 import msgspec
 from msgspec.structs import replace
 
-from store.formats.base import Edit, Format, Piece, plain_name
-from store.formats.crossing import adapted_message, adapted_parts
-from store.formats.extras import RESPONSE_ONLY, note
-from store.model.log import Row
+from store.formats.crossing import adapted_message, adapted_parts, losses
+from store.formats.rules import Rules, plain_name
 from store.model.message import Message
-from store.model.parts import Part, Reasoning, Text, ToolCall, ToolOutput
+from store.model.parts import Part, ToolCall, ToolOutput
+from store.model.sent import Edit, SentMessage
 
-_Place = tuple[int, int]
+Slot = tuple[int | None, int]
+"""A message's position and a part's index."""
+_Content = list[Part | None]
+"""A message's parts at their stored indexes, with ``None`` for each that is left out."""
+_Found = tuple[int, int]
+"""The number of a message in its step, and a part's index."""
 
 
 class Arranged(msgspec.Struct, gc=False):
-    pieces: list[Piece]
+    messages: list[SentMessage]
     edits: list[Edit]
-    ids: set[str]
-    """The call ids that the step uses."""
+    call_ids: set[str]
 
 
 def arrange(
-    rows: list[Row],
-    format: Format,
+    step: list[SentMessage],
+    rules: Rules,
     *,
     repair: bool,
     taken: AbstractSet[str] = frozenset(),
     leading: bool = False,
-    left_out: Collection[_Place] = (),
+    left_out: Collection[Slot] = (),
 ) -> Arranged:
-    """``taken`` are the ids of earlier steps. A row at a negative position was added by the window."""
-    step = Arranged([], [], set())
-    contents = [adapted_parts(row.message, format, repair) for row in rows]
-    for row, parts in zip(rows, contents, strict=True):
-        _report(row, parts, format, step.edits)
-        if left_out and row.message.role == "assistant":
-            parts[:] = [None if (row.position, index) in left_out else part for index, part in enumerate(parts)]
-    outputs = _link(rows, contents, format, taken, step)
-    arranger = _Arranger(format, repair, leading, step)
-    if any(type(part) is ToolOutput for parts in contents for part in parts) and not _stays(rows, contents, format):
-        arranger.rebuild(rows, contents, outputs)
+    """``taken`` are the call ids of earlier steps. ``leading`` says that only system messages come before."""
+    done = Arranged([], [], set())
+    contents = [adapted_parts(one.message, rules, repair) for one in step]
+    for one, parts in zip(step, contents, strict=True):
+        done.edits += losses(one, parts, rules)
+        if left_out and one.message.role == "assistant":
+            parts[:] = [None if (one.position, index) in left_out else part for index, part in enumerate(parts)]
+    outputs = {} if rules.takes_everything else _link(step, contents, rules, taken, done)
+    add = functools.partial(_add, done, rules, repair, leading)
+    if rules.takes_everything or _stays(step, contents, rules):
+        for one, parts in zip(step, contents, strict=True):
+            add(one, [part for part in parts if part is not None], False)
     else:
-        for row, parts in zip(rows, contents, strict=True):
-            arranger.add(row, [part for part in parts if part is not None])
-    return step
+        _reorder(step, contents, outputs, rules, add, done)
+    return done
 
 
-def _report(row: Row, parts: list[Part | None], format: Format, edits: list[Edit]) -> None:
-    """Note each part that lost more than another provider's bookkeeping."""
-    native = row.message.origin == format.name
-    for old, new in zip(row.message.content, parts, strict=True):
-        if new is old or (not native and (isinstance(old, Reasoning) or note(old, RESPONSE_ONLY))):
-            continue
-        if new is None:
-            if native or not isinstance(old, Text):
-                edits.append(Edit("dropped", row.position))
-        elif type(new) is not type(old):
-            edits.append(Edit("described", row.position))
-        elif native or _differs(old, new):
-            edits.append(Edit("mended", row.position, getattr(old, "call_id", None)))
+def _add(
+    done: Arranged, rules: Rules, repair: bool, leading: bool, one: SentMessage, content: list[Part], join_own: bool
+) -> None:
+    """The messages of a reply from another format become one; with ``join_own``, this format's own do too."""
+    message = adapted_message(one.message, content, rules, repair, leading)
+    is_own = one.message.origin == rules.name
+    if message is None:
+        if is_own and len(content) == len(one.message.content):
+            done.edits.append(Edit("dropped", one.position))
+        return
+    if is_own and message is not one.message and message != replace(one.message, content=content):
+        done.edits.append(Edit("mended", one.position))
+    continues_reply = done.messages and done.messages[-1].message.role == message.role == "assistant"
+    if continues_reply and rules.joins_replies and (join_own or not is_own):
+        earlier = done.messages.pop()
+        done.edits += [Edit("joined", one.position)] if is_own else []
+        base = earlier.message if earlier.message.origin == rules.name else message
+        joined = replace(base, content=earlier.message.content + message.content)
+        done.messages.append(SentMessage(earlier.position, joined))
+    else:
+        done.messages.append(one if message is one.message else SentMessage(one.position, message))
 
 
-def _differs(old: Part, new: Part) -> bool:
-    if isinstance(old, ToolOutput) and isinstance(new, ToolOutput):
-        held = isinstance(old.output, list) and old.output is not new.output
-        return held and [type(part) for part in old.output] != [type(part) for part in new.output]
-    return replace(old, extra=None) != new
+def _reorder(
+    step: list[SentMessage],
+    contents: list[_Content],
+    outputs: dict[Slot, _Found],
+    rules: Rules,
+    add: Callable[[SentMessage, list[Part], bool], None],
+    done: Arranged,
+) -> None:
+    """Send each run of the assistant's, then the outputs for its calls, then whatever else stood among those."""
+
+    def answer(due: list[_Found]) -> None:
+        found = [part for number, index in due if isinstance(part := contents[number][index], ToolOutput)]
+        done.messages += _results(found, [step[number].position for number, _ in due], rules) if found else []
+        due.clear()
+
+    linked, waiting, interrupted = set(outputs.values()), list[_Found](), False
+    for number, (one, parts) in enumerate(zip(step, contents, strict=True)):
+        speaking = one.message.role == "assistant"
+        if not speaking:
+            answer(waiting)
+        run: list[Part] = []
+        for index, part in enumerate(parts):
+            if type(part) is ToolOutput:
+                if interrupted and one.position is not None:
+                    done.edits.append(Edit("moved", one.position, getattr(one.message.content[index], "call_id", None)))
+                if speaking or (number, index) not in linked:
+                    if run:
+                        add(one, run, True)
+                    run = []
+                    answer(waiting if (number, index) in linked else [(number, index)])
+            elif part is not None:
+                run.append(part)
+                interrupted = interrupted or not speaking
+                if type(part) is ToolCall and (one.position, index) in outputs:
+                    waiting.append(outputs[one.position, index])
+        if run:
+            add(one, run, True)
+    answer(waiting)
 
 
 def _link(
-    rows: list[Row], contents: list[list[Part | None]], format: Format, taken: AbstractSet[str], step: Arranged
-) -> dict[_Place, _Place]:
-    """Give each call and its output one legal id. Returns where each call's output is in ``contents``."""
-    calls: dict[_Place, tuple[ToolCall, bool]] = {}
-    outputs: dict[_Place, _Place] = {}
-    for number, (row, parts) in enumerate(zip(rows, contents, strict=True)):
+    step: list[SentMessage], contents: list[_Content], rules: Rules, taken: AbstractSet[str], done: Arranged
+) -> dict[Slot, _Found]:
+    """Give each call and its output one legal id, in ``contents``. Returns where each call's output is."""
+    calls: dict[Slot, tuple[ToolCall, bool]] = {}
+    outputs: dict[Slot, _Found] = {}
+    for number, (one, parts) in enumerate(zip(step, contents, strict=True)):
+        is_own = one.message.origin == rules.name
         for index, part in enumerate(parts):
             if type(part) is ToolCall:
                 given = part.call_id
-                if not format.takes_everything and (given or format.needs_ids):
-                    used = given in step.ids or (given in taken and not format.reuses_ids(row.message))
-                    if used or not given or not format.takes_id(given):
-                        part = parts[index] = replace(
-                            part, call_id=_new_id(given, row.position, index, taken, step.ids)
-                        )
-                        step.edits.append(Edit("id", row.position, given))
-                    step.ids.add(part.call_id or "")
-                calls[row.position, index] = part, part.call_id != given
-            elif type(part) is ToolOutput and not format.takes_everything:
-                place = row.answers.get(index) if row.answers else None
-                if place is not None and place in calls:
+                if given or rules.needs_ids:
+                    used = given in done.call_ids or (given in taken and not rules.reuses_ids(one.message))
+                    if used or not given or not rules.takes_id(given):
+                        new_id = _new_id(f"{given}:{one.position}:{index}", taken, done.call_ids)
+                        part = parts[index] = replace(part, call_id=new_id)
+                        done.edits.append(Edit("id", one.position, given))
+                    done.call_ids.add(part.call_id or "")
+                calls[one.position, index] = part, part.call_id != given
+            elif type(part) is ToolOutput:
+                if one.answers and (place := one.answers.get(index)) and place in calls:
+                    parts[index] = _answering(*calls[place], part, is_own, rules)
                     outputs[place] = number, index
-                    parts[index] = _answering(*calls[place], part, row.message.origin == format.name, format)
-                elif row.message.origin != format.name:
-                    parts[index] = _alone(part, row.position, index, format)
+                elif not is_own:  # Its call is not among the messages, as when the provider holds the history.
+                    if rules.needs_ids and not rules.takes_id(part.call_id or ""):
+                        part = replace(part, call_id=_new_id(f"{part.call_id}:{one.position}:{index}"))
+                    parts[index] = replace(part, name=plain_name(part.name)) if rules.needs_output_names else part
     return outputs
 
 
-def _answering(call: ToolCall, renamed: bool, output: ToolOutput, native: bool, format: Format) -> ToolOutput:
-    if output.call_id != call.call_id and (renamed or format.needs_ids or not native):
+def _answering(call: ToolCall, renamed: bool, output: ToolOutput, is_own: bool, rules: Rules) -> ToolOutput:
+    if output.call_id != call.call_id and (renamed or rules.needs_ids or not is_own):
         output = replace(output, call_id=call.call_id)
-    if format.needs_output_names and output.name != call.name and not (native and output.name.strip()):
+    if rules.needs_output_names and output.name != call.name and not (is_own and output.name.strip()):
         output = replace(output, name=call.name)
-    return format.answer(call, output)
+    return rules.mend_output(call, output)
 
 
-def _alone(output: ToolOutput, position: int, index: int, format: Format) -> ToolOutput:
-    """An output whose call is not among the messages written, as when the provider holds the history."""
-    if format.needs_ids and not format.takes_id(output.call_id or ""):
-        output = replace(output, call_id=_new_id(output.call_id, position, index, frozenset(), set()))
-    return replace(output, name=plain_name(output.name)) if format.needs_output_names else output
+def _new_id(seed: str, *taken: AbstractSet[str]) -> str:
+    """The same seed gives the same id in every window, which keeps the prompt cache."""
+    call_id = "call_" + hashlib.sha256(seed.encode("utf-8", "surrogatepass")).hexdigest()[:20]
+    return _new_id(call_id, *taken) if any(call_id in ids for ids in taken) else call_id
 
 
-def _new_id(given: str | None, position: int, index: int, taken: AbstractSet[str], own: set[str]) -> str:
-    call_id = f"{given}:{position}:{index}"
-    while True:
-        call_id = "call_" + hashlib.sha256(call_id.encode("utf-8", "surrogatepass")).hexdigest()[:20]
-        if call_id not in taken and call_id not in own:
-            return call_id
-
-
-def _stays(rows: list[Row], contents: list[list[Part | None]], format: Format) -> bool:
+def _stays(step: list[SentMessage], contents: list[_Content], rules: Rules) -> bool:
     """Whether the step can go message for message."""
-    if format.takes_everything:
+    answering = [any(type(part) is ToolOutput for part in parts) for parts in contents]
+    if not any(answering):
         return True
-    said: list[Message] = []
+    reply: list[Message] = []
     answers: list[Message] = []
-    for row, parts in zip(rows, contents, strict=True):
-        speaking = row.message.role == "assistant"
-        answering = any(type(part) is ToolOutput for part in parts)
-        if row.message.origin != format.name and (answering or format.joins_replies):
+    for one, parts, has_outputs in zip(step, contents, answering, strict=True):
+        role = one.message.role
+        if one.message.origin != rules.name and (has_outputs or rules.joins_replies):
             return False
-        if answering and (speaking or row.message.role == "system"):
+        if has_outputs and role in ("assistant", "system"):
             return False
-        (said if speaking else answers).append(Message(row.message.role, [part for part in parts if part is not None]))
-    return format.takes_as_placed(said, answers)
+        (reply if role == "assistant" else answers).append(Message(role, [part for part in parts if part is not None]))
+    return rules.takes_as_placed(reply, answers)
 
 
-class _Arranger:
-    def __init__(self, format: Format, repair: bool, leading: bool, step: Arranged) -> None:
-        self._format, self._repair, self._leading, self._step = format, repair, leading, step
-
-    def add(self, row: Row, content: list[Part], *, join_own: bool = False) -> None:
-        """The messages of a reply from elsewhere become one; with ``join_own``, the format's own do too."""
-        format, pieces = self._format, self._step.pieces
-        position = row.position if row.position >= 0 else None
-        message = adapted_message(row.message, content, format, self._repair, self._leading)
-        native = row.message.origin == format.name
-        if message is None:
-            if native and len(content) == len(row.message.content):
-                self._step.edits.append(Edit("dropped", position))
-            return
-        if native and message is not row.message and message != replace(row.message, content=content):
-            self._step.edits.append(Edit("mended", position))
-        follows_own = bool(pieces) and pieces[-1].message.role == message.role == "assistant"
-        if follows_own and format.joins_replies and (join_own or not native):
-            earlier = pieces.pop()
-            if native:
-                self._step.edits.append(Edit("joined", position))
-            own = earlier.message if earlier.message.origin == format.name else message
-            pieces.append(Piece(earlier.position, replace(own, content=earlier.message.content + message.content)))
-        else:
-            pieces.append(Piece(position, message, row.tokens if message is row.message and row.tokens else None))
-
-    def rebuild(self, rows: list[Row], contents: list[list[Part | None]], outputs: dict[_Place, _Place]) -> None:
-        """Send each run of the assistant's, then the outputs for its calls, then whatever else stood among those."""
-        linked = set(outputs.values())
-        waiting: list[_Place] = []
-        interrupted = False
-
-        def answer(places: list[_Place]) -> None:
-            found = [part for number, index in places if isinstance(part := contents[number][index], ToolOutput)]
-            positions = [rows[number].position for number, _ in places]
-            messages = self._format.results(found) if found else []
-            one_each = len(messages) >= len(found)
-            for at, message in enumerate(messages):
-                position = max(positions) if not one_each or at >= len(found) else positions[at]
-                if mended := self._format.mend_message(message, self._repair):
-                    self._step.pieces.append(Piece(position if position >= 0 else None, mended))
-            places.clear()
-
-        for number, (row, parts) in enumerate(zip(rows, contents, strict=True)):
-            if row.message.role != "assistant":
-                answer(waiting)
-            run: list[Part] = []
-            for index, part in enumerate(parts):
-                if type(part) is not ToolOutput:
-                    run += [] if part is None else [part]
-                    interrupted = interrupted or (part is not None and row.message.role != "assistant")
-                    if type(part) is ToolCall and (row.position, index) in outputs:
-                        waiting.append(outputs[row.position, index])
-                    continue
-                if interrupted and row.position >= 0:
-                    self._step.edits.append(
-                        Edit("moved", row.position, getattr(row.message.content[index], "call_id", None))
-                    )
-                if row.message.role == "assistant" or (number, index) not in linked:
-                    if run:
-                        self.add(row, run, join_own=True)
-                    run = []
-                    answer(waiting if (number, index) in linked else [(number, index)])
-            if run:
-                self.add(row, run, join_own=True)
-        answer(waiting)
+def _results(outputs: list[ToolOutput], positions: list[int | None], rules: Rules) -> list[SentMessage]:
+    """A message that holds several outputs, or that the rules add after them, has the position of the newest."""
+    messages = rules.results(outputs)
+    newest = max((position for position in positions if position is not None), default=None)
+    each = chain(positions if len(messages) >= len(outputs) else (), repeat(newest))
+    return [
+        SentMessage(at, message)
+        for message, at in zip(map(rules.mend_message, messages), each, strict=False)
+        if message
+    ]

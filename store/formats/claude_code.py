@@ -6,15 +6,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from store.errors import InvalidMessage
-from store.formats.anthropic import Anthropic
-from store.formats.base import Format
+from store.formats.anthropic.codec import AnthropicCodec
+from store.formats.codec import Codec
 from store.formats.extras import Json, field, objects, text_or_none
 from store.model.message import Message
 
 
-class ClaudeCode(Format):
-    name = "claude-code"
-
+class ClaudeCodeCodec(Codec):
     def read(self, data: Any) -> list[Message]:
         records = objects([data] if isinstance(data, dict) else data)
         if data and not any("type" in record for record in records):
@@ -69,7 +67,7 @@ def _current_branch(records: list[Json]) -> list[Json]:
 
 
 def _message(lines: list[Json]) -> Message:
-    anthropic, last = Anthropic(), lines[-1]["message"]
+    anthropic, last = AnthropicCodec("anthropic"), lines[-1]["message"]
     if lines[0]["type"] == "user":
         [message] = anthropic.read({"role": "user", "content": last.get("content")})
     else:

@@ -1,13 +1,15 @@
 """One message's content as a format can take it: its own parts as they are, and those from elsewhere translated."""
 
+import operator
+from collections.abc import Iterator
+
 from msgspec.structs import replace
 
 from store.formats.arguments import as_object
-from store.formats.base import ROLES, Format, plain_name
 from store.formats.citations import is_attached
-from store.formats.extras import RESPONSE_ONLY, field, note, objects
-from store.model.log import is_compaction
-from store.model.message import Message
+from store.formats.extras import RESPONSE_ONLY, field, is_compaction, note, objects
+from store.formats.rules import Rules, plain_name
+from store.model.message import ROLES, Message
 from store.model.parts import (
     Action,
     AnyPart,
@@ -26,18 +28,19 @@ from store.model.parts import (
     output_parts,
     readable,
 )
+from store.model.sent import Edit, SentMessage
 
 _HOST_PARTS = (Data, Action, Resource)
 
 
-def adapted_parts(message: Message, format: Format, repair: bool) -> list[Part | None]:
+def adapted_parts(message: Message, rules: Rules, repair: bool) -> list[Part | None]:
     """For each part: itself, what goes in its place, or ``None``. Only ``repair`` touches the format's own."""
-    if format.takes_everything:
+    if rules.takes_everything:
         return list(message.content)
-    native = message.origin == format.name
+    is_own = message.origin == rules.name
     role = message.role if message.role in ROLES else "user"
-    parts = [_adapted(part, role, format, native, repair) for part in message.content]
-    if native:
+    parts = [_adapted(part, role, rules, is_own, repair) for part in message.content]
+    if is_own:
         # A citation is written into the text before it, and has no place without that.
         for at, part in enumerate(parts):
             if type(part) is Citation and is_attached(part) and not (at and type(parts[at - 1]) in (Text, Citation)):
@@ -45,24 +48,24 @@ def adapted_parts(message: Message, format: Format, repair: bool) -> list[Part |
     return parts
 
 
-def _adapted(part: Part, role: str, format: Format, native: bool, repair: bool) -> Part | None:
+def _adapted(part: Part, role: str, rules: Rules, is_own: bool, repair: bool) -> Part | None:
     kept: Part | None = None
-    if native and not _is_hosts(part):
+    if is_own and not _is_hosts(part):
         misplaced = type(part) is ToolCall and role != "assistant"
-        kept = part if not repair else None if misplaced else format.mend_part(part, role)
+        kept = part if not repair else None if misplaced else rules.mend_part(part, role)
     if kept is None:
-        kept, native = _crossed(part, role, format), False
+        kept, is_own = _crossed(part, role, rules), False
     if type(kept) is ToolOutput and (held := output_parts(kept)):
-        inner = [_held(one, format, native, repair) for one in held]
+        inner = [_held(one, rules, is_own, repair) for one in held]
         if any(new is not old for new, old in zip(inner, held, strict=True)):
             return replace(kept, output=[one for one in inner if one is not None] or "")
     return kept
 
 
-def _held(part: Part, format: Format, native: bool, repair: bool) -> Part | None:
-    if isinstance(part, (ToolCall, Reasoning)) and (repair or not native):
-        return Text(describe(part)) if format.takes_text(describe(part)) else None
-    return _adapted(part, "tool", format, native, repair)
+def _held(part: Part, rules: Rules, is_own: bool, repair: bool) -> Part | None:
+    if isinstance(part, (ToolCall, Reasoning)) and (repair or not is_own):
+        return Text(describe(part)) if rules.takes_text(describe(part)) else None
+    return _adapted(part, "tool", rules, is_own, repair)
 
 
 def _is_hosts(part: Part) -> bool:
@@ -72,12 +75,12 @@ def _is_hosts(part: Part) -> bool:
     return type(part) in _HOST_PARTS
 
 
-def _crossed(part: Part, role: str, format: Format) -> Part | None:
+def _crossed(part: Part, role: str, rules: Rules) -> Part | None:
     if part.extra is not None:
         part = replace(part, extra=None)
     match part:
         case Text():
-            return part if format.takes_text(part.text) else None
+            return part if rules.takes_text(part.text) else None
         case ToolCall() if role == "assistant":
             name, args = plain_name(part.name), as_object(part.args)
             return part if name is part.name and args is part.args else replace(part, name=name, args=args)
@@ -86,16 +89,38 @@ def _crossed(part: Part, role: str, format: Format) -> Part | None:
         case Reasoning():
             return None
         case AnyPart(value={"type": "text" | "input_text" | "output_text", "text": str(text)}):
-            return Text(text) if format.takes_text(text) else None  # A provider's block that was read as anda.
+            return Text(text) if rules.takes_text(text) else None  # A provider's block that was read as anda.
         case AnyPart():
             # The assistant's are the workings of tools that its provider ran, and its text says what came of them.
             hidden = role == "assistant" or is_compaction(part)
             return None if hidden else Text(_words_in(part.value) or "[content that this model cannot be shown]")
         case InlineData() if is_text_file(part):
             return Text(readable(part))
-        case FileData() | InlineData() if role in ("user", "tool") and format.takes_file(part):
+        case FileData() | InlineData() if role in ("user", "tool") and rules.takes_file(part):
             return part
     return Text(describe(part))
+
+
+def losses(one: SentMessage, adapted: list[Part | None], rules: Rules) -> Iterator[Edit]:
+    """An edit for each part that lost more than another provider's bookkeeping."""
+    is_own = one.message.origin == rules.name
+    for old, new in zip(one.message.content, adapted, strict=True):
+        if new is old or (not is_own and (isinstance(old, Reasoning) or note(old, RESPONSE_ONLY))):
+            continue
+        if new is None:
+            if is_own or not isinstance(old, Text):
+                yield Edit("dropped", one.position)
+        elif type(new) is not type(old):
+            yield Edit("described", one.position)
+        elif is_own or _differs(old, new):
+            yield Edit("mended", one.position, getattr(old, "call_id", None))
+
+
+def _differs(old: Part, new: Part) -> bool:
+    if isinstance(old, ToolOutput) and isinstance(new, ToolOutput):
+        held = isinstance(old.output, list) and old.output is not new.output
+        return held and list(map(type, old.output)) != list(map(type, new.output))
+    return replace(old, extra=None) != new
 
 
 def _words_in(block: object) -> str:
@@ -108,30 +133,25 @@ def _words_in(block: object) -> str:
     return "\n".join(text for text in [*headings, *texts] if isinstance(text, str)).strip()
 
 
-def adapted_message(
-    message: Message, content: list[Part], format: Format, repair: bool, leading: bool
-) -> Message | None:
+def adapted_message(message: Message, content: list[Part], rules: Rules, repair: bool, leading: bool) -> Message | None:
     """``message`` around ``content``. ``leading`` says that only system messages come before it."""
-    same = len(content) == len(message.content) and all(
-        new is old for new, old in zip(content, message.content, strict=True)
-    )
-    if not same:
+    if len(content) != len(message.content) or not all(map(operator.is_, content, message.content)):
         message = replace(message, content=content)
-    if format.takes_everything:
+    if rules.takes_everything:
         return message
-    native = message.origin == format.name
-    if native and not repair:
+    is_own = message.origin == rules.name
+    if is_own and not repair:
         return message
-    if not native and message.extra is not None:
+    if not is_own and message.extra is not None:
         message = replace(message, extra=None)
     role = message.role
     if (
         role not in ROLES
         or (role == "tool" and not any(type(part) in (ToolOutput, AnyPart) for part in content))
-        or (role == "system" and not (leading or format.system_in_history or (native and note(message, "$role"))))
+        or (role == "system" and not (leading or rules.system_in_history or (is_own and note(message, "$role"))))
     ):
         message = replace(message, role="user", extra=None)
-    return format.mend_message(message, repair)
+    return rules.mend_message(message)
 
 
 def summary_message(text: str) -> Message:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from store.model.message import Message
-from store.model.parts import AnyPart, BasePart, Part
+from store.model.parts import AnyPart, BasePart, Part, any_type
 
 Json = dict[str, Any]
 P = TypeVar("P", bound=BasePart)
@@ -18,6 +18,7 @@ P = TypeVar("P", bound=BasePart)
 _OMIT = "$omit"
 RESPONSE_ONLY = "$response"
 """Marks a part that a response had, and that its provider does not take back as input."""
+_SIGNATURE_KEYS = ("signature", "encrypted_content", "thoughtSignature", "data")
 
 
 def note(holder: BasePart | Message, key: str) -> Any:
@@ -81,6 +82,17 @@ def lossless(part: Part | None, native: Any, write: Callable[[Any], Json]) -> Pa
         if restored(write(part), part.extra) == native:
             return part
     return AnyPart(native)
+
+
+def is_signed(part: Part) -> bool:
+    """Whether ``part`` has a provider's signature, or its encrypted reasoning."""
+    return any(text_or_none(note(part, key)) for key in _SIGNATURE_KEYS)
+
+
+def is_compaction(part: Part) -> bool:
+    """Whether ``part`` is a provider's summary of all that came before it. One with no content is a failed one."""
+    block = part.value if type(part) is AnyPart and any_type(part) == "compaction" else {}
+    return bool(block.get("content") or block.get("encrypted_content"))
 
 
 def is_text(*values: Any) -> bool:

@@ -8,8 +8,8 @@ from typing import Any
 from msgspec import UnsetType
 
 from store.errors import BudgetTooSmall, InvalidArgument
-from store.formats.registry import write
-from store.pruning.options import Counter, Options, System
+from store.formats import write
+from store.pruning.options import Counter, System, options_of
 from store.pruning.window import Window
 from store.repository import arguments
 from store.repository.asynchronous import AsyncConversation, AsyncStore
@@ -50,7 +50,7 @@ class Binding:
         self._owner = owner
         self.budget = budget
         self.options: dict[str, Any] = {"format": format, "keep_outputs": keep_outputs, "counter": counter}
-        Options.of(budget, **self.options)
+        options_of(budget, **self.options)
 
     def handle(self, id: Name, context: Any = None) -> AsyncConversation:
         whose = arguments.name(self._owner(context), "The run's owner") if callable(self._owner) else self._owner

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from itertools import takewhile
-from typing import Any
+from typing import Any, Final
 
 from msgspec import UNSET
 
@@ -25,7 +25,7 @@ with needs_extra("langchain"):
 
 __all__ = ["StoreMiddleware"]
 
-_FORMAT = "langchain"
+_FORMAT: Final = "langchain"
 
 
 class StoreMiddleware(AgentMiddleware[Any, Any]):

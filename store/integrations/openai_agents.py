@@ -3,11 +3,11 @@
 import asyncio
 import dataclasses
 from inspect import isawaitable
-from typing import Any
+from typing import Any, Final
 
 from msgspec import UNSET, UnsetType
 
-from store.formats.registry import read, write
+from store.formats import read, write
 from store.integrations._binding import Binding, needs_extra
 from store.model.values import copied
 from store.pruning.options import Counter
@@ -23,7 +23,7 @@ with needs_extra("openai-agents"):
 
 __all__ = ["StoreSession"]
 
-_FORMAT = "openai-responses"
+_FORMAT: Final = "openai-responses"
 _SAID = ("role", "content", "summary", "call_id", "name", "arguments", "input", "action", "output")
 
 

@@ -5,11 +5,11 @@ import copy
 import dataclasses
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import Any
+from typing import Any, Final
 
 from msgspec import UNSET
 
-from store.formats.registry import read, write
+from store.formats import read, write
 from store.integrations._binding import Binding, Name, Owner, needs_extra, not_stored
 from store.pruning.options import Counter
 from store.repository.asynchronous import AsyncConversation, AsyncStore
@@ -30,7 +30,7 @@ with needs_extra("pydantic-ai"):
 
 __all__ = ["StoreCapability"]
 
-_FORMAT = "pydantic-ai"
+_FORMAT: Final = "pydantic-ai"
 
 
 class StoreCapability(AbstractCapability[Any]):

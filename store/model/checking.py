@@ -1,18 +1,21 @@
 """The gate for messages: msgspec's constructors check nothing, so everything is checked here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any, get_args, get_origin
 
 import msgspec
 
 from store.errors import InvalidMessage
-from store.model.message import Message, Usage
+from store.model.message import Envelope, Message, Usage
 from store.model.parts import BasePart, Part, Text, ToolCall, ToolOutput
 from store.model.principal import principal
 from store.model.values import MAX_PART_BYTES, as_text, flat_copy, plain, too_large, utf8_size
 
 _Check = Callable[[Any, str], tuple[Any, int]]
-_NO_OTHERS = (None,) * 8
+# Most messages have only a role and an origin, and are checked in one comparison.
+_other_fields = attrgetter(*(name for name in Envelope.__struct_fields__ if name != "origin"))
+_NO_OTHER_FIELDS = _other_fields(Envelope())
 _SURELY_SMALL = MAX_PART_BYTES // 64
 
 
@@ -22,7 +25,7 @@ def checked(message: Message, number: int) -> Message:
         if type(message.content) is not list:
             raise _wrong("content", message.content, "text or a list of parts")
         content = [_part(part, "content", index) for index, part in enumerate(message.content)]
-        if _is_bare(message):
+        if _other_fields(message) == _NO_OTHER_FIELDS and _are_texts(message.role, message.origin):
             return msgspec.structs.replace(message, content=content)
         return msgspec.structs.replace(message, content=content, **_changes(message, ""))
     except ValueError as error:
@@ -30,9 +33,14 @@ def checked(message: Message, number: int) -> Message:
         raise
 
 
-def _is_bare(m: Message) -> bool:
-    others = m.name, m.user, m.timestamp, m.model, m.usage, m.stop_reason, m.metadata, m.extra
-    return others == _NO_OTHERS and _are_texts(m.role, m.origin)
+def checked_messages(messages: Iterable[Message] | Message) -> list[Message]:
+    given: list[Any] = [messages] if isinstance(messages, (Message, str, dict)) else list(messages)
+    for number, message in enumerate(given):
+        if not isinstance(message, Message):
+            raise InvalidMessage(
+                f"Message {number} is of type {type(message).__name__}, not a Message. formats.read() makes those."
+            )
+    return [checked(message, number) for number, message in enumerate(given)]
 
 
 def _are_texts(text: Any, optional: Any = None) -> bool:
@@ -108,7 +116,7 @@ def _bytes(value: Any, where: str) -> tuple[bytes, int]:
 
 def _flag(value: Any, where: str) -> tuple[bool, int]:
     if type(value) is not bool:
-        raise _wrong(where, value, "True, False or None")
+        raise _wrong(where, value, "True or False")
     return value, 0
 
 
@@ -172,7 +180,7 @@ _BY_TYPE: dict[Any, _Check] = {
 
 
 def _check_for(field: msgspec.structs.FieldInfo) -> tuple[str, bool, _Check]:
-    optional = field.default is None
+    optional = type(None) in get_args(field.type)
     kind = get_args(field.type)[0] if optional else field.type
     return field.name, optional, _BY_NAME.get(field.name) or _BY_TYPE[get_origin(kind) or kind]
 

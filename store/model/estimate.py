@@ -1,53 +1,44 @@
-"""What messages cost at one provider. ``benchmarks/tokens.py`` holds these rates to the providers' own counts."""
+"""What a message costs at given rates. Each format's rules have the rates of its provider."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+
+import msgspec
 
 from store.model.message import MESSAGE_OVERHEAD, Message
-from store.model.parts import FileData, InlineData, Text, ToolCall, flattened, is_text_file
-from store.tokens.media import media_tokens
+from store.model.parts import FileData, InlineData, ToolCall, flattened, is_text_file
+from store.tokens.media import MediaRates, media_tokens
 
 
-class _Rates(NamedTuple):
-    scale: float
-    """The provider's tokens for each o200k token."""
-    request: int
-    message: int
-    call: int
-    """What a call and its output cost beyond the neutral estimate."""
+class Rates(msgspec.Struct, frozen=True):
+    """How a provider counts. The defaults give ``estimated_tokens()``."""
 
-
-_RATES = {
-    "openai-chat": _Rates(1.0, 3, 4, 0),
-    "openai-responses": _Rates(1.0, 3, 4, 0),
-    "anthropic": _Rates(1.15, 4, 4, 30),
-    "gemini": _Rates(1.12, 0, 1, 0),
-}
-
-
-def message_tokens(message: Message, format: str, neutral: int | None = None) -> int:
-    """``neutral`` is ``message.estimated_tokens()``, where the caller has it already."""
-    if neutral is None:
-        neutral = message.estimated_tokens()
-    rates = _RATES.get(format)
-    if rates is None:
-        return neutral
-    text, unscaled = neutral - MESSAGE_OVERHEAD, rates.message
-    for part in flattened(message.content):
-        if type(part) is Text:
-            continue
-        if type(part) is ToolCall:
-            unscaled += rates.call
-        elif isinstance(part, (FileData, InlineData)) and not is_text_file(part):
-            data = part.data if isinstance(part, InlineData) else None
-            text -= media_tokens(part.mime_type, data)
-            unscaled += media_tokens(part.mime_type, data, format)
-    return round(max(0, text) * rates.scale) + unscaled
-
-
-def request_tokens(format: str) -> int:
+    text: float = 1.0
+    """The provider's tokens for each estimated token."""
+    request: int = 0
     """What a request costs before its first message."""
-    return _RATES[format].request if format in _RATES else 0
+    message: int = MESSAGE_OVERHEAD
+    call: int = 0
+    """What a call and its output cost beyond the estimate."""
+    media: MediaRates = msgspec.field(default_factory=MediaRates)
 
+    def cost(self, message: Message, tokens: int | None = None) -> int:
+        """``tokens`` is ``message.estimated_tokens()``, where the caller has it already."""
+        text = message.estimated_tokens() if tokens is None else tokens
+        calls = files = 0
+        for part in flattened(message.content):
+            if type(part) is ToolCall:
+                calls += 1
+            elif (type(part) is FileData or type(part) is InlineData) and not is_text_file(part):
+                data = part.data if type(part) is InlineData else None
+                text -= media_tokens(part.mime_type, data)
+                files += media_tokens(part.mime_type, data, self.media)
+        return round(max(0, text - MESSAGE_OVERHEAD) * self.text) + self.message + calls * self.call + files
 
-def text_scale(format: str) -> float:
-    return _RATES[format].scale if format in _RATES else 1.0
+    def costs_of_text(self, messages: Sequence[Message], tokens: Sequence[int]) -> list[int]:
+        """The `cost` of many messages that hold no files, from their stored estimates."""
+        scale, overhead = self.text, self.message
+        costs = [round((count - MESSAGE_OVERHEAD) * scale) + overhead for count in tokens]
+        for at, message in enumerate(messages) if self.call else ():
+            if message.role == "assistant":
+                costs[at] += self.call * len(message.tool_calls())
+        return costs

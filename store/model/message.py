@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 
@@ -23,6 +23,7 @@ from store.model.parts import (
 )
 
 MESSAGE_OVERHEAD = 4
+ROLES = ("system", "user", "assistant", "tool")
 
 
 class Usage(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
@@ -34,7 +35,9 @@ class Usage(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     cache_write_tokens: int = 0
 
 
-class _Envelope(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True, repr_omit_defaults=True):
+class Envelope(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True, repr_omit_defaults=True):
+    """A message's keyword fields. Checking, storing and the anda format all follow this one list."""
+
     name: str | None = None
     user: str | None = None
     timestamp: int | None = None
@@ -51,30 +54,25 @@ class _Envelope(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_
     """What the provider sent that the typed fields cannot hold. It goes back only to ``origin``."""
 
 
-class Message(_Envelope, frozen=True):
+if TYPE_CHECKING:
+
+    class _Content:
+        """Tells a type checker that content may be given as text, and is always read as a list."""
+
+        def __get__(self, message: object, kind: object) -> list[Part]: ...
+
+        def __set__(self, message: object, value: str | Sequence[Part]) -> None: ...
+
+else:
+    _Content = list[Part]
+
+
+class Message(Envelope, frozen=True):
     """One entry of a conversation."""
 
     role: str
     """``system``, ``user``, ``assistant`` or ``tool``. Any other is stored, and providers get it as ``user``."""
-    content: list[Part] = msgspec.field(default_factory=list)
-
-    if TYPE_CHECKING:
-
-        def __init__(
-            self,
-            role: str,
-            content: str | Sequence[Part] = (),
-            *,
-            name: str | None = None,
-            user: str | None = None,
-            timestamp: int | None = None,
-            model: str | None = None,
-            usage: Usage | None = None,
-            stop_reason: str | None = None,
-            metadata: dict[str, Any] | None = None,
-            origin: str | None = None,
-            extra: dict[str, Any] | None = None,
-        ) -> None: ...
+    content: _Content = msgspec.field(default_factory=cast(Any, list))
 
     def __post_init__(self) -> None:
         content: Any = self.content

@@ -2,9 +2,15 @@
 
 import re
 from collections.abc import Iterable
+from itertools import islice
+from typing import TypeAlias
 
 import msgspec
 
+Place: TypeAlias = tuple[int, int]
+"""Where a part is stored: its message's position, and its index."""
+
+_ANY = ("any", "")
 _REF = re.compile(r"m([0-9]{1,9})p([0-9]{1,9})")
 
 
@@ -13,7 +19,7 @@ def make_ref(position: int, index: int) -> str:
     return f"m{position}p{index}"
 
 
-def parse_ref(ref: object) -> tuple[int, int] | None:
+def parse_ref(ref: object) -> Place | None:
     found = _REF.fullmatch(ref.strip()) if isinstance(ref, str) else None
     return (int(found[1]), int(found[2])) if found else None
 
@@ -27,6 +33,10 @@ class OpenCall(msgspec.Struct, frozen=True):
     """The same for all calls of one reply, and higher for a later reply."""
     call_id: str | None
     name: str
+
+    @property
+    def place(self) -> Place:
+        return self.position, self.index
 
 
 class Pairing:
@@ -59,10 +69,14 @@ class Pairing:
                     del replies[call.reply]
         return call
 
+    def first_of(self, reply: int, count: int) -> list[OpenCall]:
+        """The first ``count`` open calls of a reply."""
+        return list(islice(self._open.get(_ANY, {}).get(reply, ()), count))
+
     def _first(self, key: tuple[str, str]) -> OpenCall | None:
         replies = self._open.get(key)
         return next(iter(next(reversed(replies.values())))) if replies else None
 
 
-def _keys(call: OpenCall) -> tuple[tuple[str, str], tuple[str, str]]:
-    return ("name", call.name), ("id", call.call_id) if call.call_id else ("name without id", call.name)
+def _keys(call: OpenCall) -> tuple[tuple[str, str], ...]:
+    return _ANY, ("name", call.name), ("id", call.call_id) if call.call_id else ("name without id", call.name)

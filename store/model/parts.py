@@ -12,8 +12,6 @@ from store.tokens.media import is_text_type
 
 CALL_OVERHEAD = 8
 """What a provider adds around a call, with its id. An output costs half as much."""
-SEAL_KEYS = ("signature", "encrypted_content", "thoughtSignature", "data")
-"""Where in ``extra`` the providers' signatures and encrypted reasoning are."""
 
 _CIPHERTEXT = re.compile(r'(?<=")[\w+/=-]{200,}+(?=")', re.ASCII)
 
@@ -182,12 +180,6 @@ def flattened(parts: list[Part]) -> Iterator[Part]:
             yield from output_parts(part) or ()
 
 
-def seal(part: BasePart) -> str | None:
-    """The provider's signature on ``part``, or its encrypted reasoning."""
-    extra = part.extra or {}
-    return next((extra[key] for key in SEAL_KEYS if extra.get(key) and isinstance(extra[key], str)), None)
-
-
 def part_tokens(part: BasePart, count: Callable[[str], int] = text_tokens) -> int:
     """The tokens of ``part``, with its text counted by ``count``."""
     if type(part) is Text:
@@ -200,7 +192,9 @@ def part_tokens(part: BasePart, count: Callable[[str], int] = text_tokens) -> in
         return CALL_OVERHEAD // 2 + held
     match part:
         case Reasoning():
-            return max(count(part.text), _hidden_tokens(seal(part) or ""))
+            # Its text may be only a summary of what is encrypted in ``extra``, and the provider counts the latter.
+            sealed = (value for value in (part.extra or {}).values() if isinstance(value, str))
+            return max([count(part.text), *map(_hidden_tokens, sealed)])
         case FileData():
             return media_tokens(part.mime_type, None)
         case InlineData():

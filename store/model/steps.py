@@ -3,20 +3,12 @@
 from collections.abc import Iterable, Iterator
 
 from store.model.log import Row
+from store.model.pairing import Place
 
 
-def in_time(row: Row, call: tuple[int, int]) -> bool:
+def in_time(row: Row, call: Place) -> bool:
     """Whether an output in ``row`` came before the next reply after ``call``."""
     return row.reply is not None and call[0] >= row.reply
-
-
-def _needs(row: Row) -> int:
-    """The earliest position that must be sent with ``row``."""
-    if row.reply is not None and (
-        row.message.role == "assistant" or (row.answers and any(in_time(row, call) for call in row.answers.values()))
-    ):
-        return row.reply
-    return row.position
 
 
 def steps_backwards(rows: Iterable[Row]) -> Iterator[list[Row]]:
@@ -24,12 +16,19 @@ def steps_backwards(rows: Iterable[Row]) -> Iterator[list[Row]]:
     step: list[Row] = []
     start = 0
     for row in rows:
-        if step and row.position < start:  # The message that the step began with was pruned.
+        position, reply = row.position, row.reply
+        if step and position < start:  # The message that the step began with was pruned.
             yield step[::-1]
             step = []
-        start = min(start, _needs(row)) if step else _needs(row)
+        if not step:
+            start = position
+        # The rest of a reply, and an output that came in time, must be sent with the reply's beginning.
+        if reply is not None and reply < start:
+            answers = row.answers
+            if row.message.role == "assistant" or (answers and max(answers.values())[0] >= reply):
+                start = reply
         step.append(row)
-        if row.position == start:
+        if position == start:
             yield step[::-1]
             step = []
     if step:

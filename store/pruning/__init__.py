@@ -1,1 +1,1 @@
-"""Windows: history that fits a budget and that the provider accepts. Nothing here does I/O."""
+"""Making a window, with no I/O. `pipeline` runs the stages in order."""

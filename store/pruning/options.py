@@ -1,6 +1,5 @@
 """What a caller asks of a window, checked once."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,80 +7,107 @@ from typing import Any
 import msgspec
 
 from store.errors import InvalidArgument
-from store.formats.base import Format, Piece
-from store.formats.registry import writer
-from store.model.estimate import message_tokens
+from store.formats.registry import Format, writer
+from store.model.checking import checked_messages
 from store.model.message import Message
 from store.model.parts import Part, Resource, ToolCall
-from store.model.values import dumps, is_strict, loads, plain, strict
+from store.model.sent import SentMessage
+from store.model.values import copied, dumps, plain, strict
 
 System = str | Message | Sequence[Message]
-Counter = Callable[[Message], int]
+Counter = Callable[[Message], float]
 Pending = Callable[[ToolCall], str | None]
 Resolve = Callable[[Resource], Part | str | None]
+
+_LARGEST_BUDGET = 2**48  # More than any history costs, and small enough to be exact as a float.
 
 
 class Options(msgspec.Struct, frozen=True):
     budget: int | None
     format: Format
-    system: System | None = None
-    tools: str | None = None
-    """Their definitions, as JSON."""
-    slack: float = 0.25
-    keep_outputs: int | None = None
-    counter: Counter | None = None
-    pending: Pending | None = None
-    resolve: Resolve | None = None
-
-    @classmethod
-    def of(
-        cls, budget: int | None, format: str, system: Any = None, tools: Any = None, *others: Any, **named: Any
-    ) -> "Options":
-        if tools is not None and not isinstance(tools, (list, tuple)):
-            raise InvalidArgument("tools must be a list of tool definitions.")
-        target = writer(format)
-        options = cls(budget, target, system, _tools_json(tools, target) if tools else None, *others, **named)
-        for name in ("budget", "keep_outputs"):
-            value = getattr(options, name)
-            if value is not None and (type(value) is not int or value < 0):
-                raise InvalidArgument(f"{name} must be a whole number, not negative, or None; it is {value!r}.")
-        if not isinstance(options.slack, (int, float)) or not 0 <= options.slack <= 1:
-            raise InvalidArgument(f"slack is a share of the budget, from 0 to 1; it is {options.slack!r}.")
-        for name in ("counter", "pending", "resolve"):
-            if getattr(options, name) is not None and not callable(getattr(options, name)):
-                raise InvalidArgument(f"{name} must be a function, or None.")
-        return options
+    system: list[Message] | None
+    tools: list[Any]
+    slack: float
+    keep_outputs: int | None
+    counter: Counter | None
+    pending: Pending | None
+    resolve: Resolve | None
+    fixed_cost: int = 0
+    """What the request itself and its tools cost."""
 
     @property
-    def repeatable(self) -> bool:
-        """Whether the same rows always give the same result, which a caller's function need not."""
-        return self.counter is None and self.pending is None and self.resolve is None
+    def cap(self) -> int | None:
+        """The most that one part may take, once the history does not fit whole."""
+        return None if self.budget is None else self.budget // 2
 
-    def cost(self, message: Message, neutral: int | None = None) -> int:
+    @property
+    def reach(self) -> float:
+        """How much to read. Mending the whole request can save a little, so a history that nearly fits is tried."""
+        return math.inf if self.budget is None else self.budget * 1.03 + 100
+
+    @property
+    def grid(self) -> float:
+        """How far the cut moves at a time, in the tokens of the log's running total."""
+        return self.slack * (self.budget or 0) / (1 if self.counter else self.format.rules.rates.text)
+
+    def cost(self, message: Message, tokens: int | None = None) -> int:
+        """``tokens`` is ``message.estimated_tokens()``, where the caller has it already."""
         if self.counter is None:
-            return message_tokens(message, self.format.name, neutral)
-        count = self.counter(message)
+            return self.format.rules.rates.cost(message, tokens)
+        count = self.counter(copied(message))
         if not isinstance(count, (int, float)) or not 0 <= count < math.inf:
             raise InvalidArgument("counter must return a number of tokens, not negative, for each message.")
         return math.ceil(count)
 
-    def total(self, pieces: list[Piece]) -> int:
-        total = 0
-        for piece in pieces:
-            if piece.cost is None:
-                piece.cost = self.cost(piece.message, piece.neutral)
-            total += piece.cost
-        return total
+    def counted(self, one: SentMessage) -> SentMessage:
+        if one.cost is not None:
+            return one
+        return SentMessage(one.position, one.message, one.answers, one.tokens, self.cost(one.message, one.tokens))
 
 
-def _tools_json(tools: Sequence[Any], format: Format) -> str:
-    given = [format.as_json(tool) for tool in tools]
+def options_of(
+    budget: int | None,
+    format: str,
+    system: System | None = None,
+    tools: Sequence[Any] | None = None,
+    slack: float = 0.25,
+    keep_outputs: int | None = None,
+    counter: Counter | None = None,
+    pending: Pending | None = None,
+    resolve: Resolve | None = None,
+) -> Options:
+    for name, number in (("budget", budget), ("keep_outputs", keep_outputs)):
+        if number is not None and (type(number) is not int or number < 0):
+            raise InvalidArgument(f"{name} must be a whole number, not negative, or None; it is {number!r}.")
+    if not isinstance(slack, (int, float)) or not 0 <= slack <= 1:
+        raise InvalidArgument(f"slack is a share of the budget, from 0 to 1; it is {slack!r}.")
+    for name, function in (("counter", counter), ("pending", pending), ("resolve", resolve)):
+        if function is not None and not callable(function):
+            raise InvalidArgument(f"{name} must be a function, or None.")
+    if tools is not None and not isinstance(tools, (list, tuple)):
+        raise InvalidArgument("tools must be a list of tool definitions.")
+    target = writer(format)
+    definitions = _definitions(list(map(target.codec.as_json, tools))) if tools else []
+    budget, prompt = budget and min(budget, _LARGEST_BUDGET), _system(system, target)
+    options = Options(budget, target, prompt, definitions, slack, keep_outputs, counter, pending, resolve)
+    tools_cost = options.cost(Message("system", dumps(definitions))) if definitions else 0
+    return msgspec.structs.replace(options, fixed_cost=tools_cost + (0 if counter else target.rules.rates.request))
+
+
+def _definitions(tools: list[Any]) -> list[Any]:
+    """A copy that is strict JSON. Most tools are that already, which decoding them shows quickest."""
     try:
-        return _strict_json(dumps(given))
-    except TypeError:
-        return _strict_json(dumps(plain(given, "tools")[0]))
+        return msgspec.json.decode(dumps(tools), type=list)
+    except (TypeError, ValueError):
+        return list(strict(plain(tools, "tools")[0]))
 
 
-@functools.lru_cache(32)
-def _strict_json(text: str) -> str:
-    return text if is_strict(value := loads(text)) else dumps(strict(value))
+def _system(system: System | None, format: Format) -> list[Message] | None:
+    if system is None:
+        return None
+    if isinstance(system, str):
+        return [format.codec.system_message(system)] if system else []
+    messages = checked_messages(system)
+    if any(message.role != "system" for message in messages):
+        raise InvalidArgument("system must be text, or messages whose role is system.")
+    return messages

@@ -6,10 +6,11 @@ import msgspec
 from msgspec.structs import replace
 
 from store.errors import InvalidArgument
-from store.formats.base import Edit
+from store.formats.arranging import Slot
 from store.model.checking import checked
-from store.model.log import Log, Row
+from store.model.log import Row
 from store.model.message import Message
+from store.model.pairing import Place
 from store.model.parts import (
     FileData,
     InlineData,
@@ -22,80 +23,74 @@ from store.model.parts import (
     flattened,
     output_parts,
 )
+from store.model.sent import Edit, SentMessage
 from store.model.steps import in_time
 from store.model.values import as_text, copied, is_strict, strict
 from store.pruning.options import Options, Resolve
-
-Place = tuple[int, int]
 
 UNKNOWN_OUTCOME = (
     "No result was recorded for this call, so its outcome is unknown. It may have taken effect: check before a retry."
 )
 
 
-class Repaired(msgspec.Struct, gc=False):
-    rows: list[Row]
+class RepairedStep(msgspec.Struct, frozen=True, gc=False):
+    span: range
+    messages: list[SentMessage]
     edits: list[Edit]
-    strays: set[Place]
+    strays: set[Slot]
     """The outputs that came late or have no call. They are quoted last, so that they can be shortened as outputs."""
+    leads: bool
+    """Whether it is part of the system prompt."""
 
 
-def with_content(row: Row, content: list[Part]) -> Row:
-    """A row of 0 tokens is counted afresh."""
-    return replace(row, message=replace(row.message, content=content), tokens=0)
-
-
-def repaired(rows: list[Row], log: Log, options: Options) -> Repaired:
-    step = Repaired([], [], set())
+def repaired(step: list[Row] | Message, names: dict[Place, str], options: Options, leads: bool = False) -> RepairedStep:
+    """``step`` is stored rows, or a message that the window adds. ``names`` are those of its late outputs' tools."""
+    rows = [] if isinstance(step, Message) else step
+    given = [SentMessage(row.position, row.message, row.answers, row.tokens) for row in rows]
+    done = RepairedStep(range(rows[0].position, rows[-1].position + 1) if rows else range(0), [], [], set(), leads)
+    on_time = {call for row in rows for call in (row.answers or {}).values() if in_time(row, call)}
     waiting: dict[Place, ToolCall] = {}
-    for row in rows:
-        if options.resolve and any(type(part) is Resource for part in flattened(row.message.content)):
-            row = _resolved(row, options.resolve)
-        if not row.strict and not is_strict(row.message):
-            row = replace(row, message=strict(row.message), tokens=0)
-            step.edits.append(Edit("encoding", row.position))
+    for one in [SentMessage(None, step)] if isinstance(step, Message) else given:
+        if options.resolve and any(type(part) is Resource for part in flattened(one.message.content)):
+            one = _resolved(one, options.resolve)
+        if not is_strict(one.message):
+            one = SentMessage(one.position, strict(one.message), one.answers)
+            done.edits.append(Edit("encoding", one.position))
         changes: dict[int, Part] = {}
-        for index, part in enumerate(row.message.content):
+        for index, part in enumerate(one.message.content):
             if type(part) is ToolCall:
-                if row.message.role == "assistant":
-                    waiting[row.position, index] = part
+                if one.message.role == "assistant" and one.position is not None:
+                    waiting[one.position, index] = part
                 else:
                     changes[index] = Text(describe(part))
-                    step.edits.append(Edit("described", row.position, part.call_id))
+                    done.edits.append(Edit("described", one.position, part.call_id))
             elif type(part) is ToolOutput:
-                call = row.answers.get(index) if row.answers else None
-                if call is None or not in_time(row, call) or waiting.pop(call, None) is None:
-                    step.strays.add((row.position, index))
-                    step.edits.append(Edit("late" if call else "orphan", row.position, part.call_id))
-                    if call and not part.name:
-                        changes[index] = replace(part, name=_name_of(call, log))
+                call = one.answers.get(index) if one.answers else None
+                if call is None or call not in on_time or waiting.pop(call, None) is None:
+                    done.strays.add((one.position, index))
+                    done.edits.append(Edit("late" if call else "orphan", one.position, part.call_id))
+                    if call is not None and call in names:
+                        changes[index] = replace(part, name=strict(names[call]))
         if changes:
-            row = with_content(row, [changes.get(index, part) for index, part in enumerate(row.message.content)])
-        step.rows.append(row)
+            one = one.holding([changes.get(index, part) for index, part in enumerate(one.message.content)])
+        done.messages.append(one)
     for place, unanswered in waiting.items():
-        message = Message("tool", [_stand_in(unanswered, options)])
-        step.rows.append(Row(-1, message, 0, 0, None, None, None, {0: place}))
-        step.edits.append(Edit("stand-in", place[0], unanswered.call_id))
-    return step
+        done.messages.append(SentMessage(None, Message("tool", [_stand_in(unanswered, options)]), {0: place}))
+        done.edits.append(Edit("stand-in", place[0], unanswered.call_id))
+    return done
 
 
-def _resolved(row: Row, resolve: Resolve) -> Row:
+def _resolved(one: SentMessage, resolve: Resolve) -> SentMessage:
     def read(part: Part) -> Part:
         if type(part) is ToolOutput and (held := output_parts(part)):
             return replace(part, output=[read(inner) for inner in held])
-        found = resolve(part) if type(part) is Resource else None
+        found = resolve(copied(part)) if type(part) is Resource else None
         if isinstance(found, (ToolCall, ToolOutput)):
             raise InvalidArgument("resolve must return text or a file, not a tool's call or output.")
         return part if found is None else Text(found) if isinstance(found, str) else found
 
-    message = checked(replace(row.message, content=[read(part) for part in row.message.content]), row.position)
-    return replace(row, message=message, tokens=0, strict=False)
-
-
-def _name_of(call: Place, log: Log) -> str:
-    row = log.row(call[0])
-    name: str = strict(getattr(row.message.content[call[1]], "name", "")) if row else ""
-    return name
+    message = replace(one.message, content=[read(part) for part in one.message.content])
+    return SentMessage(one.position, checked(message, one.position or 0), one.answers)
 
 
 def _stand_in(call: ToolCall, options: Options) -> ToolOutput:
@@ -107,24 +102,25 @@ def _stand_in(call: ToolCall, options: Options) -> ToolOutput:
     return ToolOutput(call.name, strict(text), None, call.call_id)
 
 
-def with_strays_quoted(rows: list[Row], strays: set[Place]) -> list[Row]:
-    """Parts keep their indexes. A stray in the assistant's message is left for the arranging to pass over."""
-    result: list[Row] = []
-    after: list[Row] = []
-    for row in rows:
-        content = list(row.message.content)
-        found = [(at, part) for at, part in enumerate(content) if (row.position, at) in strays]
+def with_strays_quoted(messages: list[SentMessage], strays: set[Slot]) -> list[SentMessage]:
+    """Parts keep their indexes. A stray in the assistant's message stays too, and its quote follows the step."""
+    result: list[SentMessage] = []
+    after: list[SentMessage] = []
+    for one in messages:
+        content = list(one.message.content)
+        found = [(at, part) for at, part in enumerate(content) if (one.position, at) in strays]
         quotes = {at: _quoted(part) for at, part in found if isinstance(part, ToolOutput)}
-        if quotes and row.message.role == "assistant":
-            message = Message("user", [part for quote in quotes.values() for part in quote])
-            after.append(Row(row.position, message, 0, 0, None, None, None))
+        if quotes and one.message.role == "assistant":
+            after.append(
+                SentMessage(one.position, Message("user", [part for quote in quotes.values() for part in quote]))
+            )
         elif quotes:
             for at, (text, *files) in quotes.items():
                 content[at] = text
                 content += files
-            role = "system" if row.message.role == "system" else "user"
-            row = replace(row, message=replace(row.message, role=role, content=content, extra=None), tokens=0)
-        result.append(row)
+            role = "system" if one.message.role == "system" else "user"
+            one = SentMessage(one.position, replace(one.message, role=role, content=content, extra=None), one.answers)
+        result.append(one)
     return result + after
 
 

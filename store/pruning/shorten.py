@@ -1,13 +1,12 @@
 """Parts made smaller: outputs masked, and anything too large cut to its head and tail."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 from msgspec.structs import replace
 
-from store.formats.base import Edit
-from store.formats.extras import RESPONSE_ONLY, note
-from store.model.log import Row
+from store.formats.extras import RESPONSE_ONLY, is_signed, note, without
 from store.model.message import Message
 from store.model.pairing import make_ref
 from store.model.parts import (
@@ -21,91 +20,139 @@ from store.model.parts import (
     is_text_file,
     output_parts,
     output_text,
-    seal,
 )
+from store.model.sent import Edit, SentMessage
 from store.model.values import dumps
 from store.pruning.options import Options
-from store.pruning.repair import with_content
+from store.pruning.repair import RepairedStep
+
+T = TypeVar("T")
 
 _MOST_CHARACTERS_A_TOKEN = 40
+_QUOTING_TOKENS = 40
+OUTPUTS = (ToolOutput,)
+OUTPUTS_AND_REPLIES = (ToolOutput, Text, ToolCall)
+EVERYTHING = (*OUTPUTS_AND_REPLIES, FileData, InlineData)
 
 
-def shortened(row: Row, options: Options, edits: list[Edit], *, mask: bool, cap: int | None, everything: bool) -> Row:
-    """``row`` with no output over ``cap`` tokens; with ``everything``, no other part that may be shortened either."""
-    message, content = row.message, list(row.message.content)
-    alone = len(content) == 1 and row.tokens and options.counter is None
-    changed = False
+class Shortening(msgspec.Struct, frozen=True, gc=False):
+    """What to do to one step."""
 
-    def cost(part: Part) -> int:
-        known = row.tokens if alone and part is message.content[0] else None
-        return options.cost(Message(message.role, [part], origin=message.origin), known)
+    cap: int | None = None
+    """The most tokens that one part may take."""
+    kinds: tuple[type, ...] = OUTPUTS
+    """The kinds of part that the cap is for."""
+    mask: bool = False
 
-    for index, part in enumerate(message.content):
-        if not (type(part) is ToolOutput or (everything and _may_shorten(part, message, options))):
-            continue
-        ref = make_ref(*(row.answers or {}).get(index, (row.position, index)))
-        if mask and type(part) is ToolOutput and row.position >= 0:
-            kind, smaller = "masked", _as_text(part, f'[Output hidden. recall(ref="{ref}") shows it.]')
-        elif cap is not None and cost(part) > cap:
-            kind, smaller = "shortened", _within(cap, part, ref, cost, options)
+
+def shortened(step: RepairedStep, how: Shortening, options: Options) -> RepairedStep:
+    cap, kinds = how.cap, how.kinds
+    if cap and kinds != EVERYTHING:
+        cap, kinds = _cap_for_each(step.messages, cap, how, options)
+    if cap and step.strays:
+        cap = max(0, cap - _QUOTING_TOKENS)
+    messages, edits = [], list(step.edits)
+    for one in step.messages:
+        message, changes = one.message, {}
+
+        def cost(part: Part, one: SentMessage = one) -> int:
+            is_whole = len(one.message.content) == 1 and part is one.message.content[0]
+            alone = Message(one.message.role, [part], origin=one.message.origin)
+            return options.cost(alone, one.tokens if is_whole else None)
+
+        for index, part in enumerate(message.content):
+            if type(part) not in kinds or not _may_shorten(part, message, options):
+                continue
+            ref = make_ref(*(one.answers or {}).get(index, (one.position or 0, index)))
+            if how.mask and type(part) is ToolOutput and one.position is not None:
+                edit = Edit("masked", one.position, part.call_id)
+                smaller = _as_text(part, f'[Output hidden. recall(ref="{ref}") shows it.]')
+            elif cap is not None and cost(part) > cap:
+                edit = Edit("shortened", one.position, getattr(part, "call_id", None))
+                smaller = _within(cap, part, ref, cost, options)
+            else:
+                continue
+            if cost(smaller) < cost(part):
+                changes[index] = smaller
+                edits.append(edit)
+        messages.append(one.holding([changes.get(*found) for found in enumerate(message.content)]) if changes else one)
+    return replace(step, messages=messages, edits=edits)
+
+
+def largest_that_fits(make: Callable[[int], T], fits: Callable[[T], bool], too_large: int) -> T:
+    """``make(n)`` for about the largest ``n`` that fits, or for 0."""
+    best, low, high = make(0), 0, too_large
+    while high - low > max(1, high // 64):
+        middle = (low + high) // 2
+        if fits(tried := make(middle)):
+            best, low = tried, middle
         else:
-            continue
-        if cost(smaller) < cost(part):
-            content[index], changed = smaller, True
-            edits.append(Edit(kind, row.position if row.position >= 0 else None, getattr(part, "call_id", None)))
-    return with_content(row, content) if changed else row
+            high = middle
+    return best
 
 
-def shared(cap: int, rows: list[Row], options: Options) -> int:
-    """The cap for each output of a step. Outputs that together outgrow the whole budget share what one may take."""
-    outputs = (part for row in rows for part in row.message.content if type(part) is ToolOutput)
-    costs = sorted(options.cost(Message("tool", [output])) for output in outputs)
-    if sum(costs) <= 2 * cap:
-        return cap
-    while len(costs) > 1 and costs[0] * len(costs) <= cap:
-        cap -= costs.pop(0)
+def _cap_for_each(step: list[SentMessage], cap: int, how: Shortening, options: Options) -> tuple[int, tuple[type, ...]]:
+    """A reply that is over the cap shares it with its outputs, and so do outputs that together outgrow the budget."""
+    reply: list[int] = []
+    outputs: list[int] = []
+    unavoidable = 0
+    for one in step:
+        for part in one.message.content:
+            if type(part) is ToolOutput:
+                outputs += [] if how.mask else [options.cost(Message("tool", [part]))]
+            elif type(part) in how.kinds and _may_shorten(part, one.message, options):
+                reply.append(options.cost(Message("assistant", [part])))
+                emptied = replace(part, args={}) if type(part) is ToolCall else Text("")
+                unavoidable += options.cost(Message("assistant", [emptied]))
+    if sum(reply) - unavoidable > cap:
+        return _share(cap, reply + outputs), how.kinds
+    stored = sum(type(part) is ToolOutput for one in step if one.position is not None for part in one.message.content)
+    return _share(cap, outputs) if stored > 1 and sum(outputs) > 2 * cap else cap, OUTPUTS
+
+
+def _share(cap: int, costs: list[int]) -> int:
+    """An equal share of ``cap``, where a part that needs less than its share leaves the rest to the others."""
+    costs = sorted(costs, reverse=True)
+    while len(costs) > 1 and costs[-1] * len(costs) <= cap:
+        cap -= costs.pop()
     return cap // len(costs)
 
 
 def _may_shorten(part: Part, message: Message, options: Options) -> bool:
-    goes_back = message.origin == options.format.name or options.format.takes_everything
-    if note(part, RESPONSE_ONLY) or (goes_back and seal(part)):
+    if type(part) is ToolOutput:
+        return True
+    goes_back = message.origin == options.format.name or options.format.rules.takes_everything
+    if note(part, RESPONSE_ONLY) or (goes_back and is_signed(part)):
         return False
-    if isinstance(part, (FileData, InlineData)):
-        return message.role != "system"
-    return isinstance(part, (Text, ToolCall)) and message.role == "assistant"
+    return message.role != "system" if isinstance(part, (FileData, InlineData)) else message.role == "assistant"
 
 
 def _as_text(output: ToolOutput, text: str, files: list[Part] | None = None) -> Part:
-    extra = {key: value for key, value in (output.extra or {}).items() if key not in ("$value", "$omit")}
-    return replace(output, output=[Text(text), *files] if files else text, extra=extra or None)
+    return replace(
+        output, output=[Text(text), *files] if files else text, extra=without(output.extra, "$value", "$omit")
+    )
 
 
 def _within(cap: int, part: Part, ref: str, cost: Callable[[Part], int], options: Options) -> Part:
     def largest(make: Callable[[int], Part], length: int) -> Part:
-        """``make(n)`` for about the largest number of characters that fits, or for none."""
-        best, low, high = make(0), 0, min(length, cap * _MOST_CHARACTERS_A_TOKEN)
-        while high - low > max(1, high // 64):
-            middle = (low + high) // 2
-            if cost(tried := make(middle)) <= cap:
-                best, low = tried, middle
-            else:
-                high = middle
-        return best
+        return largest_that_fits(make, lambda tried: cost(tried) <= cap, min(length, cap * _MOST_CHARACTERS_A_TOKEN))
 
     match part:
         case ToolOutput():
             files: list[Part] = []
+            spent = bare = cost(_as_text(part, ""))
             for held in output_parts(part) or ():
-                is_media = isinstance(held, (FileData, InlineData)) and not is_text_file(held)
-                if is_media and cost(_as_text(part, "", [*files, held])) <= cap * 0.75:
-                    files.append(held)
+                if isinstance(held, (FileData, InlineData)) and not is_text_file(held):
+                    with_it = spent + cost(_as_text(part, "", [held])) - bare
+                    if with_it <= cap * 0.75:
+                        files.append(held)
+                        spent = with_it
             text = output_text(part)
             return largest(lambda keep: _as_text(part, _ends(text, keep, ref, True), files), len(text) + 1)
         case ToolCall():
             text = dumps(part.args)
             trimmed = largest(lambda keep: replace(part, args=_strings_cut(part.args, keep, ref)), len(text))
-            if cost(trimmed) <= cap or isinstance(part.args, str) or not options.format.takes_any_arguments(part):
+            if cost(trimmed) <= cap or isinstance(part.args, str) or not options.format.rules.takes_any_arguments(part):
                 return trimmed
             whole = largest(lambda keep: replace(part, args={"input": _ends(text, keep, ref)}), len(text))
             return min(trimmed, whole, key=cost)

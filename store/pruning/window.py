@@ -1,25 +1,21 @@
 """A window, and making one from a log or from messages."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import chain
 from typing import Any
 
-from msgspec.json import decode
-
-from store.formats.base import Edit, Piece
-from store.formats.registry import as_messages, count_apart
-from store.model.checking import checked
-from store.model.log import Log, Row, Summary, placed
+from store.formats.registry import FormatName
+from store.model.checking import checked_messages
+from store.model.log import ReadyMessages
 from store.model.message import Message
+from store.model.sent import Edit, SentMessage
 from store.model.values import copied
-from store.pruning.cut import Cutter
-from store.pruning.history import History, Memo
-from store.pruning.limits import packed
-from store.pruning.options import Counter, Options, Pending, Resolve, System
-
-NO_MEMO = Memo()
+from store.pruning.options import Counter, Options, Pending, Resolve, System, options_of
+from store.pruning.pipeline import history_of
+from store.pruning.request import written
+from store.pruning.steps import ListedLog, Log
 
 
 @dataclass(frozen=True)
@@ -34,55 +30,41 @@ class Window:
     edits: list[Edit]
     version: int
     """The version of the conversation that was read: pass it to ``append(expect=...)``."""
-    _pieces: list[Piece] = field(repr=False, compare=False)
+    _sent: list[SentMessage] = field(repr=False, compare=False)
 
     @functools.cached_property
     def messages(self) -> list[Message]:
         """What ``request`` was written from."""
-        return [copied(piece.message) for piece in self._pieces]
+        return [copied(one.message) for one in self._sent]
 
     @property
     def positions(self) -> list[int | None]:
         """For each of ``messages``, the stored message that it comes from; ``None`` for one that the window added."""
-        return [piece.position for piece in self._pieces]
+        return [one.position for one in self._sent]
 
     @property
     def costs(self) -> list[int]:
         """For each of ``messages``, its share of ``tokens``."""
-        return [piece.cost or 0 for piece in self._pieces]
+        return [one.cost or 0 for one in self._sent]
 
 
-def make_window(log: Log, options: Options, memo: Memo = NO_MEMO) -> tuple[Window, Memo]:
-    # A system prompt given as messages can be changed in place, so it cannot be told from the last one.
-    asked = (options, log.summary) if isinstance(options.system, str | None) else object()
-    chosen, format = memo.chosen, options.format
-    if chosen is None or memo.end != log.end or memo.asked != asked:
-        history = History(log, options, memo)
-        chosen = Cutter(history, options).select()
-        memo = history.memo(asked, chosen)
-    apart = count_apart((piece.message for piece in chosen.pieces), format)
-    # Decoding is the quickest way to a request that shares nothing with the pieces.
-    entries = decode(
-        b"[%b]" % b",".join(filter(None, [piece.packed or packed(piece, format) for piece in chosen.pieces[apart:]]))
-    )
-    request = format.write_request([copied(piece.message) for piece in chosen.pieces[:apart]], entries)
-    if options.tools:
-        request["tools"] = decode(options.tools)
-    return Window(request, chosen.tokens, chosen.cut, list(chosen.edits), log.version, chosen.pieces), memo
+def make_window(log: Log, ready: ReadyMessages, options: Options, version: int) -> Window:
+    history = history_of(log, ready, options)
+    return Window(written(history, options), history.tokens, history.cut, history.edits, version, history.messages)
 
 
-def kept(log: Log, budget: int) -> tuple[list[int], int]:
-    """What a prune spares: some positions before the cut, and the cut."""
-    options = Options.of(budget, "anda", slack=0)
-    chosen = Cutter(History(log, options, NO_MEMO), options).select()
-    return chosen.ahead, chosen.cut
+def spared_by_prune(log: Log, budget: int) -> tuple[list[int], int]:
+    """The positions before the cut that a window holds all the same, and the cut."""
+    history = history_of(log, ReadyMessages(), options_of(budget, "anda", slack=0))
+    positions = chain((row.position for row in log.system), *(step.span for step in history.steps))
+    return [position for position in positions if position < history.cut], history.cut
 
 
 def fit(
     messages: Iterable[Message],
     budget: int | None,
     *,
-    format: str = "anda",
+    format: FormatName = "anda",
     system: System | None = None,
     tools: Sequence[Any] | None = None,
     slack: float = 0.25,
@@ -92,25 +74,5 @@ def fit(
     resolve: Resolve | None = None,
 ) -> Window:
     """The window that a conversation of ``messages`` would give, with no database."""
-    options = Options.of(budget, format, system, tools, slack, keep_outputs, counter, pending, resolve)
-    rows = placed(checked(message, number) for number, message in enumerate(as_messages(messages)))
-    for row in rows:
-        row.strict = False
-    return make_window(_Listed(rows), options)[0]
-
-
-class _Listed:
-    version = 0
-    summary: Summary | None = None
-
-    def __init__(self, rows: list[Row]) -> None:
-        self._rows, self.end = rows, len(rows)
-
-    def opening(self) -> list[Row]:
-        return self._rows[: len(list(takewhile(lambda row: row.message.role == "system", self._rows))) + 1]
-
-    def backwards(self, start: int = 0, stop: int | None = None) -> Iterator[Row]:
-        return reversed(self._rows[start:stop])
-
-    def row(self, position: int) -> Row | None:
-        return self._rows[position]
+    options = options_of(budget, format, system, tools, slack, keep_outputs, counter, pending, resolve)
+    return make_window(ListedLog(checked_messages(messages)), ReadyMessages(), options, 0)

@@ -7,8 +7,8 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from store.formats.base import ROLES
-from store.model.message import Message, as_resource
+from store.formats import FormatName
+from store.model.message import ROLES, Message, as_resource
 from store.model.pairing import make_ref
 from store.model.parts import (
     Citation,
@@ -89,7 +89,7 @@ def _cut(entries: list[Entry], window: Window | None) -> set[int]:
     return {entry.position for entry in entries if entry.position < window.cut} - set(window.positions)
 
 
-def page(chat: Conversation, budget: int | None, format: str) -> str:
+def page(chat: Conversation, budget: int | None, format: FormatName) -> str:
     """With a ``budget``, the page also shows the window for ``format``."""
     window = None if budget is None else chat.window(budget, format=format)
     entries, exchanges = chat.entries(), chat.tool_calls()

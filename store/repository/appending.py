@@ -1,5 +1,7 @@
 """Appending: on the strength of what the last append left, and failing that under the conversation's lock."""
 
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,46 +16,63 @@ from store.database.records import Encoded, call_records, digest, encoded
 from store.database.session import Session
 from store.database.tables import AppendRecord
 from store.errors import Conflict, InvalidArgument
-from store.formats.registry import read
+from store.files.recognising import likely_format
+from store.formats.converting import read
+from store.formats.registry import READY_BITS, ReadableName
 from store.model.checking import checked
-from store.model.log import ROW_BYTES, Placer, Row
+from store.model.log import Placer, Row
+from store.model.message import Message
 from store.model.pairing import OpenCall
 from store.model.parts import ToolOutput
 from store.model.results import Appended
 from store.repository import arguments
+from store.repository.cache import ConversationEnd
+from store.repository.placing import placed
 from store.repository.removing import cut_off
-from store.repository.scope import Scope, Tip
+from store.repository.scope import Scope
 
 _MOST_PENDING_KEPT = 64
-_MOST_RECENT_ROWS = 16
 
 
-def append(scope: Scope, data: Any, format: str, expect: int | None, key: str | None, at: int | None) -> Appended:
+def append(
+    scope: Scope, data: Any, format: ReadableName | None, expect: int | None, key: str | None, at: int | None
+) -> Appended:
     if expect is not None:
         arguments.number(expect, "expect")
-    given = [encoded(scope.id, checked(message, number)) for number, message in enumerate(read(format, data))]
+    given = [encoded(scope.id, checked(message, number)) for number, message in enumerate(_read(data, format))]
     keyed = None if key is None else (arguments.name(key, "key"), digest(given))
     at = arguments.count(at, "at")
-    tips = scope.shared.tips
-    tip = tips.get(scope.id)
-    if tip is not None and given and at is None and _may_build_on(tip, scope, expect):
-        batch, tip = _planned(tip.head, tip, tip.pending or [], given, keyed)
-        if not _written_unless_changed(scope, batch):
-            tip = None
-    else:
-        tip = None
-    if tip is None:
+    end = _from_the_cached_end(scope, given, expect, keyed) if given and at is None else None
+    if end is None:
         with scope.shared.writing() as session:
             outcome = _under_lock(scope, session, given, expect, keyed, at)
         if isinstance(outcome, Appended):
             return outcome
-        tip = outcome
-    tips.put(scope.id, tip, sum(row.size for row in tip.recent))
-    return Appended(tip.head.version, tip.head.next_position - len(given))
+        end = outcome
+    scope.shared.ends.put(end)
+    return Appended(end.head.version, end.head.next_position - len(given))
 
 
-def _may_build_on(tip: Tip, scope: Scope, expect: int | None) -> bool:
-    return tip.pending is not None and scope.owner in (None, tip.head.owner) and expect in (None, tip.head.version)
+def _read(data: Any, format: ReadableName | None) -> list[Message]:
+    if format is None:
+        data = list(data) if isinstance(data, Iterator) else data
+        if likely := likely_format(data):
+            remedy = f"Pass format={likely!r}, or its tool calls will not be found."
+            warnings.warn(f"No format is named, and this looks like {likely}. {remedy}", stacklevel=4)
+    return read("anda" if format is None else format, data)
+
+
+def _from_the_cached_end(
+    scope: Scope, given: list[Encoded], expect: int | None, keyed: tuple[str, str] | None
+) -> ConversationEnd | None:
+    """The new end; or ``None`` if nothing was written, since the cached one is missing or out of date."""
+    end = scope.shared.ends.get(scope.id)
+    if end is None or end.open_calls is None:
+        return None
+    if scope.owner not in (None, end.head.owner) or expect not in (None, end.head.version):
+        return None
+    batch, end = _planned(end.head, end, end.open_calls, given, keyed)
+    return end if _written_unless_changed(scope, batch) else None
 
 
 def _written_unless_changed(scope: Scope, batch: Batch) -> bool:
@@ -72,8 +91,8 @@ def _under_lock(
     expect: int | None,
     keyed: tuple[str, str] | None,
     at: int | None,
-) -> Tip | Appended:
-    """The new tip; or the result, where nothing was written."""
+) -> ConversationEnd | Appended:
+    """The new end; or the result, where nothing was written."""
     head = scope.lock_or_create(session) if given else scope.lock(session)
     if head and keyed and (earlier := appending.earlier_append(session, scope.id, keyed[0])):
         if earlier.digest != keyed[1]:
@@ -83,40 +102,43 @@ def _under_lock(
             )
         return Appended(earlier.version, earlier.position, True)
     scope.hold_to(head, expect)
-    end = head.next_position if head else 0
-    if at is not None and at > end:
-        raise InvalidArgument(f"Conversation {scope.id!r} ends before position {at}. Give at={end} or less.")
-    removes = at is not None and at < end
+    stop = head.next_position if head else 0
+    if at is not None and at > stop:
+        raise InvalidArgument(f"Conversation {scope.id!r} ends before position {at}. Give at={stop} or less.")
+    removes = at is not None and at < stop
     if head is None or not (given or removes):
-        return Appended(head.version if head else 0, end)
+        return Appended(head.version if head else 0, stop)
     base = cut_off(session, head, at) if at is not None and removes else head
-    batch, tip = _planned(head, *_tip(session, base, given), given, keyed)
+    batch, end = _planned(head, *_stored_end(session, base, given), given, keyed)
     if not appending.write(session, batch):
         raise Conflict(f"Conversation {scope.id!r} was changed by a writer that ignored its lock. Try again.")
-    return tip
+    return end
 
 
-def _tip(session: Session, head: Head, given: list[Encoded]) -> tuple[Tip, list[OpenCall]]:
-    """The tip, and the open calls that ``given`` might answer."""
+def _stored_end(session: Session, head: Head, given: list[Encoded]) -> tuple[ConversationEnd, list[OpenCall]]:
+    """The end, and the open calls that ``given`` might answer."""
     if not head.message_count:
-        return Tip(head, None, [], []), []
+        return ConversationEnd(head, None, []), []
     last = reading.last_row(session, head.id)
     outputs = [part for one in given for part in one.message.content if type(part) is ToolOutput]
     # Reading all open calls takes one statement, which is the cheaper way unless they far outnumber the outputs.
     most = _MOST_PENDING_KEPT + 2 * len(outputs)
     pending = calls.open_calls(session, head.id, most + 1)
     if len(pending) <= most:
-        return Tip(head, last, pending, []), pending
-    return Tip(head, last, None, []), calls.answerable_by(session, head.id, outputs)
+        return ConversationEnd(head, last, pending), pending
+    return ConversationEnd(head, last, None), calls.answerable_by(session, head.id, outputs)
 
 
 def _planned(
-    seen: Head, tip: Tip, answerable: list[OpenCall], given: list[Encoded], keyed: tuple[str, str] | None
-) -> tuple[Batch, Tip]:
-    """``seen`` is the head as stored, and the head of ``tip`` what is left of that once ``at`` has had its effect."""
-    base, now, version = tip.head, seen.next_time(), seen.version + 1
-    placer = Placer(tip.last, answerable, label)
-    rows = [_placed(placer, position, one, version, now) for position, one in enumerate(given, base.next_position)]
+    seen: Head, end: ConversationEnd, answerable: list[OpenCall], given: list[Encoded], keyed: tuple[str, str] | None
+) -> tuple[Batch, ConversationEnd]:
+    """``seen`` is the head as stored, and the head of ``end`` what is left of that once ``at`` has had its effect."""
+    base, now, version = end.head, seen.next_time(), seen.version + 1
+    placer = Placer(end.last, answerable, label)
+    rows = [
+        _placed(placer, position, one, version, now, end.open_calls is not None)
+        for position, one in enumerate(given, base.next_position)
+    ]
     new_calls, answers = call_records(base.id, base.owner, rows)
     head = replace(
         base,
@@ -143,7 +165,7 @@ def _planned(
         else [],
         sum(one.size for one in given),
     )
-    pending = tip.pending
+    pending = end.open_calls
     if pending is not None and (answers or new_calls):
         answered = {(answer.position, answer.part_index) for answer in answers}
         pending = [call for call in pending if (call.position, call.index) not in answered]
@@ -154,14 +176,23 @@ def _planned(
         ]
     if pending is not None and len(pending) > _MOST_PENDING_KEPT:
         pending = None
-    return batch, Tip(head, rows[-1] if rows else tip.last, pending, (tip.recent + rows)[-_MOST_RECENT_ROWS:])
+    return batch, ConversationEnd(head, _without_content(rows[-1]) if rows else None, pending if rows else None)
 
 
-def _placed(placer: Placer, position: int, one: Encoded, version: int, now: int) -> Row:
+def _without_content(row: Row) -> Row:
+    """Only what placing the next message asks of it, so that the cache holds no text of a caller's."""
+    message = row.message
+    role = "assistant" if message.role == "assistant" else "user"
+    origin = message.origin if message.origin in READY_BITS else None
+    return replace(row, message=Message(role, stop_reason=message.stop_reason and "", origin=origin), answers=None)
+
+
+def _placed(placer: Placer, position: int, one: Encoded, version: int, now: int, knows_open_calls: bool) -> Row:
     """Also fills in the place of the records."""
     record = one.record
-    row = placer.place(position, one.message, record.tokens)
-    row.strict, row.version, row.created_at, row.size = one.strict, version, now, one.size + ROW_BYTES
+    row = placed(placer, position, one.message, record.tokens, one.is_simple and knows_open_calls)
+    row.version, row.created_at = version, now
+    record.ready_for, record.ready_from = row.ready_for, row.ready_from
     record.position, record.version, record.created_at, record.running_tokens = position, version, now, row.total
     record.turn_position, record.reply_position, record.compaction_position = row.turn, row.reply, row.compaction
     answers = row.answers or {}

@@ -1,38 +1,61 @@
-"""What a store remembers of its conversations. Nothing here is used until the database has confirmed it."""
+"""The store's one cache: how each conversation ended when this store last appended to it.
 
+With that, the next append can be written at once, on condition that the conversation's ``write_mark`` is unchanged.
+It holds no message content, and nothing in it is ever handed to a caller.
+"""
+
+import sys
 import threading
 from collections import OrderedDict
-from typing import Generic, TypeVar
+
+import msgspec
 
 from store.database import forking
+from store.database.conversations import Head
+from store.model.log import Row
+from store.model.pairing import OpenCall
 
-T = TypeVar("T")
+_ROOM_BYTES = 8 * 2**20
+# What Python takes for the objects of an entry and of an open call, apart from their texts.
+_ENTRY_BYTES, _CALL_BYTES = 1_000, 200
 
-_ENTRY_BYTES = 1_000
+
+class ConversationEnd(msgspec.Struct, frozen=True, gc=False):
+    """What placing the next message takes."""
+
+    head: Head
+    last: Row | None
+    """Without its message's content."""
+    open_calls: list[OpenCall] | None
+    """``None`` when they are too many to keep."""
+
+    def size(self) -> int:
+        texts = [self.head.id, self.head.owner]
+        texts += [text for call in self.open_calls or () for text in (call.call_id, call.name)]
+        return _ENTRY_BYTES + _CALL_BYTES * len(self.open_calls or ()) + sum(map(sys.getsizeof, texts))
 
 
-class Cache(Generic[T]):
-    """The values that were put last, up to ``room`` bytes as stored."""
+class EndCache:
+    """When it is full, the conversation that was appended to longest ago goes."""
 
-    def __init__(self, room: int) -> None:
-        self._room, self._used = room, 0
-        self._entries: OrderedDict[str, tuple[T, int]] = OrderedDict()
+    def __init__(self) -> None:
+        self._entries: OrderedDict[str, tuple[ConversationEnd, int]] = OrderedDict()
+        self._used = 0
         self._lock = threading.Lock()
         forking.watch(self)
 
-    def get(self, id: str) -> T | None:
+    def get(self, id: str) -> ConversationEnd | None:
         entry = self._entries.get(id)
         return entry[0] if entry else None
 
-    def put(self, id: str, value: T, size: int) -> None:
-        size += _ENTRY_BYTES
+    def put(self, end: ConversationEnd) -> None:
+        size = end.size()
         with self._lock:
-            self._drop(id)
-            if size <= self._room // 4:
-                self._entries[id] = value, size
-                self._used += size
-                while self._used > self._room:
-                    self._drop(next(iter(self._entries)))
+            self._drop(end.head.id)
+            self._entries[end.head.id] = end, size
+            self._used += size
+            while self._used > _ROOM_BYTES:
+                self._drop(next(iter(self._entries)))
 
     def forget(self, id: str) -> None:
         with self._lock:

@@ -11,16 +11,17 @@ from store.database.calls import CallFilter
 from store.database.codec import encode_text
 from store.database.reading import read_messages, read_rows
 from store.errors import Conflict, InvalidArgument, NotFound
+from store.formats.registry import FormatName, ReadableName
 from store.model.log import Summary
 from store.model.message import Message
 from store.model.pairing import parse_ref
 from store.model.parts import ToolOutput
 from store.model.results import Appended, ConversationInfo, Entry, Status, ToolExchange, as_time
 from store.model.values import MAX_PART_BYTES, dumps, plain, too_large, utf8_size
-from store.pruning.options import Counter, Options, Pending, Resolve, System
-from store.pruning.recall import recall_page, recall_tool
+from store.pruning.options import Counter, Pending, Resolve, System, options_of
 from store.pruning.window import Window
 from store.repository import appending, arguments, reading, removing
+from store.repository.recall import recall_page, recall_tool
 from store.repository.scope import Scope
 from store.tokens import text_tokens
 
@@ -42,12 +43,12 @@ class Conversation:
         self,
         messages: Any,
         *,
-        format: str = "anda",
+        format: ReadableName | None = None,
         expect: int | None = None,
         key: str | None = None,
         at: int | None = None,
     ) -> Appended:
-        """Add whatever `formats.read` takes, all or nothing.
+        """Add whatever `formats.read` takes, all or nothing. With no ``format``, that is ``anda``.
 
         An append that repeats a ``key`` writes nothing. ``at`` first removes everything from that position on.
         """
@@ -93,7 +94,7 @@ class Conversation:
         self,
         budget: int | None,
         *,
-        format: str = "anda",
+        format: FormatName = "anda",
         system: System | None = None,
         tools: Sequence[Any] | None = None,
         slack: float = 0.25,
@@ -103,7 +104,7 @@ class Conversation:
         resolve: Resolve | None = None,
     ) -> Window:
         """History that fits ``budget`` tokens, and that the provider of ``format`` accepts. The log is not changed."""
-        options = Options.of(budget, format, system, tools, slack, keep_outputs, counter, pending, resolve)
+        options = options_of(budget, format, system, tools, slack, keep_outputs, counter, pending, resolve)
         return reading.window(self._scope, options)
 
     def recall(self, ref: str, *, offset: int = 0) -> str:
@@ -121,7 +122,7 @@ class Conversation:
         return recall_page(output, ref.strip(), offset)
 
     @staticmethod
-    def recall_tool(format: str) -> dict[str, Any]:
+    def recall_tool(format: FormatName) -> dict[str, Any]:
         """The definition of `recall` to give the model."""
         return recall_tool(format)
 
@@ -148,9 +149,8 @@ class Conversation:
     def summary(self) -> Summary | None:
         """The newest summary."""
         with self._scope.shared.database.session() as session:
-            head, summary, *_ = conversations.head_for_window(session, self.id, 0)
-        self._scope.permitted(head)
-        return summary
+            found = reading.outline(self._scope, session)
+        return found.summary if found else None
 
     def prune(self, budget: int, *, expect: int | None = None) -> int:
         """Delete for good the messages that ``window(budget, slack=0)`` leaves out. Returns how many."""

@@ -3,15 +3,17 @@
 from msgspec.structs import replace
 
 from store.database import conversations, derived, reading
-from store.database.codec import label
+from store.database.codec import encode_part, label
 from store.database.conversations import Head
 from store.database.dialect import Mode
 from store.database.records import call_records
 from store.database.session import Session
 from store.errors import DatabaseError
 from store.model.log import Placer, Row
-from store.model.message import MESSAGE_OVERHEAD
+from store.model.message import MESSAGE_OVERHEAD, Message
+from store.model.values import is_strict
 from store.repository.arguments import LAST_POSITION
+from store.repository.placing import placed
 from store.repository.scope import Shared
 
 _PAGE = 500
@@ -24,7 +26,13 @@ class Inspection:
         self._session, self._head = session, head
         stored = reading.read_rows(session, head, 0, LAST_POSITION)
         rows = _placed_again(head.id, stored, derived.part_totals(session, head.id))
-        self._misplaced = [(old, new) for old, new in zip(stored, rows, strict=True) if old != new]
+        self.outdated = [(old, new) for old, new in zip(stored, rows, strict=True) if old != new]
+        # A message that is not marked as ready, as after an upgrade, only takes the slow path. That is no fault.
+        self._misplaced = [
+            old
+            for old, new in self.outdated
+            if old != replace(new, ready_for=old.ready_for, ready_from=old.ready_from) or not _claims_no_more(old, new)
+        ]
         self._calls = call_records(head.id, head.owner, rows)[0]
         self._stored_calls = derived.call_index(session, head.id)
         end = max(head.next_position, rows[-1].position + 1 if rows else 0)
@@ -40,7 +48,7 @@ class Inspection:
         if self._misplaced:
             found.append(
                 f"the tokens, running total or pairing of {len(self._misplaced)} message(s) differ from what the "
-                f"parts give, first at position {self._misplaced[0][0].position}"
+                f"parts give, first at position {self._misplaced[0].position}"
             )
         if self._calls != self._stored_calls:
             found.append("its call index differs from its parts")
@@ -48,11 +56,21 @@ class Inspection:
 
     def rebuild(self) -> None:
         session, head = self._session, self._head
-        for stored, row in self._misplaced:
+        for stored, row in self.outdated:
             derived.replace_place(session, head.id, stored, row)
         derived.mend_call_index(session, head.id, self._stored_calls, self._calls)
         # As after a removal, whatever a store remembers of the conversation no longer holds.
         conversations.advance(session, head, self._right.rewritten())
+
+
+def _is_simple(message: Message) -> bool:
+    return is_strict(message) and all(encode_part(part)[2] is None for part in message.content)
+
+
+def _claims_no_more(stored: Row, right: Row) -> bool:
+    if not stored.ready_for:
+        return True
+    return not stored.ready_for & ~(right.ready_for or 0) and stored.ready_from == right.ready_from
 
 
 def _placed_again(id: str, stored: list[Row], totals: dict[int, tuple[int, bool]]) -> list[Row]:
@@ -63,10 +81,10 @@ def _placed_again(id: str, stored: list[Row], totals: dict[int, tuple[int, bool]
             raise DatabaseError(
                 f"Message {old.position} in conversation {id!r} lacks a part. Restore it from a backup."
             )
-        row = placer.place(old.position, old.message, MESSAGE_OVERHEAD + tokens)
+        row = placed(placer, old.position, old.message, MESSAGE_OVERHEAD + tokens, _is_simple(old.message))
         if old.position != expected:  # Pruned messages still count in the running total.
             row.total = max(row.total, old.total)
-        row.strict, row.version, row.created_at, row.size = old.strict, old.version, old.created_at, old.size
+        row.version, row.created_at = old.version, old.created_at
         rows.append(row)
         expected = old.position + 1
     return rows
@@ -97,6 +115,6 @@ def _check_one(shared: Shared, id: str, repair: bool) -> list[str]:
         except DatabaseError as error:
             return [str(error)]
         faults = inspection.faults()
-        if faults and repair:
+        if repair and (faults or inspection.outdated):
             inspection.rebuild()
         return faults

@@ -1,22 +1,30 @@
 """Reading one version of a conversation, in as many statements as that takes and with no transaction held."""
 
+import bisect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from operator import attrgetter
 from typing import TypeVar
 
 from store.database import conversations, reading
-from store.database.conversations import Head
+from store.database.conversations import Head, Outline
 from store.database.dialect import Mode
+from store.database.ready import read_ready
 from store.database.session import Session
-from store.model.log import Row, Summary
+from store.formats.registry import READY_BITS
+from store.model.log import ReadyMessages, Row
+from store.model.message import MESSAGE_OVERHEAD
+from store.model.pairing import Place
 from store.pruning.options import Options
-from store.pruning.window import NO_MEMO, Window, make_window
-from store.repository.scope import Scope, Seen
+from store.pruning.steps import ListedLog
+from store.pruning.window import Window, make_window
+from store.repository.scope import Scope
 
 T = TypeVar("T")
 Sessions = Callable[[], AbstractContextManager[Session]]
 
-_LARGEST_PAGE = 4096
+_SMALL_PAGE_TOKENS, _LARGEST_PAGE_TOKENS = 500, 2**22
+_position = attrgetter("position")
 
 
 class _Removed(Exception):
@@ -71,74 +79,87 @@ def in_range(
 
 
 class StoredLog:
-    """``recent`` are the newest rows where they are at hand, and ``tokens`` about how much will be read."""
+    """A conversation as the slow path reads it. ``tokens`` is how much to fetch at first."""
 
-    def __init__(
-        self, sessions: Sessions, head: Head, summary: Summary | None, recent: list[Row], tokens: int | None
-    ) -> None:
-        self._sessions, self._head, self._recent = sessions, head, recent
-        self.version, self.end, self.summary = head.version, head.next_position, summary
-        average = max(1, head.tokens // max(1, head.message_count))
-        self._first_page = _LARGEST_PAGE if tokens is None else min(_LARGEST_PAGE, tokens * 9 // 8 // average + 8)
+    def __init__(self, sessions: Sessions, outline: Outline, tokens: float) -> None:
+        self._sessions, self._head, self._tokens = sessions, outline.head, tokens
+        self._page: list[Row] = []
+        self._page_covers = range(0)
+        self.summary, self.compaction, self.end = outline.summary, outline.compaction, outline.head.next_position
+        self.start = self.end if outline.first is None else outline.first
+        self.system = self._range(0, self.start) if self.start else []
 
-    def _range(self, start: int, stop: int) -> list[Row]:
+    def _range(self, start: int, stop: int, tokens: int | None = None) -> list[Row]:
         with self._sessions() as session:
-            rows = reading.read_rows(session, self._head, start, stop)
+            rows = reading.read_rows(session, self._head, start, stop, tokens)
             if not rows:
                 _confirm(session, self._head)
         return rows
 
-    def opening(self) -> list[Row]:
-        if not self._head.message_count:
-            return []
-        with self._sessions() as session:
-            first = reading.first_after_system(session, self._head.id)
-        return self._range(0, self.end if first is None else min(self.end, first + 1))
+    def _fetch(self, stop: int) -> None:
+        """Each page is larger than the last, since masked and shortened steps cost less than their stored tokens."""
+        tokens, self._tokens = int(min(self._tokens, _LARGEST_PAGE_TOKENS)), 2 * self._tokens + _SMALL_PAGE_TOKENS
+        start = _no_further_than(tokens, self.start, stop)
+        self._page = [row for row in self._range(start, stop, tokens) if row.position >= self.start]
+        if not self._page:  # The gap that a prune left.
+            with self._sessions() as session:
+                before = reading.counted_back(session, self._head.id, self.start, start, 1)
+                _confirm(session, self._head)
+            start = self.start if before is None else before + 1
+        self._page_covers = range(self._page[0].position if self._page else start, stop)
 
-    def backwards(self, start: int = 0, stop: int | None = None) -> Iterator[Row]:
-        # Only a walk from the newest message is the whole window's. Any other makes up a little.
-        page, stop = (self._first_page, self.end) if stop is None else (16, stop)
-        if self._recent:
-            yield from (row for row in reversed(self._recent) if start <= row.position < stop)
-            stop = min(stop, self._recent[0].position)
-        later_page = max(16, page // 4)
-        while start < stop:
-            low = max(start, stop - page)
-            rows = self._range(low, stop)
-            yield from reversed(rows)
-            stop, page, later_page = low, later_page, min(_LARGEST_PAGE, 2 * later_page)
-            if start < stop and (not rows or rows[0].position > low):  # The gap that a prune left.
-                with self._sessions() as session:
-                    before = reading.counted_back(session, self._head.id, start, stop, 1)
-                    _confirm(session, self._head)
-                stop = start if before is None else before + 1
+    def backwards(self, stop: int) -> Iterator[Row]:
+        while stop > self.start:
+            if stop - 1 not in self._page_covers:
+                self._fetch(stop)
+            page, covered = self._page, self._page_covers
+            yield from map(page.__getitem__, reversed(range(bisect.bisect_left(page, stop, key=_position))))
+            stop = covered.start
 
     def row(self, position: int) -> Row | None:
-        return next(iter(self._range(position, position + 1)), None)
+        rows = self._page if position in self._page_covers else self._range(position, position + 1)
+        at = bisect.bisect_left(rows, position, key=_position)
+        return rows[at] if at < len(rows) and rows[at].position == position else None
+
+    def call_name(self, call: Place) -> str:
+        with self._sessions() as session:
+            part = reading.read_part(session, self._head.id, call)
+            _confirm(session, self._head)
+        return getattr(part, "name", "")
+
+
+def outline(scope: Scope, session: Session) -> Outline | None:
+    found = conversations.outline(session, scope.id)
+    scope.permitted(found.head if found else None)
+    return found
+
+
+def _no_further_than(tokens: int, start: int, stop: int) -> int:
+    """A bound for a page of ``tokens``, which keeps a database that plans it badly from reading the whole log."""
+    return max(start, stop - 1 - tokens // MESSAGE_OVERHEAD)
+
+
+def _ready(session: Session, outline: Outline, tokens: float, options: Options) -> ReadyMessages:
+    """Masks and a counter have to look at every message, so with those none takes the direct path."""
+    bit = READY_BITS.get(options.format.name)
+    if bit is None or outline.first is None or options.keep_outputs is not None or options.counter is not None:
+        return ReadyMessages()
+    most = int(min(tokens, _LARGEST_PAGE_TOKENS))
+    start = max(outline.first, outline.summary.through if outline.summary else 0)
+    start = _no_further_than(most, start, outline.head.next_position)
+    return read_ready(session, outline.head, start, most, bit)
 
 
 def window(scope: Scope, options: Options) -> Window:
-    shared, format = scope.shared, options.format.name
+    tokens = options.reach / options.format.rules.rates.text
 
     def read(sessions: Sessions) -> Window:
-        seen, tip = shared.seen.get(scope.id), shared.tips.get(scope.id)
         with sessions() as session:
-            head, summary, nonce, last_nonce = conversations.head_for_window(
-                session, scope.id, seen.last_position if seen else 0
-            )
-        head = scope.permitted(head) or Head(scope.id, None, 0, 0, 0, 0, 0, 0, 0, 0)
-        # A rollback or a failover can take messages back without any removal, which is what the nonce shows.
-        holds = seen is not None and seen.history_mark == head.history_mark and seen.last_nonce == nonce
-        memos = seen.memos if seen and holds else {}
-        log = StoredLog(sessions, head, summary, tip.recent if tip and tip.head == head else [], options.budget)
-        known = memos[format][0] if options.repeatable and format in memos else NO_MEMO
-        made, memo = make_window(log, options, known)
-        if options.repeatable and memo.steps and memo is not known:
-            singles = [step for step in memo.singles.values() if step]
-            size = sum([step.size for step in (*memo.steps, *memo.system, *singles)])
-            memos = {**memos, format: (memo, size + (memo.first.size if memo.first else 0))}
-            seen = Seen(head.history_mark, head.next_position - 1, last_nonce, memos)
-            shared.seen.put(scope.id, seen, sum(size for _, size in memos.values()))
-        return made
+            found = outline(scope, session)
+            ready = _ready(session, found, tokens, options) if found else ReadyMessages()
+        if found is None:
+            return make_window(ListedLog([]), ready, options, 0)
+        log = StoredLog(sessions, found, _SMALL_PAGE_TOKENS if ready.positions else tokens)
+        return make_window(log, ready, options, found.head.version)
 
     return consistently(scope, read)

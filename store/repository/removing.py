@@ -10,7 +10,7 @@ from store.database.conversations import Head
 from store.database.session import Session
 from store.errors import ErasureWarning
 from store.model.message import Message
-from store.pruning.window import kept
+from store.pruning.window import spared_by_prune
 from store.repository.integrity import Inspection
 from store.repository.reading import StoredLog, within
 from store.repository.scope import Scope, Shared
@@ -58,8 +58,8 @@ def prune(scope: Scope, budget: int, expect: int | None) -> int:
     with scope.shared.writing() as session:
         if (head := scope.lock(session, expect)) is None:
             return 0
-        summary = conversations.head_for_window(session, scope.id, 0)[1]
-        ahead, cut = kept(StoredLog(within(session), head, summary, [], budget), budget)
+        outline = conversations.outline(session, scope.id)
+        ahead, cut = spared_by_prune(StoredLog(within(session), outline, budget), budget) if outline else ([], 0)
         stops = [*sorted(set(ahead)), cut]
         starts = [0, *(stop + 1 for stop in stops[:-1])]
         gaps = [(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]

@@ -11,32 +11,8 @@ from store.database.dialect import Mode
 from store.database.opening import Database
 from store.database.session import Session
 from store.errors import Conflict, NotFound, NotOwner
-from store.model.log import Row
-from store.model.pairing import OpenCall
-from store.pruning.history import Memo
 from store.repository import arguments
-from store.repository.cache import Cache
-
-
-class Tip(msgspec.Struct, frozen=True, gc=False):
-    """What the next append needs to know. It holds for as long as the conversation's head is ``head``."""
-
-    head: Head
-    last: Row | None
-    pending: list[OpenCall] | None
-    """``None`` when they were too many to keep."""
-    recent: list[Row]
-    """The newest rows, with no gap, so that the next window need not read them back."""
-
-
-class Seen(msgspec.Struct, frozen=True, gc=False):
-    """What the last windows worked out. It holds while nothing is removed, and the last message is still there."""
-
-    history_mark: int
-    last_position: int
-    last_nonce: int | None
-    memos: dict[str, tuple[Memo, int]]
-    """For each format, with its size."""
+from store.repository.cache import EndCache
 
 
 class Shared:
@@ -44,12 +20,10 @@ class Shared:
 
     def __init__(self, database: Database) -> None:
         self.database = database
-        self.tips: Cache[Tip] = Cache(8 * 2**20)
-        self.seen: Cache[Seen] = Cache(16 * 2**20)
+        self.ends = EndCache()
 
     def forget(self, id: str) -> None:
-        self.tips.forget(id)
-        self.seen.forget(id)
+        self.ends.forget(id)
 
     @contextmanager
     def writing(self) -> Iterator[Session]:

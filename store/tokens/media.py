@@ -1,4 +1,4 @@
-"""The tokens in a file, by each provider's published formula. The length of its base64 says nothing."""
+"""The tokens in a file, from its pixels or its pages. The length of its base64 says nothing."""
 
 import functools
 import io
@@ -23,50 +23,37 @@ _TEXT_TYPES = ("text/", "application/json", "application/xml", "application/yaml
 logging.getLogger("pypdf").addHandler(logging.NullHandler())
 
 
-def _openai_image(width: int, height: int) -> int:
+def tiled_image(width: int, height: int) -> int:
+    """85 tokens, and 170 for each square of 512 pixels once the image has been scaled down."""
     scale = min(1, 2048 / max(width, height), 768 / min(width, height))
     return 85 + 170 * math.ceil(max(1, round(width * scale)) / 512) * math.ceil(max(1, round(height * scale)) / 512)
 
 
-def _anthropic_image(width: int, height: int) -> int:
-    scale = min(1, 1568 / max(width, height))
-    return min(1600, math.ceil(width * scale * height * scale / 750))
+class MediaRates(NamedTuple):
+    image: Callable[[int, int], int] = tiled_image
+    """The tokens of an image, from its width and height."""
+    page: int = 800
 
 
-def _gemini_image(width: int, height: int) -> int:
-    if max(width, height) <= 384:
-        return 258
-    scale = min(1, 3072 / max(width, height))
-    tile = min(768, max(256, min(width, height) * scale // 1.5))
-    return 258 * math.ceil(width * scale / tile) * math.ceil(height * scale / tile)
-
-
-class _Prices(NamedTuple):
-    image: Callable[[int, int], int]
-    page: int
-
-
-_OPENAI = _Prices(_openai_image, 800)
-_PRICES = {"anthropic": _Prices(_anthropic_image, 1_900), "gemini": _Prices(_gemini_image, 560)}
+_USUAL_RATES = MediaRates()
 
 
 def is_text_type(mime_type: str | None) -> bool:
     return (mime_type or "").lower().startswith(_TEXT_TYPES)
 
 
-def media_tokens(mime_type: str | None, data: bytes | None, format: str = "anda") -> int:
-    """``data`` is ``None`` for a file that is kept elsewhere. Formats of no provider are priced as OpenAI's."""
-    prices = _PRICES.get(format, _OPENAI)
+def media_tokens(mime_type: str | None, data: bytes | None, rates: MediaRates = _USUAL_RATES) -> int:
+    """``data`` is ``None`` for a file that is kept elsewhere."""
     kind = (mime_type or "").lower()
     if kind.startswith("image/"):
-        return prices.image(*((image_size(data) if data else None) or UNKNOWN_IMAGE))
+        return rates.image(*((image_size(data) if data else None) or UNKNOWN_IMAGE))
     if kind.startswith("audio/"):
         return AUDIO_TOKENS
     if kind.startswith("video/"):
         return VIDEO_TOKENS
     if data is not None and is_text_type(kind):
         return text_tokens(data.decode("utf-8", "replace"))
-    return prices.page * ((_pages(data) if data and kind.startswith("application/pdf") else None) or UNKNOWN_PAGES)
+    return rates.page * ((_pages(data) if data and kind.startswith("application/pdf") else None) or UNKNOWN_PAGES)
 
 
 def _remembered(measure: Callable[[bytes], T]) -> Callable[[bytes], T | None]:

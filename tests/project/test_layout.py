@@ -1,4 +1,5 @@
 import ast
+import re
 import tomllib
 
 import pytest
@@ -10,7 +11,7 @@ LAYERS = [
     {"model"},
     {"formats", "counters"},
     {"pruning"},
-    {"database"},
+    {"database", "files"},
     {"repository"},
     {"render"},
     {"cli", "integrations"},
@@ -62,3 +63,8 @@ def test_every_package_is_in_the_wheel():
 
     assert found <= set(listed)
     assert {name.partition(".")[0] for name in listed} == {"store"}
+
+
+def test_the_model_and_the_estimate_name_no_provider():
+    for path in [*(ROOT / "store/model").glob("*.py"), *(ROOT / "store/tokens").glob("*.py")]:
+        assert not re.search("anthropic|gemini|openai-|claude|bedrock", path.read_text(encoding="utf-8"), re.I), path

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from harness.shared import PROVIDERS
 from store import BudgetTooSmall, Message, Store, Text, ToolCall, ToolOutput, fit, formats, recall_tool
-from store.model.estimate import message_tokens
+from store.formats.registry import writer
 from store.render.edits import MEANINGS
 from tests.logs import logs
 from tests.rules import violations
@@ -57,7 +57,7 @@ def fitting(make, budget):
 def test_a_window_fits_and_is_accepted(messages, budget, options):
     before = repr(messages)
     window, budget = fitting(lambda budget: fit(messages, budget, **options), budget)
-    count = options.get("counter") or (lambda message: message_tokens(message, options["format"]))
+    count = options.get("counter") or writer(options["format"]).rules.rates.cost
 
     assert sum(map(count, window.messages)) <= window.tokens
     assert budget is None or window.tokens <= budget

@@ -4,36 +4,34 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from store.formats.base import Edit, Piece, opener
-from store.formats.extras import RESPONSE_ONLY, note, without
-from store.model.log import is_compaction
+from store.formats.extras import RESPONSE_ONLY, is_compaction, note, without
 from store.model.parts import AnyPart, Citation, Part, Reasoning, Text, ToolOutput, any_type, output_parts
+from store.model.sent import Edit, EditKind, SentMessage, opener
 
 MOST_CACHE_MARKS = 4
 
 
-def in_sequence(pieces: list[Piece], apart: int, tools: list[Any], edits: list[Edit]) -> list[Piece]:
-    """The first ``apart`` pieces are the system prompt."""
-    body = _well_ended(_server_tools_paired(pieces[apart:], edits), edits)
-    if pieces and (not body or body[0].message.role == "system"):
-        body = [opener(), *body]
-        edits.append(Edit("opened", None))
+def in_sequence(sent: list[SentMessage], apart: int, tools: list[Any], edits: list[Edit]) -> list[SentMessage]:
+    """The first ``apart`` sent are the system prompt."""
+    body = _well_ended(_server_tools_paired(sent[apart:], edits), edits)
+    if sent and (not body or body[0].message.role == "system"):
+        body = [opener(edits), *body]
     room = MOST_CACHE_MARKS - sum(isinstance(tool, dict) and bool(tool.get("cache_control")) for tool in tools)
-    return _newest_marks(pieces[:apart] + body, room, edits)
+    return _newest_marks(sent[:apart] + body, room, edits)
 
 
-def _keep(piece: Piece, content: list[Part], kind: str, edits: list[Edit]) -> list[Piece]:
-    edits.append(Edit(kind, piece.position))
+def _keep(one: SentMessage, content: list[Part], kind: EditKind, edits: list[Edit]) -> list[SentMessage]:
+    edits.append(Edit(kind, one.position))
     shown = any(type(part) is not Citation and not note(part, RESPONSE_ONLY) for part in content)
-    return [piece.holding(content)] if shown else []
+    return [one.holding(content)] if shown else []
 
 
-def _server_tools_paired(pieces: list[Piece], edits: list[Edit]) -> list[Piece]:
+def _server_tools_paired(sent: list[SentMessage], edits: list[Edit]) -> list[SentMessage]:
     """A result needs its use. A use needs its result once the user has spoken again; until then it can resume."""
-    opaque = [(at, part) for at, piece in enumerate(pieces) for part in piece.message.content if type(part) is AnyPart]
+    opaque = [(at, part) for at, one in enumerate(sent) for part in one.message.content if type(part) is AnyPart]
     if not opaque:
-        return pieces
-    spoke = max((at for at, piece in enumerate(pieces) if _is_users_word(piece)), default=-1)
+        return sent
+    spoke = max((at for at, one in enumerate(sent) if _is_users_word(one)), default=-1)
     uses: dict[str, tuple[int, Part]] = {}
     answered: set[str] = set()
     unwanted: set[tuple[int, int]] = set()
@@ -50,33 +48,33 @@ def _server_tools_paired(pieces: list[Piece], edits: list[Edit]) -> list[Piece]:
             unwanted.add((at, id(part)))
     unwanted |= {(at, id(part)) for use, (at, part) in uses.items() if use not in answered and at < spoke}
     changed = {at for at, _ in unwanted}
-    kept: list[Piece] = []
-    for at, piece in enumerate(pieces):
+    kept: list[SentMessage] = []
+    for at, one in enumerate(sent):
         if at in changed:
-            kept += _keep(piece, [p for p in piece.message.content if (at, id(p)) not in unwanted], "dropped", edits)
+            kept += _keep(one, [p for p in one.message.content if (at, id(p)) not in unwanted], "dropped", edits)
         else:
-            kept.append(piece)
+            kept.append(one)
     return kept
 
 
-def _is_users_word(piece: Piece) -> bool:
-    return piece.message.role == "user" and any(type(part) is not ToolOutput for part in piece.message.content)
+def _is_users_word(one: SentMessage) -> bool:
+    return one.message.role == "user" and any(type(part) is not ToolOutput for part in one.message.content)
 
 
-def _well_ended(pieces: list[Piece], edits: list[Edit]) -> list[Piece]:
+def _well_ended(sent: list[SentMessage], edits: list[Edit]) -> list[SentMessage]:
     """No assistant turn ends with thinking, and the request does not end with the assistant's white space."""
-    kept: list[Piece] = []  # Newest first.
-    for piece in reversed(pieces):
-        content = piece.message.content
-        if piece.message.role == "assistant" and not (kept and kept[-1].message.role == "assistant"):
+    kept: list[SentMessage] = []  # Newest first.
+    for one in reversed(sent):
+        content = one.message.content
+        if one.message.role == "assistant" and not (kept and kept[-1].message.role == "assistant"):
             while content and type(content[-1]) is Reasoning:
                 content = content[:-1]
             if not kept:
                 content = _trimmed(content)
-            if content is not piece.message.content:
-                kept += _keep(piece, content, "mended", edits)
+            if content is not one.message.content:
+                kept += _keep(one, content, "mended", edits)
                 continue
-        kept.append(piece)
+        kept.append(one)
     return kept[::-1]
 
 
@@ -90,7 +88,13 @@ def _trimmed(content: list[Part]) -> list[Part]:
     return content
 
 
-def _newest_marks(pieces: list[Piece], room: int, edits: list[Edit]) -> list[Piece]:
+def _may_be_marked(part: Part) -> bool:
+    if part.extra is not None and "cache_control" in part.extra:
+        return True
+    return type(part) is AnyPart or (type(part) is ToolOutput and type(part.output) is list)
+
+
+def _newest_marks(sent: list[SentMessage], room: int, edits: list[Edit]) -> list[SentMessage]:
     def unmarked(part: Part) -> Part:
         nonlocal room
         if type(part) is AnyPart and isinstance(part.value, dict) and part.value.get("cache_control"):
@@ -107,12 +111,11 @@ def _newest_marks(pieces: list[Piece], room: int, edits: list[Edit]) -> list[Pie
         result = [unmarked(part) for part in reversed(parts)][::-1]
         return parts if all(new is old for new, old in zip(result, parts, strict=True)) else result
 
-    kept = list(pieces)
-    for at in reversed(range(len(kept))):
-        piece = kept[at]
-        if piece.packed is not None and b'"cache_control"' not in piece.packed:
-            continue
-        if (content := all_unmarked(piece.message.content)) is not piece.message.content:
-            kept[at] = piece.holding(content)
-            edits.append(Edit("cache-mark", piece.position))
+    kept = list(sent)
+    marked = {at for at, one in enumerate(sent) for part in one.message.content if _may_be_marked(part)}
+    for at in sorted(marked, reverse=True):
+        one = kept[at]
+        if (content := all_unmarked(one.message.content)) is not one.message.content:
+            kept[at] = one.holding(content)
+            edits.append(Edit("cache-mark", one.position))
     return kept

@@ -3,10 +3,9 @@
 from typing import Any
 
 from store.formats.arguments import read_arguments, write_arguments
-from store.formats.base import error_text
 from store.formats.extras import Json, field, is_text, lossless, note, noted, objects, restored, text_or_none
 from store.formats.files import is_image, read_base64, read_url, write_base64, write_url
-from store.formats.openai_files import read_file, write_file
+from store.formats.openai_chat.common import error_text, read_file, write_file
 from store.model.parts import (
     AnyPart,
     FileData,
@@ -26,6 +25,7 @@ ITEM = "$item"
 """Marks a part that is a whole item, where its kind does not say so."""
 KIND = "$kind"
 """The type of a call or an output, unless it is a function's."""
+_ONLY_A_STYLE = {"$style"}
 
 # The tools that the client runs: their name here, the key of their arguments, and the type of their output.
 BUILT_IN = {
@@ -97,6 +97,13 @@ def write_item(part: Part) -> Any:
         if part.extra is None and type(part.output) is str and part.call_id and not part.is_error:
             return {"type": "function_call_output", "call_id": part.call_id, "output": part.output}
     elif type(part) is ToolCall:
+        if part.call_id and (part.extra is None or part.extra.keys() == _ONLY_A_STYLE):
+            return {
+                "type": "function_call",
+                "call_id": part.call_id,
+                "name": part.name,
+                "arguments": write_arguments(part),
+            }
         return restored(_call(part), part.extra)
     return part.value if isinstance(part, AnyPart) else restored(_item(part), part.extra)
 

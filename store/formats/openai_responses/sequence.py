@@ -4,11 +4,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from store.formats.base import Edit, Piece
 from store.formats.extras import note, without
 from store.formats.openai_responses.items import ITEM, KIND, is_item
 from store.model.message import Message
 from store.model.parts import AnyPart, Part, Reasoning, ToolCall, ToolOutput, any_type
+from store.model.sent import Edit, SentMessage
+
+_ITEMS_WITH_RULES = {Reasoning, AnyPart}
 
 
 def item_id(message: Message) -> Any:
@@ -40,33 +42,39 @@ def _can_follow(reasoning: Part, message: Message) -> bool:
     return not any_type(part).endswith("_output") and not isinstance(part, ToolOutput)
 
 
-def in_sequence(pieces: list[Piece], edits: list[Edit]) -> list[Piece]:
+def in_sequence(sent: list[SentMessage], edits: list[Edit]) -> list[SentMessage]:
     """No id twice, no reasoning without the item that it led to, and no item that names reasoning which is gone."""
-    unique: list[Piece] = []
+    if not any(
+        type(part) in _ITEMS_WITH_RULES or (part.extra and "id" in part.extra) or one.message.extra
+        for one in sent
+        for part in one.message.content
+    ):
+        return sent
+    unique: list[SentMessage] = []
     seen: set[str] = set()
-    for piece in pieces:
-        if piece.message.origin is not None and (found := item_id(piece.message)):
+    for one in sent:
+        if one.message.origin is not None and (found := item_id(one.message)):
             if str(found) in seen:
-                renewed = without_id(piece.message)
-                edits.append(Edit("mended" if renewed else "dropped", piece.position))
-                unique += [Piece(piece.position, renewed)] if renewed else []
+                renewed = without_id(one.message)
+                edits.append(Edit("mended" if renewed else "dropped", one.position))
+                unique += [SentMessage(one.position, renewed)] if renewed else []
                 continue
             seen.add(str(found))
-        unique.append(piece)
-    kept: list[Piece] = []  # Newest first.
-    for piece in reversed(unique):
-        content = piece.message.content
+        unique.append(one)
+    kept: list[SentMessage] = []  # Newest first.
+    for one in reversed(unique):
+        content = one.message.content
         if content and type(content[-1]) is Reasoning and not (kept and _can_follow(content[-1], kept[-1].message)):
-            edits.append(Edit("dropped", piece.position))
+            edits.append(Edit("dropped", one.position))
             _detach(kept, edits)
             spoken = [part for part in content if type(part) is not Reasoning]
-            kept += [piece.holding(list(spoken))] if spoken else []
+            kept += [one.holding(list(spoken))] if spoken else []
         else:
-            kept.append(piece)
+            kept.append(one)
     return kept[::-1]
 
 
-def _detach(later: list[Piece], edits: list[Edit]) -> None:
+def _detach(later: list[SentMessage], edits: list[Edit]) -> None:
     """Take the ids from the rest of a reply, since the provider would look for the reasoning that they came with."""
     for at in reversed(range(len(later))):
         message = later[at].message
@@ -74,5 +82,5 @@ def _detach(later: list[Piece], edits: list[Edit]) -> None:
             return
         part = message.content[0]
         if item_id(message) and not note(part, ITEM) and not note(part, KIND) and (renewed := without_id(message)):
-            later[at] = Piece(later[at].position, renewed)
+            later[at] = SentMessage(later[at].position, renewed)
             edits.append(Edit("mended", later[at].position))

@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from store.errors import InvalidMessage
 from store.formats.arguments import read_arguments, write_arguments
-from store.formats.base import usage_of
+from store.formats.codec import Codec, usage_of
 from store.formats.extras import Json, field, leftover, lossless, note, noted, objects, rest, restored, text_or_none
 from store.formats.files import read_base64, read_url, write_base64, write_url
-from store.formats.frameworks import FrameworkFormat
+from store.formats.frameworks.rules import FrameworkRules
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
@@ -36,9 +36,7 @@ _MIRRORS = {
 }
 
 
-class LangChain(FrameworkFormat):
-    name = "langchain"
-
+class LangChainCodec(Codec):
     def as_json(self, value: Any) -> Any:
         if hasattr(value, "model_dump") and not isinstance(value, type):
             return plain(value.model_dump(), "The message")[0]
@@ -89,6 +87,8 @@ class LangChain(FrameworkFormat):
     def write_tool(self, name: str, description: str, schema: Json) -> Json:
         return {"type": "function", "function": super().write_tool(name, description, schema)}
 
+
+class LangChainRules(FrameworkRules):
     def mend_part(self, part: Part, role: str) -> Part | None:
         return None if note(part, "$invalid") else super().mend_part(part, role)
 

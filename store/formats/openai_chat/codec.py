@@ -1,14 +1,13 @@
-"""OpenAI's Chat Completions."""
+"""How OpenAI's Chat Completions API is spelled."""
 
-import re
 from typing import Any
 
 from msgspec.structs import replace
 
 from store.errors import InvalidMessage
 from store.formats.arguments import read_arguments, write_arguments
-from store.formats.base import PLAIN_NAME, Format, Limits, error_text, files_set_aside, role_of
 from store.formats.citations import attached, is_attached, write_citation
+from store.formats.codec import Codec, role_of
 from store.formats.extras import (
     RESPONSE_ONLY,
     Json,
@@ -22,10 +21,9 @@ from store.formats.extras import (
     rest,
     restored,
     text_or_none,
-    without,
 )
-from store.formats.files import is_common_image, is_image, is_pdf, read_base64, read_url, write_base64, write_url
-from store.formats.openai_files import read_annotation, read_file, read_usage, write_file
+from store.formats.files import is_image, read_base64, read_url, write_base64, write_url
+from store.formats.openai_chat.common import error_text, read_annotation, read_file, read_usage, write_file
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
@@ -42,20 +40,13 @@ from store.model.parts import (
     output_text,
 )
 
-OPENAI_LIMITS = Limits(images=500, request_bytes=50 * 10**6)
-
 _ROLES = {"developer": "system", "function": "tool"}
-_AUDIO = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
+AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
 # Text that a message has under a key of its own. Servers that copy the API put reasoning there.
 _KEYED: dict[str, type[Text] | type[Reasoning]] = {"reasoning_content": Reasoning, "refusal": Text}
-_NOT_IN_NAMES = re.compile(r"[\s<|\\/>]")
 
 
-class OpenAIChat(Format):
-    name = "openai-chat"
-    longest_id = 40
-    limits = OPENAI_LIMITS
-
+class ChatCodec(Codec):
     def dump(self, model: Any) -> Any:
         data = super().dump(model)
         # The SDK's parse() adds fields that the API does not take back.
@@ -68,11 +59,15 @@ class OpenAIChat(Format):
     def is_response(self, data: Json) -> bool:
         return "choices" in data or ("message" in data and "finish_reason" in data)
 
+    def is_stream(self, items: list[Any]) -> bool:
+        choices = (choice for item in objects(items) for choice in objects(item.get("choices")))
+        return any("delta" in choice and not choice.get("message") for choice in choices)
+
     def read_response(self, data: Json) -> list[Message]:
         choice = (objects(data.get("choices")) or [data])[0]
         said = field(choice, "message")
         if not said:
-            raise InvalidMessage("the response has no message; a stream must be collected first")
+            raise InvalidMessage("the response has no message")
         body = {"role": "assistant", "content": None, **present(said, "annotations", "audio", "tool_calls")}
         if calls := objects(said.get("tool_calls")):
             body["tool_calls"] = [present(call, "index") for call in calls]
@@ -217,63 +212,6 @@ class OpenAIChat(Format):
     def write_tool(self, name: str, description: str, schema: Json) -> Json:
         return {"type": "function", "function": super().write_tool(name, description, schema)}
 
-    def takes_file(self, file: FileData | InlineData) -> bool:
-        return is_common_image(file) or (isinstance(file, InlineData) and (is_pdf(file) or file.mime_type in _AUDIO))
-
-    def reuses_ids(self, message: Message) -> bool:
-        return True
-
-    def mend_part(self, part: Part, role: str) -> Part | None:
-        if part.extra is None and type(part) in (Text, ToolOutput):
-            return part
-        if note(part, RESPONSE_ONLY):
-            return part
-        match part:
-            case ToolCall():
-                faulty = note(part, "$legacy") or note(part, "$untyped") or note(part, "$style") == "value"
-                wanted = str if note(part, "$custom") else dict
-                return (
-                    part if not faulty and isinstance(part.args, wanted) and PLAIN_NAME.fullmatch(part.name) else None
-                )
-            case ToolOutput():
-                return None if note(part, "$legacy") or note(part, "$value") or note(part, "$omit") else part
-            case Text():
-                return None if role != "assistant" and (note(part, "$refusal") or note(part, "$key")) else part
-            case FileData() | InlineData():
-                return part if role == "user" and (part.extra or self.takes_file(part) or is_image(part)) else None
-            case Reasoning():
-                return part if note(part, "$key") else None
-        return None if isinstance(part, AnyPart) else part
-
-    def mend_message(self, message: Message, repair: bool) -> Message | None:
-        if message.name is not None and (not message.name or _NOT_IN_NAMES.search(message.name)):
-            message = replace(message, name=_NOT_IN_NAMES.sub("_", message.name) or None)
-        if message.extra:
-            if message.extra.get("tool_calls") is not None or (
-                note(message, "$list") and message.text() is None and message.role == "assistant"
-            ):
-                message = replace(message, extra=without(message.extra, "tool_calls", "$list"))
-            if message.role == "assistant" and note(message, "audio"):
-                return message
-        says_something = any(
-            type(part) not in (Reasoning, Citation) and not note(part, RESPONSE_ONLY) for part in message.content
-        )
-        return message if says_something else None
-
-    def takes_as_placed(self, said: list[Message], answers: list[Message]) -> bool:
-        return (
-            not any(message.tool_calls() for message in said[:-1])
-            and all(len(message.content) == 1 and type(message.content[0]) is ToolOutput for message in answers)
-            and not files_set_aside(
-                [part for message in answers for part in message.content if type(part) is ToolOutput]
-            )[1]
-        )
-
-    def results(self, outputs: list[ToolOutput]) -> list[Message]:
-        outputs, files = files_set_aside(outputs)
-        messages = [Message("tool", [output], origin=self.name) for output in outputs]
-        return [*messages, Message("user", files, origin=self.name)] if files else messages
-
 
 def _is_bare_text(block: Any) -> bool:
     return isinstance(block, dict) and len(block) == 2 and block.get("type") == "text" and is_text(block.get("text"))
@@ -290,10 +228,10 @@ def _write_part(part: Part) -> Json:
     if not note(part, "$file"):
         if is_image(part) or note(part, "$image"):
             return {"type": "image_url", "image_url": {"url": write_url(part)}}
-        if isinstance(part, InlineData) and part.mime_type in _AUDIO:
+        if isinstance(part, InlineData) and part.mime_type in AUDIO_FORMATS:
             return {
                 "type": "input_audio",
-                "input_audio": {"data": write_base64(part), "format": _AUDIO[part.mime_type]},
+                "input_audio": {"data": write_base64(part), "format": AUDIO_FORMATS[part.mime_type]},
             }
     return {"type": "file", "file": write_file(part)}
 

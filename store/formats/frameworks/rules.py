@@ -1,14 +1,14 @@
-"""What the agent frameworks' formats share. Any provider may be behind one, so a window suits the strictest."""
+"""The rules for a framework's messages. Any provider may be behind one, so a window suits the strictest."""
 
-from msgspec.structs import replace
-
-from store.formats.base import PLAIN_NAME, Format, Limits, binds_thinking
+from store.formats.anthropic.models import binds_thinking
 from store.formats.files import is_common_image, is_pdf
+from store.formats.rules import PLAIN_NAME, Limits, Rules
 from store.model.message import Message
-from store.model.parts import FileData, InlineData, Part, Reasoning, ToolCall
+from store.model.parts import FileData, InlineData, Part, Reasoning, Text, ToolCall
 
 
-class FrameworkFormat(Format):
+class FrameworkRules(Rules):
+    takes_plain = (Text,)
     needs_output_names = True
     longest_id = 40
     limits = Limits(images=100, request_bytes=20 * 10**6, images_if_large=(20, 2000))
@@ -27,7 +27,5 @@ class FrameworkFormat(Format):
             return part if isinstance(part.args, dict | None) and PLAIN_NAME.fullmatch(part.name) else None
         return None if type(part) is Reasoning and role != "assistant" else part
 
-    def after_change(self, message: Message) -> Message:
-        content: list[Part] = [part for part in message.content if type(part) is not Reasoning]
-        unbound = len(content) < len(message.content) and binds_thinking(message.model or "")
-        return replace(message, content=content) if unbound else message
+    def is_bound(self, part: Part, message: Message) -> bool:
+        return type(part) is Reasoning and binds_thinking(message.model or "")

@@ -6,6 +6,8 @@ from typing import Any
 
 from store.errors import InvalidArgument
 from store.formats.extras import Json, field, objects
+from store.formats.registry import readable
+from store.model.message import Message
 from store.model.wire import PART_TYPES
 
 HISTORY_KEYS = ("messages", "input", "contents")
@@ -52,6 +54,17 @@ def recognised(data: Any) -> str:
     if any(message.get("type") == "message" for message in messages):
         return "openai-responses"
     return "anthropic" if any("cache_control" in block or "citations" in block for block in blocks) else "openai-chat"
+
+
+def likely_format(data: Any) -> str | None:
+    """The format of a provider's JSON, objects or events; ``None`` for messages of ours, and for plain text."""
+    given = [item for item in (data if isinstance(data, (list, tuple)) else [data]) if not isinstance(item, Message)]
+    if not (records := objects(list(map(readable["anda"].as_json, given)))):
+        return None
+    messages = [message for record in records for message in objects(record.get("messages")) or [record]]
+    found = {name for name, codec in readable.items() if codec.is_stream(records)}
+    found = found or {format for message in messages for format in _signs(message)}
+    return None if "anda" in found else min(found, default=None)
 
 
 def _signs(record: Json) -> Iterator[str]:

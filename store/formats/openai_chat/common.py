@@ -1,12 +1,12 @@
-"""What OpenAI's two APIs spell alike: files, citations and usage."""
+"""What OpenAI's two APIs spell alike: files, citations, errors and usage."""
 
 from typing import Any
 
-from store.formats.base import usage_of
+from store.formats.codec import usage_of
 from store.formats.extras import Json, field, note, noted, text_or_none
 from store.formats.files import guess_type, read_base64, read_url, write_base64, write_url
 from store.model.message import Usage
-from store.model.parts import Citation, FileData, InlineData
+from store.model.parts import Citation, FileData, InlineData, ToolOutput
 
 
 def read_file(body: Json) -> FileData | InlineData | None:
@@ -45,3 +45,8 @@ def read_usage(usage: Json, sent: str, received: str) -> Usage | None:
     details: Any = field(usage, f"{sent}_details")
     counts = usage.get(sent), usage.get(received), details.get("cached_tokens"), details.get("cache_write_tokens")
     return usage_of(*counts) if usage else None
+
+
+def error_text(output: ToolOutput, text: str) -> str:
+    """Neither API has a flag for a failed call, so the text says so."""
+    return f"Error: {text}" if output.is_error and text[:5].lower() != "error" else text

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from store.errors import InvalidMessage
 from store.formats.arguments import parse_arguments, read_arguments, write_arguments
-from store.formats.base import usage_of
+from store.formats.codec import Codec, usage_of
 from store.formats.extras import (
     RESPONSE_ONLY,
     Json,
@@ -25,7 +25,6 @@ from store.formats.extras import (
     text_or_none,
 )
 from store.formats.files import read_base64
-from store.formats.frameworks import FrameworkFormat
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
@@ -48,9 +47,7 @@ _URL_KINDS = ("image-url", "audio-url", "video-url", "document-url")
 _USAGE = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
 
 
-class PydanticAI(FrameworkFormat):
-    name = "pydantic-ai"
-
+class PydanticAICodec(Codec):
     def as_json(self, value: Any) -> Any:
         if getattr(value, "kind", None) not in ("request", "response"):
             return value

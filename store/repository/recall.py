@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from store.formats.registry import writer
+from store.formats.registry import FormatName, writer
 from store.model.parts import ToolOutput, output_text
 from store.model.values import strict
 from store.tokens import text_tokens
@@ -12,7 +12,7 @@ PAGE_TOKENS = 800
 """Small enough that a window of 2,000 tokens does not have to shorten the page in its turn."""
 
 
-def recall_tool(format: str) -> dict[str, Any]:
+def recall_tool(format: FormatName) -> dict[str, Any]:
     """The definition to put in ``tools``. Answer its calls with ``chat.recall(**call.args)``."""
     schema = {
         "type": "object",
@@ -23,7 +23,7 @@ def recall_tool(format: str) -> dict[str, Any]:
         "required": ["ref"],
     }
     description = "Read an earlier tool output that was hidden or shortened to save space, one page at a time."
-    return writer(format).write_tool("recall", description, schema)
+    return writer(format).codec.write_tool("recall", description, schema)
 
 
 def recall_page(output: ToolOutput, ref: str, offset: int) -> str:

@@ -1,0 +1,1 @@
+"""Other tools' files, and telling which format they are in."""

@@ -1,0 +1,131 @@
+"""What Anthropic's Messages API accepts and counts."""
+
+import math
+import re
+from itertools import takewhile
+from typing import Any
+
+from msgspec.structs import replace
+
+from store.formats.anthropic.models import binds_thinking
+from store.formats.anthropic.sequence import in_sequence
+from store.formats.extras import (
+    RESPONSE_ONLY,
+    is_signed,
+    note,
+)
+from store.formats.files import IMAGE_TYPES, is_common_image, is_image, is_pdf
+from store.formats.rules import PLAIN_NAME, Limits, Rules
+from store.model.estimate import Rates
+from store.model.message import Message
+from store.model.parts import (
+    AnyPart,
+    Citation,
+    FileData,
+    InlineData,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolOutput,
+    any_type,
+    describe,
+    output_parts,
+)
+from store.model.sent import Edit, SentMessage
+from store.tokens.media import MediaRates, image_size
+
+_LARGEST_IMAGE_BYTES = 5 * 2**20 * 3 // 4  # The cap is on the base64.
+_LONGEST_IMAGE_SIDE = 8000
+# As an AnyPart, a block of one of these types is damaged, or belongs to another provider.
+_NOT_OPAQUE = re.compile(r"|text|image|tool_use|tool_result|thinking|image_url|file|refusal|reasoning|(in|out)put_\w+")
+
+
+def _image_tokens(width: int, height: int) -> int:
+    scale = min(1, 1568 / max(width, height))
+    return min(1600, math.ceil(width * scale * height * scale / 750))
+
+
+class AnthropicRules(Rules):
+    rates = Rates(text=1.15, request=4, message=4, call=30, media=MediaRates(_image_tokens, page=1_900))
+    takes_plain = (Text, ToolCall, ToolOutput)
+    longest_id = 256
+    system_in_history = False
+    limits = Limits(images=100, request_bytes=32 * 10**6, images_if_large=(20, 2000))
+
+    def takes_file(self, file: FileData | InlineData) -> bool:
+        return is_pdf(file) or (is_common_image(file) and _is_small_enough(file))
+
+    def takes_text(self, text: str) -> bool:
+        return bool(text) and not text.isspace()
+
+    def takes_id(self, call_id: str) -> bool:
+        return super().takes_id(call_id) and bool(PLAIN_NAME.fullmatch(call_id))
+
+    def mend_part(self, part: Part, role: str) -> Part | None:
+        match part:
+            case Text():
+                sound = self.takes_text(part.text)
+            case ToolCall():
+                sound = isinstance(part.args, dict) and bool(part.name.strip()) and not note(part, "$omit")
+            case ToolOutput():
+                sound = not note(part, "$value")
+            case Reasoning():
+                sound = role == "assistant" and is_signed(part)
+            case FileData() | InlineData():
+                image = (note(part, "$kind") or ("image" if is_image(part) else "document")) == "image"
+                shown = (
+                    not image
+                    or isinstance(part, FileData)
+                    or (part.mime_type in IMAGE_TYPES and _is_small_enough(part))
+                )
+                sound = bool(note(part, RESPONSE_ONLY)) or (role in ("user", "tool") and shown)
+            case AnyPart():
+                sound = not _NOT_OPAQUE.fullmatch(any_type(part))
+            case _:
+                sound = True
+        return part if sound else None
+
+    def mend_message(self, message: Message) -> Message | None:
+        if not any(type(part) is not Citation and not note(part, RESPONSE_ONLY) for part in message.content):
+            return None
+        extra = message.extra or {}
+        allowed = {"$list"} | ({"$role", "clear_at", "output_config"} if message.role == "system" else set())
+        if not extra.keys() <= allowed:
+            message = replace(message, extra={key: extra[key] for key in extra if key in allowed} or None)
+        if any(type(part) is ToolOutput and part.is_error for part in message.content):
+            content = [
+                _as_error(part) if type(part) is ToolOutput and part.is_error else part for part in message.content
+            ]
+            message = message if content == message.content else replace(message, content=content)
+        return message
+
+    def takes_as_placed(self, reply: list[Message], answers: list[Message]) -> bool:
+        return super().takes_as_placed(reply, answers) and all(message.role != "system" for message in answers)
+
+    def is_bound(self, part: Part, message: Message) -> bool:
+        """Thinking is signed over the history before it, and a document is cited by its place among the documents."""
+        if type(part) is Reasoning:
+            return binds_thinking(message.model or "claude")
+        return type(part) is Citation and note(part, "type") != "web_search_result_location"
+
+    def mend_request(self, sent: list[SentMessage], tools: list[Any], edits: list[Edit]) -> list[SentMessage]:
+        leading = [one.message for one in takewhile(lambda one: one.message.role == "system", sent)]
+        if leading and note(leading[0], "$role") and all(type(part) is Text for part in leading[0].content):
+            leading[0] = replace(leading[0], extra=None)
+            edits.append(Edit("mended", sent[0].position))
+            sent = [SentMessage(sent[0].position, leading[0]), *sent[1:]]
+        return in_sequence(sent, len(list(takewhile(lambda one: not note(one, "$role"), leading))), tools, edits)
+
+
+def _is_small_enough(file: FileData | InlineData) -> bool:
+    if isinstance(file, FileData):
+        return True
+    return len(file.data) <= _LARGEST_IMAGE_BYTES and max(image_size(file.data) or (0,)) <= _LONGEST_IMAGE_SIDE
+
+
+def _as_error(output: ToolOutput) -> ToolOutput:
+    """An error must have content, and only text."""
+    if parts := output_parts(output):
+        return replace(output, output=[part if isinstance(part, Text) else Text(describe(part)) for part in parts])
+    return output if output.output != "" else replace(output, output="The tool failed, and gave no message.")

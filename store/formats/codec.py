@@ -1,0 +1,109 @@
+"""How a format is spelled: reading its JSON into messages, and writing them out again."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from store.errors import InvalidMessage
+from store.formats.extras import Json
+from store.model.message import Message, Usage
+from store.model.values import plain
+
+
+class Codec:
+    """A subclass needs only `read_message` and `write_message`."""
+
+    history_key: ClassVar[str] = "messages"
+    """The key of a request that holds the history."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        """The format's name, which is the ``origin`` of the messages that it reads."""
+
+    def read_message(self, data: Json) -> list[Message]:
+        """One entry of the history. Raises `InvalidMessage` with the cause."""
+        raise NotImplementedError
+
+    def write_message(self, message: Message) -> list[Any]:
+        """The entries of the history for one message. They may share values with it."""
+        raise NotImplementedError
+
+    def is_response(self, data: Json) -> bool:
+        return False
+
+    def read_response(self, data: Json) -> list[Message]:
+        raise NotImplementedError
+
+    def is_request(self, data: Json) -> bool:
+        return self.history_key in data and not self.is_response(data)
+
+    def read_request(self, request: Json) -> list[Message]:
+        history = self.as_json(request[self.history_key])
+        if not isinstance(history, (list, tuple)):
+            raise InvalidMessage(f"{self.history_key!r} must be a list in the {self.name} format.")
+        return self.read(history)
+
+    def stands_apart(self, system: Sequence[Message]) -> int:
+        """How many of the leading ``system`` messages go under a key of their own."""
+        return 0
+
+    def write_request(self, apart: list[Message], entries: list[Any]) -> Json:
+        return {self.history_key: entries}
+
+    def write_tool(self, name: str, description: str, schema: Json) -> Json:
+        return {"name": name, "description": description, "parameters": schema}
+
+    def system_message(self, text: str) -> Message:
+        return Message("system", text)
+
+    def is_stream(self, items: list[Any]) -> bool:
+        """Whether ``items`` are the events of a streamed response."""
+        return False
+
+    def as_json(self, value: Any) -> Any:
+        """An SDK's object as the JSON that it was made from. Anything else as it is."""
+        if type(value) is dict or not hasattr(value, "model_dump") or isinstance(value, type):
+            return value
+        return plain(self.dump(value), "The SDK's object")[0]
+
+    def dump(self, model: Any) -> Any:
+        return model.model_dump(by_alias=True, exclude_unset=True, warnings=False)
+
+    def read(self, data: Any) -> list[Message]:
+        """A request, a response, a message, or a list of messages and responses."""
+        data = self.as_json(data)
+        if isinstance(data, dict) and self.is_request(data):
+            return self.read_request(data)
+        items = self._each(self.as_json, data) if isinstance(data, (list, tuple)) else [data]
+        if self.is_stream(items):
+            raise InvalidMessage(
+                f"These are the events of a stream of {self.name}. Collect them into a response first."
+            )
+        return [message for read in self._each(self._read_item, items) for message in read]
+
+    def _read_item(self, item: Any) -> list[Message]:
+        if isinstance(item, Message):
+            return [item]
+        if not isinstance(item, dict):
+            raise InvalidMessage(f"it is of type {type(item).__name__}, and must be an object")
+        return self.read_response(item) if self.is_response(item) else self.read_message(item)
+
+    def _each(self, convert: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+        """An error says which of the items it is about."""
+        done: list[Any] = []
+        try:
+            done.extend(map(convert, items))
+        except InvalidMessage as error:
+            cause = f"Message {len(done)} cannot be read as {self.name}: {str(error).rstrip('.')}."
+            raise InvalidMessage(f"{cause} Check the message, and the format named.") from None
+        return done
+
+
+def role_of(data: Json) -> str:
+    role = data.get("role")
+    if not isinstance(role, str):
+        raise InvalidMessage("it has no role")
+    return role
+
+
+def usage_of(*counts: Any) -> Usage:
+    return Usage(*(count if type(count) is int and count > 0 else 0 for count in counts))

@@ -1,0 +1,80 @@
+"""``formats.read`` and ``formats.write``."""
+
+from collections.abc import Iterable
+from itertools import takewhile
+from typing import Any
+
+from store.errors import InvalidMessage
+from store.formats.arranging import arrange
+from store.formats.codec import Codec
+from store.formats.crossing import adapted_message, adapted_parts, compaction_as_text
+from store.formats.extras import is_compaction
+from store.formats.registry import FormatName, ReadableName, reader, writer
+from store.formats.rules import Rules
+from store.model.checking import checked_messages
+from store.model.log import Placer
+from store.model.message import Message
+from store.model.parts import Text, ToolCall, ToolOutput
+from store.model.sent import SentMessage
+from store.model.steps import steps_backwards
+
+
+def read(format: ReadableName, data: Any) -> list[Message]:
+    """The messages in a request body, a list of messages, one message, a response body, or an SDK's object."""
+    codec = reader(format)
+    if (
+        not isinstance(data, (dict, list, str, bytes))
+        and isinstance(data, Iterable)
+        and not hasattr(data, "model_dump")
+    ):
+        data = dict(data) if hasattr(data, "keys") else list(data)
+    try:
+        return codec.read(data)
+    except RecursionError:
+        raise InvalidMessage(f"The {format} input contains itself, or is nested too deep to read.") from None
+
+
+def write(format: FormatName, messages: Iterable[Message]) -> dict[str, Any]:
+    """The history keys of a request. Messages read from ``format`` come back as they were; others are translated."""
+    target = writer(format)
+    given = checked_messages(messages)  # Checking makes copies, so the request shares nothing with the caller.
+    if target.rules.takes_everything or all(message.origin == format for message in given):
+        return request_of([_as_it_was(message, target.rules) for message in given], target.codec)
+    return request_of([sent.message for sent in _crossed(given, target.rules)], target.codec)
+
+
+def request_of(messages: list[Message], codec: Codec) -> dict[str, Any]:
+    apart, write_message = count_apart(messages, codec), codec.write_message
+    return codec.write_request(messages[:apart], [entry for one in messages[apart:] for entry in write_message(one)])
+
+
+def count_apart(messages: Iterable[Message], codec: Codec) -> int:
+    return codec.stands_apart(list(takewhile(lambda message: message.role == "system", messages)))
+
+
+def _as_it_was(message: Message, rules: Rules) -> Message:
+    """Only what the host has added to a format's own message is translated, and most messages have nothing added."""
+    if len(message.content) == 1:
+        only = message.content[0]
+        if type(only) is Text or type(only) is ToolCall or (type(only) is ToolOutput and type(only.output) is str):
+            return message
+    content = [part for part in adapted_parts(message, rules, False) if part is not None]
+    return adapted_message(message, content, rules, False, True) or message
+
+
+def _crossed(messages: list[Message], rules: Rules) -> list[SentMessage]:
+    placer, leading = Placer(), True
+    rows = [placer.place(position, message, 0, is_compaction) for position, message in enumerate(messages)]
+    sent: list[SentMessage] = []
+    taken: set[str] = set()
+    for step in reversed(list(steps_backwards(reversed(rows)))):
+        first = step[0].message
+        if leading and first.role != "system":
+            leading = False
+            if first.origin != rules.name and (summary := compaction_as_text(first)):
+                sent.append(SentMessage(None, summary))
+        given = [SentMessage(row.position, row.message, row.answers) for row in step]
+        arranged = arrange(given, rules, repair=False, taken=taken, leading=leading)
+        sent += arranged.messages
+        taken |= arranged.call_ids
+    return rules.mend_request(sent, [], [])

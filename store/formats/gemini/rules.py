@@ -1,0 +1,130 @@
+"""What Gemini's generateContent API accepts and counts."""
+
+import base64
+import math
+import re
+from typing import Any
+
+from msgspec.structs import replace
+
+from store.formats.extras import RESPONSE_ONLY, is_signed, note, noted
+from store.formats.files import PDF, guess_type, is_public
+from store.formats.gemini.parts import get
+from store.formats.rules import Limits, Rules, files_set_aside
+from store.model.estimate import Rates
+from store.model.message import Message
+from store.model.parts import (
+    AnyPart,
+    FileData,
+    InlineData,
+    Part,
+    Text,
+    ToolCall,
+    ToolOutput,
+    output_parts,
+)
+from store.model.sent import Edit, SentMessage, opener
+from store.tokens.media import MediaRates
+
+PLACEHOLDER_SIGNATURE = base64.b64encode(b"skip_thought_signature_validator").decode()
+"""What Google says to put on a call that Gemini did not sign. A signature is bytes, and so base64 in JSON."""
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/webp", "image/heic", "image/heif", "image/gif", "image/*")
+_OPAQUE = ("executableCode", "codeExecutionResult", "toolCall", "toolResponse", "thoughtSignature", "videoMetadata")
+_TYPED = ("text", "inlineData", "fileData", "functionCall", "functionResponse")
+_TYPED_BY_GOOGLE = re.compile(r"https://(generativelanguage\.googleapis\.com|(www\.)?youtube\.com|youtu\.be)/")
+_USUAL_TYPES = {"image/*": "image/jpeg", "audio/*": "audio/mpeg", "video/*": "video/mp4"}
+
+
+def _image_tokens(width: int, height: int) -> int:
+    if max(width, height) <= 384:
+        return 258
+    scale = min(1, 3072 / max(width, height))
+    tile = min(768, max(256, min(width, height) * scale // 1.5))
+    return 258 * math.ceil(width * scale / tile) * math.ceil(height * scale / tile)
+
+
+class GeminiRules(Rules):
+    rates = Rates(text=1.12, message=1, media=MediaRates(_image_tokens, page=560))
+    takes_plain = (Text,)
+    needs_ids = False
+    needs_output_names = True
+    longest_id = 256
+    system_in_history = False
+    limits = Limits(images=900, request_bytes=20 * 10**6)
+
+    def takes_file(self, file: FileData | InlineData) -> bool:
+        kind = file.mime_type or ""
+        if isinstance(file, FileData) and not (is_public(file) or file.file_uri.startswith("gs://")):
+            return False
+        return kind in (*_IMAGE_TYPES, PDF) or kind.startswith(("audio/", "video/"))
+
+    def reuses_ids(self, message: Message) -> bool:
+        return message.origin == self.name
+
+    def mend_part(self, part: Part, role: str) -> Part | None:
+        if type(part) is ToolCall:
+            sound = isinstance(part.args, dict) and bool(part.name.strip())
+        elif type(part) is ToolOutput:
+            sound = not note(part, "$value")
+        elif type(part) is AnyPart:
+            opaque = [key for key in _OPAQUE[:4] if get(part.value, key) is not None]
+            typed = any(get(part.value, key) is not None for key in _TYPED)
+            sound = not typed and len(opaque) <= 1 and any(get(part.value, key) for key in _OPAQUE)
+        else:
+            sound = True
+        # Only one field of a part may hold data.
+        twice = part.extra and any(get(part.extra, key) for key in ("text", *_OPAQUE[:4]))
+        return part if sound and not twice else None
+
+    def mend_message(self, message: Message) -> Message | None:
+        if all(note(part, RESPONSE_ONLY) for part in message.content):
+            return None
+        if note(message, "$role") not in (None, "function"):
+            role = "user" if message.role == "system" else message.role
+            message = replace(message, role=role, extra=None)
+        if (content := list(map(_with_type, message.content))) != message.content:
+            message = replace(message, content=content)
+        calls = message.tool_calls()
+        if calls and not is_signed(calls[0]):
+            signed = {"thoughtSignature": PLACEHOLDER_SIGNATURE}
+            content = [
+                noted(part, signed) if type(part) is ToolCall and not is_signed(part) else part
+                for part in message.content
+            ]
+            return replace(message, content=content, origin=self.name)
+        return message
+
+    def takes_as_placed(self, reply: list[Message], answers: list[Message]) -> bool:
+        return len(answers) == 1 and answers[0].role != "system" and not any(m.tool_calls() for m in reply[:-1])
+
+    def results(self, outputs: list[ToolOutput]) -> list[Message]:
+        # Only the newer models take files inside a response, and all take them beside it.
+        outputs, files = files_set_aside(outputs)
+        return [Message("tool", [*outputs, *files], origin=self.name)]
+
+    def mend_request(self, sent: list[SentMessage], tools: list[Any], edits: list[Edit]) -> list[SentMessage]:
+        """A call comes straight after a turn of the user's, so the model's turns before it are joined to it."""
+        kept: list[SentMessage] = []
+        for one in sent:
+            if one.message.role == "assistant" and one.message.tool_calls():
+                while kept and kept[-1].message.role == "assistant":
+                    earlier = kept.pop()
+                    edits.append(Edit("joined", earlier.position))
+                    message = replace(one.message, content=earlier.message.content + one.message.content)
+                    one = SentMessage(earlier.position, message)
+                if not kept or all(other.message.role == "system" for other in kept):
+                    kept.append(opener(edits))
+            kept.append(one)
+        if kept and all(one.message.role == "system" for one in kept):
+            kept.append(opener(edits))
+        return kept
+
+
+def _with_type(part: Part) -> Part:
+    """Vertex AI refuses an address with no MIME type, so one is guessed from its ending or from the kind of file."""
+    if type(part) is ToolOutput and (held := output_parts(part)):
+        return replace(part, output=list(map(_with_type, held)))
+    if type(part) is not FileData or _TYPED_BY_GOOGLE.match(part.file_uri):
+        return part
+    guess = _USUAL_TYPES.get(part.mime_type) if part.mime_type else guess_type(re.split("[?#]", part.file_uri)[0])
+    return replace(part, mime_type=guess) if guess else part

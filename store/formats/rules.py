@@ -1,0 +1,117 @@
+"""What a format's provider accepts and counts. The defaults suit a plain chat API with tools."""
+
+import re
+from typing import Any, ClassVar
+
+import msgspec
+
+from store.model.estimate import Rates
+from store.model.message import Message
+from store.model.parts import FileData, InlineData, Part, Text, ToolCall, ToolOutput, describe, output_parts
+from store.model.sent import Edit, SentMessage
+
+PLAIN_NAME = re.compile(r"[A-Za-z0-9_-]+")
+
+
+class Limits(msgspec.Struct, frozen=True):
+    """A provider's caps on one request."""
+
+    images: int
+    request_bytes: int
+    images_if_large: tuple[int, int] | None = None
+    """A lower cap on images, and the side in pixels past which one image brings it into force."""
+
+
+class Rules:
+    """A subclass overrides only what differs at its provider."""
+
+    rates: ClassVar[Rates] = Rates()
+    limits: ClassVar[Limits | None] = None
+    takes_everything: ClassVar[bool] = False
+    """Whether the format can hold any message, so that nothing is translated."""
+    takes_plain: ClassVar[tuple[type, ...]] = ()
+    """The kinds of part that no rule changes if they have no ``extra``, no blank text, and a short id and name."""
+    needs_ids: ClassVar[bool] = True
+    longest_id: ClassVar[int] = 64
+    needs_output_names: ClassVar[bool] = False
+    system_in_history: ClassVar[bool] = True
+    """Whether every model takes a system message after the conversation has begun."""
+    joins_replies: ClassVar[bool] = True
+    """Whether a reply is one message."""
+    joins_outputs: ClassVar[bool] = True
+    """Whether the outputs for a reply are one message."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def takes_text(self, text: str) -> bool:
+        return bool(text)
+
+    def takes_file(self, file: FileData | InlineData) -> bool:
+        """Whether a user's or a tool's file from another format can be sent."""
+        return False
+
+    def takes_id(self, call_id: str) -> bool:
+        return 0 < len(call_id) <= self.longest_id
+
+    def reuses_ids(self, message: Message) -> bool:
+        """Whether ``message`` may use a call id that an earlier step has used."""
+        return False
+
+    def takes_any_arguments(self, call: ToolCall) -> bool:
+        """Whether the shape of the arguments may be given up to shorten them."""
+        return True
+
+    def takes_as_placed(self, reply: list[Message], answers: list[Message]) -> bool:
+        """Whether a reply and the messages up to its last output can go in their stored order."""
+        parts = [part for message in answers for part in message.content]
+        return all(type(part) is ToolOutput for part in parts[: sum(len(one.tool_calls()) for one in reply)])
+
+    def is_bound(self, part: Part, message: Message) -> bool:
+        """Whether reasoning or a citation is refused once the history before it has changed."""
+        return False
+
+    def mend_part(self, part: Part, role: str) -> Part | None:
+        """A part of this format's own as the provider takes it; ``None`` to translate it like any other."""
+        return part
+
+    def mend_output(self, call: ToolCall, output: ToolOutput) -> ToolOutput:
+        """``output`` in the form that ``call`` asks for."""
+        return output
+
+    def mend_message(self, message: Message) -> Message | None:
+        """The last word on a message whose parts are fit to send. ``None`` leaves it out."""
+        return message if message.content else None
+
+    def mend_request(self, sent: list[SentMessage], tools: list[Any], edits: list[Edit]) -> list[SentMessage]:
+        """Mend what shows only in the request as a whole, and add each change to ``edits``."""
+        return sent
+
+    def results(self, outputs: list[ToolOutput]) -> list[Message]:
+        """The messages that answer a reply."""
+        groups: list[list[ToolOutput]] = [outputs] if self.joins_outputs else [[output] for output in outputs]
+        return [Message("tool", group, origin=self.name) for group in groups]
+
+    def file_given_up(self, file: FileData | InlineData) -> Part:
+        """What stands for a file that the `limits` leave no room for."""
+        return Text(describe(file))
+
+
+def plain_name(name: str) -> str:
+    """A tool's name in the letters that every provider takes."""
+    return name if PLAIN_NAME.fullmatch(name) else re.sub(r"[^A-Za-z0-9_-]", "_", name) or "unknown"
+
+
+def files_set_aside(outputs: list[ToolOutput]) -> tuple[list[ToolOutput], list[Part]]:
+    """Outputs with text alone, and their files as parts to send after them."""
+    kept: list[ToolOutput] = []
+    aside: list[Part] = []
+    for output in outputs:
+        parts = output_parts(output) or []
+        if files := [part for part in parts if isinstance(part, (FileData, InlineData))]:
+            texts = [describe(part) for part in parts if not isinstance(part, (FileData, InlineData))]
+            texts.append("[The files from this call follow the tool results.]")
+            output = msgspec.structs.replace(output, output="\n".join(texts))
+            aside += [Text(f"[Files from the tool call {output.call_id or output.name}:]"), *files]
+        kept.append(output)
+    return kept, aside

@@ -1,0 +1,72 @@
+"""The last stage: joining steps into one history, and writing that as a request."""
+
+from typing import Any
+
+import msgspec
+
+from store.formats.converting import count_apart, request_of
+from store.model.log import Row
+from store.model.sent import Edit, SentMessage, opener
+from store.model.values import copied
+from store.pruning.limits import within_limits
+from store.pruning.options import Options
+from store.pruning.steps import Summaries
+from store.pruning.translate import SentStep, after_change
+
+_pack, _unpack = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder().decode
+
+
+class History(msgspec.Struct, frozen=True):
+    """All that a window sends, but for the tools."""
+
+    steps: list[SentStep]
+    messages: list[SentMessage]
+    edits: list[Edit]
+    tokens: int
+    cut: int
+
+
+def joined(
+    stored: list[Row], system: list[SentStep], steps: list[SentStep], summarised: Summaries, options: Options
+) -> History:
+    """``stored`` are the log's leading system messages, and ``system`` is what is sent for them."""
+    sent = [one for step in system for one in step.messages]
+    edits = [edit for step in system for edit in step.edits]
+    cut, following = (stored[0].position, stored[-1].position + 1) if stored else (0, 0)
+    if summarised.compaction is not None and summarised.compaction > following:
+        cut = following = summarised.compaction
+    changed, has_files = summarised.through is not None and summarised.compaction is None, False
+    for step in steps:
+        if step.span:
+            if step.span.start != following:
+                cut, changed = step.span.start, True
+            following = step.span.stop
+        if changed:
+            step = after_change(step, options)
+        sent += step.messages
+        has_files = has_files or step.has_files
+        if step.edits:
+            edits += step.edits
+            changed = changed or any(edit.kind in ("masked", "shortened") for edit in step.edits)
+    format = options.format
+    if has_files:
+        sent = within_limits(sent, format, options.slack, edits)
+    if stored or steps or sent:
+        sent = format.rules.mend_request(sent, options.tools, edits)
+        # No provider takes a request with no history, which is what a log of empty messages comes to.
+        if not format.rules.takes_everything and count_apart((one.message for one in sent), format.codec) == len(sent):
+            sent = [*sent, opener(edits)]
+    sent = [options.counted(one) if one.cost is None else one for one in sent]
+    return History(steps, sent, edits, options.fixed_cost + sum([one.cost or 0 for one in sent]), cut)
+
+
+def written(history: History, options: Options) -> dict[str, Any]:
+    """The request. It shares no value with the history, so the caller may change either."""
+    request = request_of([one.message for one in history.messages], options.format.codec)
+    if options.tools:
+        request["tools"] = options.tools
+    try:
+        copy: dict[str, Any] = _unpack(_pack(request))  # Several times quicker than a copy in Python.
+    except OverflowError:  # MessagePack has no integers beyond 64 bits.
+        copy = copied(request)
+    return copy

@@ -1,0 +1,114 @@
+"""Giving a new message its row, and noting for which formats its step can be sent as it is stored."""
+
+import operator
+import re
+from collections.abc import Callable
+
+from store.formats.crossing import adapted_message, adapted_parts
+from store.formats.extras import is_compaction
+from store.formats.registry import READY_BITS, writable
+from store.formats.rules import Rules
+from store.model.log import Placer, Row
+from store.model.message import Message
+from store.model.pairing import OpenCall
+from store.model.parts import Part, Reasoning, Text, ToolCall, ToolOutput
+
+_PLAIN_WORD = re.compile(r"[A-Za-z0-9_-]{1,40}")
+_BARE_CALL, _BARE_OUTPUT = ToolCall("tool", {}), ToolOutput("tool", "")
+
+
+def _formats_where(holds: Callable[[Rules], bool]) -> int:
+    return sum(bit for name, bit in READY_BITS.items() if holds(writable[name].rules))
+
+
+_ALL = _formats_where(lambda rules: True)
+_TAKE_EVERYTHING = _formats_where(lambda rules: rules.takes_everything)
+_SPLIT_REPLIES = _formats_where(lambda rules: not rules.joins_replies)
+_JOIN_OUTPUTS = _formats_where(lambda rules: rules.joins_outputs or rules.takes_everything)
+_SPLIT_OUTPUTS = _formats_where(lambda rules: not rules.joins_outputs or rules.takes_everything)
+_TAKE_PLAIN: dict[type, int] = {
+    kind: _formats_where(lambda rules, kind=kind: kind in rules.takes_plain)  # type: ignore[misc]
+    for kind in (Text, ToolCall, ToolOutput)
+}
+
+
+def placed(placer: Placer, position: int, message: Message, tokens: int, is_simple: bool) -> Row:
+    """``is_simple`` says that the message is strict JSON with no files, and that the placer has all the open calls."""
+    last = placer.last
+    due = placer.first_open_calls(len(message.content) + 1) if last and message.role != "assistant" else []
+    row = placer.place(position, message, tokens, is_compaction)
+    if is_simple and message.content:
+        formats, start = _in_its_step(row, last, due, placer.spelled)
+        if formats := formats and formats & _taking_it_unchanged(message):
+            row.ready_for = formats
+            is_waiting = start != position or message.role == "assistant"
+            row.ready_from = None if is_waiting and placer.first_open_calls(1) else start
+    return row
+
+
+def _in_its_step(row: Row, last: Row | None, due: list[OpenCall], spelled: Callable[[str], str]) -> tuple[int, int]:
+    """The formats that take the step in the shape that it has so far, and where that step starts."""
+    message, content = row.message, row.message.content
+    kinds = set(map(type, content))
+    if message.role == "user" and kinds == {Text}:
+        return _ALL, row.position
+    start = row.position if row.reply is None else row.reply
+    if message.role == "assistant" and kinds <= {Text, ToolCall, Reasoning}:
+        ids = [part.call_id for part in content if type(part) is ToolCall and part.call_id]
+        if len(set(ids)) < len(ids):
+            return 0, start
+        if start == row.position:
+            return _ALL, start
+        return (last.ready_for or 0) & _SPLIT_REPLIES if last and last.position == row.position - 1 else 0, start
+    if message.role not in ("user", "tool") or not (last and last.ready_for and row.answers):
+        return 0, start
+    # Outputs must directly follow the reply or its other outputs, and answer its calls in order, under the same ids.
+    follows_reply = last.message.role == "assistant"
+    given = [part.call_id and spelled(part.call_id) for part in content if type(part) is ToolOutput]
+    expected = due[: len(content)]
+    if last.ready_from is not None or last.position != row.position - 1 or len(given) != len(content):
+        return 0, start
+    if given != [call.call_id for call in expected] or [*row.answers.values()] != [call.place for call in expected]:
+        return 0, start
+    formats = (_JOIN_OUTPUTS if follows_reply and len(due) == len(content) else 0) | _TAKE_EVERYTHING
+    formats |= _SPLIT_OUTPUTS if len(content) == 1 else 0
+    if message.origin != last.message.origin:  # The slow path treats a step of mixed origins as a whole.
+        formats &= ~READY_BITS.get(message.origin or "", 0)
+        formats &= _ALL if follows_reply else ~READY_BITS.get(last.message.origin or "", 0)
+    return formats & last.ready_for, start
+
+
+def _taking_it_unchanged(message: Message) -> int:
+    formats = _ALL if message.extra is None and message.name is None else 0
+    for part in message.content:
+        formats &= _TAKE_PLAIN[type(part)] if formats and _is_plain(part) else 0
+    own = READY_BITS.get(message.origin or "", 0)
+    if own and not own & formats and _needs_no_mending(message, writable[message.origin or ""].rules):
+        formats |= own
+    return formats | _TAKE_EVERYTHING
+
+
+def _is_plain(part: Part) -> bool:
+    """Whether a part has nothing that is particular to a provider, and nothing that one might refuse."""
+    if part.extra is not None:
+        return False
+    if type(part) is ToolCall:
+        return type(part.args) is dict and all(_PLAIN_WORD.fullmatch(word or "") for word in (part.name, part.call_id))
+    if type(part) is ToolOutput:
+        return not part.is_error or part.output != ""
+    return type(part) is Text and bool(part.text) and not part.text.isspace()
+
+
+def _needs_no_mending(message: Message, rules: Rules) -> bool:
+    """Asks the rules of the message's own format what the slow path would ask them."""
+    for part in message.content:
+        if type(part) is ToolCall:
+            has_legal_id = rules.takes_id(part.call_id) if part.call_id else not rules.needs_ids
+            if not has_legal_id or rules.mend_output(part, _BARE_OUTPUT) is not _BARE_OUTPUT:
+                return False
+        elif type(part) is ToolOutput:
+            lacks_name = rules.needs_output_names and not part.name.strip()
+            if lacks_name or rules.mend_output(_BARE_CALL, part) is not part:
+                return False
+    unchanged = all(map(operator.is_, adapted_parts(message, rules, True), message.content))
+    return unchanged and adapted_message(message, message.content, rules, True, False) is message
