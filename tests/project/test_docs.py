@@ -4,6 +4,7 @@ import inspect
 import re
 import shlex
 import shutil
+import typing
 from pathlib import Path
 
 import pytest
@@ -98,3 +99,14 @@ def test_every_command_edit_and_column_is_documented():
     assert [name for name in commands if not re.search(f"(`|transcript-store ){name}", text("command.md"))] == []
     assert [kind for kind, meaning in MEANINGS.items() if f"| `{kind}` | {meaning} |" not in text("windows.md")] == []
     assert [c for table in metadata.tables.values() for c in table.c if f"`{c.name}`" not in rows[table.name]] == []
+
+
+def test_every_note_in_extra_is_documented():
+    source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "store").rglob("*.py"))
+
+    assert set(re.findall(r'"(\$[a-z_]+)"', source)) == set(re.findall(r"`(\$[a-z_]+)`", text("extra.md")))
+
+
+def test_the_types_name_every_edit_and_format():
+    assert set(typing.get_args(store.EditKind)) == set(MEANINGS)
+    assert typing.get_args(typing.get_args(store.FormatName)[0]) == store.formats.FORMATS

@@ -9,7 +9,7 @@ import pytest
 from harness import replays
 from harness.shared import PROVIDERS
 from store import BudgetTooSmall, InlineData, InvalidArgument, Message, NotFound, Text, ToolOutput, fit, recall_tool
-from store.database import reading
+from store.database import codec, reading
 from tests.rules import violations
 from tests.samples import answer, calls, png, prose, says, system, task, user
 
@@ -185,3 +185,68 @@ def test_a_text_file_in_an_output_is_shortened_and_recalled_as_text(chat):
     window = chat.window(500)
 
     assert "tag,city" in str(window.request) and "tag,city" in chat.recall(*refs_in(window))
+
+
+@each_provider
+@pytest.mark.parametrize(
+    "long_step",
+    [
+        [says("BEGIN " + prose(9000))],
+        [calls("w", args={"path": "a.txt", "body": "BEGIN " + prose(9000)}), answer("w", prose(900))],
+        [calls(*"wxyz", args={"body": "BEGIN " + prose(700)}), *map(answer, "wxyz")],
+    ],
+    ids=["text", "arguments", "parallel arguments"],
+)
+def test_a_long_older_reply_is_shortened_and_does_not_empty_the_window(chat, format, long_step):
+    chat.append([*task(40), *long_step, user("Make it shorter.")])
+    window = chat.window(2000, format=format)
+
+    assert 1400 < window.tokens <= 2000 and "BEGIN" in json.dumps(window.request)
+    assert violations(format, window.request) == []
+
+
+def test_the_newest_reply_is_whole_while_it_fits():
+    assert fit([*task(40), says(prose(1500))], 2000).messages[-1] == says(prose(1500))
+
+
+@pytest.mark.parametrize("format", ["openai-responses", "anthropic", "gemini"])
+@pytest.mark.parametrize("messages", [[], [user("")]])
+def test_a_system_prompt_under_a_key_of_its_own_is_never_all_of_a_request(format, messages):
+    window = fit(messages, 100, format=format, system="Be brief.")
+
+    assert violations(format, window.request) == [] and window.edits[-1].kind == "opened"
+
+
+def test_a_budget_of_any_size_is_taken(chat):
+    chat.append(task(2))
+
+    assert chat.window(10**400).messages == fit(task(2), 10**400).messages == chat.window(None).messages
+    assert chat.prune(10**400) == 0
+
+
+@pytest.mark.parametrize("prompt", ["Half \ud83d", [Message("system", [Text("\ud83d"), png(), *calls("a").content])]])
+def test_edits_to_what_the_window_added_have_no_position(prompt):
+    edits = fit([user()], 1000, format="openai-chat", system=prompt).edits
+
+    assert edits and {edit.position for edit in edits} == {None}
+
+
+def test_shortening_counts_each_image_of_an_output_a_bounded_number_of_times():
+    def parts_counted(images):
+        sizes = []
+        log = [user(), calls("a"), answer("a", [png()] * images)]
+        fit(log, images * 9, counter=lambda message: sizes.append(str(message).count("Inline")) or 10 * sizes[-1])
+        return sum(sizes)
+
+    assert parts_counted(200) < 20 * parts_counted(20)
+
+
+def test_late_outputs_do_not_each_read_the_whole_reply_again(chat, monkeypatch):
+    ids = [f"c{number}" for number in range(50)]
+    chat.append([user(), calls(*ids), user(), says(), *(answer(id, name="") for id in ids)])
+    decoded, decode = [], codec.decode_simple_part
+    for module in (codec, reading):
+        monkeypatch.setattr(module, "decode_simple_part", lambda body: decoded.append(body) or decode(body))
+
+    assert "from the tool find (call c49)" in chat.window(None).messages[-1].text()
+    assert len(decoded) < 5 * len(ids)
