@@ -29,11 +29,23 @@ collect_ignore = [] if "citus" in BACKENDS else ["durability/test_citus.py"]
 
 
 def pytest_configure(config):
+    if config.option.markexpr == "not slow":
+        return
     # Parallel workers inherit the variable, and so share the server.
     if not os.environ.get(_POSTGRES_URL) and postgres_binaries():
         server = Postgres(fsync="off", max_connections=300)
         config.add_cleanup(server.close)
         os.environ[_POSTGRES_URL] = server.url
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that needs a server, a browser or the recordings is slow without saying so."""
+    for item in items:
+        given = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        needs = {*item.fixturenames, *(value for value in given if isinstance(value, str))}
+        if needs & {"postgresql", "citus", "postgres_target", "own_server", "browser", "recorded"}:
+            item.add_marker(pytest.mark.slow)
 
 
 @contextmanager

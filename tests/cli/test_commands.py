@@ -168,6 +168,7 @@ def _started(target, *arguments):
 
 
 @pytest.mark.parametrize("command", [["show", "c", "--full"], ["export", "c"]])
+@pytest.mark.slow
 def test_a_closed_pipe_is_quiet(on_sqlite, command):
     with Store(on_sqlite.target) as db:
         db.conversation("c").append(task(300, words=300))
@@ -178,6 +179,7 @@ def test_a_closed_pipe_is_quiet(on_sqlite, command):
         assert process.stderr.read() == ""
 
 
+@pytest.mark.slow
 def test_follow_shows_messages_as_they_come_until_ctrl_c(db, target):
     chat = db.conversation("c")
     chat.append([user("One."), says("Two.")])

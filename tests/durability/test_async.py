@@ -12,12 +12,14 @@ from tests.samples import says, task, user
 
 @pytest.mark.parametrize(("plain", "awaited"), [(Store, AsyncStore), (Conversation, AsyncConversation)])
 def test_every_method_has_its_awaited_twin(plain, awaited):
-    for name, method in inspect.getmembers(plain, inspect.isfunction):
-        if not name.startswith("_"):
-            twin = getattr(awaited, name)
+    public = [(name, method) for name, method in inspect.getmembers(plain, inspect.isfunction) if name[0] != "_"]
 
-            assert list(inspect.signature(twin).parameters) == list(inspect.signature(method).parameters)
-            assert inspect.iscoroutinefunction(twin) == (name not in ("conversation", "recall_tool"))
+    assert public
+    for name, method in public:
+        twin = getattr(awaited, name)
+
+        assert list(inspect.signature(twin).parameters) == list(inspect.signature(method).parameters)
+        assert inspect.iscoroutinefunction(twin) == (name not in ("conversation", "recall_tool"))
 
 
 def test_it_does_what_the_plain_store_does(target):

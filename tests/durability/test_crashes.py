@@ -15,6 +15,8 @@ from store import DatabaseError, Store, StoreError
 from tests.durability.processes import at_once, context
 from tests.samples import answer, calls, prose, says, task, user
 
+pytestmark = pytest.mark.slow
+
 
 def batch(name):
     """Five messages, or so many that PostgreSQL gets them in several statements."""

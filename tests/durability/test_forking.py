@@ -14,6 +14,8 @@ from store.database import sqlite
 from tests.durability.processes import at_once
 from tests.samples import says, user
 
+pytestmark = pytest.mark.slow
+
 
 def fork(work=lambda: None):
     if (child := os.fork()) == 0:

@@ -99,6 +99,7 @@ def expanding():
         lambda: ["\x1b" * 50] * 2**18,
     ],
 )
+@pytest.mark.slow
 def test_past_a_limit_comes_a_refusal_that_takes_little_memory(chat, make):
     message = answer("a", make())
     tracemalloc.start()
@@ -139,6 +140,7 @@ def test_text_full_of_control_characters_is_stored_without_escapes_and_found(db,
     assert sql("SELECT length(body) + length(exact_json) + length(data) FROM store_parts")[0][0] < 5 * 2**20
 
 
+@pytest.mark.slow
 def test_up_to_the_limits_all_is_well(db):
     chat = db.conversation("🧳" * 256, owner="🧳" * 256)
     messages = [

@@ -9,6 +9,8 @@ from store import Conflict, DatabaseError, Store
 from tests.durability.processes import at_once
 from tests.samples import answer, calls, prose, says, user
 
+pytestmark = pytest.mark.slow
+
 
 def open_and_append(number, target):
     with Store(target) as db:
@@ -37,7 +39,7 @@ def test_eight_writers_lose_nothing_and_never_interleave(db, target):
     chat = db.conversation("c")
     messages, exchanges = chat.messages(), chat.tool_calls()
 
-    assert (len(messages), chat.info().version) == (600, 400)
+    assert (len(messages), len(exchanges), chat.info().version) == (600, 200, 400)
     assert all(messages[one.position - 1].text() == one.call.call_id == one.output.output for one in exchanges)
     assert db.check() == []
 

@@ -111,6 +111,7 @@ def test_erase_leaves_the_text_in_no_byte_of_the_file(db, target):
 
 
 @on_sqlite
+@pytest.mark.slow
 def test_erase_says_when_a_reader_kept_the_bytes_and_can_be_run_again(db, target):
     _secrets(db)
     reader = sqlite3.connect(target, isolation_level=None)

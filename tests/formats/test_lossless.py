@@ -67,6 +67,7 @@ def test_extra_holds_no_second_copy(provider, corpus):
 @by_topic
 def test_a_changed_part_is_written_from_its_fields(provider, corpus):
     changes = {Text: {"text": "CHANGED"}, ToolCall: {"args": {"k": "CHANGED"}}, ToolOutput: {"output": "CHANGED"}}
+    seen = 0
     for case in corpus:
         messages = formats.read(provider, case["request"])
         changed = [
@@ -76,6 +77,8 @@ def test_a_changed_part_is_written_from_its_fields(provider, corpus):
         wanted = sum(type(part) in changes for message in messages for part in message.content)
 
         assert json.dumps(formats.write(provider, changed)).count("CHANGED") == wanted, case["id"]
+        seen += wanted
+    assert seen
 
 
 NEW_KINDS = {

@@ -49,10 +49,11 @@ def _as_gemini_reads(value, key=""):
 
 
 def _crossed(traffic, target):
-    for source in PROVIDERS:
-        for case in traffic.cases(source) if source != target else ():
-            messages = answered(source, case) if case["response"] else formats.read(source, case["request"])
-            yield case["id"], fit(messages, None, format=target, tools=[recall_tool(target)]).request
+    cases = [(source, case) for source in PROVIDERS if source != target for case in traffic.cases(source)]
+    assert cases
+    for source, case in cases:
+        messages = answered(source, case) if case["response"] else formats.read(source, case["request"])
+        yield case["id"], fit(messages, None, format=target, tools=[recall_tool(target)]).request
 
 
 def _spread(cases):

@@ -53,6 +53,7 @@ def test_a_loop_resumes_after_a_crash_recalls_and_goes_on(sdk, format, reply, tm
     assert [violations(format, body) for body in server.bodies] == [[]] * 4
 
 
+@pytest.mark.slow
 def test_the_demo_finds_a_call_and_shows_a_window():
     shown = subprocess.run([sys.executable, ROOT / "examples/demo.py"], capture_output=True, text=True, check=True)
 

@@ -48,6 +48,7 @@ def test_a_conversation_goes_on_in_a_new_process_with_what_was_written(db, targe
 @pytest.mark.parametrize(
     ("backend", "steps", "streamed"), [("sqlite", 200, False), ("postgresql", 20, True)], indirect=["backend"]
 )
+@pytest.mark.slow
 def test_a_long_run_stays_in_its_budget_and_every_step_is_stored_once(db, target, format, steps, streamed):
     converse(format, target, "Hello.", Run(1, budget=1000))
     run = converse(format, target, "Where is my bag?", Run(steps, budget=1000, streamed=streamed))
@@ -65,6 +66,7 @@ def test_a_long_run_stays_in_its_budget_and_every_step_is_stored_once(db, target
 
 
 @pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
+@pytest.mark.slow
 def test_after_a_kill_in_a_tool_the_call_is_pending_and_the_next_run_works(db, target, format):
     process = context.Process(target=converse, args=(format, target, "Where is my bag?", Run(3, dies_at=2)))
     process.start()

@@ -11,7 +11,10 @@ from tests.samples import pdf, png, prose, task, user
 
 
 def test_nine_in_ten_texts_are_within_15_percent_of_o200k():
-    for name, texts in corpus_texts(held_out=True).items():
+    by_source = corpus_texts(held_out=True)
+
+    assert by_source
+    for name, texts in by_source.items():
         assert token_accuracy.share_near(token_accuracy.against_o200k(texts)) >= 0.9, name
 
 

@@ -63,7 +63,10 @@ def test_the_python_examples_run(page, monkeypatch):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console")])
 def test_the_commands_run(page):
-    for line in re.findall(r"^\$ transcript-store (.*)", "".join(blocks(page, "console")), re.MULTILINE):
+    commands = re.findall(r"^\$ transcript-store (.*)", "".join(blocks(page, "console")), re.MULTILINE)
+
+    assert commands
+    for line in commands:
         shown = Command("transcripts.db")(*shlex.split(line.partition(" > ")[0], comments=True))
 
         assert shown.strip() and "matches" not in shown, line

@@ -5,10 +5,13 @@ import subprocess
 import sys
 import sysconfig
 
+import pytest
+
 from harness.shared import ROOT
 from tests.made_up.runs import runs
 
 
+@pytest.mark.slow
 def test_the_wheel_works_outside_the_checkout(tmp_path):
     def run(*command):
         # -S keeps the checkout's own install out of sight, and PYTHONPATH lends the dependencies.

@@ -91,6 +91,7 @@ def test_work_is_flat_or_linear_whatever_the_planner_believes(connection):
     [("c{}", "c{}"), ("same", "same"), ("", ""), ("c{}", ""), ("", "c{}")],
     ids=["ids", "one id for all", "no ids", "outputs without ids", "calls without ids"],
 )
+@pytest.mark.slow
 def test_answering_a_call_costs_the_same_however_many_are_open(connection, call_id, output_id):
     work = []
     for count in (100, 1000):

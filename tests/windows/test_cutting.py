@@ -161,6 +161,7 @@ def test_an_option_that_cannot_be_meant_is_refused_by_name(given):
         fit([user()], **{"budget": 100, **given})
 
 
+@pytest.mark.slow
 def test_long_runs_keep_the_prompt_cache_and_fill_their_windows(traffic):
     runs = replays.in_tens(traffic.runs()[:30])
     plain, masked = (replays.measure(replays.ours(keep_outputs=n), runs, violations) for n in (None, 3))
