@@ -1,13 +1,11 @@
 """The first release's surveys: made in a subprocess, from git, and kept in a file if one is named."""
 
 import hashlib
-import io
 import os
 import pickle
 import sqlite3
 import subprocess
 import sys
-import tarfile
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import closing
@@ -16,9 +14,8 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.comparing import survey
 from benchmarks.comparing.histories import History
+from harness.first_release import COMMIT, extract
 from harness.shared import ROOT
-
-COMMIT = "40cf37d"
 
 
 def surveys(histories: list[History], keep: Path | None) -> Iterator[survey.Survey]:
@@ -46,7 +43,7 @@ def surveys(histories: list[History], keep: Path | None) -> Iterator[survey.Surv
 
 def _made_afresh(histories: list[History]) -> Generator[survey.Survey, None, None]:
     with TemporaryDirectory() as folder:
-        _extract(Path(folder))
+        extract(Path(folder))
         # Python looks in the working folder first, so `store` is the first release's and the rest is this checkout's.
         with subprocess.Popen(
             [sys.executable, "-m", survey.__name__],
@@ -66,11 +63,3 @@ def _made_afresh(histories: list[History]) -> Generator[survey.Survey, None, Non
                     yield pickle.load(process.stdout)
             finally:
                 process.kill()
-
-
-def _extract(folder: Path) -> None:
-    command = ["git", "-C", str(ROOT), "archive", COMMIT, "store", "migrations"]
-    with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(command))) as archive:
-        archive.extractall(folder, filter="data")
-    # This is the wheel's layout. Without it, an editable install would lend its own migrations.
-    (folder / "migrations").rename(folder / "store/migrations")

@@ -106,7 +106,7 @@ def _if_sharded(sql: str) -> None:
 
 
 def _drop_old_indexes() -> None:
-    """The search index goes too. If there was one, ``env.py`` builds it again in this transaction."""
+    """The search index goes too. If there was one, `migrating.transaction` builds it again in this transaction."""
     if _on_sqlite():
         for trigger in ("insert", "delete"):
             op.execute(f"DROP TRIGGER IF EXISTS store_search_{trigger}")
@@ -294,6 +294,9 @@ def _create_tables() -> None:
 
 
 def _fill_spend() -> None:
+    if not _on_sqlite():
+        # PostgreSQL would keep each new row's check in memory until the statement ends. A key added later does not.
+        op.drop_constraint("store_spend_fkey", "store_spend")
     # A message that is older than its conversation was copied by a fork, so it was paid for elsewhere.
     usage = ", ".join(_USAGE)
     op.execute(
@@ -302,6 +305,8 @@ def _fill_spend() -> None:
         "FROM store_messages AS m JOIN store_conversations AS c ON c.id = m.conversation_id "
         "WHERE m.input_tokens IS NOT NULL AND m.created_at > c.created_at"
     )
+    if not _on_sqlite():
+        op.create_foreign_key("store_spend_fkey", "store_spend", "store_conversations", ["conversation_id"], ["id"])
     _index("store_spend", "by_time", "spent_at")
     _index("store_spend", "by_owner", "owner", "spent_at", where="owner IS NOT NULL")
 
@@ -331,8 +336,10 @@ def _steps() -> dict[str, Callable[[], None]]:
 
 def upgrade() -> None:
     steps = _steps()
+    is_new = op.get_context().as_sql or not op.get_bind().scalar(sa.text("SELECT 1 FROM store_conversations LIMIT 1"))
     for number, (doing, step) in enumerate(steps.items(), 1):
-        _progress.info("Revision %s, step %d of %d: %s.", revision, number, len(steps), doing)
+        if not is_new:
+            _progress.info("Revision %s, step %d of %d: %s.", revision, number, len(steps), doing)
         step()
 
 

@@ -1,5 +1,6 @@
 """``erase``, ``expire`` and ``db``."""
 
+import logging
 import re
 import warnings
 from datetime import UTC, datetime, timedelta
@@ -9,6 +10,7 @@ import click
 
 from store.cli.common import confirm, json_option, open_store, yes_option
 from store.cli.terminal import counted, local_time, print_json, say
+from store.database.migrating import progress
 from store.errors import ErasureWarning
 from store.model.results import ConversationInfo
 
@@ -87,6 +89,11 @@ def db() -> None:
     """
 
 
+class _Steps(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage(), errors=True)
+
+
 @db.command()
 def upgrade() -> None:
     """Make the tables, or migrate them to this release.
@@ -95,7 +102,14 @@ def upgrade() -> None:
     Example:
       transcript-store --db postgresql://app@db.internal/agents db upgrade
     """
-    open_store(migrate=True)
+    steps, level = _Steps(), progress.level
+    progress.addHandler(steps)
+    progress.setLevel(logging.INFO)
+    try:
+        open_store(migrate=True)
+    finally:
+        progress.removeHandler(steps)
+        progress.setLevel(level)
     say("The schema is up to date.")
 
 

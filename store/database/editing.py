@@ -99,32 +99,31 @@ def add_summary(session: Session, id: str, summary: Summary, tokens: int) -> Non
 
 
 @statement
-def _copy(table: Table) -> ClauseElement:
+def _copy(table: Table, position: str | None) -> ClauseElement:
     changed: dict[str, Any] = {"conversation_id": given("copy")}
     if table.name == messages.name:
         changed["version"] = literal_column("1")
-    early = [column < given("stop") for column in table.primary_key if column.name in ("position", "through")]
+    early = [table.c[position] < given("stop")] if position else []
     source = select(*(changed.get(column.name, column) for column in table.columns)).where(own(table), *early)
     return insert(table).from_select(table.columns.keys(), source)
 
 
 @statement
-def _values(table: Table, *names: str) -> ClauseElement:
-    return select(*(table.c[name] for name in names)).where(own(table))
-
-
-@statement
-def _set(table: Table, *names: str) -> ClauseElement:
-    return update(table).where(own(table)).values({name: given(f"new_{name}") for name in names})
+def _inherit(conversations: Table) -> ClauseElement:
+    source = conversations.alias()
+    inherited = {
+        column.name: select(column).where(source.c.id == given("source")).scalar_subquery()
+        for column in source.columns
+        if column.name not in _NOT_INHERITED
+    }
+    return update(conversations).where(own(conversations)).values(inherited)
 
 
 def copy(session: Session, source: Head, id: str, stop: int) -> None:
     """Copy the current path before ``stop``, and the title and metadata, into the empty conversation ``id``."""
     found = layout(session)
     for table in found.forked:
-        session.run(_copy(table), conversation=source.id, copy=id, stop=stop)
+        position = "position" if table in found.of_messages else "through" if table.name == summaries.name else None
+        session.run(_copy(table, position), conversation=source.id, copy=id, stop=stop)
     reopen_calls(session, source, stop, id)
-    names = [name for name in found.conversations.c.keys() if name not in _NOT_INHERITED]  # noqa: SIM118
-    values = session.row(_values(found.conversations, *names), conversation=source.id)
-    inherited = {f"new_{name}": value for name, value in zip(names, values, strict=True)}
-    session.run(_set(found.conversations, *names), conversation=id, **inherited)
+    session.run(_inherit(found.conversations), conversation=id, source=source.id)

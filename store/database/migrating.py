@@ -13,7 +13,7 @@ from pathlib import Path
 
 from sqlalchemy import ClauseElement, Column, Connection, MetaData, Table, Text, select
 
-from store.database import search
+from store.database import search_index
 from store.database.dialect import Dialect, Mode
 from store.database.session import Session, statement
 from store.database.sources import Hosted
@@ -56,6 +56,12 @@ def is_behind(revision: str | None, where: str) -> bool:
     return stored < ours
 
 
+def is_ahead(session: Session) -> bool:
+    """Whether a newer release has added to the schema. Raises if it has made the schema one that we cannot use."""
+    [revision] = session.row(_revision())
+    return revision != REVISION and not is_behind(revision, "The database")
+
+
 def scripts() -> Path:
     """Inside the package when installed, and beside it in a checkout."""
     package = Path(__file__).parents[1]
@@ -66,11 +72,11 @@ def scripts() -> Path:
 def transaction(connection: Connection, dialect: Dialect) -> Iterator[Session]:
     """The one transaction that migrations run in. If one of them drops the search index, it is built again."""
     with Hosted(connection, dialect).session(Mode.WRITE) as session, dialect.changing_schema(session):
-        had_search = search.is_enabled(session)
+        had_search = search_index.is_enabled(session)
         yield session
-        if had_search and not search.is_enabled(session):
+        if had_search and not search_index.is_enabled(session):
             progress.info("Building the search index again.")
-            search.enable(session)
+            search_index.enable(session)
 
 
 def upgrade(connection: Connection, dialect: Dialect, where: str) -> None:

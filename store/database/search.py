@@ -1,99 +1,53 @@
-"""The full-text index. The database keeps it up itself, so it also follows writers that opened before it was made."""
+"""Searching the full-text index.
 
-import functools
+Hits come newest first, and neither database's index has that order. So a search first looks among the newest messages
+or matches, and reads all matches only if that does not settle it.
+"""
+
 import json
 import re
 from typing import Any
 
-from sqlalchemy import ClauseElement, Column, MetaData, Table, and_, func, literal_column, select
+from sqlalchemy import (
+    ClauseElement,
+    ColumnElement,
+    FromClause,
+    Select,
+    Subquery,
+    and_,
+    func,
+    literal_column,
+    select,
+)
 
 from store.database.codec import DECODING_ERRORS, decode_part
+from store.database.declaring import Record, columns_of
 from store.database.reading import damaged
-from store.database.session import Session, current, given, statement
+from store.database.search_index import SEARCHED_TYPES, VECTOR, search_rows, search_words
+from store.database.session import Session, Statement, current, given, statement
 from store.database.tables import conversations, messages, parts
 from store.model.parts import Part
 
-INDEXED_CHARACTERS = 200_000
-"""Of one part, on PostgreSQL, whose tsvector holds 1 MB."""
+_Query = Select[*tuple[Any, ...]]
 
-_PUNCTUATION = "[\\x01-/:-@[-`{-\\x7f]+"
-_KINDS = "('Text', 'ToolCall', 'ToolOutput')"
-_FIELD = "CASE type WHEN 'Text' THEN 'text' WHEN 'ToolCall' THEN 'args' ELSE 'output' END"
+_FIRST_LOOK = 64
+_WIDENING = 4
+_MOST_MESSAGES_READ = 4096
+_FEW_MESSAGES = 1024
+_COMMON = 32
+"""A word is common if about one message in this many has it."""
 
-# A JSON escape or a colour code would glue its letter to the next word, so those are blanked. "\\name" is either a
-# path, or a line break in JSON that a tool gave as text, and so is indexed both ways. Punctuation is blanked because
-# the parser would keep paths and addresses in one piece, and leave out whatever looks like a tag.
-_VECTOR = (
-    "to_tsvector('simple', regexp_replace(regexp_replace(regexp_replace("
-    f"left((body::json -> {_FIELD})::text, {INDEXED_CHARACTERS}), "
-    r"'\\\\([nrt])([A-Za-z0-9]*)|\\+u001b\[[0-9;]*m|\\(?:u[0-9a-f]{4}|.)', ' \1\2 \2', 'g'), "
-    f"'{_PUNCTUATION}', ' ', 'g'), "
-    r"'[\u00a0-\u00a9\u00ab\u00bb\u00bf\u2000-\u206f\u3000-\u3002\uff01\uff0c\uff1a\uff1b\uff1f\ufffd]', ' ', 'g'))"
-)
-_ON_POSTGRESQL = [
-    f"CREATE INDEX store_search_words ON store_parts USING gin ({_VECTOR}) WHERE branch = 0 AND type IN {_KINDS}"
-]
-
-_SAME_PART = "conversation_id = {0}.conversation_id AND position = {0}.position AND part_index = {0}.part_index"
-# A colour code ends in a digit and "m", which would be glued to the next word.
-_UNCOLOURED = functools.reduce(lambda text, digit: f"replace({text}, '{digit}m', '{digit}m ')", range(10), "words")
-_WORDS = f"""
-    SELECT id, iif(instr(words, char(27)), {_UNCOLOURED}, words)
-    FROM (
-        SELECT id, CASE WHEN json_valid(value) AND substr(ltrim(value), 1, 1) IN ('{{{{', '[') THEN (
-            SELECT group_concat(iif(typeof(node.key) = 'text', node.key, '') || ' ' || coalesce(node.atom, ''), ' ')
-            FROM json_tree(found.value) AS node
-        ) ELSE value END AS words
-        FROM (
-            SELECT id, json_extract(body, '$.' || {_FIELD}) AS value
-            FROM store_search_rows JOIN store_parts USING (conversation_id, position, part_index)
-            WHERE branch = 0 AND {{}}
-        ) AS found
-    )
-"""
-# The parts' own rowids can change in a VACUUM or a restore, so the index numbers them itself.
-_ON_SQLITE = [
-    """CREATE TABLE store_search_rows (
-        id INTEGER PRIMARY KEY, conversation_id TEXT, position INTEGER, part_index INTEGER,
-        UNIQUE (conversation_id, position, part_index)
-    )""",
-    """CREATE VIRTUAL TABLE store_search_words
-        USING fts5(words, tokenize = "unicode61 remove_diacritics 0 categories 'L* N* M* Co'")""",
-    f"""INSERT INTO store_search_rows
-        SELECT NULL, conversation_id, position, part_index FROM store_parts
-        WHERE branch = 0 AND type IN {_KINDS}""",
-    f"INSERT INTO store_search_words (rowid, words) {_WORDS.format('true')}",
-    f"""CREATE TRIGGER store_search_insert AFTER INSERT ON store_parts
-    WHEN new.branch = 0 AND new.type IN {_KINDS} BEGIN
-        INSERT INTO store_search_rows VALUES (NULL, new.conversation_id, new.position, new.part_index);
-        INSERT INTO store_search_words (rowid, words) {_WORDS.format(_SAME_PART.format("new"))};
-    END""",
-    f"""CREATE TRIGGER store_search_delete AFTER DELETE ON store_parts
-    WHEN old.branch = 0 AND old.type IN {_KINDS} BEGIN
-        DELETE FROM store_search_words
-        WHERE rowid = (SELECT id FROM store_search_rows WHERE {_SAME_PART.format("old")});
-        DELETE FROM store_search_rows WHERE {_SAME_PART.format("old")};
-    END""",
-]
-_rows = Table("store_search_rows", MetaData(), *map(Column, ("id", "conversation_id", "position", "part_index")))
-_words = Table("store_search_words", MetaData(), Column("rowid"), Column("words"))
+_p, _m = parts.c, messages.c
 
 
-def is_enabled(session: Session) -> bool:
-    return session.dialect.has(session, "store_search_words")
-
-
-def enable(session: Session) -> None:
-    with session.dialect.changing_schema(session):
-        if not is_enabled(session):
-            for sql in _ON_SQLITE if session.dialect.name == "sqlite" else _ON_POSTGRESQL:
-                session.sql(sql)
-
-
-def forget_deleted(session: Session) -> None:
-    """FTS5 keeps the words of deleted rows in its tables until it merges them."""
-    if session.dialect.name == "sqlite" and is_enabled(session):
-        session.sql("INSERT INTO store_search_words (store_search_words) VALUES ('optimize')")
+class _Hit(Record):
+    conversation_id: str
+    position: int
+    part_index: int
+    created_at: int
+    body: str
+    exact_json: str | None
+    data: bytes | None
 
 
 def words_of(text: str) -> list[str]:
@@ -101,45 +55,150 @@ def words_of(text: str) -> list[str]:
     return re.sub("[\\x00-/:-@[-`{-\\x7f\ud800-\udfff]", " ", text).split()
 
 
-@statement
-def _matches(dialect: str, owned: bool) -> ClauseElement:
-    p, m = parts.c, messages.c
-    place = p.conversation_id, p.position, p.part_index
-    found = select(p.conversation_id, p.position, func.min(p.part_index).label("part_index"))
-    if dialect == "sqlite":
-        same = and_(*(_rows.c[column.name] == column for column in place))
-        found = found.select_from(_words.join(_rows, _rows.c.id == _words.c.rowid).join(parts, same))
-        found = found.where(_words.c.words.match(given("query")))
-    else:
-        typed, escaped = (func.plainto_tsquery(literal_column("'simple'"), given(one)) for one in ("query", "escaped"))
-        query = typed.op("||")(escaped).self_group()
-        found = found.where(literal_column(_VECTOR).op("@@")(query), p.type.op("IN")(literal_column(_KINDS)))
-    if owned:
-        found = found.join(conversations, conversations.c.id == p.conversation_id)
-        found = found.where(conversations.c.owner == given("owner"))
-    found = found.join(messages, and_(m.conversation_id == p.conversation_id, m.position == p.position))
-    found = found.where(current(parts), current(messages))
-    order = m.created_at, p.conversation_id, p.position
-    newest = found.add_columns(m.created_at).group_by(*order).order_by(*(column.desc() for column in order))
-    hits = newest.limit(given("limit")).subquery()
-    return (
-        select(*place, p.body, p.exact_json, p.data)
-        .join_from(hits, parts, and_(current(parts), *(hits.c[column.name] == column for column in place)))
-        .order_by(*(hits.c[column.name].desc() for column in order))
-    )
-
-
 def matches(session: Session, words: list[str], owner: str | None, limit: int) -> list[tuple[str, int, Part]]:
     """For each message, newest first: its conversation, its position, and its first part that has all ``words``."""
-    dialect = session.dialect.name
-    query = " ".join(f'"{word}"' if dialect == "sqlite" else word for word in words)
+    find = _find_on_sqlite if session.dialect.name == "sqlite" else _find_on_postgresql
+    hits = find(session, words, owner, limit) if limit else []
+    return [(hit.conversation_id, hit.position, _part(hit)) for hit in hits]
+
+
+def _part(hit: _Hit) -> Part:
+    try:
+        return decode_part(hit.body, hit.exact_json, hit.data)
+    except DECODING_ERRORS as error:
+        raise damaged(hit.conversation_id, hit.position, hit.part_index) from error
+
+
+def _hits(session: Session, query: Statement, /, **values: Any) -> list[_Hit]:
+    return [_Hit(*row) for row in session.rows(query, **values)]
+
+
+def _order(source: FromClause) -> list[ColumnElement[Any]]:
+    return [source.c[name] for name in ("created_at", "conversation_id", "position")]
+
+
+def _newest(query: _Query, source: FromClause, limit: str) -> _Query:
+    return query.order_by(*(column.desc() for column in _order(source))).limit(given(limit))
+
+
+def _of_owner(query: _Query, source: FromClause, owned: bool) -> _Query:
+    if not owned:
+        return query
+    its_own = conversations.c.id == source.c.conversation_id
+    return query.join(conversations, its_own).where(conversations.c.owner == given("owner"))
+
+
+def _in_message(source: FromClause) -> ColumnElement[bool]:
+    return and_(current(parts), _p.conversation_id == source.c.conversation_id, _p.position == source.c.position)
+
+
+def _with_parts(places: Subquery) -> ClauseElement:
+    query = select(*columns_of(_Hit, parts, created_at=places.c.created_at))
+    query = query.join_from(places, parts, and_(_in_message(places), _p.part_index == places.c.part_index))
+    return _newest(query, places, "limit")
+
+
+# SQLite's index gives its matches in the order in which they were written.
+
+
+def _fts_matches(owned: bool) -> _Query:
+    query: ColumnElement[str] = given("query")
+    if owned:
+        query = query.concat(literal_column("' AND owner : '")).concat(func.hex(given("owner")))
+    joined = search_words.join(search_rows, search_rows.c.id == search_words.c.rowid)
+    return select().select_from(joined).where(search_words.c.store_search_words.match(query))
+
+
+@statement
+def _match_counted_back(owned: bool) -> ClauseElement:
+    query = _fts_matches(owned).add_columns(search_rows.c.id, search_rows.c.newest_so_far)
+    return query.order_by(search_words.c.rowid.desc()).limit(literal_column("1")).offset(given("count"))
+
+
+@statement
+def _hits_written_after(owned: bool) -> ClauseElement:
+    first_part = func.min(search_rows.c.part_index).label("part_index")
+    found = _fts_matches(owned).add_columns(*_order(search_rows), first_part).group_by(*_order(search_rows))
+    return _with_parts(_newest(found.where(search_words.c.rowid > given("after")), search_rows, "limit").subquery())
+
+
+def _find_on_sqlite(session: Session, words: list[str], owner: str | None, limit: int) -> list[_Hit]:
+    phrases = " ".join(f'"{word}"' for word in words)
+    values = {"query": f"words : ({phrases})", "owner": owner, "limit": limit}
+    owned, count = owner is not None, max(_FIRST_LOOK, 2 * limit)
+    while left_out := session.row(_match_counted_back(owned), count=count, **values):
+        after, newest_left_out = left_out
+        hits = _hits(session, _hits_written_after(owned), after=after, **values)
+        # A fork writes old messages anew, so what was written earlier can still be newer.
+        if len(hits) == limit and hits[-1].created_at > newest_left_out:
+            return hits
+        count *= _WIDENING
+    return _hits(session, _hits_written_after(owned), after=0, **values)
+
+
+# PostgreSQL's index gives all matches or none. For a common word, it is less work to read the newest messages.
+
+
+def _has_words(type: ColumnElement[str]) -> ColumnElement[bool]:
+    typed, escaped = (func.plainto_tsquery(literal_column("'simple'"), given(one)) for one in ("query", "escaped"))
+    has_them = literal_column(VECTOR).op("@@")(typed.op("||")(escaped).self_group())
+    return and_(type.op("IN")(literal_column(SEARCHED_TYPES)), has_them)
+
+
+def _newest_messages(owned: bool, *columns: ColumnElement[Any]) -> Subquery:
+    query = select(*_order(messages), *columns).select_from(messages).where(current(messages))
+    return _newest(_of_owner(query, messages, owned), messages, "count").subquery()
+
+
+@statement
+def _count_spelled_in_newest() -> ClauseElement:
+    """A rough count, many times cheaper than splitting the text into words."""
+    text = func.lower(func.left(_p.body, literal_column("20000")))
+    # The planner could turn an EXISTS into one pass over all parts.
+    has_words = text.op("LIKE")(func.all(given("patterns")))
+    spelled = select(func.bool_or(has_words)).where(_in_message(messages)).scalar_subquery()
+    newest = _newest_messages(False, spelled.label("spelled"))
+    return select(func.count()).where(newest.c.spelled)
+
+
+@statement
+def _count_messages() -> ClauseElement:
+    return select(func.sum(conversations.c.message_count)).where(conversations.c.owner == given("owner"))
+
+
+@statement
+def _hits_among_newest(owned: bool) -> ClauseElement:
+    # Wrapped, the type no longer meets the index's condition, so the index is not read again for each message.
+    has_words = _has_words(func.coalesce(_p.type, literal_column("''")))
+    first_part = select(func.min(_p.part_index)).where(_in_message(messages), has_words).scalar_subquery()
+    return _with_parts(_newest_messages(owned, first_part.label("part_index")))
+
+
+@statement
+def _hits_in_index(owned: bool) -> ClauseElement:
+    found = select(*_order(messages), func.min(_p.part_index).label("part_index")).group_by(*_order(messages))
+    found = found.join_from(parts, messages, _in_message(messages)).where(current(messages), _has_words(_p.type))
+    return _with_parts(_newest(_of_owner(found, messages, owned), messages, "limit").subquery())
+
+
+def _is_common(session: Session, words: list[str]) -> bool:
+    patterns, count = [f"%{word.lower()}%" for word in words], 2 * _FIRST_LOOK
+    [found] = session.row(_count_spelled_in_newest(), patterns=patterns, count=count)
+    return bool(found * _COMMON >= count)
+
+
+def _find_on_postgresql(session: Session, words: list[str], owner: str | None, limit: int) -> list[_Hit]:
+    query, owned = " ".join(words), owner is not None
     # In JSON that a tool gave as text, letters outside ASCII are often escapes, and PostgreSQL indexes them so.
     values = {"query": query, "escaped": " ".join(words_of(json.dumps(query))), "owner": owner, "limit": limit}
-    return list(map(_match, session.rows(_matches(dialect, owner is not None), **values)))
-
-
-def _match(row: Any) -> tuple[str, int, Part]:
-    try:
-        return row[0], row[1], decode_part(*row[3:])
-    except DECODING_ERRORS as error:
-        raise damaged(*row[:3]) from error
+    if (owned or limit <= _FEW_MESSAGES) and _is_common(session, words):
+        total = session.row(_count_messages(), owner=owner)[0] or 0 if owned else float("inf")
+        count = _FIRST_LOOK
+        while count <= _MOST_MESSAGES_READ:
+            hits = _hits(session, _hits_among_newest(owned), count=count, **values)
+            if len(hits) == limit or count >= total:
+                return hits
+            if len(hits) * _COMMON < count and total > _FEW_MESSAGES:
+                break
+            count *= _WIDENING
+    return _hits(session, _hits_in_index(owned), **values)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from store.database import conversations, editing, reading, search, sqlite
+from store.database import conversations, editing, reading, search_index, sqlite
 from store.database.conversations import Head
 from store.database.session import Session
 from store.errors import ErasureWarning
@@ -70,7 +70,7 @@ def prune(scope: Scope, budget: int, expect: int | None) -> int:
             conversations.advance(session, head, shorter)
             # What is left is paired afresh: an output that came late may have lost its call.
             Inspection(session, shorter).rebuild()
-            search.forget_deleted(session)
+            search_index.forget_deleted(session)
     scope.shared.forget(scope.id)
     return count
 
@@ -79,7 +79,7 @@ def delete(scope: Scope, expect: int | None) -> None:
     with scope.shared.writing() as session:
         if scope.lock(session, expect):
             editing.remove_conversations(session, [scope.id])
-            search.forget_deleted(session)
+            search_index.forget_deleted(session)
     scope.shared.forget(scope.id)
 
 
@@ -90,7 +90,7 @@ def _delete_all(shared: Shared, by: str, value: str | int, still_due: Callable[[
         with shared.writing() as session:
             ids = conversations.ids(session, by, value, _BATCH)
             if not ids:
-                search.forget_deleted(session)
+                search_index.forget_deleted(session)
                 return count
             # Two who lock in one order cannot deadlock.
             heads = [conversations.lock(session, id) for id in sorted(ids)]

@@ -5,7 +5,7 @@ from typing import Self
 
 from msgspec import UNSET, UnsetType
 
-from store.database import calls, citus, conversations, search
+from store.database import calls, citus, conversations, search, search_index
 from store.database.opening import Database
 from store.database.targets import Target
 from store.errors import InvalidArgument, StoreError
@@ -82,7 +82,7 @@ class Store:
     def enable_search(self) -> None:
         """Build the full-text index, once for the database. Writers wait while it is built."""
         with self._shared.writing() as session:
-            search.enable(session)
+            search_index.enable(session)
 
     def search(self, text: str, *, owner: str | UnsetType = UNSET, limit: int | None = None) -> list[SearchHit]:
         """The messages with a part that has every word of ``text``, newest first. No character is syntax."""
@@ -91,7 +91,7 @@ class Store:
             raise InvalidArgument(f"A search takes up to {_MOST_WORDS} different words. Search for fewer.")
         whose, most = arguments.owner_of(owner), arguments.count(limit, "limit")
         with self._shared.database.session() as session:
-            if not search.is_enabled(session):
+            if not search_index.is_enabled(session):
                 raise StoreError("Search is off. Call enable_search(), or run `transcript-store db enable-search`.")
             found = words and search.matches(session, words, whose, arguments.LAST_POSITION if most is None else most)
         return [SearchHit(id, position, snippet(part, words)) for id, position, part in found or ()]

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from store import Message, Reasoning, Store, StoreError
+from store import Message, Reasoning, Store, StoreError, Text
 from tests.samples import answer, calls, every_kind_of_part, png, prose, says, user
 
 
@@ -114,3 +114,34 @@ def test_outputs_are_found_as_tools_really_spell_them(searched, output, hit, mis
     searched.conversation("c").append(answer("a", output))
 
     assert (found(searched, hit), found(searched, miss)) == ([0], [])
+
+
+@pytest.mark.parametrize("enabled", ["first", "last"])
+def test_a_limit_gives_the_newest_hits_wherever_they_lie(db, enabled):
+    if enabled == "first":
+        db.enable_search()
+    old = db.conversation("old", owner="ann")
+    old.append([says("common early")] * 150)
+    for number in range(30):
+        parts = [Text("nothing"), Text(f"common first {number}"), Text("common second")]
+        db.conversation(str(number), owner="bob" if number % 3 else "ann").append([user("uncommon"), user(parts)])
+    db.conversation("late", owner="cat").append([says("uncommon")] * 70)
+    old.fork("copy")
+    db.enable_search()
+    newest_first = [(str(number), 1) for number in reversed(range(30))]
+    newest_first += [(id, position) for id in ("old", "copy") for position in reversed(range(150))]
+
+    for owner, ids in ({}, None), ({"owner": "ann"}, {"old", "copy", *map(str, range(0, 30, 3))}), ({"owner": "x"}, ()):
+        for limit in (0, 1, 25, 40, 200, None):
+            hits = db.search("common", limit=limit, **owner)
+
+            expected = [place for place in newest_first if ids is None or place[0] in ids][:limit]
+            assert [(hit.conversation_id, hit.position) for hit in hits] == expected
+            assert not any("second" in hit.snippet for hit in hits)
+
+
+@pytest.mark.parametrize("text", ["616E6E", "«", "« 616E6E"])
+def test_an_owner_is_no_word_of_their_messages(searched, text):
+    searched.conversation("c", owner="ann").append(user())
+
+    assert searched.search(text) == searched.search(text, owner="ann") == []

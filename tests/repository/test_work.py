@@ -1,12 +1,13 @@
 """How the database's work grows with a conversation: in SQLite's instructions and PostgreSQL's rows, not in time."""
 
+import warnings
 from contextlib import contextmanager
 
 import pytest
 
-from store import Message, Store, ToolCall, ToolOutput
+from store import ErasureWarning, Message, Store, ToolCall, ToolOutput
 from store.database.stats import gather
-from tests.samples import answer, calls, system, task
+from tests.samples import answer, calls, system, task, user
 
 pytestmark = pytest.mark.parametrize("backend", ["sqlite", "postgresql"], indirect=True)
 
@@ -135,3 +136,41 @@ def test_finding_calls_costs_the_same_however_many_others_the_store_holds(connec
                 assert db.tool_calls(**filters)
 
     assert growing(work) == {}
+
+
+def add_others(connection, count):
+    db = Store(connection)
+    for number in range(count):
+        db.conversation(f"other {count} {number}", owner=f"u{number}").append(task(2, words=3))
+    if connection.dialect.name == "postgresql":
+        analyze(connection)
+
+
+def test_a_search_for_a_common_word_costs_the_same_however_many_conversations_have_it(connection):
+    db = Store(connection)
+    db.enable_search()
+    if connection.dialect.name == "postgresql":
+        # Tables as small as these are quicker to read whole, so make the planner treat them as it does large ones.
+        connection.exec_driver_sql("SET LOCAL random_page_cost = 0.01")
+    db.conversation("ann's", owner="ann").append(task(3))
+    searches = {"limit": {"limit": 5}, "owner": {"owner": "ann"}, "owner and limit": {"owner": "ann", "limit": 5}}
+    work = {name: [] for name in searches}
+    for count in (150, 900):
+        add_others(connection, count)
+        for name, options in searches.items():
+            with counting(connection, work[name]):
+                assert db.search("my bag", **options)
+
+    assert growing(work, 2) == {}
+
+
+def test_deleting_an_owners_rows_costs_the_same_however_many_others_there_are(connection):
+    db, work = Store(connection), []
+    for count in (300, 1500):
+        add_others(connection, count)
+        db.conversation(f"ann's {count}", owner=f"ann {count}").append([*task(3), user()], key="k")
+        # Inside a transaction SQLite cannot rewrite its file, so that is not counted.
+        with counting(connection, work), warnings.catch_warnings(action="ignore", category=ErasureWarning):
+            assert db.erase(owner=f"ann {count}") == 1
+
+    assert growing({"erase": work}) == {}

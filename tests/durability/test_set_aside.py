@@ -1,0 +1,66 @@
+"""Rows of another branch than 0, and of the tables that no method writes to yet."""
+
+import pytest
+
+from store import Store
+from store.database.tables import metadata
+from tests.samples import answer, calls, says, task, user
+
+
+@pytest.fixture
+def chat(db, sql):
+    """Its first version is on branch 1, at the positions that the current path has too."""
+    db.enable_search()
+    chat = db.conversation("c", owner="ann")
+    chat.append([user("Forgotten."), calls("old"), says("Forgotten.")])
+    chat.summarize("Forgotten.", through=1)
+    for name in ("messages", "parts", "tool_calls", "summaries"):
+        columns = metadata.tables[f"store_{name}"].c.keys()
+        values = ", ".join("1" if column == "branch" else column for column in columns)
+        sql(f"INSERT INTO store_{name} ({', '.join(columns)}) SELECT {values} FROM store_{name}")
+    chat.append(task(1), at=0)
+    return chat
+
+
+def test_no_read_sees_a_branch_that_was_set_aside(db, target, chat):
+    with Store(target) as fresh:
+        assert fresh.conversation("c").window(None).messages == chat.messages() == task(1)
+    assert chat.summary() is None
+    assert [one.call.call_id for one in (*chat.tool_calls(), *db.tool_calls())] == ["c0", "c0"]
+    assert db.tool_calls("old") == db.tool_calls(status="pending") == db.search("forgotten") == []
+    assert [hit.snippet for hit in db.search("where")] == [user().text()]
+    assert db.check() == []
+
+
+def test_no_change_to_the_current_path_touches_it(db, chat, sql):
+    def set_aside():
+        tables = ("messages", "parts", "tool_calls", "summaries")
+        return [sorted(sql(f"SELECT * FROM store_{name} WHERE branch = 1"), key=repr) for name in tables]
+
+    before = set_aside()
+    chat.append(answer("old"))
+    chat.fork("copy")
+    chat.summarize("So far.", through=0)
+    chat.pop()
+    db.check(repair=True)
+
+    assert set_aside() == before
+
+
+def test_erase_empties_every_table(db, chat, sql):
+    for row in (
+        "branches (conversation_id, branch, first_position, version) VALUES ('c', 1, 0, 2)",
+        "windows (conversation_id, branch, position, body) VALUES ('c', 1, 2, '{}')",
+        "prompts (conversation_id, digest, body) VALUES ('c', 'd', '{}')",
+        "drafts (conversation_id, writer_mark, format, created_at) VALUES ('c', 1, 'anda', 1)",
+        "draft_chunks (conversation_id, chunk_index, body) VALUES ('c', 0, '{}')",
+        "state (conversation_id, namespace, key) VALUES ('c', 'n', 'k')",
+        "owner_state (owner, namespace, key) VALUES ('ann', 'n', 'k')",
+        "spend (conversation_id, spent_at, nonce) VALUES ('c', 1, 1)",
+    ):
+        sql(f"INSERT INTO store_{row}")
+    chat.append(user(), key="k")
+    assert [name for name in metadata.tables if not sql(f"SELECT * FROM {name}")] == []
+
+    db.erase(owner="ann")
+    assert [name for name in metadata.tables if sql(f"SELECT * FROM {name}")] == []
