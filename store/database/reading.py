@@ -11,13 +11,12 @@ from sqlalchemy import (
     Integer,
     Table,
     and_,
+    case,
     exists,
-    false,
     func,
     literal_column,
     null,
     select,
-    true,
 )
 
 from store.database.codec import DECODING_ERRORS, decode_part, decode_simple_part
@@ -35,8 +34,7 @@ from store.model.parts import Part
 _m, _p = messages.c, parts.c
 _ONLY_IN_PARTS = set(_p.keys()) - set(_m.keys())
 _ONE = literal_column("1", Integer)
-_SPARE_ROWS = literal_column("3", Integer)
-"""A page reaches this far past its tokens, so that it seldom ends inside the step that is needed."""
+_SPARE_ROWS = literal_column("8", Integer)
 
 
 class _Content(Record):
@@ -80,46 +78,42 @@ def damaged(conversation: str, position: int, index: int | None = None) -> Datab
     )
 
 
-def _page_start() -> ColumnElement[Any]:
-    """Where the last ``tokens`` of the range begin. The running totals tell that without reading any part."""
+def page_start() -> ColumnElement[Any]:
+    """Where the last ``tokens`` of the range begin. The running totals tell that without reading any part.
+
+    A few rows more are taken, back to where the turn opened, since a window that is cut there needs them.
+    """
+    spare = case((_m.turn_position > _m.position - _SPARE_ROWS, _m.turn_position), else_=_m.position - _SPARE_ROWS)
     backwards = select().where(in_range(messages)).order_by(_m.position.desc()).limit(_ONE).correlate(None)
     total = backwards.add_columns(_m.running_tokens).scalar_subquery()
-    reached = backwards.add_columns(_m.position).where(_m.running_tokens <= total - given("tokens"))
-    return func.coalesce(reached.scalar_subquery() - _SPARE_ROWS, given("start"))
+    reached = backwards.add_columns(spare).where(_m.running_tokens <= total - given("tokens"))
+    return func.coalesce(reached.scalar_subquery(), given("start"))
 
 
-def joined_range(record: type[Record], dialect: str, paged: bool, *conditions: ColumnElement[bool]) -> ClauseElement:
-    """The messages in a range that meet ``conditions``, joined to their parts. A page is the range's last ``tokens``.
+def is_intact() -> ColumnElement[bool]:
+    """False once the conversation has been rewritten, so that rows of two versions are never mixed."""
+    return exists().where(own(conversations), conversations.c.history_mark == given("history_mark"))
 
-    It finds nothing once the conversation has been rewritten, so that rows of two versions are never mixed.
-    """
 
+@statement
+def _range(record: type[_Content], dialect: str, paged: bool) -> ClauseElement:
     def wanted(table: Table) -> ColumnElement[bool]:
-        start = _page_start() if paged else given("start")
+        start = page_start() if paged else given("start")
         return and_(own(table), table.c.position >= start, table.c.position < given("stop"))
 
     outer: FromClause = messages
     inner: FromClause = parts
+    conditions = [is_intact()]
     if dialect == "sqlite":
         joined = messages.outerjoin(parts, and_(own(parts), _p.position == _m.position))
-        chosen = and_(wanted(messages), *conditions)
+        conditions.append(wanted(messages))
     else:
         # PostgreSQL cannot run a full join as a nested loop, which it would choose, at a quadratic cost, for a long
         # conversation that its statistics take for a short one.
-        outer = (
-            select(messages, func.coalesce(and_(true(), *conditions), false()).label("chosen"))
-            .where(wanted(messages))
-            .subquery()
-        )
-        inner = select(parts).where(wanted(parts)).subquery()
+        outer, inner = (select(table).where(wanted(table)).subquery() for table in (messages, parts))
         joined = outer.join(inner, inner.c.position == outer.c.position, full=True)
-        chosen = func.coalesce(outer.c.chosen, true())  # A plain condition would make it an ordinary join.
-    intact = exists().where(own(conversations), conversations.c.history_mark == given("history_mark"))
     columns = columns_of(record, outer, **{name: inner.c[name] for name in _ONLY_IN_PARTS})
-    return select(*columns).select_from(joined).where(chosen, intact).order_by(outer.c.position, inner.c.part_index)
-
-
-_range = statement(joined_range)
+    return select(*columns).select_from(joined).where(*conditions).order_by(outer.c.position, inner.c.part_index)
 
 
 def _read(

@@ -12,6 +12,7 @@ from store.formats.rules import Rules
 from store.model.message import Message
 from store.model.parts import Part
 from store.model.principal import principal
+from store.model.values import copied
 from store.model.wire import part_from_json, part_to_json
 
 _ENVELOPE = {
@@ -53,5 +54,5 @@ class AndaCodec(Codec):
         entry: Json = {"role": message.role, "content": [part_to_json(part) for part in message.content]}
         for key, field in _ENVELOPE.items():
             if (value := getattr(message, field.name)) != field.default:
-                entry[key] = msgspec.to_builtins(value) if isinstance(value, msgspec.Struct) else value
+                entry[key] = msgspec.to_builtins(value) if isinstance(value, msgspec.Struct) else copied(value)
         return [entry]

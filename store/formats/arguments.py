@@ -8,7 +8,7 @@ import msgspec
 
 from store.formats.extras import Json, note
 from store.model.parts import ToolCall
-from store.model.values import MAX_DEPTH, dumps, loads, plain
+from store.model.values import MAX_DEPTH, copied, dumps, loads, plain
 
 _STYLES: dict[str, dict[str, Any]] = {
     "ascii": {},
@@ -56,10 +56,12 @@ def read_arguments(given: Any) -> tuple[Any, Json | None]:
 def write_arguments(call: ToolCall) -> Any:
     style = call.extra.get("$style") if call.extra else None
     if style == "value" or type(call.args) is str:
-        return call.args
+        return copied(call.args)
     compact = dumps(call.args)
     if style == "spaced":
         return _spaced(compact)
+    if not call.extra:
+        return compact
     if type(style) is str and style in _STYLES:
         return _styled(call.args, style)
     spelling = note(call, "$spelling")

@@ -24,7 +24,7 @@ class Codec:
         raise NotImplementedError
 
     def write_message(self, message: Message) -> list[Any]:
-        """The entries of the history for one message. They may share values with it."""
+        """The entries for one message. They become the caller's, so they share no list or dict with it."""
         raise NotImplementedError
 
     def is_response(self, data: Json) -> bool:

@@ -1,7 +1,7 @@
 """``formats.read`` and ``formats.write``."""
 
 from collections.abc import Iterable
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any
 
 from store.errors import InvalidMessage
@@ -37,15 +37,15 @@ def read(format: ReadableName, data: Any) -> list[Message]:
 def write(format: FormatName, messages: Iterable[Message]) -> dict[str, Any]:
     """The history keys of a request. Messages read from ``format`` come back as they were; others are translated."""
     target = writer(format)
-    given = checked_messages(messages)  # Checking makes copies, so the request shares nothing with the caller.
+    given = checked_messages(messages)
     if target.rules.takes_everything or all(message.origin == format for message in given):
         return request_of([_as_it_was(message, target.rules) for message in given], target.codec)
     return request_of([sent.message for sent in _crossed(given, target.rules)], target.codec)
 
 
 def request_of(messages: list[Message], codec: Codec) -> dict[str, Any]:
-    apart, write_message = count_apart(messages, codec), codec.write_message
-    return codec.write_request(messages[:apart], [entry for one in messages[apart:] for entry in write_message(one)])
+    apart = count_apart(messages, codec)
+    return codec.write_request(messages[:apart], list(chain.from_iterable(map(codec.write_message, messages[apart:]))))
 
 
 def count_apart(messages: Iterable[Message], codec: Codec) -> int:

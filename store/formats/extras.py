@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from store.model.message import Message
 from store.model.parts import AnyPart, BasePart, Part, any_type
+from store.model.values import copied
 
 Json = dict[str, Any]
 P = TypeVar("P", bound=BasePart)
@@ -52,7 +53,7 @@ def restored(written: Json, extra: Json | None) -> Json:
                 continue
             key = key[1:]
         if key not in written:
-            written[key] = value
+            written[key] = value if type(value) is str else copied(value)
         elif type(value) is dict and type(written[key]) is dict:
             written[key] = restored(dict(written[key]), value)
     return written

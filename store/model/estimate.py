@@ -36,8 +36,9 @@ class Rates(msgspec.Struct, frozen=True):
 
     def costs_of_text(self, messages: Sequence[Message], tokens: Sequence[int]) -> list[int]:
         """The `cost` of many messages that hold no files, from their stored estimates."""
-        scale, overhead = self.text, self.message
-        costs = [round((count - MESSAGE_OVERHEAD) * scale) + overhead for count in tokens]
+        scale, overhead, costs = self.text, self.message, list(tokens)
+        if (scale, overhead) != (1, MESSAGE_OVERHEAD):
+            costs = [round((count - MESSAGE_OVERHEAD) * scale) + overhead for count in tokens]
         for at, message in enumerate(messages) if self.call else ():
             if message.role == "assistant":
                 costs[at] += self.call * len(message.tool_calls())

@@ -49,11 +49,12 @@ def repaired(step: list[Row] | Message, names: dict[Place, str], options: Option
     given = [SentMessage(row.position, row.message, row.answers, row.tokens) for row in rows]
     done = RepairedStep(range(rows[0].position, rows[-1].position + 1) if rows else range(0), [], [], set(), leads)
     on_time = {call for row in rows for call in (row.answers or {}).values() if in_time(row, call)}
+    known_strict = {row.position for row in rows if row.ready_for}
     waiting: dict[Place, ToolCall] = {}
     for one in [SentMessage(None, step)] if isinstance(step, Message) else given:
         if options.resolve and any(type(part) is Resource for part in flattened(one.message.content)):
             one = _resolved(one, options.resolve)
-        if not is_strict(one.message):
+        if one.position not in known_strict and not is_strict(one.message):
             one = SentMessage(one.position, strict(one.message), one.answers)
             done.edits.append(Edit("encoding", one.position))
         changes: dict[int, Part] = {}

@@ -7,13 +7,10 @@ import msgspec
 from store.formats.converting import count_apart, request_of
 from store.model.log import Row
 from store.model.sent import Edit, SentMessage, opener
-from store.model.values import copied
 from store.pruning.limits import within_limits
 from store.pruning.options import Options
 from store.pruning.steps import Summaries
 from store.pruning.translate import SentStep, after_change
-
-_pack, _unpack = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder().decode
 
 
 class History(msgspec.Struct, frozen=True):
@@ -61,12 +58,5 @@ def joined(
 
 
 def written(history: History, options: Options) -> dict[str, Any]:
-    """The request. It shares no value with the history, so the caller may change either."""
     request = request_of([one.message for one in history.messages], options.format.codec)
-    if options.tools:
-        request["tools"] = options.tools
-    try:
-        copy: dict[str, Any] = _unpack(_pack(request))  # Several times quicker than a copy in Python.
-    except OverflowError:  # MessagePack has no integers beyond 64 bits.
-        copy = copied(request)
-    return copy
+    return {**request, "tools": options.tools} if options.tools else request

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 from store import AnyPart, FileData, InlineData, InvalidMessage, Reasoning, Text, ToolCall, ToolOutput, fit, formats
 from store.model.parts import any_type, flattened
 from tests.formats.walking import objects_in, strings_in
+from tests.logs import logs
 from tests.traffic import by_topic
 
 _TYPED = {
@@ -142,3 +144,32 @@ def test_a_request_with_any_field_damaged_is_read_or_refused_clearly(provider, c
 def test_what_is_no_message_is_refused_by_name(provider, data):
     with pytest.raises(InvalidMessage, match=provider):
         formats.read(provider, data)
+
+
+def _containers(value):
+    held = msgspec.structs.astuple(value) if isinstance(value, msgspec.Struct) else value
+    if isinstance(held, (dict, list, tuple)):
+        yield from [id(held)] * (not isinstance(held, tuple))
+        for item in held.values() if isinstance(held, dict) else held:
+            yield from _containers(item)
+
+
+def _assert_nothing_is_shared(messages, format):
+    window = fit(messages, None, format=format)
+    kept = [one.message for one in window._sent]
+
+    assert not set(_containers(window.request)) & set(_containers(kept))
+
+
+def test_a_request_shares_nothing_with_the_messages_that_it_was_written_from(provider, corpus):
+    for case in corpus:
+        messages = formats.read(provider, case["request"])
+        for format in (provider, "anda"):
+            _assert_nothing_is_shared(messages, format)
+
+
+@pytest.mark.parametrize("format", formats.FORMATS)
+@given(messages=logs())
+def test_nor_does_one_of_any_other_log(format, messages):
+    _assert_nothing_is_shared(messages, format)
+    _assert_nothing_is_shared(formats.read(format, fit(messages, None, format=format).request), format)

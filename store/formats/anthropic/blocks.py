@@ -19,7 +19,7 @@ from store.model.parts import (
     describe,
     output_parts,
 )
-from store.model.values import as_text
+from store.model.values import as_text, copied
 
 
 def read_blocks(blocks: Iterable[Any], as_json: Callable[[Any], Any]) -> list[Part]:
@@ -82,7 +82,7 @@ def write_blocks(parts: Iterable[Part]) -> list[Any]:
     blocks: list[Any] = []
     for part in parts:
         if type(part) is AnyPart:
-            blocks.append(part.value)
+            blocks.append(copied(part.value))
         elif type(part) is Citation and is_attached(part) and blocks and isinstance(blocks[-1], dict):
             blocks[-1] = {**blocks[-1], "citations": [*(blocks[-1].get("citations") or ()), write_citation(part)]}
         elif not note(part, RESPONSE_ONLY):
@@ -96,7 +96,7 @@ def _block(part: Part) -> Json:
         return {"type": "text", "text": part.text}
     if type(part) is ToolCall:
         block = {"type": "tool_use"} if part.call_id is None else {"type": "tool_use", "id": part.call_id}
-        block.update(name=part.name, input=part.args)
+        block.update(name=part.name, input=copied(part.args))
         return block
     if type(part) is ToolOutput:
         block = (
@@ -105,7 +105,7 @@ def _block(part: Part) -> Json:
         if parts := output_parts(part):
             block["content"] = write_blocks(parts)
         else:
-            block["content"] = part.output if note(part, "$value") else as_text(part.output)
+            block["content"] = copied(part.output) if note(part, "$value") else as_text(part.output)
         if part.is_error is not None:
             block["is_error"] = part.is_error
         return block

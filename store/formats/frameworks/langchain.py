@@ -23,7 +23,7 @@ from store.model.parts import (
     describe,
     output_parts,
 )
-from store.model.values import as_text, plain
+from store.model.values import as_text, copied, plain
 
 _TYPES = {"system": "system", "user": "human", "assistant": "ai", "tool": "tool"}
 _ROLES = {**{kind: role for role, kind in _TYPES.items()}, "function": "tool"}
@@ -157,7 +157,7 @@ def _block(part: Part) -> Json:
 
 def _write_block(part: Part) -> Any:
     if isinstance(part, AnyPart):
-        return part.value
+        return copied(part.value)
     return describe(part) if note(part, "$bare") else restored(_block(part), part.extra)
 
 
@@ -185,11 +185,11 @@ def _with_calls(parts: list[Part], body: Json) -> list[Part]:
 
 
 def _mirrored(call: ToolCall, name: str) -> Any:
-    return write_arguments(call) if name == "arguments" else getattr(call, name)
+    return write_arguments(call) if name == "arguments" else copied(getattr(call, name))
 
 
 def _call(call: ToolCall) -> Json:
-    return {"name": call.name, "args": call.args, "id": call.call_id}
+    return {"name": call.name, "args": copied(call.args), "id": call.call_id}
 
 
 def _said(message: Message, parts: list[Part]) -> Json:

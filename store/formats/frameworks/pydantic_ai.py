@@ -39,7 +39,7 @@ from store.model.parts import (
     describe,
     output_parts,
 )
-from store.model.values import dumps
+from store.model.values import copied, dumps
 
 _JOINED = "$joined"
 _WHOLE = "$whole"
@@ -107,7 +107,7 @@ class PydanticAICodec(Codec):
 
 
 def _written(part: Part, write: Any) -> Any:
-    return part.value if isinstance(part, AnyPart) else restored(write(part), part.extra)
+    return copied(part.value) if isinstance(part, AnyPart) else restored(write(part), part.extra)
 
 
 def _read_item(item: Any) -> Part:
@@ -187,8 +187,9 @@ def _read_return(native: Json) -> ToolOutput:
 
 
 def _return(output: ToolOutput) -> Json:
-    content = output.output
-    if parts := output_parts(output):
+    if not (parts := output_parts(output)):
+        content = copied(output.output)
+    else:
         content = [_write_item(part) for part in parts]
         content = content[0] if len(content) == 1 and note(output, "$one") else content
     retry = output.is_error and note(output, "$retry")
@@ -230,7 +231,7 @@ def _read_source(source: Json) -> Citation:
 
 def _said(part: Part) -> Json:
     if isinstance(part, ToolCall):
-        args = write_arguments(part) if note(part, "$text") else part.args
+        args = write_arguments(part) if note(part, "$text") else copied(part.args)
         call = {"tool_name": part.name, "args": args, "part_kind": "tool-call"}
         return call if part.call_id is None else {**call, "tool_call_id": part.call_id}
     if isinstance(part, InlineData):

@@ -19,7 +19,7 @@ from store.model.parts import (
     describe,
     output_parts,
 )
-from store.model.values import dumps
+from store.model.values import copied, dumps
 
 _SNAKE = {
     re.sub("[A-Z]", r"_\g<0>", key).lower(): key
@@ -83,7 +83,7 @@ def _read_output(name: str, result: Json, as_json: Callable[[Any], Any]) -> Tool
 
 def write_part(part: Part) -> Any:
     if isinstance(part, AnyPart):
-        return part.value
+        return copied(part.value)
     native = restored(_part(part), part.extra)
     snake = note(part, "$snake")
     return (
@@ -96,7 +96,7 @@ def _part(part: Part) -> Json:
         case Reasoning():
             return {"text": part.text, "thought": True}
         case ToolCall():
-            return {"functionCall": {**_identity(part), "args": part.args}}
+            return {"functionCall": {**_identity(part), "args": copied(part.args)}}
         case ToolOutput():
             return {"functionResponse": {**_identity(part), **_result(part)}}
         case InlineData():
@@ -119,6 +119,7 @@ def _result(output: ToolOutput) -> Json:
         value = "\n".join(map(describe, texts))
         if len(texts) == 1 and note(texts[0], "$json"):
             value = parse_arguments(value)
+    value = copied(value)
     if output.is_error and not (isinstance(value, dict) and value.get("error")):
         value = {"error": value or "The tool failed, and gave no message."}
     elif not isinstance(value, dict) and not note(output, "$value"):

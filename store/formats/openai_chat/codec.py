@@ -39,6 +39,7 @@ from store.model.parts import (
     output_parts,
     output_text,
 )
+from store.model.values import copied
 
 _ROLES = {"developer": "system", "function": "tool"}
 AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
@@ -190,7 +191,7 @@ class ChatCodec(Codec):
             elif note(part, RESPONSE_ONLY):
                 continue
             elif type(part) is AnyPart:
-                (entry.setdefault("tool_calls", []) if note(part, "$call") else content).append(part.value)
+                (entry.setdefault("tool_calls", []) if note(part, "$call") else content).append(copied(part.value))
             elif type(part) is Citation and is_attached(part):
                 entry.setdefault("annotations", []).append(write_citation(part))
             elif isinstance(part, (Text, Reasoning)) and (key := str(note(part, "$key"))) in _KEYED:
@@ -218,7 +219,7 @@ def _is_bare_text(block: Any) -> bool:
 
 
 def _write_block(part: Part) -> Any:
-    return part.value if isinstance(part, AnyPart) else restored(_write_part(part), part.extra)
+    return copied(part.value) if isinstance(part, AnyPart) else restored(_write_part(part), part.extra)
 
 
 def _write_part(part: Part) -> Json:
@@ -254,5 +255,5 @@ def _write_output(output: ToolOutput) -> Json:
     if (parts := output_parts(output)) and not output.is_error:
         entry["content"] = [_write_block(part) for part in parts]
     else:
-        entry["content"] = output.output if note(output, "$value") else error_text(output, output_text(output))
+        entry["content"] = copied(output.output) if note(output, "$value") else error_text(output, output_text(output))
     return entry

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from store.errors import InvalidMessage
-from store.formats.arguments import read_arguments
+from store.formats.arguments import read_arguments, write_arguments
 from store.formats.citations import attached, is_attached, write_citation
 from store.formats.codec import Codec, role_of
 from store.formats.extras import (
@@ -43,7 +43,9 @@ from store.model.parts import (
     ToolOutput,
     describe,
 )
+from store.model.values import copied
 
+_ONLY_A_STYLE = {"$style"}
 _FROM_CLIENT = ("mcp_approval_response", "compaction_trigger")
 
 
@@ -118,11 +120,17 @@ class ResponsesCodec(Codec):
         return [Message(role, parts, origin=self.name, extra=extra or None)]
 
     def write_message(self, message: Message) -> list[Any]:
-        if len(message.content) == 1:
-            part = message.content[0]
-            if type(part) is ToolCall or type(part) is ToolOutput:
-                return [write_item(part)]
-            if type(part) is Text and part.extra is None and message.extra is None:
+        if len(message.content) == 1:  # Short cuts for the commonest items, where nothing is particular about them.
+            [part] = message.content
+            extra = part.extra
+            if type(part) is ToolOutput:
+                if extra is None and type(part.output) is str and part.call_id and not part.is_error:
+                    return [{"type": "function_call_output", "call_id": part.call_id, "output": part.output}]
+            elif type(part) is ToolCall:
+                if part.call_id and (extra is None or extra.keys() == _ONLY_A_STYLE):
+                    text = write_arguments(part)
+                    return [{"type": "function_call", "call_id": part.call_id, "name": part.name, "arguments": text}]
+            elif type(part) is Text and extra is None and message.extra is None:
                 return [{"role": message.role, "content": part.text}]
         entries: list[Any] = []
         run: list[Part] = []
@@ -216,5 +224,5 @@ def _write_run(message: Message, parts: list[Part]) -> Json:
             if isinstance(part, Citation) and is_attached(part) and blocks and isinstance(blocks[-1], dict):
                 blocks[-1] = {**blocks[-1], "annotations": [*blocks[-1].get("annotations", ()), write_citation(part)]}
             else:
-                blocks.append(part.value if isinstance(part, AnyPart) else restored(_said(part), part.extra))
+                blocks.append(copied(part.value) if isinstance(part, AnyPart) else restored(_said(part), part.extra))
     return restored(entry, message.extra)

@@ -19,13 +19,12 @@ from store.model.parts import (
     output_parts,
     output_text,
 )
-from store.model.values import as_text
+from store.model.values import as_text, copied
 
 ITEM = "$item"
 """Marks a part that is a whole item, where its kind does not say so."""
 KIND = "$kind"
 """The type of a call or an output, unless it is a function's."""
-_ONLY_A_STYLE = {"$style"}
 
 # The tools that the client runs: their name here, the key of their arguments, and the type of their output.
 BUILT_IN = {
@@ -58,7 +57,7 @@ def read_content(block: Any) -> Part:
 
 
 def write_content(part: Part) -> Any:
-    return part.value if isinstance(part, AnyPart) else restored(_content(part), part.extra)
+    return copied(part.value) if isinstance(part, AnyPart) else restored(_content(part), part.extra)
 
 
 def _content(part: Part) -> Json:
@@ -93,19 +92,7 @@ def is_item(part: Part) -> bool:
 
 
 def write_item(part: Part) -> Any:
-    if type(part) is ToolOutput:
-        if part.extra is None and type(part.output) is str and part.call_id and not part.is_error:
-            return {"type": "function_call_output", "call_id": part.call_id, "output": part.output}
-    elif type(part) is ToolCall:
-        if part.call_id and (part.extra is None or part.extra.keys() == _ONLY_A_STYLE):
-            return {
-                "type": "function_call",
-                "call_id": part.call_id,
-                "name": part.name,
-                "arguments": write_arguments(part),
-            }
-        return restored(_call(part), part.extra)
-    return part.value if isinstance(part, AnyPart) else restored(_item(part), part.extra)
+    return copied(part.value) if isinstance(part, AnyPart) else restored(_item(part), part.extra)
 
 
 def _item(part: Part) -> Json:
@@ -138,9 +125,9 @@ def _call(call: ToolCall) -> Json:
     kind = str(note(call, KIND) or "function_call")
     item: Json = {"type": kind} if call.call_id is None else {"type": kind, "call_id": call.call_id}
     if note(call, "$batch") and isinstance(call.args, dict):
-        item["actions"] = call.args.get("actions")
+        item["actions"] = copied(call.args.get("actions"))
     elif kind in BUILT_IN:
-        item[BUILT_IN[kind][1]] = call.args
+        item[BUILT_IN[kind][1]] = copied(call.args)
     elif kind == "custom_tool_call":
         item.update(name=call.name, input=as_text(call.args))
     else:
@@ -176,17 +163,17 @@ def _output(output: ToolOutput) -> Json:
         item["id" if note(output, "$by_id") else "call_id"] = output.call_id
     parts, value = output_parts(output), output.output
     if note(output, "$value"):
-        item["output"] = value
+        item["output"] = copied(value)
     elif kind == "computer_call_output" and parts:
         item["output"] = write_content(parts[0])
     elif kind == "shell_call_output":
         if value == [] or (objects(value) and all(field(run, "outcome") for run in value)):
-            item["output"] = value
+            item["output"] = copied(value)
         else:
             streams = {"stdout": "", "stderr": "", "stderr" if output.is_error else "stdout": output_text(output)}
             item["output"] = [{**streams, "outcome": {"type": "exit", "exit_code": int(bool(output.is_error))}}]
     elif kind == "tool_search_output":
-        item["tools"] = objects(value)
+        item["tools"] = copied(objects(value))
     elif kind == "apply_patch_call_output":
         item.update(status="failed" if output.is_error else "completed", output=output_text(output))
     elif parts and kind != "local_shell_call_output":

@@ -44,11 +44,12 @@ def _can_follow(reasoning: Part, message: Message) -> bool:
 
 def in_sequence(sent: list[SentMessage], edits: list[Edit]) -> list[SentMessage]:
     """No id twice, no reasoning without the item that it led to, and no item that names reasoning which is gone."""
-    if not any(
-        type(part) in _ITEMS_WITH_RULES or (part.extra and "id" in part.extra) or one.message.extra
+    if not [
+        part
         for one in sent
         for part in one.message.content
-    ):
+        if type(part) in _ITEMS_WITH_RULES or (part.extra and "id" in part.extra) or one.message.extra
+    ]:
         return sent
     unique: list[SentMessage] = []
     seen: set[str] = set()
