@@ -39,7 +39,8 @@ from store.model.parts import (
 )
 from store.model.results import Appended, ConversationInfo, Entry, SearchHit, Status, ToolExchange
 from store.model.sent import Edit, EditKind
-from store.pruning.window import Window, fit
+from store.model.window import Window
+from store.pruning.fitting import fit
 from store.render.slots import Slots
 from store.repository.asynchronous import AsyncConversation, AsyncStore
 from store.repository.conversation import Conversation

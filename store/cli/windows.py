@@ -11,7 +11,7 @@ from store.cli.terminal import ROLE_STYLES, console, counted, one_line, print_js
 from store.formats import FormatName
 from store.model.message import Message
 from store.model.parts import ToolOutput, describe
-from store.pruning.window import Window
+from store.model.window import Window
 from store.render.edits import MEANINGS
 
 _BAR_WIDTH = 60

@@ -9,8 +9,8 @@ from msgspec import UnsetType
 
 from store.errors import BudgetTooSmall, InvalidArgument
 from store.formats import write
+from store.model.window import Window
 from store.pruning.options import Counter, System, options_of
-from store.pruning.window import Window
 from store.repository import arguments
 from store.repository.asynchronous import AsyncConversation, AsyncStore
 from store.repository.conversation import Conversation

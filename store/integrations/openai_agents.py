@@ -10,8 +10,8 @@ from msgspec import UNSET, UnsetType
 from store.formats import read, write
 from store.integrations._binding import Binding, needs_extra
 from store.model.values import copied
+from store.pruning.fitting import fit
 from store.pruning.options import Counter
-from store.pruning.window import fit
 from store.repository.asynchronous import AsyncStore
 from store.repository.store import Store
 

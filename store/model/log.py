@@ -1,6 +1,7 @@
 """A message's place in its conversation: what is worked out once, on append, so that a window need not look back."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Protocol
 
 import msgspec
 
@@ -50,6 +51,26 @@ class ReadyMessages(msgspec.Struct, frozen=True):
     totals: Sequence[int] = ()
     turns: Sequence[int | None] = ()
     step_starts: Sequence[int | None] = ()
+
+
+class Log(Protocol):
+    """One version of a conversation."""
+
+    summary: Summary | None
+    compaction: int | None
+    """The position of the newest message that holds a provider's own summary."""
+    system: list[Row]
+    """The leading system messages."""
+    start: int
+    """The position of the first message after those."""
+    end: int
+
+    def backwards(self, stop: int) -> Iterator[Row]:
+        """The messages from `start` up to ``stop``, newest first. They are fetched only as far as they are taken."""
+
+    def row(self, position: int) -> Row | None: ...
+
+    def call_name(self, call: Place) -> str: ...
 
 
 def reply_of(row: Row) -> int:

@@ -5,7 +5,8 @@ import math
 from itertools import takewhile
 
 from store.errors import BudgetTooSmall
-from store.model.log import ReadyMessages, Row
+from store.model.excerpts import largest_that_fits
+from store.model.log import Log, ReadyMessages, Row
 from store.model.message import Message
 from store.model.steps import steps_backwards
 from store.pruning.cut import Cut, best_first
@@ -13,9 +14,9 @@ from store.pruning.direct import Direct, direct_of
 from store.pruning.options import Options
 from store.pruning.repair import repaired
 from store.pruning.request import History, joined
-from store.pruning.shorten import EVERYTHING, Shortening, largest_that_fits
-from store.pruning.steps import Log, summaries
-from store.pruning.tail import SizedStep, Tail, newest_steps, sized, uncapped, whole_step
+from store.pruning.shorten import EVERYTHING, Shortening
+from store.pruning.steps import summaries
+from store.pruning.tail import SizedStep, Tail, newest_steps, sized, whole_step
 from store.pruning.translate import SentStep, translated
 
 _WHOLE = Shortening()
@@ -48,7 +49,8 @@ def history_of(log: Log, ready: ReadyMessages, options: Options) -> History:
 
     if tail.is_all:
         steps = ahead_of(tail.cuts[-1]) + _since(tail.cuts[-1], tail, direct, log) if tail.cuts else []
-        for tried in ([uncapped(step, options) for step in steps], steps):
+        uncapped = [sized(step.whole, Shortening(mask=step.how.mask), options) for step in steps]
+        for tried in (uncapped, steps):
             if (history := attempt(tried)).tokens <= budget:
                 return history
     for cut in best_first(tail.cuts, budget - fixed, options.grid):

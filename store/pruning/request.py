@@ -1,10 +1,8 @@
-"""The last stage: joining steps into one history, and writing that as a request."""
-
-from typing import Any
+"""The last stage: joining steps into the history of one request, and mending that as a whole."""
 
 import msgspec
 
-from store.formats.converting import count_apart, request_of
+from store.formats.converting import count_apart
 from store.model.log import Row
 from store.model.sent import Edit, SentMessage, opener
 from store.pruning.limits import within_limits
@@ -55,8 +53,3 @@ def joined(
             sent = [*sent, opener(edits)]
     sent = [options.counted(one) if one.cost is None else one for one in sent]
     return History(steps, sent, edits, options.fixed_cost + sum([one.cost or 0 for one in sent]), cut)
-
-
-def written(history: History, options: Options) -> dict[str, Any]:
-    request = request_of([one.message for one in history.messages], options.format.codec)
-    return {**request, "tools": options.tools} if options.tools else request

@@ -1,12 +1,13 @@
 """Parts made smaller: outputs masked, and anything too large cut to its head and tail."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from store.formats.extras import RESPONSE_ONLY, is_signed, note, without
+from store.model.excerpts import head_and_tail, largest_that_fits, with_short_strings
 from store.model.message import Message
 from store.model.pairing import make_ref
 from store.model.parts import (
@@ -26,8 +27,6 @@ from store.model.values import dumps
 from store.pruning.options import Options
 from store.pruning.repair import RepairedStep
 
-T = TypeVar("T")
-
 _MOST_CHARACTERS_A_TOKEN = 40
 _QUOTING_TOKENS = 40
 OUTPUTS = (ToolOutput,)
@@ -36,12 +35,9 @@ EVERYTHING = (*OUTPUTS_AND_REPLIES, FileData, InlineData)
 
 
 class Shortening(msgspec.Struct, frozen=True, gc=False):
-    """What to do to one step."""
-
     cap: int | None = None
-    """The most tokens that one part may take."""
+    """The most tokens that one part of these ``kinds`` may take."""
     kinds: tuple[type, ...] = OUTPUTS
-    """The kinds of part that the cap is for."""
     mask: bool = False
 
 
@@ -53,42 +49,29 @@ def shortened(step: RepairedStep, how: Shortening, options: Options) -> Repaired
         cap = max(0, cap - _QUOTING_TOKENS)
     messages, edits = [], list(step.edits)
     for one in step.messages:
-        message, changes = one.message, {}
-
-        def cost(part: Part, one: SentMessage = one) -> int:
-            is_whole = len(one.message.content) == 1 and part is one.message.content[0]
-            alone = Message(one.message.role, [part], origin=one.message.origin)
-            return options.cost(alone, one.tokens if is_whole else None)
-
-        for index, part in enumerate(message.content):
-            if type(part) not in kinds or not _may_shorten(part, message, options):
+        changes, cost = {}, functools.partial(_cost, one, options)
+        for index, part in enumerate(one.message.content):
+            if type(part) not in kinds or not _may_shorten(part, one.message, options):
                 continue
             ref = make_ref(*(one.answers or {}).get(index, (one.position or 0, index)))
-            if how.mask and type(part) is ToolOutput and one.position is not None:
-                edit = Edit("masked", one.position, part.call_id)
+            is_masked = how.mask and type(part) is ToolOutput and one.position is not None
+            if is_masked and type(part) is ToolOutput:
                 smaller = _as_text(part, f'[Output hidden. recall(ref="{ref}") shows it.]')
-            elif cap is not None and cost(part) > cap:
-                edit = Edit("shortened", one.position, getattr(part, "call_id", None))
-                smaller = _within(cap, part, ref, cost, options)
             else:
-                continue
-            if cost(smaller) < cost(part):
+                smaller = part if cap is None or cost(part) <= cap else _within(cap, part, ref, cost, options)
+            if smaller is not part and cost(smaller) < cost(part):
                 changes[index] = smaller
-                edits.append(edit)
-        messages.append(one.holding([changes.get(*found) for found in enumerate(message.content)]) if changes else one)
+                edits.append(Edit("masked" if is_masked else "shortened", one.position, getattr(part, "call_id", None)))
+        messages.append(
+            one.holding([changes.get(*found) for found in enumerate(one.message.content)]) if changes else one
+        )
     return replace(step, messages=messages, edits=edits)
 
 
-def largest_that_fits(make: Callable[[int], T], fits: Callable[[T], bool], too_large: int) -> T:
-    """``make(n)`` for about the largest ``n`` that fits, or for 0."""
-    best, low, high = make(0), 0, too_large
-    while high - low > max(1, high // 64):
-        middle = (low + high) // 2
-        if fits(tried := make(middle)):
-            best, low = tried, middle
-        else:
-            high = middle
-    return best
+def _cost(one: SentMessage, options: Options, part: Part) -> int:
+    """What ``part`` would cost as all of the message. The stored estimate serves where it is."""
+    is_all = len(one.message.content) == 1 and part is one.message.content[0]
+    return options.cost(Message(one.message.role, [part], origin=one.message.origin), one.tokens if is_all else None)
 
 
 def _cap_for_each(step: list[SentMessage], cap: int, how: Shortening, options: Options) -> tuple[int, tuple[type, ...]]:
@@ -137,6 +120,7 @@ def _within(cap: int, part: Part, ref: str, cost: Callable[[Part], int], options
     def largest(make: Callable[[int], Part], length: int) -> Part:
         return largest_that_fits(make, lambda tried: cost(tried) <= cap, min(length, cap * _MOST_CHARACTERS_A_TOKEN))
 
+    reads_on, of_call = f'; recall(ref="{ref}", offset={{offset}}) reads on', f" of call {ref}"
     match part:
         case ToolOutput():
             files: list[Part] = []
@@ -148,31 +132,14 @@ def _within(cap: int, part: Part, ref: str, cost: Callable[[Part], int], options
                         files.append(held)
                         spent = with_it
             text = output_text(part)
-            return largest(lambda keep: _as_text(part, _ends(text, keep, ref, True), files), len(text) + 1)
+            return largest(lambda keep: _as_text(part, head_and_tail(text, keep, reads_on), files), len(text) + 1)
         case ToolCall():
             text = dumps(part.args)
-            trimmed = largest(lambda keep: replace(part, args=_strings_cut(part.args, keep, ref)), len(text))
+            trimmed = largest(lambda keep: replace(part, args=with_short_strings(part.args, keep, of_call)), len(text))
             if cost(trimmed) <= cap or isinstance(part.args, str) or not options.format.rules.takes_any_arguments(part):
                 return trimmed
-            whole = largest(lambda keep: replace(part, args={"input": _ends(text, keep, ref)}), len(text))
+            whole = largest(lambda keep: replace(part, args={"input": head_and_tail(text, keep, of_call)}), len(text))
             return min(trimmed, whole, key=cost)
         case Text():
-            return largest(lambda keep: replace(part, text=_ends(part.text, keep, None)), len(part.text))
+            return largest(lambda keep: replace(part, text=head_and_tail(part.text, keep)), len(part.text))
     return Text(describe(part))
-
-
-def _ends(text: str, keep: int, ref: str | None, recallable: bool = False) -> str:
-    if keep >= len(text):
-        return text
-    head, tail = keep - keep // 3, keep // 3
-    where = f'; recall(ref="{ref}", offset={head}) reads on' if recallable else f" of call {ref}" if ref else ""
-    return f"{text[:head]}[… {len(text) - keep:,} characters left out{where} …]{text[len(text) - tail :]}"
-
-
-def _strings_cut(value: Any, keep: int, ref: str) -> Any:
-    """The arguments with their shape and their short values intact."""
-    if isinstance(value, dict):
-        return {key: _strings_cut(item, keep, ref) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_strings_cut(item, keep, ref) for item in value]
-    return min(value, _ends(value, keep, ref), key=len) if isinstance(value, str) else value

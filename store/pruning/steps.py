@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from itertools import takewhile
-from typing import Protocol
 
 import msgspec
 from msgspec.structs import replace
@@ -10,31 +9,11 @@ from msgspec.structs import replace
 from store.formats.crossing import compaction_as_text, summary_message
 from store.formats.extras import is_compaction
 from store.formats.rules import Rules
-from store.model.log import Placer, Row, Summary
+from store.model.log import Log, Placer, Row, Summary
 from store.model.message import Message
 from store.model.pairing import Place
 from store.model.parts import ToolOutput
 from store.model.steps import in_time
-
-
-class Log(Protocol):
-    """One version of a conversation."""
-
-    summary: Summary | None
-    compaction: int | None
-    """The position of the newest message that holds a provider's own summary."""
-    system: list[Row]
-    """The leading system messages."""
-    start: int
-    """The position of the first message after those."""
-    end: int
-
-    def backwards(self, stop: int) -> Iterator[Row]:
-        """The messages from `start` up to ``stop``, newest first. They are fetched only as far as they are taken."""
-
-    def row(self, position: int) -> Row | None: ...
-
-    def call_name(self, call: Place) -> str: ...
 
 
 class ListedLog:

@@ -5,9 +5,8 @@ from bisect import bisect_left
 from collections.abc import Set as AbstractSet
 
 import msgspec
-from msgspec.structs import replace
 
-from store.model.log import Row
+from store.model.log import Log, Row
 from store.model.message import Message
 from store.model.steps import steps_backwards
 from store.pruning.cut import Cut, masked_through
@@ -15,7 +14,7 @@ from store.pruning.direct import Direct
 from store.pruning.options import Options
 from store.pruning.repair import repaired
 from store.pruning.shorten import OUTPUTS, OUTPUTS_AND_REPLIES, Shortening, shortened
-from store.pruning.steps import Log, names_of_late_outputs
+from store.pruning.steps import names_of_late_outputs
 from store.pruning.translate import SentStep, after_change, translated
 
 
@@ -93,7 +92,3 @@ def sized(whole: SentStep, how: Shortening, options: Options, taken: AbstractSet
         return SizedStep(whole, how, whole)
     step = whole.source if stays_whole else shortened(whole.source, how, options)
     return SizedStep(whole, how, translated(step, options, taken))
-
-
-def uncapped(step: SizedStep, options: Options) -> SizedStep:
-    return step if step.sent is step.whole else sized(step.whole, replace(step.how, cap=None), options)

@@ -24,7 +24,7 @@ from store.model.parts import (
 )
 from store.model.results import Entry, ToolExchange
 from store.model.values import as_text, strict
-from store.pruning.window import Window
+from store.model.window import Window
 from store.render.edits import MEANINGS
 from store.render.markup import anchor, is_safe_link
 from store.render.slots import Slots, embedded

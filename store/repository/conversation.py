@@ -18,8 +18,8 @@ from store.model.pairing import parse_ref
 from store.model.parts import ToolOutput
 from store.model.results import Appended, ConversationInfo, Entry, Status, ToolExchange, as_time
 from store.model.values import MAX_PART_BYTES, dumps, plain, too_large, utf8_size
+from store.model.window import Window
 from store.pruning.options import Counter, Pending, Resolve, System, options_of
-from store.pruning.window import Window
 from store.repository import appending, arguments, reading, removing
 from store.repository.recall import recall_page, recall_tool
 from store.repository.scope import Scope

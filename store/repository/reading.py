@@ -15,9 +15,10 @@ from store.formats.registry import READY_BITS
 from store.model.log import ReadyMessages, Row
 from store.model.message import MESSAGE_OVERHEAD
 from store.model.pairing import Place
+from store.model.window import Window
+from store.pruning.fitting import make_window
 from store.pruning.options import Options
 from store.pruning.steps import ListedLog
-from store.pruning.window import Window, make_window
 from store.repository.scope import Scope
 
 T = TypeVar("T")

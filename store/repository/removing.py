@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -9,8 +10,10 @@ from store.database import conversations, editing, reading, search_index, sqlite
 from store.database.conversations import Head
 from store.database.session import Session
 from store.errors import ErasureWarning
+from store.model.log import ReadyMessages
 from store.model.message import Message
-from store.pruning.window import spared_by_prune
+from store.pruning.options import options_of
+from store.pruning.pipeline import history_of
 from store.repository.integrity import Inspection
 from store.repository.reading import StoredLog, within
 from store.repository.scope import Scope, Shared
@@ -54,12 +57,19 @@ def pop(scope: Scope, expect: int | None) -> Message | None:
     return message
 
 
+def _spared(log: StoredLog, budget: int) -> tuple[list[int], int]:
+    """The positions before the cut that a window holds all the same, and the cut."""
+    history = history_of(log, ReadyMessages(), options_of(budget, "anda", slack=0))
+    positions = chain((row.position for row in log.system), *(step.span for step in history.steps))
+    return [position for position in positions if position < history.cut], history.cut
+
+
 def prune(scope: Scope, budget: int, expect: int | None) -> int:
     with scope.shared.writing() as session:
         if (head := scope.lock(session, expect)) is None:
             return 0
         outline = conversations.outline(session, scope.id)
-        ahead, cut = spared_by_prune(StoredLog(within(session), outline, budget), budget) if outline else ([], 0)
+        ahead, cut = _spared(StoredLog(within(session), outline, budget), budget) if outline else ([], 0)
         stops = [*sorted(set(ahead)), cut]
         starts = [0, *(stop + 1 for stop in stops[:-1])]
         gaps = [(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]
