@@ -34,6 +34,9 @@ class Format(msgspec.Struct, frozen=True):
     codec: Codec
     rules: Rules
 
+    def for_model(self, model: str | None) -> "Format":
+        return self if model is None else Format(self.name, self.codec, type(self.rules)(self.name, model))
+
 
 writable: dict[str, Format] = {}
 readable: dict[str, Codec] = {"claude-code": ClaudeCodeCodec("claude-code")}

@@ -40,9 +40,13 @@ class Rules:
     """Whether a reply is one message."""
     joins_outputs: ClassVar[bool] = True
     """Whether the outputs for a reply are one message."""
+    sends_as_stored = True
+    """False where `model` needs more mending than the format's rules ask for with no model named."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, model: str | None = None) -> None:
         self.name = name
+        self.model = model
+        """The model that the window is for, where the caller has named it."""
 
     def takes_text(self, text: str) -> bool:
         return bool(text)

@@ -75,6 +75,7 @@ def options_of(
     counter: Counter | None = None,
     pending: Pending | None = None,
     resolve: Resolve | None = None,
+    model: str | None = None,
 ) -> Options:
     for name, number in (("budget", budget), ("keep_outputs", keep_outputs)):
         if number is not None and (type(number) is not int or number < 0):
@@ -86,7 +87,7 @@ def options_of(
             raise InvalidArgument(f"{name} must be a function, or None.")
     if tools is not None and not isinstance(tools, (list, tuple)):
         raise InvalidArgument("tools must be a list of tool definitions.")
-    target = writer(format)
+    target = writer(format).for_model(model)
     definitions = _definitions(list(map(target.codec.as_json, tools))) if tools else []
     budget, prompt = budget and min(budget, _LARGEST_BUDGET), _system(system, target)
     options = Options(budget, target, prompt, definitions, slack, keep_outputs, counter, pending, resolve)

@@ -142,7 +142,7 @@ def _no_further_than(tokens: int, start: int, stop: int) -> int:
 
 def _ready(session: Session, outline: Outline, tokens: float, options: Options) -> ReadyMessages:
     """Masks and a counter have to look at every message, so with those none takes the direct path."""
-    bit = READY_BITS.get(options.format.name)
+    bit = READY_BITS.get(options.format.name) if options.format.rules.sends_as_stored else None
     if bit is None or outline.first is None or options.keep_outputs is not None or options.counter is not None:
         return ReadyMessages()
     most = int(min(tokens, _LARGEST_PAGE_TOKENS))
