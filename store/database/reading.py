@@ -23,7 +23,7 @@ from store.database.codec import DECODING_ERRORS, decode_part, decode_simple_par
 from store.database.conversations import Head
 from store.database.declaring import Record, columns_of
 from store.database.envelopes import decode_message
-from store.database.session import Session, given, own, statement
+from store.database.session import Session, given, on_branch, own, statement
 from store.database.tables import conversations, messages, parts
 from store.errors import DatabaseError
 from store.model.log import Row
@@ -37,7 +37,7 @@ _ONE = literal_column("1", Integer)
 _SPARE_ROWS = literal_column("8", Integer)
 
 
-class _Content(Record):
+class Content(Record):
     """A message joined to one of its parts. A message with no parts has one such row, with no ``body``."""
 
     position: int
@@ -49,7 +49,7 @@ class _Content(Record):
     data: bytes | None
 
 
-class _Placed(_Content):
+class _Placed(Content):
     tokens: int
     running_tokens: int
     turn_position: int | None
@@ -63,7 +63,7 @@ class _Placed(_Content):
     created_at: int
 
 
-R = TypeVar("R", bound=_Content)
+R = TypeVar("R", bound=Content)
 
 
 def in_range(table: Table) -> ColumnElement[bool]:
@@ -96,16 +96,18 @@ def is_intact() -> ColumnElement[bool]:
 
 
 @statement
-def _range(record: type[_Content], dialect: str, paged: bool) -> ClauseElement:
+def _range(record: type[Content], dialect: str, paged: bool, set_aside: bool) -> ClauseElement:
+    ours = on_branch if set_aside else own
+
     def wanted(table: Table) -> ColumnElement[bool]:
         start = page_start() if paged else given("start")
-        return and_(own(table), table.c.position >= start, table.c.position < given("stop"))
+        return and_(ours(table), table.c.position >= start, table.c.position < given("stop"))
 
     outer: FromClause = messages
     inner: FromClause = parts
     conditions = [is_intact()]
     if dialect == "sqlite":
-        joined = messages.outerjoin(parts, and_(own(parts), _p.position == _m.position))
+        joined = messages.outerjoin(parts, and_(ours(parts), _p.position == _m.position))
         conditions.append(wanted(messages))
     else:
         # PostgreSQL cannot run a full join as a nested loop, which it would choose, at a quadratic cost, for a long
@@ -116,12 +118,12 @@ def _range(record: type[_Content], dialect: str, paged: bool) -> ClauseElement:
     return select(*columns).select_from(joined).where(*conditions).order_by(outer.c.position, inner.c.part_index)
 
 
-def _read(
-    session: Session, record: type[R], head: Head, start: int, stop: int, tokens: int | None = None
+def read_joined(
+    session: Session, record: type[R], head: Head, start: int, stop: int, tokens: int | None = None, branch: int = 0
 ) -> Iterator[tuple[R, Message, int]]:
     """Each row with its message and its part's index. A message has all its parts once the rows have run out."""
-    query = _range(record, session.dialect.name, tokens is not None)
-    values = {"start": start, "stop": stop, "tokens": tokens, "history_mark": head.history_mark}
+    query = _range(record, session.dialect.name, tokens is not None, branch != 0)
+    values = {"start": start, "stop": stop, "tokens": tokens, "branch": branch, "history_mark": head.history_mark}
     position = None
     for found in starmap(record, session.rows(query, conversation=head.id, **values)):
         index = None
@@ -142,13 +144,13 @@ def _read(
 
 
 def read_messages(session: Session, head: Head, start: int, stop: int) -> list[Message]:
-    return [message for _, message, index in _read(session, _Content, head, start, stop) if not index]
+    return [message for _, message, index in read_joined(session, Content, head, start, stop) if not index]
 
 
 def read_rows(session: Session, head: Head, start: int, stop: int, tokens: int | None = None) -> list[Row]:
     """With ``tokens``, only as much of the range's end as holds that many."""
     rows: list[Row] = []
-    for found, message, index in _read(session, _Placed, head, start, stop, tokens):
+    for found, message, index in read_joined(session, _Placed, head, start, stop, tokens):
         if not index:
             row = _row(found, message)
             rows.append(row)

@@ -73,6 +73,11 @@ def own(table: Table) -> ColumnElement[bool]:
     return and_(on_any_branch(table), current(table))
 
 
+def on_branch(table: Table) -> ColumnElement[bool]:
+    """The rows of that conversation on the branch that is given as ``branch``."""
+    return and_(on_any_branch(table), table.c.branch == given("branch"))
+
+
 class Session:
     """One borrowed connection."""
 

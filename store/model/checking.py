@@ -7,10 +7,11 @@ from typing import Any, get_args, get_origin
 import msgspec
 
 from store.errors import InvalidMessage
+from store.model.ids import LONGEST_ID
 from store.model.message import Envelope, Message, Usage
 from store.model.parts import BasePart, Part, Text, ToolCall, ToolOutput
 from store.model.principal import principal
-from store.model.values import MAX_PART_BYTES, as_text, flat_copy, plain, too_large, utf8_size
+from store.model.values import MAX_PART_BYTES, as_text, flat_copy, is_strict, plain, too_large, utf8_size
 
 _Check = Callable[[Any, str], tuple[Any, int]]
 # Most messages have only a role and an origin, and are checked in one comparison.
@@ -106,6 +107,13 @@ def _text(value: Any, where: str) -> tuple[str, int]:
     return str.__str__(value), utf8_size(value)
 
 
+def _id(value: Any, where: str) -> tuple[str, int]:
+    id, size = _text(value, where)
+    if not 0 < len(id) <= LONGEST_ID or "\0" in id or not is_strict(id):
+        raise InvalidMessage(f"{where} must have 1 to {LONGEST_ID} characters, and neither NUL nor half a character.")
+    return id, size
+
+
 def _bytes(value: Any, where: str) -> tuple[bytes, int]:
     if not isinstance(value, (bytes, bytearray, memoryview)):
         raise _wrong(where, value, "bytes")
@@ -173,7 +181,7 @@ def _output(value: Any, where: str) -> tuple[Any, int]:
     return parts, total
 
 
-_BY_NAME: dict[str, _Check] = {"output": _output, "remote_id": _principal, "recipients": _principals}
+_BY_NAME: dict[str, _Check] = {"id": _id, "output": _output, "remote_id": _principal, "recipients": _principals}
 _BY_TYPE: dict[Any, _Check] = {
     str: _text, bytes: _bytes, bool: _flag, int: _count, dict: _object, Usage: _usage, Any: plain,
 }  # fmt: skip

@@ -38,6 +38,8 @@ class Usage(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
 class Envelope(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True, repr_omit_defaults=True):
     """A message's keyword fields. Checking, storing and the anda format all follow this one list."""
 
+    id: str | None = msgspec.field(default=None, name="messageId")
+    """The host's own; never sent to a provider. Its JSON key is not ``id``, so a provider's is never taken for it."""
     name: str | None = None
     user: str | None = None
     timestamp: int | None = None

@@ -1,6 +1,7 @@
 """What the repository hands back. Times are in UTC."""
 
 from datetime import MAXYEAR, MINYEAR, UTC, datetime, timedelta
+from operator import attrgetter
 from typing import Any, Literal, TypeAlias
 
 import msgspec
@@ -36,7 +37,7 @@ class Appended(msgspec.Struct, frozen=True):
 
 
 class Entry(msgspec.Struct, frozen=True):
-    """A message with its place in the conversation."""
+    """A message with its place in the conversation. Entries are compared by their fields down to ``message``."""
 
     position: int
     version: int
@@ -44,6 +45,17 @@ class Entry(msgspec.Struct, frozen=True):
     created_at: datetime
     tokens: int
     message: Message
+    id: str = ""
+    """The message's own id, or else one that the store gave it."""
+
+    def __eq__(self, other: object) -> bool:
+        return _compared(self) == _compared(other) if isinstance(other, Entry) else NotImplemented
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+_compared = attrgetter("position", "version", "created_at", "tokens", "message")
 
 
 class ConversationInfo(msgspec.Struct, frozen=True):

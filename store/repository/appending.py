@@ -27,6 +27,7 @@ from store.model.parts import ToolOutput
 from store.model.results import Appended
 from store.repository import arguments
 from store.repository.cache import ConversationEnd
+from store.repository.locating import refuse_taken_ids, taken_id
 from store.repository.placing import placed
 from store.repository.removing import cut_off
 from store.repository.scope import Scope
@@ -71,6 +72,11 @@ def _from_the_cached_end(
         return None
     if scope.owner not in (None, end.head.owner) or expect not in (None, end.head.version):
         return None
+    if any(one.record.id for one in given):
+        # The write happens only if nothing has changed, so what is read here still holds then.
+        with scope.shared.database.session() as session:
+            if taken_id(session, scope.id, given):
+                return None
     batch, end = _planned(end.head, end, end.open_calls, given, keyed)
     return end if _written_unless_changed(scope, batch) else None
 
@@ -109,6 +115,7 @@ def _under_lock(
     if head is None or not (given or removes):
         return Appended(head.version if head else 0, stop)
     base = cut_off(session, head, at) if at is not None and removes else head
+    refuse_taken_ids(session, scope.id, given)
     batch, end = _planned(head, *_stored_end(session, base, given), given, keyed)
     if not appending.write(session, batch):
         raise Conflict(f"Conversation {scope.id!r} was changed by a writer that ignored its lock. Try again.")

@@ -126,6 +126,7 @@ class AsyncConversation:
     append = _awaited(Conversation.append, writes=True)
     messages = _awaited(Conversation.messages, writes=False)
     entries = _awaited(Conversation.entries, writes=False)
+    entry = _awaited(Conversation.entry, writes=False)
     tool_call = _awaited(Conversation.tool_call, writes=False)
     tool_calls = _awaited(Conversation.tool_calls, writes=False)
     window = _awaited(Conversation.window, writes=False)

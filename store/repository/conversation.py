@@ -9,18 +9,19 @@ from msgspec.structs import replace
 from store.database import calls, conversations, editing
 from store.database.calls import CallFilter
 from store.database.codec import encode_text
-from store.database.reading import read_messages, read_rows
+from store.database.entries import entry_at, read_entries
+from store.database.reading import read_messages
 from store.errors import Conflict, InvalidArgument, NotFound
 from store.formats.registry import FormatName, ReadableName
 from store.model.log import Summary
 from store.model.message import Message
 from store.model.pairing import parse_ref
 from store.model.parts import ToolOutput
-from store.model.results import Appended, ConversationInfo, Entry, Status, ToolExchange, as_time
+from store.model.results import Appended, ConversationInfo, Entry, Status, ToolExchange
 from store.model.values import MAX_PART_BYTES, dumps, plain, too_large, utf8_size
 from store.model.window import Window
 from store.pruning.options import Counter, Pending, Resolve, System, options_of
-from store.repository import appending, arguments, reading, removing
+from store.repository import appending, arguments, locating, reading, removing
 from store.repository.recall import recall_page, recall_tool
 from store.repository.scope import Scope
 from store.tokens import text_tokens
@@ -59,9 +60,12 @@ class Conversation:
         return reading.in_range(self._scope, read_messages, *_range(start, stop, last))
 
     def entries(self, *, start: int | None = None, stop: int | None = None, last: int | None = None) -> list[Entry]:
-        """`messages`, each with its position, version, time and tokens."""
-        rows = reading.in_range(self._scope, read_rows, *_range(start, stop, last))
-        return [Entry(row.position, row.version, as_time(row.created_at), row.tokens, row.message) for row in rows]
+        """`messages`, each with its id, position, version, time and tokens."""
+        return reading.in_range(self._scope, read_entries, *_range(start, stop, last))
+
+    def entry(self, where: int | str) -> Entry:
+        """The message at a position, or with an id. Raises `NotFound` if there is none."""
+        return locating.read_at(self._scope, where, entry_at)
 
     def tool_call(self, call_id: str) -> ToolExchange | None:
         """The newest call with this id."""

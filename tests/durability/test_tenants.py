@@ -15,6 +15,7 @@ on_sqlite = pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
 USES = {
     "append": lambda chat: chat.append(user()),
     "messages": lambda chat: chat.messages(),
+    "entry": lambda chat: chat.entry(0),
     "entries": lambda chat: chat.entries(last=1),
     "tool_call": lambda chat: chat.tool_call("c0"),
     "tool_calls": lambda chat: chat.tool_calls(name="none"),

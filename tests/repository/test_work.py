@@ -21,6 +21,8 @@ FLAT = {
     "append": lambda chat: chat.append([answer("open"), calls("open")], key="k"),
     "window": lambda chat: chat.window(500),
     "last": lambda chat: chat.messages(last=5),
+    "append with an id": lambda chat: chat.append(Message("user", "Well?", id="mine")),
+    "entry": lambda chat: chat.entry("mine"),
     "tool_call": lambda chat: chat.tool_call("c7"),
     "pending": lambda chat: chat.tool_calls(status="pending"),
     "recall": lambda chat: chat.recall("m2p0"),
