@@ -1,7 +1,7 @@
 """The columns that are worked out from the parts: reading them to check them, and writing them anew."""
 
 import msgspec
-from sqlalchemy import ClauseElement, ColumnElement, Table, and_, delete, exists, func, null, select, update
+from sqlalchemy import ClauseElement, ColumnElement, Table, and_, delete, exists, func, select, update
 
 from store.database.declaring import columns_of
 from store.database.session import Session, given, own, statement
@@ -22,8 +22,7 @@ def part_totals(session: Session, id: str) -> dict[int, tuple[int, bool]]:
 
 @statement
 def _calls() -> ClauseElement:
-    # What the host marked is not derived, so it is left out of the comparison.
-    columns = columns_of(CallRecord, tool_calls, marked_status=null())
+    columns = columns_of(CallRecord, tool_calls)
     return select(*columns).where(own(tool_calls)).order_by(tool_calls.c.position, tool_calls.c.part_index)
 
 

@@ -68,10 +68,11 @@ def _answered_from() -> ClauseElement:
 @statement
 def _reopen() -> ClauseElement:
     call = tool_calls.c
+    status = func.coalesce(call.marked_status, literal_column("'pending'"))
     return (
         update(tool_calls)
         .where(own(tool_calls), call.position == given("call_position"), call.part_index == given("call_index"))
-        .values(status=literal_column("'pending'"), answered_at=null(), output_position=null(), output_index=null())
+        .values(status=status, answered_at=null(), output_position=null(), output_index=null())
     )
 
 

@@ -8,6 +8,7 @@ from store.database.codec import encode_part, encode_text, label
 from store.database.envelopes import encode_envelope
 from store.database.marks import new_nonce
 from store.database.tables import CallRecord, MessageRecord, PartRecord
+from store.formats.void import void_calls
 from store.model.log import Row, reply_of
 from store.model.message import MESSAGE_OVERHEAD, Message
 from store.model.parts import ToolCall, ToolOutput, part_tokens
@@ -109,4 +110,8 @@ def call_records(conversation_id: str, owner: str | None, rows: list[Row]) -> tu
                 else:
                     call.status, call.answered_at = status, row.created_at
                     call.output_position, call.output_index = row.position, index
+    for place in void_calls(rows) if calls else ():
+        call = calls[place]
+        call.marked_status = "void"
+        call.status = "void" if call.output_position is None else call.status
     return list(calls.values()), answers

@@ -82,7 +82,7 @@ def _tools(one: bool, dialect: str) -> ClauseElement:
     c, zero = tool_calls.c, literal_column("0", tool_calls.c.position.type)
     wait = func.nullif(c.answered_at - c.called_at, zero)
     tokens = func.sum(call.c.tokens), func.coalesce(func.sum(output.c.tokens), zero)
-    counts = [func.count(case((has_status(status), zero))) for status in ("error", "pending")]
+    counts = [func.count(case((has_status(status), zero))) for status in ("ok", "error", "pending")]
     query = select(c.name, func.count(), *counts, *tokens, func.avg(wait), func.max(wait)).select_from(joined)
     return _within(query, tool_calls, one).group_by(c.name).order_by((tokens[0] + tokens[1]).desc(), c.name)
 
@@ -106,8 +106,8 @@ def _models(one: bool, dialect: str) -> ClauseElement:
 
 
 def _tool_stats(row: Any) -> ToolStats:
-    name, calls, errors, pending, call_tokens, output_tokens, *waits = row
-    rate = errors / (calls - pending) if calls > pending else None
+    name, calls, ok, errors, pending, call_tokens, output_tokens, *waits = row
+    rate = errors / (ok + errors) if ok + errors else None
     mean, longest = (None if wait is None else float(wait) / 10**6 for wait in waits)
     return ToolStats(name, calls, errors, pending, rate, int(call_tokens), int(output_tokens), mean, longest)
 

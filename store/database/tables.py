@@ -118,7 +118,7 @@ class CallRecord(Record):
     output_position: int | None = None
     output_index: int | None = None
     marked_status: str | None = None
-    """The status that the host gave the call. It is the only column here that the parts cannot give again."""
+    """The status that the host gave the call, or ``void`` from the start. Checking and repairing leave it as it is."""
 
 
 _CURRENT = "branch = 0"

@@ -1,6 +1,7 @@
 """What a format's provider accepts and counts. The defaults suit a plain chat API with tools."""
 
 import re
+from collections.abc import Collection
 from typing import Any, ClassVar
 
 import msgspec
@@ -74,6 +75,10 @@ class Rules:
     def is_bound(self, part: Part, message: Message) -> bool:
         """Whether reasoning or a citation is refused once the history before it has changed."""
         return False
+
+    def withdrawn(self, message: Message) -> Collection[int]:
+        """The indexes of the parts of a reply that the provider has taken back. No format is sent them."""
+        return ()
 
     def mend_part(self, part: Part, role: str) -> Part | None:
         """A part of this format's own as the provider takes it; ``None`` to translate it like any other."""

@@ -9,7 +9,7 @@ import msgspec
 from store.model.message import Message
 from store.model.parts import ToolCall, ToolOutput
 
-Status: TypeAlias = Literal["pending", "ok", "error"]
+Status: TypeAlias = Literal["pending", "ok", "error", "void"]
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from store.errors import InvalidArgument
 from store.formats.arranging import Slot
+from store.formats.void import void_calls, withdrawn
 from store.model.checking import checked
 from store.model.log import Row
 from store.model.message import Message
@@ -31,6 +32,7 @@ from store.pruning.options import Options, Resolve
 UNKNOWN_OUTCOME = (
     "No result was recorded for this call, so its outcome is unknown. It may have taken effect: check before a retry."
 )
+NOT_RUN = "This call was not run."
 
 
 class RepairedStep(msgspec.Struct, frozen=True, gc=False):
@@ -38,7 +40,8 @@ class RepairedStep(msgspec.Struct, frozen=True, gc=False):
     messages: list[SentMessage]
     edits: list[Edit]
     strays: set[Slot]
-    """The outputs that came late or have no call. They are quoted last, so that they can be shortened as outputs."""
+    """The outputs that came late or have no call, and the calls that were withdrawn. The outputs are quoted last, so
+    that they can be shortened as outputs."""
     leads: bool
     """Whether it is part of the system prompt."""
 
@@ -50,6 +53,7 @@ def repaired(step: list[Row] | Message, names: dict[Place, str], options: Option
     done = RepairedStep(range(rows[0].position, rows[-1].position + 1) if rows else range(0), [], [], set(), leads)
     on_time = {call for row in rows for call in (row.answers or {}).values() if in_time(row, call)}
     known_strict = {row.position for row in rows if row.ready_for}
+    void = void_calls(rows)
     waiting: dict[Place, ToolCall] = {}
     for one in [SentMessage(None, step)] if isinstance(step, Message) else given:
         if options.resolve and any(type(part) is Resource for part in flattened(one.message.content)):
@@ -60,7 +64,10 @@ def repaired(step: list[Row] | Message, names: dict[Place, str], options: Option
         changes: dict[int, Part] = {}
         for index, part in enumerate(one.message.content):
             if type(part) is ToolCall:
-                if one.message.role == "assistant" and one.position is not None:
+                if (one.position, index) in void and index in withdrawn(one.message):
+                    done.strays.add((one.position, index))
+                    done.edits.append(Edit("dropped", one.position, part.call_id))
+                elif one.message.role == "assistant" and one.position is not None:
                     waiting[one.position, index] = part
                 else:
                     changes[index] = Text(describe(part))
@@ -76,7 +83,8 @@ def repaired(step: list[Row] | Message, names: dict[Place, str], options: Option
             one = one.holding([changes.get(index, part) for index, part in enumerate(one.message.content)])
         done.messages.append(one)
     for place, unanswered in waiting.items():
-        done.messages.append(SentMessage(None, Message("tool", [_stand_in(unanswered, options)]), {0: place}))
+        output = _stand_in(unanswered, place in void, options)
+        done.messages.append(SentMessage(None, Message("tool", [output]), {0: place}))
         done.edits.append(Edit("stand-in", place[0], unanswered.call_id))
     return done
 
@@ -94,7 +102,9 @@ def _resolved(one: SentMessage, resolve: Resolve) -> SentMessage:
     return SentMessage(one.position, checked(message, one.position or 0), one.answers)
 
 
-def _stand_in(call: ToolCall, options: Options) -> ToolOutput:
+def _stand_in(call: ToolCall, is_void: bool, options: Options) -> ToolOutput:
+    if is_void:
+        return ToolOutput(call.name, NOT_RUN, True, call.call_id)
     text = options.pending(copied(call)) if options.pending else None
     if text is None:
         return ToolOutput(call.name, UNKNOWN_OUTCOME, True, call.call_id)

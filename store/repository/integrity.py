@@ -8,6 +8,7 @@ from store.database.conversations import Head
 from store.database.dialect import Mode
 from store.database.records import call_records
 from store.database.session import Session
+from store.database.tables import CallRecord
 from store.errors import DatabaseError
 from store.model.log import Placer, Row
 from store.model.message import MESSAGE_OVERHEAD, Message
@@ -33,8 +34,8 @@ class Inspection:
             for old, new in self.outdated
             if old != replace(new, ready_for=old.ready_for, ready_from=old.ready_from) or not _claims_no_more(old, new)
         ]
-        self._calls = call_records(head.id, head.owner, rows)[0]
         self._stored_calls = derived.call_index(session, head.id)
+        self._calls = _with_marks(call_records(head.id, head.owner, rows)[0], self._stored_calls)
         end = max(head.next_position, rows[-1].position + 1 if rows else 0)
         self._right = replace(head, message_count=len(rows), tokens=sum(row.tokens for row in rows), next_position=end)
 
@@ -61,6 +62,16 @@ class Inspection:
         derived.mend_call_index(session, head.id, self._stored_calls, self._calls)
         # As after a removal, whatever a store remembers of the conversation no longer holds.
         conversations.advance(session, head, self._right.rewritten())
+
+
+def _with_marks(calls: list[CallRecord], stored: list[CallRecord]) -> list[CallRecord]:
+    """A call keeps the mark that it was stored with, which is its status until an output comes."""
+    marks = {(call.position, call.part_index): call.marked_status for call in stored}
+    for call in calls:
+        call.marked_status = marks.get((call.position, call.part_index), call.marked_status)
+        if call.output_position is None:
+            call.status = call.marked_status or "pending"
+    return calls
 
 
 def _is_simple(message: Message) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection
 from itertools import takewhile
 from typing import Any
 
@@ -13,6 +14,7 @@ from store.formats.extras import (
     RESPONSE_ONLY,
     is_signed,
     note,
+    noted,
 )
 from store.formats.files import IMAGE_TYPES, is_common_image, is_image, is_pdf
 from store.formats.rules import PLAIN_NAME, Limits, Rules
@@ -61,6 +63,17 @@ class AnthropicRules(Rules):
 
     def takes_id(self, call_id: str) -> bool:
         return super().takes_id(call_id) and bool(PLAIN_NAME.fullmatch(call_id))
+
+    def withdrawn(self, message: Message) -> Collection[int]:
+        """When another model takes over a reply, the calls that the first one made are void."""
+        hops = [at for at, part in enumerate(message.content) if any_type(part) == "fallback"]
+        return [at for at in range(hops[-1]) if type(message.content[at]) is ToolCall] if hops else ()
+
+    def mend_output(self, call: ToolCall, output: ToolOutput) -> ToolOutput:
+        """A result must name the toolset of its call."""
+        if (toolset := note(call, "toolset_name")) == note(output, "toolset_name"):
+            return output
+        return noted(output, {"toolset_name": toolset})
 
     def mend_part(self, part: Part, role: str) -> Part | None:
         match part:

@@ -1,0 +1,36 @@
+"""Which calls must not be run, because their reply was refused, cut off or interrupted."""
+
+from collections.abc import Collection, Sequence
+
+from store.formats.registry import writable
+from store.model.log import Row
+from store.model.message import Message
+from store.model.pairing import Place
+from store.model.parts import ToolCall
+
+# One list serves every format, since a framework or a compatible server passes on the word of the provider behind it.
+_BROKEN_OFF = frozenset({
+    "interrupted", "cancelled", "error", "failed", "incomplete", "server_timeout", "insufficient_system_resource",
+    "length", "model_length", "max_tokens", "max_output_tokens", "model_context_window_exceeded",
+    "refusal", "content_filter", "content_filtered", "guardrail_intervened", "safety", "recitation", "blocklist",
+    "prohibited_content", "spii", "image_safety", "malformed_function_call", "unexpected_tool_call",
+    "too_many_tool_calls", "malformed_tool_use", "malformed_model_output", "schema_enforcement_failed",
+})  # fmt: skip
+
+
+def withdrawn(message: Message) -> Collection[int]:
+    """The indexes of the parts that the message's own provider has taken back."""
+    origin = writable.get(message.origin or "")
+    return origin.rules.withdrawn(message) if origin else ()
+
+
+def void_calls(rows: Sequence[Row]) -> set[Place]:
+    """A reply can be several messages, of which only the last says why it stopped."""
+    replies = [row for row in rows if row.message.role == "assistant" and row.reply is not None]
+    broken_off = {row.reply for row in replies if (row.message.stop_reason or "").lower() in _BROKEN_OFF}
+    return {
+        (row.position, index)
+        for row in replies
+        for index in (range(len(row.message.content)) if row.reply in broken_off else withdrawn(row.message))
+        if type(row.message.content[index]) is ToolCall
+    }
