@@ -132,7 +132,7 @@ def _link(
                 if given or rules.needs_ids:
                     used = given in done.call_ids or (given in taken and not rules.reuses_ids(one.message))
                     if used or not given or not rules.takes_id(given):
-                        new_id = _new_id(f"{given}:{one.position}:{index}", taken, done.call_ids)
+                        new_id = _new_id(rules, f"{given}:{one.position}:{index}", taken, done.call_ids)
                         part = parts[index] = replace(part, call_id=new_id)
                         done.edits.append(Edit("id", one.position, given))
                     done.call_ids.add(part.call_id or "")
@@ -143,7 +143,7 @@ def _link(
                     outputs[place] = number, index
                 elif not is_own:  # Its call is not among the messages, as when the provider holds the history.
                     if rules.needs_ids and not rules.takes_id(part.call_id or ""):
-                        part = replace(part, call_id=_new_id(f"{part.call_id}:{one.position}:{index}"))
+                        part = replace(part, call_id=_new_id(rules, f"{part.call_id}:{one.position}:{index}"))
                     parts[index] = replace(part, name=plain_name(part.name)) if rules.needs_output_names else part
     return outputs
 
@@ -156,10 +156,10 @@ def _answering(call: ToolCall, renamed: bool, output: ToolOutput, is_own: bool, 
     return rules.mend_output(call, output)
 
 
-def _new_id(seed: str, *taken: AbstractSet[str]) -> str:
+def _new_id(rules: Rules, seed: str, *taken: AbstractSet[str]) -> str:
     """The same seed gives the same id in every window, which keeps the prompt cache."""
-    call_id = "call_" + hashlib.sha256(seed.encode("utf-8", "surrogatepass")).hexdigest()[:20]
-    return _new_id(call_id, *taken) if any(call_id in ids for ids in taken) else call_id
+    call_id = rules.made_up_id(hashlib.sha256(seed.encode("utf-8", "surrogatepass")).hexdigest())
+    return _new_id(rules, call_id, *taken) if any(call_id in ids for ids in taken) else call_id
 
 
 def _stays(step: list[SentMessage], contents: list[_Content], rules: Rules) -> bool:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+from msgspec.structs import replace
+
 from store.errors import InvalidMessage
 from store.formats.extras import Json
 from store.model.message import Message, Usage
@@ -48,6 +50,10 @@ class Codec:
 
     def write_request(self, apart: list[Message], entries: list[Any]) -> Json:
         return {self.history_key: entries}
+
+    def joined(self, first: Message, second: Message) -> Message:
+        """Two neighbours of one role as one message."""
+        return replace(second, content=first.content + second.content, name=second.name or first.name)
 
     def write_tool(self, name: str, description: str, schema: Json) -> Json:
         return {"name": name, "description": description, "parameters": schema}

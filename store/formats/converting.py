@@ -8,7 +8,7 @@ from store.errors import InvalidMessage
 from store.formats.arranging import arrange
 from store.formats.codec import Codec
 from store.formats.crossing import adapted_message, adapted_parts, compaction_as_text
-from store.formats.extras import is_compaction
+from store.formats.extras import JOINS_PREVIOUS, is_compaction, note
 from store.formats.registry import FormatName, ReadableName, reader, writer
 from store.formats.rules import Rules
 from store.model.checking import checked_messages
@@ -44,8 +44,18 @@ def write(format: FormatName, messages: Iterable[Message]) -> dict[str, Any]:
 
 
 def request_of(messages: list[Message], codec: Codec) -> dict[str, Any]:
+    if [message for message in messages if message.extra and JOINS_PREVIOUS in message.extra]:
+        messages = _with_joins_made(messages, codec)
     apart = count_apart(messages, codec)
     return codec.write_request(messages[:apart], list(chain.from_iterable(map(codec.write_message, messages[apart:]))))
+
+
+def _with_joins_made(messages: list[Message], codec: Codec) -> list[Message]:
+    written: list[Message] = []
+    for message in messages:
+        joins = note(message, JOINS_PREVIOUS) and written and written[-1].role == message.role
+        written.append(codec.joined(written.pop(), message) if joins else message)
+    return written
 
 
 def count_apart(messages: Iterable[Message], codec: Codec) -> int:

@@ -19,6 +19,8 @@ P = TypeVar("P", bound=BasePart)
 _OMIT = "$omit"
 RESPONSE_ONLY = "$response"
 """Marks a part that a response had, and that its provider does not take back as input."""
+JOINS_PREVIOUS = "$joins"
+"""Marks a message of a window that is written as one with the message before it."""
 _SIGNATURE_KEYS = ("signature", "encrypted_content", "thoughtSignature", "data")
 
 

@@ -43,6 +43,8 @@ class Rules:
     """Whether the outputs for a reply are one message."""
     sends_as_stored = True
     """False where `model` needs more mending than the format's rules ask for with no model named."""
+    must_alternate = False
+    """Whether `model` refuses the user's words after an output or after other words, even where the log has that."""
 
     def __init__(self, name: str, model: str | None = None) -> None:
         self.name = name
@@ -58,6 +60,10 @@ class Rules:
 
     def takes_id(self, call_id: str) -> bool:
         return 0 < len(call_id) <= self.longest_id
+
+    def made_up_id(self, digest: str) -> str:
+        """A call id from a digest in hexadecimal."""
+        return f"call_{digest[:20]}"
 
     def reuses_ids(self, message: Message) -> bool:
         """Whether ``message`` may use a call id that an earlier step has used."""

@@ -5,6 +5,7 @@ import msgspec
 from store.formats.converting import count_apart
 from store.model.log import Row
 from store.model.sent import Edit, SentMessage, opener
+from store.pruning.alternation import alternating
 from store.pruning.limits import within_limits
 from store.pruning.options import Options
 from store.pruning.steps import Summaries
@@ -48,6 +49,7 @@ def joined(
         sent = within_limits(sent, format, options.slack, edits)
     if stored or steps or sent:
         sent = format.rules.mend_request(sent, options.tools, edits)
+        sent = alternating(sent, steps, format, edits)
         # No provider takes a request with no history, which is what a log of empty messages comes to.
         if not format.rules.takes_everything and count_apart((one.message for one in sent), format.codec) == len(sent):
             sent = [*sent, opener(edits)]

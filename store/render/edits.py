@@ -6,7 +6,7 @@ MEANINGS = {
     "orphan": "The output has no call, so it is sent as quoted user text.",
     "id": "The call id was missing, illegal or used before, so it got a new one.",
     "moved": "The output was moved up to follow its call.",
-    "joined": "The message was joined to its neighbour in the same reply.",
+    "joined": "The message was joined to the one before it, in the same reply or to keep the roles in turn.",
     "mended": "The provider would refuse this as it is stored, so it was put right.",
     "dropped": "The provider would refuse this, or another provider's bookkeeping, so it is left out.",
     "described": "The provider cannot take this content, so a short text stands for it.",
@@ -17,4 +17,5 @@ MEANINGS = {
     "over-limit": "A file was given up to stay within the provider's caps.",
     "cache-mark": "A cache mark was taken off, since only the newest four are allowed.",
     "opened": "A user message was put first, since the provider will not begin with what comes next.",
+    "bridged": "A short message was put in, so that the user and the assistant still take turns.",
 }

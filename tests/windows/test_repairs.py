@@ -13,10 +13,10 @@ BROKEN = {case["id"]: (provider, case) for provider in PROVIDERS for case in mad
 EDITS = {
     "openai-chat-half-answered": {("stand-in", 1)},
     "openai-chat-answered-late": {("stand-in", 1), ("late", 4)},
-    "openai-chat-no-call": {("orphan", 1)},
+    "openai-chat-no-call": {("orphan", 1), ("joined", 2)},
     "openai-chat-long-id-and-odd-name": {("id", 1), ("mended", 1)},
     "openai-responses-an-id-that-comes-back": {("id", 3)},
-    "openai-responses-cut-off-after-reasoning": {("dropped", 1)},
+    "openai-responses-cut-off-after-reasoning": {("dropped", 1), ("joined", 2)},
     "openai-responses-unanswered": {("stand-in", 2)},
     "anthropic-an-id-that-comes-back": {("id", 3)},
     "anthropic-text-before-the-result": {("id", 1), ("moved", 2)},

@@ -210,6 +210,16 @@ class ChatCodec(Codec):
             entry["role"] = "developer"
         return [*entries, restored(entry, message.extra)]
 
+    def joined(self, first: Message, second: Message) -> Message:
+        """The texts that meet become one, since not every server takes a list of parts."""
+        match first.content[-1:], second.content[:1]:
+            case [Text(extra=None) as end], [Text() as start]:
+                first = replace(first, content=first.content[:-1])
+                second = replace(
+                    second, content=[replace(start, text=f"{end.text}\n\n{start.text}"), *second.content[1:]]
+                )
+        return super().joined(first, second)
+
     def write_tool(self, name: str, description: str, schema: Json) -> Json:
         return {"type": "function", "function": super().write_tool(name, description, schema)}
 

@@ -41,6 +41,10 @@ class ChatRules(Rules):
             isinstance(file, InlineData) and (is_pdf(file) or file.mime_type in AUDIO_FORMATS)
         )
 
+    def made_up_id(self, digest: str) -> str:
+        """Mistral takes only nine letters or digits, and every other server takes those too."""
+        return digest[:9]
+
     def reuses_ids(self, message: Message) -> bool:
         return True
 

@@ -131,16 +131,22 @@ class ResponsesCodec(Codec):
                     text = write_arguments(part)
                     return [{"type": "function_call", "call_id": part.call_id, "name": part.name, "arguments": text}]
             elif type(part) is Text and extra is None and message.extra is None:
-                return [{"role": message.role, "content": part.text}]
+                return [self._typed({"role": message.role, "content": part.text}, message)]
         entries: list[Any] = []
         run: list[Part] = []
         for part in message.content:
             if is_item(part):
-                entries += [_write_run(message, run), write_item(part)] if run else [write_item(part)]
+                entries += (
+                    [self._typed(_write_run(message, run), message), write_item(part)] if run else [write_item(part)]
+                )
                 run = []
             elif not note(part, RESPONSE_ONLY):
                 run.append(part)
-        return [*entries, _write_run(message, run)] if run or not entries else entries
+        return [*entries, self._typed(_write_run(message, run), message)] if run or not entries else entries
+
+    def _typed(self, entry: Json, message: Message) -> Json:
+        """llama.cpp refuses an assistant's item that has no type. One that was read without it stays so."""
+        return {"type": "message", **entry} if message.role == "assistant" and message.origin != self.name else entry
 
     def stands_apart(self, system: Sequence[Message]) -> int:
         return int(bool(system and note(system[0], "$instructions")))

@@ -1,0 +1,98 @@
+"""Keeping the user and the assistant in turn wherever a window has added or left out a message.
+
+Many chat templates refuse two user messages in a row. Mistral's do not count calls and outputs, so they also refuse
+a user message after an output, and a call after an answer. Where the log itself is like that, it is left so.
+"""
+
+from itertools import pairwise, takewhile
+
+from msgspec.structs import replace
+
+from store.formats.extras import JOINS_PREVIOUS
+from store.formats.registry import Format
+from store.model.message import Message
+from store.model.parts import AnyPart, Reasoning, ToolCall, ToolOutput
+from store.model.sent import Edit, SentMessage, opener
+from store.pruning.translate import SentStep
+
+ASSISTANT_BRIDGE = "[No reply is shown here.]"
+USER_BRIDGE = "[Some messages are left out here.]"
+_OUT_OF_TURN = {("user", "user"), ("tool", "user"), ("assistant", "assistant")}
+
+
+def alternating(sent: list[SentMessage], steps: list[SentStep], format: Format, edits: list[Edit]) -> list[SentMessage]:
+    """``sent`` is the whole request, and ``steps`` are what it was made from after the system prompt."""
+    if format.rules.takes_everything:
+        return sent
+    prompt = [one.message for one in takewhile(lambda one: one.message.role == "system", sent)]
+    changes = {at: [_joining(sent[at], edits)] for at in _prompt_to_join(prompt, format)}
+    first = len(prompt)
+    if steps and not steps[0].messages and first < len(sent) and _speaks(sent[first].message, "assistant"):
+        changes[first] = [opener(edits), sent[first]]
+    roles = [one.message.role for one in sent]
+    seams = _Seams(sent, steps, edits, everywhere=format.rules.must_alternate)
+    for at in [at for at, pair in enumerate(pairwise(roles), 1) if pair in _OUT_OF_TURN]:
+        before, one = sent[at - 1].message, sent[at]
+        if roles[at] == "assistant":
+            if _is_finished(before) and seams.lost_a_step_before(at):
+                changes[at] = [_bridge("user", USER_BRIDGE, edits), one]
+        elif _speaks(one.message, "user") and seams.changed_before(at):
+            can_join = _speaks(before, "user") and len({before.name, one.message.name} - {None}) < 2
+            changes[at] = [_joining(one, edits)] if can_join else [_bridge("assistant", ASSISTANT_BRIDGE, edits), one]
+    return [new for at, one in enumerate(sent) for new in changes.get(at, (one,))] if changes else sent
+
+
+class _Seams:
+    """Tells whether two neighbours in the request were not neighbours in the log."""
+
+    def __init__(self, sent: list[SentMessage], steps: list[SentStep], edits: list[Edit], everywhere: bool) -> None:
+        self._sent, self._everywhere = sent, everywhere
+        self._spans = [step.span for step in steps if step.messages]
+        self._quoted = {edit.position for edit in edits if edit.kind in ("late", "orphan")}
+        self._thinned = {edit.position for edit in edits if edit.kind in ("dropped", "unbound", "mended")}
+
+    def lost_a_step_before(self, at: int) -> bool:
+        """A reply that only lost some of its own messages is still one reply, so those do not count."""
+        between = self._between(at)
+        return any(not any(position in span for span in self._spans) for position in between)
+
+    def changed_before(self, at: int) -> bool:
+        before, one = self._sent[at - 1 : at + 1]
+        spoken = [each.position for each in (before, one) if _speaks(each.message, "user")]
+        if self._everywhere or None in spoken or not self._quoted.isdisjoint(spoken):
+            return True
+        return self.lost_a_step_before(at) or not self._thinned.isdisjoint(self._between(at))
+
+    def _between(self, at: int) -> range:
+        """The positions after the last stored message before ``at``, up to that of ``at``."""
+        earlier = (self._sent[index].position for index in reversed(range(at)))
+        last = next((position for position in earlier if position is not None), -1)
+        return range(last + 1, self._sent[at].position or 0)
+
+
+def _prompt_to_join(prompt: list[Message], format: Format) -> range:
+    """Several system messages from another format become one, since many templates take no more."""
+    has_crossed = any(message.origin not in (None, format.name) for message in prompt)
+    return range(1, len(prompt) if has_crossed and not format.codec.stands_apart(prompt) else 0)
+
+
+def _speaks(message: Message, role: str) -> bool:
+    """Outputs and a provider's own items are not anyone's words, whatever role carries them."""
+    kinds = set(map(type, message.content))
+    return message.role == role and ToolOutput not in kinds and kinds != {AnyPart}
+
+
+def _is_finished(reply: Message) -> bool:
+    """Providers refuse a user message straight after reasoning, or after a call that has no output yet."""
+    return not reply.content or type(reply.content[-1]) not in (Reasoning, ToolCall, AnyPart)
+
+
+def _joining(one: SentMessage, edits: list[Edit]) -> SentMessage:
+    """The two are joined only when the request is written, so that each keeps its own position and cost."""
+    edits.append(Edit("joined", one.position))
+    return replace(one, message=replace(one.message, extra={**(one.message.extra or {}), JOINS_PREVIOUS: True}))
+
+
+def _bridge(role: str, words: str, edits: list[Edit]) -> SentMessage:
+    edits.append(Edit("bridged", None))
+    return SentMessage(None, Message(role, words))
