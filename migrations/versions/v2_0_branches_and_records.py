@@ -208,7 +208,7 @@ def _create_indexes() -> None:
     _index("store_conversations", "by_parent", "parent_id", "child_name", where="parent_id IS NOT NULL")
     _index("store_messages", "by_id", "conversation_id", "id", "branch", where="id IS NOT NULL", unique=True)
     _index("store_messages", "pinned", *_MESSAGE_KEY, where="pinned")
-    _index("store_messages", "set_aside", "conversation_id", "position", "nonce", where="branch <> 0")
+    _index("store_messages", "set_aside", "conversation_id", "position", "nonce", where="branch + 0 <> 0")
     calls, current = partial(_index, "store_tool_calls"), "branch = 0"
     not_ok = f"{current} AND status <> 'ok'"
     calls("by_id", "call_id", "conversation_id", "position", "part_index", where=current)
@@ -238,11 +238,12 @@ def _create_tables() -> None:
         ["conversation_id", "branch"],
         _required("branch", sa.Integer),
         _required("first_position", sa.Integer),
-        sa.Column("parent_position", sa.Integer),
-        sa.Column("parent_nonce", sa.BigInteger),
+        _required("parent_position", sa.Integer),
+        _required("parent_nonce", sa.BigInteger),
+        _required("sibling_number", sa.Integer),
         _required("version", sa.BigInteger),
     )
-    _index("store_branches", "by_position", "conversation_id", "first_position")
+    _index("store_branches", "by_parent", "conversation_id", "parent_position", "parent_nonce", "sibling_number")
     _new_table(
         "store_windows",
         _MESSAGE_KEY,

@@ -97,6 +97,10 @@ def write(session: Session, batch: Batch) -> bool:
     return True
 
 
+def answer_call(session: Session, id: str, answer: Answer, time: int) -> None:
+    session.run(_answer(0), conversation=id, new_updated_at=time, **_answer_values(0, answer))
+
+
 def _values(batch: Batch) -> dict[str, Any]:
     values = advance_values(batch.seen, batch.new)
     if batch.keyed:

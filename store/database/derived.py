@@ -9,25 +9,32 @@ from store.database.tables import CallRecord, messages, metadata, parts, tool_ca
 from store.model.log import Row
 
 
+def _from_start(table: Table) -> list[ColumnElement[bool]]:
+    return [own(table), table.c.position >= given("start")]
+
+
 @statement
 def _part_totals() -> ClauseElement:
     whole = func.count() == func.max(parts.c.part_index) + 1
-    return select(parts.c.position, func.sum(parts.c.tokens), whole).where(own(parts)).group_by(parts.c.position)
+    return (
+        select(parts.c.position, func.sum(parts.c.tokens), whole).where(*_from_start(parts)).group_by(parts.c.position)
+    )
 
 
-def part_totals(session: Session, id: str) -> dict[int, tuple[int, bool]]:
+def part_totals(session: Session, id: str, start: int) -> dict[int, tuple[int, bool]]:
     """For each position: the tokens of its parts, and whether their indexes have no gap."""
-    return {at: (int(tokens), bool(whole)) for at, tokens, whole in session.rows(_part_totals(), conversation=id)}
+    found = session.rows(_part_totals(), conversation=id, start=start)
+    return {at: (int(tokens), bool(whole)) for at, tokens, whole in found}
 
 
 @statement
 def _calls() -> ClauseElement:
     columns = columns_of(CallRecord, tool_calls)
-    return select(*columns).where(own(tool_calls)).order_by(tool_calls.c.position, tool_calls.c.part_index)
+    return select(*columns).where(*_from_start(tool_calls)).order_by(tool_calls.c.position, tool_calls.c.part_index)
 
 
-def call_index(session: Session, id: str) -> list[CallRecord]:
-    return [CallRecord(*found) for found in session.rows(_calls(), conversation=id)]
+def call_index(session: Session, id: str, start: int) -> list[CallRecord]:
+    return [CallRecord(*found) for found in session.rows(_calls(), conversation=id, start=start)]
 
 
 def _at(table: Table) -> list[ColumnElement[bool]]:
@@ -64,8 +71,21 @@ def mend_call_index(session: Session, id: str, stored: list[CallRecord], right: 
     session.dialect.insert(session, tool_calls, list(missing.values()))
 
 
-def replace_place(session: Session, id: str, stored: Row, row: Row) -> None:
-    place = {
+def replace_places(session: Session, id: str, changes: list[tuple[Row, Row]]) -> None:
+    """Each change is a row as it is stored, and as it should be."""
+    places = ({"conversation": id, "at_position": row.position, **_place(row)} for _, row in changes)
+    if changes:
+        session.each(_set(messages, *_place(changes[0][1])), places)
+    for stored, row in changes:
+        old, new = stored.answers or {}, row.answers or {}
+        for index in {index for index, _ in old.items() ^ new.items()}:
+            call_position, call_index = new.get(index, (None, None))
+            link = {"call_position": call_position, "call_index": call_index}
+            session.run(_set(parts, *link), conversation=id, at_position=row.position, at_part_index=index, **link)
+
+
+def _place(row: Row) -> dict[str, int | None]:
+    return {
         "tokens": row.tokens,
         "running_tokens": row.total,
         "turn_position": row.turn,
@@ -74,12 +94,6 @@ def replace_place(session: Session, id: str, stored: Row, row: Row) -> None:
         "ready_for": row.ready_for,
         "ready_from": row.ready_from,
     }
-    session.run(_set(messages, *place), conversation=id, at_position=row.position, **place)
-    old, new = stored.answers or {}, row.answers or {}
-    for index in old.keys() | new.keys():
-        call_position, call_index = new.get(index, (None, None))
-        link = {"call_position": call_position, "call_index": call_index}
-        session.run(_set(parts, *link), conversation=id, at_position=row.position, at_part_index=index, **link)
 
 
 @statement

@@ -1,5 +1,11 @@
 """Reading messages as entries, on any branch."""
 
+from bisect import bisect_right
+from operator import attrgetter
+
+from msgspec.structs import replace
+
+from store.database import branches
 from store.database.conversations import Head
 from store.database.locating import Location
 from store.database.reading import Content, read_joined
@@ -19,7 +25,18 @@ class _Stamped(Content):
     nonce: int
 
 
-def read_entries(session: Session, head: Head, start: int, stop: int, branch: int = 0) -> list[Entry]:
+def read_entries(session: Session, head: Head, start: int, stop: int) -> list[Entry]:
+    """Those of the current path, each with its number of alternatives."""
+    # The counts come first, since reading the messages finds none if the conversation was rewritten meanwhile.
+    counts = branches.counts_on_the_path(session, head.id, start, stop)
+    found = entries_on(session, head, 0, start, stop)
+    for parent, count in counts:
+        if (at := bisect_right(found, parent, key=attrgetter("position"))) < len(found):
+            found[at] = replace(found[at], branches=count + 1)
+    return found
+
+
+def entries_on(session: Session, head: Head, branch: int, start: int, stop: int) -> list[Entry]:
     return [
         Entry(
             found.position,
@@ -35,6 +52,6 @@ def read_entries(session: Session, head: Head, start: int, stop: int, branch: in
 
 
 def entry_at(session: Session, head: Head, at: Location) -> Entry:
-    if not (found := read_entries(session, head, at.position, at.position + 1, at.branch)):
+    if not (found := entries_on(session, head, at.branch, at.position, at.position + 1)):
         raise Rewritten
     return found[0]

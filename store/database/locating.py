@@ -11,6 +11,8 @@ from store.model.ids import parse_given_id
 
 _IDS_AT_ONCE = 32
 _m = messages.c
+_BRANCH = _m.branch + literal_column("0")
+"""The sum keeps the planner from choosing the primary key, and repeats the condition of the index of nonces."""
 
 
 class Location(Record):
@@ -37,7 +39,7 @@ def at_position(session: Session, conversation: str, position: int) -> Location 
 @statement
 def _with_nonce() -> ClauseElement:
     same = _LOCATIONS.where(_m.position == given("position"), _m.nonce == given("nonce"))
-    return union_all(same.where(own(messages)), same.where(on_any_branch(messages), _m.branch != CURRENT_BRANCH))
+    return union_all(same.where(own(messages)), same.where(on_any_branch(messages), _BRANCH != CURRENT_BRANCH))
 
 
 def with_nonce(session: Session, conversation: str, position: int, nonce: int) -> Location | None:
@@ -48,8 +50,7 @@ def with_nonce(session: Session, conversation: str, position: int, nonce: int) -
 @statement
 def _with_hosts_id() -> ClauseElement:
     named = _LOCATIONS.where(on_any_branch(messages), _m.id == given("id"))
-    # The sums keep the planner from reading the whole conversation in the order of its primary key.
-    order = _m.branch + literal_column("0") != CURRENT_BRANCH, (_m.branch + literal_column("0")).desc()
+    order = _BRANCH != CURRENT_BRANCH, _BRANCH.desc()
     return named.order_by(*order).limit(literal_column("1", Integer))
 
 
@@ -64,7 +65,7 @@ def with_id(session: Session, conversation: str, id: str) -> Location | None:
 @statement
 def _on_the_path(count: int) -> ClauseElement:
     wanted = _m.id.in_([given(f"id_{number}") for number in range(count)])
-    return select(_m.id).where(on_any_branch(messages), wanted, _m.branch + literal_column("0") == CURRENT_BRANCH)
+    return select(_m.id).where(on_any_branch(messages), wanted, _BRANCH == CURRENT_BRANCH)
 
 
 def first_taken(session: Session, conversation: str, ids: Sequence[str]) -> str | None:

@@ -179,12 +179,12 @@ def _row(found: _Placed, message: Message) -> Row:
 @statement
 def _last() -> ClauseElement:
     columns = columns_of(_Placed, messages, **dict.fromkeys(_ONLY_IN_PARTS, null()))
-    return select(*columns).where(own(messages)).order_by(_m.position.desc()).limit(_ONE)
+    return select(*columns).where(own(messages), _m.position < given("stop")).order_by(_m.position.desc()).limit(_ONE)
 
 
-def last_row(session: Session, id: str) -> Row | None:
-    """The newest message without its content, which is all that placing the next one takes."""
-    if (columns := session.row(_last(), conversation=id)) is None:
+def last_row(session: Session, id: str, stop: int) -> Row | None:
+    """The newest message before ``stop``, without its content, which is all that placing the next one takes."""
+    if (columns := session.row(_last(), conversation=id, stop=stop)) is None:
         return None
     found = _Placed(*columns)
     try:

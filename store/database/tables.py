@@ -79,7 +79,8 @@ messages = table(
     MessageRecord,
     partial("store_messages_by_id", "conversation_id", "id", "branch", where="id IS NOT NULL", unique=True),
     partial("store_messages_pinned", *_MESSAGE_KEY, where="pinned"),
-    partial("store_messages_set_aside", "conversation_id", "position", "nonce", where="branch <> 0"),
+    # Without the sum, PostgreSQL would also use this to read one branch, and pass the messages of all its siblings.
+    partial("store_messages_set_aside", "conversation_id", "position", "nonce", where="branch + 0 <> 0"),
     key=_MESSAGE_KEY,
     parent=conversations,
     rowid=False,
@@ -179,9 +180,11 @@ class BranchRecord(Record):
     conversation_id: Name
     branch: int
     first_position: int
-    parent_position: int | None
-    """With ``parent_nonce``, the message that the branch hangs from. ``None`` if nothing comes before it."""
-    parent_nonce: Big | None
+    parent_position: int
+    """With ``parent_nonce``, the message that the branch hangs from. They are -1 and 0 if nothing comes before it."""
+    parent_nonce: Big
+    sibling_number: int
+    """The branches of one parent are numbered from 1 with no gap, so the highest number is their count."""
     version: Big
     """The conversation's version when the branch was set aside."""
 
@@ -189,7 +192,7 @@ class BranchRecord(Record):
 branches = table(
     "store_branches",
     BranchRecord,
-    Index("store_branches_by_position", "conversation_id", "first_position"),
+    Index("store_branches_by_parent", "conversation_id", "parent_position", "parent_nonce", "sibling_number"),
     key=["conversation_id", "branch"],
     parent=conversations,
 )

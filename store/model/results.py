@@ -47,6 +47,8 @@ class Entry(msgspec.Struct, frozen=True):
     message: Message
     id: str = ""
     """The message's own id, or else one that the store gave it."""
+    branches: int = 1
+    """How many alternatives there are at its position, itself included."""
 
     def __eq__(self, other: object) -> bool:
         return _compared(self) == _compared(other) if isinstance(other, Entry) else NotImplemented

@@ -36,7 +36,13 @@ _MOST_PENDING_KEPT = 64
 
 
 def append(
-    scope: Scope, data: Any, format: ReadableName | None, expect: int | None, key: str | None, at: int | None
+    scope: Scope,
+    data: Any,
+    format: ReadableName | None,
+    expect: int | None,
+    key: str | None,
+    at: int | None,
+    keep: bool,
 ) -> Appended:
     if expect is not None:
         arguments.number(expect, "expect")
@@ -46,7 +52,7 @@ def append(
     end = _from_the_cached_end(scope, given, expect, keyed) if given and at is None else None
     if end is None:
         with scope.shared.writing() as session:
-            outcome = _under_lock(scope, session, given, expect, keyed, at)
+            outcome = _under_lock(scope, session, given, expect, keyed, at, keep)
         if isinstance(outcome, Appended):
             return outcome
         end = outcome
@@ -97,6 +103,7 @@ def _under_lock(
     expect: int | None,
     keyed: tuple[str, str] | None,
     at: int | None,
+    keep: bool,
 ) -> ConversationEnd | Appended:
     """The new end; or the result, where nothing was written."""
     head = scope.lock_or_create(session) if given else scope.lock(session)
@@ -114,7 +121,7 @@ def _under_lock(
     removes = at is not None and at < stop
     if head is None or not (given or removes):
         return Appended(head.version if head else 0, stop)
-    base = cut_off(session, head, at) if at is not None and removes else head
+    base = cut_off(session, head, at, keep) if at is not None and removes else head
     refuse_taken_ids(session, scope.id, given)
     batch, end = _planned(head, *_stored_end(session, base, given), given, keyed)
     if not appending.write(session, batch):
@@ -126,7 +133,7 @@ def _stored_end(session: Session, head: Head, given: list[Encoded]) -> tuple[Con
     """The end, and the open calls that ``given`` might answer."""
     if not head.message_count:
         return ConversationEnd(head, None, []), []
-    last = reading.last_row(session, head.id)
+    last = reading.last_row(session, head.id, head.next_position)
     outputs = [part for one in given for part in one.message.content if type(part) is ToolOutput]
     # Reading all open calls takes one statement, which is the cheaper way unless they far outnumber the outputs.
     most = _MOST_PENDING_KEPT + 2 * len(outputs)

@@ -44,6 +44,12 @@ def number(value: Any, what: str) -> int:
     return value
 
 
+def flag(value: Any, what: str) -> bool:
+    if type(value) is not bool:
+        raise InvalidArgument(f"{what} must be True or False, not a value of type {type(value).__name__}.")
+    return value
+
+
 def count(value: Any, what: str) -> int | None:
     """A position or a limit that may be left out, no larger than both databases take."""
     return None if value is None else min(number(value, what), LAST_POSITION)

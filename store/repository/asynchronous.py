@@ -127,6 +127,8 @@ class AsyncConversation:
     messages = _awaited(Conversation.messages, writes=False)
     entries = _awaited(Conversation.entries, writes=False)
     entry = _awaited(Conversation.entry, writes=False)
+    branches = _awaited(Conversation.branches, writes=False)
+    switch = _awaited(Conversation.switch, writes=True)
     tool_call = _awaited(Conversation.tool_call, writes=False)
     tool_calls = _awaited(Conversation.tool_calls, writes=False)
     window = _awaited(Conversation.window, writes=False)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from store.database import calls, conversations, editing
 from store.database.calls import CallFilter
 from store.database.codec import encode_text
-from store.database.entries import entry_at, read_entries
+from store.database.entries import read_entries
 from store.database.reading import read_messages
 from store.errors import Conflict, InvalidArgument, NotFound
 from store.formats.registry import FormatName, ReadableName
@@ -21,7 +21,7 @@ from store.model.results import Appended, ConversationInfo, Entry, Status, ToolE
 from store.model.values import MAX_PART_BYTES, dumps, plain, too_large, utf8_size
 from store.model.window import Window
 from store.pruning.options import Counter, Pending, Resolve, System, options_of
-from store.repository import appending, arguments, locating, reading, removing
+from store.repository import appending, arguments, branching, reading, removing
 from store.repository.recall import recall_page, recall_tool
 from store.repository.scope import Scope
 from store.tokens import text_tokens
@@ -48,12 +48,14 @@ class Conversation:
         expect: int | None = None,
         key: str | None = None,
         at: int | None = None,
+        keep: bool = False,
     ) -> Appended:
         """Add whatever `formats.read` takes, all or nothing. With no ``format``, that is ``anda``.
 
-        An append that repeats a ``key`` writes nothing. ``at`` first removes everything from that position on.
+        An append that repeats a ``key`` writes nothing. ``at`` first removes everything from that position on,
+        or with ``keep`` sets it aside as a branch.
         """
-        return appending.append(self._scope, messages, format, expect, key, at)
+        return appending.append(self._scope, messages, format, expect, key, at, arguments.flag(keep, "keep"))
 
     def messages(self, *, start: int | None = None, stop: int | None = None, last: int | None = None) -> list[Message]:
         """The messages from position ``start`` up to ``stop``, or only the ``last`` of those."""
@@ -65,7 +67,15 @@ class Conversation:
 
     def entry(self, where: int | str) -> Entry:
         """The message at a position, or with an id. Raises `NotFound` if there is none."""
-        return locating.read_at(self._scope, where, entry_at)
+        return branching.entry(self._scope, where)
+
+    def branches(self, where: int | str) -> list[Entry]:
+        """The first entry of each alternative at that message's position, oldest first, the current one included."""
+        return branching.alternatives(self._scope, where)
+
+    def switch(self, id: str, *, expect: int | None = None) -> None:
+        """Make the path through this message current, down to where it was last left. The old tail is kept."""
+        branching.switch(self._scope, id, expect)
 
     def tool_call(self, call_id: str) -> ToolExchange | None:
         """The newest call with this id."""
@@ -160,9 +170,9 @@ class Conversation:
         """Delete for good the messages that ``window(budget, slack=0)`` leaves out. Returns how many."""
         return removing.prune(self._scope, arguments.number(budget, "budget"), expect)
 
-    def truncate(self, stop: int, *, expect: int | None = None) -> int:
-        """Delete the messages from position ``stop`` on. Returns how many."""
-        return removing.truncate(self._scope, arguments.number(stop, "stop"), expect)
+    def truncate(self, stop: int, *, keep: bool = False, expect: int | None = None) -> int:
+        """Delete the messages from position ``stop`` on, or ``keep`` them as a branch. Returns how many."""
+        return removing.truncate(self._scope, arguments.number(stop, "stop"), arguments.flag(keep, "keep"), expect)
 
     def pop(self, *, expect: int | None = None) -> Message | None:
         """Remove and return the newest message."""

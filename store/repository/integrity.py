@@ -3,6 +3,8 @@
 from msgspec.structs import replace
 
 from store.database import conversations, derived, reading
+from store.database.appending import answer_call
+from store.database.calls import open_calls
 from store.database.codec import encode_part, label
 from store.database.conversations import Head
 from store.database.dialect import Mode
@@ -14,6 +16,7 @@ from store.model.log import Placer, Row
 from store.model.message import MESSAGE_OVERHEAD, Message
 from store.model.values import is_strict
 from store.repository.arguments import LAST_POSITION
+from store.repository.branch_integrity import branch_faults
 from store.repository.placing import placed
 from store.repository.scope import Shared
 
@@ -26,7 +29,7 @@ class Inspection:
     def __init__(self, session: Session, head: Head) -> None:
         self._session, self._head = session, head
         stored = reading.read_rows(session, head, 0, LAST_POSITION)
-        rows = _placed_again(head.id, stored, derived.part_totals(session, head.id))
+        rows = _placed_again(head.id, stored, derived.part_totals(session, head.id, 0), Placer(spelled=label))
         self.outdated = [(old, new) for old, new in zip(stored, rows, strict=True) if old != new]
         # A message that is not marked as ready, as after an upgrade, only takes the slow path. That is no fault.
         self._misplaced = [
@@ -34,7 +37,7 @@ class Inspection:
             for old, new in self.outdated
             if old != replace(new, ready_for=old.ready_for, ready_from=old.ready_from) or not _claims_no_more(old, new)
         ]
-        self._stored_calls = derived.call_index(session, head.id)
+        self._stored_calls = derived.call_index(session, head.id, 0)
         self._calls = _with_marks(call_records(head.id, head.owner, rows)[0], self._stored_calls)
         end = max(head.next_position, rows[-1].position + 1 if rows else 0)
         self._right = replace(head, message_count=len(rows), tokens=sum(row.tokens for row in rows), next_position=end)
@@ -57,11 +60,28 @@ class Inspection:
 
     def rebuild(self) -> None:
         session, head = self._session, self._head
-        for stored, row in self.outdated:
-            derived.replace_place(session, head.id, stored, row)
+        derived.replace_places(session, head.id, self.outdated)
         derived.mend_call_index(session, head.id, self._stored_calls, self._calls)
         # As after a removal, whatever a store remembers of the conversation no longer holds.
         conversations.advance(session, head, self._right.rewritten())
+
+
+def place_again(session: Session, head: Head, start: int) -> None:
+    """Work out anew what is derived for the messages from ``start`` on, as if they were appended now.
+
+    The earlier calls that they answered must have been reopened.
+    """
+    id = head.id
+    earlier = [call for call in open_calls(session, id, LAST_POSITION) if call.position < start]
+    placer = Placer(reading.last_row(session, id, start), earlier, label)
+    stored = reading.read_rows(session, head, start, LAST_POSITION)
+    rows = _placed_again(id, stored, derived.part_totals(session, id, start), placer)
+    derived.replace_places(session, id, [(old, new) for old, new in zip(stored, rows, strict=True) if old != new])
+    (calls, answers), stored_calls = call_records(id, head.owner, rows), derived.call_index(session, id, start)
+    derived.mend_call_index(session, id, stored_calls, _with_marks(calls, stored_calls))
+    times = {row.position: row.created_at for row in rows}
+    for answer in answers:
+        answer_call(session, id, answer, times[answer.output_position])
 
 
 def _with_marks(calls: list[CallRecord], stored: list[CallRecord]) -> list[CallRecord]:
@@ -84,8 +104,8 @@ def _claims_no_more(stored: Row, right: Row) -> bool:
     return not stored.ready_for & ~(right.ready_for or 0) and stored.ready_from == right.ready_from
 
 
-def _placed_again(id: str, stored: list[Row], totals: dict[int, tuple[int, bool]]) -> list[Row]:
-    placer, rows, expected = Placer(spelled=label), [], 0
+def _placed_again(id: str, stored: list[Row], totals: dict[int, tuple[int, bool]], placer: Placer) -> list[Row]:
+    rows, expected = [], placer.last.position + 1 if placer.last else 0
     for old in stored:
         tokens, whole = totals.get(old.position, (0, True))
         if not whole:
@@ -123,9 +143,10 @@ def _check_one(shared: Shared, id: str, repair: bool) -> list[str]:
         try:
             conversations.info(session, id)
             inspection = Inspection(session, head)
+            of_branches = branch_faults(session, head, repair)
         except DatabaseError as error:
             return [str(error)]
         faults = inspection.faults()
         if repair and (faults or inspection.outdated):
             inspection.rebuild()
-        return faults
+        return faults + of_branches

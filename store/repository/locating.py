@@ -35,14 +35,14 @@ def locate(scope: Scope, session: Session, head: Head | None, where: int | str) 
     return head, found
 
 
-def read_at(scope: Scope, where: int | str, read: Callable[[Session, Head, Location], T]) -> T:
-    """What ``read`` gives for the message at ``where``, all from one state of the conversation."""
+def in_one_state(scope: Scope, read: Callable[[Session, Head | None], T]) -> T:
+    """What ``read`` gives, all from one state of the conversation."""
     while True:
         with scope.shared.database.session(Mode.SNAPSHOT) as session:
             head = scope.permitted(conversations.head(session, scope.id))
             # A host's transaction need not be a snapshot, so a message can go between two statements.
             with suppress(Rewritten):
-                return read(session, *locate(scope, session, head, where))
+                return read(session, head)
 
 
 def taken_id(session: Session, conversation: str, given: list[Encoded]) -> str | None:

@@ -6,7 +6,7 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from store.database import conversations, editing, reading, search_index, sqlite
+from store.database import branches, conversations, editing, reading, search_index, sqlite
 from store.database.conversations import Head
 from store.database.session import Session
 from store.errors import ErasureWarning
@@ -27,19 +27,42 @@ def _less(head: Head, count: int, tokens: int) -> Head:
     )
 
 
-def cut_off(session: Session, head: Head, stop: int) -> Head:
-    """Remove everything from ``stop`` on. The head that it returns is the caller's to store."""
+def cut_off(session: Session, head: Head, stop: int, keep: bool = False) -> Head:
+    """Remove everything from ``stop`` on, or ``keep`` it as a branch. The caller stores the head that this returns."""
     editing.reopen_calls(session, head, stop, head.id)
+    if keep:
+        gone = _set_aside(session, head, stop)
+    else:
+        branches.remove_below(session, head.id, branches.parents_in(session, head.id, 0, stop, head.next_position))
+        gone = editing.remove_range(session, head.id, stop, head.next_position)
     editing.drop_summaries(session, head.id, stop)
-    return replace(_less(head, *editing.remove_range(session, head.id, stop, head.next_position)), next_position=stop)
+    return replace(_less(head, *gone), next_position=stop)
 
 
-def truncate(scope: Scope, stop: int, expect: int | None) -> int:
+def _set_aside(session: Session, head: Head, start: int) -> tuple[int, int]:
+    """Returns how many messages and tokens left the current path."""
+    amount = editing.amount(session, head.id, start, head.next_position)
+    if (first := branches.position_after(session, head.id, 0, start - 1)) is not None:
+        parent = branches.message_before(session, head.id, 0, first)
+        branches.move(session, head.id, 0, branches.hang(session, head.id, parent, first, head.version), first)
+    return amount
+
+
+def _prune_range(session: Session, id: str, start: int, stop: int) -> tuple[int, int]:
+    """The alternatives to a pruned message go with it, since no position would lead to them any more."""
+    first = branches.position_after(session, id, 0, start - 1)
+    if first is not None and first < stop:
+        before = branches.message_before(session, id, 0, start)
+        branches.remove_below(session, id, [before, *branches.parents_in(session, id, 0, start, stop)])
+    return editing.remove_range(session, id, start, stop)
+
+
+def truncate(scope: Scope, stop: int, keep: bool, expect: int | None) -> int:
     with scope.shared.writing() as session:
         head = scope.lock(session, expect)
         if head is None or stop >= head.next_position:
             return 0
-        shorter = cut_off(session, head, stop)
+        shorter = cut_off(session, head, stop, keep)
         conversations.advance(session, head, shorter)
     scope.shared.forget(scope.id)
     return head.message_count - shorter.message_count
@@ -73,7 +96,7 @@ def prune(scope: Scope, budget: int, expect: int | None) -> int:
         stops = [*sorted(set(ahead)), cut]
         starts = [0, *(stop + 1 for stop in stops[:-1])]
         gaps = [(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]
-        removed = [editing.remove_range(session, scope.id, start, stop) for start, stop in gaps]
+        removed = [_prune_range(session, scope.id, start, stop) for start, stop in gaps]
         count = sum(count for count, _ in removed)
         if count:
             shorter = _less(head, count, sum(tokens for _, tokens in removed))

@@ -71,6 +71,24 @@ def test_removing_messages_removes_the_new_rows_that_hang_from_them(older, sql):
     assert len(sql("SELECT * FROM store_tags")) == 2
 
 
+def test_the_new_columns_and_rows_travel_with_a_branch(older, sql):
+    def everything():
+        tables = (*NEW_TABLES, "store_messages", "store_parts", "store_tool_calls", "store_summaries")
+        return [sorted(sql(f"SELECT * FROM {table}"), key=repr) for table in tables]
+
+    chat, before = older.conversation("c"), everything()
+    last = chat.entry(9).id
+    chat.truncate(0, keep=True)
+    for table in ("store_ratings", "store_part_labels", "store_call_costs"):
+        assert sql(f"SELECT DISTINCT branch FROM {table} WHERE conversation_id = 'c'") == [(1,)]
+    chat.switch(last)
+    assert everything() == before
+
+    chat.truncate(5, keep=True)
+    chat.pop()
+    assert positions(sql, "store_ratings") == [0, 1, 2, 3]
+
+
 def test_a_fork_carries_the_new_columns_and_rows(older, sql):
     copy = older.conversation("c").fork("copy", stop=4)
 

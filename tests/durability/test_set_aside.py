@@ -8,17 +8,13 @@ from tests.samples import answer, calls, says, task, user
 
 
 @pytest.fixture
-def chat(db, sql):
+def chat(db):
     """Its first version is on branch 1, at the positions that the current path has too."""
     db.enable_search()
     chat = db.conversation("c", owner="ann")
     chat.append([user("Forgotten."), calls("old"), says("Forgotten.")])
     chat.summarize("Forgotten.", through=1)
-    for name in ("messages", "parts", "tool_calls", "summaries"):
-        columns = metadata.tables[f"store_{name}"].c.keys()
-        values = ", ".join("1" if column == "branch" else column for column in columns)
-        sql(f"INSERT INTO store_{name} ({', '.join(columns)}) SELECT {values} FROM store_{name}")
-    chat.append(task(1), at=0)
+    chat.append(task(1), at=0, keep=True)
     return chat
 
 
@@ -49,7 +45,6 @@ def test_no_change_to_the_current_path_touches_it(db, chat, sql):
 
 def test_erase_empties_every_table(db, chat, sql):
     for row in (
-        "branches (conversation_id, branch, first_position, version) VALUES ('c', 1, 0, 2)",
         "windows (conversation_id, branch, position, body) VALUES ('c', 1, 2, '{}')",
         "prompts (conversation_id, digest, body) VALUES ('c', 'd', '{}')",
         "drafts (conversation_id, writer_mark, format, created_at) VALUES ('c', 1, 'anda', 1)",

@@ -16,6 +16,8 @@ USES = {
     "append": lambda chat: chat.append(user()),
     "messages": lambda chat: chat.messages(),
     "entry": lambda chat: chat.entry(0),
+    "branches": lambda chat: chat.branches(0),
+    "switch": lambda chat: chat.switch("any"),
     "entries": lambda chat: chat.entries(last=1),
     "tool_call": lambda chat: chat.tool_call("c0"),
     "tool_calls": lambda chat: chat.tool_calls(name="none"),

@@ -176,3 +176,27 @@ def test_deleting_an_owners_rows_costs_the_same_however_many_others_there_are(co
             assert db.erase(owner=f"ann {count}") == 1
 
     assert growing({"erase": work}) == {}
+
+
+@pytest.mark.slow
+def test_branches_cost_nothing_to_the_current_path_and_a_switch_costs_what_it_moves(db, engine):
+    uses = {
+        "entries": lambda chat: chat.entries(last=50),
+        "entry": lambda chat: chat.entry("first"),
+        "window": lambda chat: chat.window(500),
+        "regenerate": lambda chat: chat.append(user(), at=chat.info().messages - 1, keep=True),
+        "switch": lambda chat: chat.switch("first"),
+        "append": lambda chat: chat.append(user()),
+        "pop": lambda chat: chat.pop(),
+    }
+    work = {name: [] for name in uses}
+    for steps, branches in ((40, 15), (400, 150)):
+        chat = db.conversation(str(steps))
+        chat.append([*task(steps, words=3), Message("user", "Well?", id="first")])
+        for _ in range(branches):
+            chat.append(user(), at=2 * steps + 1, keep=True)
+        for name, use in uses.items():
+            with engine.begin() as connection, counting(connection, work[name]):
+                use(Store(connection).conversation(chat.id))
+
+    assert growing(work) == {}
