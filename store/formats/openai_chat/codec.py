@@ -24,6 +24,14 @@ from store.formats.extras import (
 )
 from store.formats.files import is_image, read_base64, read_url, write_base64, write_url
 from store.formats.openai_chat.common import error_text, read_annotation, read_file, read_usage, write_file
+from store.formats.openai_chat.reasoning import (
+    is_keyed,
+    is_thinking,
+    read_keyed,
+    read_thinking,
+    write_keyed,
+    write_thinking,
+)
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
@@ -43,8 +51,8 @@ from store.model.values import copied
 
 _ROLES = {"developer": "system", "function": "tool"}
 AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
-# Text that a message has under a key of its own. Servers that copy the API put reasoning there.
-_KEYED: dict[str, type[Text] | type[Reasoning]] = {"reasoning_content": Reasoning, "refusal": Text}
+# The parts that hold a URL, each with the type of a file that does not say its own. OpenAI has only the first.
+_URL_PARTS = {"image_url": "image/*", "video_url": "video/*", "audio_url": "audio/*", "document_url": None}
 
 
 class ChatCodec(Codec):
@@ -69,9 +77,10 @@ class ChatCodec(Codec):
         said = field(choice, "message")
         if not said:
             raise InvalidMessage("the response has no message")
+        said = present(said, *_unfilled(said, "audio", "function_call"))
         body = {"role": "assistant", "content": None, **present(said, "annotations", "audio", "tool_calls")}
         if calls := objects(said.get("tool_calls")):
-            body["tool_calls"] = [present(call, "index") for call in calls]
+            body["tool_calls"] = [present(call, "index", *_unfilled(call, "custom", "function")) for call in calls]
         added: list[Part] = [read_annotation(annotation) for annotation in objects(said.get("annotations"))]
         if audio := field(said, "audio"):
             body["audio"] = {"id": audio.get("id")}
@@ -99,11 +108,12 @@ class ChatCodec(Codec):
             raise InvalidMessage("its content must be text or a list of parts")
         taken = ["role", "content"]
         notes: Json = {"$role": role} if role in _ROLES else {}
-        parts: list[Part] = []
-        for key, kind in _KEYED.items():
-            if data.get(key) and isinstance(data[key], str):
-                parts.append(kind(data[key], extra={"$key": key}))
-                taken.append(key)
+        thoughts, keys = read_keyed(data)
+        parts: list[Part] = [*thoughts]
+        taken += keys
+        if refusal := text_or_none(data.get("refusal")):
+            parts.append(Text(refusal, extra={"$key": "refusal"}))
+            taken.append("refusal")
         if isinstance(content, str):
             parts.append(Text(content))
         elif content is not None:
@@ -137,6 +147,12 @@ class ChatCodec(Codec):
             case {"type": "image_url", "image_url": {"url": url}}:
                 part = read_url(url, "image/*")
                 part = part if part is None or is_image(part) else noted(part, {"$image": True})
+            case {"type": str(kind)} if kind in _URL_PARTS:
+                is_bare = not isinstance(block.get(kind), dict)
+                part = read_url(block.get(kind) if is_bare else block[kind].get("url"), _URL_PARTS[kind])
+                part = part and noted(part, {"$kind": kind, **({"$bare": True} if is_bare else {})})
+            case {"type": "thinking", "thinking": thinking}:
+                part = read_thinking(thinking)
             case {"type": "input_audio", "input_audio": {"data": data, "format": "wav" | "mp3" as kind}}:
                 part = read_base64("audio/wav" if kind == "wav" else "audio/mpeg", data)
             case {"type": "file", "file": dict(body)}:
@@ -194,8 +210,10 @@ class ChatCodec(Codec):
                 (entry.setdefault("tool_calls", []) if note(part, "$call") else content).append(copied(part.value))
             elif type(part) is Citation and is_attached(part):
                 entry.setdefault("annotations", []).append(write_citation(part))
-            elif isinstance(part, (Text, Reasoning)) and (key := str(note(part, "$key"))) in _KEYED:
-                entry[key] = part.text
+            elif type(part) is Reasoning and is_keyed(part):
+                write_keyed(part, entry)
+            elif type(part) is Text and note(part, "$key") == "refusal":
+                entry["refusal"] = part.text
             else:
                 content.append(_write_block(part))
         if entries and not content:
@@ -224,6 +242,11 @@ class ChatCodec(Codec):
         return {"type": "function", "function": super().write_tool(name, description, schema)}
 
 
+def _unfilled(holder: Json, *keys: str) -> list[str]:
+    """Some servers send every field that OpenAI has, and fill those that they do not use with empty values."""
+    return [key for key in keys if not any(field(holder, key).values())]
+
+
 def _is_bare_text(block: Any) -> bool:
     return isinstance(block, dict) and len(block) == 2 and block.get("type") == "text" and is_text(block.get("text"))
 
@@ -233,9 +256,13 @@ def _write_block(part: Part) -> Any:
 
 
 def _write_part(part: Part) -> Json:
+    if type(part) is Reasoning and is_thinking(part):
+        return write_thinking(part)
     if not isinstance(part, (FileData, InlineData)):
         kind = "refusal" if note(part, "$refusal") else "text"
         return {"type": kind, kind: describe(part)}
+    if (kind := str(note(part, "$kind"))) in _URL_PARTS:
+        return {"type": kind, kind: write_url(part) if note(part, "$bare") else {"url": write_url(part)}}
     if not note(part, "$file"):
         if is_image(part) or note(part, "$image"):
             return {"type": "image_url", "image_url": {"url": write_url(part)}}

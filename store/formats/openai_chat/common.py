@@ -8,6 +8,8 @@ from store.formats.files import guess_type, read_base64, read_url, write_base64,
 from store.model.message import Usage
 from store.model.parts import Citation, FileData, InlineData, ToolOutput
 
+_CACHED_ELSEWHERE = ("prompt_cache_hit_tokens", "num_cached_tokens", "cached_tokens")  # DeepSeek, Mistral, Together.
+
 
 def read_file(body: Json) -> FileData | InlineData | None:
     """The part for ``file_data``, ``file_id`` or ``file_url``."""
@@ -43,7 +45,8 @@ def read_annotation(annotation: Json) -> Citation:
 
 def read_usage(usage: Json, sent: str, received: str) -> Usage | None:
     details: Any = field(usage, f"{sent}_details")
-    counts = usage.get(sent), usage.get(received), details.get("cached_tokens"), details.get("cache_write_tokens")
+    cached = details.get("cached_tokens") or next(filter(None, map(usage.get, _CACHED_ELSEWHERE)), None)
+    counts = usage.get(sent), usage.get(received), cached, details.get("cache_write_tokens")
     return usage_of(*counts) if usage else None
 
 

@@ -1,6 +1,7 @@
 """What OpenAI's Chat Completions API accepts and counts."""
 
 import re
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -11,6 +12,8 @@ from store.formats.extras import (
 )
 from store.formats.files import is_common_image, is_image, is_pdf
 from store.formats.openai_chat.codec import AUDIO_FORMATS
+from store.formats.openai_chat.families import author_of, family_of, without_servers_own
+from store.formats.openai_chat.reasoning import is_keyed, is_thinking
 from store.formats.rules import PLAIN_NAME, Limits, Rules, files_set_aside
 from store.model.estimate import Rates
 from store.model.message import Message
@@ -24,9 +27,15 @@ from store.model.parts import (
     Text,
     ToolCall,
     ToolOutput,
+    any_type,
 )
+from store.model.sent import Edit, SentMessage
 
 _NOT_IN_NAMES = re.compile(r"[\s<|\\/>]")
+_MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
+_LONGEST_ID_ELSEWHERE = 64
+_OLDER_GEMMA = re.compile(r"gemma-?[23](?!\d)", re.IGNORECASE)
+_THINKING_DEEPSEEK = re.compile(r"deepseek-(?!chat|r1|coder)[\w.-]+")
 
 
 class ChatRules(Rules):
@@ -35,6 +44,20 @@ class ChatRules(Rules):
     limits = Limits(images=500, request_bytes=50 * 10**6)
     takes_plain = (Text, ToolCall, ToolOutput)
     joins_outputs = False
+
+    def __init__(self, name: str, model: str | None = None) -> None:
+        super().__init__(name, model)
+        self._family = family_of(model)
+        self._is_elsewhere = self._family not in (None, "gpt")
+        """Whether the model is known not to be OpenAI's, so that what OpenAI alone refuses may stay."""
+        self._needs_reasoning = bool(_THINKING_DEEPSEEK.fullmatch(model or ""))
+        self.must_alternate = self._family == "mistral" or bool(_OLDER_GEMMA.search(model or ""))
+        self.sends_as_stored = self._family != "mistral"
+
+    def takes_id(self, call_id: str) -> bool:
+        if self._family == "mistral":
+            return bool(_MISTRAL_ID.fullmatch(call_id))
+        return 0 < len(call_id) <= (_LONGEST_ID_ELSEWHERE if self._is_elsewhere else self.longest_id)
 
     def takes_file(self, file: FileData | InlineData) -> bool:
         return is_common_image(file) or (
@@ -55,7 +78,9 @@ class ChatRules(Rules):
             return part
         match part:
             case ToolCall():
-                faulty = note(part, "$legacy") or note(part, "$untyped") or note(part, "$style") == "value"
+                if note(part, "$untyped") and self._family != "mistral":
+                    part = replace(part, extra=without(part.extra, "$untyped", "type"))
+                faulty = note(part, "$legacy") or note(part, "$style") == "value"
                 wanted = str if note(part, "$custom") else dict
                 return (
                     part if not faulty and isinstance(part.args, wanted) and PLAIN_NAME.fullmatch(part.name) else None
@@ -64,19 +89,27 @@ class ChatRules(Rules):
                 return None if note(part, "$legacy") or note(part, "$value") or note(part, "$omit") else part
             case Text():
                 return None if role != "assistant" and (note(part, "$refusal") or note(part, "$key")) else part
+            case FileData() | InlineData() if self._family == "gpt" and note(part, "$kind"):
+                return None
+            case FileData() | InlineData() if role == "tool" and self._is_elsewhere:
+                return part if is_image(part) else None
             case FileData() | InlineData():
                 return part if role == "user" and (part.extra or self.takes_file(part) or is_image(part)) else None
             case Reasoning():
-                return part if note(part, "$key") else None
-        return None if isinstance(part, AnyPart) else part
+                return part if is_keyed(part) or (is_thinking(part) and role == "assistant") else None
+            case AnyPart():
+                return part if self._is_elsewhere and any_type(part) and not note(part, "$call") else None
+        return part
 
     def mend_message(self, message: Message) -> Message | None:
         if message.name is not None and (not message.name or _NOT_IN_NAMES.search(message.name)):
             message = replace(message, name=_NOT_IN_NAMES.sub("_", message.name) or None)
         if message.extra:
-            if message.extra.get("tool_calls") is not None or (
+            has_empty_list = message.extra.get("tool_calls") is not None or (
                 note(message, "$list") and message.text() is None and message.role == "assistant"
-            ):
+            )
+            # Mistral's own client sends empty lists of calls and of parts, which OpenAI refuses.
+            if has_empty_list and not (author_of(message) == "mistral" and self._family in (None, "mistral")):
                 message = replace(message, extra=without(message.extra, "tool_calls", "$list"))
             if message.role == "assistant" and note(message, "audio"):
                 return message
@@ -89,12 +122,41 @@ class ChatRules(Rules):
         return (
             not any(message.tool_calls() for message in reply[:-1])
             and all(len(message.content) == 1 and type(message.content[0]) is ToolOutput for message in answers)
-            and not files_set_aside(
-                [part for message in answers for part in message.content if type(part) is ToolOutput]
-            )[1]
+            and (
+                self._is_elsewhere
+                or not files_set_aside(
+                    [part for message in answers for part in message.content if type(part) is ToolOutput]
+                )[1]
+            )
         )
 
     def results(self, outputs: list[ToolOutput]) -> list[Message]:
         outputs, files = files_set_aside(outputs)
         messages = super().results(outputs)
         return [*messages, Message("user", files, origin=self.name)] if files else messages
+
+    def mend_request(self, sent: list[SentMessage], tools: list[Any], edits: list[Edit]) -> list[SentMessage]:
+        """What depends on who wrote a reply is mended here, so that naming a model does not slow the other steps."""
+        if self._family is None:
+            return sent
+        mended = list(sent)
+        for at, one in enumerate(sent):
+            if one.message.role == "assistant" and (reply := self._for_this_model(one.message)) is not one.message:
+                mended[at] = SentMessage(one.position, reply)
+                edits.append(Edit("mended", one.position))
+        return mended
+
+    def _for_this_model(self, reply: Message) -> Message:
+        if reply.model is not None and family_of(reply.model) == self._family:
+            return reply
+        if reply.extra or [part for part in reply.content if part.extra]:
+            # A server that passes requests on to OpenAI puts its own name before the model's.
+            is_openai = self._family == "gpt" and "/" not in (self.model or "")
+            is_foreign = author != self._family if (author := author_of(reply)) else is_openai
+            if is_foreign and (plain := without_servers_own(reply)) != reply:
+                reply = plain
+        # When it thinks, DeepSeek refuses a call that comes without the key for its reasoning.
+        if self._needs_reasoning and reply.tool_calls() and reply.thoughts() is None:
+            given = note(reply, "reasoning_content") is not None
+            return reply if given else replace(reply, extra={**(reply.extra or {}), "reasoning_content": ""})
+        return reply
