@@ -37,7 +37,7 @@ from store.model.parts import (
     ToolCall,
     ToolOutput,
 )
-from store.model.results import Appended, ConversationInfo, Entry, SearchHit, Status, ToolExchange
+from store.model.results import Appended, ConversationInfo, Entry, SearchHit, Spend, Status, ToolExchange
 from store.model.sent import Edit, EditKind
 from store.model.window import Window
 from store.pruning.fitting import fit
@@ -81,6 +81,7 @@ __all__ = [
     "Resource",
     "SearchHit",
     "Slots",
+    "Spend",
     "Status",
     "Store",
     "StoreError",

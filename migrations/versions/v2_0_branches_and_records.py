@@ -54,7 +54,7 @@ _ADDED = {
         _Added("ready_for", sa.BigInteger),
         _Added("ready_from", sa.Integer),
     ],
-    "store_parts": [_BRANCH],
+    "store_parts": [_BRANCH, _Added("marked_error", sa.Boolean)],
     "store_tool_calls": [_BRANCH, _Added("marked_status", sa.Text)],
     "store_summaries": [_BRANCH],
 }

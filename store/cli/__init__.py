@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from store.cli import browsing, exporting, importing, statistics, upkeep, windows
+from store.cli import browsing, exporting, importing, statistics, upkeep, usage, windows
 from store.cli.terminal import visible
 from store.errors import StoreError
 
@@ -57,6 +57,7 @@ for _command in (
     browsing.calls,
     browsing.search,
     statistics.stats,
+    usage.usage,
     windows.window,
     windows.prune,
     exporting.export,

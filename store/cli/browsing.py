@@ -8,7 +8,7 @@ from typing import Any, get_args
 import click
 from rich.text import Text
 
-from store.cli.common import NOT_NEGATIVE, existing, json_option, limit_option, open_store, owner_option
+from store.cli.common import NOT_NEGATIVE, existing, json_option, limit_option, open_store, owner_option, with_children
 from store.cli.terminal import (
     STATUS_STYLES,
     console,
@@ -20,13 +20,14 @@ from store.cli.terminal import (
     print_table,
     say,
 )
-from store.cli.transcript import folded, print_entry
+from store.cli.transcript import call_notes, child_line, folded, print_entry
 from store.formats import write
 from store.model.parts import output_text
-from store.model.results import Entry, Status, ToolExchange
+from store.model.results import ConversationInfo, Entry, Status, ToolExchange
 from store.model.values import as_text
 from store.model.wire import part_to_json
 from store.repository.conversation import Conversation
+from store.repository.store import Store
 
 _TABLE_ROWS = 50
 _LIST_ROWS = 1_000
@@ -53,17 +54,28 @@ def _table(headings: list[str], rows: list[Any], limit: int | None, nothing: str
 @limit_option(_LIST_ROWS)
 @json_option
 def list_(owner: Any, limit: int | None, as_json: bool) -> None:
-    """List the conversations, last changed first.
+    """List the conversations, last changed first, each with its children.
 
     \b
     Example:
       transcript-store list --owner u42 --limit 20
     """
-    found = open_store().conversations(owner=owner, limit=_to_fetch(limit, as_json, _LIST_ROWS))
+    store = open_store()
+    found = store.conversations(owner=owner, limit=_to_fetch(limit, as_json, _LIST_ROWS))
     if as_json:
-        print_json(list(map(fields, found)))
+        print_json([_info_json(store, info) for info in found])
         return
-    rows = [(one.id, one.owner, one.title, one.messages, one.tokens, local_time(one.updated_at)) for one in found]
+    rows = [
+        (
+            Text("  " * (depth - 1) + "↳ " * bool(depth) + one_line(one.id)),
+            one.owner,
+            one.title,
+            one.messages,
+            one.tokens,
+            local_time(one.updated_at),
+        )
+        for one, depth in with_children(store, found)
+    ]
     _table(
         ["id", "owner", "~title", ">messages", ">tokens", "changed"],
         rows,
@@ -71,6 +83,16 @@ def list_(owner: Any, limit: int | None, as_json: bool) -> None:
         "There are no conversations.",
         _LIST_ROWS,
     )
+
+
+def _info_json(store: Store, info: ConversationInfo) -> dict[str, Any]:
+    """The keys about children appear only where there are any."""
+    shown = fields(info)
+    for name in ("parent", "child_name", "parent_call") if info.parent is None else ():
+        del shown[name]
+    if children := store.conversation(info.id).children():
+        shown["children"] = [_info_json(store, child) for child in children]
+    return shown
 
 
 @click.command()
@@ -100,13 +122,17 @@ def show(id: str, around: int | None, last: int | None, full: bool, follow: bool
     if as_json and not follow:
         print_json(list(map(_entry_json, entries)))
         return
+    notes = {} if as_json else call_notes(chat)
     with contextlib.suppress(KeyboardInterrupt):
         for batch in (entries, _as_they_come(chat, watched) if follow else ()):
             for entry in batch:
                 if as_json:
                     print_json(_entry_json(entry))
                 else:
-                    print_entry(out, entry, full=full)
+                    print_entry(out, entry, full=full, notes=notes if batch is entries else call_notes(chat))
+    for child in () if as_json else chat.children():
+        if child.parent_call is None:
+            out.print(child_line(child), soft_wrap=True)
 
 
 def _entry_json(entry: Entry) -> dict[str, Any]:
@@ -166,7 +192,7 @@ def calls(
         )
     elif call_id is not None:
         for one in found:
-            _print_exchange(one, full)
+            _print_exchange(one, store.conversation(one.conversation_id).children(), full)
         say(f"{counted(len(found), 'call')} with this id.", "dim")
     else:
         headings = ["conversation", ">position", "call id", "tool", "status", "~arguments"]
@@ -188,7 +214,7 @@ def _status(exchange: ToolExchange) -> Text:
     return Text(exchange.status, STATUS_STYLES[exchange.status])
 
 
-def _print_exchange(one: ToolExchange, full: bool) -> None:
+def _print_exchange(one: ToolExchange, children: list[ConversationInfo], full: bool) -> None:
     where = (
         f"  {one.call.call_id} · {one.conversation_id} #{one.position} · ref {one.ref} · {local_time(one.called_at)}"
     )
@@ -198,6 +224,7 @@ def _print_exchange(one: ToolExchange, full: bool) -> None:
         text = Text.assemble(
             text, (f"\noutput #{one.output_position}: ", "yellow"), folded(output_text(one.output), full)
         )
+    text = Text("\n").join([text, *(child_line(child) for child in children if child.parent_call == one.ref)])
     console().print(text, end="\n\n", soft_wrap=True)
 
 
@@ -216,7 +243,7 @@ def search(text: tuple[str, ...], owner: Any, limit: int | None, as_json: bool) 
     """
     hits = open_store().search(" ".join(text), owner=owner, limit=_to_fetch(limit, as_json))
     if as_json:
-        print_json(list(map(fields, hits)))
+        print_json([{name: value for name, value in fields(hit).items() if name != "cursor"} for hit in hits])
         return
     rows = [(hit.conversation_id, hit.position, Text(one_line(hit.snippet))) for hit in hits]
     for *_, snippet in rows:

@@ -1,7 +1,7 @@
 """What the commands share: their store, their options, and asking before a deletion."""
 
 import difflib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import click
@@ -10,6 +10,7 @@ from msgspec import UNSET
 from store.database.opening import SchemaMissing
 from store.errors import NotFound
 from store.formats import FORMATS
+from store.model.results import ConversationInfo
 from store.repository.conversation import Conversation
 from store.repository.store import Store
 
@@ -59,6 +60,15 @@ def existing(store: Store, id: str, owner: Any = UNSET) -> Conversation:
         hint = f"Did you mean {' or '.join(map(repr, close))}?" if close else "`transcript-store list` shows the ids."
         raise NotFound(f"There is no conversation {id!r}. {hint}") from None
     return chat
+
+
+def with_children(
+    store: Store, infos: Iterable[ConversationInfo], depth: int = 0
+) -> Iterator[tuple[ConversationInfo, int]]:
+    """Each conversation and then all below it, with how far down each is."""
+    for info in infos:
+        yield info, depth
+        yield from with_children(store, store.conversation(info.id).children(), depth + 1)
 
 
 def confirm(yes: bool) -> None:

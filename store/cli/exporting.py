@@ -5,7 +5,7 @@ from typing import Any, Literal
 import click
 from msgspec import UNSET
 
-from store.cli.common import NOT_NEGATIVE, existing, format_option, open_store, owner_option
+from store.cli.common import NOT_NEGATIVE, existing, format_option, open_store, owner_option, with_children
 from store.cli.terminal import print_json
 from store.formats import FORMATS, FormatName, write
 from store.formats.crossing import summary_message
@@ -37,7 +37,7 @@ def export(
         raise click.UsageError("--budget goes with --format html. `window --json` prints a request that fits a budget.")
     store = open_store()
     if id is None and format != "html":
-        for info in reversed(store.conversations(owner=owner)):
+        for info, _ in with_children(store, reversed(store.conversations(owner=owner))):
             print_json(_line(store.conversation(info.id, owner=owner), info, format))
         return
     chat = existing(store, id or "", owner)

@@ -16,7 +16,7 @@ from rich.text import Text
 from store.model.values import dumps
 
 ROLE_STYLES = {"system": "magenta", "user": "green", "assistant": "cyan", "tool": "yellow"}
-STATUS_STYLES = {"ok": "green", "error": "red", "pending": "yellow", "void": "dim"}
+STATUS_STYLES = {"ok": "green", "error": "red", "pending": "yellow", "void": "dim", "waiting": "blue"}
 
 _UNSEEN = "\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069"  # Controls, and what reverses the direction of text.
 _ACTIVE = re.compile(f"[\x00-\x08\x0b-\x1f{_UNSEEN}\ud800-\udfff]")

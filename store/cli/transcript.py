@@ -1,13 +1,18 @@
 """Messages as people read them in a terminal."""
 
+from collections.abc import Mapping
+from typing import get_args
+
 from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text as Styled
 
-from store.cli.terminal import ROLE_STYLES, local_time, one_line, visible
+from store.cli.terminal import ROLE_STYLES, STATUS_STYLES, counted, local_time, one_line, visible
+from store.model.pairing import make_ref
 from store.model.parts import AnyPart, Part, Reasoning, Text, ToolCall, ToolOutput, describe
-from store.model.results import Entry
+from store.model.results import ConversationInfo, Entry, Status
 from store.model.values import as_text
+from store.repository.conversation import Conversation
 
 _LINES, _CHARACTERS = 8, 600
 
@@ -37,14 +42,33 @@ def _part(part: Part, full: bool) -> Styled:
     return Styled(visible(describe(part)), "blue")
 
 
-def print_entry(console: Console, entry: Entry, *, full: bool) -> None:
+def call_notes(chat: Conversation) -> dict[str, list[Styled]]:
+    """By the ref of a call: its status, unless that is ``ok``, and the children that work for it."""
+    notes: dict[str, list[Styled]] = {
+        one.ref: [Styled(f"status: {status}", STATUS_STYLES[status])]
+        for status in get_args(Status)
+        if status != "ok"
+        for one in chat.tool_calls(status=status)
+    }
+    for child in chat.children():
+        if child.parent_call:
+            notes.setdefault(child.parent_call, []).append(child_line(child))
+    return notes
+
+
+def child_line(child: ConversationInfo) -> Styled:
+    return Styled(f"↳ child {one_line(child.id)} ({counted(child.messages, 'message')})", "magenta")
+
+
+def print_entry(console: Console, entry: Entry, *, full: bool, notes: Mapping[str, list[Styled]] | None = None) -> None:
     message = entry.message
     details = filter(None, [message.name, message.model, f"{entry.tokens:,} tokens", local_time(entry.created_at)])
     role = f"#{entry.position} {one_line(message.role)}", f"bold {ROLE_STYLES.get(message.role, '')}"
     console.print(Styled.assemble(role, (f"  {one_line(' · '.join(details))}", "dim")))
-    for part in message.content:
+    for index, part in enumerate(message.content):
+        shown = Styled("\n").join([_part(part, full), *(notes or {}).get(make_ref(entry.position, index), ())])
         if console.is_terminal:
-            console.print(Padding(_part(part, full), (0, 0, 0, 2), expand=False))
+            console.print(Padding(shown, (0, 0, 0, 2), expand=False))
         else:  # Lines stay whole, for grep.
-            console.print("  " + _part(part, full).plain.replace("\n", "\n  "), soft_wrap=True)
+            console.print("  " + shown.plain.replace("\n", "\n  "), soft_wrap=True)
     console.print()

@@ -8,18 +8,25 @@ from typing import Any
 
 import click
 
-from store.cli.common import confirm, json_option, open_store, yes_option
+from store.cli.common import confirm, json_option, open_store, with_children, yes_option
 from store.cli.terminal import counted, local_time, print_json, say
 from store.database.migrating import progress
 from store.errors import ErasureWarning
 from store.model.results import ConversationInfo
+from store.repository.store import Store
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
-def _announce(going: list[ConversationInfo], which: str, yes: bool, as_json: bool) -> None:
+def _families(store: Store, infos: list[ConversationInfo]) -> list[list[ConversationInfo]]:
+    return [[one for one, _ in with_children(store, [info])] for info in infos]
+
+
+def _announce(going: list[list[ConversationInfo]], which: str, yes: bool, as_json: bool) -> None:
     if going:
-        messages = counted(sum(info.messages for info in going), "message")
+        messages = counted(sum(info.messages for family in going for info in family), "message")
+        if children := sum(map(len, going)) - len(going):
+            messages += f", with those of {counted(children, 'child conversation')}"
         say(f"This deletes {counted(len(going), 'conversation')} ({messages}) {which}.", errors=as_json)
         confirm(yes)
 
@@ -36,14 +43,15 @@ def _report(count: int, as_json: bool) -> None:
 @yes_option
 @json_option
 def erase(owner: str, yes: bool, as_json: bool) -> None:
-    """Delete all of an owner's conversations. On SQLite, also remove their bytes from the file.
+    """Delete all of an owner's conversations and state. On SQLite, also remove their bytes from the file.
 
     \b
     Example:
       transcript-store erase --owner u42
     """
     store = open_store()
-    _announce(store.conversations(owner=owner), f"of {owner!r}", yes, as_json)
+    going = _families(store, store.conversations(owner=owner))
+    _announce(going, f"of {owner!r}", yes, as_json)
     with warnings.catch_warnings(action="error", category=ErasureWarning):
         try:
             _report(store.erase(owner=owner), as_json)
@@ -75,7 +83,9 @@ def expire(before: Any, yes: bool, as_json: bool) -> None:
     store = open_store()
     if not yes:
         mark = ConversationInfo("", None, None, None, 0, 0, 0, before, before)
-        _announce(store.conversations(after=mark), f"last changed before {local_time(before)}", yes, as_json)
+        old = _families(store, store.conversations(after=mark))
+        going = [family for family in old if all(info.updated_at < before for info in family)]
+        _announce(going, f"last changed before {local_time(before)}", yes, as_json)
     _report(store.expire(before=before), as_json)
 
 
@@ -117,7 +127,7 @@ def upgrade() -> None:
 @click.option("--repair", is_flag=True, help="Rebuild them from the parts.")
 @json_option
 def check(repair: bool, as_json: bool) -> None:
-    """Verify the counts, the running totals and the call index.
+    """Verify the counts, the running totals, the call index, the ledger, state and children.
 
     \b
     Example:

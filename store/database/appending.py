@@ -32,15 +32,17 @@ from store.database.tables import (
     CallRecord,
     MessageRecord,
     PartRecord,
+    SpendRecord,
     appends,
     messages,
     parts,
+    spend,
     tool_calls,
 )
 
 _MOST_PARTS_AT_ONCE = 64
 _MOST_BYTES_AT_ONCE = 2**18
-_TABLES = (messages, parts, tool_calls, appends)
+_TABLES = (messages, parts, tool_calls, appends, spend)
 _encode = msgspec.json.Encoder().encode
 
 
@@ -55,9 +57,10 @@ class Batch(msgspec.Struct, gc=False):
     answers: list[Answer]
     keyed: list[AppendRecord]
     size: int
+    spent: Sequence[SpendRecord] = ()
 
     def records(self) -> tuple[Sequence[msgspec.Struct], ...]:
-        return self.messages, self.parts, self.calls, self.keyed
+        return self.messages, self.parts, self.calls, self.keyed, self.spent
 
 
 def _advancing(keyed: bool) -> Update:

@@ -14,7 +14,7 @@ from store.database.session import CURRENT_BRANCH, Session, current, given, on_a
 from store.database.tables import parts, tool_calls
 from store.model.pairing import OpenCall, make_ref
 from store.model.parts import ToolCall, ToolOutput
-from store.model.results import Status, ToolExchange, as_time
+from store.model.results import OPEN_STATUSES, Status, ToolExchange, as_time
 
 P = TypeVar("P", ToolCall, ToolOutput)
 
@@ -110,7 +110,7 @@ def _exchanges(dialect: str, status: Status | None, newest_first: bool, *wanted:
     order = [time, _c.conversation_id, _c.position, _c.part_index]
     conditions = {
         **{name: text[name] == given(name) for name in ("call_id", "name", "owner")},
-        "conversation": _open_in_conversation(dialect) if status == "pending" else own(tool_calls),
+        "conversation": _open_in_conversation(dialect) if status in OPEN_STATUSES else own(tool_calls),
         "status": text["status"] == literal_column(f"'{status}'"),
         "since": time >= given("since"),
         "place": and_(_c.position == given("position"), _c.part_index == given("part_index")),
@@ -122,7 +122,7 @@ def _exchanges(dialect: str, status: Status | None, newest_first: bool, *wanted:
         query = query.where(_c.status != literal_column("'ok'"))
     if "conversation" in wanted:
         # The primary key would give the order, but at the price of reading the answered calls too.
-        order = [_c.position + literal_column("0") if status == "pending" else _c.position, _c.part_index]
+        order = [_c.position + literal_column("0") if status in OPEN_STATUSES else _c.position, _c.part_index]
     query = query.order_by(*(column.desc() if newest_first else column for column in order))
     return query.limit(given("limit")) if "limit" in wanted else query
 

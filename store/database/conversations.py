@@ -8,6 +8,7 @@ from sqlalchemy import ClauseElement, ColumnElement, Update, false, literal_colu
 
 from store.database.codec import decode_text
 from store.database.declaring import Record, columns_of
+from store.database.dialect import conflicting_insert
 from store.database.marks import new_mark
 from store.database.session import Session, given, own, statement
 from store.database.tables import conversations, messages, summaries
@@ -110,11 +111,8 @@ def outline(session: Session, id: str) -> Outline | None:
 
 @statement
 def _create(dialect: str) -> ClauseElement:
-    if dialect == "sqlite":
-        from sqlalchemy.dialects.sqlite import insert
-    else:
-        from sqlalchemy.dialects.postgresql import insert  # type: ignore[assignment]
-    return insert(conversations).values({c.name: given(c.name) for c in _HEAD}).on_conflict_do_nothing().inline()
+    values = {c.name: given(c.name) for c in _HEAD}
+    return conflicting_insert(conversations, dialect).values(values).on_conflict_do_nothing().inline()
 
 
 def create(session: Session, id: str, owner: str | None) -> Head | None:
@@ -162,7 +160,7 @@ def _describe(*names: str) -> ClauseElement:
 
 
 def describe(session: Session, head: Head, **columns: str | None) -> None:
-    """Set the title or the metadata, as their columns hold them."""
+    """Set the title, the metadata or the parent, as their columns hold them."""
     values = {"updated_at": head.next_time(), "write_mark": new_mark(), **columns}
     session.run(_describe(*values), conversation=head.id, **values)
 
@@ -177,6 +175,9 @@ class _Info(Record):
     tokens: int
     created_at: int
     updated_at: int
+    parent_id: str | None
+    child_name: str | None
+    parent_call: str | None
 
 
 @statement
@@ -184,6 +185,7 @@ def _infos(one: bool, owned: bool, paged: bool, limited: bool) -> ClauseElement:
     query = select(*columns_of(_Info, conversations))
     if one:
         return query.where(own(conversations))
+    query = query.where(_c.parent_id.is_(None))
     if owned:
         query = query.where(_c.owner == given("owner"))
     if paged:
@@ -201,8 +203,9 @@ def _as_info(row: Any) -> ConversationInfo:
             f"The title or metadata of conversation {found.id!r} cannot be decoded. Set both again with update()."
         ) from error
     times = as_time(found.created_at), as_time(found.updated_at)
+    family = found.parent_id, found.child_name, found.parent_call
     return ConversationInfo(
-        found.id, found.owner, title, notes, found.version, found.message_count, found.tokens, *times
+        found.id, found.owner, title, notes, found.version, found.message_count, found.tokens, *times, *family
     )
 
 
@@ -220,15 +223,19 @@ def infos(
 
 
 @statement
-def _ids(by: str) -> ClauseElement:
-    condition, order = {
-        "owner": (_c.owner == given("value"), _c.updated_at),
-        "before": (_c.updated_at < given("value"), _c.updated_at),
-        "after": (_c.id > given("value"), _c.id),
-    }[by]
-    return select(_c.id).where(condition).order_by(order).limit(given("limit"))
+def _children() -> ClauseElement:
+    query = select(*columns_of(_Info, conversations)).where(_c.parent_id == given("parent"))
+    return query.order_by(_c.created_at, _c.child_name)
 
 
-def ids(session: Session, by: str, value: str | int, limit: int) -> list[str]:
-    """Some conversations of an ``owner``, last changed ``before`` a time, or with an id ``after`` another."""
-    return [id for (id,) in session.rows(_ids(by), value=value, limit=limit)]
+def children(session: Session, id: str) -> list[ConversationInfo]:
+    return list(map(_as_info, session.rows(_children(), parent=id)))
+
+
+@statement
+def _ids() -> ClauseElement:
+    return select(_c.id).where(_c.id > given("after")).order_by(_c.id).limit(given("limit"))
+
+
+def ids(session: Session, after: str, limit: int) -> list[str]:
+    return [id for (id,) in session.rows(_ids(), after=after, limit=limit)]

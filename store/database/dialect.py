@@ -3,13 +3,16 @@
 import enum
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import msgspec
 from sqlalchemy import ClauseElement, Connection, Engine, FromClause, Table, and_, insert, literal_column, select, true
 
 from store.database.session import Session, statement
 from store.errors import InvalidArgument
+
+if TYPE_CHECKING:
+    from sqlalchemy.dialects.sqlite import Insert
 
 
 class Mode(enum.Enum):
@@ -28,6 +31,15 @@ class Mode(enum.Enum):
 @statement
 def inserting(table: Table) -> ClauseElement:
     return insert(table).inline()
+
+
+def conflicting_insert(table: Table, dialect: str) -> "Insert":
+    """An insert that can say what happens when its key is taken. Both databases spell that alike."""
+    if dialect == "sqlite":
+        from sqlalchemy.dialects.sqlite import insert
+    else:
+        from sqlalchemy.dialects.postgresql import insert  # type: ignore[assignment]
+    return insert(table)
 
 
 def looking_up(left: FromClause, table: Table, dialect: str, *key: Any) -> tuple[FromClause, FromClause]:

@@ -6,7 +6,7 @@ or matches, and reads all matches only if that does not settle it.
 
 import json
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import (
     ClauseElement,
@@ -18,6 +18,7 @@ from sqlalchemy import (
     func,
     literal_column,
     select,
+    tuple_,
 )
 
 from store.database.codec import DECODING_ERRORS, decode_part
@@ -40,6 +41,17 @@ _COMMON = 32
 _p, _m = parts.c, messages.c
 
 
+HitPlace = tuple[int, str, int]
+"""A message's time, conversation and position, which is the order of hits."""
+
+
+class _Filters(NamedTuple):
+    """Which conditions a statement has."""
+
+    owned: bool
+    paged: bool
+
+
 class _Hit(Record):
     conversation_id: str
     position: int
@@ -55,11 +67,14 @@ def words_of(text: str) -> list[str]:
     return re.sub("[\\x00-/:-@[-`{-\\x7f\ud800-\udfff]", " ", text).split()
 
 
-def matches(session: Session, words: list[str], owner: str | None, limit: int) -> list[tuple[str, int, Part]]:
-    """For each message, newest first: its conversation, its position, and its first part that has all ``words``."""
+def matches(
+    session: Session, words: list[str], owner: str | None, limit: int, before: HitPlace | None = None
+) -> list[tuple[HitPlace, Part]]:
+    """For each message, newest first: its place, and its first part that has all ``words``."""
     find = _find_on_sqlite if session.dialect.name == "sqlite" else _find_on_postgresql
-    hits = find(session, words, owner, limit) if limit else []
-    return [(hit.conversation_id, hit.position, _part(hit)) for hit in hits]
+    values = {"owner": owner, "limit": limit} | {f"before_{at}": value for at, value in enumerate(before or ())}
+    hits = find(session, words, _Filters(owner is not None, before is not None), values) if limit else []
+    return [((hit.created_at, hit.conversation_id, hit.position), _part(hit)) for hit in hits]
 
 
 def _part(hit: _Hit) -> Part:
@@ -81,8 +96,15 @@ def _newest(query: _Query, source: FromClause, limit: str) -> _Query:
     return query.order_by(*(column.desc() for column in _order(source))).limit(given(limit))
 
 
-def _of_owner(query: _Query, source: FromClause, owned: bool) -> _Query:
-    if not owned:
+def _on_page(query: _Query, source: FromClause, paged: bool) -> _Query:
+    return (
+        query.where(tuple_(*_order(source)) < tuple_(*(given(f"before_{at}") for at in range(3)))) if paged else query
+    )
+
+
+def _filtered(query: _Query, source: FromClause, filters: _Filters) -> _Query:
+    query = _on_page(query, source, filters.paged)
+    if not filters.owned:
         return query
     its_own = conversations.c.id == source.c.conversation_id
     return query.join(conversations, its_own).where(conversations.c.owner == given("owner"))
@@ -101,39 +123,40 @@ def _with_parts(places: Subquery) -> ClauseElement:
 # SQLite's index gives its matches in the order in which they were written.
 
 
-def _fts_matches(owned: bool) -> _Query:
+def _fts_matches(filters: _Filters) -> _Query:
     query: ColumnElement[str] = given("query")
-    if owned:
+    if filters.owned:
         query = query.concat(literal_column("' AND owner : '")).concat(func.hex(given("owner")))
     joined = search_words.join(search_rows, search_rows.c.id == search_words.c.rowid)
-    return select().select_from(joined).where(search_words.c.store_search_words.match(query))
+    found = select().select_from(joined).where(search_words.c.store_search_words.match(query))
+    return _on_page(found, search_rows, filters.paged)
 
 
 @statement
-def _match_counted_back(owned: bool) -> ClauseElement:
-    query = _fts_matches(owned).add_columns(search_rows.c.id, search_rows.c.newest_so_far)
+def _match_counted_back(filters: _Filters) -> ClauseElement:
+    query = _fts_matches(filters).add_columns(search_rows.c.id, search_rows.c.newest_so_far)
     return query.order_by(search_words.c.rowid.desc()).limit(literal_column("1")).offset(given("count"))
 
 
 @statement
-def _hits_written_after(owned: bool) -> ClauseElement:
+def _hits_written_after(filters: _Filters) -> ClauseElement:
     first_part = func.min(search_rows.c.part_index).label("part_index")
-    found = _fts_matches(owned).add_columns(*_order(search_rows), first_part).group_by(*_order(search_rows))
+    found = _fts_matches(filters).add_columns(*_order(search_rows), first_part).group_by(*_order(search_rows))
     return _with_parts(_newest(found.where(search_words.c.rowid > given("after")), search_rows, "limit").subquery())
 
 
-def _find_on_sqlite(session: Session, words: list[str], owner: str | None, limit: int) -> list[_Hit]:
+def _find_on_sqlite(session: Session, words: list[str], filters: _Filters, values: dict[str, Any]) -> list[_Hit]:
     phrases = " ".join(f'"{word}"' for word in words)
-    values = {"query": f"words : ({phrases})", "owner": owner, "limit": limit}
-    owned, count = owner is not None, max(_FIRST_LOOK, 2 * limit)
-    while left_out := session.row(_match_counted_back(owned), count=count, **values):
+    values, limit = values | {"query": f"words : ({phrases})"}, values["limit"]
+    count = max(_FIRST_LOOK, 2 * limit)
+    while left_out := session.row(_match_counted_back(filters), count=count, **values):
         after, newest_left_out = left_out
-        hits = _hits(session, _hits_written_after(owned), after=after, **values)
+        hits = _hits(session, _hits_written_after(filters), after=after, **values)
         # A fork writes old messages anew, so what was written earlier can still be newer.
         if len(hits) == limit and hits[-1].created_at > newest_left_out:
             return hits
         count *= _WIDENING
-    return _hits(session, _hits_written_after(owned), after=0, **values)
+    return _hits(session, _hits_written_after(filters), after=0, **values)
 
 
 # PostgreSQL's index gives all matches or none. For a common word, it is less work to read the newest messages.
@@ -145,9 +168,9 @@ def _has_words(type: ColumnElement[str]) -> ColumnElement[bool]:
     return and_(type.op("IN")(literal_column(SEARCHED_TYPES)), has_them)
 
 
-def _newest_messages(owned: bool, *columns: ColumnElement[Any]) -> Subquery:
+def _newest_messages(filters: _Filters, *columns: ColumnElement[Any]) -> Subquery:
     query = select(*_order(messages), *columns).select_from(messages).where(current(messages))
-    return _newest(_of_owner(query, messages, owned), messages, "count").subquery()
+    return _newest(_filtered(query, messages, filters), messages, "count").subquery()
 
 
 @statement
@@ -157,7 +180,7 @@ def _count_spelled_in_newest() -> ClauseElement:
     # The planner could turn an EXISTS into one pass over all parts.
     has_words = text.op("LIKE")(func.all(given("patterns")))
     spelled = select(func.bool_or(has_words)).where(_in_message(messages)).scalar_subquery()
-    newest = _newest_messages(False, spelled.label("spelled"))
+    newest = _newest_messages(_Filters(False, False), spelled.label("spelled"))
     return select(func.count()).where(newest.c.spelled)
 
 
@@ -167,18 +190,18 @@ def _count_messages() -> ClauseElement:
 
 
 @statement
-def _hits_among_newest(owned: bool) -> ClauseElement:
+def _hits_among_newest(filters: _Filters) -> ClauseElement:
     # Wrapped, the type no longer meets the index's condition, so the index is not read again for each message.
     has_words = _has_words(func.coalesce(_p.type, literal_column("''")))
     first_part = select(func.min(_p.part_index)).where(_in_message(messages), has_words).scalar_subquery()
-    return _with_parts(_newest_messages(owned, first_part.label("part_index")))
+    return _with_parts(_newest_messages(filters, first_part.label("part_index")))
 
 
 @statement
-def _hits_in_index(owned: bool) -> ClauseElement:
+def _hits_in_index(filters: _Filters) -> ClauseElement:
     found = select(*_order(messages), func.min(_p.part_index).label("part_index")).group_by(*_order(messages))
     found = found.join_from(parts, messages, _in_message(messages)).where(current(messages), _has_words(_p.type))
-    return _with_parts(_newest(_of_owner(found, messages, owned), messages, "limit").subquery())
+    return _with_parts(_newest(_filtered(found, messages, filters), messages, "limit").subquery())
 
 
 def _is_common(session: Session, words: list[str]) -> bool:
@@ -187,18 +210,18 @@ def _is_common(session: Session, words: list[str]) -> bool:
     return bool(found * _COMMON >= count)
 
 
-def _find_on_postgresql(session: Session, words: list[str], owner: str | None, limit: int) -> list[_Hit]:
-    query, owned = " ".join(words), owner is not None
+def _find_on_postgresql(session: Session, words: list[str], filters: _Filters, values: dict[str, Any]) -> list[_Hit]:
+    query, owner, limit = " ".join(words), values["owner"], values["limit"]
     # In JSON that a tool gave as text, letters outside ASCII are often escapes, and PostgreSQL indexes them so.
-    values = {"query": query, "escaped": " ".join(words_of(json.dumps(query))), "owner": owner, "limit": limit}
-    if (owned or limit <= _FEW_MESSAGES) and _is_common(session, words):
-        total = session.row(_count_messages(), owner=owner)[0] or 0 if owned else float("inf")
+    values = values | {"query": query, "escaped": " ".join(words_of(json.dumps(query)))}
+    if (filters.owned or limit <= _FEW_MESSAGES) and _is_common(session, words):
+        total = session.row(_count_messages(), owner=owner)[0] or 0 if filters.owned else float("inf")
         count = _FIRST_LOOK
         while count <= _MOST_MESSAGES_READ:
-            hits = _hits(session, _hits_among_newest(owned), count=count, **values)
+            hits = _hits(session, _hits_among_newest(filters), count=count, **values)
             if len(hits) == limit or count >= total:
                 return hits
             if len(hits) * _COMMON < count and total > _FEW_MESSAGES:
                 break
             count *= _WIDENING
-    return _hits(session, _hits_in_index(owned), **values)
+    return _hits(session, _hits_in_index(filters), **values)

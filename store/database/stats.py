@@ -8,6 +8,7 @@ from sqlalchemy import ClauseElement, Select, Table, case, func, literal_column,
 from store.database.calls import has_status, with_parts
 from store.database.codec import decode_text
 from store.database.dialect import looking_up
+from store.database.ledger import Period, within
 from store.database.session import CURRENT_BRANCH, Session, current, given, own, statement
 from store.database.tables import messages, parts, tool_calls
 
@@ -34,6 +35,8 @@ class ToolStats(msgspec.Struct, frozen=True):
     mean_seconds: float | None
     """From call to output, where those came in separate appends."""
     longest_seconds: float | None
+    waiting: int
+    void: int
 
 
 class LargeOutput(msgspec.Struct, frozen=True):
@@ -77,14 +80,15 @@ def _roles(one: bool, dialect: str) -> ClauseElement:
 
 
 @statement
-def _tools(one: bool, dialect: str) -> ClauseElement:
-    joined, call, output = with_parts(dialect, one)
+def _tools(dialect: str, *wanted: str) -> ClauseElement:
+    joined, call, output = with_parts(dialect, "conversation" in wanted)
     c, zero = tool_calls.c, literal_column("0", tool_calls.c.position.type)
     wait = func.nullif(c.answered_at - c.called_at, zero)
     tokens = func.sum(call.c.tokens), func.coalesce(func.sum(output.c.tokens), zero)
-    counts = [func.count(case((has_status(status), zero))) for status in ("ok", "error", "pending")]
+    counts = [func.count(case((has_status(status), zero))) for status in ("ok", "error", "pending", "waiting", "void")]
     query = select(c.name, func.count(), *counts, *tokens, func.avg(wait), func.max(wait)).select_from(joined)
-    return _within(query, tool_calls, one).group_by(c.name).order_by((tokens[0] + tokens[1]).desc(), c.name)
+    query = query.where(current(tool_calls), *within(c, c.called_at, wanted))
+    return query.group_by(c.name).order_by((tokens[0] + tokens[1]).desc(), c.name)
 
 
 @statement
@@ -106,21 +110,28 @@ def _models(one: bool, dialect: str) -> ClauseElement:
 
 
 def _tool_stats(row: Any) -> ToolStats:
-    name, calls, ok, errors, pending, call_tokens, output_tokens, *waits = row
+    name, calls, ok, errors, pending, waiting, void, call_tokens, output_tokens, *waits = row
     rate = errors / (ok + errors) if ok + errors else None
     mean, longest = (None if wait is None else float(wait) / 10**6 for wait in waits)
-    return ToolStats(name, calls, errors, pending, rate, int(call_tokens), int(output_tokens), mean, longest)
+    return ToolStats(
+        name, calls, errors, pending, rate, int(call_tokens), int(output_tokens), mean, longest, waiting, void
+    )
+
+
+def of_tools(session: Session, period: Period) -> list[ToolStats]:
+    values = period.values()
+    return list(map(_tool_stats, session.rows(_tools(session.dialect.name, *values), **values)))
 
 
 def gather(session: Session, id: str | None) -> Stats:
     """For one conversation, or for all."""
-    roles, tools, largest, models = (
+    roles, largest, models = (
         session.rows(query(id is not None, session.dialect.name), conversation=id, limit=_LARGEST)
-        for query in (_roles, _tools, _largest, _models)
+        for query in (_roles, _largest, _models)
     )
     return Stats(
         [RoleStats(decode_text(role), int(count), int(tokens)) for role, count, tokens in roles],
-        list(map(_tool_stats, tools)),
+        of_tools(session, Period(conversation=id)),
         [LargeOutput(*row) for row in largest],
         [ModelStats(model and decode_text(model), *map(int, counts)) for model, *counts in models],
     )

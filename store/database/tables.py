@@ -34,6 +34,7 @@ class ConversationRecord(Record):
     """The conversation that this one is a child of. It is no foreign key, since the two may be on different shards."""
     child_name: Name | None = None
     parent_call: str | None = None
+    """The ref of the parent's call, a space, and that call's time."""
 
 
 conversations = table(
@@ -99,6 +100,8 @@ class PartRecord(Record):
     position: int = 0
     call_position: int | None = None
     call_index: int | None = None
+    marked_error: bool | None = None
+    """What the host said of an output that has no flag. It is kept here so that it goes wherever the output goes."""
 
 
 parts = table("store_parts", PartRecord, key=_PART_KEY, parent=messages)

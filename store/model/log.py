@@ -40,6 +40,8 @@ class Row(msgspec.Struct, gc=False):
     created_at: int = 0
     answers: dict[int, Place] | None = None
     """For the index of each output that has a call, where that call is."""
+    marks: dict[int, str] | None = None
+    """For the index of each marked call, its status while it has no output. Only a window reads these."""
 
 
 class ReadyMessages(msgspec.Struct, frozen=True):

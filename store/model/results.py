@@ -6,10 +6,15 @@ from typing import Any, Literal, TypeAlias
 
 import msgspec
 
+from store.model.cursors import make_cursor
 from store.model.message import Message
+from store.model.pairing import parse_ref
 from store.model.parts import ToolCall, ToolOutput
 
-Status: TypeAlias = Literal["pending", "ok", "error", "void"]
+Status: TypeAlias = Literal["pending", "ok", "error", "void", "waiting"]
+OPEN_STATUSES: tuple[Status, ...] = ("pending", "waiting", "void")
+"""Those of a call that has no output."""
+Grouping: TypeAlias = Literal["model", "owner", "conversation", "day"]
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -72,6 +77,16 @@ class ConversationInfo(msgspec.Struct, frozen=True):
     tokens: int
     created_at: datetime | None
     updated_at: datetime | None
+    parent: str | None = None
+    """The id of the conversation that this one is a child of."""
+    child_name: str | None = None
+    parent_call: str | None = None
+    """The ref of the parent's call that it works for, while that call is on the parent's current path."""
+
+    @property
+    def cursor(self) -> str:
+        """Text for a URL, which ``after`` takes in place of this item."""
+        return make_cursor("conversations", self.owner, as_microseconds(self.updated_at or _EPOCH), self.id)
 
 
 class ToolExchange(msgspec.Struct, frozen=True):
@@ -89,10 +104,46 @@ class ToolExchange(msgspec.Struct, frozen=True):
     called_at: datetime
     answered_at: datetime | None
 
+    @property
+    def cursor(self) -> str:
+        """Text for a URL, which ``after`` takes in place of this item."""
+        place = parse_ref(self.ref) or ()
+        return make_cursor("tool_calls", self.owner, as_microseconds(self.called_at), self.conversation_id, *place)
 
-class SearchHit(msgspec.Struct, frozen=True):
+
+class Spend(msgspec.Struct, frozen=True):
+    """A sum of requests to models."""
+
+    key: str | None
+    """The model, owner, conversation or day that they share."""
+    requests: int
+    unmetered: int
+    """How many of them reported no usage."""
+    input_tokens: int
+    output_tokens: int
+    cache_read_tokens: int
+    cache_write_tokens: int
+    cost: float | None
+    """In dollars, or ``None`` where a price is not known."""
+
+
+class SearchHit(msgspec.Struct, frozen=True, eq=False):
     """A message that holds all the words searched for."""
 
     conversation_id: str
     position: int
     snippet: str
+    cursor: str = ""
+    """Text for a URL, which ``after`` takes in place of this item. Equality ignores it."""
+
+    def _compared(self) -> tuple[str, int, str]:
+        return self.conversation_id, self.position, self.snippet
+
+    def __eq__(self, other: object) -> bool:
+        return self._compared() == other._compared() if isinstance(other, SearchHit) else NotImplemented
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self._compared())

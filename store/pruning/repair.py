@@ -33,6 +33,7 @@ UNKNOWN_OUTCOME = (
     "No result was recorded for this call, so its outcome is unknown. It may have taken effect: check before a retry."
 )
 NOT_RUN = "This call was not run."
+WAITING = "This call is waiting for approval, and has not been run yet."
 
 
 class RepairedStep(msgspec.Struct, frozen=True, gc=False):
@@ -82,8 +83,9 @@ def repaired(step: list[Row] | Message, names: dict[Place, str], options: Option
         if changes:
             one = one.holding([changes.get(index, part) for index, part in enumerate(one.message.content)])
         done.messages.append(one)
+    marks = {(row.position, index): status for row in rows for index, status in (row.marks or {}).items()}
     for place, unanswered in waiting.items():
-        output = _stand_in(unanswered, place in void, options)
+        output = _stand_in(unanswered, marks.get(place, "void" if place in void else "pending"), options)
         done.messages.append(SentMessage(None, Message("tool", [output]), {0: place}))
         done.edits.append(Edit("stand-in", place[0], unanswered.call_id))
     return done
@@ -102,10 +104,12 @@ def _resolved(one: SentMessage, resolve: Resolve) -> SentMessage:
     return SentMessage(one.position, checked(message, one.position or 0), one.answers)
 
 
-def _stand_in(call: ToolCall, is_void: bool, options: Options) -> ToolOutput:
-    if is_void:
+def _stand_in(call: ToolCall, status: str, options: Options) -> ToolOutput:
+    if status == "void":
         return ToolOutput(call.name, NOT_RUN, True, call.call_id)
     text = options.pending(copied(call)) if options.pending else None
+    if text is None and status == "waiting":
+        return ToolOutput(call.name, WAITING, None, call.call_id)
     if text is None:
         return ToolOutput(call.name, UNKNOWN_OUTCOME, True, call.call_id)
     if not isinstance(text, str):

@@ -1,7 +1,7 @@
 """Each kind of `Edit`, in words."""
 
 MEANINGS = {
-    "stand-in": "The call has no output in time, so one was made up that says its outcome is unknown.",
+    "stand-in": "The call has no output in time, so a made-up one says that it waits, was not run, or may have run.",
     "late": "The output came after the next reply, so it is sent as quoted user text.",
     "orphan": "The output has no call, so it is sent as quoted user text.",
     "id": "The call id was missing, illegal or used before, so it got a new one.",

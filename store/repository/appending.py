@@ -11,6 +11,7 @@ from store.database.appending import Batch
 from store.database.codec import label
 from store.database.conversations import Head
 from store.database.dialect import Mode
+from store.database.ledger import spend_records
 from store.database.marks import new_mark
 from store.database.records import Encoded, call_records, digest, encoded
 from store.database.session import Session
@@ -25,12 +26,13 @@ from store.model.message import Message
 from store.model.pairing import OpenCall
 from store.model.parts import ToolOutput
 from store.model.results import Appended
-from store.repository import arguments
+from store.repository import arguments, state
 from store.repository.cache import ConversationEnd
 from store.repository.locating import refuse_taken_ids, taken_id
 from store.repository.placing import placed
 from store.repository.removing import cut_off
 from store.repository.scope import Scope
+from store.repository.state import StateChanges
 
 _MOST_PENDING_KEPT = 64
 
@@ -43,16 +45,20 @@ def append(
     key: str | None,
     at: int | None,
     keep: bool,
+    values: StateChanges | None = None,
 ) -> Appended:
     if expect is not None:
         arguments.number(expect, "expect")
     given = [encoded(scope.id, checked(message, number)) for number, message in enumerate(_read(data, format))]
     keyed = None if key is None else (arguments.name(key, "key"), digest(given))
     at = arguments.count(at, "at")
-    end = _from_the_cached_end(scope, given, expect, keyed) if given and at is None else None
+    changes = state.changes_of(values)
+    end = _from_the_cached_end(scope, given, expect, keyed) if given and at is None and not changes else None
     if end is None:
         with scope.shared.writing() as session:
             outcome = _under_lock(scope, session, given, expect, keyed, at, keep)
+            if changes and not (isinstance(outcome, Appended) and outcome.replayed):
+                state.write(scope, session, changes, alone=isinstance(outcome, Appended))
         if isinstance(outcome, Appended):
             return outcome
         end = outcome
@@ -178,6 +184,7 @@ def _planned(
         if keyed
         else [],
         sum(one.size for one in given),
+        spend_records(given, base.owner, now),
     )
     pending = end.open_calls
     if pending is not None and (answers or new_calls):

@@ -8,7 +8,8 @@ from msgspec import UNSET
 from store.database.calls import CallFilter
 from store.database.codec import is_storable
 from store.errors import InvalidArgument, LimitExceeded
-from store.model.results import Status, as_microseconds
+from store.model.cursors import ListName, read_cursor
+from store.model.results import ConversationInfo, SearchHit, Status, ToolExchange, as_microseconds
 
 LONGEST_NAME = 256
 LAST_POSITION = 2**31 - 1
@@ -59,6 +60,19 @@ def moment(value: Any, what: str) -> int:
     if not isinstance(value, datetime):
         raise InvalidArgument(f"{what} must be a datetime, not a value of type {type(value).__name__}.")
     return as_microseconds(value)
+
+
+def page_start(
+    after: Any, kind: type[ConversationInfo | ToolExchange | SearchHit], list_name: ListName, owner: str | None
+) -> Any:
+    """Where the page before ended, from its last item or that item's cursor; ``None`` for the first page."""
+    if after is None:
+        return None
+    if isinstance(after, str):
+        return read_cursor(after, list_name, owner)
+    if not isinstance(after, kind) or (isinstance(after, ConversationInfo) and after.updated_at is None):
+        raise InvalidArgument(f"after must be the last {kind.__name__} of the page before, or its cursor.")
+    return read_cursor(after.cursor, list_name, None)
 
 
 def call_filter(call_id: Any, tool: Any, status: Any, limit: Any) -> CallFilter:

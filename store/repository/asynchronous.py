@@ -14,6 +14,7 @@ from store.database.targets import Target
 from store.errors import DatabaseError
 from store.repository import arguments
 from store.repository.conversation import Conversation
+from store.repository.state import State
 from store.repository.store import Store
 from store.repository.workers import Workers
 
@@ -39,7 +40,7 @@ def _awaited(
 
 
 class AsyncStore:
-    """`Store`, with every method awaited but `conversation`. The database is opened at first use."""
+    """`Store`, with every method awaited but those that give a handle. The database is opened at first use."""
 
     def __init__(self, target: "Target | AsyncEngine", *, migrate: bool = True) -> None:
         self._open = functools.partial(Store, target, migrate=migrate)  # type: ignore[arg-type]
@@ -87,14 +88,36 @@ class AsyncStore:
         id = arguments.name(id, "The conversation id")
         return AsyncConversation(self, id, lambda store: store.conversation(id, owner=owner, create=create))
 
+    def state(self, *, owner: str) -> "AsyncState":
+        """A handle on an owner's values, which outlive conversations."""
+        owner = arguments.name(owner, "owner")
+        return AsyncState(self, lambda store: store.state(owner=owner))
+
     conversations = _awaited(Store.conversations, writes=False)
     tool_calls = _awaited(Store.tool_calls, writes=False)
+    usage = _awaited(Store.usage, writes=False)
+    tool_stats = _awaited(Store.tool_stats, writes=False)
     enable_search = _awaited(Store.enable_search, writes=True)
     search = _awaited(Store.search, writes=False)
     erase = _awaited(Store.erase, writes=True)
     expire = _awaited(Store.expire, writes=True)
     check = _awaited(Store.check, writes=True)
     distribute = _awaited(Store.distribute, writes=True)
+
+
+class AsyncState:
+    """`State`, awaited."""
+
+    def __init__(self, store: AsyncStore, handle: Callable[[Store], State]) -> None:
+        self._store, self._handle = store, handle
+
+    def _run(self, work: Callable[[State], T], *, writes: bool = False) -> Awaitable[T]:
+        return self._store._run(lambda store: work(self._handle(store)), writes=writes)
+
+    get = _awaited(State.get, writes=False)
+    put = _awaited(State.put, writes=True)
+    list = _awaited(State.list, writes=False)
+    delete = _awaited(State.delete, writes=True)
 
 
 class AsyncConversation:
@@ -106,6 +129,11 @@ class AsyncConversation:
     @property
     def id(self) -> str:
         return self._id
+
+    @property
+    def state(self) -> AsyncState:
+        """Values that are kept beside the messages. The version ignores them."""
+        return AsyncState(self._store, lambda store: self._handle(store).state)
 
     def __repr__(self) -> str:
         return f"AsyncConversation({self.id!r})"
@@ -122,6 +150,11 @@ class AsyncConversation:
         copy = await self._run(lambda chat: chat.fork(new_id, stop=stop, expect=expect), writes=True)
         return AsyncConversation(self._store, copy.id, lambda store: copy)
 
+    async def child(self, name: str, *, call: str | None = None) -> "AsyncConversation":
+        """The conversation of a sub-agent, made if need be. ``call`` is the ref of the call that it works for."""
+        below = await self._run(lambda chat: chat.child(name, call=call), writes=True)
+        return AsyncConversation(self._store, below.id, lambda store: below)
+
     recall_tool = staticmethod(Conversation.recall_tool)
     append = _awaited(Conversation.append, writes=True)
     messages = _awaited(Conversation.messages, writes=False)
@@ -132,6 +165,7 @@ class AsyncConversation:
     tool_call = _awaited(Conversation.tool_call, writes=False)
     tool_calls = _awaited(Conversation.tool_calls, writes=False)
     window = _awaited(Conversation.window, writes=False)
+    mark = _awaited(Conversation.mark, writes=True)
     recall = _awaited(Conversation.recall, writes=False)
     summarize = _awaited(Conversation.summarize, writes=True)
     summary = _awaited(Conversation.summary, writes=False)
@@ -139,5 +173,7 @@ class AsyncConversation:
     truncate = _awaited(Conversation.truncate, writes=True)
     pop = _awaited(Conversation.pop, writes=True)
     delete = _awaited(Conversation.delete, writes=True)
+    children = _awaited(Conversation.children, writes=False)
+    spend = _awaited(Conversation.spend, writes=True)
     info = _awaited(Conversation.info, writes=False)
     update = _awaited(Conversation.update, writes=True)

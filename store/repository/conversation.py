@@ -14,7 +14,7 @@ from store.database.reading import read_messages
 from store.errors import Conflict, InvalidArgument, NotFound
 from store.formats.registry import FormatName, ReadableName
 from store.model.log import Summary
-from store.model.message import Message
+from store.model.message import Message, Usage
 from store.model.pairing import parse_ref
 from store.model.parts import ToolOutput
 from store.model.results import Appended, ConversationInfo, Entry, Status, ToolExchange
@@ -22,8 +22,12 @@ from store.model.values import MAX_PART_BYTES, dumps, plain, too_large, utf8_siz
 from store.model.window import Window
 from store.pruning.options import Counter, Pending, Resolve, System, options_of
 from store.repository import appending, arguments, branching, reading, removing
+from store.repository.children import child, children, with_call
+from store.repository.marking import mark
 from store.repository.recall import recall_page, recall_tool
 from store.repository.scope import Scope
+from store.repository.state import State, StateChanges
+from store.repository.usage import spend
 from store.tokens import text_tokens
 
 
@@ -37,6 +41,11 @@ class Conversation:
     def id(self) -> str:
         return self._scope.id
 
+    @property
+    def state(self) -> State:
+        """Values that are kept beside the messages. The version ignores them."""
+        return State(self._scope.shared, self._scope)
+
     def __repr__(self) -> str:
         return f"Conversation({self.id!r})"
 
@@ -49,13 +58,14 @@ class Conversation:
         key: str | None = None,
         at: int | None = None,
         keep: bool = False,
+        state: StateChanges | None = None,
     ) -> Appended:
         """Add whatever `formats.read` takes, all or nothing. With no ``format``, that is ``anda``.
 
         An append that repeats a ``key`` writes nothing. ``at`` first removes everything from that position on,
-        or with ``keep`` sets it aside as a branch.
+        or with ``keep`` sets it aside as a branch. ``state`` is ``{namespace: {key: value}}``, and is put at once too.
         """
-        return appending.append(self._scope, messages, format, expect, key, at, arguments.flag(keep, "keep"))
+        return appending.append(self._scope, messages, format, expect, key, at, arguments.flag(keep, "keep"), state)
 
     def messages(self, *, start: int | None = None, stop: int | None = None, last: int | None = None) -> list[Message]:
         """The messages from position ``start`` up to ``stop``, or only the ``last`` of those."""
@@ -92,6 +102,10 @@ class Conversation:
     ) -> list[ToolExchange]:
         """The calls that match, oldest first."""
         return self._exchanges(arguments.call_filter(call_id, name, status, limit), newest_first=False)
+
+    def mark(self, ref: str, status: Status, *, expect: int | None = None) -> None:
+        """Make a call ``waiting``, ``void`` or ``pending``; or, once it has an output, ``ok`` or ``error``."""
+        mark(self._scope, ref, status, expect)
 
     def _exchanges(self, wanted: CallFilter, *, newest_first: bool) -> list[ToolExchange]:
         scope = self._scope
@@ -179,7 +193,7 @@ class Conversation:
         return removing.pop(self._scope, expect)
 
     def delete(self, *, expect: int | None = None) -> None:
-        """Delete the conversation, with its summaries and keys."""
+        """Delete the conversation, with its children and all that it holds."""
         removing.delete(self._scope, expect)
 
     def fork(self, new_id: str, *, stop: int | None = None, expect: int | None = None) -> "Conversation":
@@ -199,10 +213,23 @@ class Conversation:
             conversations.advance(session, empty, head)
         return Conversation(copy)
 
+    def child(self, name: str, *, call: str | None = None) -> "Conversation":
+        """The conversation of a sub-agent, made if need be. ``call`` is the ref of the call that it works for."""
+        return Conversation(child(self._scope, name, call))
+
+    def children(self) -> list[ConversationInfo]:
+        """The conversations that `child` made, oldest first."""
+        return children(self._scope)
+
+    def spend(self, model: str, usage: Usage | None) -> None:
+        """Enter in the ledger a request that left no message, such as a summarizer's. The version stays as it is."""
+        spend(self._scope, model, usage)
+
     def info(self) -> ConversationInfo:
         """The conversation's counts, title and times."""
         with self._scope.shared.database.session() as session:
             info = conversations.info(session, self.id)
+            info = info and with_call(session, info)
         self._scope.permit(info is not None, info.owner if info else None)
         return info or ConversationInfo(self.id, self._scope.owner, None, None, 0, 0, 0, None, None)
 

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from store.database import conversations, derived, reading
+from store.database import conversations, derived, ledger, reading, state
 from store.database.appending import answer_call
 from store.database.calls import open_calls
 from store.database.codec import encode_part, label
@@ -10,11 +10,14 @@ from store.database.conversations import Head
 from store.database.dialect import Mode
 from store.database.records import call_records
 from store.database.session import Session
+from store.database.statuses import marked_errors
 from store.database.tables import CallRecord
 from store.errors import DatabaseError
 from store.model.log import Placer, Row
 from store.model.message import MESSAGE_OVERHEAD, Message
+from store.model.pairing import Place
 from store.model.values import is_strict
+from store.repository import children
 from store.repository.arguments import LAST_POSITION
 from store.repository.branch_integrity import branch_faults
 from store.repository.placing import placed
@@ -38,7 +41,8 @@ class Inspection:
             if old != replace(new, ready_for=old.ready_for, ready_from=old.ready_from) or not _claims_no_more(old, new)
         ]
         self._stored_calls = derived.call_index(session, head.id, 0)
-        self._calls = _with_marks(call_records(head.id, head.owner, rows)[0], self._stored_calls)
+        failed = marked_errors(session, head.id, 0)
+        self._calls = _with_marks(call_records(head.id, head.owner, rows)[0], self._stored_calls, failed)
         end = max(head.next_position, rows[-1].position + 1 if rows else 0)
         self._right = replace(head, message_count=len(rows), tokens=sum(row.tokens for row in rows), next_position=end)
 
@@ -78,19 +82,27 @@ def place_again(session: Session, head: Head, start: int) -> None:
     rows = _placed_again(id, stored, derived.part_totals(session, id, start), placer)
     derived.replace_places(session, id, [(old, new) for old, new in zip(stored, rows, strict=True) if old != new])
     (calls, answers), stored_calls = call_records(id, head.owner, rows), derived.call_index(session, id, start)
-    derived.mend_call_index(session, id, stored_calls, _with_marks(calls, stored_calls))
+    failed = marked_errors(session, id, start)
+    derived.mend_call_index(session, id, stored_calls, _with_marks(calls, stored_calls, failed))
     times = {row.position: row.created_at for row in rows}
     for answer in answers:
+        if (answer.output_position, answer.output_index) in failed:
+            answer.status = "error"
         answer_call(session, id, answer, times[answer.output_position])
 
 
-def _with_marks(calls: list[CallRecord], stored: list[CallRecord]) -> list[CallRecord]:
-    """A call keeps the mark that it was stored with, which is its status until an output comes."""
+def _with_marks(calls: list[CallRecord], stored: list[CallRecord], failed: set[Place]) -> list[CallRecord]:
+    """A call keeps the mark that it was stored with, which is its status until an output comes.
+
+    ``failed`` are the outputs that the host marked as errors.
+    """
     marks = {(call.position, call.part_index): call.marked_status for call in stored}
     for call in calls:
         call.marked_status = marks.get((call.position, call.part_index), call.marked_status)
         if call.output_position is None:
             call.status = call.marked_status or "pending"
+        elif (call.output_position, call.output_index) in failed:
+            call.status = "error"
     return calls
 
 
@@ -124,10 +136,12 @@ def _placed_again(id: str, stored: list[Row], totals: dict[int, tuple[int, bool]
 def check(shared: Shared, repair: bool) -> list[str]:
     with shared.database.session() as session:
         faults = derived.faults_of_the_whole(session)
+        for owner in state.owners(session):
+            faults += _state_faults(state.Values(session, owner, of_owner=True))
     after = ""
     while True:
         with shared.database.session() as session:
-            ids = conversations.ids(session, "after", after, _PAGE)
+            ids = conversations.ids(session, after, _PAGE)
         if not ids:
             return faults
         for id in ids:
@@ -141,7 +155,7 @@ def _check_one(shared: Shared, id: str, repair: bool) -> list[str]:
         if head is None:
             return []
         try:
-            conversations.info(session, id)
+            info = conversations.info(session, id)
             inspection = Inspection(session, head)
             of_branches = branch_faults(session, head, repair)
         except DatabaseError as error:
@@ -149,4 +163,16 @@ def _check_one(shared: Shared, id: str, repair: bool) -> list[str]:
         faults = inspection.faults()
         if repair and (faults or inspection.outdated):
             inspection.rebuild()
-        return faults + of_branches
+        if count := ledger.misattributed(session, id, head.owner):
+            faults.append(f"Conversation {id!r}: {count} row(s) of its ledger name another owner.")
+            if repair:
+                ledger.attribute(session, id, head.owner)
+        return faults + of_branches + children.faults(session, head, info) + _state_faults(state.Values(session, id))
+
+
+def _state_faults(values: state.Values) -> list[str]:
+    try:
+        values.check()
+    except DatabaseError as error:
+        return [str(error)]
+    return []

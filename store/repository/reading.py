@@ -11,6 +11,7 @@ from store.database.conversations import Head, Outline
 from store.database.dialect import Mode
 from store.database.ready import read_ready
 from store.database.session import Session
+from store.database.statuses import attach_marks
 from store.formats.registry import READY_BITS
 from store.model.log import ReadyMessages, Row
 from store.model.message import MESSAGE_OVERHEAD
@@ -93,6 +94,7 @@ class StoredLog:
     def _range(self, start: int, stop: int, tokens: int | None = None) -> list[Row]:
         with self._sessions() as session:
             rows = reading.read_rows(session, self._head, start, stop, tokens)
+            attach_marks(session, self._head.id, rows)
             if not rows:
                 _confirm(session, self._head)
         return rows

@@ -6,7 +6,7 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from store.database import branches, conversations, editing, reading, search_index, sqlite
+from store.database import branches, conversations, editing, families, reading, search_index, sqlite
 from store.database.conversations import Head
 from store.database.session import Session
 from store.errors import ErasureWarning
@@ -110,36 +110,48 @@ def prune(scope: Scope, budget: int, expect: int | None) -> int:
 
 def delete(scope: Scope, expect: int | None) -> None:
     with scope.shared.writing() as session:
-        if scope.lock(session, expect):
-            editing.remove_conversations(session, [scope.id])
+        if head := scope.lock(session, expect):
+            _remove_families(scope.shared, session, [families.locked_family(session, head)])
             search_index.forget_deleted(session)
     scope.shared.forget(scope.id)
 
 
-def _delete_all(shared: Shared, by: str, value: str | int, still_due: Callable[[Head], bool]) -> int:
-    """In batches, so that no writer waits long."""
-    count = 0
+def _remove_families(shared: Shared, session: Session, going: list[list[Head]]) -> None:
+    ids = [head.id for family in going for head in reversed(family)]
+    editing.remove_conversations(session, ids)
+    for id in ids:
+        shared.forget(id)
+
+
+def _delete_all(
+    shared: Shared, by: str, value: str | int, is_due: Callable[[list[Head]], bool], *, children: bool = False
+) -> int:
+    """Whole families, in batches, so that no writer waits long. Returns how many families."""
+    count, after = 0, (-1, "")
     while True:
         with shared.writing() as session:
-            ids = conversations.ids(session, by, value, _BATCH)
-            if not ids:
+            # A child is locked after its parent, so two children are never locked in the order of their ids.
+            found = families.oldest(session, by, value, children, after, 1 if children else _BATCH)
+            if not found:
                 search_index.forget_deleted(session)
                 return count
             # Two who lock in one order cannot deadlock.
-            heads = [conversations.lock(session, id) for id in sorted(ids)]
-            due = [head.id for head in heads if head and still_due(head)]
-            editing.remove_conversations(session, due)
-        for id in due:
-            shared.forget(id)
-        count += len(due)
+            heads = [conversations.lock(session, id) for id in sorted(id for _, id in found)]
+            due = list(filter(is_due, (families.locked_family(session, head) for head in heads if head)))
+            _remove_families(shared, session, due)
+        count, after = count + len(due), found[-1]
 
 
 def expire(shared: Shared, before: int) -> int:
-    return _delete_all(shared, "before", before, lambda head: head.updated_at < before)
+    return _delete_all(shared, "before", before, lambda family: all(head.updated_at < before for head in family))
 
 
 def erase(shared: Shared, owner: str) -> int:
-    count = _delete_all(shared, "owner", owner, lambda head: head.owner == owner)
+    # The second pass finds the children whose parent was deleted behind the store's back.
+    count = sum(
+        _delete_all(shared, "owner", owner, lambda family: family[0].owner == owner, children=children)
+        for children in (False, True)
+    )
     with shared.writing() as session:
         editing.remove_owner_state(session, owner)
     database = shared.database

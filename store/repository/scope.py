@@ -62,6 +62,12 @@ class Scope(msgspec.Struct, frozen=True):
             if head := self.lock(session) or conversations.create(session, self.id, self.owner):
                 return head
 
+    def touch(self, session: Session, head: Head) -> None:
+        """Note a write that leaves the messages as they are, so that the next append can still use the cache."""
+        conversations.advance(session, head, touched := head.changed())
+        if (end := self.shared.ends.get(self.id)) and end.head == head:
+            self.shared.ends.put(msgspec.structs.replace(end, head=touched))
+
     def hold_to(self, head: Head | None, expect: int | None) -> None:
         version = head.version if head else 0
         if expect is not None and arguments.number(expect, "expect") != version:

@@ -7,14 +7,16 @@ from msgspec import UNSET, UnsetType
 
 from store.database import calls, citus, conversations, search, search_index
 from store.database.opening import Database
+from store.database.stats import ToolStats
 from store.database.targets import Target
 from store.errors import InvalidArgument, StoreError
-from store.model.pairing import parse_ref
-from store.model.results import ConversationInfo, SearchHit, Status, ToolExchange, as_microseconds
-from store.repository import arguments, integrity, removing
+from store.model.cursors import make_cursor
+from store.model.results import ConversationInfo, Grouping, SearchHit, Spend, Status, ToolExchange
+from store.repository import arguments, integrity, removing, usage
 from store.repository.conversation import Conversation
 from store.repository.scope import Scope, Shared
 from store.repository.snippets import snippet
+from store.repository.state import State
 
 _MOST_WORDS = 256
 
@@ -47,15 +49,18 @@ class Store:
         id = arguments.name(id, "The conversation id")
         return Conversation(Scope(self._shared, id, arguments.owner_of(owner), create))
 
+    def state(self, *, owner: str) -> State:
+        """A handle on an owner's values, which outlive conversations."""
+        return State(self._shared, arguments.name(owner, "owner"))
+
     def conversations(
-        self, *, owner: str | UnsetType = UNSET, limit: int | None = None, after: ConversationInfo | None = None
+        self, *, owner: str | UnsetType = UNSET, limit: int | None = None, after: ConversationInfo | str | None = None
     ) -> list[ConversationInfo]:
-        """The conversations, last changed first. ``after`` is the last one of the page before."""
-        if after is not None and not (isinstance(after, ConversationInfo) and after.updated_at):
-            raise InvalidArgument("after must be the last ConversationInfo of the page before.")
-        mark = (as_microseconds(after.updated_at), after.id) if after and after.updated_at else None
+        """The conversations but for children, last changed first. ``after`` is the last one before, or its cursor."""
+        whose = arguments.owner_of(owner)
+        start = arguments.page_start(after, ConversationInfo, "conversations", whose)
         with self._shared.database.session() as session:
-            return conversations.infos(session, arguments.owner_of(owner), mark, arguments.count(limit, "limit"))
+            return conversations.infos(session, whose, start, arguments.count(limit, "limit"))
 
     def tool_calls(
         self,
@@ -66,42 +71,75 @@ class Store:
         owner: str | UnsetType = UNSET,
         since: datetime | None = None,
         limit: int | None = None,
-        after: ToolExchange | None = None,
+        after: ToolExchange | str | None = None,
     ) -> list[ToolExchange]:
-        """The calls that match, in all conversations, newest first. ``after`` is the last one of the page before."""
+        """The calls that match, in all conversations, newest first. ``after`` is the last before, or its cursor."""
         wanted = arguments.call_filter(call_id, name, status, limit)
         wanted.owner = arguments.owner_of(owner)
         wanted.since = None if since is None else arguments.moment(since, "since")
-        if after is not None:
-            if not isinstance(after, ToolExchange) or (place := parse_ref(after.ref)) is None:
-                raise InvalidArgument("after must be the last ToolExchange of the page before.")
-            wanted.after = as_microseconds(after.called_at), after.conversation_id, *place
+        wanted.after = arguments.page_start(after, ToolExchange, "tool_calls", wanted.owner)
         with self._shared.database.session() as session:
             return calls.exchanges(session, wanted, newest_first=True)
+
+    def usage(
+        self,
+        *,
+        by: Grouping | None = None,
+        owner: str | UnsetType = UNSET,
+        conversation: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+    ) -> list[Spend]:
+        """What was spent from ``since`` on and before ``until``: in all, or ``by`` what the requests share."""
+        return usage.usage(self._shared, usage.period_of(owner, conversation, since, until), by)
+
+    def tool_stats(
+        self,
+        *,
+        owner: str | UnsetType = UNSET,
+        conversation: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+    ) -> list[ToolStats]:
+        """For each tool: its calls, failures, tokens and time to answer. Those that took most tokens come first."""
+        return usage.tool_stats(self._shared, usage.period_of(owner, conversation, since, until))
 
     def enable_search(self) -> None:
         """Build the full-text index, once for the database. Writers wait while it is built."""
         with self._shared.writing() as session:
             search_index.enable(session)
 
-    def search(self, text: str, *, owner: str | UnsetType = UNSET, limit: int | None = None) -> list[SearchHit]:
+    def search(
+        self,
+        text: str,
+        *,
+        owner: str | UnsetType = UNSET,
+        limit: int | None = None,
+        after: SearchHit | str | None = None,
+    ) -> list[SearchHit]:
         """The messages with a part that has every word of ``text``, newest first. No character is syntax."""
         words = list(dict.fromkeys(search.words_of(arguments.text(text, "The search text"))))
         if len(words) > _MOST_WORDS:
             raise InvalidArgument(f"A search takes up to {_MOST_WORDS} different words. Search for fewer.")
         whose, most = arguments.owner_of(owner), arguments.count(limit, "limit")
+        start = arguments.page_start(after, SearchHit, "search", whose)
         with self._shared.database.session() as session:
             if not search_index.is_enabled(session):
                 raise StoreError("Search is off. Call enable_search(), or run `transcript-store db enable-search`.")
-            found = words and search.matches(session, words, whose, arguments.LAST_POSITION if most is None else most)
-        return [SearchHit(id, position, snippet(part, words)) for id, position, part in found or ()]
+            found = words and search.matches(
+                session, words, whose, arguments.LAST_POSITION if most is None else most, start
+            )
+        return [
+            SearchHit(id, position, snippet(part, words), make_cursor("search", whose, time, id, position))
+            for (time, id, position), part in found or ()
+        ]
 
     def erase(self, *, owner: str) -> int:
-        """Delete all of an owner's conversations, and on SQLite rewrite the file without them. Returns how many."""
+        """Delete an owner's conversations and state, and on SQLite their bytes too. Returns how many conversations."""
         return removing.erase(self._shared, arguments.name(owner, "owner"))
 
     def expire(self, *, before: datetime) -> int:
-        """Delete the conversations that were last changed before a time. Returns how many."""
+        """Delete the conversations that, like all their children, last changed before a time. Returns how many."""
         return removing.expire(self._shared, arguments.moment(before, "before"))
 
     def check(self, *, repair: bool = False) -> list[str]:

@@ -1,4 +1,3 @@
-import inspect
 import sqlite3
 from datetime import UTC, datetime
 from pathlib import Path
@@ -6,47 +5,11 @@ from pathlib import Path
 import pytest
 import sqlalchemy
 
-from store import Conversation, ErasureWarning, InvalidArgument, NotOwner, Store
+from store import ErasureWarning, Store
 from tests.samples import answer, calls, prose, says, task, user
 
 SECRET = "zanzibarquux"
 on_sqlite = pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
-
-USES = {
-    "append": lambda chat: chat.append(user()),
-    "messages": lambda chat: chat.messages(),
-    "entry": lambda chat: chat.entry(0),
-    "branches": lambda chat: chat.branches(0),
-    "switch": lambda chat: chat.switch("any"),
-    "entries": lambda chat: chat.entries(last=1),
-    "tool_call": lambda chat: chat.tool_call("c0"),
-    "tool_calls": lambda chat: chat.tool_calls(name="none"),
-    "window": lambda chat: chat.window(500),
-    "recall": lambda chat: chat.recall("m1p0"),
-    "summarize": lambda chat: chat.summarize("Gone.", through=1),
-    "summary": lambda chat: chat.summary(),
-    "prune": lambda chat: chat.prune(100),
-    "truncate": lambda chat: chat.truncate(0),
-    "pop": lambda chat: chat.pop(),
-    "delete": lambda chat: chat.delete(),
-    "fork": lambda chat: chat.fork("stolen"),
-    "info": lambda chat: chat.info(),
-    "update": lambda chat: chat.update(title="Mine"),
-}
-
-
-@pytest.mark.parametrize("rightful", [{"owner": "ann"}, {}])
-def test_no_method_reaches_anothers_conversation(db, rightful):
-    chat = db.conversation("c", **rightful)
-    chat.append(task(5))
-    before = chat.window(500).request, db.conversations()
-    methods = {name for name, _ in inspect.getmembers(Conversation, inspect.isfunction) if name[0] != "_"}
-
-    assert USES.keys() == methods - {"recall_tool"}
-    for use in USES.values():
-        with pytest.raises(NotOwner):
-            use(db.conversation("c", owner="bob"))
-    assert (chat.window(500).request, db.conversations()) == before
 
 
 def test_lists_and_searches_hold_only_the_owners(db):
@@ -56,13 +19,6 @@ def test_lists_and_searches_hold_only_the_owners(db):
     found = [*db.tool_calls(owner="ann"), *db.tool_calls("c0", owner="ann"), *db.search("my bag", owner="ann")]
 
     assert {one.conversation_id for one in found} == {info.id for info in db.conversations(owner="ann")} == {"ann"}
-
-
-def test_a_missing_user_id_never_opens_everything(common_db):
-    db = common_db
-    for use in (db.conversations, db.tool_calls, db.erase, lambda **given: db.conversation("c", **given)):
-        with pytest.raises(InvalidArgument, match="owner"):
-            use(owner=None)
 
 
 def _secrets(db, id="c", owner="ann"):

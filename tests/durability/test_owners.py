@@ -1,0 +1,141 @@
+"""Every public method, plain and awaited, keeps an owner away from what is another's.
+
+The methods are found by introspection, so a new one fails here until it has an entry below.
+"""
+
+import asyncio
+import inspect
+from contextlib import suppress
+
+import pytest
+
+from store import AsyncConversation, AsyncStore, Conversation, InvalidArgument, NotOwner, Store, Usage
+from store.database.tables import metadata
+from store.repository.asynchronous import AsyncState
+from store.repository.state import State
+from tests.samples import calls, says, task, user
+
+STATE = {
+    "get": lambda state: state.get("n", "k"),
+    "put": lambda state: state.put("n", "k", "bob's"),
+    "list": lambda state: state.list("n"),
+    "delete": lambda state: state.delete("n", "k"),
+}
+CONVERSATION = {
+    "append": lambda chat: chat.append(user()),
+    "messages": lambda chat: chat.messages(),
+    "entries": lambda chat: chat.entries(last=1),
+    "entry": lambda chat: chat.entry(0),
+    "branches": lambda chat: chat.branches(0),
+    "switch": lambda chat: chat.switch("any"),
+    "tool_call": lambda chat: chat.tool_call("c0"),
+    "tool_calls": lambda chat: chat.tool_calls(name="none"),
+    "mark": lambda chat: chat.mark("m1p0", "error"),
+    "window": lambda chat: chat.window(500),
+    "recall": lambda chat: chat.recall("m1p0"),
+    "summarize": lambda chat: chat.summarize("Gone.", through=1),
+    "summary": lambda chat: chat.summary(),
+    "prune": lambda chat: chat.prune(100),
+    "truncate": lambda chat: chat.truncate(0),
+    "pop": lambda chat: chat.pop(),
+    "delete": lambda chat: chat.delete(),
+    "fork": lambda chat: chat.fork("stolen"),
+    "child": lambda chat: chat.child("helper"),
+    "children": lambda chat: chat.children(),
+    "spend": lambda chat: chat.spend("model", None),
+    "info": lambda chat: chat.info(),
+    "update": lambda chat: chat.update(title="Mine"),
+}
+"""Each must raise `NotOwner`."""
+STORE = {
+    "conversations": lambda db, owner: db.conversations(owner=owner),
+    "tool_calls": lambda db, owner: db.tool_calls(owner=owner),
+    "search": lambda db, owner: db.search("bag", owner=owner),
+    "usage": lambda db, owner: db.usage(owner=owner),
+    "tool_stats": lambda db, owner: db.tool_stats(owner=owner),
+    "erase": lambda db, owner: db.erase(owner=owner),
+}
+"""Each must find something for the owner, and nothing for another."""
+HANDLES = {"conversation", "state"}
+WITHOUT_DATA = {"id", "recall_tool"}
+FOR_THE_OPERATOR = {"check", "close", "distribute", "enable_search", "expire"}
+
+
+def public(kind):
+    return {name for name in dir(kind) if not name.startswith("_")}
+
+
+def done(result):
+    """Awaits a result, and takes the first item of a generator, since neither does anything before that."""
+
+    async def awaited():
+        return await (anext(result) if inspect.isasyncgen(result) else result)
+
+    if inspect.isawaitable(result) or inspect.isasyncgen(result):
+        return asyncio.run(awaited())
+    return next(result) if inspect.isgenerator(result) else result
+
+
+def test_every_public_method_has_an_entry():
+    assert public(Conversation) == public(AsyncConversation) == {*CONVERSATION, "state", *WITHOUT_DATA}
+    assert public(Store) == public(AsyncStore) == {*STORE, *HANDLES, *FOR_THE_OPERATOR}
+    assert public(State) == public(AsyncState) == set(STATE)
+    assert [name for name in FOR_THE_OPERATOR if "owner" in inspect.signature(getattr(Store, name)).parameters] == []
+
+
+@pytest.fixture(params=[Store, AsyncStore])
+def either(request, db, target):
+    db.enable_search()
+    opened = request.param(target)
+    yield opened
+    done(opened.close())
+
+
+@pytest.fixture
+def everything(sql):
+    return lambda: {name: sorted(sql(f"SELECT * FROM {name}"), key=repr) for name in metadata.tables}
+
+
+def fill(db, **rightful):
+    """Through the store under test, so that what it remembers of the conversation is put to the test too."""
+    chat = db.conversation("c", **rightful)
+    done(chat.append([*task(5), says(usage=Usage(9, 9))], state={"n": {"k": "ann's"}}))
+    child = done(chat.child("helper", call="m1p0"))
+    done(child.append(task(5), state={"n": {"k": "ann's"}}))
+    done(db.state(owner="ann").put("n", "k", "ann's"))
+    done(chat.append(calls("open")))
+    return chat.id, child.id
+
+
+@pytest.mark.parametrize("rightful", [{"owner": "ann"}, {}])
+def test_no_method_reaches_anothers_conversation_or_its_child(either, everything, rightful):
+    ids = fill(either, **rightful)
+    before, let_in = everything(), []
+    uses = {**CONVERSATION, **{f"state.{name}": lambda chat, use=use: use(chat.state) for name, use in STATE.items()}}
+    uses["usage"] = lambda chat: either.usage(owner="bob", conversation=chat.id)
+    uses["tool_stats"] = lambda chat: either.tool_stats(owner="bob", conversation=chat.id)
+    for id in ids:
+        for name, use in uses.items():
+            with suppress(NotOwner):
+                done(use(either.conversation(id, owner="bob")))
+                let_in.append(name)
+
+    assert let_in == [] and everything() == before
+
+
+def test_what_spans_conversations_keeps_to_the_owner_and_erase_leaves_nothing(either, everything):
+    fill(either, owner="ann")
+    before = everything()
+
+    assert [name for name, use in STORE.items() if done(use(either, "bob"))] == []
+    assert [done(use(either.state(owner="bob"))) for use in STATE.values()] == [None, True, [("k", "bob's")], True]
+    assert everything() == before
+    assert [name for name, use in STORE.items() if not done(use(either, "ann"))] == []
+    assert [name for name, rows in everything().items() if rows] == []
+
+
+def test_a_missing_user_id_never_opens_everything(either):
+    handles = [lambda db, owner: db.conversation("c", owner=owner), lambda db, owner: db.state(owner=owner)]
+    for use in (*STORE.values(), *handles):
+        with pytest.raises(InvalidArgument, match="owner"):
+            done(use(either, None))
