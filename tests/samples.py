@@ -65,8 +65,10 @@ def png(width=8, height=8, noise=False):
     return InlineData("image/png", file.getvalue())
 
 
-def pdf(pages=1):
+def pdf(pages=1, padding=0):
     writer, file = PdfWriter(), io.BytesIO()
+    if padding:
+        writer.add_attachment("padding", bytes(padding))
     for _ in range(pages):
         writer.add_blank_page(200, 200)
     writer.write(file)

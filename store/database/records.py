@@ -11,7 +11,7 @@ from store.database.tables import CallRecord, MessageRecord, PartRecord
 from store.formats.void import void_calls
 from store.model.log import Row, reply_of
 from store.model.message import MESSAGE_OVERHEAD, Message
-from store.model.parts import ToolCall, ToolOutput, part_tokens
+from store.model.parts import ToolCall, ToolOutput, is_interim, part_tokens
 from store.model.values import is_strict
 
 _MOST_USAGE = 2**40  # So that a sum in SQL cannot overflow. The envelope keeps the number as it was given.
@@ -103,7 +103,9 @@ def call_records(conversation_id: str, owner: str | None, rows: list[Row]) -> tu
                     name=label(part.name),
                     owner=owner,
                 )
-            elif type(part) is ToolOutput and row.answers and (place := row.answers.get(index)):
+            elif (
+                type(part) is ToolOutput and not is_interim(part) and row.answers and (place := row.answers.get(index))
+            ):
                 status = "error" if part.is_error else "ok"
                 if (call := calls.get(place)) is None:
                     answers.append(Answer(*place, row.position, index, status))

@@ -25,6 +25,7 @@ _NOT_ANDA = ("tool_calls", "tool_call_id", "function_call", "parts")
 class AndaRules(Rules):
     takes_everything = True
     needs_ids = False
+    sends_extra = False
     joins_replies = False
 
 

@@ -4,12 +4,12 @@ import functools
 import hashlib
 from collections.abc import Callable, Collection
 from collections.abc import Set as AbstractSet
-from itertools import chain, repeat
+from itertools import chain, pairwise, repeat
 
 import msgspec
 from msgspec.structs import replace
 
-from store.formats.crossing import adapted_message, adapted_parts, losses
+from store.formats.crossing import adapted_message, adapted_parts, losses, with_reasoning_apart
 from store.formats.rules import Rules, plain_name
 from store.model.message import Message
 from store.model.parts import Part, ToolCall, ToolOutput
@@ -40,11 +40,32 @@ def arrange(
 ) -> Arranged:
     """``taken`` are the call ids of earlier steps. ``leading`` says that only system messages come before."""
     done = Arranged([], [], set())
+    # A step has more than one exchange only where links have joined them.
+    starts = [at for at in range(1, len(step)) if begins_reply(step[at - 1].message, step[at].message)]
+    for start, stop in pairwise([0, *starts, len(step)]):
+        _exchange(step[start:stop], rules, repair, taken, leading, left_out, done)
+    return done
+
+
+def begins_reply(before: Message, message: Message) -> bool:
+    return message.role == "assistant" and before.role != "assistant"
+
+
+def _exchange(
+    step: list[SentMessage],
+    rules: Rules,
+    repair: bool,
+    taken: AbstractSet[str],
+    leading: bool,
+    left_out: Collection[Slot],
+    done: Arranged,
+) -> None:
     contents = [adapted_parts(one.message, rules, repair) for one in step]
     for one, parts in zip(step, contents, strict=True):
         done.edits += losses(one, parts, rules)
         if left_out and one.message.role == "assistant":
             parts[:] = [None if (one.position, index) in left_out else part for index, part in enumerate(parts)]
+            parts[:] = with_reasoning_apart(parts) if rules.keeps_reasoning_apart else parts
     outputs = {} if rules.takes_everything else _link(step, contents, rules, taken, done)
     add = functools.partial(_add, done, rules, repair, leading)
     if rules.takes_everything or _stays(step, contents, rules):
@@ -52,7 +73,6 @@ def arrange(
             add(one, [part for part in parts if part is not None], False)
     else:
         _reorder(step, contents, outputs, rules, add, done)
-    return done
 
 
 def _add(

@@ -19,9 +19,18 @@ class ClaudeCodeCodec(Codec):
             raise InvalidMessage("A claude-code log is a list of records, each with a type. Check the format named.")
         # A reply is spread over lines that share its id.
         groups: dict[object, list[Json]] = {}
-        for number, line in enumerate(_current_branch(records)):
+        for number, line in enumerate(_current_branch(list(map(_with_queued_prompt, records)))):
             groups.setdefault(_reply_id(line) or number, []).append(line)
         return [_message(lines) for lines in groups.values()]
+
+
+def _with_queued_prompt(line: Json) -> Json:
+    """What the user typed while the agent worked is logged as an attachment, although the model was shown it."""
+    queued = field(line, "attachment")
+    is_typed = queued.get("type") == "queued_command" and queued.get("commandMode") in (None, "prompt")
+    if not is_typed or not isinstance(queued.get("prompt"), (str, list)):
+        return line
+    return {**line, "type": "user", "message": {"content": queued["prompt"]}}
 
 
 def _is_message(line: Json) -> bool:
@@ -53,6 +62,10 @@ def _current_branch(records: list[Json]) -> list[Json]:
         # A compaction names its parent otherwise. Where a link is broken, the line before is the best guess.
         at = numbers.get(str(lines[at].get("parentUuid") or lines[at].get("logicalParentUuid")), at - 1)
     messages = {number: line for number, line in enumerate(lines) if _is_message(line)}
+    # A queued prompt that has no uuid belongs to the branch of the line before it.
+    for number, line in messages.items():
+        if "attachment" in line and "uuid" not in line and number - 1 in chain:
+            chain.add(number)
     # Parallel calls branch: each result hangs from its own call's line.
     replies = {_reply_id(line) for number, line in messages.items() if number in chain} - {None}
     chain |= {number for number, line in messages.items() if _reply_id(line) in replies}

@@ -9,6 +9,7 @@ from store.formats.arguments import as_object
 from store.formats.citations import is_attached
 from store.formats.extras import RESPONSE_ONLY, field, is_compaction, note, objects
 from store.formats.rules import Rules, plain_name
+from store.formats.vetting import less_leftovers, vetted_file, with_short_name, without_leftovers
 from store.model.message import ROLES, Message
 from store.model.parts import (
     Action,
@@ -45,21 +46,52 @@ def adapted_parts(message: Message, rules: Rules, repair: bool) -> list[Part | N
         for at, part in enumerate(parts):
             if type(part) is Citation and is_attached(part) and not (at and type(parts[at - 1]) in (Text, Citation)):
                 parts[at] = Text(describe(part)) if repair else part
+    if is_own and repair and rules.keeps_reasoning_apart:
+        return with_reasoning_apart(parts)
     return parts
+
+
+def with_reasoning_apart(parts: list[Part | None]) -> list[Part | None]:
+    """Where leaving out a part would join two runs of reasoning, the later run is left out too."""
+    kept: list[Part | None] = []
+    follows_reasoning = follows_gap = False
+    for part in parts:
+        if part is None or (follows_gap and follows_reasoning and type(part) is Reasoning):
+            kept.append(None)
+            follows_gap = True
+        else:
+            kept.append(part)
+            follows_reasoning, follows_gap = type(part) is Reasoning, False
+    return kept
 
 
 def _adapted(part: Part, role: str, rules: Rules, is_own: bool, repair: bool) -> Part | None:
     kept: Part | None = None
+    if repair and type(part) is InlineData and role != "assistant":
+        part = vetted_file(part, rules)
     if is_own and not _is_hosts(part):
-        misplaced = type(part) is ToolCall and role != "assistant"
-        kept = part if not repair else None if misplaced else rules.mend_part(part, role)
+        kept = _mended(without_leftovers(part, rules), role, rules) if repair else part
     if kept is None:
         kept, is_own = _crossed(part, role, rules), False
+    if (repair or not is_own) and (type(kept) is ToolCall or (type(kept) is ToolOutput and rules.needs_output_names)):
+        kept = with_short_name(kept, rules)
     if type(kept) is ToolOutput and (held := output_parts(kept)):
         inner = [_held(one, rules, is_own, repair) for one in held]
         if any(new is not old for new, old in zip(inner, held, strict=True)):
             return replace(kept, output=[one for one in inner if one is not None] or "")
     return kept
+
+
+def _mended(part: Part, role: str, rules: Rules) -> Part | None:
+    if type(part) is not ToolCall:
+        return rules.mend_part(part, role)
+    if role != "assistant":
+        return None
+    if (sound := rules.mend_part(part, role)) is not None:
+        return sound
+    # The call is spelled anew. The provider's own keys stay, since they can hold its signature or its links.
+    kept = {key: value for key, value in (part.extra or {}).items() if not key.startswith("$")}
+    return ToolCall(plain_name(part.name), as_object(part.args), part.call_id, extra=kept or None)
 
 
 def _held(part: Part, rules: Rules, is_own: bool, repair: bool) -> Part | None:
@@ -93,7 +125,7 @@ def _crossed(part: Part, role: str, rules: Rules) -> Part | None:
         case AnyPart():
             # The assistant's are the workings of tools that its provider ran, and its text says what came of them.
             hidden = role == "assistant" or is_compaction(part)
-            return None if hidden else Text(_words_in(part.value) or "[content that this model cannot be shown]")
+            return None if hidden else Text(words_in(part.value) or "[content that this model cannot be shown]")
         case InlineData() if is_text_file(part):
             return Text(readable(part))
         case FileData() | InlineData() if role in ("user", "tool") and rules.takes_file(part):
@@ -123,7 +155,7 @@ def _differs(old: Part, new: Part) -> bool:
     return replace(old, extra=None) != new
 
 
-def _words_in(block: object) -> str:
+def words_in(block: object) -> str:
     """The text of a block that wraps text blocks, such as a search result or a document, under its title."""
     if not isinstance(block, dict):
         return ""
@@ -144,6 +176,8 @@ def adapted_message(message: Message, content: list[Part], rules: Rules, repair:
         return message
     if not is_own and message.extra is not None:
         message = replace(message, extra=None)
+    elif message.extra is not None and (extra := less_leftovers(message.extra, rules)) is not message.extra:
+        message = replace(message, extra=extra or None)
     role = message.role
     if (
         role not in ROLES

@@ -21,6 +21,8 @@ RESPONSE_ONLY = "$response"
 """Marks a part that a response had, and that its provider does not take back as input."""
 JOINS_PREVIOUS = "$joins"
 """Marks a message of a window that is written as one with the message before it."""
+RETAINS = "$retains"
+"""On a compaction: how many of the messages just before it the provider kept, to be sent with it."""
 _SIGNATURE_KEYS = ("signature", "encrypted_content", "thoughtSignature", "data")
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from store.formats.extras import Json, note
 from store.model.parts import FileData, InlineData
+from store.tokens.inspecting import PDF as PDF
 
 IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
-PDF = "application/pdf"
 
 _DATA_URL = re.compile(r"data:([^,]{0,255}?);base64,")
 _LINE = re.compile(r"[^\r\n]*+(\r?\n)")

@@ -23,6 +23,16 @@ class Limits(msgspec.Struct, frozen=True):
     """A lower cap on images, and the side in pixels past which one image brings it into force."""
 
 
+class Links(msgspec.Struct, frozen=True):
+    name: str | None = None
+    """What later parts call this one."""
+    needs: tuple[str, ...] = ()
+    """The names of the earlier parts that it cannot be sent without."""
+
+
+NO_LINKS = Links()
+
+
 class Rules:
     """A subclass overrides only what differs at its provider."""
 
@@ -34,6 +44,15 @@ class Rules:
     """The kinds of part that no rule changes if they have no ``extra``, no blank text, and a short id and name."""
     needs_ids: ClassVar[bool] = True
     longest_id: ClassVar[int] = 64
+    longest_name: ClassVar[int] = 64
+    leftovers: ClassVar[frozenset[str]] = frozenset()
+    """The keys that an SDK or the collecting of a stream adds to a reply, and that the provider refuses."""
+    never_null: ClassVar[frozenset[str]] = frozenset()
+    """The keys that an SDK's dump fills with null, where the provider wants them left out."""
+    keeps_reasoning_apart: ClassVar[bool] = False
+    """Whether reasoning is refused once it touches other reasoning that it did not touch when it was made."""
+    sends_extra: ClassVar[bool] = True
+    """Whether what is in ``extra`` reaches the model, and so has to be counted."""
     needs_output_names: ClassVar[bool] = False
     system_in_history: ClassVar[bool] = True
     """Whether every model takes a system message after the conversation has begun."""
@@ -81,6 +100,26 @@ class Rules:
     def is_bound(self, part: Part, message: Message) -> bool:
         """Whether reasoning or a citation is refused once the history before it has changed."""
         return False
+
+    def links(self, part: Part) -> Links:
+        """How a part of this format's own names others. Parts that are linked are kept or cut together."""
+        return NO_LINKS
+
+    def stays_open(self, part: Part) -> bool:
+        """Whether the provider takes an output for this call, or another after this output, in any later turn."""
+        return False
+
+    def surcharge(self, part: Part) -> int:
+        """The tokens that the settings in a part's ``extra`` add to its cost."""
+        return 0
+
+    def in_prompt(self, tools: list[Any]) -> list[Any]:
+        """What the model is shown of the tools' definitions from the start."""
+        return tools
+
+    def loaded(self, tools: list[Any], sent: list[SentMessage]) -> list[Any]:
+        """The definitions that the messages bring into the prompt by naming them."""
+        return []
 
     def withdrawn(self, message: Message) -> Collection[int]:
         """The indexes of the parts of a reply that the provider has taken back. No format is sent them."""

@@ -32,6 +32,8 @@ class Rates(msgspec.Struct, frozen=True):
                 data = part.data if type(part) is InlineData else None
                 text -= media_tokens(part.mime_type, data)
                 files += media_tokens(part.mime_type, data, self.media)
+        if files and tokens is not None:  # An earlier release may have stored another estimate for the files.
+            return self.cost(message)
         return round(max(0, text - MESSAGE_OVERHEAD) * self.text) + self.message + calls * self.call + files
 
     def costs_of_text(self, messages: Sequence[Message], tokens: Sequence[int]) -> list[int]:

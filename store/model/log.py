@@ -7,7 +7,7 @@ import msgspec
 
 from store.model.message import Message
 from store.model.pairing import OpenCall, Pairing, Place
-from store.model.parts import AnyPart, Part, Reasoning, ToolCall, ToolOutput
+from store.model.parts import AnyPart, Part, Reasoning, ToolCall, ToolOutput, is_interim
 
 
 class Summary(msgspec.Struct, frozen=True):
@@ -106,7 +106,7 @@ class Placer:
                     self._pairing.open(OpenCall(position, index, reply_of(row), *self._identity(part)))
             elif type(part) is ToolOutput:
                 opens_turn = False
-                if (call := self._pairing.answer(*self._identity(part))) is not None:
+                if (call := self._pairing.answer(*self._identity(part), not is_interim(part))) is not None:
                     row.answers = row.answers or {}
                     row.answers[index] = call.position, call.index
             elif type(part) is AnyPart and is_compaction(part):

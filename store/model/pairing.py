@@ -52,8 +52,8 @@ class Pairing:
         for key in _keys(call):
             self._open.setdefault(key, {}).setdefault(call.reply, {})[call] = None
 
-    def answer(self, call_id: str | None, name: str) -> OpenCall | None:
-        """Close and return the first matching call of the nearest reply that has one. ``None`` for an orphan."""
+    def answer(self, call_id: str | None, name: str, closes: bool = True) -> OpenCall | None:
+        """The first matching call of the nearest reply that has one. ``None`` for an orphan."""
         if call_id:
             call = self._first(("id", call_id))
             by_name = self._first(("name without id", name))
@@ -61,7 +61,7 @@ class Pairing:
                 call = by_name
         else:
             call = self._first(("name", name))
-        if call is not None:
+        if call is not None and closes:
             for key in _keys(call):
                 replies = self._open[key]
                 del replies[call.reply][call]

@@ -13,7 +13,9 @@ from store.tokens.media import is_text_type
 CALL_OVERHEAD = 8
 """What a provider adds around a call, with its id. An output costs half as much."""
 
-_CIPHERTEXT = re.compile(r'(?<=")[\w+/=-]{200,}+(?=")', re.ASCII)
+INTERIM = "$interim"
+
+CIPHERTEXT = re.compile(r'(?<=")[\w+/=-]{200,}+(?=")', re.ASCII)
 
 
 class BasePart(
@@ -125,6 +127,11 @@ def output_parts(output: ToolOutput) -> list[Part] | None:
     return value if type(value) is list and value and isinstance(value[0], BasePart) else None
 
 
+def is_interim(part: Part) -> bool:
+    """Whether ``part`` is an output that reports progress, so that its call still waits for the last one."""
+    return type(part) is ToolOutput and part.extra is not None and INTERIM in part.extra
+
+
 def any_type(part: Part) -> str:
     """The provider's tag of an `AnyPart`; empty for an untagged one and for other parts."""
     tag = part.value.get("type") if type(part) is AnyPart and type(part.value) is dict else None
@@ -209,7 +216,7 @@ def part_tokens(part: BasePart, count: Callable[[str], int] = text_tokens) -> in
             return count(part.label) + count(part.uri)
         case AnyPart():
             text = _json_text(part.value)
-            return count(_CIPHERTEXT.sub("", text)) + sum(map(_hidden_tokens, _CIPHERTEXT.findall(text)))
+            return count(CIPHERTEXT.sub("", text)) + sum(map(_hidden_tokens, CIPHERTEXT.findall(text)))
     raise TypeError(f"{type(part).__name__} is not one of the eleven parts")
 
 

@@ -8,6 +8,7 @@ import msgspec
 
 from store.errors import InvalidArgument
 from store.formats.registry import Format, writer
+from store.formats.surplus import surplus_tokens
 from store.model.checking import checked_messages
 from store.model.message import Message
 from store.model.parts import Part, Resource, ToolCall
@@ -53,7 +54,7 @@ class Options(msgspec.Struct, frozen=True):
     def cost(self, message: Message, tokens: int | None = None) -> int:
         """``tokens`` is ``message.estimated_tokens()``, where the caller has it already."""
         if self.counter is None:
-            return self.format.rules.rates.cost(message, tokens)
+            return self.format.rules.rates.cost(message, tokens) + surplus_tokens(message, self.format.rules)
         count = self.counter(copied(message))
         if not isinstance(count, (int, float)) or not 0 <= count < math.inf:
             raise InvalidArgument("counter must return a number of tokens, not negative, for each message.")
@@ -91,7 +92,7 @@ def options_of(
     definitions = _definitions(list(map(target.codec.as_json, tools))) if tools else []
     budget, prompt = budget and min(budget, _LARGEST_BUDGET), _system(system, target)
     options = Options(budget, target, prompt, definitions, slack, keep_outputs, counter, pending, resolve)
-    tools_cost = options.cost(Message("system", dumps(definitions))) if definitions else 0
+    tools_cost = options.cost(Message("system", dumps(target.rules.in_prompt(definitions)))) if definitions else 0
     return msgspec.structs.replace(options, fixed_cost=tools_cost + (0 if counter else target.rules.rates.request))
 
 

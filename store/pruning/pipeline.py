@@ -14,6 +14,7 @@ from store.pruning.direct import Direct, direct_of
 from store.pruning.options import Options
 from store.pruning.repair import repaired
 from store.pruning.request import History, joined
+from store.pruning.resuming import resumed
 from store.pruning.shorten import EVERYTHING, Shortening
 from store.pruning.steps import summaries
 from store.pruning.tail import SizedStep, Tail, newest_steps, sized, whole_step
@@ -25,7 +26,7 @@ _WHOLE = Shortening()
 def history_of(log: Log, ready: ReadyMessages, options: Options) -> History:
     """The whole history if it fits, or else the longest tail that does, or else the least that must be kept."""
     budget = math.inf if options.budget is None else options.budget
-    summarised, direct = summaries(log, options.format.rules), direct_of(ready, options)
+    summarised, direct = summaries(log, options.format.rules, options.cap), direct_of(ready, options)
     prompt: list[list[Row] | Message] = [[row] for row in log.system] if options.system is None else [*options.system]
     system = [translated(repaired(one, {}, options, leads=True), options) for one in prompt]
     fixed = options.fixed_cost + sum(step.cost for step in system)
@@ -103,4 +104,4 @@ def _with_unique_ids(steps: list[SizedStep], log: Log, options: Options) -> list
                 continue
         taken.update(one.call_ids)
         sent.append(one)
-    return sent
+    return resumed(sent, options)

@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from store.errors import InvalidArgument
-from store.formats.arranging import Slot
+from store.formats.arranging import Slot, begins_reply
 from store.formats.void import void_calls, withdrawn
 from store.model.checking import checked
 from store.model.log import Row
@@ -55,8 +55,12 @@ def repaired(step: list[Row] | Message, names: dict[Place, str], options: Option
     on_time = {call for row in rows for call in (row.answers or {}).values() if in_time(row, call)}
     known_strict = {row.position for row in rows if row.ready_for}
     void = void_calls(rows)
+    marks: dict[Place, str] = dict.fromkeys(void, "void")
+    marks |= {(row.position, index): status for row in rows for index, status in (row.marks or {}).items()}
     waiting: dict[Place, ToolCall] = {}
     for one in [SentMessage(None, step)] if isinstance(step, Message) else given:
+        if done.messages and begins_reply(done.messages[-1].message, one.message):
+            _stand_in_for(waiting, marks, done, options)
         if options.resolve and any(type(part) is Resource for part in flattened(one.message.content)):
             one = _resolved(one, options.resolve)
         if one.position not in known_strict and not is_strict(one.message):
@@ -83,12 +87,23 @@ def repaired(step: list[Row] | Message, names: dict[Place, str], options: Option
         if changes:
             one = one.holding([changes.get(index, part) for index, part in enumerate(one.message.content)])
         done.messages.append(one)
-    marks = {(row.position, index): status for row in rows for index, status in (row.marks or {}).items()}
-    for place, unanswered in waiting.items():
-        output = _stand_in(unanswered, marks.get(place, "void" if place in void else "pending"), options)
-        done.messages.append(SentMessage(None, Message("tool", [output]), {0: place}))
-        done.edits.append(Edit("stand-in", place[0], unanswered.call_id))
+    _stand_in_for(waiting, marks, done, options)
     return done
+
+
+def _stand_in_for(
+    waiting: dict[Place, ToolCall], marks: dict[Place, str], done: RepairedStep, options: Options
+) -> None:
+    """Answer the calls that are ``waiting``, but for those that the provider lets stay open."""
+    rules = options.format.rules
+    own = {one.position for one in done.messages if one.message.origin == rules.name} if waiting else ()
+    for place, call in waiting.items():
+        status = marks.get(place, "pending")
+        if status == "void" or place[0] not in own or not rules.stays_open(call):
+            output = _stand_in(call, status, options)
+            done.messages.append(SentMessage(None, Message("tool", [output]), {0: place}))
+            done.edits.append(Edit("stand-in", place[0], call.call_id))
+    waiting.clear()
 
 
 def _resolved(one: SentMessage, resolve: Resolve) -> SentMessage:

@@ -4,7 +4,9 @@ import msgspec
 
 from store.formats.converting import count_apart
 from store.model.log import Row
+from store.model.message import Message
 from store.model.sent import Edit, SentMessage, opener
+from store.model.values import dumps
 from store.pruning.alternation import alternating
 from store.pruning.limits import within_limits
 from store.pruning.options import Options
@@ -54,4 +56,6 @@ def joined(
         if not format.rules.takes_everything and count_apart((one.message for one in sent), format.codec) == len(sent):
             sent = [*sent, opener(edits)]
     sent = [options.counted(one) if one.cost is None else one for one in sent]
-    return History(steps, sent, edits, options.fixed_cost + sum([one.cost or 0 for one in sent]), cut)
+    loaded = format.rules.loaded(options.tools, sent)
+    fixed_cost = options.fixed_cost + (options.cost(Message("system", dumps(loaded))) if loaded else 0)
+    return History(steps, sent, edits, fixed_cost + sum([one.cost or 0 for one in sent]), cut)

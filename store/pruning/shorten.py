@@ -134,11 +134,14 @@ def _within(cap: int, part: Part, ref: str, cost: Callable[[Part], int], options
             text = output_text(part)
             return largest(lambda keep: _as_text(part, head_and_tail(text, keep, reads_on), files), len(text) + 1)
         case ToolCall():
+            call = replace(part, extra=without(part.extra, "$spelling", "$tail", "$style"))
+            if cost(call) <= cap:  # Only the way in which the arguments were spelled was long.
+                return call
             text = dumps(part.args)
-            trimmed = largest(lambda keep: replace(part, args=with_short_strings(part.args, keep, of_call)), len(text))
+            trimmed = largest(lambda keep: replace(call, args=with_short_strings(call.args, keep, of_call)), len(text))
             if cost(trimmed) <= cap or isinstance(part.args, str) or not options.format.rules.takes_any_arguments(part):
                 return trimmed
-            whole = largest(lambda keep: replace(part, args={"input": head_and_tail(text, keep, of_call)}), len(text))
+            whole = largest(lambda keep: replace(call, args={"input": head_and_tail(text, keep, of_call)}), len(text))
             return min(trimmed, whole, key=cost)
         case Text():
             return largest(lambda keep: replace(part, text=head_and_tail(part.text, keep)), len(part.text))

@@ -1,5 +1,6 @@
 """The first stage, and the only one that reads the log: what a window may be made of."""
 
+import math
 from collections.abc import Iterator
 from itertools import takewhile
 
@@ -7,13 +8,14 @@ import msgspec
 from msgspec.structs import replace
 
 from store.formats.crossing import compaction_as_text, summary_message
-from store.formats.extras import is_compaction
+from store.formats.extras import RETAINS, is_compaction, note
 from store.formats.rules import Rules
 from store.model.log import Log, Placer, Row, Summary
 from store.model.message import Message
 from store.model.pairing import Place
 from store.model.parts import ToolOutput
 from store.model.steps import in_time
+from store.pruning.linking import linked_steps
 
 
 class ListedLog:
@@ -45,7 +47,7 @@ class Summaries(msgspec.Struct, frozen=True):
     through: int | None = None
     """The last position that needs no place in the tail."""
     compaction: int | None = None
-    """Where the provider's own compaction is, if the window starts from one."""
+    """Where the provider's own compaction, or what it retained, begins, if the window starts from one."""
 
     def needs_opener(self, turn: int) -> bool:
         """Whether the user message at ``turn`` is neither replaced by a compaction nor sent as one."""
@@ -53,21 +55,40 @@ class Summaries(msgspec.Struct, frozen=True):
         return not is_sent and (self.compaction is None or turn > self.compaction)
 
 
-def summaries(log: Log, rules: Rules) -> Summaries:
-    """Of the newest compaction and the newest summary, the later one counts."""
+def summaries(log: Log, rules: Rules, cap: int | None) -> Summaries:
+    """Of the newest compaction and the newest summary, the later one counts. ``cap`` is that of `Options`."""
     summary, compacted = log.summary, log.compaction if log.start < log.end else None
     row = None if compacted is None or (summary and summary.through >= compacted) else log.row(compacted)
+    retained: list[tuple[int, list[Row] | Message]] = []
     if row is not None:
         alone = replace(row.message, content=[part for part in row.message.content if is_compaction(part)])
         row = replace(row, message=alone, tokens=alone.estimated_tokens(), answers=None)
+        start, retained = _retained(log, row, cap)
         if alone.origin == rules.name:
-            return Summaries([(row.position, [row])], row.position - 1 if row.position else None, row.position)
+            return Summaries([*retained, (row.position, [row])], start - 1 if start else None, start)
     ahead: list[tuple[int, list[Row] | Message]] = [(summary.through, summary_message(summary.text))] if summary else []
     if row is not None and rules.takes_everything:  # A prune cuts in such a format, and must spare the compaction.
-        ahead.append((row.position, [row]))
+        ahead += [*retained, (row.position, [row])]
     elif row is not None and not summary and (retold := _retold(log, row)):
         ahead.append((row.position, retold))
     return Summaries(ahead, summary.through if summary else None)
+
+
+def _retained(log: Log, compaction: Row, cap: int | None) -> tuple[int, list[tuple[int, list[Row] | Message]]]:
+    """Where the messages that a compaction kept begin, and the newest of their steps that fit in ``cap``.
+
+    Those steps outlast a cut with the compaction. Older ones are cut like any other.
+    """
+    count = note(compaction.message.content[0], RETAINS)
+    if type(count) is not int:
+        return compaction.position, []
+    start, room = max(log.start, compaction.position - count), math.inf if cap is None else cap
+    kept: list[tuple[int, list[Row] | Message]] = []
+    for step in linked_steps(takewhile(lambda row: row.position >= start, log.backwards(compaction.position))):
+        if (room := room - sum(row.tokens for row in step)) < 0:
+            break
+        kept.append((step[0].position, step))
+    return start, kept[::-1]
 
 
 def _retold(log: Log, compaction: Row) -> Message | None:

@@ -8,9 +8,9 @@ import msgspec
 
 from store.model.log import Log, Row
 from store.model.message import Message
-from store.model.steps import steps_backwards
 from store.pruning.cut import Cut, masked_through
 from store.pruning.direct import Direct
+from store.pruning.linking import linked_steps
 from store.pruning.options import Options
 from store.pruning.repair import repaired
 from store.pruning.shorten import OUTPUTS, OUTPUTS_AND_REPLIES, Shortening, shortened
@@ -47,7 +47,7 @@ def newest_steps(log: Log, direct: Direct, summarised_through: int | None, room:
             return Tail(cuts, slow, False)
         if found := _direct_cuts(direct, stop, oldest, cost, room, options):
             cuts += found
-        elif (rows := next(steps_backwards(log.backwards(stop)), None)) and (rows[-1].position >= oldest or not cuts):
+        elif (rows := next(linked_steps(log.backwards(stop)), None)) and (rows[-1].position >= oldest or not cuts):
             # The model must see all of its last reply if that can be, and an older one must not crowd out the rest.
             kinds = OUTPUTS_AND_REPLIES if cuts else OUTPUTS
             how = Shortening(options.cap, kinds, mask=masked_to is not None and rows[-1].total <= masked_to)

@@ -8,10 +8,12 @@ from store.formats.crossing import adapted_message, adapted_parts
 from store.formats.extras import is_compaction
 from store.formats.registry import READY_BITS, writable
 from store.formats.rules import Rules
+from store.formats.surplus import surplus_tokens
 from store.model.log import Placer, Row
 from store.model.message import Message
 from store.model.pairing import OpenCall
-from store.model.parts import Part, Reasoning, Text, ToolCall, ToolOutput
+from store.model.parts import Part, Reasoning, Text, ToolCall, ToolOutput, is_interim
+from store.pruning.linking import links_in
 
 _PLAIN_WORD = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _BARE_CALL, _BARE_OUTPUT = ToolCall("tool", {}), ToolOutput("tool", "")
@@ -37,13 +39,20 @@ def placed(placer: Placer, position: int, message: Message, tokens: int, is_simp
     last = placer.last
     due = placer.first_open_calls(len(message.content) + 1) if last and message.role != "assistant" else []
     row = placer.place(position, message, tokens, is_compaction)
-    if is_simple and message.content:
+    if is_simple and message.content and not _depends_on_others(message):
         formats, start = _in_its_step(row, last, due, placer.spelled)
         if formats := formats and formats & _taking_it_unchanged(message):
             row.ready_for = formats
             is_waiting = start != position or message.role == "assistant"
             row.ready_from = None if is_waiting and placer.first_open_calls(1) else start
     return row
+
+
+def _depends_on_others(message: Message) -> bool:
+    """Whether a part needs one in another step, or leaves its call open for one."""
+    if all(part.extra is None for part in message.content):
+        return False
+    return any(map(is_interim, message.content)) or any(links.needs for links in links_in(message))
 
 
 def _in_its_step(row: Row, last: Row | None, due: list[OpenCall], spelled: Callable[[str], str]) -> tuple[int, int]:
@@ -111,4 +120,5 @@ def _needs_no_mending(message: Message, rules: Rules) -> bool:
             if lacks_name or rules.mend_output(_BARE_CALL, part) is not part:
                 return False
     unchanged = all(map(operator.is_, adapted_parts(message, rules, True), message.content))
+    unchanged = unchanged and not surplus_tokens(message, rules)
     return unchanged and adapted_message(message, message.content, rules, True, False) is message

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from store import InlineData, Message, Reasoning, fit, formats
+from store import Message, Reasoning, fit, formats
 from tests.rules import violations
-from tests.samples import answer, calls, png, prose, says, user
+from tests.samples import answer, calls, pdf, png, prose, says, user
 
 
 def thinking_run(model, steps=12):
@@ -76,7 +76,7 @@ def test_anthropic_gets_at_most_twenty_images_when_one_is_large():
 
 
 def test_a_request_stays_within_its_size():
-    files = [InlineData("application/pdf", bytes([number]) * 5_000_000) for number in range(5)]
+    files = [pdf(padding=5_000_000 + number) for number in range(5)]
     window = fit([one for file in files for one in (Message("user", [file]), says())], None, format="gemini")
 
     assert 10**6 < len(json.dumps(window.request)) < 20 * 10**6

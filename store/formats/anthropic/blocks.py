@@ -7,6 +7,7 @@ from store.formats.citations import attached, is_attached, write_citation
 from store.formats.extras import RESPONSE_ONLY, Json, lossless, note, noted, objects, restored, text_or_none
 from store.formats.files import PDF, is_image, read_base64, read_url, write_base64
 from store.model.parts import (
+    INTERIM,
     AnyPart,
     Citation,
     FileData,
@@ -42,9 +43,15 @@ def read_blocks(blocks: Iterable[Any], as_json: Callable[[Any], Any]) -> list[Pa
                     content = read_blocks(content, as_json)
                     block = {**block, "content": write_blocks(content)}
                 failed = block.get("is_error")
-                notes = None if isinstance(content, (str, list)) else {"$value": True}
+                notes: Json = {} if isinstance(content, (str, list)) else {"$value": True}
+                if block.get("status") == "running":
+                    notes[INTERIM] = True
+                elif block.get("status") == "failed" and "is_error" not in block:
+                    failed = notes["$failed"] = True
                 call_id = text_or_none(block.get("tool_use_id"))
-                part = ToolOutput("", content, failed if isinstance(failed, bool) else None, call_id, extra=notes)
+                part = ToolOutput(
+                    "", content, failed if isinstance(failed, bool) else None, call_id, extra=notes or None
+                )
             case {"type": "thinking", "thinking": str(text)}:
                 part = Reasoning(text)
             case {"type": "redacted_thinking"}:
@@ -106,7 +113,7 @@ def _block(part: Part) -> Json:
             block["content"] = write_blocks(parts)
         else:
             block["content"] = copied(part.output) if note(part, "$value") else as_text(part.output)
-        if part.is_error is not None:
+        if part.is_error is not None and not note(part, "$failed"):
             block["is_error"] = part.is_error
         return block
     if type(part) is Reasoning:

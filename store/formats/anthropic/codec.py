@@ -58,9 +58,11 @@ class AnthropicCodec(Codec):
 
     def read_message(self, data: Json) -> list[Message]:
         role, content = role_of(data), data.get("content")
+        extra = rest(data, ("role", "content"))
+        if role == "system" and "content" not in data and data.get("output_config"):
+            content, extra["$omit"] = [], ["content"]
         if not isinstance(content, (str, list, tuple)):
             raise InvalidMessage("its content must be text or a list of blocks")
-        extra = rest(data, ("role", "content"))
         if role in ("system", "tool"):
             extra["$role"] = role
         return [self._message(role, content, extra)]

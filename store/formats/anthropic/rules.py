@@ -9,15 +9,20 @@ from typing import Any
 from msgspec.structs import replace
 
 from store.formats.anthropic.models import binds_thinking
+from store.formats.anthropic.references import links_of, tools_named
 from store.formats.anthropic.sequence import in_sequence
+from store.formats.anthropic.system_messages import is_directive
+from store.formats.crossing import words_in
 from store.formats.extras import (
     RESPONSE_ONLY,
     is_signed,
     note,
     noted,
+    objects,
+    without,
 )
 from store.formats.files import IMAGE_TYPES, is_common_image, is_image, is_pdf
-from store.formats.rules import PLAIN_NAME, Limits, Rules
+from store.formats.rules import PLAIN_NAME, Limits, Links, Rules
 from store.model.estimate import Rates
 from store.model.message import Message
 from store.model.parts import (
@@ -52,6 +57,10 @@ class AnthropicRules(Rules):
     rates = Rates(text=1.15, request=4, message=4, call=30, media=MediaRates(_image_tokens, page=1_900))
     takes_plain = (Text, ToolCall, ToolOutput)
     longest_id = 256
+    longest_name = 200
+    leftovers = frozenset({"index", "partial_json", "parsed_output", "parsed", "__json_buf", "json_buf"})
+    never_null = frozenset({"caller", "status"})
+    keeps_reasoning_apart = True
     system_in_history = False
     limits = Limits(images=100, request_bytes=32 * 10**6, images_if_large=(20, 2000))
 
@@ -63,6 +72,20 @@ class AnthropicRules(Rules):
 
     def takes_id(self, call_id: str) -> bool:
         return super().takes_id(call_id) and bool(PLAIN_NAME.fullmatch(call_id))
+
+    def links(self, part: Part) -> Links:
+        return links_of(part)
+
+    def stays_open(self, part: Part) -> bool:
+        return type(part) is ToolOutput and note(part, "status") == "running"
+
+    def in_prompt(self, tools: list[Any]) -> list[Any]:
+        return [tool for tool in tools if not (isinstance(tool, dict) and tool.get("defer_loading"))]
+
+    def loaded(self, tools: list[Any], sent: list[SentMessage]) -> list[Any]:
+        deferred = [tool for tool in objects(tools) if tool.get("defer_loading")]
+        named = tools_named(sent) if deferred else set()
+        return [tool for tool in deferred if str(tool.get("name")) in named]
 
     def withdrawn(self, message: Message) -> Collection[int]:
         """When another model takes over a reply, the calls that the first one made are void."""
@@ -82,6 +105,12 @@ class AnthropicRules(Rules):
             case ToolCall():
                 sound = isinstance(part.args, dict) and bool(part.name.strip()) and not note(part, "$omit")
             case ToolOutput():
+                if part.is_error is not None and note(part, "status") and not note(part, "$failed"):
+                    # The two cannot be sent together.
+                    is_open = self.stays_open(part)
+                    part = (
+                        replace(part, is_error=None) if is_open else replace(part, extra=without(part.extra, "status"))
+                    )
                 sound = not note(part, "$value")
             case Reasoning():
                 sound = role == "assistant" and is_signed(part)
@@ -100,16 +129,15 @@ class AnthropicRules(Rules):
         return part if sound else None
 
     def mend_message(self, message: Message) -> Message | None:
-        if not any(type(part) is not Citation and not note(part, RESPONSE_ONLY) for part in message.content):
+        is_shown = any(type(part) is not Citation and not note(part, RESPONSE_ONLY) for part in message.content)
+        if not is_shown and not is_directive(message):
             return None
         extra = message.extra or {}
-        allowed = {"$list"} | ({"$role", "clear_at", "output_config"} if message.role == "system" else set())
+        allowed = {"$list"} | ({"$role", "$omit", "clear_at", "output_config"} if message.role == "system" else set())
         if not extra.keys() <= allowed:
             message = replace(message, extra={key: extra[key] for key in extra if key in allowed} or None)
-        if any(type(part) is ToolOutput and part.is_error for part in message.content):
-            content = [
-                _as_error(part) if type(part) is ToolOutput and part.is_error else part for part in message.content
-            ]
+        if any(type(part) is ToolOutput and (part.is_error or output_parts(part)) for part in message.content):
+            content = [_well_filled(part) if type(part) is ToolOutput else part for part in message.content]
             message = message if content == message.content else replace(message, content=content)
         return message
 
@@ -124,11 +152,12 @@ class AnthropicRules(Rules):
 
     def mend_request(self, sent: list[SentMessage], tools: list[Any], edits: list[Edit]) -> list[SentMessage]:
         leading = [one.message for one in takewhile(lambda one: one.message.role == "system", sent)]
-        if leading and note(leading[0], "$role") and all(type(part) is Text for part in leading[0].content):
+        if leading and note(leading[0], "$role") and set(map(type, leading[0].content)) == {Text}:
             leading[0] = replace(leading[0], extra=None)
             edits.append(Edit("mended", sent[0].position))
             sent = [SentMessage(sent[0].position, leading[0]), *sent[1:]]
-        return in_sequence(sent, len(list(takewhile(lambda one: not note(one, "$role"), leading))), tools, edits)
+        apart = len(list(takewhile(lambda one: not note(one, "$role"), leading)))
+        return in_sequence(sent, apart, tools, self, edits)
 
 
 def _is_small_enough(file: FileData | InlineData) -> bool:
@@ -137,8 +166,23 @@ def _is_small_enough(file: FileData | InlineData) -> bool:
     return len(file.data) <= _LARGEST_IMAGE_BYTES and max(image_size(file.data) or (0,)) <= _LONGEST_IMAGE_SIDE
 
 
+def _well_filled(output: ToolOutput) -> ToolOutput:
+    """Search results may stand beside nothing else, and become text where they do."""
+    if output.is_error:
+        return _as_error(output)
+    parts = output_parts(output) or []
+    if len({any_type(part) == "search_result" for part in parts}) < 2:
+        return output
+    return replace(output, output=[_as_text(part) if any_type(part) == "search_result" else part for part in parts])
+
+
+def _as_text(part: Part) -> Part:
+    words = words_in(part.value) if type(part) is AnyPart else ""
+    return part if type(part) is Text else Text(words or describe(part))
+
+
 def _as_error(output: ToolOutput) -> ToolOutput:
     """An error must have content, and only text."""
     if parts := output_parts(output):
-        return replace(output, output=[part if isinstance(part, Text) else Text(describe(part)) for part in parts])
+        return replace(output, output=list(map(_as_text, parts)))
     return output if output.output != "" else replace(output, output="The tool failed, and gave no message.")

@@ -1,23 +1,33 @@
 """Anthropic's rules on a request as a whole."""
 
+from collections.abc import Callable
+from itertools import groupby, islice
 from typing import Any
 
 from msgspec.structs import replace
 
-from store.formats.extras import RESPONSE_ONLY, is_compaction, note, without
-from store.model.parts import AnyPart, Citation, Part, Reasoning, Text, ToolOutput, any_type, output_parts
+from store.formats.anthropic.marks import within_mark_limits
+from store.formats.anthropic.references import tools_gone, without_references
+from store.formats.anthropic.system_messages import is_directive, with_system_in_place
+from store.formats.crossing import with_reasoning_apart
+from store.formats.extras import RESPONSE_ONLY, is_compaction, note
+from store.formats.links import Named
+from store.formats.rules import Rules
+from store.model.parts import AnyPart, Citation, Part, Reasoning, Text, ToolOutput, any_type
 from store.model.sent import Edit, EditKind, SentMessage, opener
 
-MOST_CACHE_MARKS = 4
 
-
-def in_sequence(sent: list[SentMessage], apart: int, tools: list[Any], edits: list[Edit]) -> list[SentMessage]:
+def in_sequence(
+    sent: list[SentMessage], apart: int, tools: list[Any], rules: Rules, edits: list[Edit]
+) -> list[SentMessage]:
     """The first ``apart`` sent are the system prompt."""
-    body = _well_ended(_server_tools_paired(sent[apart:], edits), edits)
-    if sent and (not body or body[0].message.role == "system"):
-        body = [opener(edits), *body]
-    room = MOST_CACHE_MARKS - sum(isinstance(tool, dict) and bool(tool.get("cache_control")) for tool in tools)
-    return _newest_marks(sent[:apart] + body, room, edits)
+    body = sent[apart:]
+    if gone := tools_gone(body, tools):
+        body = _changed(body, lambda at, part: without_references(part, gone), edits)
+    body = with_system_in_place(_well_ended(_server_tools_paired(body, rules, edits), edits), edits)
+    if sent and all(is_directive(one.message) for one in body):
+        body = [*body, opener(edits)]
+    return within_mark_limits(sent[:apart] + body, tools, edits)
 
 
 def _keep(one: SentMessage, content: list[Part], kind: EditKind, edits: list[Edit]) -> list[SentMessage]:
@@ -26,35 +36,41 @@ def _keep(one: SentMessage, content: list[Part], kind: EditKind, edits: list[Edi
     return [one.holding(content)] if shown else []
 
 
-def _server_tools_paired(sent: list[SentMessage], edits: list[Edit]) -> list[SentMessage]:
+def _changed(
+    sent: list[SentMessage], change: Callable[[int, Part], Part | None], edits: list[Edit]
+) -> list[SentMessage]:
+    """``change`` is given each part in order, with its message's index. Neighbours of one role are one turn."""
+    kept: list[SentMessage] = []
+    for _, run in groupby(enumerate(sent), lambda found: found[1].message.role):
+        turn = list(run)
+        parts = iter(with_reasoning_apart([change(at, part) for at, one in turn for part in one.message.content]))
+        for _, one in turn:
+            old = one.message.content
+            new = [part for part in islice(parts, len(old)) if part is not None]
+            kept += [one] if new == old else _keep(one, new, "dropped" if len(new) < len(old) else "mended", edits)
+    return kept
+
+
+def _server_tools_paired(sent: list[SentMessage], rules: Rules, edits: list[Edit]) -> list[SentMessage]:
     """A result needs its use. A use needs its result once the user has spoken again; until then it can resume."""
-    opaque = [(at, part) for at, one in enumerate(sent) for part in one.message.content if type(part) is AnyPart]
-    if not opaque:
+    linked = [
+        part
+        for one in sent
+        for part in one.message.content
+        if type(part) is AnyPart or (part.extra is not None and rules.links(part).needs)
+    ]
+    if not linked:
         return sent
     spoke = max((at for at, one in enumerate(sent) if _is_users_word(one)), default=-1)
-    uses: dict[str, tuple[int, Part]] = {}
-    answered: set[str] = set()
-    unwanted: set[tuple[int, int]] = set()
-    for at, part in opaque:
-        kind = any_type(part)
-        if kind.endswith("_tool_use"):
-            uses[str(part.value.get("id"))] = at, part
-        elif kind.endswith("_tool_result"):
-            if (use := str(part.value.get("tool_use_id"))) in uses:
-                answered.add(use)
-            else:
-                unwanted.add((at, id(part)))
-        elif is_compaction(part) and at > 0:
-            unwanted.add((at, id(part)))
-    unwanted |= {(at, id(part)) for use, (at, part) in uses.items() if use not in answered and at < spoke}
-    changed = {at for at, _ in unwanted}
-    kept: list[SentMessage] = []
-    for at, one in enumerate(sent):
-        if at in changed:
-            kept += _keep(one, [p for p in one.message.content if (at, id(p)) not in unwanted], "dropped", edits)
-        else:
-            kept.append(one)
-    return kept
+    answered = {rules.links(part).needs[-1] for part in linked if any_type(part).endswith("_tool_result")}
+    named = Named(rules)
+
+    def paired(at: int, part: Part) -> Part | None:
+        use = rules.links(part).name
+        is_abandoned = use is not None and use not in answered and at < spoke
+        return None if is_abandoned or (at > 0 and is_compaction(part)) else named.mended(part)
+
+    return _changed(sent, paired, edits)
 
 
 def _is_users_word(one: SentMessage) -> bool:
@@ -86,36 +102,3 @@ def _trimmed(content: list[Part]) -> list[Part]:
         if type(part) is not Citation:
             break
     return content
-
-
-def _may_be_marked(part: Part) -> bool:
-    if part.extra is not None and "cache_control" in part.extra:
-        return True
-    return type(part) is AnyPart or (type(part) is ToolOutput and type(part.output) is list)
-
-
-def _newest_marks(sent: list[SentMessage], room: int, edits: list[Edit]) -> list[SentMessage]:
-    def unmarked(part: Part) -> Part:
-        nonlocal room
-        if type(part) is AnyPart and isinstance(part.value, dict) and part.value.get("cache_control"):
-            room -= 1
-            return part if room >= 0 else replace(part, value=without(part.value, "cache_control"))
-        if note(part, "cache_control"):
-            room -= 1
-            part = part if room >= 0 else replace(part, extra=without(part.extra, "cache_control"))
-        if type(part) is ToolOutput and (held := output_parts(part)) and (inner := all_unmarked(held)) is not held:
-            return replace(part, output=inner)
-        return part
-
-    def all_unmarked(parts: list[Part]) -> list[Part]:
-        result = [unmarked(part) for part in reversed(parts)][::-1]
-        return parts if all(new is old for new, old in zip(result, parts, strict=True)) else result
-
-    kept = list(sent)
-    marked = {at for at, one in enumerate(sent) for part in one.message.content if _may_be_marked(part)}
-    for at in sorted(marked, reverse=True):
-        one = kept[at]
-        if (content := all_unmarked(one.message.content)) is not one.message.content:
-            kept[at] = one.holding(content)
-            edits.append(Edit("cache-mark", one.position))
-    return kept

@@ -5,11 +5,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from store.errors import InvalidMessage
-from store.formats.arguments import read_arguments, write_arguments
+from store.formats.anthropic.references import links_of
+from store.formats.arguments import as_object, read_arguments, write_arguments
 from store.formats.codec import Codec, usage_of
 from store.formats.extras import Json, field, leftover, lossless, note, noted, objects, rest, restored, text_or_none
 from store.formats.files import read_base64, read_url, write_base64, write_url
 from store.formats.frameworks.rules import FrameworkRules
+from store.formats.rules import Links, plain_name
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
@@ -90,7 +92,13 @@ class LangChainCodec(Codec):
 
 class LangChainRules(FrameworkRules):
     def mend_part(self, part: Part, role: str) -> Part | None:
-        return None if note(part, "$invalid") else super().mend_part(part, role)
+        if type(part) is ToolCall and note(part, "$invalid"):  # Its other keys say what was wrong with it.
+            return ToolCall(plain_name(part.name), as_object(part.args), part.call_id)
+        return super().mend_part(part, role)
+
+    def links(self, part: Part) -> Links:
+        """The blocks of Claude's own tools are kept as Anthropic spells them."""
+        return links_of(part)
 
 
 def _entry(kind: str, body: Json, extra: Json | None) -> Json:

@@ -11,6 +11,7 @@ class FrameworkRules(Rules):
     takes_plain = (Text,)
     needs_output_names = True
     longest_id = 40
+    sends_extra = False
     limits = Limits(images=100, request_bytes=20 * 10**6, images_if_large=(20, 2000))
 
     def takes_file(self, file: FileData | InlineData) -> bool:

@@ -3,14 +3,16 @@
 import base64
 import math
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import replace
 
-from store.formats.extras import RESPONSE_ONLY, is_signed, note, noted
+from store.formats.arguments import parse_arguments
+from store.formats.extras import RESPONSE_ONLY, Json, is_signed, note, noted
 from store.formats.files import PDF, guess_type, is_public
 from store.formats.gemini.parts import get
-from store.formats.rules import Limits, Rules, files_set_aside
+from store.formats.rules import NO_LINKS, Limits, Links, Rules, files_set_aside
 from store.model.estimate import Rates
 from store.model.message import Message
 from store.model.parts import (
@@ -24,6 +26,7 @@ from store.model.parts import (
     output_parts,
 )
 from store.model.sent import Edit, SentMessage, opener
+from store.model.values import dumps
 from store.tokens.media import MediaRates
 
 PLACEHOLDER_SIGNATURE = base64.b64encode(b"skip_thought_signature_validator").decode()
@@ -49,6 +52,7 @@ class GeminiRules(Rules):
     needs_ids = False
     needs_output_names = True
     longest_id = 256
+    longest_name = 128
     system_in_history = False
     limits = Limits(images=900, request_bytes=20 * 10**6)
 
@@ -75,6 +79,26 @@ class GeminiRules(Rules):
         # Only one field of a part may hold data.
         twice = part.extra and any(get(part.extra, key) for key in ("text", *_OPAQUE[:4]))
         return part if sound and not twice else None
+
+    def links(self, part: Part) -> Links:
+        """What came of a tool that Google ran needs the part that started it."""
+        for start, end in (("executableCode", "codeExecutionResult"), ("toolCall", "toolResponse")):
+            if type(part) is AnyPart and get(part.value, start) is not None:
+                return Links(start)
+            if type(part) is AnyPart and get(part.value, end) is not None:
+                return Links(None, (start,))
+        return NO_LINKS
+
+    def mend_output(self, call: ToolCall, output: ToolOutput) -> ToolOutput:
+        """Any ``$ref`` key must name a file of the response. A value with another, such as a schema, goes as text."""
+        if not (held := output_parts(output)):
+            return replace(output, output=dumps(output.output)) if any(_refs(output.output)) else output
+        files = [get(part.extra, key) for part in held for key in ("inlineData", "fileData")]
+        names = [get(file, "displayName") for file in files]
+        values = [parse_arguments(part.text) for part in held if type(part) is Text and note(part, "$json")]
+        if all(ref["$ref"] in names for ref in _refs(values)):
+            return output
+        return replace(output, output=[Text(part.text) if type(part) is Text else part for part in held])
 
     def mend_message(self, message: Message) -> Message | None:
         if all(note(part, RESPONSE_ONLY) for part in message.content):
@@ -118,6 +142,18 @@ class GeminiRules(Rules):
         if kept and all(one.message.role == "system" for one in kept):
             kept.append(opener(edits))
         return kept
+
+
+def _refs(value: Any) -> Iterator[Json]:
+    """The objects in ``value`` that have a ``$ref`` key."""
+    waiting = [value]
+    while waiting:
+        if type(found := waiting.pop()) is dict:
+            if "$ref" in found:
+                yield found
+            waiting += found.values()
+        elif type(found) is list:
+            waiting += found
 
 
 def _with_type(part: Part) -> Part:

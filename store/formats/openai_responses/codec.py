@@ -11,8 +11,10 @@ from store.formats.citations import attached, is_attached, write_citation
 from store.formats.codec import Codec, role_of
 from store.formats.extras import (
     RESPONSE_ONLY,
+    RETAINS,
     Json,
     field,
+    is_compaction,
     is_text,
     lossless,
     note,
@@ -22,6 +24,7 @@ from store.formats.extras import (
     rest,
     restored,
     text_or_none,
+    without,
 )
 from store.formats.files import read_url
 from store.formats.openai_chat.common import read_annotation, read_usage
@@ -46,6 +49,7 @@ from store.model.parts import (
 from store.model.values import copied
 
 _ONLY_A_STYLE = {"$style"}
+_NULL_INSTRUCTIONS = "$null_instructions"
 _FROM_CLIENT = ("mcp_approval_response", "compaction_trigger")
 
 
@@ -74,8 +78,12 @@ class ResponsesCodec(Codec):
             raise InvalidMessage("'instructions' must be text in the openai-responses format.")
         system = [] if instructions is None else [self.system_message(instructions)]
         if isinstance(history, str):
-            return [*system, Message("user", history, origin=self.name, extra={"$bare": True})]
-        return system + super().read_request(request)
+            messages = [*system, Message("user", history, origin=self.name, extra={"$bare": True})]
+        else:
+            messages = system + super().read_request(request)
+        if messages and instructions is None and "instructions" in request:
+            messages[0] = replace(messages[0], extra={**(messages[0].extra or {}), _NULL_INSTRUCTIONS: True})
+        return messages
 
     def read_response(self, data: Json) -> list[Message]:
         messages = []
@@ -85,6 +93,8 @@ class ResponsesCodec(Codec):
             made = [noted(image, {RESPONSE_ONLY: True}) for image in images if image]
             model = text_or_none(data.get("model")) if message.role == "assistant" else None
             messages.append(replace(message, content=[*message.content, *made], model=model))
+        if data.get("object") == "response.compaction":
+            _note_retained(messages)
         if messages:
             reason = field(data, "incomplete_details").get("reason") or data.get("status")
             usage = read_usage(field(data, "usage"), "input_tokens", "output_tokens")
@@ -120,6 +130,9 @@ class ResponsesCodec(Codec):
         return [Message(role, parts, origin=self.name, extra=extra or None)]
 
     def write_message(self, message: Message) -> list[Any]:
+        if message.extra is not None and _NULL_INSTRUCTIONS in message.extra:
+            first, *others = self.write_message(replace(message, extra=without(message.extra, _NULL_INSTRUCTIONS)))
+            return [{**first, _NULL_INSTRUCTIONS: True}, *others]
         if len(message.content) == 1:  # Short cuts for the commonest items, where nothing is particular about them.
             [part] = message.content
             extra = part.extra
@@ -153,6 +166,8 @@ class ResponsesCodec(Codec):
 
     def write_request(self, apart: list[Message], entries: list[Any]) -> Json:
         request: Json = {"instructions": "\n\n".join(map(describe, apart[0].content))} if apart else {}
+        if [entry.pop(_NULL_INSTRUCTIONS) for entry in entries if _NULL_INSTRUCTIONS in entry]:
+            request.setdefault("instructions", None)
         bare = [entry.pop("$bare") for entry in entries if "$bare" in entry]
         request["input"] = entries[0]["content"] if bare and len(entries) == 1 else entries
         return request
@@ -162,6 +177,13 @@ class ResponsesCodec(Codec):
 
     def system_message(self, text: str) -> Message:
         return Message("system", text, origin=self.name, extra={"$instructions": True})
+
+
+def _note_retained(messages: list[Message]) -> None:
+    """A compaction stands for all before it, except for the items that came ahead of it in its own response."""
+    for at, message in enumerate(messages):
+        if at and any(map(is_compaction, message.content)):
+            messages[at] = replace(message, content=[noted(message.content[0], {RETAINS: at})])
 
 
 def _usual(item: Json, origin: str) -> Message | None:

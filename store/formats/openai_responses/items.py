@@ -51,6 +51,8 @@ def read_content(block: Any) -> Part:
             if part is None and isinstance(block.get("file_id"), str):
                 part = FileData(block["file_id"], "image/*", extra={"$id": True})
             part = part and noted(part, {"$image": block["type"]})
+        case {"type": "input_audio", "audio_url": str(url)} if url.startswith("data:"):
+            part = (sound := read_url(url)) and noted(sound, {"$audio": True})
         case {"type": "input_file"}:
             part = read_file(block)
     return lossless(part, block, _content)
@@ -63,6 +65,8 @@ def write_content(part: Part) -> Any:
 def _content(part: Part) -> Json:
     if not isinstance(part, (FileData, InlineData)):
         return {"type": "input_text", "text": describe(part)}
+    if note(part, "$audio"):
+        return {"type": "input_audio", "audio_url": write_url(part)}
     if kind := note(part, "$image"):
         return {"type": kind, "file_id" if note(part, "$id") else "image_url": write_url(part)}
     if is_image(part) and not note(part, "$file"):

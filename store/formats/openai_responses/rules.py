@@ -5,14 +5,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from store.formats.arguments import as_object
 from store.formats.extras import (
     RESPONSE_ONLY,
     note,
+    objects,
     without,
 )
 from store.formats.files import is_common_image, is_image, is_pdf
 from store.formats.openai_chat.rules import ChatRules
+from store.formats.openai_responses.images import original_size_surcharge
 from store.formats.openai_responses.items import (
     BUILT_IN,
     ITEM,
@@ -20,8 +21,9 @@ from store.formats.openai_responses.items import (
     OUTPUT_KINDS,
     is_item,
 )
+from store.formats.openai_responses.links import links_of
 from store.formats.openai_responses.sequence import in_sequence, item_id, without_id
-from store.formats.rules import PLAIN_NAME, Rules, plain_name
+from store.formats.rules import PLAIN_NAME, Links, Rules, plain_name
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
@@ -50,6 +52,11 @@ _BLANK_SCREEN = InlineData("image/png", _ONE_PIXEL, extra={"$image": "computer_s
 class ResponsesRules(Rules):
     joins_replies = False
     joins_outputs = False
+    longest_name = 128
+    leftovers = frozenset({
+        "parsed", "parsed_arguments", "created_by", "index", "output_index", "content_index", "sequence_number",
+        "obfuscation",
+    })  # fmt: skip
     rates = ChatRules.rates
     limits = ChatRules.limits
     takes_plain = (Text, ToolCall, ToolOutput)
@@ -63,6 +70,18 @@ class ResponsesRules(Rules):
     def takes_any_arguments(self, call: ToolCall) -> bool:
         return note(call, KIND) not in BUILT_IN
 
+    def links(self, part: Part) -> Links:
+        return links_of(part)
+
+    def stays_open(self, part: Part) -> bool:
+        return type(part) is ToolCall and note(part, "async") is True
+
+    def surcharge(self, part: Part) -> int:
+        return original_size_surcharge(part, note(part, "detail"))
+
+    def in_prompt(self, tools: list[Any]) -> list[Any]:
+        return list(map(_undeferred, tools))
+
     def mend_part(self, part: Part, role: str) -> Part | None:
         if note(part, RESPONSE_ONLY):
             return part
@@ -70,16 +89,16 @@ class ResponsesRules(Rules):
             case ToolCall():
                 kind = note(part, KIND)
                 sound = kind or (isinstance(part.args, dict) and note(part, "$style") != "value")
-                if sound and PLAIN_NAME.fullmatch(part.name):
-                    return part
-                # The item's id ties it to its reasoning, so that stays when the rest is renewed.
-                kept = {"id": note(part, "id")} if note(part, "id") and not kind else None
-                return ToolCall(plain_name(part.name), as_object(part.args), part.call_id, extra=kept)
+                if PLAIN_NAME.fullmatch(part.name):
+                    return part if sound else None
+                return replace(part, name=plain_name(part.name)) if sound else None
             case Text() if note(part, "$input"):
                 return None
             case ToolOutput():
                 return None if note(part, "$value") or note(part, "$omit") else part
             case Reasoning():
+                if part.extra and part.extra.get("status", "") is None:  # An SDK's dump has it, and OpenAI refuses it.
+                    part = replace(part, extra=without(part.extra, "status"))
                 identified = note(part, "id") or note(part, "encrypted_content") or note(part, "$key")
                 return part if identified and role == "assistant" and not note(part, "$omit") else None
             case FileData() | InlineData():
@@ -91,7 +110,8 @@ class ResponsesRules(Rules):
             case AnyPart():
                 kind = any_type(part)
                 broken = kind == "reasoning" or (kind.removesuffix("_output") in OUTPUT_KINDS and "search" not in kind)
-                return part if (note(part, ITEM) and not broken) or (kind == "input_audio" and role == "user") else None
+                is_sound = kind == "input_audio" and role in ("user", "tool")
+                return part if (note(part, ITEM) and not broken) or is_sound else None
         return part
 
     def mend_message(self, message: Message) -> Message | None:
@@ -132,7 +152,16 @@ class ResponsesRules(Rules):
         return [*messages, Message("user", remarks)] if remarks else messages
 
     def mend_request(self, sent: list[SentMessage], tools: list[Any], edits: list[Edit]) -> list[SentMessage]:
-        return in_sequence(sent, edits)
+        return in_sequence(sent, self, edits)
+
+
+def _undeferred(tool: Any) -> Any:
+    """Of a deferred tool the model sees the name and the description. A search's output holds the rest."""
+    if not isinstance(tool, dict):
+        return tool
+    if isinstance(tool.get("tools"), list):  # A namespace stands for its deferred members.
+        return {**tool, "tools": [one for one in objects(tool["tools"]) if not one.get("defer_loading")]}
+    return without(tool, "parameters", "format") if tool.get("defer_loading") else tool
 
 
 def _lacks_screenshot(part: Part) -> bool:

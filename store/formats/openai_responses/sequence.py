@@ -1,16 +1,21 @@
 """The Responses API's rules on item ids and on what follows reasoning."""
 
+import re
 from typing import Any
 
 from msgspec.structs import replace
 
 from store.formats.extras import note, without
 from store.formats.openai_responses.items import ITEM, KIND, is_item
+from store.formats.openai_responses.links import with_links_whole
+from store.formats.rules import Rules
 from store.model.message import Message
 from store.model.parts import AnyPart, Part, Reasoning, ToolCall, ToolOutput, any_type
 from store.model.sent import Edit, SentMessage
 
 _ITEMS_WITH_RULES = {Reasoning, AnyPart}
+_OPENAI_MODEL = re.compile(r"(openai/|ft:)?(gpt-(?!oss)|chatgpt-|o\d|codex-|computer-use-)")
+_PLACEHOLDER_ID = "__fake_id__"  # The Agents SDK gives it to every item that it makes of another API's reply.
 
 
 def item_id(message: Message) -> Any:
@@ -29,7 +34,24 @@ def without_id(message: Message) -> Message | None:
         return replace(message, extra=None)
     if isinstance(part, (ToolCall, ToolOutput)):
         return replace(message, content=[replace(part, extra=without(part.extra, "id")), *message.content[1:]])
+    if type(part) is Reasoning and note(part, "id") == _PLACEHOLDER_ID:
+        return replace(message, content=[replace(part, extra={**(without(part.extra, "id") or {}), "$made_up": True})])
     return None
+
+
+def _is_from_elsewhere(reasoning: Part, message: Message, model: str | None, is_current: bool) -> bool:
+    """Whether ``reasoning`` may have come from another server than the one that the request is for.
+
+    OpenAI refuses reasoning in plain text, and no server can decrypt another's. Those that give plain text need it
+    back only within its turn, so that is all that is sent when no ``model`` is named.
+    """
+    is_plain = bool(note(reasoning, "$key") or note(reasoning, "content"))
+    if model is None:
+        return is_plain and not is_current
+    is_for_openai = bool(_OPENAI_MODEL.match(model))
+    if is_plain or note(reasoning, "$made_up"):
+        return is_for_openai
+    return is_for_openai and message.model is not None and not _OPENAI_MODEL.match(message.model)
 
 
 def _can_follow(reasoning: Part, message: Message) -> bool:
@@ -42,13 +64,15 @@ def _can_follow(reasoning: Part, message: Message) -> bool:
     return not any_type(part).endswith("_output") and not isinstance(part, ToolOutput)
 
 
-def in_sequence(sent: list[SentMessage], edits: list[Edit]) -> list[SentMessage]:
+def in_sequence(sent: list[SentMessage], rules: Rules, edits: list[Edit]) -> list[SentMessage]:
     """No id twice, no reasoning without the item that it led to, and no item that names reasoning which is gone."""
     if not [
         part
         for one in sent
         for part in one.message.content
-        if type(part) in _ITEMS_WITH_RULES or (part.extra and "id" in part.extra) or one.message.extra
+        if type(part) in _ITEMS_WITH_RULES
+        or (part.extra and ("id" in part.extra or "caller" in part.extra))
+        or one.message.extra
     ]:
         return sent
     unique: list[SentMessage] = []
@@ -63,9 +87,17 @@ def in_sequence(sent: list[SentMessage], edits: list[Edit]) -> list[SentMessage]
             seen.add(str(found))
         unique.append(one)
     kept: list[SentMessage] = []  # Newest first.
-    for one in reversed(unique):
-        content = one.message.content
-        if content and type(content[-1]) is Reasoning and not (kept and _can_follow(content[-1], kept[-1].message)):
+    is_current = True
+    for one in reversed(with_links_whole(unique, rules, edits) if _has_links(unique) else unique):
+        content, is_current = one.message.content, is_current and one.message.role != "user"
+        if (
+            content
+            and type(content[-1]) is Reasoning
+            and (
+                not (kept and _can_follow(content[-1], kept[-1].message))
+                or _is_from_elsewhere(content[-1], one.message, rules.model, is_current)
+            )
+        ):
             edits.append(Edit("dropped", one.position))
             _detach(kept, edits)
             spoken = [part for part in content if type(part) is not Reasoning]
@@ -73,6 +105,10 @@ def in_sequence(sent: list[SentMessage], edits: list[Edit]) -> list[SentMessage]
         else:
             kept.append(one)
     return kept[::-1]
+
+
+def _has_links(sent: list[SentMessage]) -> bool:
+    return any(type(part) is AnyPart or note(part, "caller") for one in sent for part in one.message.content)
 
 
 def _detach(later: list[SentMessage], edits: list[Edit]) -> None:
