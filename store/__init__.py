@@ -17,6 +17,8 @@ from store.errors import (
     NotOwner,
     StoreError,
 )
+from store.formats.overflow import is_overflow
+from store.formats.recall_tool import recall_tool
 from store.formats.registry import FormatName
 from store.model.convert import Attachment, any_from, any_into, to_part
 from store.model.log import Summary
@@ -40,11 +42,12 @@ from store.model.parts import (
 from store.model.results import Appended, ConversationInfo, Entry, SearchHit, Spend, Status, ToolExchange
 from store.model.sent import Edit, EditKind
 from store.model.window import Window
+from store.pruning.batches import summary_prompt
 from store.pruning.fitting import fit
+from store.pruning.policy import Policy
 from store.render.slots import Slots
 from store.repository.asynchronous import AsyncConversation, AsyncStore
 from store.repository.conversation import Conversation
-from store.repository.recall import recall_tool
 from store.repository.store import Store
 
 __all__ = [
@@ -77,6 +80,7 @@ __all__ = [
     "NotFound",
     "NotOwner",
     "Part",
+    "Policy",
     "Reasoning",
     "Resource",
     "SearchHit",
@@ -97,6 +101,8 @@ __all__ = [
     "fit",
     "formats",
     "include_name",
+    "is_overflow",
     "recall_tool",
+    "summary_prompt",
     "to_part",
 ]

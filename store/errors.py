@@ -6,6 +6,9 @@ from typing import Any
 class StoreError(Exception):
     """The base of all our errors."""
 
+    response: Any = None
+    """The model's response, where `Conversation.send` had it and could not store it."""
+
 
 class NotFound(StoreError):
     """The conversation, or what was asked of it, does not exist."""
@@ -42,13 +45,15 @@ class ErasureWarning(UserWarning):
 class BudgetTooSmall(StoreError):
     """What a window must keep does not fit, even when shortened."""
 
-    def __init__(self, budget: int, needed: int) -> None:
+    def __init__(self, budget: int, needed: int, has_pins: bool = False) -> None:
+        pins = "the pinned messages, " if has_pins else ""
         super().__init__(
-            f"A budget of {budget} tokens cannot hold the system prompt, the tools, the user's message and the "
+            f"A budget of {budget} tokens cannot hold the system prompt, the tools, {pins}the user's message and the "
             f"newest step, even when shortened. Use a budget of {needed} or more."
         )
         self.budget = budget
         self.needed = needed
+        self._has_pins = has_pins
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.budget, self.needed)
+        return type(self), (self.budget, self.needed, self._has_pins)

@@ -8,14 +8,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 @contextmanager
 def mock_provider(reply):
-    """``reply(body)`` gives each response. The server has ``url``, and the ``bodies`` that came."""
+    """``reply(body)`` gives a response, or a status and one. The server has ``url``, and the ``bodies`` sent."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             server.bodies.append(body)
-            answer = json.dumps(reply(body)).encode()
-            self.send_response(200)
+            given = reply(body)
+            status, given = given if isinstance(given, tuple) else (200, given)
+            answer = json.dumps(given).encode()
+            self.send_response(status)
             self.send_header("Content-Type", "application/json")
             self.send_header("Content-Length", str(len(answer)))
             self.end_headers()

@@ -33,16 +33,18 @@ from store.database.tables import (
     MessageRecord,
     PartRecord,
     SpendRecord,
+    WindowRecord,
     appends,
     messages,
     parts,
     spend,
     tool_calls,
+    windows,
 )
 
 _MOST_PARTS_AT_ONCE = 64
 _MOST_BYTES_AT_ONCE = 2**18
-_TABLES = (messages, parts, tool_calls, appends, spend)
+_TABLES = (messages, parts, tool_calls, appends, spend, windows)
 _encode = msgspec.json.Encoder().encode
 
 
@@ -58,9 +60,10 @@ class Batch(msgspec.Struct, gc=False):
     keyed: list[AppendRecord]
     size: int
     spent: Sequence[SpendRecord] = ()
+    windows: Sequence[WindowRecord] = ()
 
     def records(self) -> tuple[Sequence[msgspec.Struct], ...]:
-        return self.messages, self.parts, self.calls, self.keyed, self.spent
+        return self.messages, self.parts, self.calls, self.keyed, self.spent, self.windows
 
 
 def _advancing(keyed: bool) -> Update:

@@ -4,20 +4,22 @@ import time
 from typing import Any
 
 import msgspec
-from sqlalchemy import ClauseElement, ColumnElement, Update, false, literal_column, select, tuple_, update
+from sqlalchemy import ClauseElement, ColumnElement, Update, false, literal_column, select, text, tuple_, update
 
 from store.database.codec import decode_text
 from store.database.declaring import Record, columns_of
 from store.database.dialect import conflicting_insert
 from store.database.marks import new_mark
 from store.database.session import Session, given, own, statement
-from store.database.tables import conversations, messages, summaries
+from store.database.tables import conversations, messages, summaries, windows
 from store.errors import DatabaseError
 from store.model.log import Summary
 from store.model.results import ConversationInfo, as_time
 from store.model.values import loads
 
 _c = conversations.c
+IS_PINNED = text("pinned")
+"""Spelled as its index has it, since SQLite would not see that ``pinned = 1`` is the same."""
 
 
 class Head(msgspec.Struct, frozen=True, gc=False):
@@ -89,6 +91,10 @@ class Outline(msgspec.Struct, frozen=True, gc=False):
     first: int | None
     """The position of the first message that is not a system message."""
     compaction: int | None
+    last_nonce: int | None
+    has_pins: bool
+    record: str | None
+    """The newest record of a window."""
 
 
 @statement
@@ -98,15 +104,26 @@ def _outline() -> ClauseElement:
     spoken = select(m.position).where(own(messages), m.role != literal_column("'system'")).order_by(m.position)
     last = select().where(own(messages)).order_by(m.position.desc()).limit(one)
     found = [newest.add_columns(summaries.c.text), newest.add_columns(summaries.c.through), spoken.limit(one)]
-    found += [last.add_columns(m.compaction_position)]
+    pin = select(m.position).where(own(messages), IS_PINNED).order_by(m.position).limit(one)
+    nonce = select(m.nonce).where(own(messages), m.position == _c.next_position - one)
+    record = select(windows.c.body).where(own(windows)).order_by(windows.c.position.desc()).limit(one)
+    found += [last.add_columns(m.compaction_position), nonce, pin, record]
     return select(*(query.scalar_subquery() for query in found), *_HEAD).where(own(conversations))
 
 
 def outline(session: Session, id: str) -> Outline | None:
     if (found := session.row(_outline(), conversation=id)) is None:
         return None
-    text, through, first, compaction, *fields = found
-    return Outline(Head(*fields), None if text is None else Summary(decode_text(text), through), first, compaction)
+    summary, through, first, compaction, nonce, pin, record, *fields = found
+    return Outline(
+        Head(*fields),
+        None if summary is None else Summary(decode_text(summary), through),
+        first,
+        compaction,
+        nonce,
+        pin is not None,
+        record,
+    )
 
 
 @statement

@@ -208,6 +208,19 @@ def read_part(session: Session, id: str, place: Place) -> Part | None:
 
 
 @statement
+def _reached_by() -> ClauseElement:
+    onwards = select().where(in_range(messages)).order_by(_m.position).limit(_ONE).correlate(None)
+    total = onwards.add_columns(_m.running_tokens).scalar_subquery()
+    return onwards.add_columns(_m.position).where(_m.running_tokens > total + given("tokens"))
+
+
+def reached_by(session: Session, id: str, start: int, stop: int, tokens: int) -> int:
+    """Where the part of a range ends that holds its first message and over ``tokens`` more."""
+    found = session.row(_reached_by(), conversation=id, start=start, stop=stop, tokens=tokens)
+    return found[0] + 1 if found else stop
+
+
+@statement
 def _counted_back() -> ClauseElement:
     newest = select(_m.position).where(in_range(messages)).order_by(_m.position.desc()).limit(given("count")).subquery()
     return select(func.min(newest.c.position))

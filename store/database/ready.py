@@ -84,9 +84,10 @@ def _ready(dialect: str) -> ClauseElement:
 
 
 def read_ready(session: Session, head: Head, start: int, tokens: int, bit: int) -> ReadyMessages:
-    """Of the last ``tokens`` after ``start``, the messages that are ready for the format of ``bit``."""
+    """Of the last ``tokens`` from ``start`` on, the messages that are ready for the format of ``bit``."""
     values = {"start": start, "stop": head.next_position, "tokens": tokens, "bit": bit}
     rows = session.rows(_ready(session.dialect.name), conversation=head.id, history_mark=head.history_mark, **values)
+    # Only the parts' row ends in the padding's nulls.
     of_messages, of_parts = sorted(rows, key=lambda row: row[-1] is None)
     if of_messages[-1] in (None, b"[]"):
         return ReadyMessages()

@@ -67,7 +67,7 @@ def encoded(conversation_id: str, message: Message) -> Encoded:
         conversation_id=conversation_id, role=role, tokens=tokens, nonce=new_nonce(), origin=origin, envelope=envelope
     )
     if envelope is not None:
-        record.id = message.id
+        record.id, record.pinned = message.id, message.pinned
         record.model = message.model and encode_text(message.model)
         if message.usage is not None:
             counts = (min(count, _MOST_USAGE) for count in msgspec.structs.astuple(message.usage))

@@ -79,6 +79,7 @@ messages = table(
     "store_messages",
     MessageRecord,
     partial("store_messages_by_id", "conversation_id", "id", "branch", where="id IS NOT NULL", unique=True),
+    partial("store_messages_turns", *_MESSAGE_KEY, where="turn_position = position"),
     partial("store_messages_pinned", *_MESSAGE_KEY, where="pinned"),
     # Without the sum, PostgreSQL would also use this to read one branch, and pass the messages of all its siblings.
     partial("store_messages_set_aside", "conversation_id", "position", "nonce", where="branch + 0 <> 0"),

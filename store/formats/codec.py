@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
-from store.errors import InvalidMessage
+from store.errors import InvalidArgument, InvalidMessage
 from store.formats.extras import Json
 from store.model.message import Message, Usage
 from store.model.values import plain
@@ -16,6 +16,8 @@ class Codec:
 
     history_key: ClassVar[str] = "messages"
     """The key of a request that holds the history."""
+    model_key: ClassVar[str] = "model"
+    """The argument of the SDK's method that names the model."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -57,6 +59,24 @@ class Codec:
 
     def write_tool(self, name: str, description: str, schema: Json) -> Json:
         return {"name": name, "description": description, "parameters": schema}
+
+    def add_tools(self, request: Json, tools: list[Any]) -> None:
+        request["tools"] = tools
+
+    def call_arguments(self, request: Json, given: Json) -> Json:
+        """The keyword arguments for the SDK's method: a window's request, and what the caller has ``given``."""
+        return merged(request, given)
+
+    def read_reply(self, response: Any) -> list[Message]:
+        """What the SDK's method returned. A message of another format can look like one of this, and a response not."""
+        data = self.as_json(response)
+        has_responses = type(self).is_response is not Codec.is_response
+        if has_responses and not (isinstance(data, dict) and self.is_response(data)):
+            raise InvalidMessage(
+                f"The call returned a value of type {type(response).__name__} that is no {self.name} response, so "
+                "nothing was stored. Check that the policy's format is that of the client."
+            )
+        return self.read(data)
 
     def system_message(self, text: str) -> Message:
         return Message("system", text)
@@ -102,6 +122,14 @@ class Codec:
             cause = f"Message {len(done)} cannot be read as {self.name}: {str(error).rstrip('.')}."
             raise InvalidMessage(f"{cause} Check the message, and the format named.") from None
         return done
+
+
+def merged(request: Json, given: Json) -> Json:
+    if twice := sorted(request.keys() & given.keys()):
+        raise InvalidArgument(
+            f"The window has {' and '.join(twice)} already. Give that to the Policy alone, or append it."
+        )
+    return request | given
 
 
 def role_of(data: Json) -> str:

@@ -41,7 +41,8 @@ class Rules:
     takes_everything: ClassVar[bool] = False
     """Whether the format can hold any message, so that nothing is translated."""
     takes_plain: ClassVar[tuple[type, ...]] = ()
-    """The kinds of part that no rule changes if they have no ``extra``, no blank text, and a short id and name."""
+    """The kinds of part that no rule changes if they have no ``extra`` and no blank text, and if their id and
+    name have up to 40 plain letters."""
     needs_ids: ClassVar[bool] = True
     longest_id: ClassVar[int] = 64
     longest_name: ClassVar[int] = 64
@@ -60,6 +61,8 @@ class Rules:
     """Whether a reply is one message."""
     joins_outputs: ClassVar[bool] = True
     """Whether the outputs for a reply are one message."""
+    binds_thinking: ClassVar[bool] = False
+    """Whether `is_bound` is ever true."""
     sends_as_stored = True
     """False where `model` needs more mending than the format's rules ask for with no model named."""
     must_alternate = False
@@ -140,6 +143,22 @@ class Rules:
     def mend_request(self, sent: list[SentMessage], tools: list[Any], edits: list[Edit]) -> list[SentMessage]:
         """Mend what shows only in the request as a whole, and add each change to ``edits``."""
         return sent
+
+    def tools_cost(self, tools: list[Any], as_json: int) -> int:
+        """What the provider counts for these definitions, whose JSON would cost ``as_json``."""
+        return as_json
+
+    def billed_differently(self, sent: list[SentMessage]) -> int:
+        """Tokens to add to the sum of the messages' costs, or to take off, for reasoning that is sent back."""
+        return 0
+
+    def mark_for_cache(self, request: dict[str, Any]) -> int:
+        """Add the marks that the provider's prompt cache needs. Returns how many older ones had to go."""
+        return 0
+
+    def unmarked(self, entry: Any) -> Any:
+        """An entry of the history, or the rest of a request, without its cache marks."""
+        return entry
 
     def results(self, outputs: list[ToolOutput]) -> list[Message]:
         """The messages that answer a reply."""

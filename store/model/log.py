@@ -1,7 +1,7 @@
 """A message's place in its conversation: what is worked out once, on append, so that a window need not look back."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import msgspec
 
@@ -55,6 +55,14 @@ class ReadyMessages(msgspec.Struct, frozen=True):
     step_starts: Sequence[int | None] = ()
 
 
+class UserText(NamedTuple):
+    """The text of a user message that opened a turn."""
+
+    position: int
+    text: str
+    tokens: int
+
+
 class Log(Protocol):
     """One version of a conversation."""
 
@@ -66,11 +74,19 @@ class Log(Protocol):
     start: int
     """The position of the first message after those."""
     end: int
+    pins: Sequence[int]
+    """The positions of the pinned messages, in order."""
 
     def backwards(self, stop: int) -> Iterator[Row]:
         """The messages from `start` up to ``stop``, newest first. They are fetched only as far as they are taken."""
 
-    def row(self, position: int) -> Row | None: ...
+    def rows(self, start: int, stop: int) -> list[Row]: ...
+
+    def user_texts(self, stop: int, count: int, largest: int) -> list[UserText]:
+        """The first, and of the last ``count`` before ``stop`` the parts of up to ``largest`` tokens."""
+
+    def digests(self, start: int) -> Mapping[int, str]:
+        """For each reply from ``start`` on that has a record, the digest of the request that it answered."""
 
     def call_name(self, call: Place) -> str: ...
 
@@ -81,7 +97,7 @@ def reply_of(row: Row) -> int:
 
 
 class Placer:
-    """Gives rows to messages that follow ``last``. Of that row's message, only the role and stop reason are read.
+    """Gives rows to messages that follow ``last``. Of its message, only the role, origin and stop reason count.
 
     ``spelled`` gives an id or a name as the ``pending`` calls have it.
     """

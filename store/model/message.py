@@ -50,6 +50,8 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_d
     """The provider's own word. It ends the reply that the message belongs to."""
     metadata: dict[str, Any] | None = None
     """The host's own; never sent to a provider."""
+    pinned: bool = False
+    """Whether every window holds the message's step, whole."""
     origin: str | None = None
     """The format that the message was read from."""
     extra: dict[str, Any] | None = None

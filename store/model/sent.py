@@ -10,7 +10,7 @@ from store.model.parts import Part
 
 EditKind: TypeAlias = Literal[
     "stand-in", "late", "orphan", "id", "moved", "joined", "mended", "dropped", "described", "encoding", "masked",
-    "shortened", "unbound", "over-limit", "cache-mark", "opened", "bridged",
+    "shortened", "unbound", "over-limit", "cache-mark", "opened", "bridged", "earlier-words", "ceiling", "gap",
 ]  # fmt: skip
 
 

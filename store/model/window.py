@@ -1,12 +1,32 @@
 """What a caller gets for a budget."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from store.model.message import Message
+from store.model.record import ReplyRecord
 from store.model.sent import Edit, SentMessage
 from store.model.values import copied
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """What a window was made from, beyond what its record says."""
+
+    conversation_id: str | None = None
+    write_mark: int | None = None
+    last_nonce: int | None = None
+    """Names the newest message, so that a reply can be checked to follow the very history that it answered."""
+    stored_prompts: frozenset[str] = frozenset()
+    answered_by: str | None = None
+    system: list[Message] | None = None
+    tools: str | None = None
+    pins: Sequence[int] = ()
+    gap: range = range(0)
+    """The positions between the summary and the tail."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +42,10 @@ class Window:
     version: int
     """The version of the conversation that was read: pass it to ``append(expect=...)``."""
     _sent: list[SentMessage] = field(repr=False, compare=False)
+    _record: ReplyRecord = field(repr=False, compare=False)
+    _origin: Origin = field(repr=False, compare=False)
+    exact: bool = True
+    """From `Conversation.seen`: whether this is the very request that was sent."""
 
     @functools.cached_property
     def messages(self) -> list[Message]:
@@ -35,5 +59,5 @@ class Window:
 
     @property
     def costs(self) -> list[int]:
-        """For each of ``messages``, its share of ``tokens``."""
+        """For each of ``messages``, its share of ``tokens``, before any correction by reported usage."""
         return [one.cost or 0 for one in self._sent]

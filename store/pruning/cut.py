@@ -24,11 +24,17 @@ def best_first(cuts: list[Cut], room: float, grid: float) -> Iterator[Cut]:
     A tail should begin where the running total crosses a multiple of ``grid``, since such a place stays the same as
     the log grows, and so does the prompt cache. If none of those will do, the grid is halved.
     """
-    left = [(cut, older.total) for older, cut in pairwise(reversed(cuts)) if cut.cost <= room]
-    while left and grid >= 1:
-        yield from (cut for cut, older in left if cut.total // grid > older // grid)
-        left, grid = [(cut, older) for cut, older in left if cut.total // grid == older // grid], grid / 2
-    yield from (cut for cut, _ in left)
+    untried = [(cut, older) for older, cut in pairwise(reversed(cuts)) if cut.cost <= room]
+    while untried and grid >= 1:
+        yield from (cut for cut, older in untried if cut.total // grid > older.total // grid)
+        untried, grid = [(cut, older) for cut, older in untried if cut.total // grid == older.total // grid], grid / 2
+    yield from (cut for cut, _ in untried)
+
+
+def moved_by_slack(cuts: list[Cut], room: float, goal: float) -> Iterator[Cut]:
+    """For a cut that a record will hold in place: the shortest tail that costs ``goal``, and then shorter ones."""
+    fitting = [cut for cut in cuts[:-1] if cut.cost <= room]
+    return reversed(fitting[: sum(cut.cost < goal for cut in fitting) + 1])
 
 
 def masked_through(total: int, grid: float) -> float:

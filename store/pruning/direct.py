@@ -8,7 +8,6 @@ from itertools import accumulate, repeat
 
 import msgspec
 
-from store.formats.rules import Rules
 from store.model.log import ReadyMessages
 from store.model.message import Message
 from store.model.parts import Reasoning, ToolCall, ToolOutput
@@ -46,7 +45,7 @@ def direct_of(ready: ReadyMessages, options: Options) -> Direct:
     costs = rules.rates.costs_of_text(messages, ready.tokens)
     sent = list(map(SentMessage, ready.positions, messages, repeat(None), ready.tokens, costs))
     costs_before = if_cut = list(accumulate(costs, initial=0))
-    if type(rules).is_bound is not Rules.is_bound and sent and (whole := _as_one(sent)).may_be_bound:
+    if rules.binds_thinking and sent and (whole := _as_one(sent)).may_be_bound:
         kept = {one.position: one.cost or 0 for one in after_change(whole, options).messages}
         if_cut = list(accumulate(map(kept.get, ready.positions, repeat(0)), initial=0))
     return Direct(ready, sent, costs_before, if_cut)

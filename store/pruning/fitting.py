@@ -1,29 +1,89 @@
-"""Making a window from a log, or from messages that are in no database."""
+"""Making a window from a log and what its records tell, or from messages that are in no database."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import msgspec
+from msgspec.structs import replace
+
+from store.errors import BudgetTooSmall
 from store.formats.converting import request_of
 from store.formats.registry import FormatName
+from store.model.calibration import Calibration
 from store.model.checking import checked_messages
 from store.model.log import Log, ReadyMessages
 from store.model.message import Message
-from store.model.window import Window
-from store.pruning.options import Counter, Options, Pending, Resolve, System, options_of
-from store.pruning.pipeline import history_of
+from store.model.record import Plan, ReplyRecord
+from store.model.sent import Edit
+from store.model.window import Origin, Window
+from store.pruning.options import Counter, Options, Pending, Resolve, System
+from store.pruning.pipeline import Histories
+from store.pruning.policy import Policy, options_for
+from store.pruning.request import History
 from store.pruning.steps import ListedLog
 
 
-def make_window(log: Log, ready: ReadyMessages, options: Options, version: int) -> Window:
-    history = history_of(log, ready, options)
-    request = request_of([one.message for one in history.messages], options.format.codec)
-    request |= {"tools": options.tools} if options.tools else {}
-    return Window(request, history.tokens, history.cut, history.edits, version, history.messages)
+class Known(msgspec.Struct, frozen=True):
+    """What earlier replies have shown."""
+
+    plan: Plan | None = None
+    calibration: Calibration = msgspec.field(default_factory=Calibration)
+    ceiling: int | None = None
+
+    def room(self, budget: int | None) -> int | None:
+        """How many estimated tokens a window may take."""
+        limit = min((one for one in (budget, self.ceiling) if one is not None), default=None)
+        return None if limit is None else max(-1, self.calibration.room(limit))
+
+
+def history_of(
+    log: Log, ready: ReadyMessages, options: Options, known: Known, *, to_summarise: bool = False
+) -> History:
+    """The recorded plan for as long as it fits, and after that a new one."""
+    room, plan = known.room(options.settings.budget), known.plan
+    if plan is not None and plan.squeeze is None:
+        # Far more than the room is read, since the costs of the walk are only a guess at what the request will cost.
+        reach = math.inf if room is None else 3 * room
+        kept = Histories(log, ready, replace(options, room=plan.room), reach, plan.cut).following(plan)
+        if kept is not None and (room is None or kept.tokens <= room):
+            return kept
+    options = options if room == options.room else replace(options, room=room and max(0, room))
+    try:
+        return Histories(log, ready, options, options.reach).best(moves_by_slack=plan is not None or to_summarise)
+    except BudgetTooSmall as error:
+        budget = min(one for one in (options.settings.budget, known.ceiling) if one is not None)
+        raise BudgetTooSmall(budget, known.calibration.count(error.needed), bool(log.pins)) from None
+
+
+def window_of(history: History, log: Log, options: Options, known: Known, origin: Origin, version: int) -> Window:
+    format, settings, edits = options.format, options.settings, history.edits
+    request = request_of([one.message for one in history.messages], format.codec)
+    if options.tools_json:
+        format.codec.add_tools(request, msgspec.json.decode(options.tools_json))
+    if settings.cache:
+        edits += [Edit("cache-mark", None)] * format.rules.mark_for_cache(request)
+    edits += [Edit("ceiling", None)] if known.ceiling is not None else []
+    edits += [Edit("gap", history.gap.start)] if history.gap and settings.summarizes else []
+    tokens, through = known.calibration.count(history.tokens), log.summary.through if log.summary else None
+    record = ReplyRecord(
+        settings,
+        history.plan,
+        log.end,
+        tokens,
+        history.tokens,
+        known.calibration,
+        known.ceiling,
+        through,
+        answered_by=origin.answered_by,
+    )
+    origin = replace(origin, system=options.system, tools=options.tools_json, pins=log.pins, gap=history.gap)
+    return Window(request, tokens, history.cut, edits, version, history.messages, record, origin)
 
 
 def fit(
     messages: Iterable[Message],
-    budget: int | None,
+    budget: int | Policy | None,
     *,
     format: FormatName = "anda",
     system: System | None = None,
@@ -34,6 +94,10 @@ def fit(
     pending: Pending | None = None,
     resolve: Resolve | None = None,
 ) -> Window:
-    """The window that a conversation of ``messages`` would give, with no database."""
-    options = options_of(budget, format, system, tools, slack, keep_outputs, counter, pending, resolve)
-    return make_window(ListedLog(checked_messages(messages)), ReadyMessages(), options, 0)
+    """The window that a conversation of ``messages`` would give, unless it was pruned, summarised or has records."""
+    callbacks = {"counter": counter, "pending": pending, "resolve": resolve}
+    options = options_for(
+        budget, format, system=system, tools=tools, slack=slack, keep_outputs=keep_outputs, **callbacks
+    )
+    log, known = ListedLog(checked_messages(messages)), Known()
+    return window_of(history_of(log, ReadyMessages(), options, known), log, options, known, Origin(), 0)

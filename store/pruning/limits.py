@@ -1,6 +1,7 @@
 """A provider's caps on images and on the size of a request."""
 
 import math
+from collections.abc import Container
 
 from msgspec.json import encode
 from msgspec.structs import replace
@@ -18,7 +19,9 @@ _File = FileData | InlineData
 _HEADROOM = 2**20  # For the tools, and the rest of the request.
 
 
-def within_limits(sent: list[SentMessage], format: Format, slack: float, edits: list[Edit]) -> list[SentMessage]:
+def within_limits(
+    sent: list[SentMessage], format: Format, slack: float, edits: list[Edit], recorded: Container[int | None]
+) -> list[SentMessage]:
     """Give up the oldest files. They go in batches, so that the request's start does not change with every new one."""
     if format.rules.limits is None:
         return sent
@@ -41,11 +44,11 @@ def within_limits(sent: list[SentMessage], format: Format, slack: float, edits: 
             edits.append(Edit("over-limit", one.position))
             one, first = one.holding(content), min(first, at)
         result.append(one)
-    return result[: first + 1] + unbound(result[first + 1 :], format.rules, edits)
+    return result[: first + 1] + unbound(result[first + 1 :], format.rules, edits, recorded)
 
 
 def _over_limits(files: list[_File], size: int, limits: Limits, slack: float) -> set[int]:
-    room = limits.request_bytes - _HEADROOM
+    room = limits.request_bytes - min(_HEADROOM, limits.request_bytes // 16)
     sent = {number: file for number, file in enumerate(files) if not note(file, RESPONSE_ONLY)}
     sizes = {number: len(file.data) * 4 // 3 for number, file in sent.items() if isinstance(file, InlineData)}
     unwanted = {number for number, size_of_one in sizes.items() if size_of_one > room}

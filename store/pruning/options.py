@@ -1,7 +1,7 @@
 """What a caller asks of a window, checked once."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -12,6 +12,7 @@ from store.formats.surplus import surplus_tokens
 from store.model.checking import checked_messages
 from store.model.message import Message
 from store.model.parts import Part, Resource, ToolCall
+from store.model.record import Settings
 from store.model.sent import SentMessage
 from store.model.values import copied, dumps, plain, strict
 
@@ -24,12 +25,13 @@ _LARGEST_BUDGET = 2**48  # More than any history costs, and small enough to be e
 
 
 class Options(msgspec.Struct, frozen=True):
-    budget: int | None
+    settings: Settings
+    room: int | None
+    """The budget in estimated tokens. It is less than what was asked for where the provider counts more than we do."""
     format: Format
     system: list[Message] | None
     tools: list[Any]
-    slack: float
-    keep_outputs: int | None
+    tools_json: str | None
     counter: Counter | None
     pending: Pending | None
     resolve: Resolve | None
@@ -37,19 +39,41 @@ class Options(msgspec.Struct, frozen=True):
     """What the request itself and its tools cost."""
 
     @property
+    def is_policy(self) -> bool:
+        return self.settings.keep_user is not None
+
+    @property
+    def slack(self) -> float:
+        return self.settings.slack
+
+    @property
     def cap(self) -> int | None:
         """The most that one part may take, once the history does not fit whole."""
-        return None if self.budget is None else self.budget // 2
+        return None if self.room is None else self.room // 2
 
     @property
     def reach(self) -> float:
         """How much to read. Mending the whole request can save a little, so a history that nearly fits is tried."""
-        return math.inf if self.budget is None else self.budget * 1.03 + 100
+        return math.inf if self.room is None else self.room * 1.03 + 100
 
     @property
     def grid(self) -> float:
         """How far the cut moves at a time, in the tokens of the log's running total."""
-        return self.slack * (self.budget or 0) / (1 if self.counter else self.format.rules.rates.text)
+        return self.slack * (self.room or 0) / (1 if self.counter else self.format.rules.rates.text)
+
+    def with_settings(self, settings: Settings) -> "Options":
+        """The same options under other ``settings``, with the fixed cost counted again."""
+        format = (
+            self.format
+            if settings.model == self.format.rules.model
+            else writer(settings.format).for_model(settings.model)
+        )
+        options = msgspec.structs.replace(self, settings=settings, format=format)
+        return msgspec.structs.replace(options, fixed_cost=_fixed_cost(options))
+
+    def for_model(self, model: str | None) -> "Options":
+        is_same = model == self.settings.model
+        return self if is_same else self.with_settings(msgspec.structs.replace(self.settings, model=model))
 
     def cost(self, message: Message, tokens: int | None = None) -> int:
         """``tokens`` is ``message.estimated_tokens()``, where the caller has it already."""
@@ -91,9 +115,19 @@ def options_of(
     target = writer(format).for_model(model)
     definitions = _definitions(list(map(target.codec.as_json, tools))) if tools else []
     budget, prompt = budget and min(budget, _LARGEST_BUDGET), _system(system, target)
-    options = Options(budget, target, prompt, definitions, slack, keep_outputs, counter, pending, resolve)
-    tools_cost = options.cost(Message("system", dumps(target.rules.in_prompt(definitions)))) if definitions else 0
-    return msgspec.structs.replace(options, fixed_cost=tools_cost + (0 if counter else target.rules.rates.request))
+    settings = Settings(budget, format, model, slack, keep_outputs, counter is not None)
+    tools_json = dumps(definitions) if definitions else None
+    options = Options(settings, budget, target, prompt, definitions, tools_json, counter, pending, resolve)
+    return options.with_settings(settings)
+
+
+def _fixed_cost(options: Options) -> int:
+    rules = options.format.rules
+    tools = rules.in_prompt(options.tools)
+    written = options.cost(Message("system", dumps(tools))) if options.tools else 0
+    if options.counter is not None:
+        return written
+    return rules.rates.request + (rules.tools_cost(tools, written) if written and options.is_policy else written)
 
 
 def _definitions(tools: list[Any]) -> list[Any]:
@@ -109,6 +143,8 @@ def _system(system: System | None, format: Format) -> list[Message] | None:
         return None
     if isinstance(system, str):
         return [format.codec.system_message(system)] if system else []
+    if not isinstance(system, Message | Iterable):
+        raise InvalidArgument(f"system must be text or messages, not a value of type {type(system).__name__}.")
     messages = checked_messages(system)
     if any(message.role != "system" for message in messages):
         raise InvalidArgument("system must be text, or messages whose role is system.")

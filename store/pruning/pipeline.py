@@ -1,107 +1,134 @@
-"""Running the stages in order, until a history fits."""
+"""Running the stages in order, to follow an earlier plan or to find a history that fits."""
 
-import functools
 import math
+from collections.abc import Iterator
 from itertools import takewhile
 
 from store.errors import BudgetTooSmall
 from store.model.excerpts import largest_that_fits
 from store.model.log import Log, ReadyMessages, Row
 from store.model.message import Message
-from store.model.steps import steps_backwards
-from store.pruning.cut import Cut, best_first
-from store.pruning.direct import Direct, direct_of
+from store.model.record import Plan
+from store.pruning.ahead import Ahead
+from store.pruning.cut import Cut, best_first, moved_by_slack
+from store.pruning.direct import direct_of
+from store.pruning.linking import linked_steps
 from store.pruning.options import Options
 from store.pruning.repair import repaired
 from store.pruning.request import History, joined
 from store.pruning.resuming import resumed
 from store.pruning.shorten import EVERYTHING, Shortening
 from store.pruning.steps import summaries
-from store.pruning.tail import SizedStep, Tail, newest_steps, sized, whole_step
+from store.pruning.tail import SizedStep, newest_steps, sized, whole_step
 from store.pruning.translate import SentStep, translated
 
 _WHOLE = Shortening()
 
 
-def history_of(log: Log, ready: ReadyMessages, options: Options) -> History:
-    """The whole history if it fits, or else the longest tail that does, or else the least that must be kept."""
-    budget = math.inf if options.budget is None else options.budget
-    summarised, direct = summaries(log, options.format.rules, options.cap), direct_of(ready, options)
-    prompt: list[list[Row] | Message] = [[row] for row in log.system] if options.system is None else [*options.system]
-    system = [translated(repaired(one, {}, options, leads=True), options) for one in prompt]
-    fixed = options.fixed_cost + sum(step.cost for step in system)
-    tail = newest_steps(log, direct, summarised.through, options.reach - fixed, options)
-    standing = [(position, whole_step(content, log, options)) for position, content in summarised.ahead]
+class Histories:
+    """The histories that the newest steps of a log can make. Steps are read back to ``oldest``, or up to ``reach``."""
 
-    @functools.cache  # Many of the possible cuts fall in one turn.
-    def opener(turn: int) -> list[SentStep]:
-        return direct.between(turn, turn + 1) or ([whole_step([row], log, options)] if (row := log.row(turn)) else [])
+    def __init__(
+        self, log: Log, ready: ReadyMessages, options: Options, reach: float, oldest: int | None = None
+    ) -> None:
+        self._log, self._options = log, options
+        self._summarised, self._direct = summaries(log, options.format.rules, options.cap), direct_of(ready, options)
+        prompt: list[list[Row] | Message] = [*(options.system or ())]
+        prompt += [[row] for row in log.system if options.system is None or row.position in log.pins]
+        self._system = [translated(repaired(one, {}, options, leads=True), options) for one in prompt]
+        self._fixed = options.fixed_cost + sum(step.cost for step in self._system)
+        self._unsummarised = log.start if (through := self._summarised.through) is None else max(log.start, through + 1)
+        self._tail = newest_steps(log, self._direct, max(self._unsummarised, oldest or 0), reach - self._fixed, options)
+        self._ahead = Ahead(log, self._direct, self._summarised, options)
 
-    def ahead_of(cut: Cut) -> list[SizedStep]:
-        """What goes between the system prompt and a tail that begins at ``cut``."""
-        ahead = [(at, step) for at, step in standing if not step.span or at < cut.position]
-        if (turn := cut.turn) is not None and summarised.needs_opener(turn) and turn < cut.position:
-            place = sum(at < turn for at, _ in ahead)
-            ahead[place:place] = [(turn, step) for step in opener(turn)]
-        return [sized(step, _WHOLE, options) for _, step in ahead]
+    @property
+    def oldest_cut(self) -> int | None:
+        return self._tail.cuts[-1].position if self._tail.cuts else None
 
-    def attempt(steps: list[SizedStep]) -> History:
-        return joined(log.system, system, _with_unique_ids(steps, log, options), summarised, options)
+    def following(self, plan: Plan) -> History | None:
+        """``None`` if the plan's cut is not where the steps that were read begin."""
+        return self._history(next(reversed(self._tail.cuts), None), plan) if plan.cut == self.oldest_cut else None
 
-    if tail.is_all:
-        steps = ahead_of(tail.cuts[-1]) + _since(tail.cuts[-1], tail, direct, log) if tail.cuts else []
-        uncapped = [sized(step.whole, Shortening(mask=step.how.mask), options) for step in steps]
-        for tried in (uncapped, steps):
-            if (history := attempt(tried)).tokens <= budget:
+    def best(self, *, moves_by_slack: bool = False) -> History:
+        """The whole history if it fits, or else the best tail that does, or else the least that must be kept."""
+        budget = math.inf if self._options.room is None else self._options.room
+        for cut, is_uncapped in self._cuts(budget, moves_by_slack):
+            history = self._history(cut, Plan(cut.position if cut else None, self._options.room, is_uncapped))
+            if history.tokens <= budget:
                 return history
-    for cut in best_first(tail.cuts, budget - fixed, options.grid):
-        ahead = ahead_of(cut)
-        fits = fixed + sum(step.sent.cost for step in ahead) + cut.cost <= budget
-        if fits and (history := attempt(ahead + _since(cut, tail, direct, log))).tokens <= budget:
-            return history
-    least = [step.whole for cut in tail.cuts[:1] for step in ahead_of(cut) + _since(cut, tail, direct, log)]
-    least = [slow for step in least for slow in _on_the_slow_path(step, log, options)]
+        return self._squeezed(int(budget))
 
-    def squeezed(cap: int) -> History:
-        return attempt([sized(step, Shortening(cap, EVERYTHING), options) for step in least])
+    def _cuts(self, budget: float, moves_by_slack: bool) -> Iterator[tuple[Cut | None, bool]]:
+        cuts, room = self._tail.cuts, budget - self._fixed
+        if self._tail.is_all:
+            yield from ((cuts[-1] if cuts else None, is_uncapped) for is_uncapped in (True, False))
+        ranked = best_first(cuts, room, self._options.grid)
+        if moves_by_slack and (probe := next(best_first(cuts, room * (1 - self._options.slack), 0), None)):
+            goal = budget * (1 - self._options.slack) - self._fixed - self._cost_ahead(probe)
+            ranked = moved_by_slack(cuts, room, goal)
+        yield from ((cut, False) for cut in ranked if self._cost_ahead(cut) + cut.cost <= room)
 
-    if (needed := squeezed(0).tokens) > budget:
-        raise BudgetTooSmall(int(budget), needed)
-    return largest_that_fits(squeezed, lambda history: history.tokens <= budget, int(budget) + 1)
+    def _cost_ahead(self, cut: Cut) -> int:
+        return sum(step.cost for step in self._ahead.of(cut))
 
+    def _squeezed(self, budget: int) -> History:
+        """The summary and the user's earlier words give way too, before this fails."""
+        cut = self._tail.cuts[0] if self._tail.cuts else None
+        for extras in (1, 0.5, 0.25, 0) if self._options.is_policy else (1,):
 
-def _since(cut: Cut, tail: Tail, direct: Direct, log: Log) -> list[SizedStep]:
-    """The steps from ``cut`` on, oldest first. Whatever lies between the slow ones is direct."""
-    steps, start = [], cut.position
-    for slow in reversed(tail.slow):
-        if slow.whole.span.start >= start:
-            steps += [*(SizedStep(one, _WHOLE, one) for one in direct.between(start, slow.whole.span.start)), slow]
-            start = slow.whole.span.stop
-    return steps + [SizedStep(one, _WHOLE, one) for one in direct.between(start, log.end)]
+            def squeezed(cap: int, extras: float = extras) -> History:
+                return self._history(cut, Plan(cut.position if cut else None, budget, False, cap, extras))
 
+            if (needed := squeezed(0).tokens) <= budget:
+                return largest_that_fits(squeezed, lambda history: history.tokens <= budget, budget + 1)
+        raise BudgetTooSmall(budget, needed, bool(self._log.pins))
 
-def _on_the_slow_path(step: SentStep, log: Log, options: Options) -> list[SentStep]:
-    """Direct steps have to take the slow path after all if they must be shortened, or be given other ids."""
-    if step.source is not None:
-        return [step]
-    rows = takewhile(lambda row: row.position in step.span, log.backwards(step.span.stop))
-    return [whole_step(one, log, options) for one in steps_backwards(rows)][::-1]
+    def _history(self, cut: Cut | None, plan: Plan) -> History:
+        options, pins = self._options, self._log.pins
+        ahead = self._ahead.of(cut or Cut(self._log.end, 0, None, 0), plan.extras)
+        steps = [SizedStep(step, _WHOLE, step) for step in ahead] + (self._since(cut) if cut else [])
+        if plan.squeeze is not None:
+            how = Shortening(plan.squeeze, EVERYTHING)
+            slow = (one for step in steps for one in self._on_the_slow_path(step.whole))
+            steps = [sized(one, _WHOLE if any(pin in one.span for pin in pins) else how, options) for one in slow]
+        elif plan.is_uncapped:
+            steps = [sized(step.whole, Shortening(mask=step.how.mask), options) for step in steps]
+        gap = range(self._unsummarised, cut.position if cut else 0)
+        return joined(self._log, self._system, self._with_unique_ids(steps), self._summarised, options, plan, gap)
 
+    def _since(self, cut: Cut) -> list[SizedStep]:
+        """The steps from ``cut`` on, oldest first. Whatever lies between the slow ones is direct."""
+        steps, start = [], cut.position
+        for slow in reversed(self._tail.slow):
+            if slow.whole.span.start >= start:
+                steps += [*self._direct_steps(start, slow.whole.span.start), slow]
+                start = slow.whole.span.stop
+        return steps + self._direct_steps(start, self._log.end)
 
-def _with_unique_ids(steps: list[SizedStep], log: Log, options: Options) -> list[SentStep]:
-    """A step that repeats a call id of an earlier one is translated again, knowing which ids are taken."""
-    taken: set[str] = set()
-    sent: list[SentStep] = []
-    rules, waiting = options.format.rules, steps[::-1]
-    while waiting:
-        step = waiting.pop()
-        one, ids = step.sent, step.sent.call_ids
-        if len(set(ids)) < len(ids) or not taken.isdisjoint(ids):
-            if one.source is not None:
-                one = sized(step.whole, step.how, options, taken).sent
-            elif not all(rules.takes_everything or rules.reuses_ids(each.message) for each in one.messages):
-                waiting += [SizedStep(slow, _WHOLE, slow) for slow in _on_the_slow_path(one, log, options)][::-1]
-                continue
-        taken.update(one.call_ids)
-        sent.append(one)
-    return resumed(sent, options)
+    def _direct_steps(self, start: int, stop: int) -> list[SizedStep]:
+        return [SizedStep(one, _WHOLE, one) for one in self._direct.between(start, stop)]
+
+    def _on_the_slow_path(self, step: SentStep) -> list[SentStep]:
+        """Direct steps have to take the slow path after all if they must be shortened, or be given other ids."""
+        if step.source is not None or not step.span:
+            return [step]
+        rows = takewhile(lambda row: row.position in step.span, self._log.backwards(step.span.stop))
+        return [whole_step(one, self._log, self._options) for one in linked_steps(rows)][::-1]
+
+    def _with_unique_ids(self, steps: list[SizedStep]) -> list[SentStep]:
+        """A step that repeats a call id of an earlier one is translated again, knowing which ids are taken."""
+        taken: set[str] = set()
+        sent: list[SentStep] = []
+        rules, waiting = self._options.format.rules, steps[::-1]
+        while waiting:
+            step = waiting.pop()
+            one, ids = step.sent, step.sent.call_ids
+            if len(set(ids)) < len(ids) or not taken.isdisjoint(ids):
+                if one.source is not None:
+                    one = sized(step.whole, step.how, self._options, taken).sent
+                elif not all(rules.takes_everything or rules.reuses_ids(each.message) for each in one.messages):
+                    waiting += [SizedStep(slow, _WHOLE, slow) for slow in self._on_the_slow_path(one)][::-1]
+                    continue
+            taken.update(one.call_ids)
+            sent.append(one)
+        return resumed(sent, self._options)

@@ -3,11 +3,13 @@
 import msgspec
 
 from store.formats.converting import count_apart
-from store.model.log import Row
+from store.model.log import Log
 from store.model.message import Message
+from store.model.record import Plan
 from store.model.sent import Edit, SentMessage, opener
 from store.model.values import dumps
 from store.pruning.alternation import alternating
+from store.pruning.binding import with_valid_thinking
 from store.pruning.limits import within_limits
 from store.pruning.options import Options
 from store.pruning.steps import Summaries
@@ -22,12 +24,23 @@ class History(msgspec.Struct, frozen=True):
     edits: list[Edit]
     tokens: int
     cut: int
+    plan: Plan
+    gap: range
+    """The positions between the summary and the tail."""
 
 
 def joined(
-    stored: list[Row], system: list[SentStep], steps: list[SentStep], summarised: Summaries, options: Options
+    log: Log,
+    system: list[SentStep],
+    steps: list[SentStep],
+    summarised: Summaries,
+    options: Options,
+    plan: Plan,
+    gap: range,
 ) -> History:
-    """``stored`` are the log's leading system messages, and ``system`` is what is sent for them."""
+    stored, format = log.system, options.format
+    bound = [step.span.start for step in steps if step.may_be_bound and format.rules.binds_thinking]
+    recorded = log.digests(bound[0]) if bound else {}
     sent = [one for step in system for one in step.messages]
     edits = [edit for step in system for edit in step.edits]
     cut, following = (stored[0].position, stored[-1].position + 1) if stored else (0, 0)
@@ -40,22 +53,26 @@ def joined(
                 cut, changed = step.span.start, True
             following = step.span.stop
         if changed:
-            step = after_change(step, options)
+            step = after_change(step, options, recorded)
         sent += step.messages
         has_files = has_files or step.has_files
         if step.edits:
             edits += step.edits
             changed = changed or any(edit.kind in ("masked", "shortened") for edit in step.edits)
-    format = options.format
     if has_files:
-        sent = within_limits(sent, format, options.slack, edits)
+        sent = within_limits(sent, format, options.slack, edits, recorded)
     if stored or steps or sent:
         sent = format.rules.mend_request(sent, options.tools, edits)
         sent = alternating(sent, steps, format, edits)
         # No provider takes a request with no history, which is what a log of empty messages comes to.
         if not format.rules.takes_everything and count_apart((one.message for one in sent), format.codec) == len(sent):
             sent = [*sent, opener(edits)]
+    if recorded and (valid := with_valid_thinking(sent, recorded, options.tools_json, format, edits)) != sent:
+        sent = format.rules.mend_request(valid, options.tools, edits)
     sent = [options.counted(one) if one.cost is None else one for one in sent]
-    loaded = format.rules.loaded(options.tools, sent)
-    fixed_cost = options.fixed_cost + (options.cost(Message("system", dumps(loaded))) if loaded else 0)
-    return History(steps, sent, edits, fixed_cost + sum([one.cost or 0 for one in sent]), cut)
+    tokens = options.fixed_cost + sum([one.cost or 0 for one in sent])
+    if loaded := format.rules.loaded(options.tools, sent):
+        tokens += options.cost(Message("system", dumps(loaded)))
+    if options.is_policy and options.counter is None:
+        tokens += format.rules.billed_differently(sent)
+    return History(steps, sent, edits, tokens, cut, plan, gap)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import cast
 
 import msgspec
 from msgspec.structs import replace
@@ -51,12 +52,14 @@ def shortened(step: RepairedStep, how: Shortening, options: Options) -> Repaired
     for one in step.messages:
         changes, cost = {}, functools.partial(_cost, one, options)
         for index, part in enumerate(one.message.content):
-            if type(part) not in kinds or not _may_shorten(part, one.message, options):
+            # What the window added, such as the output that stands in for a lost one, could not be recalled.
+            if one.position is None or type(part) not in kinds or not _may_shorten(part, one.message, options):
                 continue
-            ref = make_ref(*(one.answers or {}).get(index, (one.position or 0, index)))
-            is_masked = how.mask and type(part) is ToolOutput and one.position is not None
-            if is_masked and type(part) is ToolOutput:
-                smaller = _as_text(part, f'[Output hidden. recall(ref="{ref}") shows it.]')
+            ref = make_ref(*(one.answers or {}).get(index, (one.position, index)))
+            is_masked = how.mask and type(part) is ToolOutput
+            if is_masked:
+                where = f' recall(ref="{ref}") shows it.' if options.settings.names_recall else ""
+                smaller = _as_text(cast(ToolOutput, part), f"[Output hidden.{where}]")
             else:
                 smaller = part if cap is None or cost(part) <= cap else _within(cap, part, ref, cost, options)
             if smaller is not part and cost(smaller) < cost(part):
@@ -69,7 +72,7 @@ def shortened(step: RepairedStep, how: Shortening, options: Options) -> Repaired
 
 
 def _cost(one: SentMessage, options: Options, part: Part) -> int:
-    """What ``part`` would cost as all of the message. The stored estimate serves where it is."""
+    """What ``part`` would cost as all of the message. If it is all of it, the stored estimate is used."""
     is_all = len(one.message.content) == 1 and part is one.message.content[0]
     return options.cost(Message(one.message.role, [part], origin=one.message.origin), one.tokens if is_all else None)
 
@@ -87,7 +90,9 @@ def _cap_for_each(step: list[SentMessage], cap: int, how: Shortening, options: O
                 reply.append(options.cost(Message("assistant", [part])))
                 emptied = replace(part, args={}) if type(part) is ToolCall else Text("")
                 unavoidable += options.cost(Message("assistant", [emptied]))
-    if sum(reply) - unavoidable > cap:
+    # A policy also promises a full window, which an older step of nearly the whole budget would empty.
+    crowds_out = options.is_policy and how.kinds != OUTPUTS and sum(reply + outputs) > cap
+    if crowds_out or sum(reply) - unavoidable > cap:
         return _share(cap, reply + outputs), how.kinds
     stored = sum(type(part) is ToolOutput for one in step if one.position is not None for part in one.message.content)
     return _share(cap, outputs) if stored > 1 and sum(outputs) > 2 * cap else cap, OUTPUTS
@@ -121,6 +126,7 @@ def _within(cap: int, part: Part, ref: str, cost: Callable[[Part], int], options
         return largest_that_fits(make, lambda tried: cost(tried) <= cap, min(length, cap * _MOST_CHARACTERS_A_TOKEN))
 
     reads_on, of_call = f'; recall(ref="{ref}", offset={{offset}}) reads on', f" of call {ref}"
+    reads_on = reads_on if options.settings.names_recall else ""
     match part:
         case ToolOutput():
             files: list[Part] = []

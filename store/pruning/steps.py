@@ -1,7 +1,7 @@
 """The first stage, and the only one that reads the log: what a window may be made of."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 
 import msgspec
@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from store.formats.crossing import compaction_as_text, summary_message
 from store.formats.extras import RETAINS, is_compaction, note
 from store.formats.rules import Rules
-from store.model.log import Log, Placer, Row, Summary
+from store.model.log import Log, Placer, Row, Summary, UserText
 from store.model.message import Message
 from store.model.pairing import Place
-from store.model.parts import ToolOutput
-from store.model.steps import in_time
+from store.model.parts import Text, ToolOutput
+from store.model.steps import in_time, steps_backwards
 from store.pruning.linking import linked_steps
 
 
@@ -28,12 +28,26 @@ class ListedLog:
         self.compaction = self._rows[-1].compaction if messages else None
         self.system = list(takewhile(lambda row: row.message.role == "system", self._rows))
         self.start, self.end = len(self.system), len(messages)
+        self.pins: Sequence[int] = [position for position, message in enumerate(messages) if message.pinned]
 
     def backwards(self, stop: int) -> Iterator[Row]:
         return map(self._rows.__getitem__, reversed(range(self.start, stop)))
 
-    def row(self, position: int) -> Row | None:
-        return self._rows[position]
+    def rows(self, start: int, stop: int) -> list[Row]:
+        return self._rows[start:stop]
+
+    def user_texts(self, stop: int, count: int, largest: int) -> list[UserText]:
+        turns = [row for row in self._rows[:stop] if row.turn == row.position]
+        said = []
+        for row in turns[:1] + turns[1:][-count:]:
+            texts = [(part.text, part.estimated_tokens()) for part in row.message.content if type(part) is Text]
+            if texts := [(text, tokens) for text, tokens in texts if tokens <= largest or row is turns[0]]:
+                tokens = sum(tokens + 1 for _, tokens in texts) - 1
+                said.append(UserText(row.position, "\n\n".join(text for text, _ in texts), tokens))
+        return said
+
+    def digests(self, start: int) -> Mapping[int, str]:
+        return {}
 
     def call_name(self, call: Place) -> str:
         return getattr(self._rows[call[0]].message.content[call[1]], "name", "")
@@ -58,7 +72,7 @@ class Summaries(msgspec.Struct, frozen=True):
 def summaries(log: Log, rules: Rules, cap: int | None) -> Summaries:
     """Of the newest compaction and the newest summary, the later one counts. ``cap`` is that of `Options`."""
     summary, compacted = log.summary, log.compaction if log.start < log.end else None
-    row = None if compacted is None or (summary and summary.through >= compacted) else log.row(compacted)
+    row = None if compacted is None or (summary and summary.through >= compacted) else _row(log, compacted)
     retained: list[tuple[int, list[Row] | Message]] = []
     if row is not None:
         alone = replace(row.message, content=[part for part in row.message.content if is_compaction(part)])
@@ -91,11 +105,30 @@ def _retained(log: Log, compaction: Row, cap: int | None) -> tuple[int, list[tup
     return start, kept[::-1]
 
 
+def _row(log: Log, position: int) -> Row | None:
+    return next(iter(log.rows(position, position + 1)), None)
+
+
+def step_holding(position: int, log: Log) -> list[Row]:
+    """Any later message of the same reply may still belong to the step, so the log is read until another begins."""
+    reach = 2
+    while True:
+        rows = log.rows(position, position + reach)
+        reply = rows[0].reply
+        if reply is None or position + reach >= log.end or rows[-1].reply != reply:
+            break
+        reach *= 4
+    rows = (log.rows(reply, position) if reply is not None and reply < position else []) + rows
+    return next(step for step in steps_backwards(reversed(rows)) if step[0].position <= position)
+
+
 def _retold(log: Log, compaction: Row) -> Message | None:
     """Another provider's compaction as text, where the log lacks the messages that it stands for."""
-    if (first := log.row(log.start)) and (text := compaction_as_text(first.message)):
+    if (first := _row(log, log.start)) and (text := compaction_as_text(first.message)):
         return text
-    return None if compaction.position and log.row(compaction.position - 1) else compaction_as_text(compaction.message)
+    return (
+        None if compaction.position and _row(log, compaction.position - 1) else compaction_as_text(compaction.message)
+    )
 
 
 def names_of_late_outputs(step: list[Row], log: Log) -> dict[Place, str]:

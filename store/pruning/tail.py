@@ -36,21 +36,24 @@ class Tail(msgspec.Struct, frozen=True):
     """Whether the history ran out before the budget did."""
 
 
-def newest_steps(log: Log, direct: Direct, summarised_through: int | None, room: float, options: Options) -> Tail:
+def newest_steps(log: Log, direct: Direct, oldest: int, room: float, options: Options) -> Tail:
     cuts: list[Cut] = []
     slow: list[SizedStep] = []
     stop, cost, masked_to = log.end, 0, None
-    oldest = log.start if summarised_through is None else max(log.start, summarised_through + 1)
-    to_spare = math.inf if options.keep_outputs is None else options.keep_outputs
+    to_spare = math.inf if options.settings.keep_outputs is None else options.settings.keep_outputs
+    # The newest step is sent even if a summary stands for it.
     while stop > (oldest if cuts else log.start):
         if cuts and cost > room:
             return Tail(cuts, slow, False)
         if found := _direct_cuts(direct, stop, oldest, cost, room, options):
             cuts += found
-        elif (rows := next(linked_steps(log.backwards(stop)), None)) and (rows[-1].position >= oldest or not cuts):
+        elif (rows := next(linked_steps(log.backwards(stop)), None)) and (
+            not cuts or _goes_on(rows, stop, oldest, options)
+        ):
             # The model must see all of its last reply if that can be, and an older one must not crowd out the rest.
             kinds = OUTPUTS_AND_REPLIES if cuts else OUTPUTS
             how = Shortening(options.cap, kinds, mask=masked_to is not None and rows[-1].total <= masked_to)
+            how = Shortening() if any(rows[0].position <= pin <= rows[-1].position for pin in log.pins) else how
             slow.append(step := sized(whole_step(rows, log, options), how, options))
             cost += after_change(step.sent, options).cost
             cuts.append(Cut(rows[0].position, rows[0].total - rows[0].tokens, rows[0].turn, cost))
@@ -61,6 +64,11 @@ def newest_steps(log: Log, direct: Direct, summarised_through: int | None, room:
             break
         stop, cost = cuts[-1].position, cuts[-1].cost
     return Tail(cuts, slow, True)
+
+
+def _goes_on(step: list[Row], stop: int, oldest: int, options: Options) -> bool:
+    """Under a policy, what a prune spared before its gap is sent as earlier words or as pins, not as the tail."""
+    return step[-1].position >= oldest and not (options.is_policy and step[-1].position + 1 < stop)
 
 
 def _direct_cuts(direct: Direct, stop: int, oldest: int, cost: int, room: float, options: Options) -> list[Cut]:

@@ -1,6 +1,6 @@
 """A repaired step in the shape that its format wants, with its cost."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 from collections.abc import Set as AbstractSet
 
 import msgspec
@@ -39,22 +39,31 @@ def translated(step: RepairedStep, options: Options, taken: AbstractSet[str] = f
     return SentStep(step.span, sent, edits, done.call_ids, cost, may_be_bound, has_files, kinds.count(ToolOutput), step)
 
 
-def after_change(step: SentStep, options: Options) -> SentStep:
+def after_change(step: SentStep, options: Options, recorded: Container[int | None] = ()) -> SentStep:
     """The step behind a history that is not the one that the model saw when it wrote it."""
     if not step.may_be_bound:
         return step
     edits = list(step.edits)
-    sent = [options.counted(one) for one in unbound(step.messages, options.format.rules, edits)]
+    sent = [options.counted(one) for one in unbound(step.messages, options.format.rules, edits, recorded)]
     return msgspec.structs.replace(step, messages=sent, edits=edits, cost=sum(one.cost or 0 for one in sent))
 
 
-def unbound(sent: list[SentMessage], rules: Rules, edits: list[Edit]) -> list[SentMessage]:
-    """``sent`` less the parts that the provider refuses once the history before them has changed."""
+def unbound(
+    sent: list[SentMessage], rules: Rules, edits: list[Edit], recorded: Container[int | None]
+) -> list[SentMessage]:
+    """``sent`` less the parts that the provider refuses once the history before them has changed.
+
+    Thinking in a ``recorded`` reply stays for now, since its record tells exactly whether it is still good.
+    """
     kept = []
     for one in sent:
         message = one.message
         content = [
-            part for part in message.content if message.origin != rules.name or not rules.is_bound(part, message)
+            part
+            for part in message.content
+            if message.origin != rules.name
+            or not rules.is_bound(part, message)
+            or (type(part) is Reasoning and one.position in recorded)
         ]
         if len(content) == len(message.content):
             kept.append(one)

@@ -26,10 +26,12 @@ from store.model.message import Message
 from store.model.pairing import OpenCall
 from store.model.parts import ToolOutput
 from store.model.results import Appended
+from store.model.window import Window
 from store.repository import arguments, state
 from store.repository.cache import ConversationEnd
 from store.repository.locating import refuse_taken_ids, taken_id
 from store.repository.placing import placed
+from store.repository.recording import Recording, recording_of
 from store.repository.removing import cut_off
 from store.repository.scope import Scope
 from store.repository.state import StateChanges
@@ -46,17 +48,40 @@ def append(
     at: int | None,
     keep: bool,
     values: StateChanges | None = None,
+    window: Window | None = None,
+) -> Appended:
+    messages = _read(data, format)
+    recording = None if window is None else recording_of(window, messages, scope.id)
+    return _append(scope, messages, expect, key, at, keep, values, recording)
+
+
+def append_reply(scope: Scope, reply: list[Message], window: Window) -> None:
+    """Raises `Conflict` unless the reply can go straight after what ``window`` held."""
+    _append(
+        scope, reply, None, None, None, False, None, replace(recording_of(window, reply, scope.id), must_follow=True)
+    )
+
+
+def _append(
+    scope: Scope,
+    messages: list[Message],
+    expect: int | None,
+    key: str | None,
+    at: int | None,
+    keep: bool,
+    values: StateChanges | None,
+    recording: Recording | None,
 ) -> Appended:
     if expect is not None:
         arguments.number(expect, "expect")
-    given = [encoded(scope.id, checked(message, number)) for number, message in enumerate(_read(data, format))]
+    given = [encoded(scope.id, checked(message, number)) for number, message in enumerate(messages)]
     keyed = None if key is None else (arguments.name(key, "key"), digest(given))
     at = arguments.count(at, "at")
     changes = state.changes_of(values)
-    end = _from_the_cached_end(scope, given, expect, keyed) if given and at is None and not changes else None
+    end = _from_the_cached_end(scope, given, expect, keyed, recording) if given and at is None and not changes else None
     if end is None:
         with scope.shared.writing() as session:
-            outcome = _under_lock(scope, session, given, expect, keyed, at, keep)
+            outcome = _under_lock(scope, session, given, expect, keyed, at, keep, recording)
             if changes and not (isinstance(outcome, Appended) and outcome.replayed):
                 state.write(scope, session, changes, alone=isinstance(outcome, Appended))
         if isinstance(outcome, Appended):
@@ -76,7 +101,7 @@ def _read(data: Any, format: ReadableName | None) -> list[Message]:
 
 
 def _from_the_cached_end(
-    scope: Scope, given: list[Encoded], expect: int | None, keyed: tuple[str, str] | None
+    scope: Scope, given: list[Encoded], expect: int | None, keyed: tuple[str, str] | None, recording: Recording | None
 ) -> ConversationEnd | None:
     """The new end; or ``None`` if nothing was written, since the cached one is missing or out of date."""
     end = scope.shared.ends.get(scope.id)
@@ -84,12 +109,15 @@ def _from_the_cached_end(
         return None
     if scope.owner not in (None, end.head.owner) or expect not in (None, end.head.version):
         return None
+    if recording and (recording.prompts or recording.origin.write_mark != end.head.write_mark):
+        return None
     if any(one.record.id for one in given):
         # The write happens only if nothing has changed, so what is read here still holds then.
         with scope.shared.database.session() as session:
             if taken_id(session, scope.id, given):
                 return None
     batch, end = _planned(end.head, end, end.open_calls, given, keyed)
+    batch.windows = recording.records(batch.new, len(given)) if recording else ()
     return end if _written_unless_changed(scope, batch) else None
 
 
@@ -110,9 +138,14 @@ def _under_lock(
     keyed: tuple[str, str] | None,
     at: int | None,
     keep: bool,
+    recording: Recording | None,
 ) -> ConversationEnd | Appended:
     """The new end; or the result, where nothing was written."""
-    head = scope.lock_or_create(session) if given else scope.lock(session)
+    head = (
+        scope.lock_or_create(session)
+        if given and not (recording and recording.origin.write_mark)
+        else scope.lock(session)
+    )
     if head and keyed and (earlier := appending.earlier_append(session, scope.id, keyed[0])):
         if earlier.digest != keyed[1]:
             raise Conflict(
@@ -121,6 +154,8 @@ def _under_lock(
             )
         return Appended(earlier.version, earlier.position, True)
     scope.hold_to(head, expect)
+    if recording:
+        recording.prepare(scope, session, head, at)
     stop = head.next_position if head else 0
     if at is not None and at > stop:
         raise InvalidArgument(f"Conversation {scope.id!r} ends before position {at}. Give at={stop} or less.")
@@ -130,6 +165,7 @@ def _under_lock(
     base = cut_off(session, head, at, keep) if at is not None and removes else head
     refuse_taken_ids(session, scope.id, given)
     batch, end = _planned(head, *_stored_end(session, base, given), given, keyed)
+    batch.windows = recording.records(batch.new, len(given)) if recording else ()
     if not appending.write(session, batch):
         raise Conflict(f"Conversation {scope.id!r} was changed by a writer that ignored its lock. Try again.")
     return end
@@ -152,7 +188,7 @@ def _stored_end(session: Session, head: Head, given: list[Encoded]) -> tuple[Con
 def _planned(
     seen: Head, end: ConversationEnd, answerable: list[OpenCall], given: list[Encoded], keyed: tuple[str, str] | None
 ) -> tuple[Batch, ConversationEnd]:
-    """``seen`` is the head as stored, and the head of ``end`` what is left of that once ``at`` has had its effect."""
+    """``seen`` is the head as stored. That of ``end`` differs from it where ``at`` has removed messages."""
     base, now, version = end.head, seen.next_time(), seen.version + 1
     placer = Placer(end.last, answerable, label)
     rows = [
@@ -205,6 +241,7 @@ def _without_content(row: Row) -> Row:
     message = row.message
     role = "assistant" if message.role == "assistant" else "user"
     origin = message.origin if message.origin in READY_BITS else None
+    # Of a stop reason, all that matters is whether there is one.
     return replace(row, message=Message(role, stop_reason=message.stop_reason and "", origin=origin), answers=None)
 
 

@@ -12,7 +12,9 @@ from msgspec import UNSET, UnsetType
 
 from store.database.targets import Target
 from store.errors import DatabaseError
-from store.repository import arguments
+from store.model.log import Summary
+from store.pruning.policy import Policy
+from store.repository import arguments, compacting, errands, sending
 from store.repository.conversation import Conversation
 from store.repository.state import State
 from store.repository.store import Store
@@ -155,6 +157,19 @@ class AsyncConversation:
         below = await self._run(lambda chat: chat.child(name, call=call), writes=True)
         return AsyncConversation(self._store, below.id, lambda store: below)
 
+    async def send(self, policy: Policy, call: Callable[..., Awaitable[T] | T], /, **arguments: Any) -> T:
+        """`Conversation.send`, with an async client or a blocking one. The latter runs off the event loop."""
+        response: T = await errands.run_awaited(sending.sent(policy, call, arguments), self._in_store)
+        return response
+
+    async def compact(self, policy: Policy) -> Summary | None:
+        """`Conversation.compact`, with an async summarizer or a blocking one."""
+        return await errands.run_awaited(compacting.compacted(policy), self._in_store)
+
+    def _in_store(self, errand: errands.InStore) -> Awaitable[Any]:
+        done = self._run(lambda chat: errand.work(chat._scope), writes=errand.writes)
+        return asyncio.shield(done) if errand.writes else done  # What was paid for is stored, even after a cancel.
+
     recall_tool = staticmethod(Conversation.recall_tool)
     append = _awaited(Conversation.append, writes=True)
     messages = _awaited(Conversation.messages, writes=False)
@@ -166,6 +181,9 @@ class AsyncConversation:
     tool_calls = _awaited(Conversation.tool_calls, writes=False)
     window = _awaited(Conversation.window, writes=False)
     mark = _awaited(Conversation.mark, writes=True)
+    seen = _awaited(Conversation.seen, writes=False)
+    pin = _awaited(Conversation.pin, writes=True)
+    unpin = _awaited(Conversation.unpin, writes=True)
     recall = _awaited(Conversation.recall, writes=False)
     summarize = _awaited(Conversation.summarize, writes=True)
     summary = _awaited(Conversation.summary, writes=False)

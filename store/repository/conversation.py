@@ -1,7 +1,7 @@
 """The handle on one conversation."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
@@ -11,24 +11,37 @@ from store.database.calls import CallFilter
 from store.database.codec import encode_text
 from store.database.entries import read_entries
 from store.database.reading import read_messages
-from store.errors import Conflict, InvalidArgument, NotFound
+from store.errors import Conflict, InvalidArgument
+from store.formats.recall_tool import recall_tool
 from store.formats.registry import FormatName, ReadableName
 from store.model.log import Summary
 from store.model.message import Message, Usage
-from store.model.pairing import parse_ref
-from store.model.parts import ToolOutput
 from store.model.results import Appended, ConversationInfo, Entry, Status, ToolExchange
 from store.model.values import MAX_PART_BYTES, dumps, plain, too_large, utf8_size
 from store.model.window import Window
 from store.pruning.options import Counter, Pending, Resolve, System, options_of
-from store.repository import appending, arguments, branching, reading, removing
+from store.pruning.policy import Policy, checked_policy, options_for
+from store.repository import (
+    appending,
+    arguments,
+    branching,
+    compacting,
+    errands,
+    pinning,
+    reading,
+    removing,
+    sending,
+    windowing,
+)
 from store.repository.children import child, children, with_call
 from store.repository.marking import mark
-from store.repository.recall import recall_page, recall_tool
+from store.repository.recall import recall
 from store.repository.scope import Scope
 from store.repository.state import State, StateChanges
 from store.repository.usage import spend
 from store.tokens import text_tokens
+
+T = TypeVar("T")
 
 
 class Conversation:
@@ -59,13 +72,16 @@ class Conversation:
         at: int | None = None,
         keep: bool = False,
         state: StateChanges | None = None,
+        window: Window | None = None,
     ) -> Appended:
         """Add whatever `formats.read` takes, all or nothing. With no ``format``, that is ``anda``.
 
         An append that repeats a ``key`` writes nothing. ``at`` first removes everything from that position on,
         or with ``keep`` sets it aside as a branch. ``state`` is ``{namespace: {key: value}}``, and is put at once too.
+        With the ``window`` that a reply answered, its record is stored too.
         """
-        return appending.append(self._scope, messages, format, expect, key, at, arguments.flag(keep, "keep"), state)
+        keep = arguments.flag(keep, "keep")
+        return appending.append(self._scope, messages, format, expect, key, at, keep, state, window)
 
     def messages(self, *, start: int | None = None, stop: int | None = None, last: int | None = None) -> list[Message]:
         """The messages from position ``start`` up to ``stop``, or only the ``last`` of those."""
@@ -120,7 +136,7 @@ class Conversation:
 
     def window(
         self,
-        budget: int | None,
+        budget: int | Policy | None,
         *,
         format: FormatName = "anda",
         system: System | None = None,
@@ -131,28 +147,41 @@ class Conversation:
         pending: Pending | None = None,
         resolve: Resolve | None = None,
     ) -> Window:
-        """History that fits ``budget`` tokens, and that the provider of ``format`` accepts. The log is not changed."""
-        options = options_of(budget, format, system, tools, slack, keep_outputs, counter, pending, resolve)
-        return reading.window(self._scope, options)
+        """History that fits a `Policy`, or ``budget`` tokens, and that the provider accepts. The log is not changed."""
+        callbacks = {"counter": counter, "pending": pending, "resolve": resolve}
+        options = options_for(
+            budget, format, system=system, tools=tools, slack=slack, keep_outputs=keep_outputs, **callbacks
+        )
+        return windowing.window(self._scope, options)
 
-    def recall(self, ref: str, *, offset: int = 0) -> str:
-        """A page of the output that a marker in a window names. Raises `NotFound` for any other ``ref``."""
-        # Both come from a model, and Gemini gives every number as a float.
-        offset = arguments.number(int(offset) if type(offset) is float and offset.is_integer() else offset, "offset")
-        place = parse_ref(ref)
-        found = self._exchanges(CallFilter(place=place or (-1, -1)), newest_first=False)
-        output: object = found[0].output if found else None
-        if place and not found:  # An output without a call goes by its own place.
-            held = [part for message in self.messages(start=place[0], stop=place[0] + 1) for part in message.content]
-            output = held[place[1]] if place[1] < len(held) else None
-        if not isinstance(output, ToolOutput):
-            raise NotFound(f"Conversation {self.id!r} has no tool output with this ref. Use the ref in a marker.")
-        return recall_page(output, ref.strip(), offset)
+    def send(self, policy: Policy, call: Callable[..., T], /, **arguments: Any) -> T:
+        """Call the SDK's method with the window and the ``arguments``, store the response, and return it untouched."""
+        response: T = errands.run(sending.sent(policy, call, arguments), self._scope)
+        return response
+
+    def seen(self, where: int | str, policy: Policy | None = None) -> Window | None:
+        """The window that a reply answered; ``None`` if it has no record. ``policy`` gives its callbacks."""
+        return windowing.seen(self._scope, where, None if policy is None else checked_policy(policy))
+
+    def compact(self, policy: Policy) -> Summary | None:
+        """Summarise what the policy's window leaves behind. Returns the new summary, or ``None`` if none was due."""
+        return errands.run(compacting.compacted(policy), self._scope)
+
+    def pin(self, where: int | str, *, expect: int | None = None) -> None:
+        """Have every window hold this message's step, whole."""
+        pinning.set_pinned(self._scope, where, True, expect)
+
+    def unpin(self, where: int | str, *, expect: int | None = None) -> None:
+        pinning.set_pinned(self._scope, where, False, expect)
+
+    def recall(self, ref: str | None = None, *, query: str | None = None, offset: int = 0) -> str:
+        """A page of what a ``ref`` names, or of the places that have the words of ``query``, for the model to read."""
+        return recall(self._scope, ref, query, offset)
 
     @staticmethod
-    def recall_tool(format: FormatName) -> dict[str, Any]:
-        """The definition of `recall` to give the model."""
-        return recall_tool(format)
+    def recall_tool(format: FormatName, *, search: bool = False) -> dict[str, Any]:
+        """The definition of `recall` to give the model. With ``search``, it takes a query too."""
+        return recall_tool(format, search=search)
 
     def summarize(self, text: str, *, through: int, expect: int | None = None) -> Summary:
         """Let ``text`` stand in windows for the messages up to and including position ``through``."""
@@ -180,9 +209,11 @@ class Conversation:
             found = reading.outline(self._scope, session)
         return found.summary if found else None
 
-    def prune(self, budget: int, *, expect: int | None = None) -> int:
-        """Delete for good the messages that ``window(budget, slack=0)`` leaves out. Returns how many."""
-        return removing.prune(self._scope, arguments.number(budget, "budget"), expect)
+    def prune(self, budget: int | Policy, *, expect: int | None = None) -> int:
+        """Delete for good what ``window(budget, slack=0)``, or a policy's window, leaves out. Returns how many."""
+        is_policy = isinstance(budget, Policy)
+        options = options_for(budget) if is_policy else options_of(arguments.number(budget, "budget"), "anda", slack=0)
+        return removing.prune(self._scope, options, expect)
 
     def truncate(self, stop: int, *, keep: bool = False, expect: int | None = None) -> int:
         """Delete the messages from position ``stop`` on, or ``keep`` them as a branch. Returns how many."""

@@ -35,6 +35,13 @@ def locate(scope: Scope, session: Session, head: Head | None, where: int | str) 
     return head, found
 
 
+def position_on_the_path(scope: Scope, session: Session, head: Head | None, where: int | str) -> tuple[Head, int]:
+    head, found = locate(scope, session, head, where)
+    if found.branch:
+        raise NotFound(f"The message {where!r} is on a branch that was set aside. Switch to it first.")
+    return head, found.position
+
+
 def in_one_state(scope: Scope, read: Callable[[Session, Head | None], T]) -> T:
     """What ``read`` gives, all from one state of the conversation."""
     while True:

@@ -34,17 +34,18 @@ _TAKE_PLAIN: dict[type, int] = {
 }
 
 
-def placed(placer: Placer, position: int, message: Message, tokens: int, is_simple: bool) -> Row:
-    """``is_simple`` says that the message is strict JSON with no files, and that the placer has all the open calls."""
+def placed(placer: Placer, position: int, message: Message, tokens: int, may_be_ready: bool) -> Row:
+    """A message may be ready if it is strict JSON with no files, and the placer knows all the open calls."""
     last = placer.last
     due = placer.first_open_calls(len(message.content) + 1) if last and message.role != "assistant" else []
     row = placer.place(position, message, tokens, is_compaction)
-    if is_simple and message.content and not _depends_on_others(message):
-        formats, start = _in_its_step(row, last, due, placer.spelled)
-        if formats := formats and formats & _taking_it_unchanged(message):
-            row.ready_for = formats
-            is_waiting = start != position or message.role == "assistant"
-            row.ready_from = None if is_waiting and placer.first_open_calls(1) else start
+    if not (may_be_ready and message.content) or _depends_on_others(message):
+        return row
+    formats, start = _in_its_step(row, last, due, placer.spelled)
+    if formats and (ready_for := formats & _taking_it_unchanged(message)):
+        is_users_text = start == position and message.role != "assistant"
+        is_complete = is_users_text or not placer.first_open_calls(1)
+        row.ready_for, row.ready_from = ready_for, start if is_complete else None
     return row
 
 

@@ -10,12 +10,11 @@ from store.database import branches, conversations, editing, families, reading, 
 from store.database.conversations import Head
 from store.database.session import Session
 from store.errors import ErasureWarning
-from store.model.log import ReadyMessages
 from store.model.message import Message
-from store.pruning.options import options_of
-from store.pruning.pipeline import history_of
+from store.pruning.options import Options
+from store.repository import windowing
 from store.repository.integrity import Inspection
-from store.repository.reading import StoredLog, within
+from store.repository.reading import within
 from store.repository.scope import Scope, Shared
 
 _BATCH = 100
@@ -80,19 +79,20 @@ def pop(scope: Scope, expect: int | None) -> Message | None:
     return message
 
 
-def _spared(log: StoredLog, budget: int) -> tuple[list[int], int]:
+def _spared(session: Session, scope: Scope, options: Options) -> tuple[list[int], int]:
     """The positions before the cut that a window holds all the same, and the cut."""
-    history = history_of(log, ReadyMessages(), options_of(budget, "anda", slack=0))
-    positions = chain((row.position for row in log.system), *(step.span for step in history.steps))
-    return [position for position in positions if position < history.cut], history.cut
+    _, history, log = windowing.made_with(within(session), scope, options)
+    cut = min(history.cut, history.gap.start) if options.settings.summarizes and history.gap else history.cut
+    words = (edit.position or 0 for edit in history.edits if edit.kind == "earlier-words")
+    positions = chain((row.position for row in log.system), words, *(step.span for step in history.steps))
+    return [position for position in positions if position < cut], cut
 
 
-def prune(scope: Scope, budget: int, expect: int | None) -> int:
+def prune(scope: Scope, options: Options, expect: int | None) -> int:
     with scope.shared.writing() as session:
         if (head := scope.lock(session, expect)) is None:
             return 0
-        outline = conversations.outline(session, scope.id)
-        ahead, cut = _spared(StoredLog(within(session), outline, budget), budget) if outline else ([], 0)
+        ahead, cut = _spared(session, scope, options)
         stops = [*sorted(set(ahead)), cut]
         starts = [0, *(stop + 1 for stop in stops[:-1])]
         gaps = [(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]

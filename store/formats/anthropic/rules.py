@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from store.formats.anthropic import caching
 from store.formats.anthropic.models import binds_thinking
 from store.formats.anthropic.references import links_of, tools_named
 from store.formats.anthropic.sequence import in_sequence
@@ -55,6 +56,7 @@ def _image_tokens(width: int, height: int) -> int:
 
 class AnthropicRules(Rules):
     rates = Rates(text=1.15, request=4, message=4, call=30, media=MediaRates(_image_tokens, page=1_900))
+    binds_thinking = True
     takes_plain = (Text, ToolCall, ToolOutput)
     longest_id = 256
     longest_name = 200
@@ -149,6 +151,12 @@ class AnthropicRules(Rules):
         if type(part) is Reasoning:
             return binds_thinking(message.model or "claude")
         return type(part) is Citation and note(part, "type") != "web_search_result_location"
+
+    def mark_for_cache(self, request: dict[str, Any]) -> int:
+        return caching.mark_for_cache(request)
+
+    def unmarked(self, entry: Any) -> Any:
+        return caching.unmarked(entry)
 
     def mend_request(self, sent: list[SentMessage], tools: list[Any], edits: list[Edit]) -> list[SentMessage]:
         leading = [one.message for one in takewhile(lambda one: one.message.role == "system", sent)]

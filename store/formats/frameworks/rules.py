@@ -8,6 +8,7 @@ from store.model.parts import FileData, InlineData, Part, Reasoning, Text, ToolC
 
 
 class FrameworkRules(Rules):
+    binds_thinking = True
     takes_plain = (Text,)
     needs_output_names = True
     longest_id = 40

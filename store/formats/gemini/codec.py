@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from store.errors import InvalidMessage
-from store.formats.codec import Codec, usage_of
+from store.formats.codec import Codec, merged, usage_of
 from store.formats.extras import RESPONSE_ONLY, Json, note, noted, objects, rest, restored, text_or_none
 from store.formats.gemini.parts import get, read_part, write_part
 from store.model.message import Message
@@ -102,8 +102,22 @@ class GeminiCodec(Codec):
         key = "system_instruction" if note(system, "$snake") else "systemInstruction"
         return {key: _content(system), "contents": entries}
 
+    def call_arguments(self, request: Json, given: Json) -> Json:
+        """The SDK takes all but ``contents`` in its ``config``, as a dict or as an object, in either spelling."""
+        config = given.get("config") or {}
+        if not isinstance(config, dict):
+            config = {name: getattr(config, name) for name in config.model_fields_set}
+        config = {_snake(key): value for key, value in config.items() if value is not None}
+        beside = {_snake(key): value for key, value in request.items() if key != "contents"}
+        merged(beside, given)
+        return merged({"contents": request["contents"]}, given) | ({"config": merged(beside, config)} if beside else {})
+
     def write_tool(self, name: str, description: str, schema: Json) -> Json:
         return {"functionDeclarations": [super().write_tool(name, description, schema)]}
+
+
+def _snake(key: str) -> str:
+    return "system_instruction" if key == "systemInstruction" else key
 
 
 def _content(message: Message) -> Json:

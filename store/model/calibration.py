@@ -1,0 +1,45 @@
+"""What a provider's own counts have shown about our estimate."""
+
+import msgspec
+
+_PRIOR_WEIGHT, _MOST_WEIGHT = 300, 20_000
+_LONG_REQUEST = 1_500
+_BELIEVABLE_RATES = 0.4, 3.5
+
+
+class Calibration(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
+    """A request that we estimated at ``estimate`` was counted as ``reported``. Others differ from it at ``rate``."""
+
+    estimate: int = 0
+    reported: int = 0
+    rate: float = 1.0
+    weight: int = _PRIOR_WEIGHT
+    """How many tokens of evidence the rate rests on."""
+
+    def count(self, estimate: int) -> int:
+        """What the provider will probably count for a request of this ``estimate``."""
+        (counted, per), rate = self._least_rate(), round(self.rate * 1000)
+        # Whole numbers, rounded up, so that `room` and this never disagree by a token.
+        return max(self.reported - rate * (self.estimate - estimate) // 1000, -(-estimate * counted // per))
+
+    def room(self, budget: int) -> int:
+        """The largest estimate whose `count` is within ``budget``. It is negative if there is none."""
+        (counted, per), rate = self._least_rate(), round(self.rate * 1000)
+        return min(self.estimate + (budget - self.reported) * 1000 // rate, budget * per // counted)
+
+    def _least_rate(self) -> tuple[int, int]:
+        """Where we counted far too much, as for a file, a smaller request must not come out at next to nothing."""
+        is_lower = self.reported < self.rate * self.estimate
+        return (self.reported, self.estimate) if is_lower else (round(self.rate * 1000), 1000)
+
+    def after(self, estimate: int, reported: int) -> "Calibration":
+        """The change between two requests shows the rate, since whatever both have, hidden or not, cancels out."""
+        change, counted = estimate - self.estimate, reported - self.reported
+        weight: float = abs(change)
+        if not self.estimate:  # The surplus of a short first request is mostly a fixed cost, and of a long one a rate.
+            weight *= estimate**2 / (estimate**2 + _LONG_REQUEST**2)
+        # A rate beyond belief comes from a file that we could not measure, and says nothing about text.
+        if not change or not _BELIEVABLE_RATES[0] <= counted / change <= _BELIEVABLE_RATES[1]:
+            return Calibration(estimate, reported, self.rate, self.weight)
+        rate = (self.rate * self.weight + counted / change * weight) / (self.weight + weight)
+        return Calibration(estimate, reported, round(rate, 3), min(_MOST_WEIGHT, round(self.weight + weight)))

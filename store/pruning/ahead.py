@@ -1,0 +1,73 @@
+"""What goes between the system prompt and the tail: summaries, earlier words, pins, and the turn's opening message."""
+
+from store.model.excerpts import head_and_tail, largest_that_fits
+from store.model.log import Log, Row
+from store.model.message import Message
+from store.pruning.cut import Cut
+from store.pruning.direct import Direct
+from store.pruning.options import Options
+from store.pruning.steps import Summaries, step_holding
+from store.pruning.tail import whole_step
+from store.pruning.translate import SentStep
+from store.pruning.words import MOST_WORDS, earlier_words
+
+SUMMARY_SHARE = 0.2
+_Placed = tuple[float, SentStep]
+"""A step, with where it stands in the log's order."""
+
+
+class Ahead:
+    """It serves one window. Many of the possible cuts fall in one turn, which is read once for them all."""
+
+    def __init__(self, log: Log, direct: Direct, summarised: Summaries, options: Options) -> None:
+        self._log, self._direct, self._summarised, self._options = log, direct, summarised, options
+        self._pins: list[SentStep] = []
+        for position in log.pins:
+            if position >= (self._pins[-1].span.stop if self._pins else log.start):
+                self._pins.append(whole_step(step_holding(position, log), log, options))
+        self._by_turn: dict[tuple[int | None, int, float], list[SentStep]] = {}
+
+    def of(self, cut: Cut, extras: float = 1) -> list[SentStep]:
+        """The steps before a tail that begins at ``cut``."""
+        stored = [at for at, content in self._summarised.ahead if not isinstance(content, Message)]
+        passed = sum(at < cut.position for at in [*stored, *(pin.span.start for pin in self._pins), cut.turn or 0])
+        if (key := (cut.turn, passed, extras)) not in self._by_turn:
+            self._by_turn[key] = self._made(cut, extras)
+        return self._by_turn[key]
+
+    def _made(self, cut: Cut, extras: float) -> list[SentStep]:
+        log, options, turn, compaction = self._log, self._options, cut.turn, self._summarised.compaction
+        pins = [pin for pin in self._pins if pin.span.start < cut.position]
+        # The provider's own compaction must come first, so what is pinned before it moves to just after it.
+        placed: list[_Placed] = [(max(pin.span.start, (compaction or -1) + 0.5), pin) for pin in pins]
+        for at, content in self._summarised.ahead:
+            is_due = isinstance(content, Message) or at < cut.position or (at == compaction and pins)
+            if is_due and (isinstance(content, Message) or not any(at in pin.span for pin in pins)):
+                placed.append((at + 0.25 * isinstance(content, Message), self._standing(content, extras)))
+        needs_opener = turn is not None and turn < cut.position and self._summarised.needs_opener(turn)
+        if turn is not None and needs_opener and not any(turn in pin.span for pin in pins):
+            placed += [(turn, step) for step in self._direct.between(turn, turn + 1) or self._opener(turn)]
+        room = int((options.settings.keep_user or 0) * (options.room or 0) * extras)
+        if room and turn is not None and turn > log.start and compaction is None:
+            sent = {position for pin in pins for position in pin.span}
+            if words := earlier_words(log.user_texts(turn, MOST_WORDS + len(pins), room), sent, room, options):
+                placed.append((words.edits[0].position or 0, words))
+        return [step for _, step in sorted(placed, key=lambda one: one[0])]
+
+    def _opener(self, turn: int) -> list[SentStep]:
+        return [whole_step([row], self._log, self._options) for row in self._log.rows(turn, turn + 1)]
+
+    def _standing(self, content: list[Row] | Message, extras: float) -> SentStep:
+        options = self._options
+        if isinstance(content, Message) and options.is_policy and options.room is not None:
+            content = Message("user", within(content.text() or "", int(SUMMARY_SHARE * options.room * extras), options))
+        return whole_step(content, self._log, options)
+
+
+def within(text: str, room: int, options: Options) -> str:
+    """``text``, cut to its head and tail if it would cost more than ``room``."""
+
+    def fits(tried: str) -> bool:
+        return options.cost(Message("user", tried)) <= room
+
+    return text if fits(text) else largest_that_fits(lambda keep: head_and_tail(text, keep), fits, len(text))

@@ -1,0 +1,75 @@
+"""Work that waits for a model is written once, as a generator of errands, and run either blocking or awaited."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from store.errors import InvalidArgument
+from store.repository.scope import Scope
+
+T = TypeVar("T")
+
+
+class InStore(NamedTuple):
+    """Work on the database."""
+
+    work: Callable[[Scope], Any]
+    writes: bool = False
+
+
+class Outside(NamedTuple):
+    """A call of the host's, to a model. No lock or connection is held while it runs."""
+
+    name: str
+    call: Callable[[], Any]
+
+
+Errands: TypeAlias = Generator[InStore | Outside, Any, T]
+"""Each errand's result is sent back, and its error is thrown in."""
+
+
+def run(errands: Errands[T], scope: Scope) -> T:
+    resume: Callable[[Any], InStore | Outside] = errands.send
+    outcome: Any = None
+    while True:
+        try:
+            errand = resume(outcome)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+        try:
+            resume, outcome = errands.send, errand.work(scope) if isinstance(errand, InStore) else _blocking(errand)
+        except Exception as error:
+            resume, outcome = errands.throw, error
+
+
+def _blocking(errand: Outside) -> Any:
+    if inspect.isawaitable(result := errand.call()):
+        getattr(result, "close", lambda: None)()
+        raise InvalidArgument(f"{errand.name} must be awaited, so use it with an AsyncStore.")
+    return result
+
+
+async def run_awaited(errands: Errands[T], in_store: Callable[[InStore], Awaitable[Any]]) -> T:
+    resume: Callable[[Any], InStore | Outside] = errands.send
+    outcome: Any = None
+    while True:
+        try:
+            errand = resume(outcome)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+        try:
+            resume, outcome = (
+                errands.send,
+                await (in_store(errand) if isinstance(errand, InStore) else _awaited(errand)),
+            )
+        except Exception as error:
+            resume, outcome = errands.throw, error
+
+
+async def _awaited(errand: Outside) -> Any:
+    """Only the result tells an async client from a blocking one, since SDKs wrap their methods."""
+    result = await asyncio.to_thread(errand.call)
+    return await result if inspect.isawaitable(result) else result

@@ -1,0 +1,98 @@
+"""One turn of the loop: make a window, call the model with it, and store the reply."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from store.errors import BudgetTooSmall, InvalidArgument
+from store.formats.codec import Codec
+from store.formats.overflow import Overflow, overflow_in
+from store.model.window import Window
+from store.pruning.fitting import Known
+from store.pruning.options import Options
+from store.pruning.policy import Policy
+from store.repository import appending, windowing
+from store.repository.compacting import summarised
+from store.repository.errands import Errands, InStore, Outside
+from store.repository.scope import Scope
+
+_log = logging.getLogger("store")
+_MOST_BATCHES = _MOST_RETRIES = 3
+_MARGIN = 0.95
+_BELIEVABLE_COUNTS = 0.4, 4
+
+
+def sent(policy: Policy, call: Callable[..., Any], arguments: dict[str, Any]) -> Errands[Any]:
+    options, arguments = _checked(policy, call, arguments)
+    codec, known = options.format.codec, None
+    window: Window = yield InStore(lambda scope: windowing.window(scope, options, to_summarise=bool(policy.summarizer)))
+    for retries in range(_MOST_RETRIES + 1):
+        spelled = codec.call_arguments(window.request, arguments)  # A key given twice fails before any model is paid.
+        if policy.summarizer and window._origin.gap:
+            try:
+                yield from summarised(window, options, policy.summarizer, known, _MOST_BATCHES)
+            except Exception:
+                _log.exception("The summarizer failed, so the window goes out with a gap.")
+            window = yield InStore(functools.partial(windowing.window, options=options, known=known, to_summarise=True))
+            spelled = codec.call_arguments(window.request, arguments)
+        try:
+            response = yield Outside("The call", functools.partial(call, **spelled))
+            break
+        except Exception as error:
+            if retries == _MOST_RETRIES or (overflow := overflow_in(error)) is None:
+                raise
+            if (smaller := (yield InStore(functools.partial(_shrunk, window, overflow, options)))) is None:
+                raise
+            window, known = smaller
+    try:
+        yield InStore(functools.partial(_save, response, window, known is not None, codec), writes=True)
+    except Exception as error:
+        error.response = response  # type: ignore[attr-defined]
+        raise
+    return response
+
+
+def _checked(policy: Policy, call: object, arguments: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
+    if not isinstance(policy, Policy) or not callable(call):
+        raise InvalidArgument("send takes a Policy, then the client's method itself, such as client.messages.create.")
+    if arguments.get("stream") is True:
+        raise InvalidArgument("send stores a whole response, so leave out stream=True.")
+    options, codec = policy._options, policy._options.format.codec
+    arguments = {codec.model_key if key == "model" else key: value for key, value in arguments.items()}
+    if isinstance(model := arguments.get(codec.model_key), str):
+        return options.for_model(model), arguments
+    return options, arguments if policy.model is None else {**arguments, codec.model_key: policy.model}
+
+
+def _shrunk(refused: Window, overflow: Overflow, options: Options, scope: Scope) -> tuple[Window, Known] | None:
+    """A smaller window and what it was made from; or ``None`` if it cannot be made smaller."""
+    record = refused._record
+    calibration, tokens, counted = record.calibration, refused.tokens, overflow.sent
+    if counted and not options.counter and _BELIEVABLE_COUNTS[0] < counted / max(1, tokens) < _BELIEVABLE_COUNTS[1]:
+        calibration, tokens = calibration.after(record.estimate, counted), counted
+    share = 0.75 if overflow.excess is None else _MARGIN * (1 - overflow.excess / (counted or tokens))
+    ceiling = int(tokens * (share if share > 0 else 0.75))
+    for _ in range(2):  # If that is less than what must be kept, the least that can be sent is worth a try.
+        known = Known(record.plan, calibration, ceiling)
+        try:
+            return windowing.window(scope, options, known, to_summarise=options.settings.summarizes), known
+        except BudgetTooSmall as error:
+            if (ceiling := error.needed) >= tokens:
+                break
+    return None
+
+
+def _save(response: Any, window: Window, was_refused: bool, codec: Codec, scope: Scope) -> None:
+    messages = codec.read_reply(response)
+    usage = next((message.usage for message in reversed(messages) if message.usage), None)
+    record = window._record
+    if was_refused and record.ceiling and usage and usage.input_tokens and not record.settings.has_counter:
+        # The ceiling was set by our count of this window. From now on, windows are counted as the provider counts.
+        ceiling = record.ceiling * usage.input_tokens // max(1, window.tokens)
+        window = dataclasses.replace(window, _record=replace(record, ceiling=max(ceiling, record.ceiling // 2)))
+    if messages:
+        appending.append_reply(scope, messages, window)

@@ -1,0 +1,148 @@
+"""Making a window from a stored conversation and its records, and making one again from a reply's record."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from store.database import reading, windows
+from store.database.conversations import Outline
+from store.database.ready import read_ready
+from store.database.session import Session
+from store.formats.converting import read
+from store.formats.registry import READY_BITS
+from store.model.log import Log, ReadyMessages
+from store.model.record import ReplyRecord, Settings
+from store.model.values import loads
+from store.model.window import Origin, Window
+from store.pruning.binding import request_digest
+from store.pruning.fitting import Known, history_of, window_of
+from store.pruning.options import Options, options_of
+from store.pruning.pipeline import Histories
+from store.pruning.policy import Policy
+from store.pruning.request import History
+from store.pruning.steps import ListedLog
+from store.repository.locating import position_on_the_path
+from store.repository.reading import Sessions, consistently, outline
+from store.repository.scope import Scope
+from store.repository.stored_log import LARGEST_PAGE_TOKENS, SMALL_PAGE_TOKENS, StoredLog, no_further_than
+
+_MOST_RECORDS_SEARCHED = 100
+
+
+def window(scope: Scope, options: Options, known: Known | None = None, *, to_summarise: bool = False) -> Window:
+    """``known`` stands in for what the records tell, as after a refusal that no record has yet."""
+
+    def make(sessions: Sessions) -> Window:
+        return made_with(sessions, scope, options, known, to_summarise)[0]
+
+    return consistently(scope, make)
+
+
+def made_with(
+    sessions: Sessions, scope: Scope, options: Options, known: Known | None = None, to_summarise: bool = False
+) -> tuple[Window, History, Log]:
+    log: Log = ListedLog([])
+    ready, origin, recorded, answered_by = ReadyMessages(), Origin(scope.id), Known(), None
+    with sessions() as session:
+        if found := outline(scope, session):
+            newest = windows.decode_record(found.record, scope.id) if found.record else None
+            if newest and options.is_policy:
+                options, recorded, answered_by = _from_the_records(_records(session, found, newest), options)
+            stored = frozenset(filter(None, (newest.system, newest.tools, newest.pins) if newest else ()))
+            origin = Origin(scope.id, found.head.write_mark, found.last_nonce, stored, answered_by)
+            known = known or recorded
+            room = known.room(options.settings.budget)
+            tokens = replace(options, room=room).reach / options.format.rules.rates.text
+            ready = _ready(session, found, tokens, known, options)
+    known = known or recorded
+    if found:
+        log = StoredLog(sessions, found, SMALL_PAGE_TOKENS if ready.positions else tokens)
+    history = history_of(log, ready, options, known, to_summarise=to_summarise)
+    return window_of(history, log, options, known, origin, found.head.version if found else 0), history, log
+
+
+def _records(session: Session, found: Outline, newest: ReplyRecord) -> Iterator[ReplyRecord]:
+    """Newest first. The older ones are read only if the newest was for another model or budget."""
+    yield newest
+    for _, record in windows.records(session, found.head.id, 0, found.head.next_position, _MOST_RECORDS_SEARCHED)[1:]:
+        yield record
+
+
+def _from_the_records(records: Iterator[ReplyRecord], options: Options) -> tuple[Options, Known, str | None]:
+    """A policy that names no model follows the newest record in its format."""
+    plan, ceiling, latest = None, None, None
+    for age, record in enumerate(records):
+        theirs = record.settings
+        if theirs.keep_user is None or theirs.format != options.format.name:
+            continue
+        if latest is None and options.settings.model is None:
+            options = options.for_model(theirs.model)
+        if theirs.model != options.settings.model or theirs.has_counter != options.settings.has_counter:
+            continue
+        latest = latest or record
+        if theirs.budget == options.settings.budget:
+            plan, ceiling = record.plan if not age and theirs.slack == options.slack else None, record.ceiling
+            break
+    if latest is None:
+        return options, Known(), None
+    return options, Known(plan, latest.calibration, ceiling), latest.answered_by
+
+
+def _ready(session: Session, found: Outline, tokens: float, known: Known, options: Options) -> ReadyMessages:
+    """Masks and a counter have to look at every message, so with those none takes the direct path."""
+    bit = READY_BITS.get(options.format.name) if options.format.rules.sends_as_stored else None
+    if bit is None or found.first is None or options.settings.keep_outputs is not None or options.counter is not None:
+        return ReadyMessages()
+    start = max(found.first, found.summary.through if found.summary else 0, (known.plan and known.plan.cut) or 0)
+    most = int(min(tokens, LARGEST_PAGE_TOKENS))
+    return read_ready(session, found.head, no_further_than(most, start, found.head.next_position), most, bit)
+
+
+def seen(scope: Scope, where: int | str, policy: Policy | None) -> Window | None:
+    def make(sessions: Sessions) -> Window | None:
+        with sessions() as session:
+            found = outline(scope, session)
+            position = position_on_the_path(scope, session, found.head if found else None, where)[1]
+            newest = windows.records(session, scope.id, 0, position + 1, 1)
+            if not (found and newest and position < newest[0][0] + newest[0][1].messages):
+                return None
+            record = newest[0][1]
+            system, tools, pins = (
+                _prompt(session, scope.id, one) for one in (record.system, record.tools, record.pins)
+            )
+            before = reading.counted_back(session, scope.id, 0, record.end, 1)
+            last = [] if before is None else reading.read_rows(session, found.head, before, before + 1)
+            summary = None if record.summary is None else windows.summary_through(session, scope.id, record.summary)
+        then = replace(found, head=replace(found.head, next_position=record.end), summary=summary, has_pins=False)
+        log = StoredLog(sessions, replace(then, compaction=last[0].compaction if last else None), record.estimate + 100)
+        log.pins = [pin for pin in pins or () if log.rows(pin, pin + 1)]
+        options = _as_it_was_asked(record.settings, None if system is None else read("anda", system), tools, policy)
+        return _rebuilt(log, replace(options, room=record.plan.room), record, last[0].version if last else 0)
+
+    return consistently(scope, make)
+
+
+def _prompt(session: Session, id: str, digest: str | None) -> Any:
+    body = None if digest is None else windows.prompt(session, id, digest)
+    return None if body is None else loads(body)
+
+
+def _as_it_was_asked(settings: Settings, system: Any, tools: Any, policy: Policy | None) -> Options:
+    callbacks = (policy.counter, policy.pending, policy.resolve) if policy else (None, None, None)
+    options = options_of(settings.budget, settings.format, system, tools, 0, None, *callbacks, settings.model)
+    return options.with_settings(settings)
+
+
+def _rebuilt(log: Log, options: Options, record: ReplyRecord, version: int) -> Window:
+    """Where a prune has taken the message at the recorded cut, the window begins with whatever is left."""
+    histories = Histories(log, ReadyMessages(), options, math.inf, record.plan.cut)
+    history = histories.following(replace(record.plan, cut=histories.oldest_cut))
+    assert history is not None
+    made = window_of(history, log, options, Known(ceiling=record.ceiling), Origin(), version)
+    is_exact = (
+        request_digest([one.message for one in history.messages], options.tools_json, options.format) == record.digest
+    )
+    return dataclasses.replace(made, tokens=record.tokens if is_exact else made.tokens, exact=is_exact)

@@ -1,0 +1,134 @@
+import asyncio
+import logging
+from itertools import chain
+
+import pytest
+
+from harness.scripted import CountingProvider
+from store import AsyncStore, InvalidArgument, Message, Policy, Store, summary_prompt
+from tests.samples import answer, calls, png, prose, says, system, task, user
+
+
+class Summarizer:
+    def __init__(self, text="Nothing was found."):
+        self.text, self.batches = text, []
+
+    def __call__(self, previous, messages):
+        self.batches.append(messages)
+        return self.text
+
+
+def kinds(window):
+    return [edit.kind for edit in window.edits]
+
+
+def test_it_does_nothing_until_the_cut_has_to_move(chat):
+    chat.append(task(10))
+
+    assert chat.compact(Policy(2000, "anthropic", summarizer=lambda *_: pytest.fail("called"))) is None
+
+
+def test_a_backlog_goes_in_order_in_batches_that_fit_and_leaves_the_version_alone(chat):
+    summarize = Summarizer()
+    policy = Policy(2000, "anthropic", summarizer=summarize)
+    version = chat.append([system(), *task(150)]).version
+    assert "gap" in kinds(chat.window(policy))
+
+    summary, window = chat.compact(policy), chat.window(policy)
+
+    assert list(chain(*summarize.batches)) == chat.messages(start=1, stop=window.cut) and summary == chat.summary()
+    assert all(user(summary_prompt(summary.text, batch)).estimated_tokens() < 2000 for batch in summarize.batches)
+    assert all(batch[-1].role == "tool" for batch in summarize.batches) and len(summarize.batches) > 4
+    assert (summary.through + 1, window.version, "gap" in kinds(window)) == (window.cut, version, False)
+    assert 800 < window.tokens < 1200 and chat.compact(policy) is None
+
+
+def test_whatever_is_huge_is_shortened_and_an_output_shows_its_ref(chat):
+    summarize = Summarizer()
+    huge = [
+        user(prose(9000)),
+        Message("user", [png(3000, 3000)] * 9),
+        calls("big"),
+        answer("big", "BEGIN " + prose(9000)),
+    ]
+    chat.append([*huge, says(), *task(60)])
+    chat.compact(Policy(2000, "anthropic", summarizer=summarize))
+    prompts = [summary_prompt(None, batch) for batch in summarize.batches]
+
+    assert max(user(prompt).estimated_tokens() for prompt in prompts) < 2000
+    assert 'ref="m2p0"' in "".join(prompts) and chat.recall("m2p0").startswith("BEGIN")
+
+
+def test_a_long_summary_is_shortened_to_a_fifth_of_the_budget(chat):
+    chat.append(task(60))
+    policy = Policy(2000, "openai-chat", summarizer=Summarizer(prose(5000)))
+    chat.compact(policy)
+
+    assert 300 < user(chat.summary().text).estimated_tokens() <= 400 and "gap" not in kinds(chat.window(policy))
+
+
+@pytest.mark.parametrize("returned", [None, " ", says()])
+def test_a_summarizer_that_returns_no_text_is_refused(chat, returned):
+    chat.append(task(60))
+
+    with pytest.raises(InvalidArgument, match="summarizer must return"):
+        chat.compact(Policy(2000, "anthropic", summarizer=Summarizer(returned)))
+    assert chat.summary() is None
+
+
+def test_send_logs_a_summarizers_error_and_makes_three_batches_at_most(chat, caplog):
+    chat.append(task(300))
+    provider, summarize = CountingProvider("anthropic"), Summarizer()
+    with caplog.at_level(logging.ERROR, "store"):
+        chat.send(Policy(2000, "anthropic", summarizer=lambda *_: 1 / 0), provider)
+    chat.append(user())
+    chat.send(Policy(2000, "anthropic", summarizer=summarize), provider)
+
+    assert "ZeroDivisionError" in caplog.text and len(summarize.batches) == 3
+    assert "gap" in kinds(chat.seen(601)) and "gap" in kinds(chat.seen(603))
+
+
+def test_no_lock_is_held_and_of_two_workers_one_summary_wins(db, target):
+    def slow(previous, messages):
+        with Store(target) as other:
+            other.conversation("c").compact(Policy(2000, "anthropic", summarizer=Summarizer("FIRST")))
+        return "SECOND"
+
+    chat = db.conversation("c")
+    chat.append(task(35))
+
+    assert chat.compact(Policy(2000, "anthropic", summarizer=slow)) is None
+    assert chat.summary().text == "FIRST"
+
+
+def test_a_summary_of_messages_that_have_gone_meanwhile_is_not_stored(chat):
+    chat.append(task(35))
+    chat.compact(Policy(2000, "anthropic", summarizer=lambda *_: chat.append(task(30, words=1), at=0) and "STALE"))
+
+    assert chat.summary() is None
+
+
+def test_an_async_summarizer_needs_an_async_store(db, target):
+    async def summarize(previous, messages):
+        return "Awaited."
+
+    async def main():
+        async with AsyncStore(target) as store:
+            return await store.conversation("c").compact(policy)
+
+    policy = Policy(2000, "anthropic", summarizer=summarize)
+    db.conversation("c").append(task(60))
+    with pytest.raises(InvalidArgument, match="AsyncStore"):
+        db.conversation("c").compact(policy)
+
+    assert asyncio.run(main()).text == "Awaited."
+
+
+def test_a_prune_spares_what_is_yet_to_be_summarised(chat):
+    policy = Policy(2000, "anthropic", summarizer=Summarizer())
+    chat.append(task(100))
+    assert chat.prune(policy) == 0
+
+    chat.compact(policy)
+    before = chat.window(policy).request
+    assert chat.prune(policy) > 150 and chat.window(policy).request == before
