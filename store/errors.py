@@ -39,7 +39,7 @@ class DatabaseError(StoreError):
 
 
 class ErasureWarning(UserWarning):
-    """`Store.erase` deleted the rows, but could not remove their bytes from the SQLite file."""
+    """`erase` or `redact` changed the rows, but could not remove the old bytes from the SQLite file."""
 
 
 class BudgetTooSmall(StoreError):

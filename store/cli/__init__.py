@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from store.cli import browsing, exporting, importing, statistics, upkeep, usage, windows
+from store.cli import browsing, exporting, importing, redacting, statistics, upkeep, usage, windows
 from store.cli.terminal import visible
 from store.errors import StoreError
 
@@ -61,6 +61,7 @@ for _command in (
     windows.window,
     windows.prune,
     exporting.export,
+    redacting.redact,
     upkeep.erase,
     upkeep.expire,
     upkeep.db,

@@ -20,7 +20,7 @@ from store.cli.terminal import (
     print_table,
     say,
 )
-from store.cli.transcript import call_notes, child_line, folded, print_entry
+from store.cli.transcript import call_notes, child_line, folded, print_entry, which_alternative
 from store.formats import write
 from store.model.parts import output_text
 from store.model.results import ConversationInfo, Entry, Status, ToolExchange
@@ -129,7 +129,8 @@ def show(id: str, around: int | None, last: int | None, full: bool, follow: bool
                 if as_json:
                     print_json(_entry_json(entry))
                 else:
-                    print_entry(out, entry, full=full, notes=notes if batch is entries else call_notes(chat))
+                    shown = notes if batch is entries else call_notes(chat)
+                    print_entry(out, entry, full=full, notes=shown, alternative=which_alternative(chat, entry))
     for child in () if as_json else chat.children():
         if child.parent_call is None:
             out.print(child_line(child), soft_wrap=True)

@@ -1,6 +1,7 @@
 """Messages as people read them in a terminal."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import get_args
 
 from rich.console import Console
@@ -8,6 +9,7 @@ from rich.padding import Padding
 from rich.text import Text as Styled
 
 from store.cli.terminal import ROLE_STYLES, STATUS_STYLES, counted, local_time, one_line, visible
+from store.errors import NotFound
 from store.model.pairing import make_ref
 from store.model.parts import AnyPart, Part, Reasoning, Text, ToolCall, ToolOutput, describe
 from store.model.results import ConversationInfo, Entry, Status
@@ -60,11 +62,27 @@ def child_line(child: ConversationInfo) -> Styled:
     return Styled(f"↳ child {one_line(child.id)} ({counted(child.messages, 'message')})", "magenta")
 
 
-def print_entry(console: Console, entry: Entry, *, full: bool, notes: Mapping[str, list[Styled]] | None = None) -> None:
+def which_alternative(chat: Conversation, entry: Entry) -> str | None:
+    """Which of the alternatives at its position an entry is, if there are others."""
+    with suppress(NotFound, ValueError):  # A writer may have removed it since it was read.
+        if entry.branches > 1:
+            times = [other.created_at for other in chat.branches(entry.id)]
+            return f"branch {times.index(entry.created_at) + 1} of {len(times)}"
+    return None
+
+
+def print_entry(
+    console: Console,
+    entry: Entry,
+    *,
+    full: bool,
+    notes: Mapping[str, list[Styled]] | None = None,
+    alternative: str | None = None,
+) -> None:
     message = entry.message
-    details = filter(None, [message.name, message.model, f"{entry.tokens:,} tokens", local_time(entry.created_at)])
+    details = [message.name, message.model, f"{entry.tokens:,} tokens", local_time(entry.created_at), alternative]
     role = f"#{entry.position} {one_line(message.role)}", f"bold {ROLE_STYLES.get(message.role, '')}"
-    console.print(Styled.assemble(role, (f"  {one_line(' · '.join(details))}", "dim")))
+    console.print(Styled.assemble(role, (f"  {one_line(' · '.join(filter(None, details)))}", "dim")))
     for index, part in enumerate(message.content):
         shown = Styled("\n").join([_part(part, full), *(notes or {}).get(make_ref(entry.position, index), ())])
         if console.is_terminal:

@@ -1,5 +1,7 @@
 """Conversations that are children of others. A parent is always locked before its children."""
 
+from collections.abc import Callable
+
 from sqlalchemy import ClauseElement, literal_column, select, tuple_
 
 from store.database import conversations as rows
@@ -18,11 +20,15 @@ def _child_ids() -> ClauseElement:
 
 def locked_family(session: Session, head: Head) -> list[Head]:
     """``head``, which the caller has locked, and all below it. Parents come first."""
+    return family_of(session, head, rows.lock)
+
+
+def family_of(session: Session, head: Head, find: Callable[[Session, str], Head | None] = rows.head) -> list[Head]:
     family = {head.id: head}
     waiting = [head.id]
     while waiting:
         for (id,) in session.rows(_child_ids(), parent=waiting.pop()):
-            if id not in family and (child := rows.lock(session, id)):
+            if id not in family and (child := find(session, id)):
                 family[id] = child
                 waiting.append(id)
     return list(family.values())

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from store.formats.arguments import as_object
 from store.formats.citations import is_attached
-from store.formats.extras import RESPONSE_ONLY, field, is_compaction, note, objects
+from store.formats.extras import RESPONSE_ONLY, UNSIGNED, field, is_compaction, note, objects
 from store.formats.rules import Rules, plain_name
 from store.formats.vetting import less_leftovers, vetted_file, with_short_name, without_leftovers
 from store.model.message import ROLES, Message
@@ -66,6 +66,8 @@ def with_reasoning_apart(parts: list[Part | None]) -> list[Part | None]:
 
 
 def _adapted(part: Part, role: str, rules: Rules, is_own: bool, repair: bool) -> Part | None:
+    if part.extra and UNSIGNED in part.extra:
+        return None
     kept: Part | None = None
     if repair and type(part) is InlineData and role != "assistant":
         part = vetted_file(part, rules)

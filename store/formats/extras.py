@@ -19,6 +19,8 @@ P = TypeVar("P", bound=BasePart)
 _OMIT = "$omit"
 RESPONSE_ONLY = "$response"
 """Marks a part that a response had, and that its provider does not take back as input."""
+UNSIGNED = "$unsigned"
+"""Marks reasoning that lost its signature to a redaction, and is never sent again."""
 JOINS_PREVIOUS = "$joins"
 """Marks a message of a window that is written as one with the message before it."""
 RETAINS = "$retains"

@@ -14,6 +14,7 @@ from store.database.dialect import Mode
 from store.database.ledger import spend_records
 from store.database.marks import new_mark
 from store.database.records import Encoded, call_records, digest, encoded
+from store.database.redacting import ANY_MESSAGES
 from store.database.session import Session
 from store.database.tables import AppendRecord
 from store.errors import Conflict, InvalidArgument
@@ -147,7 +148,7 @@ def _under_lock(
         else scope.lock(session)
     )
     if head and keyed and (earlier := appending.earlier_append(session, scope.id, keyed[0])):
-        if earlier.digest != keyed[1]:
+        if earlier.digest not in (keyed[1], ANY_MESSAGES):
             raise Conflict(
                 f"The key {keyed[0]!r} was used in conversation {scope.id!r} for other messages, so nothing was "
                 "appended. Give each append a key of its own."

@@ -1,5 +1,6 @@
 """The handle on one conversation."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -25,10 +26,12 @@ from store.repository import (
     appending,
     arguments,
     branching,
+    changing,
     compacting,
     errands,
     pinning,
     reading,
+    redacting,
     removing,
     sending,
     windowing,
@@ -102,6 +105,20 @@ class Conversation:
     def switch(self, id: str, *, expect: int | None = None) -> None:
         """Make the path through this message current, down to where it was last left. The old tail is kept."""
         branching.switch(self._scope, id, expect)
+
+    def annotate(self, where: int | str, metadata: dict[str, Any]) -> None:
+        """Merge keys into a message's metadata. The version stays as it is."""
+        changing.annotate(self._scope, where, metadata)
+
+    def replace(self, where: int | str, message: Message, *, expect: int | None = None) -> None:
+        """Rewrite one message for good. It keeps its id, and its calls and outputs are paired again."""
+        changing.replace_message(self._scope, where, message, expect)
+
+    def redact(
+        self, what: str | re.Pattern[str], *, replacement: str = redacting.REPLACEMENT, expect: int | None = None
+    ) -> int:
+        """Remove text for good from all that this conversation and its children hold. Returns in how many places."""
+        return redacting.redact(self._scope, what, replacement, expect)
 
     def tool_call(self, call_id: str) -> ToolExchange | None:
         """The newest call with this id."""

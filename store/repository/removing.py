@@ -154,17 +154,22 @@ def erase(shared: Shared, owner: str) -> int:
     )
     with shared.writing() as session:
         editing.remove_owner_state(session, owner)
+    scrub(shared, "The conversations are deleted", "erase this owner again")
+    return count
+
+
+def scrub(shared: Shared, done: str, remedy: str) -> None:
+    """On SQLite, rewrite the file without the bytes of what was deleted, or warn that they are still there."""
     database = shared.database
     if database.dialect.name != "sqlite":
-        return count
+        return
     with database.session() as session:
         scrubbed = sqlite.scrub(session)
     if not scrubbed:
         obstacle = "the host's transaction" if database.is_hosted else "a reader on another connection"
         warnings.warn(
-            f"The conversations are deleted, but {obstacle} kept their bytes from being removed from {database.name}. "
-            "When that has ended, erase this owner again on a store with connections of its own.",
+            f"{done}, but {obstacle} kept the old bytes from being removed from {database.name}. "
+            f"When that has ended, {remedy} on a store with connections of its own.",
             ErasureWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
-    return count
