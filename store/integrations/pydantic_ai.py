@@ -73,7 +73,8 @@ class StoreCapability(AbstractCapability[Any]):
             return None
         # A user interface sends the new prompt as the end of its own copy of the history.
         stored = [part for message in newest for part in message.parts]
-        waiting = {one.call.call_id for one in chat.tool_calls(status="pending")} if given else set()
+        unanswered = [*chat.tool_calls(status="pending"), *chat.tool_calls(status="waiting")] if given else []
+        waiting = {one.call.call_id for one in unanswered}
         new = [
             part
             for request in given[_after_the_last_response(given) :]

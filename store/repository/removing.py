@@ -130,10 +130,9 @@ def _delete_all(
     count, after = 0, (-1, "")
     while True:
         with shared.writing() as session:
-            # A child is locked after its parent, so two children are never locked in the order of their ids.
+            # Children go one at a time, since the order of their ids could put one before its parent.
             found = families.oldest(session, by, value, children, after, 1 if children else _BATCH)
             if not found:
-                search_index.forget_deleted(session)
                 return count
             # Two who lock in one order cannot deadlock.
             heads = [conversations.lock(session, id) for id in sorted(id for _, id in found)]
@@ -143,7 +142,10 @@ def _delete_all(
 
 
 def expire(shared: Shared, before: int) -> int:
-    return _delete_all(shared, "before", before, lambda family: all(head.updated_at < before for head in family))
+    count = _delete_all(shared, "before", before, lambda family: all(head.updated_at < before for head in family))
+    with shared.writing() as session:
+        search_index.forget_deleted(session)
+    return count
 
 
 def erase(shared: Shared, owner: str) -> int:
@@ -154,6 +156,7 @@ def erase(shared: Shared, owner: str) -> int:
     )
     with shared.writing() as session:
         editing.remove_owner_state(session, owner)
+        search_index.forget_deleted(session)
     scrub(shared, "The conversations are deleted", "erase this owner again")
     return count
 
