@@ -45,6 +45,7 @@ from store.model.window import Window
 from store.pruning.batches import summary_prompt
 from store.pruning.fitting import fit
 from store.pruning.policy import Policy
+from store.render.html import render_html
 from store.render.slots import Slots
 from store.repository.asynchronous import AsyncConversation, AsyncStore
 from store.repository.conversation import Conversation
@@ -103,6 +104,7 @@ __all__ = [
     "include_name",
     "is_overflow",
     "recall_tool",
+    "render_html",
     "summary_prompt",
     "to_part",
 ]

@@ -46,7 +46,8 @@ def export(
         return
     from store.render.page import page  # The template engine is slow to import.
 
-    click.echo(page(chat, budget, provider).encode())
+    window = None if budget is None else chat.window(budget, format=provider)
+    click.echo(page(chat, window, budget, provider).encode())
 
 
 def _line(chat: Conversation, info: ConversationInfo, format: FormatName) -> dict[str, Any]:

@@ -89,9 +89,8 @@ def _cut(entries: list[Entry], window: Window | None) -> set[int]:
     return {entry.position for entry in entries if entry.position < window.cut} - set(window.positions)
 
 
-def page(chat: Conversation, budget: int | None, format: FormatName) -> str:
-    """With a ``budget``, the page also shows the window for ``format``."""
-    window = None if budget is None else chat.window(budget, format=format)
+def page(chat: Conversation, window: Window | None, budget: int | None, format: FormatName) -> str:
+    """With a ``window``, which was made for ``budget`` and ``format``, the page also shows that."""
     entries, exchanges = chat.entries(), chat.tool_calls()
     folded = _folded_away(entries, exchanges)
     # A folded message has no place of its own, so links to it lead to the first call that it answers.

@@ -9,12 +9,28 @@ from contextlib import suppress
 
 import pytest
 
-from store import AsyncConversation, AsyncStore, Conversation, InvalidArgument, NotOwner, Store, Usage
+from store import (
+    AsyncConversation,
+    AsyncStore,
+    Conversation,
+    InvalidArgument,
+    NotOwner,
+    Policy,
+    Store,
+    Usage,
+    render_html,
+)
 from store.database.tables import metadata
 from store.repository.asynchronous import AsyncState
 from store.repository.state import State
 from tests.samples import calls, says, task, user
 
+
+def never_called(*given, **named):
+    pytest.fail("Another owner's messages were handed to a model.")
+
+
+POLICY = Policy(200, "anthropic", summarizer=never_called)
 STATE = {
     "get": lambda state: state.get("n", "k"),
     "put": lambda state: state.put("n", "k", "bob's"),
@@ -35,6 +51,11 @@ CONVERSATION = {
     "tool_calls": lambda chat: chat.tool_calls(name="none"),
     "mark": lambda chat: chat.mark("m1p0", "error"),
     "window": lambda chat: chat.window(500),
+    "send": lambda chat: chat.send(POLICY, never_called),
+    "seen": lambda chat: chat.seen(1),
+    "compact": lambda chat: chat.compact(POLICY),
+    "pin": lambda chat: chat.pin(0),
+    "unpin": lambda chat: chat.unpin(0),
     "recall": lambda chat: chat.recall("m1p0"),
     "summarize": lambda chat: chat.summarize("Gone.", through=1),
     "summary": lambda chat: chat.summary(),
@@ -115,6 +136,9 @@ def test_no_method_reaches_anothers_conversation_or_its_child(either, everything
     ids = fill(either, **rightful)
     before, let_in = everything(), []
     uses = {**CONVERSATION, **{f"state.{name}": lambda chat, use=use: use(chat.state) for name, use in STATE.items()}}
+    if isinstance(either, Store):
+        uses["render_html"] = render_html
+    uses["recall by query"] = lambda chat: chat.recall(query="bag")
     uses["usage"] = lambda chat: either.usage(owner="bob", conversation=chat.id)
     uses["tool_stats"] = lambda chat: either.tool_stats(owner="bob", conversation=chat.id)
     for id in ids:

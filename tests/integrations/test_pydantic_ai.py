@@ -162,6 +162,17 @@ def test_a_prompt_at_the_end_of_a_given_history_is_new(db):
     ]
 
 
+def test_a_result_at_the_end_of_a_given_history_answers_a_call_that_waits(db):
+    chat = db.conversation("c")
+    asked = [m.ModelRequest([m.UserPromptPart("Pay.")]), m.ModelResponse([m.ToolCallPart("pay", {}, "a")])]
+    chat.append(dumped(asked), format="pydantic-ai")
+    chat.mark("m1p0", "waiting")
+    agent = Agent(scripted([]), capabilities=[StoreCapability(db, conversation="c")])
+    asyncio.run(agent.run(message_history=[*asked, m.ModelRequest([m.ToolReturnPart("pay", "Paid.", "a")])]))
+
+    assert chat.tool_call("a").output.output == "Paid."
+
+
 def test_a_dynamic_system_prompt_is_sent_as_it_is_now(db):
     seen = []
     agent = Agent(scripted(seen), capabilities=[StoreCapability(db, conversation="c")])

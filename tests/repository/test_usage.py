@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 import genai_prices
 import pytest
 
-from store import Conflict, InvalidArgument, Message, NotOwner, Reasoning, Spend, StoreError, Usage
+from store import Conflict, InvalidArgument, Message, NotOwner, Policy, Reasoning, Spend, StoreError, Usage, render_html
 from tests.cli.conftest import Command
 from tests.samples import answer, calls, says, task, user
 
@@ -149,6 +149,18 @@ def test_tool_stats_keep_to_the_owner_and_the_period(db, set_clock):
     assert counts() == [(5, 1, 1, 0.25)]
     assert counts(owner="bob") == counts(since=MARCH) == counts(conversation="b") == [(2, 1, 1, 1.0)]
     assert counts(until=MARCH) == [(3, 0, 0, 0.0)]
+
+
+def test_render_html_gives_the_commands_page_and_with_a_policy_its_window(db, target):
+    chat = db.conversation("c")
+    chat.append(task(20))
+
+    assert render_html(chat) + "\n" == Command(target)("export", "c", "--format", "html")
+    assert "of 400 tokens, for anthropic" in render_html(chat, Policy(400, "anthropic"))
+    assert "Messages cut: 0." in render_html(chat, Policy(None, "anthropic"))
+    for given, cause in (([chat, 400], "Policy"), (["c"], "Conversation")):
+        with pytest.raises(InvalidArgument, match=cause):
+            render_html(*given)
 
 
 def test_the_command_shows_the_bill(db, target):

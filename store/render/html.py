@@ -1,0 +1,16 @@
+"""The public way to the page. The template engine is slow to import, so that waits for the first use."""
+
+from store.errors import InvalidArgument
+from store.pruning.policy import Policy, checked_policy
+from store.repository.conversation import Conversation
+
+
+def render_html(chat: Conversation, policy: Policy | None = None) -> str:
+    """The conversation as one page that runs no script and loads nothing. A ``policy`` adds its window."""
+    from store.render.page import page
+
+    if not isinstance(chat, Conversation):
+        raise InvalidArgument(f"render_html takes a Store's Conversation, not a value of type {type(chat).__name__}.")
+    if policy is None:
+        return page(chat, None, None, "anda")
+    return page(chat, chat.window(checked_policy(policy)), policy.budget, policy.format)
