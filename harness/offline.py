@@ -10,6 +10,7 @@ SWITCHES = {
     "LANGSMITH_TRACING": "false",
     "LANGSMITH_TEST_TRACKING": "false",
     "HF_HUB_OFFLINE": "1",
+    "AWS_EC2_METADATA_DISABLED": "true",
     "no_proxy": "127.0.0.1,localhost",
     "NO_PROXY": "127.0.0.1,localhost",
 }

@@ -28,6 +28,9 @@ _BY_BLOCK = {
     **dict.fromkeys(("image_url", "file"), "openai-chat"),
     **dict.fromkeys(("input_text", "input_image", "input_file", "output_text"), "openai-responses"),
 }
+_BEDROCK_BLOCKS = frozenset(
+    {"text", "image", "document", "video", "toolUse", "toolResult", "reasoningContent", "guardContent", "cachePoint"}
+)
 _RESPONSES_ITEM = re.compile(r"\w+_(call|output)|mcp_\w+|reasoning|compaction|item_reference")
 _LANGCHAIN_TYPES = ("human", "ai", "system", "tool", "chat", "function", "AIMessageChunk")
 
@@ -79,8 +82,14 @@ def _signs(record: Json) -> Iterator[str]:
         yield from (format for key, format in _BY_KEY.items() if record.get(key))
         kinds = (block.get("type") for block in objects(record.get("content")))
         yield from (_BY_BLOCK[kind] for kind in kinds if isinstance(kind, str) and kind in _BY_BLOCK)
+        if field(record, "output").get("message") or any(map(_is_bedrocks, objects(record.get("content")))):
+            yield "bedrock"
         if kind == "message" and "stop_reason" in record:
             yield "anthropic"
+
+
+def _is_bedrocks(block: Json) -> bool:
+    return len(block) == 1 and not _BEDROCK_BLOCKS.isdisjoint(block)
 
 
 def _is_responses(record: Json) -> bool:

@@ -53,9 +53,13 @@ def request_of(messages: list[Message], codec: Codec) -> dict[str, Any]:
 def _with_joins_made(messages: list[Message], codec: Codec) -> list[Message]:
     written: list[Message] = []
     for message in messages:
-        joins = note(message, JOINS_PREVIOUS) and written and written[-1].role == message.role
+        joins = note(message, JOINS_PREVIOUS) and written and _side(written[-1]) == _side(message)
         written.append(codec.joined(written.pop(), message) if joins else message)
     return written
+
+
+def _side(message: Message) -> str:
+    return "user" if message.role == "tool" else message.role
 
 
 def count_apart(messages: Iterable[Message], codec: Codec) -> int:

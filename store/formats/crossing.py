@@ -161,6 +161,8 @@ def words_in(block: object) -> str:
     """The text of a block that wraps text blocks, such as a search result or a document, under its title."""
     if not isinstance(block, dict):
         return ""
+    if len(block) == 1:  # Bedrock names a block's kind by its only key.
+        block = field(block, next(iter(block))) or block
     content = block.get("content") or field(block, "source").get("content")
     texts = [content] if isinstance(content, str) else [inner.get("text") for inner in objects(content)]
     headings = [block.get(key) for key in ("title", "source", "context")] if any(texts) else []

@@ -8,6 +8,8 @@ from store.errors import InvalidArgument
 from store.formats.anda import AndaCodec, AndaRules
 from store.formats.anthropic.codec import AnthropicCodec
 from store.formats.anthropic.rules import AnthropicRules
+from store.formats.bedrock.codec import BedrockCodec
+from store.formats.bedrock.rules import BedrockRules
 from store.formats.claude_code import ClaudeCodeCodec
 from store.formats.codec import Codec
 from store.formats.frameworks.langchain import LangChainCodec, LangChainRules
@@ -23,7 +25,7 @@ from store.formats.rules import Rules
 
 RegisteredName = NewType("RegisteredName", str)
 FormatName: TypeAlias = (
-    Literal["anda", "openai-chat", "openai-responses", "anthropic", "gemini", "pydantic-ai", "langchain"]
+    Literal["anda", "openai-chat", "openai-responses", "anthropic", "gemini", "pydantic-ai", "langchain", "bedrock"]
     | RegisteredName
 )
 ReadableName: TypeAlias = FormatName | Literal["claude-code"]
@@ -62,6 +64,7 @@ FORMATS: tuple[FormatName, ...] = (
     register("gemini", GeminiCodec, GeminiRules),
     register("pydantic-ai", PydanticAICodec, FrameworkRules),
     register("langchain", LangChainCodec, LangChainRules),
+    register("bedrock", BedrockCodec, BedrockRules),
 )
 """The built-in formats that can be both read and written."""
 

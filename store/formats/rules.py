@@ -144,6 +144,10 @@ class Rules:
         """Mend what shows only in the request as a whole, and add each change to ``edits``."""
         return sent
 
+    def stand_in_tools(self, sent: list[SentMessage]) -> list[Any]:
+        """The definitions that the provider wants with these messages, where a policy has no tools."""
+        return []
+
     def tools_cost(self, tools: list[Any], as_json: int) -> int:
         """What the provider counts for these definitions, whose JSON would cost ``as_json``."""
         return as_json

@@ -61,6 +61,8 @@ def window_of(history: History, log: Log, options: Options, known: Known, origin
     request = request_of([one.message for one in history.messages], format.codec)
     if options.tools_json:
         format.codec.add_tools(request, msgspec.json.decode(options.tools_json))
+    elif history.stand_in_tools:
+        format.codec.add_tools(request, history.stand_in_tools)
     if settings.cache:
         edits += [Edit("cache-mark", None)] * format.rules.mark_for_cache(request)
     edits += [Edit("ceiling", None)] if known.ceiling is not None else []

@@ -1,5 +1,7 @@
 """The last stage: joining steps into the history of one request, and mending that as a whole."""
 
+from typing import Any
+
 import msgspec
 
 from store.formats.converting import count_apart
@@ -27,6 +29,7 @@ class History(msgspec.Struct, frozen=True):
     plan: Plan
     gap: range
     """The positions between the summary and the tail."""
+    stand_in_tools: list[Any]
 
 
 def joined(
@@ -71,8 +74,9 @@ def joined(
         sent = format.rules.mend_request(valid, options.tools, edits)
     sent = [options.counted(one) if one.cost is None else one for one in sent]
     tokens = options.fixed_cost + sum([one.cost or 0 for one in sent])
-    if loaded := format.rules.loaded(options.tools, sent):
+    stand_ins = format.rules.stand_in_tools(sent) if options.is_policy and not options.tools else []
+    if loaded := stand_ins or format.rules.loaded(options.tools, sent):
         tokens += options.cost(Message("system", dumps(loaded)))
     if options.is_policy and options.counter is None:
         tokens += format.rules.billed_differently(sent)
-    return History(steps, sent, edits, tokens, cut, plan, gap)
+    return History(steps, sent, edits, tokens, cut, plan, gap, stand_ins)

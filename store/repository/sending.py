@@ -87,7 +87,9 @@ def _shrunk(refused: Window, overflow: Overflow, options: Options, scope: Scope)
 
 
 def _save(response: Any, window: Window, was_refused: bool, codec: Codec, scope: Scope) -> None:
-    messages = codec.read_reply(response)
+    # Some responses, such as Bedrock's, do not name their model.
+    asked = window._record.settings.model
+    messages = [one if one.model else replace(one, model=asked) for one in codec.read_reply(response)]
     usage = next((message.usage for message in reversed(messages) if message.usage), None)
     record = window._record
     if was_refused and record.ceiling and usage and usage.input_tokens and not record.settings.has_counter:

@@ -8,7 +8,7 @@ import pytest
 
 from store import Message, Store, Usage, formats
 from store.cli import main
-from tests.samples import answer, calls, prose, says, system, task, user
+from tests.samples import answer, calls, png, prose, says, system, task, user
 
 HOSTILE = "\x1b]0;owned\x07\x1b[2J\x9b31m [bold red]x[/] [/oops] \u202e \ud83d :smile:"
 
@@ -69,6 +69,16 @@ def test_expire_spares_what_is_recent(cli, chat):
 def test_export_writes_any_format(cli, chat):
     for format in formats.FORMATS:
         assert json.loads(cli("export", chat.id, "--format", format)) == formats.write(format, chat.messages())
+
+
+def test_bedrocks_bytes_are_printed_as_base64_and_imported_again(db, cli, tmp_path):
+    chat, file = db.conversation("photo"), tmp_path / "again.json"
+    chat.append(Message("user", [png()]))
+    file.write_text(cli("export", "photo", "--format", "bedrock"))
+    cli("import", str(file), "--id", "again")
+
+    assert cli.json("window", "photo", "--budget", "900", "--format", "bedrock") == json.loads(file.read_text())
+    assert db.conversation("again").messages()[0].content == [png()]
 
 
 def test_stats_add_up_for_one_conversation_and_for_all(db, cli, chat):

@@ -191,7 +191,7 @@ def test_the_frameworks_dumps_are_recognised(on_sqlite, saved):
         {"name": "app", "type": "module"},
         {"type": "response_item", "payload": {}},
         {"instruction": "Add.", "input": "1 1", "output": "2"},
-        {"system": [{"text": "Be brief."}], "messages": [{"role": "user", "content": [{"text": "Hi"}]}]},
+        {"messages": [{"role": "user", "content": [{"words": "Hi"}]}]},
         {"messages": MESSAGES, "response": "Here."},
     ],
 )

@@ -109,6 +109,13 @@ def test_what_openai_alone_refuses_stays_for_a_model_that_is_not_its():
         assert violations(CHAT, {"messages": sent(log, model)}) == []
 
 
+def test_what_collecting_a_stream_left_on_a_call_is_not_sent():
+    collected = call("a") | {"index": 0}
+    collected["function"] |= {"parsed_arguments": None}
+
+    assert sent([user(), calls(collected) | {"parsed": None}, result("a")]) == [user(), calls(call("a")), result("a")]
+
+
 def test_a_document_url_is_a_file_that_other_servers_can_get():
     log = [user([{"type": "document_url", "document_url": f"data:application/pdf;base64,{PDF}"}])]
 

@@ -137,7 +137,7 @@ def test_a_request_with_any_field_damaged_is_read_or_refused_clearly(provider, c
         return
 
     for target in formats.FORMATS:
-        json.dumps(fit(messages, None, format=target).request, allow_nan=False)
+        json.dumps(fit(messages, None, format=target).request, allow_nan=False, default=bytes.hex)
 
 
 @pytest.mark.parametrize("data", [7, [7], {"content": "no role"}, None])

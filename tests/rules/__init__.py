@@ -6,13 +6,14 @@ These rules and those in ../shared are two checks, and neither may borrow code f
 import os
 
 from harness.shared import SHARED, shared_violations
-from tests.rules import anthropic, gemini, openai_chat, openai_responses
+from tests.rules import anthropic, bedrock, gemini, openai_chat, openai_responses
 
 RULEBOOKS = {
     "openai-chat": openai_chat.rule,
     "openai-responses": openai_responses.rule,
     "anthropic": anthropic.rule,
     "gemini": gemini.rule,
+    "bedrock": bedrock.rule,
 }
 
 

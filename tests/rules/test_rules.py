@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.shared import PROVIDERS, lines, shared_violations
+from harness.shared import lines, shared_violations
 from tests import made_up, rules
 from tests.made_up.runs import runs
 from tests.rules import RULEBOOKS, violations
@@ -35,7 +35,7 @@ def test_what_is_no_request_is_malformed(format, entries):
     assert "malformed" in broken(format, dict.fromkeys(["messages", "input", "contents"], entries))
 
 
-@pytest.mark.parametrize("provider", PROVIDERS)
+@pytest.mark.parametrize("provider", RULEBOOKS)
 def test_of_the_made_up_requests_only_the_broken_ones_are_refused(provider):
     refused = [case["id"] for case in made_up.cases(provider) if broken(provider, case["request"])]
 
@@ -46,7 +46,7 @@ def test_the_made_up_runs_are_accepted():
     assert [broken("openai-chat", run) for run in runs()] == [set()] * 10
 
 
-@pytest.mark.parametrize("file", [*PROVIDERS, "compatible", "tokens", "rejected"])
+@pytest.mark.parametrize("file", [*RULEBOOKS, "compatible", "tokens", "rejected"])
 def test_both_checks_refuse_the_same_recorded_requests(file):
     cases = [(case["id"], case.get("format", file), case["request"]) for case in lines(f"corpus/{file}.jsonl")]
     ours, theirs = ([id for id, *asked in cases if check(*asked)] for check in (broken, shared_violations))
@@ -54,7 +54,7 @@ def test_both_checks_refuse_the_same_recorded_requests(file):
     assert cases and ours == theirs
 
 
-@pytest.mark.parametrize("provider", PROVIDERS)
+@pytest.mark.parametrize("provider", RULEBOOKS)
 def test_both_checks_refuse_the_same_made_up_requests(provider):
     refused = [case["id"] for case in made_up.cases(provider) if shared_violations(provider, case["request"])]
 

@@ -1,10 +1,7 @@
-"""A window for a named model, with nothing in it that only a policy adds."""
+"""A window for a named model, without the marks and the earlier words that a policy adds."""
 
-from store.model.log import ReadyMessages
-from store.pruning.fitting import make_window
-from store.pruning.options import options_of
-from store.pruning.steps import ListedLog
+from store import Policy, fit
 
 
 def window_for(messages, format, model, budget=None, **options):
-    return make_window(ListedLog(messages), ReadyMessages(), options_of(budget, format, model=model, **options), 0)
+    return fit(messages, Policy(budget, format, model=model, cache=False, keep_user=0, **options))

@@ -9,7 +9,7 @@ from store import BudgetTooSmall, Message, Reasoning, ToolOutput, fit, formats
 from tests.rules import violations
 from tests.samples import answer, calls, prose, says, system, task, user
 
-each_format = pytest.mark.parametrize("format", [*PROVIDERS, "langchain"])
+each_format = pytest.mark.parametrize("format", [*PROVIDERS, "bedrock", "langchain"])
 
 
 def speakers(format, request):
@@ -56,7 +56,7 @@ def test_roles_alternate_whatever_is_cut_dropped_or_summarised(new_chat, format,
 
     assert alternates(format, window.request)
     assert budget is None or window.tokens <= budget
-    assert format not in PROVIDERS or violations(format, window.request) == []
+    assert format == "langchain" or violations(format, window.request) == []
 
 
 def test_joined_messages_are_one_text_and_keep_their_positions(chat):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from store.formats.extras import note, without
 from store.formats.openai_chat.reasoning import LIST_KEYS, TEXT_KEYS
 from store.model.message import Message
-from store.model.parts import Part, Reasoning
+from store.model.parts import Part, Reasoning, ToolCall
 
 # The first that matches counts, since a distilled model's name has its teacher's before its base's.
 _FAMILIES = {
@@ -35,10 +35,15 @@ def author_of(message: Message) -> str | None:
     return family_of(message.model) or ("mistral" if is_mistrals else None)
 
 
+def unnumbered(part: Part) -> Part:
+    """Collecting a stream leaves an ``index`` on each call. One on reasoning is the server's own, and stays."""
+    return replace(part, extra=without(part.extra, "index")) if type(part) is ToolCall else part
+
+
 def without_servers_own(message: Message) -> Message:
     """A reply as any server takes it."""
     content: list[Part] = [
-        replace(part, extra=without(part.extra, *_SERVERS_KEYS)) if part.extra else part
+        replace(part, extra=without(part.extra, *_SERVERS_KEYS, "index")) if part.extra else part
         for part in message.content
         if type(part) is not Reasoning
     ]

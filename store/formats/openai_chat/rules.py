@@ -12,7 +12,7 @@ from store.formats.extras import (
 )
 from store.formats.files import is_common_image, is_image, is_pdf
 from store.formats.openai_chat.codec import AUDIO_FORMATS
-from store.formats.openai_chat.families import author_of, family_of, without_servers_own
+from store.formats.openai_chat.families import author_of, family_of, unnumbered, without_servers_own
 from store.formats.openai_chat.reasoning import is_keyed, is_thinking
 from store.formats.rules import PLAIN_NAME, Limits, Rules, files_set_aside
 from store.model.estimate import Rates
@@ -43,6 +43,7 @@ class ChatRules(Rules):
     rates = Rates(request=3)
     limits = Limits(images=500, request_bytes=50 * 10**6)
     takes_plain = (Text, ToolCall, ToolOutput)
+    leftovers = frozenset({"parsed", "parsed_arguments"})
     joins_outputs = False
 
     def __init__(self, name: str, model: str | None = None) -> None:
@@ -104,12 +105,15 @@ class ChatRules(Rules):
     def mend_message(self, message: Message) -> Message | None:
         if message.name is not None and (not message.name or _NOT_IN_NAMES.search(message.name)):
             message = replace(message, name=_NOT_IN_NAMES.sub("_", message.name) or None)
+        # Mistral's own client numbers its calls and sends empty lists, which OpenAI refuses.
+        is_mistrals = self._family in (None, "mistral") and author_of(message) == "mistral"
+        if not is_mistrals and any(note(call, "index") is not None for call in message.tool_calls()):
+            message = replace(message, content=list(map(unnumbered, message.content)))
         if message.extra:
             has_empty_list = message.extra.get("tool_calls") is not None or (
                 note(message, "$list") and message.text() is None and message.role == "assistant"
             )
-            # Mistral's own client sends empty lists of calls and of parts, which OpenAI refuses.
-            if has_empty_list and not (author_of(message) == "mistral" and self._family in (None, "mistral")):
+            if has_empty_list and not is_mistrals:
                 message = replace(message, extra=without(message.extra, "tool_calls", "$list"))
             if message.role == "assistant" and note(message, "audio"):
                 return message

@@ -1,10 +1,11 @@
 """For each format and each of its rules, requests that break that rule alone."""
 
-from tests.rules.refused import anthropic, gemini, openai_chat, openai_responses
+from tests.rules.refused import anthropic, bedrock, gemini, openai_chat, openai_responses
 
 REFUSED = {
     "openai-chat": openai_chat.REFUSED,
     "openai-responses": openai_responses.REFUSED,
     "anthropic": anthropic.REFUSED,
     "gemini": gemini.REFUSED,
+    "bedrock": bedrock.REFUSED,
 }

@@ -1,0 +1,19 @@
+"""What differs between the models behind Converse."""
+
+import re
+
+_MAKER = re.compile(
+    r"\b(anthropic|amazon|meta|mistral|cohere|ai21|deepseek|writer|qwen|openai|google|moonshot|moonshotai|minimax|zai"
+    r"|nvidia|xai)\.\w"
+)
+_CACHING = re.compile(r"amazon\.nova|anthropic\.claude-(?!v\d|instant|3-(haiku|sonnet|opus|5-sonnet))")
+
+
+def maker_of(model: str | None) -> str | None:
+    """``None`` for an id that does not tell, such as the ARN of an application's inference profile."""
+    return found[1] if (found := _MAKER.search(model or "")) else None
+
+
+def takes_cache_points(model: str | None) -> bool:
+    """The other models refuse a request that has one. A model that is not known is taken to be Claude."""
+    return maker_of(model) is None or bool(_CACHING.search(model or ""))
