@@ -1,6 +1,7 @@
 """One suite for every database: a test that asks for ``target``, ``db`` or ``chat`` runs on each."""
 
 import os
+import shutil
 import uuid
 from contextlib import contextmanager
 
@@ -143,3 +144,15 @@ def own_server():
         missing("PostgreSQL's binaries")
     with Postgres() as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright  # It is slow to import, and few tests need it.
+
+    path = shutil.which("chromium") or shutil.which("chromium-browser") or missing("Chromium")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path, args=[*quiet, "--no-first-run"])
+        yield browser
+        browser.close()

@@ -1,25 +1,11 @@
 """The exported page, in a real browser."""
 
-import shutil
-
 import pytest
-from playwright.sync_api import sync_playwright
 
-from harness.missing import missing
 from store import Citation, Data, FileData, InlineData, Message, Reasoning, Resource, Store, Text
 from tests.samples import answer, calls, every_kind_of_part, png, says, system, task, user
 
 ATTACK = "'\"></title></pre></style><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\">"
-_QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser") or missing("Chromium")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path, args=[*_QUIET, "--no-first-run"])
-        yield browser
-        browser.close()
 
 
 @pytest.fixture
