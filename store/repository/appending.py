@@ -30,6 +30,7 @@ from store.model.results import Appended
 from store.model.window import Window
 from store.repository import arguments, state
 from store.repository.cache import ConversationEnd
+from store.repository.late_replies import keep_late_reply
 from store.repository.locating import refuse_taken_ids, taken_id
 from store.repository.placing import placed
 from store.repository.recording import Recording, recording_of
@@ -57,10 +58,12 @@ def append(
 
 
 def append_reply(scope: Scope, reply: list[Message], window: Window) -> None:
-    """Raises `Conflict` unless the reply can go straight after what ``window`` held."""
-    _append(
-        scope, reply, None, None, None, False, None, replace(recording_of(window, reply, scope.id), must_follow=True)
-    )
+    """Unless the reply can go straight after what ``window`` held, this keeps it as a branch and raises `Conflict`."""
+    recording = replace(recording_of(window, reply, scope.id), must_follow=True)
+    try:
+        _append(scope, reply, None, None, None, False, None, recording)
+    except Conflict as error:
+        raise (keep_late_reply(scope, reply, recording) or error) from None
 
 
 def _append(
