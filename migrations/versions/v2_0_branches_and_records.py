@@ -164,8 +164,6 @@ def _drop_old_copies_on_sqlite() -> None:
 
 
 def _lock_on_postgresql() -> None:
-    # Citus can change tables that have foreign keys between them in one transaction only shard after shard.
-    _if_sharded("SET LOCAL citus.multi_shard_modify_mode = 'sequential'")
     # A running worker may lock these in another order. If that ends in a deadlock, let go of them and try again.
     op.execute(
         f"DO $$ BEGIN LOOP BEGIN LOCK TABLE {', '.join(_ADDED)}; EXIT; "
@@ -198,7 +196,7 @@ def _alter_on_postgresql(table: str) -> None:
 def _analyze_on_postgresql() -> None:
     """The planner knows nothing of the new columns yet. Statistics of empty tables would only mislead it."""
     tables = ", ".join([*_ADDED, "store_spend"])
-    op.execute(f"DO $$ BEGIN IF EXISTS (SELECT FROM store_conversations) THEN ANALYZE {tables}; END IF; END $$")
+    op.execute(f"DO $$ BEGIN IF EXISTS (SELECT 1 FROM store_conversations) THEN ANALYZE {tables}; END IF; END $$")
 
 
 # The rest is the same on both.
@@ -337,6 +335,9 @@ def _steps() -> dict[str, Callable[[], None]]:
 
 
 def upgrade() -> None:
+    # Citus can change tables that have foreign keys between them in one transaction only shard after shard.
+    # It must be told so before the first query.
+    _if_sharded("SET LOCAL citus.multi_shard_modify_mode = 'sequential'")
     steps = _steps()
     is_new = op.get_context().as_sql or not op.get_bind().scalar(sa.text("SELECT 1 FROM store_conversations LIMIT 1"))
     for number, (doing, step) in enumerate(steps.items(), 1):

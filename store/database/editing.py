@@ -110,14 +110,21 @@ def _copy(table: Table, position: str | None) -> ClauseElement:
 
 
 @statement
-def _inherit(conversations: Table) -> ClauseElement:
-    source = conversations.alias()
-    inherited = {
-        column.name: select(column).where(source.c.id == given("source")).scalar_subquery()
-        for column in source.columns
-        if column.name not in _NOT_INHERITED
-    }
-    return update(conversations).where(own(conversations)).values(inherited)
+def _values(table: Table, *names: str) -> ClauseElement:
+    return select(*(table.c[name] for name in names)).where(own(table))
+
+
+@statement
+def _set(table: Table, *names: str) -> ClauseElement:
+    return update(table).where(own(table)).values({name: given(f"new_{name}") for name in names})
+
+
+def _inherit(session: Session, conversations: Table, source: str, id: str) -> None:
+    """In two statements, since Citus refuses an update that reads from another shard."""
+    names = [column.name for column in conversations.columns if column.name not in _NOT_INHERITED]
+    values = session.row(_values(conversations, *names), conversation=source)
+    inherited = {f"new_{name}": value for name, value in zip(names, values, strict=True)}
+    session.run(_set(conversations, *names), conversation=id, **inherited)
 
 
 def copy(session: Session, source: Head, id: str, stop: int) -> None:
@@ -127,4 +134,4 @@ def copy(session: Session, source: Head, id: str, stop: int) -> None:
         position = "position" if table in found.of_messages else "through" if table.name == summaries.name else None
         session.run(_copy(table, position), conversation=source.id, copy=id, stop=stop)
     reopen_calls(session, source, stop, id)
-    session.run(_inherit(found.conversations), conversation=id, source=source.id)
+    _inherit(session, found.conversations, source.id, id)

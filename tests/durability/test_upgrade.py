@@ -109,6 +109,7 @@ def assert_upgraded(target):
 
 def test_db_upgrade_shows_each_step(old, target):
     result = CliRunner().invoke(main, ["--db", target, "db", "upgrade"], catch_exceptions=False)
+    assert result.exit_code == 0, result.stderr
     *steps, last = result.stderr.splitlines()
 
     assert [step.split(":")[0] for step in steps] == [
@@ -233,7 +234,7 @@ def test_appends_that_race_with_the_upgrade_are_whole_or_refused(old, target):
     appending = """
 result = 0
 try:
-    while True:
+    while result < 500:
         db.conversation("busy").append([Message("user", "Where is my bag?")] * (100 if result % 2 else 2))
         db.conversation("busy").messages(last=1)
         result += 1
