@@ -199,9 +199,16 @@ def _hits_among_newest(filters: _Filters) -> ClauseElement:
 
 @statement
 def _hits_in_index(filters: _Filters) -> ClauseElement:
-    found = select(*_order(messages), func.min(_p.part_index).label("part_index")).group_by(*_order(messages))
-    found = found.join_from(parts, messages, _in_message(messages)).where(current(messages), _has_words(_p.type))
-    return _with_parts(_newest(_filtered(found, messages, filters), messages, "limit").subquery())
+    # Adding 0 hides the index of times. With it, the planner would read the messages newest first, in the hope of
+    # meeting the limit early, and for a rare word it would read them all.
+    found = select(_p.conversation_id, _p.position, func.min(_p.part_index).label("part_index"))
+    matched = found.where(current(parts), _has_words(_p.type)).group_by(_p.conversation_id, _p.position).subquery()
+    its_own = and_(
+        current(messages), _m.conversation_id == matched.c.conversation_id, _m.position == matched.c.position
+    )
+    created_at = (_m.created_at + literal_column("0")).label("created_at")
+    dated = select(matched, created_at).join_from(matched, messages, its_own).subquery()
+    return _with_parts(_newest(_filtered(select(dated), dated, filters), dated, "limit").subquery())
 
 
 def _is_common(session: Session, words: list[str]) -> bool:

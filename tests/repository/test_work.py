@@ -148,20 +148,26 @@ def add_others(connection, count):
         analyze(connection)
 
 
-def test_a_search_for_a_common_word_costs_the_same_however_many_conversations_have_it(connection):
+def test_a_search_costs_the_same_however_many_conversations_there_are(connection):
     db = Store(connection)
     db.enable_search()
     if connection.dialect.name == "postgresql":
         # Tables as small as these are quicker to read whole, so make the planner treat them as it does large ones.
         connection.exec_driver_sql("SET LOCAL random_page_cost = 0.01")
-    db.conversation("ann's", owner="ann").append(task(3))
-    searches = {"limit": {"limit": 5}, "owner": {"owner": "ann"}, "owner and limit": {"owner": "ann", "limit": 5}}
+    db.conversation("ann's", owner="ann").append([*task(3), user("A zebra.")])
+    searches = {
+        "a common word with a limit": {"text": "my bag", "limit": 5},
+        "a common word of an owner": {"text": "my bag", "owner": "ann"},
+        "a common word with both": {"text": "my bag", "owner": "ann", "limit": 5},
+        "a rare word": {"text": "zebra"},
+        "a rare word with a limit": {"text": "zebra", "limit": 1},
+    }
     work = {name: [] for name in searches}
     for count in (150, 900):
         add_others(connection, count)
         for name, options in searches.items():
             with counting(connection, work[name]):
-                assert db.search("my bag", **options)
+                assert db.search(**options)
 
     assert growing(work, 2) == {}
 
