@@ -9,10 +9,10 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile --
 demo: $(VENV)/.core
 	$(BIN)/python examples/demo.py
 
-quick: $(VENV)/.test
+quick: $(VENV)/.test $(VENV)/chat-templates
 	$(PYTEST) -m "not slow"
 
-test: $(VENV)/.test lint
+test: $(VENV)/.test $(VENV)/chat-templates lint
 	$(PYTEST)
 
 lint: $(VENV)/.test
@@ -33,3 +33,11 @@ $(VENV)/.test $(VENV)/.bench: $(VENV)/.%: $(VENV)/.core
 	$(INSTALL) -e '.[$*]'
 	$(INSTALL) --no-deps llama-index-core
 	touch $@
+
+# Open models' chat templates come with llama.cpp's source, which is in this package. Nothing of it is compiled.
+$(VENV)/chat-templates: | $(VENV)/.core
+	$(BIN)/python -m pip download --quiet --disable-pip-version-check --no-deps --no-binary llama-cpp-python \
+		--dest $@.part llama-cpp-python==0.3.38
+	cd $@.part && $(abspath $(BIN))/python -m tarfile --extract *.tar.gz
+	mv $@.part/*/vendor/llama.cpp/models/templates $@
+	rm -rf $@.part

@@ -8,8 +8,9 @@ from itertools import pairwise, takewhile
 
 from msgspec.structs import replace
 
-from store.formats.extras import JOINS_PREVIOUS
+from store.formats.extras import JOINS_PREVIOUS, is_compaction
 from store.formats.registry import Format
+from store.model.log import Log
 from store.model.message import Message
 from store.model.parts import AnyPart, Reasoning, ToolCall, ToolOutput
 from store.model.sent import Edit, SentMessage, opener
@@ -20,14 +21,16 @@ USER_BRIDGE = "[Some messages are left out here.]"
 _OUT_OF_TURN = {("user", "user"), ("tool", "user"), ("assistant", "assistant")}
 
 
-def alternating(sent: list[SentMessage], steps: list[SentStep], format: Format, edits: list[Edit]) -> list[SentMessage]:
+def alternating(
+    sent: list[SentMessage], steps: list[SentStep], log: Log, format: Format, edits: list[Edit]
+) -> list[SentMessage]:
     """``sent`` is the whole request, and ``steps`` are what it was made from after the system prompt."""
     if format.rules.takes_everything:
         return sent
     prompt = [one.message for one in takewhile(lambda one: one.message.role == "system", sent)]
     changes = {at: [_joining(sent[at], edits)] for at in _prompt_to_join(prompt, format)}
     first = len(prompt)
-    if steps and not steps[0].messages and first < len(sent) and _speaks(sent[first].message, "assistant"):
+    if first < len(sent) and _lost_its_question(sent, first, log):
         changes[first] = [opener(edits), sent[first]]
     roles = [one.message.role for one in sent]
     seams = _Seams(sent, steps, edits, everywhere=format.rules.must_alternate)
@@ -49,6 +52,8 @@ class _Seams:
         self._sent, self._everywhere = sent, everywhere
         self._spans = [step.span for step in steps if step.messages]
         self._quoted = {edit.position for edit in edits if edit.kind in ("late", "orphan")}
+        # An answer that came before the outputs has been joined to the calls, and so no longer ends its turn.
+        self._unended = {step.span.stop for step in steps if any(edit.kind == "joined" for edit in step.edits)}
         self._thinned = {edit.position for edit in edits if edit.kind in ("dropped", "unbound", "mended")}
 
     def lost_a_step_before(self, at: int) -> bool:
@@ -59,7 +64,7 @@ class _Seams:
     def changed_before(self, at: int) -> bool:
         before, one = self._sent[at - 1 : at + 1]
         spoken = [each.position for each in (before, one) if _speaks(each.message, "user")]
-        if self._everywhere or None in spoken or not self._quoted.isdisjoint(spoken):
+        if self._everywhere or None in spoken or not self._quoted.isdisjoint(spoken) or one.position in self._unended:
             return True
         return self.lost_a_step_before(at) or not self._thinned.isdisjoint(self._between(at))
 
@@ -68,6 +73,15 @@ class _Seams:
         earlier = (self._sent[index].position for index in reversed(range(at)))
         last = next((position for position in earlier if position is not None), -1)
         return range(last + 1, self._sent[at].position or 0)
+
+
+def _lost_its_question(sent: list[SentMessage], first: int, log: Log) -> bool:
+    """Whether the window begins with a reply that the user spoke before. A provider's compaction stands for that."""
+    position = sent[first].position
+    if position is None or not _speaks(sent[first].message, "assistant"):
+        return False
+    has_compaction = any(is_compaction(part) for one in sent for part in one.message.content)
+    return not has_compaction and any(row.turn is not None for row in log.rows(position, position + 1))
 
 
 def _prompt_to_join(prompt: list[Message], format: Format) -> range:

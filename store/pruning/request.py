@@ -66,7 +66,7 @@ def joined(
         sent = within_limits(sent, format, options.slack, edits, recorded)
     if stored or steps or sent:
         sent = format.rules.mend_request(sent, options.tools, edits)
-        sent = alternating(sent, steps, format, edits)
+        sent = alternating(sent, steps, log, format, edits)
         # No provider takes a request with no history, which is what a log of empty messages comes to.
         if not format.rules.takes_everything and count_apart((one.message for one in sent), format.codec) == len(sent):
             sent = [*sent, opener(edits)]

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.shared import PROVIDERS
-from store import BudgetTooSmall, Message, Reasoning, ToolOutput, fit, formats
+from store import BudgetTooSmall, Message, Policy, Reasoning, ToolOutput, fit, formats
 from tests.rules import violations
 from tests.samples import answer, calls, prose, says, system, task, user
 
@@ -44,15 +44,18 @@ def turn(draw):
 
 @each_format
 @given(turns=st.lists(turn(), min_size=1, max_size=5), budget=st.none() | st.integers(100, 1500), data=st.data())
-def test_roles_alternate_whatever_is_cut_dropped_or_summarised(new_chat, format, turns, budget, data):
+def test_roles_alternate_whatever_is_cut_dropped_pinned_or_summarised(new_chat, format, turns, budget, data):
     chat, log = new_chat(), [system(), *(message for one in turns for message in one), user("Well?")]
     chat.append(log)
     if through := data.draw(st.integers(0, len(log) - 1)):
         chat.summarize("The bag is lost.", through=through)
+    for position in data.draw(st.lists(st.integers(0, len(log) - 1), max_size=2)):
+        chat.pin(position)
+    keep_user = data.draw(st.sampled_from([0, 0.3]))
     try:
-        window = chat.window(budget, format=format)
+        window = chat.window(Policy(budget, format, keep_user=keep_user))
     except BudgetTooSmall as error:
-        window = chat.window(budget := error.needed, format=format)
+        window = chat.window(Policy(budget := error.needed, format, keep_user=keep_user))
 
     assert alternates(format, window.request)
     assert budget is None or window.tokens <= budget
