@@ -10,6 +10,7 @@ import click
 
 from store.cli.common import confirm, json_option, open_store, with_children, yes_option
 from store.cli.terminal import counted, local_time, print_json, say
+from store.database import state
 from store.database.migrating import progress
 from store.errors import ErasureWarning
 from store.model.results import ConversationInfo
@@ -23,12 +24,11 @@ def _families(store: Store, infos: list[ConversationInfo]) -> list[list[Conversa
 
 
 def _announce(going: list[list[ConversationInfo]], which: str, yes: bool, as_json: bool) -> None:
-    if going:
-        messages = counted(sum(info.messages for family in going for info in family), "message")
-        if children := sum(map(len, going)) - len(going):
-            messages += f", with those of {counted(children, 'child conversation')}"
-        say(f"This deletes {counted(len(going), 'conversation')} ({messages}) {which}.", errors=as_json)
-        confirm(yes)
+    messages = counted(sum(info.messages for family in going for info in family), "message")
+    if children := sum(map(len, going)) - len(going):
+        messages += f", with those of {counted(children, 'child conversation')}"
+    say(f"This deletes {counted(len(going), 'conversation')} ({messages}) {which}.", errors=as_json)
+    confirm(yes)
 
 
 def _report(count: int, as_json: bool) -> None:
@@ -51,7 +51,10 @@ def erase(owner: str, yes: bool, as_json: bool) -> None:
     """
     store = open_store()
     going = _families(store, store.conversations(owner=owner))
-    _announce(going, f"of {owner!r}", yes, as_json)
+    with store._shared.database.session() as session:
+        has_state = state.has_any(session, owner)
+    if going or has_state:
+        _announce(going, f"of {owner!r}" + ", and that owner's state" * has_state, yes, as_json)
     with warnings.catch_warnings(action="error", category=ErasureWarning):
         try:
             _report(store.erase(owner=owner), as_json)
@@ -85,7 +88,8 @@ def expire(before: Any, yes: bool, as_json: bool) -> None:
         mark = ConversationInfo("", None, None, None, 0, 0, 0, before, before)
         old = _families(store, store.conversations(after=mark))
         going = [family for family in old if all(info.updated_at < before for info in family)]
-        _announce(going, f"last changed before {local_time(before)}", yes, as_json)
+        if going:
+            _announce(going, f"last changed before {local_time(before)}", yes, as_json)
     _report(store.expire(before=before), as_json)
 
 

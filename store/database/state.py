@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from sqlalchemy import ClauseElement, ColumnElement, Table, delete, func, select
+from sqlalchemy import ClauseElement, ColumnElement, Table, delete, exists, func, select
 
 from store.database.dialect import conflicting_insert
 from store.database.session import Session, given, statement
@@ -122,3 +122,12 @@ def _owners() -> ClauseElement:
 def owners(session: Session) -> list[str]:
     """Those who have any state."""
     return [owner for (owner,) in session.rows(_owners())]
+
+
+@statement
+def _any_of_owner() -> ClauseElement:
+    return select(exists().where(owner_state.c.owner == given("owner")))
+
+
+def has_any(session: Session, owner: str) -> bool:
+    return bool(session.row(_any_of_owner(), owner=owner)[0])

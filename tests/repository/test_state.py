@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 from store import AsyncStore, Conflict, DatabaseError, InvalidArgument, LimitExceeded, NotFound
+from tests.cli.conftest import Command
 from tests.samples import says, user
 
 
@@ -92,6 +93,13 @@ def test_check_finds_damaged_state_and_mends_a_ledger_of_the_wrong_owner(db, sql
     assert ["state of" in fault for fault in db.check()] == [True, True]
     with pytest.raises(DatabaseError, match="cannot be decoded"):
         chat.state.get("n", "k")
+
+
+def test_the_command_asks_before_it_erases_an_owner_who_has_only_state(db, target):
+    db.state(owner="ann").put("n", "k", 1)
+
+    assert "Nothing was deleted" in Command(target).error("erase", "--owner", "ann", input="n\n")
+    assert db.state(owner="ann").get("n", "k") == 1
 
 
 def test_state_and_children_can_be_awaited(target):
