@@ -14,7 +14,9 @@ from store import (
     Citation,
     FileData,
     InlineData,
+    InvalidMessage,
     Message,
+    Policy,
     Text,
     ToolCall,
     Usage,
@@ -26,6 +28,7 @@ from store.files.recognising import recognised
 from store.model.parts import flattened
 from tests import made_up, samples
 from tests.boto import botocore_errors, decoded
+from tests.formats.walking import objects_in
 from tests.logs import logs
 from tests.made_up import bedrock
 from tests.made_up.bedrock import CITED, call, document, request, response, result, says, text, thought, user
@@ -149,6 +152,22 @@ def test_any_log_fits_and_is_accepted(messages, budget, model, as_its_own):
 
     assert budget is None or window.tokens <= budget
     assert_accepted(window.request, model)
+
+
+@given(st.sampled_from(range(len(made_up.cases("bedrock")))), st.data())
+def test_a_request_with_any_field_damaged_is_kept_whole_or_refused_clearly(number, data):
+    damaged = made_up.cases("bedrock")[number]["request"]
+    holders = [one for one in objects_in(damaged) if one]
+    holder = holders[data.draw(st.integers(0, len(holders) - 1))]
+    holder[data.draw(st.sampled_from(sorted(holder)))] = data.draw(st.sampled_from([None, 7, [], {}, [{}], {"a": 1}]))
+    try:
+        messages = formats.read("bedrock", damaged)
+    except InvalidMessage:
+        return
+
+    assert formats.write("bedrock", messages)["messages"] == damaged["messages"]
+    for target in formats.FORMATS:
+        assert fit(messages, Policy(None, target)).request
 
 
 def test_documents_get_names_that_a_later_one_does_not_change():

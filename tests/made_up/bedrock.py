@@ -121,6 +121,10 @@ CASES = {
         "half-answered": (request(user(), says(call("a"), call("b")), user(result("a"))), None),
         "blank": (request(user(text(), text("")), says(call()), user(result("tooluse_a", text("")))), None),
         "one-name-twice": (request(user(document("a.pdf")), says(), user(text(), document("a.pdf"))), None),
+        "odd-format-and-status": (
+            request(user(text(), document(format="json")), says(call()), user(result(status=None))),
+            None,
+        ),
         "six-documents": (request(user(text(), *(document(f"Page {n}") for n in range(6)))), None),
         "five-points": (request(user(*[text(), POINT] * 4, text(), LONG_POINT)), None),
         "a-frameworks-keys": (request(user() | {"tracking_id": "t1"}), None),

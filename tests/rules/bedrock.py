@@ -112,6 +112,12 @@ def documents_have_plain_names_of_their_own(request):
 
 
 @rule
+def documents_have_a_known_format_or_none(request):
+    given = [document.get("format", "txt") for document in _bodies(_blocks(request), "document")]
+    return mismatching("pdf|csv|docx?|xlsx?|html|txt|md", given)
+
+
+@rule
 def a_document_has_text_beside_it(request):
     contents = [message["content"] for message in request["messages"]]
     return [blocks for blocks in contents if _bodies(blocks, "document") and not _bodies(blocks, "text")]

@@ -66,7 +66,7 @@ class BedrockRules(Rules):
                 sound = isinstance(part.args, dict) and PLAIN_NAME.fullmatch(part.name) is not None
                 sound = sound and not note(part, "$omit")
             case ToolOutput():
-                sound = not (note(part, "$list") or note(part, "$omit") or note(part, "status"))
+                sound = not (note(part, "$list") or note(part, "$omit") or "status" in (part.extra or ()))
             case Reasoning():
                 sound = role == "assistant"
             case FileData() | InlineData():
@@ -129,7 +129,9 @@ class BedrockRules(Rules):
 def _is_sound(file: File) -> bool:
     """Whether the file has a format that Bedrock knows, and is within its caps."""
     kind = kind_of(file)
-    if not format_of(file) and (kind == "image" or not note(file, "$omit")):
+    # Bedrock's own file may name no format if it is a document, or one that has no MIME type here if it is not.
+    given = (file.extra or {}).get("format", "" if note(file, "$omit") else None)
+    if not format_of(file) and not (given == "" if kind == "document" else given and kind != "image"):
         return False
     if isinstance(file, FileData):
         return True

@@ -25,6 +25,7 @@ REFUSED = {
         request(user(text(), document("a.pdf"))),
         request(user(text(), document(), document())),
     ],
+    "documents_have_a_known_format_or_none": [request(user(text(), document(format="json")))],
     "a_document_has_text_beside_it": [request(user(document()))],
     "a_message_has_at_most_20_images_and_5_documents": [request(user(*[image()] * 21))],
     "there_are_at_most_four_cache_points": [request(user(*[text(), POINT] * 4), toolConfig={"tools": [POINT]})],
