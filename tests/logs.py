@@ -3,6 +3,7 @@
 from hypothesis import strategies as st
 
 from store import Action, Citation, Data, FileData, Message, Reasoning, Resource, Text, ToolCall, ToolOutput, formats
+from store.model.parts import is_interim
 from tests.samples import pdf, png, prose
 
 _ids = st.sampled_from(["a", "a", "b", "c", None, "", "x" * 70 + "1", "x" * 70 + "2", "not plain!"])
@@ -78,13 +79,61 @@ def _native(draw):
     return formats.read(format, sent[: draw(st.integers(1, 4))])
 
 
+@st.composite
+def linked_items(draw):
+    """Some of a run of items that name each other, stay open, or carry more than their typed fields."""
+    id, text = draw(st.sampled_from("ab")), draw(_texts)
+    program, code = {"caller": {"type": "program", "caller_id": "p"}}, {"caller": {"type": "code", "tool_id": "s"}}
+    call = {"type": "function_call", "call_id": id, "name": "find", "arguments": "{}"}
+    output = {"type": "function_call_output", "call_id": id, "output": text}
+    use = {"type": "tool_use", "id": id, "name": "find", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": id, "content": text}
+    says, thinks = {"role": "assistant", "content": "Wait."}, {"type": "thinking", "thinking": "", "signature": "c2ln"}
+    format, sent = draw(
+        st.sampled_from(
+            [
+                ("openai-responses", [
+                    {"type": "program", "id": "p", "call_id": "p", "code": text}, call | program, output | program,
+                    says, {"type": "program_output", "id": "o", "call_id": "p", "result": text},
+                ]),
+                ("openai-responses", [
+                    {"type": "mcp_approval_request", "id": id, "name": "pay", "arguments": "{}"},
+                    {"type": "mcp_approval_response", "approval_request_id": id, "approve": True},
+                ]),
+                ("openai-responses", [call | {"async": True}, {"role": "user", "content": "Well?"}, says, output]),
+                ("openai-responses", [call | {"arguments": '{"q":' + " " * 900 + "1}"}, output | {"note": prose(200)}]),
+                ("anthropic", [
+                    {"role": "assistant", "content": [{"type": "server_tool_use", "id": "s"}, use | code]},
+                    {"role": "user", "content": [result]},
+                    {"role": "assistant", "content": [thinks, use | code]},
+                    {"role": "user", "content": [result]},
+                    {"role": "assistant", "content": [{"type": "code_execution_tool_result", "tool_use_id": "s"}]},
+                ]),
+                ("anthropic", [
+                    {"role": "assistant", "content": [use]},
+                    {"role": "user", "content": [result | {"status": "running"}]},
+                    says,
+                    {"role": "user", "content": [result | {"status": "completed"}]},
+                ]),
+                ("anthropic", [
+                    {"role": "assistant", "content": [use | {"toolset_name": "desk"}]},
+                    {"role": "user", "content": [result]},
+                    {"role": "system", "content": "Be brief."},
+                ]),
+            ]
+        )
+    )  # fmt: skip
+    return formats.read(format, [one for one in sent if draw(st.integers(0, 4))])
+
+
 _runs = st.one_of(
     _messages(st.just("user"), _text_parts),
     _messages(st.just("user"), _text_parts, _files, _hosts),
-    _messages(st.just("assistant"), _text_parts, _calls, stop_reason=st.sampled_from([None, "stop"])),
+    _messages(st.just("assistant"), _text_parts, _calls, stop_reason=st.sampled_from([None, "stop", "length"])),
     _messages(st.just("tool"), _outputs),
     _exchange(),
     _native(),
+    linked_items(),
     _messages(
         st.sampled_from(["system", "user", "assistant", "tool", "critic"]),
         _any_part,
@@ -111,7 +160,7 @@ def pairs_by_the_book(messages):
                 found.append({"call": part, "reply": reply, "at": position, "output": None})
             elif isinstance(part, ToolOutput):
                 open_calls = [one for one in found if one["output"] is None and _matches(one["call"], part)]
-                if open_calls:
+                if open_calls and not is_interim(part):
                     nearest = [one for one in open_calls if one["reply"] == open_calls[-1]["reply"]]
                     same_id = [one for one in nearest if part.call_id and one["call"].call_id == part.call_id]
                     (same_id or nearest)[0]["output"] = position

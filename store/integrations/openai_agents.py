@@ -2,13 +2,17 @@
 
 import asyncio
 import dataclasses
+import re
 from inspect import isawaitable
 from typing import Any, Final
 
 from msgspec import UNSET, UnsetType
+from msgspec.structs import replace
 
 from store.formats import read, write
 from store.integrations._binding import Binding, needs_extra
+from store.model.message import Message, Usage
+from store.model.parts import ToolOutput
 from store.model.values import copied
 from store.pruning.fitting import fit
 from store.pruning.options import Counter
@@ -25,6 +29,8 @@ __all__ = ["StoreSession"]
 
 _FORMAT: Final = "openai-responses"
 _SAID = ("role", "content", "summary", "call_id", "name", "arguments", "input", "action", "output")
+_FAILURE = re.compile(r"An error occurred while running the tool\.|Tool '.*' timed out after \S+ seconds\.$")
+"""How the runner words a tool's exception or timeout. Nothing else on the output tells it from a result."""
 
 
 class StoreSession:
@@ -51,6 +57,8 @@ class StoreSession:
         """What the runner has loaded and saved: its model's input, unless something else rewrites that."""
         self._unsaved: list[Any] = []
         """The last response, until a tool starts."""
+        self._usage: tuple[object, Usage, str | None] | None = None
+        """The identity of the last response's last item, and that response's usage and model, until they are saved."""
         self._saved_early: list[object] = []
         self._saving: asyncio.Future[Any] | None = None
 
@@ -87,7 +95,7 @@ class StoreSession:
             else:
                 new.append(item)
         if new:
-            await await_session_mutation(self._chat.append(new, format=_FORMAT))
+            await await_session_mutation(self._chat.append(self._to_store(new)))
         self._given += copied(list(items))
         self._unsaved, self._saved_early = [], []
 
@@ -112,11 +120,21 @@ class StoreSession:
             window = await asyncio.to_thread(fit, messages, binding.budget, tools=beside, **binding.options)
         return ModelInputData(_items(window.request), given.instructions)
 
+    def _to_store(self, items: list[Any]) -> list[Message]:
+        """With what the items do not say themselves: a response's usage, and that a tool failed."""
+        messages = [list(map(_with_failure, read(_FORMAT, [item]))) for item in items]
+        if self._usage is not None:
+            last_item, usage, model = self._usage
+            if found := [at for at, item in enumerate(items) if _identity(item) == last_item]:
+                messages[found[-1]][-1] = replace(messages[found[-1]][-1], usage=usage, model=model)
+                self._usage = None
+        return [message for some in messages for message in some]
+
     async def _save_early(self) -> None:
         if self._unsaved:
             items, self._unsaved = self._unsaved, []
             self._saved_early = list(map(_identity, items))
-            self._saving = asyncio.ensure_future(self._chat.append(items, format=_FORMAT))
+            self._saving = asyncio.ensure_future(self._chat.append(self._to_store(items)))
         if saving := self._saving:  # Tools that run in parallel all wait for the one write.
             try:
                 await await_session_mutation(saving)
@@ -132,10 +150,24 @@ class _Hooks(RunHooks[Any]):
         self._session = session
 
     async def on_llm_end(self, context: Any, agent: Any, response: ModelResponse) -> None:
-        self._session._unsaved = list(response.to_input_items())
+        items = self._session._unsaved = list(response.to_input_items())
+        counts, sent = response.usage, response.usage.input_tokens_details
+        model = agent.model if isinstance(agent.model, str) else getattr(agent.model, "model", None)
+        written = getattr(sent, "cache_write_tokens", None) or 0
+        usage = Usage(counts.input_tokens, counts.output_tokens, sent.cached_tokens or 0, written)
+        report = (_identity(items[-1]), usage, model if isinstance(model, str) else None) if items else None
+        self._session._usage = report if usage != Usage() else None
 
     async def on_tool_start(self, context: Any, agent: Any, tool: Any) -> None:
         await self._session._save_early()
+
+
+def _with_failure(message: Message) -> Message:
+    match message.content:
+        case [ToolOutput(output=str(text)) as output] if _FAILURE.match(text):
+            failed = replace(output, is_error=True, extra={**(output.extra or {}), "$failed": True})
+            return replace(message, content=[failed])
+    return message
 
 
 def _items(request: dict[str, Any]) -> list[Any]:

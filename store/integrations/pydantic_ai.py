@@ -4,13 +4,17 @@ import asyncio
 import copy
 import dataclasses
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any, Final
 
 from msgspec import UNSET
+from msgspec.structs import replace
 
+from store.errors import NotFound
 from store.formats import read, write
 from store.integrations._binding import Binding, Name, Owner, needs_extra, not_stored
+from store.model.message import Message
 from store.pruning.options import Counter
 from store.repository.asynchronous import AsyncConversation, AsyncStore
 from store.repository.conversation import Conversation
@@ -23,6 +27,7 @@ with needs_extra("pydantic-ai"):
         ModelMessage,
         ModelMessagesTypeAdapter,
         ModelRequest,
+        ModelRequestPart,
         ToolReturnPart,
         UserPromptPart,
     )
@@ -53,6 +58,8 @@ class StoreCapability(AbstractCapability[Any]):
         self._binding = Binding(db, _FORMAT, owner, budget, keep_outputs, counter)
         self._conversation = conversation or (lambda ctx: ctx.conversation_id)
         self._known: set[object] = set()
+        self._saved_changes: dict[object, list[ModelRequestPart]] = {}
+        """For each request that this run saved, the changes of settings at its end that are in the log."""
         self._live: Sequence[ModelMessage] = ()
 
     @classmethod
@@ -61,7 +68,7 @@ class StoreCapability(AbstractCapability[Any]):
 
     async def for_run(self, ctx: RunContext[Any]) -> "StoreCapability":
         run = copy.copy(self)
-        run._known = set()
+        run._known, run._saved_changes = set(), {}
         return run
 
     def _chat(self, ctx: RunContext[Any]) -> AsyncConversation:
@@ -75,15 +82,19 @@ class StoreCapability(AbstractCapability[Any]):
         stored = [part for message in newest for part in message.parts]
         unanswered = [*chat.tool_calls(status="pending"), *chat.tool_calls(status="waiting")] if given else []
         waiting = {one.call.call_id for one in unanswered}
-        new = [
-            part
-            for request in given[_after_the_last_response(given) :]
-            for part in request.parts
-            if (isinstance(part, UserPromptPart) and part not in stored)
-            or (isinstance(part, ToolReturnPart) and part.tool_call_id in waiting)
-        ]
-        if new:
-            chat.append(_dumped([ModelRequest(new)]), format=_FORMAT)
+        requests = []
+        for request in given[_after_the_last_response(given) :]:
+            parts = [
+                part
+                for part in request.parts
+                if (isinstance(part, UserPromptPart) and part not in stored)
+                or (isinstance(part, ToolReturnPart) and part.tool_call_id in waiting)
+            ]
+            requests += [ModelRequest(parts, metadata=request.metadata)] if parts else []
+        if new := _to_store(requests):
+            # A prompt that is sent again, to regenerate its answer or as an edit, replaces its turn and what followed.
+            places = [place for one in new if one.id and (place := _position_of(one.id, chat)) is not None]
+            chat.append(new, at=min(places, default=None), keep=bool(places))
         history = _loaded(self._binding.history(chat))
         if resumes:  # The run takes the calls to make from here, so they must not be shortened, renamed or answered.
             return history[: max(0, _after_the_last_response(history) - 1)] + _from_the_last_response(chat)
@@ -93,15 +104,20 @@ class StoreCapability(AbstractCapability[Any]):
         start = len(messages)
         while start and _mark(messages, start - 1) not in self._known:
             start -= 1
-        if start < len(messages):
-            marks = {_mark(messages, at) for at in range(start, len(messages))}
-            chat = self._chat(ctx)
+        new, before = list(messages[start:]), (self._known, self._saved_changes)
+        changes = {_mark(messages, at): _changes(messages[at]) for at in range(start, len(messages))}
+        # The run adds changes of settings to a request after the hooks have seen it.
+        if start and (mark := _mark(messages, start - 1)) in self._saved_changes:
+            changes[mark] = _changes(messages[start - 1])
+            added = [part for part in changes[mark] if part not in self._saved_changes[mark]]
+            new[:0] = [ModelRequest(added)] if added else []
+        if new:
             # Marked first: a cancelled append still lands, and must not be repeated.
-            self._known |= marks
+            self._known, self._saved_changes = self._known | changes.keys(), self._saved_changes | changes
             try:
-                await asyncio.shield(chat.append(_dumped(messages[start:]), format=_FORMAT))
+                await asyncio.shield(self._chat(ctx).append(_to_store(new)))
             except Exception:
-                self._known -= marks
+                self._known, self._saved_changes = before
                 raise
 
     async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
@@ -148,8 +164,39 @@ def _mark(messages: Sequence[ModelMessage], at: int) -> object:
     message = messages[at]
     if not isinstance(message, ModelRequest):
         return message.timestamp, _mark(messages, at - 1) if at and isinstance(messages[at - 1], ModelRequest) else None
-    last = message.parts[-1] if message.parts else message
+    last = next((part for part in reversed(message.parts) if not _is_change(part)), message)
     return type(last), getattr(last, "timestamp", None) or message.timestamp, getattr(last, "tool_call_id", None)
+
+
+def _is_change(part: ModelRequestPart) -> bool:
+    return part.part_kind.endswith("-delta")
+
+
+def _changes(message: ModelMessage) -> list[ModelRequestPart]:
+    return list(takewhile(_is_change, reversed(message.parts)))[::-1] if isinstance(message, ModelRequest) else []
+
+
+def _to_store(messages: Sequence[ModelMessage]) -> list[Message]:
+    """A prompt gets the id that a user interface gave it, by which it is known if it is sent again."""
+    stored: list[Message] = []
+    ids: set[str] = set()
+    for message, dumped in zip(messages, _dumped(messages), strict=True):
+        ours = (message.metadata or {}).get("__pydantic_ai__")
+        id = ours.get("ui_message_id") if isinstance(ours, dict) else None
+        for one in read(_FORMAT, dumped):
+            if one.role == "user" and isinstance(id, str) and id and id not in ids:
+                one = replace(one, id=id)
+                ids.add(id)
+            stored.append(one)
+    return stored
+
+
+def _position_of(id: str, chat: Conversation) -> int | None:
+    """On the current path. The id may also be that of a message on another branch."""
+    with suppress(NotFound):
+        position = chat.entry(id).position
+        return position if chat.entry(position).id == id else None
+    return None
 
 
 def _dumped(messages: Sequence[ModelMessage]) -> Any:

@@ -2,13 +2,14 @@ import asyncio
 
 import pytest
 from agents import Agent, RunConfig, Runner, function_tool, handoff
+from agents import Usage as RunUsage
 from agents.extensions.handoff_filters import remove_all_tools
 from agents.memory import Session
 from agents.run_config import ModelInputData
-from agents.testing import ScriptedModel, assistant_message, function_call
+from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
 from openai.types.responses import ResponseReasoningItem
 
-from store import AsyncStore, NotOwner, formats
+from store import AsyncStore, NotOwner, Usage, formats
 from store.integrations.openai_agents import StoreSession
 from tests.rules import violations
 from tests.samples import task
@@ -125,3 +126,22 @@ def test_the_filter_sends_the_logs_window_so_that_its_refs_can_be_recalled(db):
     masked = [item for item in model.calls[1].input if "recall(" in item.get("output", "")]
 
     assert masked and all(db.conversation("c").tool_call(one["call_id"]).ref in one["output"] for one in masked)
+
+
+def test_a_run_stores_each_responses_usage_and_which_tool_raised(db):
+    @function_tool
+    def scan() -> str:
+        raise OSError
+
+    calls = [function_call("scan", {}, call_id="a"), function_call("find", {}, call_id="b")]
+    steps = [ModelStep(output=calls, usage=RunUsage(input_tokens=9, output_tokens=2))]
+    steps += [ModelStep(output=[assistant_message("In Oslo.")], usage=RunUsage(input_tokens=20, output_tokens=3))]
+    session = StoreSession("c", db, budget=2_000)
+    agent = Agent(name="tracer", model=ScriptedModel(steps), tools=[scan, find])
+
+    result = asyncio.run(Runner.run(agent, "Where?", **session.options()))
+
+    chat = db.conversation("c")
+    assert [one.usage for one in chat.messages()] == [None, None, Usage(9, 2), None, None, Usage(20, 3)]
+    assert [one.status for one in chat.tool_calls()] == ["error", "ok"]
+    assert asyncio.run(session.get_items(6)) == result.to_input_list()

@@ -1,10 +1,12 @@
 import asyncio
+import json
 
 import pytest
 from pydantic_ai import Agent, DeferredToolRequests, DeferredToolResults, ModelRetry
 from pydantic_ai import messages as m
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.test import TestModel as AutomaticModel
+from pydantic_ai.ui.vercel_ai import VercelAIAdapter
 from pydantic_ai.usage import RequestUsage
 
 from harness.shared import PROVIDERS
@@ -189,3 +191,44 @@ def test_an_object_that_a_tool_attaches_for_the_application_does_not_fail_the_ru
     asyncio.run(agent.run("Go."))
 
     assert db.tool_calls()[0].output.extra["metadata"] == "[object, not stored]"
+
+
+def echoing(db):
+    """An agent that answers with the prompts that it was shown."""
+
+    def answer(messages, info):
+        prompts = [part.content for one in messages for part in one.parts if part.part_kind == "user-prompt"]
+        return m.ModelResponse([m.TextPart(" ".join(prompts))])
+
+    async def stream(messages, info):
+        yield answer(messages, info).text
+
+    model = FunctionModel(answer, stream_function=stream, profile={"supports_thinking": True})
+    return Agent(model, capabilities=[StoreCapability(db, conversation="c")])
+
+
+def test_a_change_of_settings_is_stored_once_and_repeats_no_prompt(db):
+    agent = echoing(db)
+
+    for prompt, effort in [("One", "high"), ("Two", "high"), ("Three", "low")]:
+        result = agent.run_sync(prompt, model_settings={"thinking": effort})
+
+    parts = [part for one in db.conversation("c").messages() for part in one.content if isinstance(part, AnyPart)]
+    assert result.output == "One Two Three"
+    assert [part.value["settings"] for part in parts] == [{"thinking": "high"}, {"thinking": "low"}]
+
+
+def test_a_prompt_that_an_interface_sends_again_replaces_its_turn(db):
+    agent, chat = echoing(db), db.conversation("c")
+
+    async def send(id, text):
+        prompt = {"id": id, "role": "user", "parts": [{"type": "text", "text": text}]}
+        body = json.dumps({"id": "c", "trigger": "submit-message", "messages": [prompt]}).encode()
+        async for _ in VercelAIAdapter(agent, VercelAIAdapter.build_run_input(body)).run_stream():
+            pass
+        return chat.messages()[-1].text()
+
+    answers = [asyncio.run(send(*prompt)) for prompt in [("a", "Yes"), ("b", "Yes"), ("c", "Go"), ("b", "No")]]
+
+    assert answers == ["Yes", "Yes Yes", "Yes Yes Go", "Yes No"]
+    assert len(chat.branches("b")) == 2

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import filetype
 
-from tests.rules.rulebook import Rulebook, lacking, mismatching, of_type, repeated, unmatched, with_next
+from tests.rules.rulebook import Rulebook, lacking, mismatching, objects_in, of_type, repeated, unmatched, with_next
 
 rule = Rulebook()
 
@@ -263,3 +263,24 @@ def there_are_at_most_four_cache_marks(request):
 @rule
 def long_lived_cache_marks_come_first(request):
     return [pair for pair in with_next(_cache_lifetimes(request)) if pair == ("5m", "1h")]
+
+
+@rule
+def references_name_a_tool_of_the_request(request):
+    """It can be judged only if the request has tools, and none is a toolset, which does not list its members."""
+    objects = list(objects_in(request["messages"]))
+    tools = [*request.get("tools", ()), *(one["definition"] for one in of_type(objects, "tool_definition"))]
+    if "tools" not in request or not all("name" in tool for tool in tools):
+        return []
+    named = {one.get("tool_name") or one["name"] for one in of_type(objects, "tool_reference")}
+    return named - {tool["name"] for tool in tools}
+
+
+@rule
+def blocks_have_no_keys_of_a_stream_or_an_sdk(request):
+    return [block for block in _blocks(request) if block.keys() & {"index", "partial_json", "parsed_output"}]
+
+
+@rule
+def a_result_has_a_status_or_an_error_flag(request):
+    return [block for block in of_type(_blocks(request), "tool_result") if "status" in block and "is_error" in block]

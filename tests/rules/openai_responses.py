@@ -131,3 +131,18 @@ def approval_requests_are_decided(request):
 def approvals_have_their_request(request):
     asked = {item["id"] for item in of_type(_items(request), "mcp_approval_request", "item_reference")}
     return {item["approval_request_id"] for item in of_type(_items(request), "mcp_approval_response")} - asked
+
+
+@rule
+def what_a_program_did_comes_after_the_program(request):
+    programs = {None}
+    for item in _items(request):
+        named = item["call_id"] if item["type"] == "program_output" else (item.get("caller") or {}).get("caller_id")
+        yield from {named} - programs
+        if item["type"] == "program":
+            programs.add(item["call_id"])
+
+
+@rule
+def calls_have_no_keys_of_an_sdk(request):
+    return [item for item in _items(request) if "parsed_arguments" in item]

@@ -46,6 +46,13 @@ def mismatching(pattern, values):
     return [value for value in values if not (isinstance(value, str) and re.fullmatch(pattern, value, re.A | re.S))]
 
 
+def objects_in(value):
+    if isinstance(value, dict):
+        yield value
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from objects_in(inner)
+
+
 def of_type(objects, *types):
     return [one for one in objects if one.get("type") in types]
 

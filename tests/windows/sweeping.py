@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from store import BudgetTooSmall, fit, formats
 from tests.rules import violations
+from tests.rules.rulebook import objects_in
 
 
 def sent(format, request, target=None, budget=None, **options):
@@ -21,13 +22,6 @@ def at_every_budget(chat, format):
     assert [violations(format, request) for request in requests] == [[]] * len(requests)
     assert requests[0] != requests[-1]
     return requests
-
-
-def objects_in(value):
-    if isinstance(value, dict):
-        yield value
-    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from objects_in(inner)
 
 
 def of_type(kind, request):

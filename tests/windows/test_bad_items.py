@@ -11,8 +11,9 @@ from store import InlineData, Message, Text, fit, formats
 from tests.made_up import anthropic as claude
 from tests.made_up import gemini
 from tests.rules import violations
+from tests.rules.rulebook import objects_in
 from tests.samples import answer, calls, pdf, png, user
-from tests.windows.sweeping import objects_in, of_type, sent
+from tests.windows.sweeping import of_type, sent
 
 PROVIDERS = ["openai-chat", "openai-responses", "anthropic", "gemini"]
 each_target = pytest.mark.parametrize("target", [*PROVIDERS, "pydantic-ai", "langchain"])
@@ -132,6 +133,19 @@ def test_a_search_result_beside_other_blocks_becomes_text():
     request = sent("anthropic", [*log, claude.user(claude.result("a", [claude.text(), claude.SEARCH_RESULT]))])
 
     assert claude.SEARCH_RESULT["content"][0]["text"] in json.dumps(request)
+
+
+@pytest.mark.parametrize("status", ["running", "failed"])
+def test_a_result_is_not_sent_with_both_a_status_and_an_error_flag(status):
+    output = claude.result("a", status=status, is_error=True)
+
+    [result] = of_type(
+        "tool_result", sent("anthropic", [claude.user(), claude.says(claude.call("a")), claude.user(output)])
+    )
+
+    assert (result.get("status"), result.get("is_error")) == (
+        ("running", None) if status == "running" else (None, True)
+    )
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from store import BudgetTooSmall, InlineData, Message, fit, formats
 from tests.made_up import anthropic as claude
 from tests.made_up import gemini, openai_responses
 from tests.made_up.files import encoded
+from tests.rules.rulebook import objects_in
 from tests.samples import png, prose
-from tests.windows.sweeping import objects_in
 
 PROVIDERS = ["openai-chat", "openai-responses", "anthropic", "gemini"]
 _FUNCTION = {"name": "find", "arguments": '{"q":"bag"}'}

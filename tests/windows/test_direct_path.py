@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from store import BudgetTooSmall, Message, Reasoning, Store, Text, ToolCall, ToolOutput, fit, formats
 from store.pruning import tail
-from tests.logs import logs
+from tests.logs import linked_items, logs
 from tests.samples import answer, calls, png, prose, says, system, task, user
 
 each_format = pytest.mark.parametrize("format", formats.FORMATS)
@@ -64,7 +64,7 @@ def outcome(make):
     return window.request, window.tokens, window.cut, window.edits, window.positions, window.costs, window.messages
 
 
-@given(st.lists(st.one_of(*[nearly_tidy_step()] * 5, logs()), min_size=1, max_size=10), st.data())
+@given(st.lists(st.one_of(*[nearly_tidy_step()] * 5, logs(), linked_items()), min_size=1, max_size=10), st.data())
 def test_both_paths_give_the_same_window(new_chat, runs, data):
     chat, messages = new_chat(), [message for run in runs for message in run]
     for batch in [[one] for one in messages] if data.draw(st.booleans()) else [messages]:

@@ -12,7 +12,8 @@ from tests.made_up import anthropic as claude
 from tests.made_up import gemini
 from tests.made_up import openai_responses as responses
 from tests.made_up.files import WAV
-from tests.windows.sweeping import objects_in, of_type, sent
+from tests.rules.rulebook import objects_in
+from tests.windows.sweeping import of_type, sent
 
 RESPONSES = "openai-responses"
 SOUND = {"type": "input_audio", "audio_url": f"data:audio/wav;base64,{WAV}"}
@@ -100,6 +101,17 @@ LEFTOVERS = {
             claude.call("a", caller=None),
         ),
         claude.user(claude.result("a")),
+    ],
+    "openai-chat": [
+        {
+            "role": "assistant",
+            "content": "{}",
+            "parsed": {},
+            "tool_calls": [
+                {"id": "a", "type": "function", "function": {"name": "fire", "arguments": "{}", "parsed_arguments": {}}}
+            ],
+        },
+        {"role": "tool", "tool_call_id": "a", "content": "Done."},
     ],
     RESPONSES: [
         {**responses.thinks(1), "status": None},

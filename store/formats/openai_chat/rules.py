@@ -7,12 +7,14 @@ from msgspec.structs import replace
 
 from store.formats.extras import (
     RESPONSE_ONLY,
+    field,
     note,
     without,
 )
 from store.formats.files import is_common_image, is_image, is_pdf
 from store.formats.openai_chat.codec import AUDIO_FORMATS
 from store.formats.openai_chat.families import author_of, family_of, unnumbered, without_servers_own
+from store.formats.openai_chat.images import original_size_surcharge
 from store.formats.openai_chat.reasoning import is_keyed, is_thinking
 from store.formats.rules import PLAIN_NAME, Limits, Rules, files_set_aside
 from store.model.estimate import Rates
@@ -71,6 +73,9 @@ class ChatRules(Rules):
 
     def reuses_ids(self, message: Message) -> bool:
         return True
+
+    def surcharge(self, part: Part) -> int:
+        return original_size_surcharge(part, field(part.extra, "image_url").get("detail"))
 
     def mend_part(self, part: Part, role: str) -> Part | None:
         if part.extra is None and type(part) in (Text, ToolOutput):

@@ -182,6 +182,8 @@ def _output(output: ToolOutput) -> Json:
         item.update(status="failed" if output.is_error else "completed", output=output_text(output))
     elif parts and kind != "local_shell_call_output":
         item["output"] = [write_content(part) for part in ([Text("Error:"), *parts] if output.is_error else parts)]
+    elif note(output, "$failed"):
+        item["output"] = output_text(output)
     else:
         item["output"] = error_text(output, output_text(output))
     return item

@@ -12,8 +12,8 @@ from store.formats.extras import (
     without,
 )
 from store.formats.files import is_common_image, is_image, is_pdf
+from store.formats.openai_chat.images import original_size_surcharge
 from store.formats.openai_chat.rules import ChatRules
-from store.formats.openai_responses.images import original_size_surcharge
 from store.formats.openai_responses.items import (
     BUILT_IN,
     ITEM,

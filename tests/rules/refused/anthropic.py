@@ -23,6 +23,11 @@ def _step(one, *answers):
 
 REFUSED = {
     "the_body_is_json_in_utf8": [_step(call("a", input={"kg": float("inf")}), result("a"))],
+    "references_name_a_tool_of_the_request": [
+        {**_step(call("a"), result("a", [{"type": "tool_reference", "tool_name": "gone"}])), "tools": []}
+    ],
+    "blocks_have_no_keys_of_a_stream_or_an_sdk": [_step(call("a", index=0), result("a"))],
+    "a_result_has_a_status_or_an_error_flag": [_step(call("a"), result("a", status="failed", is_error=True))],
     "there_is_a_message": [request()],
     "roles_are_known": [request({**user(), "role": "tool"})],
     "messages_have_no_other_keys": [request({**user(), "name": "ann"})],

@@ -2,6 +2,10 @@ from tests.made_up.openai_responses import APPROVAL, APPROVAL_REQUEST, call, req
 
 REFUSED = {
     "the_body_is_json_in_utf8": [request(user("half \ud83d"))],
+    "what_a_program_did_comes_after_the_program": [
+        request(user(), call("a", caller={"type": "program", "caller_id": "p"}), result("a"))
+    ],
+    "calls_have_no_keys_of_an_sdk": [request(user(), call("a", parsed_arguments={}), result("a"))],
     "there_is_an_item": [request()],
     "roles_are_known": [request(user(role="tool"))],
     "items_and_parts_have_their_fields": [
