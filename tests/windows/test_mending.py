@@ -158,6 +158,16 @@ def test_reasoning_goes_only_to_a_server_that_can_read_it(reasoning, made_by, mo
     assert any(type(one.message.content[0]) is Reasoning for one in kept) == is_sent
 
 
+@pytest.mark.parametrize(("model", "is_sent"), [("claude-opus-5", False), ("kimi-k2", True), (None, True)])
+def test_another_servers_thinking_does_not_go_to_claude(model, is_sent):
+    log = formats.read("anthropic", [claude.user(), claude.response(claude.thinks(), claude.text(), model="kimi-k2")])
+    rules = writer("anthropic").for_model(model).rules
+
+    kept = rules.mend_request([SentMessage(*found) for found in enumerate(log)], [], [])
+
+    assert (kept[-1].message.thoughts() is not None) == is_sent
+
+
 def test_reasoning_with_the_agents_sdks_placeholder_id_is_sent_without_it():
     log = [responses.user(), {**responses.thinks(1), "id": "__fake_id__"}, responses.call("a", id="__fake_id__")]
 

@@ -24,10 +24,17 @@ def in_sequence(
     body = sent[apart:]
     if gone := tools_gone(body, tools):
         body = _changed(body, lambda at, part: without_references(part, gone), edits)
+    if "claude" in (rules.model or "") and (foreign := _by_other_servers(body)):
+        body = _changed(body, lambda at, part: None if at in foreign and type(part) is Reasoning else part, edits)
     body = with_system_in_place(_well_ended(_server_tools_paired(body, rules, edits), edits), edits)
     if sent and all(is_directive(one.message) for one in body):
         body = [*body, opener(edits)]
     return within_mark_limits(sent[:apart] + body, tools, edits)
+
+
+def _by_other_servers(sent: list[SentMessage]) -> set[int]:
+    """Servers that copy this API sign their thinking in ways that Anthropic refuses."""
+    return {at for at, one in enumerate(sent) if one.message.model and "claude" not in one.message.model}
 
 
 def _keep(one: SentMessage, content: list[Part], kind: EditKind, edits: list[Edit]) -> list[SentMessage]:
