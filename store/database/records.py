@@ -8,6 +8,7 @@ from store.database.codec import encode_part, encode_text, label
 from store.database.envelopes import encode_envelope
 from store.database.marks import new_nonce
 from store.database.tables import CallRecord, MessageRecord, PartRecord
+from store.formats.lasting import outlasts_a_cut
 from store.formats.void import void_calls
 from store.model.log import Row, reply_of
 from store.model.message import MESSAGE_OVERHEAD, Message
@@ -66,8 +67,9 @@ def encoded(conversation_id: str, message: Message) -> Encoded:
     record = MessageRecord(
         conversation_id=conversation_id, role=role, tokens=tokens, nonce=new_nonce(), origin=origin, envelope=envelope
     )
+    record.pinned = outlasts_a_cut(message)
     if envelope is not None:
-        record.id, record.pinned = message.id, message.pinned
+        record.id = message.id
         record.model = message.model and encode_text(message.model)
         if message.usage is not None:
             counts = (min(count, _MOST_USAGE) for count in msgspec.structs.astuple(message.usage))

@@ -58,6 +58,7 @@ class MessageRecord(Record):
     id: Name | None = None
     """The host's own id."""
     pinned: bool = False
+    """Whether it outlasts a cut: the host pinned it, or it changes the tools or a setting."""
     version: Big = 0
     created_at: Big = 0
     running_tokens: Big = 0

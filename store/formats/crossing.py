@@ -126,8 +126,13 @@ def _crossed(part: Part, role: str, rules: Rules) -> Part | None:
             return Text(text) if rules.takes_text(text) else None  # A provider's block that was read as anda.
         case AnyPart():
             # The assistant's are the workings of tools that its provider ran, and its text says what came of them.
-            hidden = role == "assistant" or is_compaction(part)
-            return None if hidden else Text(words_in(part.value) or "[content that this model cannot be shown]")
+            if role == "assistant" or is_compaction(part):
+                return None
+            # A system's block with no words changes a setting that only its own provider has.
+            words = words_in(part.value)
+            return (
+                None if role == "system" and not words else Text(words or "[content that this model cannot be shown]")
+            )
         case InlineData() if is_text_file(part):
             return Text(readable(part))
         case FileData() | InlineData() if role in ("user", "tool") and rules.takes_file(part):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from collections.abc import Set as AbstractSet
 from typing import Any, ClassVar
 
 import msgspec
@@ -107,6 +108,13 @@ class Rules:
     def links(self, part: Part) -> Links:
         """How a part of this format's own names others. Parts that are linked are kept or cut together."""
         return NO_LINKS
+
+    def lasting(self, message: Message) -> AbstractSet[str]:
+        """A name for each thing that a message of this format's own sets from its place on.
+
+        The message outlasts a cut until later ones have set all of those again.
+        """
+        return frozenset()
 
     def stays_open(self, part: Part) -> bool:
         """Whether the provider takes an output for this call, or another after this output, in any later turn."""

@@ -75,7 +75,7 @@ class Log(Protocol):
     """The position of the first message after those."""
     end: int
     pins: Sequence[int]
-    """The positions of the pinned messages, in order."""
+    """The positions of the messages that outlast a cut, in order: those that are pinned, and lasting changes."""
 
     def backwards(self, stop: int) -> Iterator[Row]:
         """The messages from `start` up to ``stop``, newest first. They are fetched only as far as they are taken."""

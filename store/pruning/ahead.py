@@ -1,5 +1,8 @@
 """What goes between the system prompt and the tail: summaries, earlier words, pins, and the turn's opening message."""
 
+from collections.abc import Set as AbstractSet
+
+from store.formats.lasting import settings_of
 from store.model.excerpts import head_and_tail, largest_that_fits
 from store.model.log import Log, Row
 from store.model.message import Message
@@ -22,10 +25,30 @@ class Ahead:
     def __init__(self, log: Log, direct: Direct, summarised: Summaries, options: Options) -> None:
         self._log, self._direct, self._summarised, self._options = log, direct, summarised, options
         self._pins: list[SentStep] = []
+        self._settings: dict[int, AbstractSet[str]] = {}
+        """What each of the pins sets, if it is there only as a lasting change."""
         for position in log.pins:
             if position >= (self._pins[-1].span.stop if self._pins else log.start):
-                self._pins.append(whole_step(step_holding(position, log), log, options))
+                self._add_pin(step_holding(position, log), position)
         self._by_turn: dict[tuple[int | None, int, float], list[SentStep]] = {}
+
+    def _add_pin(self, step: list[Row], position: int) -> None:
+        rules, [row] = self._options.format.rules, [row for row in step if row.position == position]
+        if (settings := settings_of(row.message)) and not any(one.message.pinned for one in step):
+            if row.message.origin != rules.name and not rules.takes_everything:
+                return
+            step, self._settings[position] = [row], settings
+        self._pins.append(whole_step(step, self._log, self._options))
+
+    def _pins_before(self, cut: Cut) -> list[SentStep]:
+        """A lasting change is left out once later ones have set all that it sets."""
+        pins, set_since = [], set[str]()
+        for pin in reversed(self._pins):
+            settings = self._settings.get(pin.span.start)
+            if pin.span.start < cut.position and not (settings and settings <= set_since):
+                pins.append(pin)
+                set_since.update(settings or ())
+        return pins[::-1]
 
     def of(self, cut: Cut, extras: float = 1) -> list[SentStep]:
         """The steps before a tail that begins at ``cut``."""
@@ -37,11 +60,12 @@ class Ahead:
 
     def _made(self, cut: Cut, extras: float) -> list[SentStep]:
         log, options, turn, compaction = self._log, self._options, cut.turn, self._summarised.compaction
-        pins = [pin for pin in self._pins if pin.span.start < cut.position]
+        pins = self._pins_before(cut)
         # The provider's own compaction must come first, so what is pinned before it moves to just after it.
         placed: list[_Placed] = [(max(pin.span.start, (compaction or -1) + 0.5), pin) for pin in pins]
+        leads_pins = pins and len(self._summarised.ahead) == 1  # Else the messages that it retained come first.
         for at, content in self._summarised.ahead:
-            is_due = isinstance(content, Message) or at < cut.position or (at == compaction and pins)
+            is_due = isinstance(content, Message) or at < cut.position or (at == compaction and leads_pins)
             if is_due and (isinstance(content, Message) or not any(at in pin.span for pin in pins)):
                 placed.append((at + 0.25 * isinstance(content, Message), self._standing(content, extras)))
         needs_opener = turn is not None and turn < cut.position and self._summarised.needs_opener(turn)

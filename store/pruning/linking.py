@@ -10,7 +10,7 @@ from store.model.message import Message
 from store.model.parts import AnyPart
 from store.model.steps import steps_backwards
 
-_FARTHEST_LINK = 1_000
+FARTHEST_LINK = 1_000
 """In messages. Without a bound, one part that names nothing would make every window read the whole log."""
 
 
@@ -54,4 +54,4 @@ def _needed(step: list[Row], by_later_steps: set[str]) -> set[str]:
 
 def _may_reach_past(group: list[list[Row]]) -> bool:
     first = group[-1][0]
-    return first.compaction != first.position and group[0][-1].position - first.position < _FARTHEST_LINK
+    return first.compaction != first.position and group[0][-1].position - first.position < FARTHEST_LINK

@@ -9,13 +9,14 @@ from msgspec.structs import replace
 
 from store.formats.crossing import compaction_as_text, summary_message
 from store.formats.extras import RETAINS, is_compaction, note
+from store.formats.lasting import outlasts_a_cut
 from store.formats.rules import Rules
 from store.model.log import Log, Placer, Row, Summary, UserText
 from store.model.message import Message
 from store.model.pairing import Place
 from store.model.parts import Text, ToolOutput
 from store.model.steps import in_time, steps_backwards
-from store.pruning.linking import linked_steps
+from store.pruning.linking import FARTHEST_LINK, linked_steps, links_in
 
 
 class ListedLog:
@@ -28,7 +29,7 @@ class ListedLog:
         self.compaction = self._rows[-1].compaction if messages else None
         self.system = list(takewhile(lambda row: row.message.role == "system", self._rows))
         self.start, self.end = len(self.system), len(messages)
-        self.pins: Sequence[int] = [position for position, message in enumerate(messages) if message.pinned]
+        self.pins: Sequence[int] = [at for at, message in enumerate(messages) if outlasts_a_cut(message)]
 
     def backwards(self, stop: int) -> Iterator[Row]:
         return map(self._rows.__getitem__, reversed(range(self.start, stop)))
@@ -119,7 +120,11 @@ def step_holding(position: int, log: Log) -> list[Row]:
             break
         reach *= 4
     rows = (log.rows(reply, position) if reply is not None and reply < position else []) + rows
-    return next(step for step in steps_backwards(reversed(rows)) if step[0].position <= position)
+    step = next(step for step in steps_backwards(reversed(rows)) if step[0].position <= position)
+    if not any(links.name or links.needs for row in step for links in links_in(row.message)):
+        return step
+    linked = linked_steps(log.backwards(min(log.end, position + FARTHEST_LINK)))
+    return next(step for step in linked if step[0].position <= position)
 
 
 def _retold(log: Log, compaction: Row) -> Message | None:

@@ -15,7 +15,7 @@ MEANINGS = {
     "shortened": "This was too long, so only its head and tail are sent.",
     "unbound": "Thinking or a citation was left out, since the history that it was bound to has changed.",
     "over-limit": "A file was given up to stay within the provider's caps.",
-    "cache-mark": "A cache mark was taken off, since only the newest four are allowed.",
+    "cache-mark": "A cache mark was taken off or shortened, to keep to the provider's number and order.",
     "opened": "A user message was put first, since the provider will not begin with what comes next.",
     "bridged": "A short message was put in, so that the user and the assistant still take turns.",
     "earlier-words": "The user's text lies before the cut, and is sent among their earlier words.",

@@ -7,8 +7,10 @@ from msgspec.structs import replace
 
 from store.formats.extras import Json, field, objects
 from store.formats.rules import NO_LINKS, Links
+from store.model.message import Message
 from store.model.parts import AnyPart, Part, ToolOutput, any_type, flattened, output_parts
 from store.model.sent import SentMessage
+from store.model.values import dumps
 
 _NONE_LEFT = "[The tools that were found here are no longer available.]"
 
@@ -44,6 +46,16 @@ def _tool_named(block: Json) -> str | None:
 
 def tools_named(sent: list[SentMessage]) -> set[str]:
     return {name for block in _blocks(sent) if (name := _tool_named(block)) is not None}
+
+
+def tools_changed(message: Message) -> Iterator[str]:
+    """A name for each tool that the message offers or withdraws, and another for each that it defines."""
+    for part in message.content:
+        if type(part) is AnyPart and any_type(part) in ("tool_addition", "tool_removal"):
+            tool = field(part.value, "tool")
+            named = field(tool, "definition") or tool
+            name = dumps([named.get(key) for key in ("name", "server_name", "mcp_server_name")])
+            yield from [f"tool {name}"] if named is tool else [f"tool {name}", f"definition {name}"]
 
 
 def tools_gone(sent: list[SentMessage], tools: list[Any]) -> set[str]:

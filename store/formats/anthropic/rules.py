@@ -10,12 +10,13 @@ from msgspec.structs import replace
 
 from store.formats.anthropic import caching
 from store.formats.anthropic.models import binds_thinking
-from store.formats.anthropic.references import links_of, tools_named
+from store.formats.anthropic.references import links_of, tools_changed, tools_named
 from store.formats.anthropic.sequence import in_sequence
 from store.formats.anthropic.system_messages import is_directive
 from store.formats.crossing import words_in
 from store.formats.extras import (
     RESPONSE_ONLY,
+    field,
     is_signed,
     note,
     noted,
@@ -77,6 +78,9 @@ class AnthropicRules(Rules):
 
     def links(self, part: Part) -> Links:
         return links_of(part)
+
+    def lasting(self, message: Message) -> set[str]:
+        return {*tools_changed(message), *field(message.extra, "output_config")} if message.role == "system" else set()
 
     def stays_open(self, part: Part) -> bool:
         return type(part) is ToolOutput and note(part, "status") == "running"
@@ -143,6 +147,9 @@ class AnthropicRules(Rules):
             message = message if content == message.content else replace(message, content=content)
         return message
 
+    def _is_only_text(self, message: Message) -> bool:
+        return all(type(part) is Text for part in message.content) and not self.lasting(message)
+
     def takes_as_placed(self, reply: list[Message], answers: list[Message]) -> bool:
         return super().takes_as_placed(reply, answers) and all(message.role != "system" for message in answers)
 
@@ -160,7 +167,7 @@ class AnthropicRules(Rules):
 
     def mend_request(self, sent: list[SentMessage], tools: list[Any], edits: list[Edit]) -> list[SentMessage]:
         leading = [one.message for one in takewhile(lambda one: one.message.role == "system", sent)]
-        if leading and note(leading[0], "$role") and set(map(type, leading[0].content)) == {Text}:
+        if leading and note(leading[0], "$role") and self._is_only_text(leading[0]):
             leading[0] = replace(leading[0], extra=None)
             edits.append(Edit("mended", sent[0].position))
             sent = [SentMessage(sent[0].position, leading[0]), *sent[1:]]

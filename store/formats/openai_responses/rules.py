@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from store.formats.extras import (
     RESPONSE_ONLY,
+    field,
     note,
     objects,
     without,
@@ -41,6 +42,7 @@ from store.model.parts import (
     output_text,
 )
 from store.model.sent import Edit, SentMessage
+from store.model.values import dumps
 
 _ID_PREFIXES: dict[type, str] = {Reasoning: "rs", ToolCall: "fc"}
 _ONE_PIXEL = base64.b64decode(
@@ -72,6 +74,14 @@ class ResponsesRules(Rules):
 
     def links(self, part: Part) -> Links:
         return links_of(part)
+
+    def lasting(self, message: Message) -> set[str]:
+        match message.content:
+            case [AnyPart(value={"type": "additional_tools" | "configuration_update"} as item)]:
+                settings = {f"{group}.{key}" for group in ("reasoning", "text") for key in field(item, group)}
+                # Each change of the tools builds on those before it, so only an equal one replaces it.
+                return settings | {dumps(item["tools"])} if item.get("tools") else settings
+        return set()
 
     def stays_open(self, part: Part) -> bool:
         return type(part) is ToolCall and note(part, "async") is True
