@@ -54,7 +54,7 @@ _ADDED = {
         _Added("ready_for", sa.BigInteger),
         _Added("ready_from", sa.Integer),
     ],
-    "store_parts": [_BRANCH, _Added("marked_error", sa.Boolean)],
+    "store_parts": [_BRANCH, _Added("marked_error", sa.Boolean), _Added("file_facts", sa.Text)],
     "store_tool_calls": [_BRANCH, _Added("marked_status", sa.Text)],
     "store_summaries": [_BRANCH],
 }
@@ -293,6 +293,20 @@ def _create_tables() -> None:
     )
 
 
+def _mark_lasting() -> None:
+    """Such messages outlast a cut, and are found by the index of pins."""
+    blocks = ("tool_addition", "tool_removal", "additional_tools", "configuration_update")
+    is_change = " OR ".join(f"""p.body LIKE '%"type":"{block}"%'""" for block in blocks)
+    op.execute(
+        "UPDATE store_messages SET pinned = true WHERE (origin = 'anthropic' AND role = 'system' "
+        """AND envelope LIKE '%"output_config"%') OR (conversation_id, branch, position) IN ("""
+        "SELECT m.conversation_id, m.branch, m.position FROM store_parts AS p JOIN store_messages AS m "
+        "ON (m.conversation_id, m.branch, m.position) = (p.conversation_id, p.branch, p.position) "
+        f"WHERE p.type = 'AnyPart' AND ({is_change}) "
+        "AND (m.origin = 'openai-responses' OR (m.origin = 'anthropic' AND m.role = 'system')))"
+    )
+
+
 def _fill_spend() -> None:
     if not _on_sqlite():
         # PostgreSQL would keep each new row's check in memory until the statement ends. A key added later does not.
@@ -321,6 +335,7 @@ def _steps() -> dict[str, Callable[[], None]]:
             "building the indexes": _create_indexes,
             "making the new tables": _create_tables,
             "filling store_spend": _fill_spend,
+            "marking changes of tools and settings": _mark_lasting,
         }
     return {
         "waiting for other connections": _lock_on_postgresql,
@@ -330,6 +345,7 @@ def _steps() -> dict[str, Callable[[], None]]:
         "building the indexes": _create_indexes,
         "making the new tables": _create_tables,
         "filling store_spend": _fill_spend,
+        "marking changes of tools and settings": _mark_lasting,
         "gathering statistics": _analyze_on_postgresql,
     }
 

@@ -23,6 +23,7 @@ from store.database.codec import DECODING_ERRORS, decode_part, decode_simple_par
 from store.database.conversations import Head
 from store.database.declaring import Record, columns_of
 from store.database.envelopes import decode_message
+from store.database.file_facts import recall_facts
 from store.database.session import Session, given, on_branch, own, statement
 from store.database.tables import conversations, messages, parts
 from store.errors import DatabaseError
@@ -59,6 +60,7 @@ class _Placed(Content):
     ready_from: int | None
     call_position: int | None
     call_index: int | None
+    file_facts: str | None
     version: int
     created_at: int
 
@@ -154,6 +156,8 @@ def read_rows(session: Session, head: Head, start: int, stop: int, tokens: int |
         if not index:
             row = _row(found, message)
             rows.append(row)
+        if found.file_facts is not None:
+            recall_facts(message.content[index], found.file_facts)
         if found.call_position is not None and found.call_index is not None:
             row.answers = row.answers or {}
             row.answers[index] = found.call_position, found.call_index

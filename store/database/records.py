@@ -6,6 +6,7 @@ import msgspec
 
 from store.database.codec import encode_part, encode_text, label
 from store.database.envelopes import encode_envelope
+from store.database.file_facts import encode_facts
 from store.database.marks import new_nonce
 from store.database.tables import CallRecord, MessageRecord, PartRecord
 from store.formats.lasting import outlasts_a_cut
@@ -57,6 +58,7 @@ def encoded(conversation_id: str, message: Message) -> Encoded:
                 body=body,
                 exact_json=exact,
                 data=data,
+                file_facts=None if data is None else encode_facts(part),
             )
         )
         tokens += cost

@@ -104,6 +104,8 @@ class PartRecord(Record):
     call_index: int | None = None
     marked_error: bool | None = None
     """What the host said of an output that has no flag. It is kept here so that it goes wherever the output goes."""
+    file_facts: str | None = None
+    """What the files in ``data`` were found to be when they were appended, as JSON."""
 
 
 parts = table("store_parts", PartRecord, key=_PART_KEY, parent=messages)

@@ -46,7 +46,7 @@ def adapted_parts(message: Message, rules: Rules, repair: bool) -> list[Part | N
         for at, part in enumerate(parts):
             if type(part) is Citation and is_attached(part) and not (at and type(parts[at - 1]) in (Text, Citation)):
                 parts[at] = Text(describe(part)) if repair else part
-    if is_own and repair and rules.keeps_reasoning_apart:
+    if is_own and repair and rules.keeps_reasoning_apart and len(parts) > 2:
         return with_reasoning_apart(parts)
     return parts
 

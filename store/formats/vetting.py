@@ -50,7 +50,7 @@ def without_leftovers(part: Part, rules: Rules) -> Part:
     if type(part) is AnyPart and type(part.value) is dict:
         value = less_leftovers(part.value, rules)
         return part if value is part.value else replace(part, value=value)
-    if part.extra is None:
+    if part.extra is None or not (rules.leftovers or rules.never_null):
         return part
     extra = less_leftovers(part.extra, rules, nested=True)
     return part if extra is part.extra else replace(part, extra=extra or None)

@@ -141,10 +141,10 @@ def _definitions(tools: list[Any]) -> list[Any]:
 def _system(system: System | None, format: Format) -> list[Message] | None:
     if system is None:
         return None
-    if isinstance(system, str):
-        return [format.codec.system_message(system)] if system else []
     if not isinstance(system, Message | Iterable):
         raise InvalidArgument(f"system must be text or messages, not a value of type {type(system).__name__}.")
+    if isinstance(system, str):
+        return [format.codec.system_message(system)] if system else []
     messages = checked_messages(system)
     if any(message.role != "system" for message in messages):
         raise InvalidArgument("system must be text, or messages whose role is system.")

@@ -7,6 +7,8 @@ from typing import NamedTuple
 PDF = "application/pdf"
 _IMAGE_FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP")
 _MOST_REMEMBERED = 4096
+_LEAST_KILOBITS = 2
+"""For each second. No encoder in common use makes do with fewer."""
 
 # A damaged PDF is an ordinary input here, and not worth a warning on the host's standard error.
 logging.getLogger("pypdf").addHandler(logging.NullHandler())
@@ -26,12 +28,20 @@ _remembered: dict[tuple[int, int], FileFacts] = {}
 
 
 def inspected(data: bytes) -> FileFacts:
-    key = len(data), hash(data)  # Such a key does not keep the file alive.
-    if (facts := _remembered.get(key)) is None:
-        if len(_remembered) >= _MOST_REMEMBERED:
-            _remembered.clear()
-        facts = _remembered[key] = _facts(data)
+    if (facts := _remembered.get(_key(data))) is None:
+        remember(data, facts := _facts(data))
     return facts
+
+
+def remember(data: bytes, facts: FileFacts) -> None:
+    if len(_remembered) >= _MOST_REMEMBERED:
+        _remembered.clear()
+    _remembered[_key(data)] = facts
+
+
+def _key(data: bytes) -> tuple[int, int]:
+    """It does not keep the file alive."""
+    return len(data), hash(data)
 
 
 def _facts(data: bytes) -> FileFacts:
@@ -82,6 +92,8 @@ def _seconds(data: bytes) -> float | None:
     from tinytag import TinyTag
 
     try:
-        return TinyTag.get(file_obj=io.BytesIO(data), tags=False).duration
+        found = TinyTag.get(file_obj=io.BytesIO(data), tags=False)
     except Exception:
         return None
+    # A file that was written as a stream claims the greatest length there is, so its size has the last word.
+    return found.duration and min(found.duration, len(data) * 8 / 1000 / max(found.bitrate or 0, _LEAST_KILOBITS))

@@ -119,6 +119,18 @@ def test_db_upgrade_shows_each_step(old, target):
     assert_upgraded(target)
 
 
+def test_a_change_of_tools_that_the_first_release_stored_outlasts_a_cut(old, target):
+    change = {"type": "configuration_update", "reasoning": {"effort": "low"}}
+    items = [{"role": "user", "content": "Hi"}, change, *[{"role": "user", "content": "Where is my bag?"}] * 50]
+    old(f"db.conversation('set').append({items!r}, format='openai-responses')")
+    CliRunner().invoke(main, ["--db", target, "db", "upgrade"], catch_exceptions=False)
+
+    with Store(target) as db:
+        window = db.conversation("set").window(200, format="openai-responses")
+
+    assert window.cut > 2 and window.request["input"][0] == change
+
+
 def test_alembic_upgrades_it(old, target):
     subprocess.run([sys.executable, "-m", "alembic", "-x", f"db={target}", "upgrade", "head"], cwd=ROOT, check=True)
 

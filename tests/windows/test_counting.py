@@ -97,7 +97,10 @@ def test_sound_is_counted_by_its_length(seconds, tokens):
         sound.setparams((1, 1, 4_000, 0, "NONE", ""))
         sound.writeframes(bytes(4_000 * seconds))
 
+    streamed = file.getvalue()[:40] + b"\xff" * 4 + file.getvalue()[44:]  # Its header does not know its length.
+
     assert InlineData("audio/wav", file.getvalue()).estimated_tokens() == tokens
+    assert InlineData("audio/wav", streamed).estimated_tokens() == tokens + 1
 
 
 def test_an_older_estimate_of_a_file_does_not_change_its_cost():

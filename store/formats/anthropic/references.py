@@ -31,7 +31,7 @@ def _blocks(sent: list[SentMessage]) -> Iterator[Json]:
     """The blocks that can refer to a tool or define one."""
     for one in sent:
         for part in flattened(one.message.content):
-            if any_type(part) and type(part) is AnyPart:
+            if type(part) is AnyPart and any_type(part):
                 yield part.value
                 yield from objects(part.value.get("tool_changes"))
                 yield from objects(field(part.value, "content").get("tool_references"))

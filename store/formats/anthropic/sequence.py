@@ -22,14 +22,23 @@ def in_sequence(
 ) -> list[SentMessage]:
     """The first ``apart`` sent are the system prompt."""
     body = sent[apart:]
-    if gone := tools_gone(body, tools):
+    # Most messages have nothing that the rules on references, links and marks are about, so one pass finds the others.
+    special = [
+        one
+        for one in sent
+        for part in one.message.content
+        if part.extra is not None or type(part) is AnyPart or (type(part) is ToolOutput and type(part.output) is list)
+    ]
+    if gone := tools_gone(special, tools):
         body = _changed(body, lambda at, part: without_references(part, gone), edits)
-    if "claude" in (rules.model or "") and (foreign := _by_other_servers(body)):
+    if special and "claude" in (rules.model or "") and (foreign := _by_other_servers(body)):
         body = _changed(body, lambda at, part: None if at in foreign and type(part) is Reasoning else part, edits)
-    body = with_system_in_place(_well_ended(_server_tools_paired(body, rules, edits), edits), edits)
+    if special:
+        body = _server_tools_paired(body, rules, edits)
+    body = with_system_in_place(_well_ended(body, edits), edits)
     if sent and all(is_directive(one.message) for one in body):
         body = [*body, opener(edits)]
-    return within_mark_limits(sent[:apart] + body, tools, edits)
+    return within_mark_limits(sent[:apart] + body, tools, edits) if special else sent[:apart] + body
 
 
 def _by_other_servers(sent: list[SentMessage]) -> set[int]:
@@ -64,7 +73,7 @@ def _server_tools_paired(sent: list[SentMessage], rules: Rules, edits: list[Edit
         part
         for one in sent
         for part in one.message.content
-        if type(part) is AnyPart or (part.extra is not None and rules.links(part).needs)
+        if type(part) is AnyPart or (part.extra is not None and "caller" in part.extra and rules.links(part).needs)
     ]
     if not linked:
         return sent

@@ -50,6 +50,8 @@ from store.model.values import copied
 
 _ONLY_A_STYLE = {"$style"}
 _NULL_INSTRUCTIONS = "$null_instructions"
+_FOR_THE_REQUEST = "$request"
+"""On a written entry, until the request is made: the notes of its message that concern the request as a whole."""
 _FROM_CLIENT = ("mcp_approval_response", "compaction_trigger")
 
 
@@ -130,10 +132,8 @@ class ResponsesCodec(Codec):
         return [Message(role, parts, origin=self.name, extra=extra or None)]
 
     def write_message(self, message: Message) -> list[Any]:
-        if message.extra is not None and _NULL_INSTRUCTIONS in message.extra:
-            first, *others = self.write_message(replace(message, extra=without(message.extra, _NULL_INSTRUCTIONS)))
-            return [{**first, _NULL_INSTRUCTIONS: True}, *others]
-        if len(message.content) == 1:  # Short cuts for the commonest items, where nothing is particular about them.
+        # Short cuts for the commonest items, where nothing is particular about them.
+        if len(message.content) == 1 and message.extra is None:
             [part] = message.content
             extra = part.extra
             if type(part) is ToolOutput:
@@ -143,8 +143,11 @@ class ResponsesCodec(Codec):
                 if part.call_id and (extra is None or extra.keys() == _ONLY_A_STYLE):
                     text = write_arguments(part)
                     return [{"type": "function_call", "call_id": part.call_id, "name": part.name, "arguments": text}]
-            elif type(part) is Text and extra is None and message.extra is None:
+            elif type(part) is Text and extra is None:
                 return [self._typed({"role": message.role, "content": part.text}, message)]
+        if note(message, _NULL_INSTRUCTIONS):
+            first, *others = self.write_message(replace(message, extra=without(message.extra, _NULL_INSTRUCTIONS)))
+            return [{**first, _FOR_THE_REQUEST: [*first.get(_FOR_THE_REQUEST, ()), _NULL_INSTRUCTIONS]}, *others]
         entries: list[Any] = []
         run: list[Part] = []
         for part in message.content:
@@ -166,10 +169,10 @@ class ResponsesCodec(Codec):
 
     def write_request(self, apart: list[Message], entries: list[Any]) -> Json:
         request: Json = {"instructions": "\n\n".join(map(describe, apart[0].content))} if apart else {}
-        if [entry.pop(_NULL_INSTRUCTIONS) for entry in entries if _NULL_INSTRUCTIONS in entry]:
+        notes = [key for entry in entries if _FOR_THE_REQUEST in entry for key in entry.pop(_FOR_THE_REQUEST)]
+        if _NULL_INSTRUCTIONS in notes:
             request.setdefault("instructions", None)
-        bare = [entry.pop("$bare") for entry in entries if "$bare" in entry]
-        request["input"] = entries[0]["content"] if bare and len(entries) == 1 else entries
+        request["input"] = entries[0]["content"] if "$bare" in notes and len(entries) == 1 else entries
         return request
 
     def write_tool(self, name: str, description: str, schema: Json) -> Json:
@@ -243,7 +246,7 @@ def _write_run(message: Message, parts: list[Part]) -> Json:
     if all_text and not note(message, "$list") and (len(parts) == 1 or role == "assistant"):
         entry["content"] = "\n\n".join(map(describe, parts))
         if note(message, "$bare"):
-            entry["$bare"] = True
+            entry[_FOR_THE_REQUEST] = ["$bare"]
     elif role != "assistant":
         entry["content"] = [write_content(part) for part in parts]
     else:
