@@ -16,7 +16,7 @@ from tests.rules.rulebook import objects_in
 from tests.samples import answer, calls, pdf, png, user
 from tests.windows.sweeping import of_type, sent
 
-PROVIDERS = ["openai-chat", "openai-responses", "anthropic", "gemini"]
+PROVIDERS = ["openai-chat", "openai-responses", "anthropic", "gemini", "bedrock"]
 each_target = pytest.mark.parametrize("target", [*PROVIDERS, "pydantic-ai", "langchain"])
 
 
@@ -39,7 +39,7 @@ def files_sent(file, target, own):
     window = fit(formats.read(target, formats.write(target, log)) if own else log, None, format=target)
     parts = [part for message in window.messages for part in message.content]
     parts += [inner for part in parts if isinstance(getattr(part, "output", None), list) for inner in part.output]
-    return [(part.mime_type, part.data) for part in parts if isinstance(part, InlineData)], json.dumps(window.request)
+    return [(part.mime_type, part.data) for part in parts if isinstance(part, InlineData)], str(window.request)
 
 
 @each_target

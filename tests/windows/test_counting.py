@@ -15,7 +15,7 @@ from tests.made_up.files import encoded
 from tests.rules.rulebook import objects_in
 from tests.samples import png, prose
 
-PROVIDERS = ["openai-chat", "openai-responses", "anthropic", "gemini"]
+PROVIDERS = ["openai-chat", "openai-responses", "anthropic", "gemini", "bedrock"]
 _FUNCTION = {"name": "find", "arguments": '{"q":"bag"}'}
 _CITED = {"type": "web_search_result_location", "url": "https://example.org", "title": "Log", "cited_text": "Seen."}
 HISTORIES = {
@@ -39,6 +39,17 @@ HISTORIES = {
         claude.user(),
         claude.says(claude.thinks(), claude.text(citations=[_CITED]), claude.call("a")),
         claude.user(claude.result("a", [claude.text()])),
+    ],
+    "bedrock": [
+        {"role": "user", "content": [{"text": "Where?"}, {"cachePoint": {"type": "default"}}]},
+        {
+            "role": "assistant",
+            "content": [
+                {"reasoningContent": {"reasoningText": {"text": "Hm.", "signature": "c2ln"}}},
+                {"toolUse": {"toolUseId": "a", "name": "find", "input": {"q": "bag"}}},
+            ],
+        },
+        {"role": "user", "content": [{"toolResult": {"toolUseId": "a", "content": [{"json": {"at": "Oslo"}}]}}]},
     ],
     "gemini": [gemini.user(), gemini.says(gemini.signed(gemini.call())), gemini.user(gemini.result())],
 }

@@ -78,6 +78,17 @@ def test_a_change_is_left_out_once_later_ones_have_replaced_it(chat, format, cha
     assert [one for one in history(chat, format) if one in changes] == [changes[at] for at in kept]
 
 
+def test_bedrocks_change_of_tools_outlasts_a_cut(chat):
+    change = {"role": "system", "content": [{"toolRemoval": {"tool": {"name": "fire"}}}]}
+    chat.append(user(), format=RESPONSES)
+    chat.append(change, format="bedrock")
+    chat.append(TALK, format=RESPONSES)
+
+    sent = history(chat, "bedrock")
+
+    assert change in sent and len(sent) < 20
+
+
 def test_a_change_from_before_a_compaction_repeats_nothing_that_was_retained(chat):
     chat.append([user(), CHANGES["configuration_update"][1], *TALK], format=RESPONSES)
     chat.append({"object": "response.compaction", "output": [user("Kept."), compaction("cmp_1")]}, format=RESPONSES)

@@ -58,6 +58,11 @@ class BedrockRules(Rules):
             return self._maker == "amazon" and is_at_hand and kind != "audio" and _is_sound(file)
         return kind != "audio" and _is_sound(file)
 
+    def lasting(self, message: Message) -> set[str]:
+        blocks = [part.value for part in message.content if type(part) is AnyPart]
+        changes = [field(block, kind) for block in blocks for kind in ("toolAddition", "toolRemoval")]
+        return {f"{tool.get('serverName')} {tool.get('name')}" for one in changes if (tool := field(one, "tool"))}
+
     def mend_part(self, part: Part, role: str) -> Part | None:
         match part:
             case Text():
