@@ -72,8 +72,10 @@ def _counts_on_the_path() -> ClauseElement:
     first = func.coalesce(before.limit(_ONE).correlate(None).scalar_subquery(), root_position)
     of_message, of_root = _counted(_m.position, _m.nonce), _counted(root_position, root_nonce)
     in_page = own(messages), _m.position >= first, _m.position < given("stop")
+    # Without the limit, the planner would merge the two queries and look each count up twice.
+    page = select(_m.position, of_message.label("branches")).where(*in_page).limit(literal_column(str(END))).subquery()
     return union_all(
-        select(_m.position, of_message).where(*in_page, of_message.is_not(None)),
+        select(page).where(page.c.branches.is_not(None)),
         select(root_position, of_root).where(of_root.is_not(None), first == root_position),
     )
 

@@ -29,7 +29,7 @@ PAYLOAD_KEYS = frozenset({"input", "args", "arguments", "output", "response", "m
 
 _KEYWORD = re.compile(r"[$A-Za-z_./+*-]+[0-9]{0,2}|[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9:.+Z-]+")
 _HOLDS_KEYWORD = re.compile(
-    r"\$(?!\$|spelling|part|block).*|role|status|state|timestamp|detail|(.*_)?(kind|type)|mimeType"
+    r"\$(?!\$|spelling|part|block).*|role|status|state|timestamp|detail|format|(.*_)?(kind|type)|mimeType"
 )
 _HOLDS_ID = re.compile(r"id|.*_id|.*Id")
 _LONGEST_COUNTER = 6

@@ -10,9 +10,10 @@ from store.formats.openai_responses.items import KIND
 from store.formats.openai_responses.sequence import item_id, without_id
 from store.formats.redacting import PAYLOAD_KEYS
 from store.model.message import Message
-from store.model.parts import AnyPart, Citation, Part, Reasoning, ToolOutput, any_type, output_parts
+from store.model.parts import AnyPart, Citation, Part, Reasoning, Text, ToolCall, ToolOutput, any_type, output_parts
 
 _SEAL = re.compile(r"signature|encrypted|redacted_?(content|thinking)", re.IGNORECASE)
+_ITEM_ID = re.compile(r"(msg|fc)_[0-9a-f]{20,}")
 _GEMINIS_SEALS = ("thoughtSignature", "thought_signature")
 
 
@@ -25,7 +26,9 @@ def unsealed(message: Message) -> Message:
         if type(part) is AnyPart and any_type(part).endswith("_tool_result") and _part(part) != part
     }
     content = [
-        _unsigned() if type(part) is AnyPart and any_type(part) and part.value.get("id") in [*uses] else _part(part)
+        _unsigned()
+        if type(part) is AnyPart and any_type(part) and part.value.get("id") in [*uses]
+        else _part(part, message.origin)
         for part in message.content
     ]
     message = replace(message, content=content, extra=_without_seals(message.extra) or None)
@@ -39,7 +42,7 @@ def _unsigned(text: str = "") -> Reasoning:
     return Reasoning(text, extra={UNSIGNED: True})
 
 
-def _part(part: Part) -> Part:
+def _part(part: Part, origin: str | None = None) -> Part:
     extra = _without_seals(part.extra) or None
     is_sealed = extra != (part.extra or None)
     if type(part) is Reasoning and (is_sealed or is_signed(part) or note(part, "id")):
@@ -52,7 +55,19 @@ def _part(part: Part) -> Part:
     if type(part) is ToolOutput and (held := output_parts(part)):
         kept = [inner for inner in map(_part, held) if not note(inner, UNSIGNED)]
         return replace(part, output=kept or "", extra=extra)
-    return replace(part, extra=extra) if is_sealed else part
+    if isinstance(part, (Text, ToolCall)) and origin != "openai-responses":
+        extra = _without_item_ids(extra)
+    return part if extra == (part.extra or None) else replace(part, extra=extra)
+
+
+def _without_item_ids(value: Any) -> Any:
+    """A framework keeps the ids of OpenAI's items, and sends them back."""
+    if isinstance(value, list):
+        return list(map(_without_item_ids, value))
+    if not isinstance(value, dict):
+        return value
+    kept = {key: item for key, item in value.items() if not (key == "id" and _ITEM_ID.fullmatch(str(item)))}
+    return {key: _without_item_ids(item) for key, item in kept.items()}
 
 
 def _without_seals(value: Any) -> Any:

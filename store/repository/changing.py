@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from store.database import conversations, editing, rewriting, search_index
+from store.database import conversations, editing, rewriting
 from store.database.conversations import Head
 from store.database.entries import entry_at
 from store.database.locating import Location
@@ -57,7 +57,6 @@ def replace_message(scope: Scope, where: int | str, message: Message, expect: in
             raise InvalidArgument(f"The message has the id {old.id!r}, which cannot change. Leave the new one's out.")
         new = replace(message, id=old.message.id, pinned=old.message.pinned or message.pinned)
         apply_changes(session, head, [Change(at, old, new, _same_calls(old.message, new))])
-        search_index.forget_deleted(session)
     scope.shared.forget(scope.id)
 
 

@@ -1,4 +1,4 @@
-"""Rows of another branch than 0, and of the tables that no method writes to yet."""
+"""A branch that was set aside is out of every read and write, and erase reaches every table."""
 
 import pytest
 

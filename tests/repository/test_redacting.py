@@ -172,6 +172,66 @@ def test_signed_content_goes_from_the_first_reply_that_could_hold_it_and_refs_st
     assert json.dumps(chat.window(None, format="anthropic").request).count("Hm.") == 1
 
 
+ITEM_ID = "msg_" + "0a" * 20
+
+
+@pytest.mark.parametrize(
+    ("format", "reply"),
+    [
+        (
+            "langchain",
+            {
+                "type": "ai",
+                "content": [
+                    {"type": "thinking", "thinking": "Hm.", "signature": "SEALED"},
+                    {"type": "redacted_thinking", "data": "SEALED"},
+                    {"type": "text", "text": "Yes.", "id": ITEM_ID},
+                ],
+                "additional_kwargs": {"__gemini_function_call_thought_signatures__": {"a": "SEALED"}},
+            },
+        ),
+        (
+            "pydantic-ai",
+            {
+                "kind": "response",
+                "parts": [
+                    {"part_kind": "thinking", "content": "Hm.", "signature": "SEALED"},
+                    {"part_kind": "text", "content": "Yes.", "id": ITEM_ID},
+                ],
+            },
+        ),
+        (
+            "openai-chat",
+            {
+                "role": "assistant",
+                "content": "Yes.",
+                "reasoning_details": [{"type": "reasoning.encrypted", "data": "SEALED"}],
+                "extra_content": {"google": {"thought_signature": "SEALED"}},
+            },
+        ),
+        (
+            "bedrock",
+            {
+                "role": "assistant",
+                "content": [
+                    {"reasoningContent": {"reasoningText": {"text": "Hm.", "signature": "SEALED"}}},
+                    {"reasoningContent": {"redactedContent": b"SEALED"}},
+                    {"text": "Yes."},
+                ],
+            },
+        ),
+    ],
+)
+def test_what_a_framework_or_another_server_passed_on_sealed_goes_too(chat, format, reply):
+    chat.append(user(SECRET))
+    chat.append([reply], format=format)
+    chat.redact(SECRET)
+    sent = repr(chat.window(None, format=format).request)
+
+    assert not re.search(f"SEALED|U0VBTEVE|{ITEM_ID}", repr(chat.messages()))
+    assert "Yes." in sent and "Hm." not in sent
+
+
 @pytest.mark.parametrize("what", [SECRET, re.compile("[a-e0-4]")], ids=["text", "a broad pattern"])
 @pytest.mark.parametrize("provider", RULEBOOKS)
 def test_every_provider_accepts_the_window_of_redacted_traffic(traffic, provider, what, request):
