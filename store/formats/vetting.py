@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from store.formats.extras import Json
 from store.formats.files import IMAGE_TYPES, PDF
 from store.formats.rules import Rules
-from store.model.parts import AnyPart, InlineData, Part, Text, ToolCall, ToolOutput, is_text_file
+from store.model.parts import AnyPart, Citation, InlineData, Part, Text, ToolCall, ToolOutput, is_text_file
 from store.tokens.inspecting import inspected
 
 _ALWAYS_RECOGNISED = (*IMAGE_TYPES, "image/jpg", PDF)
@@ -50,7 +50,8 @@ def without_leftovers(part: Part, rules: Rules) -> Part:
     if type(part) is AnyPart and type(part.value) is dict:
         value = less_leftovers(part.value, rules)
         return part if value is part.value else replace(part, value=value)
-    if part.extra is None or not (rules.leftovers or rules.never_null):
+    # A citation's ``index`` is its place in the text, and no stream's leftover.
+    if part.extra is None or type(part) is Citation or not (rules.leftovers or rules.never_null):
         return part
     extra = less_leftovers(part.extra, rules, nested=True)
     return part if extra is part.extra else replace(part, extra=extra or None)

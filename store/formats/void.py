@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
+from store.formats.extras import note
 from store.formats.registry import writable
 from store.model.log import Row
 from store.model.message import Message
@@ -20,17 +21,19 @@ _BROKEN_OFF = frozenset({
 
 def withdrawn(message: Message) -> Collection[int]:
     """The indexes of the parts that the message's own provider has taken back."""
-    origin = writable.get(message.origin or "")
+    origin = writable.get(message.origin or "") if message.role == "assistant" else None
     return origin.rules.withdrawn(message) if origin else ()
 
 
 def void_calls(rows: Sequence[Row]) -> set[Place]:
-    """A reply can be several messages, of which only the last says why it stopped."""
+    """A reply can be several messages, of which only the last says why it stopped. A call can also say so itself."""
     replies = [row for row in rows if row.message.role == "assistant" and row.reply is not None]
     broken_off = {row.reply for row in replies if (row.message.stop_reason or "").lower() in _BROKEN_OFF}
     return {
         (row.position, index)
         for row in replies
-        for index in (range(len(row.message.content)) if row.reply in broken_off else withdrawn(row.message))
-        if type(row.message.content[index]) is ToolCall
+        for taken_back in [withdrawn(row.message)]
+        for index, part in enumerate(row.message.content)
+        if type(part) is ToolCall
+        and (row.reply in broken_off or index in taken_back or note(part, "status") == "incomplete")
     }

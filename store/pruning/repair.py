@@ -41,7 +41,7 @@ class RepairedStep(msgspec.Struct, frozen=True, gc=False):
     messages: list[SentMessage]
     edits: list[Edit]
     strays: set[Slot]
-    """The outputs that came late or have no call, and the calls that were withdrawn. The outputs are quoted last, so
+    """The outputs that came late or have no call, and the parts that were withdrawn. The outputs are quoted last, so
     that they can be shortened as outputs."""
     leads: bool
     """Whether it is part of the system prompt."""
@@ -54,8 +54,7 @@ def repaired(step: list[Row] | Message, names: dict[Place, str], options: Option
     done = RepairedStep(range(rows[0].position, rows[-1].position + 1) if rows else range(0), [], [], set(), leads)
     on_time = {call for row in rows for call in (row.answers or {}).values() if in_time(row, call)}
     known_strict = {row.position for row in rows if row.ready_for}
-    void = void_calls(rows)
-    marks: dict[Place, str] = dict.fromkeys(void, "void")
+    marks: dict[Place, str] = dict.fromkeys(void_calls(rows), "void")
     marks |= {(row.position, index): status for row in rows for index, status in (row.marks or {}).items()}
     waiting: dict[Place, ToolCall] = {}
     for one in [SentMessage(None, step)] if isinstance(step, Message) else given:
@@ -67,12 +66,13 @@ def repaired(step: list[Row] | Message, names: dict[Place, str], options: Option
             one = SentMessage(one.position, strict(one.message), one.answers)
             done.edits.append(Edit("encoding", one.position))
         changes: dict[int, Part] = {}
+        taken_back = withdrawn(one.message)
         for index, part in enumerate(one.message.content):
-            if type(part) is ToolCall:
-                if (one.position, index) in void and index in withdrawn(one.message):
-                    done.strays.add((one.position, index))
-                    done.edits.append(Edit("dropped", one.position, part.call_id))
-                elif one.message.role == "assistant" and one.position is not None:
+            if index in taken_back:
+                done.strays.add((one.position, index))
+                done.edits.append(Edit("dropped", one.position, getattr(part, "call_id", None)))
+            elif type(part) is ToolCall:
+                if one.message.role == "assistant" and one.position is not None:
                     waiting[one.position, index] = part
                 else:
                     changes[index] = Text(describe(part))

@@ -54,3 +54,10 @@ def test_a_call_before_a_fallback_is_sent_to_no_provider(chat, format, answered)
     assert "withdrawn" not in json.dumps(request)
     assert violations(format, request) == []
     assert len(formats.read(format, request)) >= 3
+
+
+def test_a_call_that_says_it_is_incomplete_is_void(chat):
+    call = {"type": "function_call", "call_id": "a", "name": "pay", "arguments": '{"sum": 1', "status": "incomplete"}
+    chat.append(call, format="openai-responses")
+
+    assert statuses(chat) == ["void"]

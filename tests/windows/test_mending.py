@@ -22,6 +22,10 @@ VALID = {
         RESPONSES,
         {"input": [responses.user(), responses.call("a"), responses.result("a", [SOUND])]},
     ),
+    "a citation with an index": (
+        RESPONSES,
+        {"input": [responses.user(), responses.says(1, annotations=[{"type": "file_citation", "index": 3}])]},
+    ),
     "null instructions": (RESPONSES, {"instructions": None, "input": [responses.user()]}),
     "a directive": ("anthropic", claude.request({"role": "system", "output_config": {"effort": "low"}}, claude.user())),
     "a failed status": (
@@ -57,6 +61,16 @@ def test_a_mended_call_keeps_its_namespace():
     request = sent(RESPONSES, [responses.user(), responses.call("a", '{"kiln":', id="fc_1", namespace="studio")])
 
     assert (request["input"][1]["id"], request["input"][1]["namespace"]) == ("fc_1", "studio")
+
+
+def test_of_a_model_that_was_replaced_only_its_text_and_finished_searches_go_back():
+    kept = [claude.text(), claude.server_call("s"), claude.searched("s")]
+    after = [{"type": "fallback", "from": {"model": "one"}, "to": {"model": "two"}}, claude.thinks(), claude.call("b")]
+    reply = claude.says(claude.thinks("No."), *kept, claude.server_call("t"), claude.call("a"), *after)
+
+    request = sent("anthropic", [claude.user(), reply, claude.user(claude.result("b"))])
+
+    assert request["messages"][1]["content"] == [*kept, *after]
 
 
 def test_a_result_is_given_the_toolset_of_its_call():

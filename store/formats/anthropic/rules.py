@@ -94,9 +94,18 @@ class AnthropicRules(Rules):
         return [tool for tool in deferred if str(tool.get("name")) in named]
 
     def withdrawn(self, message: Message) -> Collection[int]:
-        """When another model takes over a reply, the calls that the first one made are void."""
-        hops = [at for at, part in enumerate(message.content) if any_type(part) == "fallback"]
-        return [at for at in range(hops[-1]) if type(message.content[at]) is ToolCall] if hops else ()
+        """When another model takes over a reply, only the first one's text and its finished server tools stay."""
+        hops = [at for at, part in enumerate(message.content) if type(part) is AnyPart and any_type(part) == "fallback"]
+        if not hops:
+            return ()
+        finished = {None, *(name for part in message.content for name in links_of(part).needs[-1:] if any_type(part))}
+        return [
+            at
+            for at, part in enumerate(message.content[: hops[-1]])
+            if type(part) in (ToolCall, Reasoning)
+            or any_type(part) == "connector_text"
+            or links_of(part).name not in finished
+        ]
 
     def mend_output(self, call: ToolCall, output: ToolOutput) -> ToolOutput:
         """A result must name the toolset of its call."""
