@@ -18,8 +18,8 @@ from store.model.results import ConversationInfo, as_time
 from store.model.values import loads
 
 _c = conversations.c
-IS_PINNED = text("pinned")
-"""Spelled as its index has it, since SQLite would not see that ``pinned = 1`` is the same."""
+IS_PINNED = text("pinned AND pinned = true")
+"""The first half repeats the index's condition, and the second matches its column. SQLite needs both to choose it."""
 
 
 class Head(msgspec.Struct, frozen=True, gc=False):

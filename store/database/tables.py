@@ -81,7 +81,8 @@ messages = table(
     MessageRecord,
     partial("store_messages_by_id", "conversation_id", "id", "branch", where="id IS NOT NULL", unique=True),
     partial("store_messages_turns", *_MESSAGE_KEY, where="turn_position = position"),
-    partial("store_messages_pinned", *_MESSAGE_KEY, where="pinned"),
+    # Unless a query matches more columns here, SQLite prefers to read all messages by the primary key.
+    partial("store_messages_pinned", "conversation_id", "branch", "pinned", "position", where="pinned"),
     # Without the sum, PostgreSQL would also use this to read one branch, and pass the messages of all its siblings.
     partial("store_messages_set_aside", "conversation_id", "position", "nonce", where="branch + 0 <> 0"),
     key=_MESSAGE_KEY,
