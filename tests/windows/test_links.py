@@ -98,6 +98,14 @@ def test_what_names_a_missing_item_is_mended(name):
     assert not any(word in json.dumps(request) for word in ("caller", "approval", "search_output", "program"))
 
 
+def test_a_server_call_is_not_answered_by_an_earlier_result_with_its_id():
+    first, again = claude.says(claude.server_call("s"), claude.searched("s")), claude.says(claude.server_call("s"))
+
+    request = sent("anthropic", [claude.user(), first, claude.user(), again, claude.user()])
+
+    assert len(of_type("server_tool_use", request)) == 1
+
+
 @pytest.mark.parametrize("after", [[], [user("Later.")]])
 def test_a_request_for_approval_that_nobody_decided_is_denied(after):
     request = sent(RESPONSES, [user(), thinks(1), APPROVAL_REQUEST, *after])

@@ -70,20 +70,20 @@ def _changed(
 def _server_tools_paired(sent: list[SentMessage], rules: Rules, edits: list[Edit]) -> list[SentMessage]:
     """A result needs its use. A use needs its result once the user has spoken again; until then it can resume."""
     linked = [
-        part
-        for one in sent
+        (at, part)
+        for at, one in enumerate(sent)
         for part in one.message.content
         if type(part) is AnyPart or (part.extra is not None and "caller" in part.extra and rules.links(part).needs)
     ]
     if not linked:
         return sent
     spoke = max((at for at, one in enumerate(sent) if _is_users_word(one)), default=-1)
-    answered = {rules.links(part).needs[-1] for part in linked if any_type(part).endswith("_tool_result")}
+    answered_at = {rules.links(part).needs[-1]: at for at, part in linked if any_type(part).endswith("_tool_result")}
     named = Named(rules)
 
     def paired(at: int, part: Part) -> Part | None:
         use = rules.links(part).name
-        is_abandoned = use is not None and use not in answered and at < spoke
+        is_abandoned = use is not None and answered_at.get(use, -1) < at < spoke
         return None if is_abandoned or (at > 0 and is_compaction(part)) else named.mended(part)
 
     return _changed(sent, paired, edits)
