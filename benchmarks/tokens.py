@@ -4,6 +4,7 @@ python -m benchmarks.tokens
 """
 
 from benchmarks.arena import in_turns, print_table
+from harness.billed import against_bills
 from harness.corpus_texts import corpus_texts
 from harness.token_accuracy import against_o200k, against_providers, median_error, share_near, share_too_low
 from harness.token_samples import LANGUAGES
@@ -24,6 +25,9 @@ def main() -> None:
     rows = [_row(name, against_o200k(texts)) for name, texts in (held_out | samples).items()]
     print_table("Against o200k", headings, rows)
     print_table("Against the providers", headings, [_row(", ".join(key), r) for key, r in against_providers().items()])
+    for title, is_named in (("with the model named", True), ("with no model", False)):
+        rows = [_row(", ".join(key), ratios) for key, ratios in against_bills(is_named).items()]
+        print_table(f"A policy in recorded loops, {title}", headings, rows)
 
     texts = [text for some in held_out.values() for text in some if len(text) > 200]
     counters = {"estimate": text_tokens, "tiktoken": o200k().encode_ordinary}

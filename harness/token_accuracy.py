@@ -16,7 +16,7 @@ def against_o200k(texts: list[str]) -> list[float]:
     return [text_tokens(text) / count for text, count in counts if count > 50]
 
 
-def _content(messages: list[Message]) -> str:
+def content_of(messages: list[Message]) -> str:
     parts = [part for message in messages for part in flattened(message.content)]
     files = [part for part in parts if isinstance(part, (FileData, InlineData))]
     if not files:
@@ -34,7 +34,7 @@ def against_providers() -> dict[tuple[str, str], list[float]]:
         if case["input_tokens"] > 100:
             messages = formats.read(case["format"], case["request"])
             estimate = fit(messages, None, format=case["format"]).tokens
-            ratios[_content(messages), case["format"]].append(estimate / case["input_tokens"])
+            ratios[content_of(messages), case["format"]].append(estimate / case["input_tokens"])
     return dict(sorted(ratios.items(), reverse=True))
 
 

@@ -37,7 +37,8 @@ NO_LINKS = Links()
 class Rules:
     """A subclass overrides only what differs at its provider."""
 
-    rates: ClassVar[Rates] = Rates()
+    rates = Rates()
+    """An instance may have others, for its `model`."""
     limits: ClassVar[Limits | None] = None
     takes_everything: ClassVar[bool] = False
     """Whether the format can hold any message, so that nothing is translated."""

@@ -1,6 +1,5 @@
 """What Anthropic's Messages API accepts and counts."""
 
-import math
 import re
 from collections.abc import Collection
 from itertools import takewhile
@@ -8,11 +7,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from store.formats.anthropic import caching
+from store.formats.anthropic import caching, counting
 from store.formats.anthropic.models import binds_thinking
 from store.formats.anthropic.references import links_of, tools_changed, tools_named
 from store.formats.anthropic.sequence import in_sequence
 from store.formats.anthropic.system_messages import is_directive
+from store.formats.counting import earlier_reasoning
 from store.formats.crossing import words_in
 from store.formats.extras import (
     RESPONSE_ONLY,
@@ -25,7 +25,6 @@ from store.formats.extras import (
 )
 from store.formats.files import IMAGE_TYPES, is_common_image, is_image, is_pdf
 from store.formats.rules import PLAIN_NAME, Limits, Links, Rules
-from store.model.estimate import Rates
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
@@ -42,7 +41,7 @@ from store.model.parts import (
     output_parts,
 )
 from store.model.sent import Edit, SentMessage
-from store.tokens.media import MediaRates, image_size
+from store.tokens.media import image_size
 
 _LARGEST_IMAGE_BYTES = 5 * 2**20 * 3 // 4  # The cap is on the base64.
 _LONGEST_IMAGE_SIDE = 8000
@@ -50,13 +49,8 @@ _LONGEST_IMAGE_SIDE = 8000
 _NOT_OPAQUE = re.compile(r"|text|image|tool_use|tool_result|thinking|image_url|file|refusal|reasoning|(in|out)put_\w+")
 
 
-def _image_tokens(width: int, height: int) -> int:
-    scale = min(1, 1568 / max(width, height))
-    return min(1600, math.ceil(width * scale * height * scale / 750))
-
-
 class AnthropicRules(Rules):
-    rates = Rates(text=1.15, request=4, message=4, call=30, media=MediaRates(_image_tokens, page=1_900))
+    rates = counting.USUAL_RATES
     binds_thinking = True
     takes_plain = (Text, ToolCall, ToolOutput)
     longest_id = 256
@@ -66,6 +60,16 @@ class AnthropicRules(Rules):
     keeps_reasoning_apart = True
     system_in_history = False
     limits = Limits(images=100, request_bytes=32 * 10**6, images_if_large=(20, 2000))
+
+    def __init__(self, name: str, model: str | None = None) -> None:
+        super().__init__(name, model)
+        self.rates = counting.rates_of(model)
+
+    def tools_cost(self, tools: list[Any], as_json: int) -> int:
+        return as_json + counting.tool_prompt(self.model)
+
+    def billed_differently(self, sent: list[SentMessage]) -> int:
+        return 0 if counting.counts_earlier_thinking(self.model) else -earlier_reasoning(sent, self.rates)
 
     def takes_file(self, file: FileData | InlineData) -> bool:
         return is_pdf(file) or (is_common_image(file) and _is_small_enough(file))

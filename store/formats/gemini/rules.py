@@ -1,7 +1,6 @@
 """What Gemini's generateContent API accepts and counts."""
 
 import base64
-import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -11,9 +10,9 @@ from msgspec.structs import replace
 from store.formats.arguments import parse_arguments
 from store.formats.extras import RESPONSE_ONLY, Json, is_signed, note, noted
 from store.formats.files import PDF, guess_type, is_public
+from store.formats.gemini import counting
 from store.formats.gemini.parts import get
 from store.formats.rules import NO_LINKS, Limits, Links, Rules, files_set_aside
-from store.model.estimate import Rates
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
@@ -27,7 +26,6 @@ from store.model.parts import (
 )
 from store.model.sent import Edit, SentMessage, opener
 from store.model.values import dumps
-from store.tokens.media import MediaRates
 
 PLACEHOLDER_SIGNATURE = base64.b64encode(b"skip_thought_signature_validator").decode()
 """What Google says to put on a call that Gemini did not sign. A signature is bytes, and so base64 in JSON."""
@@ -38,16 +36,8 @@ _TYPED_BY_GOOGLE = re.compile(r"https://(generativelanguage\.googleapis\.com|(ww
 _USUAL_TYPES = {"image/*": "image/jpeg", "audio/*": "audio/mpeg", "video/*": "video/mp4"}
 
 
-def _image_tokens(width: int, height: int) -> int:
-    if max(width, height) <= 384:
-        return 258
-    scale = min(1, 3072 / max(width, height))
-    tile = min(768, max(256, min(width, height) * scale // 1.5))
-    return 258 * math.ceil(width * scale / tile) * math.ceil(height * scale / tile)
-
-
 class GeminiRules(Rules):
-    rates = Rates(text=1.12, message=1, media=MediaRates(_image_tokens, page=560))
+    rates = counting.USUAL_RATES
     takes_plain = (Text,)
     needs_ids = False
     needs_output_names = True
@@ -55,6 +45,16 @@ class GeminiRules(Rules):
     longest_name = 128
     system_in_history = False
     limits = Limits(images=900, request_bytes=20 * 10**6)
+
+    def __init__(self, name: str, model: str | None = None) -> None:
+        super().__init__(name, model)
+        self.rates = counting.rates_of(model)
+
+    def tools_cost(self, tools: list[Any], as_json: int) -> int:
+        return counting.tools_cost(tools, as_json, self.model)
+
+    def billed_differently(self, sent: list[SentMessage]) -> int:
+        return counting.signed_thoughts(sent)
 
     def takes_file(self, file: FileData | InlineData) -> bool:
         kind = file.mime_type or ""

@@ -12,12 +12,12 @@ from store.formats.extras import (
     without,
 )
 from store.formats.files import is_common_image, is_image, is_pdf
+from store.formats.openai_chat import counting
 from store.formats.openai_chat.codec import AUDIO_FORMATS
 from store.formats.openai_chat.families import author_of, family_of, unnumbered, without_servers_own
 from store.formats.openai_chat.images import original_size_surcharge
 from store.formats.openai_chat.reasoning import is_keyed, is_thinking
 from store.formats.rules import PLAIN_NAME, Limits, Rules, files_set_aside
-from store.model.estimate import Rates
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
@@ -42,7 +42,7 @@ _THINKING_DEEPSEEK = re.compile(r"deepseek-(?!chat|r1|coder)[\w.-]+")
 
 class ChatRules(Rules):
     longest_id = 40
-    rates = Rates(request=3)
+    rates = counting.USUAL_RATES
     limits = Limits(images=500, request_bytes=50 * 10**6)
     takes_plain = (Text, ToolCall, ToolOutput)
     leftovers = frozenset({"parsed", "parsed_arguments"})
@@ -50,12 +50,17 @@ class ChatRules(Rules):
 
     def __init__(self, name: str, model: str | None = None) -> None:
         super().__init__(name, model)
+        self.rates = counting.rates_of(model)
         self._family = family_of(model)
         self._is_elsewhere = self._family not in (None, "gpt")
         """Whether the model is known not to be OpenAI's, so that what OpenAI alone refuses may stay."""
         self._needs_reasoning = bool(_THINKING_DEEPSEEK.fullmatch(model or ""))
         self.must_alternate = self._family == "mistral" or bool(_OLDER_GEMMA.search(model or ""))
         self.sends_as_stored = self._family != "mistral"
+
+    def tools_cost(self, tools: list[Any], as_json: int) -> int:
+        """The templates of other models mostly show the definitions as JSON."""
+        return counting.tools_cost(tools) + counting.tool_prompt(self.model) if self._family == "gpt" else as_json
 
     def takes_id(self, call_id: str) -> bool:
         if self._family == "mistral":

@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from store.formats.counting import earlier_reasoning
 from store.formats.extras import (
     RESPONSE_ONLY,
     field,
@@ -13,6 +14,8 @@ from store.formats.extras import (
     without,
 )
 from store.formats.files import is_common_image, is_image, is_pdf
+from store.formats.openai_chat import counting
+from store.formats.openai_chat.families import family_of
 from store.formats.openai_chat.images import original_size_surcharge
 from store.formats.openai_chat.rules import ChatRules
 from store.formats.openai_responses.items import (
@@ -62,6 +65,18 @@ class ResponsesRules(Rules):
     rates = ChatRules.rates
     limits = ChatRules.limits
     takes_plain = (Text, ToolCall, ToolOutput)
+
+    def __init__(self, name: str, model: str | None = None) -> None:
+        super().__init__(name, model)
+        self.rates = counting.rates_of(model)
+
+    def tools_cost(self, tools: list[Any], as_json: int) -> int:
+        return counting.tools_cost(tools) if family_of(self.model) == "gpt" else as_json
+
+    def billed_differently(self, sent: list[SentMessage]) -> int:
+        """Before GPT-5.6, only the current turn's reasoning is read."""
+        is_dropped = family_of(self.model) == "gpt" and (counting.version_of(self.model) or (0, 0)) < (5, 6)
+        return -earlier_reasoning(sent, self.rates) if is_dropped else 0
 
     def takes_file(self, file: FileData | InlineData) -> bool:
         return is_common_image(file) or is_pdf(file)
