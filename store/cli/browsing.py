@@ -21,6 +21,7 @@ from store.cli.terminal import (
     say,
 )
 from store.cli.transcript import call_notes, child_line, folded, print_entry, which_alternative
+from store.cli.window_view import print_seen
 from store.formats import write
 from store.model.parts import output_text
 from store.model.results import ConversationInfo, Entry, Status, ToolExchange
@@ -101,8 +102,11 @@ def _info_json(store: Store, info: ConversationInfo) -> dict[str, Any]:
 @click.option("--last", type=NOT_NEGATIVE, metavar="N", help="Only the last N messages.")
 @click.option("--full", is_flag=True, help="Do not fold long outputs.")
 @click.option("--follow", "-f", is_flag=True, help="Go on showing messages as they come, until Ctrl-C.")
+@click.option("--seen", type=NOT_NEGATIVE, metavar="POSITION", help="What the model saw when it wrote this reply.")
 @json_option
-def show(id: str, around: int | None, last: int | None, full: bool, follow: bool, as_json: bool) -> None:
+def show(
+    id: str, around: int | None, last: int | None, full: bool, follow: bool, seen: int | None, as_json: bool
+) -> None:
     """Show a conversation's messages.
 
     \b
@@ -111,7 +115,12 @@ def show(id: str, around: int | None, last: int | None, full: bool, follow: bool
     """
     if around is not None and (follow or last is not None):
         raise click.UsageError("--around does not go with --last or --follow.")
+    if seen is not None and (follow or last is not None or around is not None):
+        raise click.UsageError("--seen does not go with --around, --last or --follow.")
     chat, out = existing(open_store(), id), console()
+    if seen is not None:
+        print_seen(chat, seen, full, as_json)
+        return
     watched = chat.entries(last=_WATCHED) if follow else []
     if around is not None:
         entries = chat.entries(start=max(0, around - _AROUND), stop=around + _AROUND + 1)

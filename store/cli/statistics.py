@@ -59,6 +59,13 @@ def stats(id: str | None, conversation: str | None, as_json: bool) -> None:
             ["model", ">responses", ">input", ">output", ">cache read", ">cache write"],
             list(map(astuple, found.models)),
         ),
+        "Recorded windows": (
+            ["model", ">requests", ">read from cache", ">median error", ">worst error"],
+            [
+                (model, count, *(f"{share:.1%}" for share in shares))
+                for model, count, *shares in map(astuple, found.windows)
+            ],
+        ),
     }
     for title, (headings, rows) in tables.items():
         if rows:

@@ -1,5 +1,7 @@
 """Where the tokens went and how the tools did, added up by the database."""
 
+from collections import Counter, defaultdict
+from statistics import median
 from typing import Any, TypeVar
 
 import msgspec
@@ -11,6 +13,7 @@ from store.database.dialect import looking_up
 from store.database.ledger import Period, within
 from store.database.session import CURRENT_BRANCH, Session, current, given, own, statement
 from store.database.tables import messages, parts, tool_calls
+from store.database.windows import all_records
 
 Query = TypeVar("Query", bound="Select[*tuple[Any, ...]]")
 
@@ -55,11 +58,25 @@ class ModelStats(msgspec.Struct, frozen=True):
     cache_write_tokens: int
 
 
+class WindowStats(msgspec.Struct, frozen=True):
+    """Of the replies that have both a record of their window and a reported usage."""
+
+    model: str | None
+    """As it was asked for."""
+    requests: int
+    cache_hit_rate: float
+    """The share of the input tokens that was read from the provider's cache."""
+    median_error: float
+    """Of a window's ``tokens``, as a share of the provider's count."""
+    worst_error: float
+
+
 class Stats(msgspec.Struct, frozen=True):
     roles: list[RoleStats]
     tools: list[ToolStats]
     largest_outputs: list[LargeOutput]
     models: list[ModelStats]
+    windows: list[WindowStats]
 
 
 def _within(query: Query, table: Table, one: bool) -> Query:
@@ -123,6 +140,20 @@ def of_tools(session: Session, period: Period) -> list[ToolStats]:
     return list(map(_tool_stats, session.rows(_tools(session.dialect.name, *values), **values)))
 
 
+def _of_windows(session: Session, id: str | None) -> list[WindowStats]:
+    errors: dict[str | None, list[float]] = defaultdict(list)
+    cached, reported = Counter[str | None](), Counter[str | None]()
+    for record in all_records(session, id):
+        if record.reported:
+            errors[model := record.settings.model].append(abs(record.tokens / record.reported - 1))
+            cached[model] += record.cached or 0
+            reported[model] += record.reported
+    return [
+        WindowStats(model, len(errors[model]), cached[model] / total, median(errors[model]), max(errors[model]))
+        for model, total in reported.most_common()
+    ]
+
+
 def gather(session: Session, id: str | None) -> Stats:
     """For one conversation, or for all."""
     roles, largest, models = (
@@ -134,4 +165,5 @@ def gather(session: Session, id: str | None) -> Stats:
         of_tools(session, Period(conversation=id)),
         [LargeOutput(*row) for row in largest],
         [ModelStats(model and decode_text(model), *map(int, counts)) for model, *counts in models],
+        _of_windows(session, id),
     )
