@@ -69,7 +69,7 @@ class Dialect:
         self.compiler = engine.dialect
         self.schema = schema
         """The schema of our tables, where the search path does not lead to them."""
-        self.key = self.name, engine.dialect.driver, engine.dialect.paramstyle, schema
+        self.key: tuple[str | None, ...] = self.name, engine.dialect.driver, engine.dialect.paramstyle, schema
         self.driver_error: type[Exception] = engine.dialect.loaded_dbapi.Error
 
     def is_connected(self, connection: Any) -> bool:

@@ -1,17 +1,40 @@
 """Core statements, compiled once and run on the driver's own cursor: several times quicker than through an engine."""
 
 import functools
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, ParamSpec, cast
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, ParamSpec, Protocol, cast
 
-from sqlalchemy import BindParameter, ClauseElement, ColumnElement, Table, and_, bindparam, literal_column, true
+import msgspec
+from sqlalchemy import (
+    BindParameter,
+    ClauseElement,
+    ColumnElement,
+    Dialect,
+    Table,
+    and_,
+    bindparam,
+    literal_column,
+    true,
+)
 from sqlalchemy.sql.compiler import SQLCompiler
-
-if TYPE_CHECKING:
-    from store.database.dialect import Dialect
 
 P = ParamSpec("P")
 _Bind = Callable[[dict[str, Any]], Any]
+
+
+class Backend(Protocol):
+    """What a session and its users need of a `dialect.Dialect`."""
+
+    name: ClassVar[str]
+    compiler: Dialect
+    schema: str | None
+    key: tuple[str | None, ...]
+    driver_error: type[Exception]
+
+    def has(self, session: "Session", name: str) -> bool: ...
+    def changing_schema(self, session: "Session") -> AbstractContextManager[None]: ...
+    def insert(self, session: "Session", table: Table, records: Sequence[msgspec.Struct]) -> None: ...
 
 
 class Statement:
@@ -19,7 +42,7 @@ class Statement:
         self.clause = clause
         self._compiled: dict[object, tuple[str, _Bind]] = {}
 
-    def compiled(self, dialect: "Dialect") -> tuple[str, _Bind]:
+    def compiled(self, dialect: Backend) -> tuple[str, _Bind]:
         """The SQL, and a function from named values to what the driver takes."""
         found = self._compiled.get(dialect.key)
         if found is None:
@@ -27,7 +50,7 @@ class Statement:
         return found
 
 
-def _compile(clause: ClauseElement, dialect: "Dialect") -> tuple[str, _Bind]:
+def _compile(clause: ClauseElement, dialect: Backend) -> tuple[str, _Bind]:
     options: dict[str, Any] = {}
     if dialect.schema is not None:
         options = {"schema_translate_map": {None: dialect.schema}, "render_schema_translate": True}
@@ -83,7 +106,7 @@ class Session:
 
     __slots__ = ("cursor", "dialect")
 
-    def __init__(self, cursor: Any, dialect: "Dialect") -> None:
+    def __init__(self, cursor: Any, dialect: Backend) -> None:
         self.cursor, self.dialect = cursor, dialect
 
     def run(self, statement: Statement, /, **values: Any) -> int:

@@ -44,7 +44,7 @@ class Rules:
     """Whether the format can hold any message, so that nothing is translated."""
     takes_plain: ClassVar[tuple[type, ...]] = ()
     """The kinds of part that no rule changes if they have no ``extra`` and no blank text, and if their id and
-    name have up to 40 plain letters."""
+    name are short and of plain letters."""
     needs_ids: ClassVar[bool] = True
     longest_id: ClassVar[int] = 64
     longest_name: ClassVar[int] = 64

@@ -1,4 +1,7 @@
-"""Giving a new message its row, and noting for which formats its step can be sent as it is stored."""
+"""Giving a new message its row, and noting for which formats its step can be sent as it is stored.
+
+A set of formats is an integer, with one of the `READY_BITS` for each.
+"""
 
 import operator
 import re
@@ -15,7 +18,8 @@ from store.model.pairing import OpenCall
 from store.model.parts import Part, Reasoning, Text, ToolCall, ToolOutput, is_interim
 from store.pruning.linking import links_in
 
-_PLAIN_WORD = re.compile(r"[A-Za-z0-9_-]{1,40}")
+_LONGEST_WORD = min(min(writable[name].rules.longest_id, writable[name].rules.longest_name) for name in READY_BITS)
+_PLAIN_WORD = re.compile(rf"[A-Za-z0-9_-]{{1,{_LONGEST_WORD}}}")
 _BARE_CALL, _BARE_OUTPUT = ToolCall("tool", {}), ToolOutput("tool", "")
 
 
@@ -70,22 +74,37 @@ def _in_its_step(row: Row, last: Row | None, due: list[OpenCall], spelled: Calla
         if start == row.position:
             return _ALL, start
         return (last.ready_for or 0) & _SPLIT_REPLIES if last and last.position == row.position - 1 else 0, start
-    if message.role not in ("user", "tool") or not (last and last.ready_for and row.answers):
-        return 0, start
-    # Outputs must directly follow the reply or its other outputs, and answer its calls in order, under the same ids.
-    follows_reply = last.message.role == "assistant"
+    if message.role in ("user", "tool") and last and _answers_next_calls(row, last, due, spelled):
+        return (last.ready_for or 0) & _taking_these_outputs(message, last.message, len(due)), start
+    return 0, start
+
+
+def _answers_next_calls(row: Row, last: Row, due: list[OpenCall], spelled: Callable[[str], str]) -> bool:
+    """Outputs must directly follow the reply or its other outputs, and answer its calls in order, under their ids."""
+    content = row.message.content
     given = [part.call_id and spelled(part.call_id) for part in content if type(part) is ToolOutput]
     expected = due[: len(content)]
-    if last.ready_from is not None or last.position != row.position - 1 or len(given) != len(content):
-        return 0, start
-    if given != [call.call_id for call in expected] or [*row.answers.values()] != [call.place for call in expected]:
-        return 0, start
-    formats = (_JOIN_OUTPUTS if follows_reply and len(due) == len(content) else 0) | _TAKE_EVERYTHING
-    formats |= _SPLIT_OUTPUTS if len(content) == 1 else 0
-    if message.origin != last.message.origin:  # The slow path treats a step of mixed origins as a whole.
-        formats &= ~READY_BITS.get(message.origin or "", 0)
-        formats &= _ALL if follows_reply else ~READY_BITS.get(last.message.origin or "", 0)
-    return formats & last.ready_for, start
+    return (
+        last.ready_from is None
+        and last.position == row.position - 1
+        and len(given) == len(content)
+        and given == [call.call_id for call in expected]
+        and [*(row.answers or {}).values()] == [call.place for call in expected]
+    )
+
+
+def _taking_these_outputs(message: Message, before: Message, calls_due: int) -> int:
+    """Some formats want all the outputs for a reply in one message, and others want each in its own."""
+    follows_reply = before.role == "assistant"
+    formats = _TAKE_EVERYTHING
+    if follows_reply and len(message.content) == calls_due:
+        formats |= _JOIN_OUTPUTS
+    if len(message.content) == 1:
+        formats |= _SPLIT_OUTPUTS
+    if message.origin != before.origin:  # The slow path treats a step of mixed origins as a whole.
+        for origin in (message.origin,) if follows_reply else (message.origin, before.origin):
+            formats &= ~READY_BITS.get(origin or "", 0)
+    return formats
 
 
 def _taking_it_unchanged(message: Message) -> int:

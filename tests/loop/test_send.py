@@ -145,8 +145,10 @@ def test_the_model_argument_wins_over_the_policys(chat):
     for given in ({}, {"model": "claude-opus-5-5"}):
         reply = lambda model, **request: models.append(model) or response("anthropic", Text("Hi"), 0)  # noqa: E731
         chat.send(Policy(9000, "anthropic", model="claude-haiku-4-5"), reply, **given)
+    older, newer = (chat.seen(entry.position) for entry in chat.entries(last=2))
 
     assert models == ["claude-haiku-4-5", "claude-opus-5-5"]
+    assert newer.costs[2] > 1.15 * older.costs[2]
 
 
 def test_any_other_error_passes_through_and_nothing_is_stored(chat):

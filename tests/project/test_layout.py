@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import re
 import tomllib
 
@@ -63,6 +64,18 @@ def test_every_package_is_in_the_wheel():
 
     assert found <= set(listed)
     assert {name.partition(".")[0] for name in listed} == {"store"}
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    paths = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in (ROOT / "store").rglob("*.py")}
+    paths = {name.removesuffix(".__init__"): path for name, path in paths.items()}
+    graph = {name: set() for name in paths}
+    for name, path in paths.items():
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            for alias in node.names if isinstance(node, ast.ImportFrom) else ():
+                graph[name] |= {next((one for one in (f"{node.module}.{alias.name}", node.module) if one in paths), "")}
+
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > len(paths)
 
 
 def test_the_model_and_the_estimate_name_no_provider():

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from store import ErasureWarning, Message, Store, ToolCall, ToolOutput
+from store import ErasureWarning, Message, Policy, Store, ToolCall, ToolOutput
 from store.database.stats import gather
 from tests.samples import answer, calls, system, task, user
 
@@ -20,6 +20,7 @@ def stats(chat):
 FLAT = {
     "append": lambda chat: chat.append([answer("open"), calls("open")], key="k"),
     "window": lambda chat: chat.window(500),
+    "a policy's window": lambda chat: chat.window(Policy(500, "anthropic")),
     "last": lambda chat: chat.messages(last=5),
     "append with an id": lambda chat: chat.append(Message("user", "Well?", id="mine")),
     "entry": lambda chat: chat.entry("mine"),
@@ -80,7 +81,9 @@ def test_work_is_flat_or_linear_whatever_the_planner_believes(connection):
     hosted = Store(connection)
     work = {name: [] for name in FLAT | LINEAR}
     for steps in (100, 1000):
-        hosted.conversation(str(steps)).append([system(), *task(steps, words=3), calls("open")])
+        hosted.conversation(str(steps)).append(
+            [system(), *task(steps, words=3), user("Go on."), *task(20, words=3, prefix="x")[1:], calls("open")]
+        )
         for name, use in (FLAT | LINEAR).items():
             with counting(connection, work[name]):
                 use(Store(connection).conversation(str(steps)))

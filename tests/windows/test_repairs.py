@@ -5,7 +5,7 @@ import json
 import pytest
 
 from harness.shared import PROVIDERS
-from store import fit, formats
+from store import BudgetTooSmall, Message, ToolCall, fit, formats
 from tests import made_up
 from tests.rules import violations
 
@@ -47,3 +47,12 @@ def test_only_the_call_that_has_no_output_gets_a_stand_in(format):
     sent = json.dumps(fit(formats.read(provider, case["request"]), None, format=format).request)
 
     assert (sent.count("Departures at 18:30"), sent.count("outcome is unknown")) == (1, 1)
+
+
+def test_a_stand_in_is_never_shortened():
+    log = [Message("user", "Pay."), Message("assistant", [ToolCall("pay", {"note": "word " * 400}, "c1")])]
+    with pytest.raises(BudgetTooSmall) as refused:
+        fit(log, 0, format="anthropic")
+    least, whole = (fit(log, budget, format="anthropic") for budget in (refused.value.needed, None))
+
+    assert least.tokens < whole.tokens and least.messages[-1] == whole.messages[-1]

@@ -61,3 +61,11 @@ def test_a_prune_spares_the_compaction_that_stands_for_what_it_deletes(chat, ori
     assert chat.prune(500) > 40
     assert '"compaction"' in json.dumps(chat.window(None, format=origin).request)
     assert text in json.dumps(chat.window(None, format="gemini").request)
+
+
+def test_a_summary_of_the_whole_log_is_sent_even_where_nothing_follows_it(chat):
+    chat.append([system(), user("Hi."), says("")])
+    chat.summarize("They said hello.", through=2)
+
+    for format in PROVIDERS:
+        assert "They said hello." in json.dumps(chat.window(500, format=format).request)
