@@ -76,7 +76,8 @@ def joined(
     tokens = options.fixed_cost + sum([one.cost or 0 for one in sent])
     stand_ins = format.rules.stand_in_tools(sent) if options.is_policy and not options.tools else []
     if loaded := stand_ins or format.rules.loaded(options.tools, sent):
-        tokens += options.cost(Message("system", dumps(loaded)))
+        as_json = options.cost(Message("system", dumps(loaded)))
+        tokens += format.rules.tools_cost(stand_ins, as_json) if stand_ins and options.counter is None else as_json
     if options.is_policy and options.counter is None:
         tokens += format.rules.billed_differently(sent)
     return History(steps, sent, edits, tokens, cut, plan, gap, stand_ins)

@@ -66,6 +66,15 @@ def test_calls_get_counted_definitions_where_a_policy_has_none():
     assert "toolConfig" not in fit([user()], Policy(None, "bedrock")).request
 
 
+def test_the_instructions_that_come_with_tools_are_counted_by_model():
+    def added(model):
+        with_tools, bare = (fit([user()], Policy(None, "bedrock", model=model, tools=one)) for one in (TOOLS, None))
+        return with_tools.tokens - bare.tokens
+
+    assert added(LLAMA) + 300 < added(NOVA) < added("us.amazon.nova-2-lite-v1:0") - 300
+    assert added(LLAMA) + 300 < added(CLAUDE)
+
+
 def test_the_callers_tools_replace_stand_ins_but_not_the_policys(chat):
     chat.append(task(1))
     given = []

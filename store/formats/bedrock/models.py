@@ -17,3 +17,8 @@ def maker_of(model: str | None) -> str | None:
 def takes_cache_points(model: str | None) -> bool:
     """The other models refuse a request that has one. A model that is not known is taken to be Claude."""
     return maker_of(model) is None or bool(_CACHING.search(model or ""))
+
+
+def tool_prompt(model: str | None) -> int:
+    """The tokens of the instructions that Nova gets with its tools, as its recorded usage shows them."""
+    return 0 if "amazon.nova" not in (model or "") else 850 if re.search(r"nova-\d", model or "") else 370

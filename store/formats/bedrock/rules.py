@@ -5,14 +5,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from store.formats.anthropic import counting as claude
 from store.formats.anthropic.models import binds_thinking
-from store.formats.anthropic.rules import AnthropicRules
 from store.formats.bedrock import caching
 from store.formats.bedrock.blocks import CACHE_POINTS
 from store.formats.bedrock.media import KINDS, File, format_of, kind_of
-from store.formats.bedrock.models import maker_of, takes_cache_points
+from store.formats.bedrock.models import maker_of, takes_cache_points, tool_prompt
 from store.formats.bedrock.sequence import in_sequence
 from store.formats.bedrock.tools import stand_ins
+from store.formats.counting import earlier_reasoning
 from store.formats.extras import RESPONSE_ONLY, field, is_signed, note, without
 from store.formats.rules import PLAIN_NAME, Limits, Rules, files_set_aside
 from store.model.message import Message
@@ -25,12 +26,13 @@ _LARGEST_BYTES = {"image": 3_750_000, "document": 4_500_000, "video": 18_000_000
 _LONGEST_IMAGE_SIDE = 8000
 # As an AnyPart, a block with one of these keys is damaged, or belongs to another provider.
 _NOT_OPAQUE = ("type", "text", "json", "cachePoint", "reasoningContent", *KINDS)
+_OTHERS_RATES = replace(claude.USUAL_RATES, text=1.0, call=10)
 _TAKE_FILES_IN_OUTPUTS = (None, "anthropic", "amazon")
 _WANT_OUTPUTS_ALONE = ("meta", "mistral", "writer")
 
 
 class BedrockRules(Rules):
-    rates = AnthropicRules.rates  # Claude counts the most of the models here, so its rates are the safe ones.
+    rates = claude.USUAL_RATES  # Claude's are the highest here, and so the safe ones for a model that is not known.
     limits = Limits(images=100, request_bytes=20 * 10**6, images_if_large=(20, 2000))
     takes_plain = (Text, ToolCall, ToolOutput)
     leftovers = frozenset({"index", "contentBlockIndex"})
@@ -41,8 +43,16 @@ class BedrockRules(Rules):
     def __init__(self, name: str, model: str | None = None) -> None:
         super().__init__(name, model)
         self._maker = maker_of(model)
+        self._is_claude = self._maker in (None, "anthropic")
+        self.rates = claude.rates_of(model) if self._is_claude else _OTHERS_RATES
         self.must_alternate = self._maker in _WANT_OUTPUTS_ALONE
         self.sends_as_stored = self._maker != "writer"
+
+    def tools_cost(self, tools: list[Any], as_json: int) -> int:
+        return as_json + (claude.tool_prompt(self.model) if self._is_claude else tool_prompt(self.model))
+
+    def billed_differently(self, sent: list[SentMessage]) -> int:
+        return 0 if claude.counts_earlier_thinking(self.model) else -earlier_reasoning(sent, self.rates)
 
     def takes_text(self, text: str) -> bool:
         return bool(text) and not text.isspace()
