@@ -4,17 +4,23 @@ import pytest
 from sqlalchemy import make_url
 
 from store import DatabaseError, Store
-from tests.durability.test_tenants import USES
+from tests.durability.test_owners import CONVERSATION
 from tests.samples import task
 
 pytestmark = pytest.mark.parametrize("backend", ["citus"], indirect=True)
+
+_ACROSS_CONVERSATIONS = ("fork", "child", "children", "delete")
+_NEED_A_MODEL_OR_A_BRANCH = ("send", "compact", "switch")
+ON_ONE_CONVERSATION = {
+    name: use for name, use in CONVERSATION.items() if name not in (*_ACROSS_CONVERSATIONS, *_NEED_A_MODEL_OR_A_BRANCH)
+}
 
 
 def test_every_use_of_a_conversation_goes_to_one_shard(db, target):
     url = make_url(target)
     strict = url.update_query_dict({"options": url.query["options"] + " -ccitus.multi_task_query_log_level=error"})
     with Store(strict) as routed:
-        for name, use in USES.items():
+        for name, use in ON_ONE_CONVERSATION.items():
             chat = routed.conversation(name, owner="ann")
             for messages in (task(40), task(1)[:2], task(1)[2:]):
                 chat.append(messages, key=str(len(messages)))

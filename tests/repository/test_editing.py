@@ -74,7 +74,7 @@ def test_a_late_output_is_an_orphan_once_its_call_is_pruned(db):
 
     chat.prune(400)
 
-    assert [edit.kind for edit in chat.window(None, format="openai-chat").edits] == ["orphan"]
+    assert [edit.kind for edit in chat.window(None, format="openai-chat").edits] == ["orphan", "bridged"]
     assert db.check() == []
 
 
