@@ -8,6 +8,7 @@ import msgspec
 from store.database import conversations, editing, reading
 from store.database.conversations import Outline
 from store.errors import InvalidArgument
+from store.formats.overflow import is_overflow
 from store.model.log import Summary
 from store.model.message import Message
 from store.model.window import Window
@@ -23,6 +24,7 @@ from store.repository.scope import Scope
 from store.tokens import text_tokens
 
 _HEADING_TOKENS = 12
+_MOST_HALVINGS = 3
 _REPLY_SHARE = 0.1  # A server whose context is the budget needs some of it for the summary that it writes.
 
 
@@ -44,13 +46,20 @@ def summarised(
     window: Window, options: Options, summarizer: Summarizer, known: Known | None = None, most: float = math.inf
 ) -> Errands[Summary | None]:
     """Close the gap of ``window`` in up to ``most`` batches. Returns the last summary that this stored."""
-    stored, gap, batches = None, window._origin.gap, 0
+    stored, gap, batches, halvings = None, window._origin.gap, 0, 0
     while gap and batches < most:
         room = window._record.plan.room or 0
-        batch: _Batch | None = yield InStore(functools.partial(_next_batch, gap.stop, room, options))
+        batch: _Batch | None = yield InStore(functools.partial(_next_batch, gap.stop, room, halvings, options))
         if batch is not None:
             previous = batch.before.summary.text if batch.before.summary else None
-            text = yield Outside("The summarizer", functools.partial(summarizer, previous, batch.messages))
+            try:
+                text = yield Outside("The summarizer", functools.partial(summarizer, previous, batch.messages))
+            except Exception as error:
+                # Its model may count more than we do, or hold less. The same batch would be refused every time.
+                if halvings == _MOST_HALVINGS or not is_overflow(error):
+                    raise
+                halvings += 1
+                continue
             if not isinstance(text, str) or not text.strip():
                 given = "empty text" if isinstance(text, str) else f"a value of type {type(text).__name__}"
                 raise InvalidArgument(f"The summarizer must return the summary as text, and returned {given}.")
@@ -65,7 +74,7 @@ def summarised(
     return stored
 
 
-def _next_batch(stop: int, room: int, options: Options, scope: Scope) -> _Batch | None:
+def _next_batch(stop: int, room: int, halvings: int, options: Options, scope: Scope) -> _Batch | None:
     def read(sessions: Sessions) -> _Batch | None:
         with sessions() as session:
             if (found := outline(scope, session)) is None or found.first is None:
@@ -75,7 +84,7 @@ def _next_batch(stop: int, room: int, options: Options, scope: Scope) -> _Batch 
             rows = reading.read_rows(session, found.head, start, end)
             confirm(session, found.head)
         taken = PROMPT_TOKENS + (options.cost(Message("user", found.summary.text)) if found.summary else 0)
-        left = max(room // 4, int(room * (1 - _REPLY_SHARE)) - taken)
+        left = max(room // 4, int(room * (1 - _REPLY_SHARE)) - taken) // 2**halvings
         if not rows:
             return None
         messages, through = first_batch(rows, left, options)

@@ -132,3 +132,34 @@ def test_a_prune_spares_what_is_yet_to_be_summarised(chat):
     chat.compact(policy)
     before = chat.window(policy).request
     assert chat.prune(policy) > 150 and chat.window(policy).request == before
+
+
+@pytest.mark.parametrize("limit", [1000, 500])
+def test_a_batch_that_the_summarizers_model_finds_too_long_is_halved(chat, limit):
+    taken = Summarizer()
+
+    def summarize(previous, messages):
+        if user(summary_prompt(previous, messages)).estimated_tokens() > limit:
+            raise RuntimeError("request exceeds the available context size")
+        return taken(previous, messages)
+
+    policy = Policy(2000, "anthropic", summarizer=summarize)
+    chat.append([system(), *task(100)])
+    chat.compact(policy)
+
+    assert list(chain(*taken.batches)) == chat.messages(start=1, stop=chat.window(policy).cut)
+
+
+@pytest.mark.parametrize(("said", "tries"), [("prompt is too long", 4), ("overloaded", 1)])
+def test_a_summarizer_is_tried_again_only_for_length_and_only_three_times(chat, said, tries):
+    tried = Summarizer()
+
+    def summarize(previous, messages):
+        tried(previous, messages)
+        raise RuntimeError(said)
+
+    chat.append(task(100))
+
+    with pytest.raises(RuntimeError, match=said):
+        chat.compact(Policy(2000, "anthropic", summarizer=summarize))
+    assert (len(tried.batches), chat.summary()) == (tries, None)
