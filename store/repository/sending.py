@@ -28,7 +28,7 @@ _BELIEVABLE_COUNTS = 0.4, 4
 
 def sent(policy: Policy, call: Callable[..., Any], arguments: dict[str, Any]) -> Errands[Any]:
     options, arguments = _checked(policy, call, arguments)
-    codec, known = options.format.codec, None
+    codec, known, is_our_count = options.format.codec, None, False
     window: Window = yield InStore(lambda scope: windowing.window(scope, options, to_summarise=bool(policy.summarizer)))
     for retries in range(_MOST_RETRIES + 1):
         spelled = codec.call_arguments(window.request, arguments)  # A key given twice fails before any model is paid.
@@ -47,9 +47,9 @@ def sent(policy: Policy, call: Callable[..., Any], arguments: dict[str, Any]) ->
                 raise
             if (smaller := (yield InStore(functools.partial(_shrunk, window, overflow, options)))) is None:
                 raise
-            window, known = smaller
+            window, known, is_our_count = smaller
     try:
-        yield InStore(functools.partial(_save, response, window, known is not None, codec), writes=True)
+        yield InStore(functools.partial(_save, response, window, is_our_count, codec), writes=True)
     except Exception as error:
         error.response = response  # type: ignore[attr-defined]
         raise
@@ -68,31 +68,33 @@ def _checked(policy: Policy, call: object, arguments: dict[str, Any]) -> tuple[O
     return options, arguments if policy.model is None else {**arguments, codec.model_key: policy.model}
 
 
-def _shrunk(refused: Window, overflow: Overflow, options: Options, scope: Scope) -> tuple[Window, Known] | None:
-    """A smaller window and what it was made from; or ``None`` if it cannot be made smaller."""
+def _shrunk(refused: Window, overflow: Overflow, options: Options, scope: Scope) -> tuple[Window, Known, bool] | None:
+    """A smaller window, what it was made from, and whether its ceiling is by our count; ``None`` if there is none."""
     record = refused._record
     calibration, tokens, counted = record.calibration, refused.tokens, overflow.sent
+    is_our_count = True
     if counted and not options.counter and _BELIEVABLE_COUNTS[0] < counted / max(1, tokens) < _BELIEVABLE_COUNTS[1]:
-        calibration, tokens = calibration.after(record.estimate, counted), counted
+        calibration, tokens, is_our_count = calibration.after(record.estimate, counted), counted, False
     share = 0.75 if overflow.excess is None else _MARGIN * (1 - overflow.excess / (counted or tokens))
     ceiling = int(tokens * (share if share > 0 else 0.75))
     for _ in range(2):  # If that is less than what must be kept, the least that can be sent is worth a try.
         known = Known(record.plan, calibration, ceiling)
         try:
-            return windowing.window(scope, options, known, to_summarise=options.settings.summarizes), known
+            smaller = windowing.window(scope, options, known, to_summarise=options.settings.summarizes)
+            return smaller, known, is_our_count
         except BudgetTooSmall as error:
             if (ceiling := error.needed) >= tokens:
                 break
     return None
 
 
-def _save(response: Any, window: Window, was_refused: bool, codec: Codec, scope: Scope) -> None:
+def _save(response: Any, window: Window, is_our_count: bool, codec: Codec, scope: Scope) -> None:
     # Some responses, such as Bedrock's, do not name their model.
     asked = window._record.settings.model
     messages = [one if one.model else replace(one, model=asked) for one in codec.read_reply(response)]
     usage = next((message.usage for message in reversed(messages) if message.usage), None)
     record = window._record
-    if was_refused and record.ceiling and usage and usage.input_tokens and not record.settings.has_counter:
+    if is_our_count and record.ceiling and usage and usage.input_tokens and not record.settings.has_counter:
         # The ceiling was set by our count of this window. From now on, windows are counted as the provider counts.
         ceiling = record.ceiling * usage.input_tokens // max(1, window.tokens)
         window = dataclasses.replace(window, _record=replace(record, ceiling=max(ceiling, record.ceiling // 2)))

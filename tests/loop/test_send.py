@@ -183,6 +183,21 @@ def test_a_ceiling_holds_only_for_its_model_and_budget_and_outlasts_another_mode
     assert same.tokens < 3000 < min(other_model.tokens, other_budget.tokens)
 
 
+def test_a_ceiling_from_the_providers_figures_is_not_lowered_by_our_miscount_of_the_retry(chat):
+    def call(**request):
+        if not refused:
+            refused.append(request)
+            raise TooLong("prompt is too long: 8000 tokens > 4000 maximum")
+        return response("anthropic", Text("Hi"), 2000)  # What made the first request dense was cut from this one.
+
+    refused, policy = [], Policy(5000, "anthropic", slack=0)
+    chat.append(task(200))
+    chat.send(policy, call)
+    chat.append(task(200))
+
+    assert 3400 < chat.window(policy).tokens <= 4000
+
+
 @pytest.mark.parametrize(
     ("meanwhile", "error"), [("append", Conflict), ("delete", NotFound), ("wrong", InvalidMessage)]
 )
