@@ -11,14 +11,14 @@ from zoneinfo import ZoneInfo
 
 from anthropic import Anthropic
 
-from store import Conversation, Message, Store, ToolCall, ToolOutput
+from store import Conversation, Message, Policy, Store, ToolCall, ToolOutput
 
-FORMAT = "anthropic"
 CLOCK = {
     "name": "clock",
     "description": "The time in a zone, such as Europe/Lisbon.",
     "input_schema": {"type": "object", "properties": {"zone": {"type": "string"}}, "required": ["zone"]},
 }
+POLICY = Policy(8_000, "anthropic", system="Be brief.", tools=[CLOCK], keep_outputs=5, recall=True)
 
 
 def clock(zone: str) -> str:
@@ -33,8 +33,7 @@ def answer(chat: Conversation, call: ToolCall) -> Message:
     return Message("tool", ToolOutput(call.name, output, failed, call.call_id))
 
 
-def run(chat: Conversation, model: str) -> str | None:
-    client, tools = Anthropic(), [CLOCK, chat.recall_tool(FORMAT)]
+def run(chat: Conversation, client: Anthropic, model: str) -> str | None:
     while True:
         # These tools only read, so a call that a crash left pending is run again. Leave one that pays or sends
         # unanswered: the window then tells the model that its outcome is unknown.
@@ -43,9 +42,7 @@ def run(chat: Conversation, model: str) -> str | None:
         newest = chat.messages(last=1)
         if not newest or newest[0].role == "assistant":
             return newest[0].text() if newest else None
-        window = chat.window(8_000, format=FORMAT, system="Be brief.", tools=tools, keep_outputs=5)
-        reply = client.messages.create(model=model, max_tokens=1024, **window.request)
-        chat.append(reply, format=FORMAT, expect=window.version)
+        chat.send(POLICY, client.messages.create, model=model, max_tokens=1024)
 
 
 if __name__ == "__main__":
@@ -53,4 +50,4 @@ if __name__ == "__main__":
     with Store("transcripts.db") as db:
         chat = db.conversation(conversation)
         chat.append([Message("user", prompt) for prompt in prompts])
-        print(run(chat, model))
+        print(run(chat, Anthropic(), model))

@@ -11,15 +11,15 @@ from zoneinfo import ZoneInfo
 
 from openai import OpenAI
 
-from store import Conversation, Message, Store, ToolCall, ToolOutput
+from store import Conversation, Message, Policy, Store, ToolCall, ToolOutput
 
-FORMAT = "openai-responses"
 CLOCK = {
     "type": "function",
     "name": "clock",
     "description": "The time in a zone, such as Europe/Lisbon.",
     "parameters": {"type": "object", "properties": {"zone": {"type": "string"}}, "required": ["zone"]},
 }
+POLICY = Policy(8_000, "openai-responses", system="Be brief.", tools=[CLOCK], keep_outputs=5, recall=True)
 
 
 def clock(zone: str) -> str:
@@ -34,8 +34,7 @@ def answer(chat: Conversation, call: ToolCall) -> Message:
     return Message("tool", ToolOutput(call.name, output, failed, call.call_id))
 
 
-def run(chat: Conversation, model: str) -> str | None:
-    client, tools = OpenAI(), [CLOCK, chat.recall_tool(FORMAT)]
+def run(chat: Conversation, client: OpenAI, model: str) -> str | None:
     while True:
         # These tools only read, so a call that a crash left pending is run again. Leave one that pays or sends
         # unanswered: the window then tells the model that its outcome is unknown.
@@ -44,9 +43,7 @@ def run(chat: Conversation, model: str) -> str | None:
         newest = chat.messages(last=1)
         if not newest or newest[0].role == "assistant":
             return newest[0].text() if newest else None
-        window = chat.window(8_000, format=FORMAT, system="Be brief.", tools=tools, keep_outputs=5)
-        reply = client.responses.create(model=model, **window.request)
-        chat.append(reply, format=FORMAT, expect=window.version)
+        chat.send(POLICY, client.responses.create, model=model)
 
 
 if __name__ == "__main__":
@@ -54,4 +51,4 @@ if __name__ == "__main__":
     with Store("transcripts.db") as db:
         chat = db.conversation(conversation)
         chat.append([Message("user", prompt) for prompt in prompts])
-        print(run(chat, model))
+        print(run(chat, OpenAI(), model))
