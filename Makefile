@@ -4,10 +4,15 @@ BIN := $(VENV)/bin
 INSTALL ?= $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo quick test lint bench
+.PHONY: demo demo-live quick test lint bench
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/demo.py
+
+# make demo-live URL=http://127.0.0.1:8080 ARGS="--model qwen3 --budget 4096"
+demo-live: $(VENV)/.live
+	$(if $(URL),,$(error Give your server's address, as in: make demo-live URL=http://127.0.0.1:8080))
+	$(BIN)/python examples/live_loop.py '$(URL)' $(ARGS)
 
 quick: $(VENV)/.test $(VENV)/chat-templates
 	$(PYTEST) -m "not slow"
@@ -26,6 +31,10 @@ bench: $(VENV)/.bench
 $(VENV)/.core: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) -e .
+	touch $@
+
+$(VENV)/.live: $(VENV)/.core
+	$(INSTALL) anthropic openai
 	touch $@
 
 # Of llama-index-core only its copy of tiktoken's vocabulary is used, so that nothing is downloaded in a run.

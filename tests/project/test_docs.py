@@ -55,10 +55,11 @@ def test_the_python_examples_run(page, monkeypatch):
         monkeypatch.setenv("ANTHROPIC_BASE_URL", server.url)
         monkeypatch.setenv("ANTHROPIC_API_KEY", "none")
         source = "\n".join(blocks(page, "python"))
+        requests = len(re.findall(r"\.create[(,]", source))  # Called, or handed to `send`.
 
-        assert "assert " in source or "create(" in source
+        assert "assert " in source or requests
         exec(compile(source, page, "exec"), {"model": model_for(page), "__name__": "example"})
-        assert len(server.bodies) == source.count(".create(")
+        assert len(server.bodies) == requests
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console")])
