@@ -60,20 +60,21 @@ def stepping(one: Contender, id: str, limit: int, *, cold: bool = False) -> Work
     return step
 
 
-def _windowing(one: Contender, id: str, budget: int, limit: int, cold: bool) -> Work:
-    assert 0.6 * limit < len(finished(one.window(id, budget, limit))) < 1.7 * limit, one.name
-
-    def window() -> Any:
-        if cold:
-            one.forget(id)
-        return one.window(id, budget, limit)
-
+def _windowing(one: Contender, id: str, budget: int, limit: int) -> Work:
+    window = partial(one.window, id, budget, limit)
+    assert 0.6 * limit < len(finished(window())) < 1.7 * limit, one.name
     return window
 
 
-def _appending(one: Contender, id: str) -> Work:
+def _appending(one: Contender, id: str, *, cold: bool = False) -> Work:
     work = iter([one.prepare([item]) for item in conversation(400, seed=2)])
-    return lambda: one.append(id, next(work))
+
+    def append() -> Any:
+        if cold:
+            one.forget(id)
+        return one.append(id, next(work))
+
+    return append
 
 
 def _loading(one: Contender, id: str, *, converted: bool = True) -> Work:
@@ -92,11 +93,10 @@ def everyday(new_target: NewTarget) -> Timings:
     works: dict[str, Callable[[Contender, str], Work]] = {
         "agent step": partial(stepping, limit=small),
         "agent step, cold": partial(stepping, limit=small, cold=True),
-        "window of 8,000": partial(_windowing, budget=8_000, limit=small, cold=False),
-        "window of 8,000, cold": partial(_windowing, budget=8_000, limit=small, cold=True),
-        "window of 100,000": partial(_windowing, budget=100_000, limit=large, cold=False),
-        "window of 100,000, cold": partial(_windowing, budget=100_000, limit=large, cold=True),
+        "window of 8,000": partial(_windowing, budget=8_000, limit=small),
+        "window of 100,000": partial(_windowing, budget=100_000, limit=large),
         "append": _appending,
+        "append, cold": partial(_appending, cold=True),
         "load everything": _loading,
         "load everything, unconverted": partial(_loading, converted=False),
         "bulk import": _importing,
