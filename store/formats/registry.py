@@ -22,10 +22,21 @@ from store.formats.openai_chat.rules import ChatRules
 from store.formats.openai_responses.codec import ResponsesCodec
 from store.formats.openai_responses.rules import ResponsesRules
 from store.formats.rules import Rules
+from store.formats.ui_message.codec import UIMessageCodec, UIMessageRules
 
 RegisteredName = NewType("RegisteredName", str)
 FormatName: TypeAlias = (
-    Literal["anda", "openai-chat", "openai-responses", "anthropic", "gemini", "pydantic-ai", "langchain", "bedrock"]
+    Literal[
+        "anda",
+        "openai-chat",
+        "openai-responses",
+        "anthropic",
+        "gemini",
+        "pydantic-ai",
+        "langchain",
+        "bedrock",
+        "ui-message",
+    ]
     | RegisteredName
 )
 ReadableName: TypeAlias = FormatName | Literal["claude-code"]
@@ -65,6 +76,7 @@ FORMATS: tuple[FormatName, ...] = (
     register("pydantic-ai", PydanticAICodec, FrameworkRules),
     register("langchain", LangChainCodec, LangChainRules),
     register("bedrock", BedrockCodec, BedrockRules),
+    register("ui-message", UIMessageCodec, UIMessageRules),
 )
 """The built-in formats that can be both read and written."""
 

@@ -1,0 +1,1 @@
+"""The Vercel AI SDK's ``UIMessage``, which is what a chat page holds."""
