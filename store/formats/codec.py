@@ -1,12 +1,14 @@
 """How a format is spelled: reading its JSON into messages, and writing them out again."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
 from store.errors import InvalidArgument, InvalidMessage
-from store.formats.extras import Json
+from store.formats.events import as_event, format_of, is_message
+from store.formats.extras import Json, objects
+from store.formats.folding import Fold
 from store.model.message import Message, Usage
 from store.model.values import plain
 
@@ -18,6 +20,8 @@ class Codec:
     """The key of a request that holds the history."""
     model_key: ClassVar[str] = "model"
     """The argument of the SDK's method that names the model."""
+    fold_type: ClassVar[type[Fold] | None] = None
+    """What folds the format's streams, if it has any."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -81,9 +85,36 @@ class Codec:
     def system_message(self, text: str) -> Message:
         return Message("system", text)
 
+    def is_event(self, data: Json) -> bool:
+        """Whether ``data`` is plainly an event of this format's streams."""
+        return format_of(data) == self.name
+
     def is_stream(self, items: list[Any]) -> bool:
         """Whether ``items`` are the events of a streamed response."""
-        return False
+        return self.fold_type is not None and any(map(self.is_event, objects(items)))
+
+    def event_of(self, given: Any) -> Json | None:
+        """A copy of one event, or of an SDK's object for one, as strict JSON. ``None`` if it adds nothing."""
+        return as_event(given)
+
+    def fold(self) -> Fold:
+        """An empty fold, for the events of one reply."""
+        if self.fold_type is None:
+            raise InvalidArgument(f"The {self.name} format has no streams. Name the format of the provider's events.")
+        return self.fold_type(self)
+
+    def refuse_foreign(self, event: Json) -> None:
+        if (likely := format_of(event)) and likely != self.name and not self.is_event(event):
+            raise InvalidMessage(f"This looks like a stream of {likely}, and not of {self.name}. Name that format.")
+
+    def read_stream(self, events: Iterable[Any]) -> list[Message]:
+        fold = self.fold()
+        for at, given in enumerate(events):
+            if is_message(given):
+                raise InvalidMessage(f"Item {at} is a message among the events of a stream. Append it on its own.")
+            if (event := self.event_of(given)) is not None:
+                fold.add(event)
+        return fold.messages()
 
     def as_json(self, value: Any) -> Any:
         """An SDK's object as the JSON that it was made from. Anything else as it is."""
@@ -99,11 +130,15 @@ class Codec:
         data = self.as_json(data)
         if isinstance(data, dict) and self.is_request(data):
             return self.read_request(data)
-        items = self._each(self.as_json, data) if isinstance(data, (list, tuple)) else [data]
-        if self.is_stream(items):
-            raise InvalidMessage(
-                f"These are the events of a stream of {self.name}. Collect them into a response first."
-            )
+        items = [data]
+        if isinstance(data, (list, tuple)):
+            items = self._each(self.as_json, data)
+            if self.is_stream(items):
+                return self.read_stream(items)
+        if items and isinstance(items[0], dict) and not is_message(items[0]):
+            self.refuse_foreign(items[0])
+            if self.is_event(items[0]) and not self.is_response(items[0]):
+                raise InvalidMessage("This is one event of a stream. Give all of them in a list, or use replying.")
         return [message for read in self._each(self._read_item, items) for message in read]
 
     def _read_item(self, item: Any) -> list[Message]:

@@ -1,7 +1,7 @@
 """``formats.read`` and ``formats.write``."""
 
-from collections.abc import Iterable
-from itertools import chain, takewhile
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice, takewhile
 from typing import Any
 
 from store.errors import InvalidMessage
@@ -20,18 +20,22 @@ from store.model.steps import steps_backwards
 
 
 def read(format: ReadableName, data: Any) -> list[Message]:
-    """The messages in a request body, a list of messages, one message, a response body, or an SDK's object."""
+    """The messages in a request, a response, a stream's events, a list of messages or one, as JSON or SDK objects."""
     codec = reader(format)
-    if (
-        not isinstance(data, (dict, list, str, bytes))
-        and isinstance(data, Iterable)
-        and not hasattr(data, "model_dump")
-    ):
-        data = dict(data) if hasattr(data, "keys") else list(data)
     try:
-        return codec.read(data)
+        if isinstance(data, (dict, str, bytes)) or hasattr(data, "model_dump") or not isinstance(data, Iterable):
+            return codec.read(data)
+        return codec.read(dict(data)) if hasattr(data, "keys") else _read_many(codec, iter(data))
     except RecursionError:
         raise InvalidMessage(f"The {format} input contains itself, or is nested too deep to read.") from None
+
+
+def _read_many(codec: Codec, items: Iterator[Any]) -> list[Message]:
+    """An SDK's events are folded as they come, since each can hold a snapshot of the whole reply so far."""
+    first = list(islice(items, 1))
+    if codec.fold_type and first and hasattr(first[0], "model_dump") and codec.is_stream([codec.as_json(first[0])]):
+        return codec.read_stream(chain(first, items))
+    return codec.read([*first, *items])
 
 
 def write(format: FormatName, messages: Iterable[Message]) -> dict[str, Any]:

@@ -58,9 +58,7 @@ STREAMS = {
 
 
 @pytest.mark.parametrize("format", STREAMS)
-def test_the_events_of_a_stream_are_refused_as_such(chat, format):
-    with pytest.raises(InvalidMessage, match="stream"):
-        chat.append(STREAMS[format], format=format)
+def test_the_events_of_a_stream_with_no_format_are_refused_as_such(chat, format):
     with pytest.warns(UserWarning, match=format), pytest.raises(InvalidMessage):
         chat.append(STREAMS[format])
 

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from store.errors import InvalidMessage
+from store.formats.anthropic import stream
 from store.formats.anthropic.blocks import read_blocks, write_blocks
 from store.formats.codec import Codec, role_of, usage_of
 from store.formats.extras import RESPONSE_ONLY, Json, field, note, objects, present, rest, restored, text_or_none
@@ -21,6 +22,8 @@ from store.model.parts import (
 
 
 class AnthropicCodec(Codec):
+    fold_type = stream.AnthropicFold
+
     def dump(self, model: Any) -> Any:
         data = super().dump(model)
         return data if data.get("type") == "message" else _as_input(data)
@@ -28,8 +31,8 @@ class AnthropicCodec(Codec):
     def is_response(self, data: Json) -> bool:
         return data.get("role") == "assistant" and ("stop_reason" in data or "usage" in data)
 
-    def is_stream(self, items: list[Any]) -> bool:
-        return any(str(item.get("type")).startswith(("message_", "content_block_")) for item in objects(items))
+    def event_of(self, given: Any) -> Json | None:
+        return stream.event_of(given)
 
     def read_request(self, request: Json) -> list[Message]:
         system = request.get("system")

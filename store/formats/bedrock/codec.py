@@ -8,22 +8,19 @@ from msgspec.structs import replace
 
 from store.errors import InvalidMessage
 from store.formats.bedrock.blocks import CACHE_POINTS, cache_points, read_blocks, write_blocks
+from store.formats.bedrock.stream import BedrockFold
 from store.formats.bedrock.tools import definition, joined_config
 from store.formats.codec import Codec, merged, role_of, usage_of
 from store.formats.extras import Json, field, note, objects, present, rest, restored, text_or_none
 from store.model.message import Message
 
-_EVENTS = ("messageStart", "contentBlockStart", "contentBlockDelta", "contentBlockStop", "messageStop")
-
 
 class BedrockCodec(Codec):
     model_key = "modelId"
+    fold_type = BedrockFold
 
     def is_response(self, data: Json) -> bool:
         return "message" in field(data, "output") or "stopReason" in data
-
-    def is_stream(self, items: list[Any]) -> bool:
-        return any(key in item for item in objects(items) for key in _EVENTS)
 
     def read_request(self, request: Json) -> list[Message]:
         system = request.get("system")

@@ -1,15 +1,17 @@
 """How Gemini's generateContent API is spelled."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise, takewhile
+from itertools import takewhile
 from typing import Any
 
 from msgspec.structs import replace
 
 from store.errors import InvalidMessage
 from store.formats.codec import Codec, merged, usage_of
+from store.formats.events import as_event, is_message
 from store.formats.extras import RESPONSE_ONLY, Json, note, noted, objects, rest, restored, text_or_none
 from store.formats.gemini.parts import get, read_part, write_part
+from store.formats.gemini.stream import GeminiFold, finish_of
 from store.model.message import Message
 from store.model.parts import (
     Citation,
@@ -22,6 +24,7 @@ _ROLES = {"model": "assistant", "function": "tool"}
 
 class GeminiCodec(Codec):
     history_key = "contents"
+    fold_type = GeminiFold
 
     def dump(self, model: Any) -> Any:
         own = {"sdk_http_response", "automatic_function_calling_history", "parsed"}
@@ -32,8 +35,14 @@ class GeminiCodec(Codec):
 
     def is_stream(self, items: list[Any]) -> bool:
         """A chunk looks like a whole response, but only the last one says why it finished."""
-        pairs = ((objects(one.get("candidates")), self.is_response(after)) for one, after in pairwise(objects(items)))
-        return any(said and goes_on and not get(said[0], "finishReason") for said, goes_on in pairs)
+        chunks = [isinstance(item, dict) and self.is_event(item) for item in items]
+        unfinished = [at for at, is_chunk in enumerate(chunks) if is_chunk and not finish_of(items[at])]
+        if any(map(is_message, items)):
+            return any(True in chunks[at + 1 : at + 2] for at in unfinished)
+        return bool(unfinished) or (any(chunks) and not all(map(self.is_response, objects(items))))
+
+    def event_of(self, given: Any) -> Json | None:
+        return as_event(self.dump(given) if hasattr(given, "model_dump") else given)
 
     def read_request(self, request: Json) -> list[Message]:
         history = self.as_json(request["contents"])
@@ -62,8 +71,8 @@ class GeminiCodec(Codec):
             added.append(Text(refusal))
         usage = None
         if counts := get(data, "usageMetadata"):
-            sent = sum(get(counts, key) or 0 for key in ("promptTokenCount", "toolUsePromptTokenCount"))
-            made = sum(get(counts, key) or 0 for key in ("candidatesTokenCount", "thoughtsTokenCount"))
+            sent = _total(counts, "promptTokenCount", "toolUsePromptTokenCount")
+            made = _total(counts, "candidatesTokenCount", "thoughtsTokenCount")
             usage = usage_of(sent, made, get(counts, "cachedContentTokenCount"))
         reason = text_or_none(get(candidate, "finishReason") or get(feedback, "blockReason"))
         model = text_or_none(get(data, "modelVersion"))
@@ -114,6 +123,10 @@ class GeminiCodec(Codec):
 
     def write_tool(self, name: str, description: str, schema: Json) -> Json:
         return {"functionDeclarations": [super().write_tool(name, description, schema)]}
+
+
+def _total(counts: Any, *keys: str) -> int:
+    return sum(count for key in keys if type(count := get(counts, key)) is int)
 
 
 def _snake(key: str) -> str:

@@ -1,5 +1,6 @@
 """Gemini's parts. Any key may be in camelCase or in snake_case, so they are read in one and noted for the other."""
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -21,8 +22,14 @@ from store.model.parts import (
 )
 from store.model.values import copied, dumps
 
+
+@functools.cache
+def _snake_case(key: str) -> str:
+    return re.sub("[A-Z]", r"_\g<0>", key).lower()
+
+
 _SNAKE = {
-    re.sub("[A-Z]", r"_\g<0>", key).lower(): key
+    _snake_case(key): key
     for key in ("inlineData", "fileData", "functionCall", "functionResponse", "thoughtSignature", "mimeType", "fileUri")
 }
 _HOLDERS = ("inlineData", "fileData")
@@ -33,7 +40,7 @@ def get(holder: Any, key: str) -> Any:
     if not isinstance(holder, dict):
         return None
     value = holder.get(key)
-    return holder.get(re.sub("[A-Z]", r"_\g<0>", key).lower()) if value is None else value
+    return holder.get(_snake_case(key)) if value is None else value
 
 
 def _renamed(part: Json, names: dict[str, str]) -> Json:

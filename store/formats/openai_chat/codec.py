@@ -23,6 +23,7 @@ from store.formats.extras import (
     text_or_none,
 )
 from store.formats.files import is_image, read_base64, read_url, write_base64, write_url
+from store.formats.openai_chat import stream
 from store.formats.openai_chat.common import error_text, read_annotation, read_file, read_usage, write_file
 from store.formats.openai_chat.reasoning import (
     is_keyed,
@@ -56,6 +57,8 @@ _URL_PARTS = {"image_url": "image/*", "video_url": "video/*", "audio_url": "audi
 
 
 class ChatCodec(Codec):
+    fold_type = stream.ChatFold
+
     def dump(self, model: Any) -> Any:
         data = super().dump(model)
         # The SDK's parse() adds fields that the API does not take back.
@@ -66,11 +69,10 @@ class ChatCodec(Codec):
         return data
 
     def is_response(self, data: Json) -> bool:
-        return "choices" in data or ("message" in data and "finish_reason" in data)
+        return not self.is_event(data) if "choices" in data else "message" in data and "finish_reason" in data
 
-    def is_stream(self, items: list[Any]) -> bool:
-        choices = (choice for item in objects(items) for choice in objects(item.get("choices")))
-        return any("delta" in choice and not choice.get("message") for choice in choices)
+    def event_of(self, given: Any) -> Json | None:
+        return stream.event_of(given)
 
     def read_response(self, data: Json) -> list[Message]:
         choice = (objects(data.get("choices")) or [data])[0]

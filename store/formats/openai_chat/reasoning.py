@@ -9,7 +9,7 @@ from store.model.parts import Reasoning
 TEXT_KEYS = ("reasoning_content", "reasoning", "reasoning_text")
 LIST_KEYS = ("reasoning_details", "thinking_blocks")
 """OpenRouter's and LiteLLM's. Their entries can be signed or encrypted."""
-_FIELDS = ("text", "summary", "thinking")
+ENTRY_FIELDS = ("text", "summary", "thinking")
 
 
 def read_keyed(message: Json) -> tuple[list[Reasoning], list[str]]:
@@ -31,7 +31,7 @@ def read_keyed(message: Json) -> tuple[list[Reasoning], list[str]]:
 
 
 def _read_entry(key: str, entry: Json) -> Reasoning:
-    name = next((name for name in _FIELDS if isinstance(entry.get(name), str)), None)
+    name = next((name for name in ENTRY_FIELDS if isinstance(entry.get(name), str)), None)
     notes = {"$key": key, "$field": name} if name else {"$key": key}
     return Reasoning(entry[name] if name else "", extra={**rest(entry, [name] if name else []), **notes})
 
@@ -43,7 +43,7 @@ def is_keyed(part: Reasoning) -> bool:
 def write_keyed(part: Reasoning, message: Json) -> None:
     key, name, also = note(part, "$key"), note(part, "$field"), note(part, "$also")
     if key in LIST_KEYS:
-        message.setdefault(key, []).append(restored({name: part.text} if name in _FIELDS else {}, part.extra))
+        message.setdefault(key, []).append(restored({name: part.text} if name in ENTRY_FIELDS else {}, part.extra))
     for one in TEXT_KEYS:
         if one == key or (isinstance(also, list) and one in also):
             message[one] = message.get(one, "") + part.text

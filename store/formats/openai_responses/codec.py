@@ -28,6 +28,7 @@ from store.formats.extras import (
 )
 from store.formats.files import read_url
 from store.formats.openai_chat.common import read_annotation, read_usage
+from store.formats.openai_responses import stream
 from store.formats.openai_responses.items import (
     OUTPUT_KINDS,
     is_item,
@@ -57,6 +58,7 @@ _FROM_CLIENT = ("mcp_approval_response", "compaction_trigger")
 
 class ResponsesCodec(Codec):
     history_key = "input"
+    fold_type = stream.ResponsesFold
 
     def read(self, data: Any) -> list[Message]:
         return self.read_request({"input": data}) if isinstance(data, str) else super().read(data)
@@ -71,8 +73,8 @@ class ResponsesCodec(Codec):
     def is_response(self, data: Json) -> bool:
         return isinstance(data.get("output"), list) and "type" not in data and "role" not in data
 
-    def is_stream(self, items: list[Any]) -> bool:
-        return any(str(item.get("type")).startswith("response.") for item in objects(items))
+    def event_of(self, given: Any) -> Json | None:
+        return stream.event_of(given)
 
     def read_request(self, request: Json) -> list[Message]:
         instructions, history = request.get("instructions"), request["input"]

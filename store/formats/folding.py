@@ -1,0 +1,125 @@
+"""Folding the events of a stream into the response that they stand for."""
+
+from typing import Any, Protocol
+
+from msgspec.structs import replace
+
+from store.errors import InvalidMessage
+from store.formats.events import is_error, unspelled
+from store.formats.extras import UNSIGNED, Json, is_signed, noted
+from store.model.message import Message
+from store.model.parts import Part, Reasoning, Text
+from store.model.values import copied, is_strict
+
+INTERRUPTED = "interrupted"
+
+
+class Reader(Protocol):
+    """What a fold needs of its codec."""
+
+    name: str
+
+    def read_response(self, data: Json) -> list[Message]: ...
+
+    def refuse_foreign(self, event: Json) -> None: ...
+
+
+class Fold:
+    """One reply, as far as its events have come. A subclass needs `take` and `response`."""
+
+    def __init__(self, codec: Reader) -> None:
+        self.codec = codec
+        self.has_ended = False
+        """Whether the end mark has come."""
+        self.error: Json | None = None
+        """The first event that reported a failure."""
+
+    def take(self, event: Json) -> None:
+        """Note what ``event`` adds, and set `has_ended` at the end mark. Copy any list or dict that is kept."""
+        raise NotImplementedError
+
+    def response(self) -> Json:
+        """The response body so far, for the codec's `read_response`. It shares no list or dict with the fold."""
+        raise NotImplementedError
+
+    def is_error(self, event: Json) -> bool:
+        return is_error(event)
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the reply is whole. Its usage may still follow."""
+        return self.has_ended and self.error is None
+
+    def add(self, event: Json) -> None:
+        """Take one event, as the codec's `event_of` gives it."""
+        event = unspelled(event)
+        self.codec.refuse_foreign(event)
+        if self.error is None and self.is_error(event):
+            self.error = copied(event)
+        self.take(event)
+
+    def messages(self) -> list[Message]:
+        """What the response would give unstreamed. Until it is finished, its stop reason is ``interrupted``."""
+        try:
+            messages = self.codec.read_response(self.response())
+        except RecursionError:
+            raise InvalidMessage(f"The {self.codec.name} stream is nested too deep to read.") from None
+        if self.is_finished:
+            return messages
+        if all(_is_blank(part) for message in messages for part in message.content):
+            return []
+        messages = [replace(message, content=list(map(_unsent, message.content))) for message in messages]
+        return [*messages[:-1], replace(messages[-1], stop_reason=INTERRUPTED)]
+
+
+def _is_blank(part: Part) -> bool:
+    return isinstance(part, (Text, Reasoning)) and not part.text and not is_signed(part)
+
+
+def _unsent(part: Part) -> Part:
+    return noted(part, {UNSIGNED: True}) if type(part) is Reasoning and not is_signed(part) else part
+
+
+class Pieces(list[str]):
+    """A text that is still growing. Joining it only when it is read keeps the cost of each event constant."""
+
+    def text(self) -> str:
+        text = "".join(self)
+        # The two halves of a character can come in two events.
+        return text if is_strict(text) else text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+
+
+def grow(holder: Json, key: str, piece: Any) -> None:
+    """Add ``piece``, if it is text, to the text under ``key``."""
+    if type(piece) is str:
+        if type(pieces := holder.get(key)) is not Pieces:
+            pieces = holder[key] = Pieces([pieces] if type(pieces) is str else ())
+        if piece:
+            pieces.append(piece)
+
+
+def extend(holder: Json, key: str, items: list[Any]) -> None:
+    """Add copies of ``items`` to the list under ``key``."""
+    if type(holder.get(key)) is not list:
+        holder[key] = []
+    holder[key] += copied(items)
+
+
+def update(holder: Json, newer: Json) -> None:
+    """A null never replaces a value, since SDKs and servers fill in the fields that an event does not use."""
+    for key, value in newer.items():
+        if value is not None:
+            holder[key] = copied(value)
+
+
+def built(value: Any) -> Any:
+    """A copy of ``value`` with each growing text joined."""
+    if type(value) is dict:
+        return {key: built(item) for key, item in value.items()}
+    if type(value) is list:
+        return list(map(built, value))
+    return value.text() if type(value) is Pieces else value
+
+
+def index_in(event: Json, key: str) -> int | None:
+    return index if type(index := event.get(key)) is int else None

@@ -1,0 +1,157 @@
+"""Folding a stream of Chat Completions, from OpenAI or from a server that copies it."""
+
+import base64
+from typing import Any
+
+from store.formats.events import as_event, fields_of, is_error
+from store.formats.extras import Json, field, objects, present, text_or_none
+from store.formats.files import read_base64
+from store.formats.folding import Fold, Pieces, Reader, built, extend, grow, index_in, update
+from store.formats.openai_chat.reasoning import ENTRY_FIELDS, LIST_KEYS, TEXT_KEYS
+from store.formats.openai_chat.stream_calls import Calls
+from store.model.values import copied
+
+_HELPERS_OWN = ("content.", "refusal.", "tool_calls.", "logprobs.")
+_TEXTS = ("refusal", *TEXT_KEYS)
+_ONLY_IN_DELTAS = ("role", "channel", "index", "token_id")
+
+
+def event_of(given: Any) -> Json | None:
+    if isinstance(given, (str, bytes)) and given.strip() in ("[DONE]", b"[DONE]"):
+        return None
+    if type(kind := fields_of(given).get("type")) is str:
+        if kind.startswith(_HELPERS_OWN):
+            return None
+        given = fields_of(given).get("chunk", given)
+    event = as_event(given)
+    for choice in objects(event.get("choices")):
+        if choice.get("delta"):  # Perplexity repeats the whole message so far beside each delta.
+            choice.pop("message", None)
+    return event
+
+
+class ChatFold(Fold):
+    """Of several choices, the first is folded."""
+
+    def __init__(self, codec: Reader) -> None:
+        super().__init__(codec)
+        self._model: str | None = None
+        self._finish_reason: str | None = None
+        self._usage: Json = {}
+        self._message: Json = {}
+        self._content: list[Json] = []
+        self._calls, self._legacy_call = Calls(), Calls()
+        self._sound: list[bytes] = []
+        self._has_said = False
+
+    def is_error(self, event: Json) -> bool:
+        for choice in objects(event.get("choices")):
+            if (choice.get("error") or choice.get("finish_reason") == "error") and not index_in(choice, "index"):
+                return True
+        return is_error(event)
+
+    def take(self, event: Json) -> None:
+        self._model = text_or_none(event.get("model")) or self._model
+        says = False
+        for choice in objects(event.get("choices")):
+            if not index_in(choice, "index"):
+                for key, value in (field(choice, "delta") or field(choice, "message")).items():
+                    if value and key not in _ONLY_IN_DELTAS:
+                        says = self._has_said = True
+                        self._take_field(key, value)
+                self._finish_reason = text_or_none(choice.get("finish_reason")) or self._finish_reason
+                if choice.get("usage"):  # Moonshot puts it here.
+                    update(self._usage, field(choice, "usage"))
+        if says or self._finish_reason:
+            self.has_ended = bool(self._finish_reason)
+        if usage := field(event, "usage") or field(event.get("x_groq"), "usage"):
+            # Some servers give no finish reason. A chunk that only brings the first count is their last.
+            if self._has_said and not says and not self._usage and usage.get("completion_tokens"):
+                self.has_ended = True
+            update(self._usage, usage)
+
+    def _take_field(self, key: str, value: Any) -> None:
+        if key == "content":
+            for part in [{"type": "text", "text": value}] if type(value) is str else objects(value):
+                _add_part(self._content, part)
+        elif key in _TEXTS:
+            grow(self._message, key, value)
+        elif key == "tool_calls":
+            for call in objects(value):
+                self._calls.take(call)
+        elif key == "function_call":
+            self._legacy_call.take({"function": value})
+        elif key in LIST_KEYS:
+            for entry in objects(value):
+                _add_reasoning(self._message.setdefault(key, []), entry)
+        elif key == "audio":
+            self._take_audio(field({key: value}, key))
+        elif isinstance(value, list):
+            extend(self._message, key, value)
+        else:
+            self._message[key] = copied(value)
+
+    def _take_audio(self, delta: Json) -> None:
+        audio = self._message.setdefault("audio", {})
+        update(audio, present(delta, "transcript", "data"))
+        grow(audio, "transcript", delta.get("transcript"))
+        if sound := read_base64("", delta.get("data")):
+            self._sound.append(sound.data)
+
+    def response(self) -> Json:
+        message = {"role": "assistant", "content": built(self._content), **built(self._message)}
+        calls, legacy = self._calls.built(), self._legacy_call.built()
+        match message["content"]:
+            case []:
+                message["content"] = None if calls or legacy or "refusal" in message or "audio" in message else ""
+            case [{"type": "text", "text": text, **others}] if not others:
+                message["content"] = text
+        if calls:
+            message["tool_calls"] = calls
+        if legacy:
+            message["function_call"] = legacy[0].get("function")
+        if self._sound:
+            message["audio"]["data"] = base64.b64encode(b"".join(self._sound)).decode()
+        if tools := objects(message.get("executed_tools")):  # Groq sends each again when it has run.
+            message["executed_tools"] = list(
+                {str(tool.get("index", at)): tool for at, tool in enumerate(tools)}.values()
+            )
+        choice = {"message": message, "finish_reason": self._finish_reason}
+        return {"model": self._model, "choices": [choice], "usage": copied(self._usage)}
+
+
+def _add_part(parts: list[Json], part: Json) -> None:
+    """Neighbouring texts are one text, and neighbouring thinking is one part, which can itself hold a list of texts."""
+    kind = part.get("type")
+    if kind not in ("text", "thinking"):
+        parts.append(copied(part))
+        return
+    if not parts or parts[-1].get("type") != kind:
+        parts.append({"type": kind})
+    last, piece = parts[-1], part.get(kind)
+    if isinstance(piece, list) and type(last.setdefault(kind, [])) is list:
+        for inner in objects(piece):
+            _add_part(last[kind], inner)
+    else:
+        grow(last, kind, piece)
+    if len(part) > 2:
+        update(last, present(part, kind))
+
+
+def _add_reasoning(entries: list[Json], entry: Json) -> None:
+    """An entry's text comes in pieces and its signature comes last. An encrypted entry comes whole."""
+    name = next((name for name in ENTRY_FIELDS if entry.get(name) is not None), None)
+    last = entries[-1] if entries else {}
+    goes_on = (
+        bool(last)
+        and not entry.get("data")
+        and not (last.get("signature") and name and entry[name])
+        and all(entry.get(key) is None or last.get(key) in (None, entry[key]) for key in ("type", "index", "id"))
+    )
+    if not goes_on:
+        entries.append(last := {})
+    if name:
+        # Along with the signature, LiteLLM can repeat all the text that it signs.
+        is_repeat = entry.get("signature") and type(last.get(name)) is Pieces and last[name].text() == entry[name]
+        grow(last, name, "" if is_repeat else entry[name])
+    update(last, {key: value for key, value in entry.items() if key != name and (value or key not in last)})

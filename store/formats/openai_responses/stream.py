@@ -1,0 +1,135 @@
+"""Folding a stream of OpenAI's Responses API."""
+
+from typing import Any
+
+from store.formats.events import as_event, fields_of, is_error
+from store.formats.extras import Json, field, objects, present, text_or_none
+from store.formats.folding import Fold, Reader, built, extend, grow, index_in, update
+from store.model.values import copied
+
+_SNAPSHOT = {"snapshot": True}
+_PARSED = {"output": {"__all__": {"parsed_arguments": True, "content": {"__all__": {"parsed"}}}}}
+_SNAPSHOTS: dict[str, Json] = {
+    "response.output_text.delta": _SNAPSHOT,
+    "response.function_call_arguments.delta": _SNAPSHOT,
+    "response.output_text.done": {"parsed": True},
+    "response.completed": {"response": _PARSED},
+}
+_ENDS = ("response.completed", "response.incomplete")
+_OF_THE_RESPONSE = ("model", "status", "incomplete_details", "usage")
+# For each kind of delta: the type of its item, the item's list of parts, the part's type, and the key that grows.
+_IN_PARTS = {
+    "response.output_text.delta": ("message", "content", "output_text", "text"),
+    "response.refusal.delta": ("message", "content", "refusal", "refusal"),
+    "response.reasoning_text.delta": ("reasoning", "content", "reasoning_text", "text"),
+    "response.reasoning_summary_text.delta": ("reasoning", "summary", "summary_text", "text"),
+}
+_IN_ITEMS = {"response.function_call_arguments.delta": "arguments", "response.custom_tool_call_input.delta": "input"}
+_NEEDS_NO_ID = ("message", "function_call", "custom_tool_call")
+
+
+def event_of(given: Any) -> Json:
+    return as_event(given, _SNAPSHOTS.get(str(fields_of(given).get("type"))))
+
+
+class _Item:
+    def __init__(self, body: Json, *, is_done: bool = False) -> None:
+        self.body, self.is_done = body, is_done
+        self.parts: dict[tuple[str, int | None], Json] = {}
+
+    def part(self, holder: str, index: int | None, kind: str) -> Json:
+        if (holder, index) not in self.parts:
+            extend(self.body, holder, [{"type": kind, **({"annotations": []} if kind == "output_text" else {})}])
+            self.parts[holder, index] = self.body[holder][-1]
+        return self.parts[holder, index]
+
+
+class ResponsesFold(Fold):
+    def __init__(self, codec: Reader) -> None:
+        super().__init__(codec)
+        self._response: Json = {}
+        self._output: list[Json] = []
+        """What the last event holds. A server may leave it empty, having sent each item already."""
+        self._items: dict[int | str | None, _Item] = {}
+
+    def is_error(self, event: Json) -> bool:
+        return event.get("type") == "response.failed" or ("." not in str(event.get("type")) and is_error(event))
+
+    def take(self, event: Json) -> None:
+        kind = text_or_none(event.get("type")) or ""
+        if kind in _IN_PARTS:
+            item_type, holder, part_type, key = _IN_PARTS[kind]
+            item = self._items.get(_place(event)) or self._items.setdefault(_place(event), _unannounced(item_type))
+            if not item.is_done and type(event.get("delta")) is str:
+                grow(item.part(holder, index_in(event, f"{holder}_index"), part_type), key, event["delta"])
+        elif kind in _IN_ITEMS:
+            if (call := self._items.get(_place(event))) and not call.is_done:
+                grow(call.body, _IN_ITEMS[kind], event.get("delta"))
+        elif kind in ("response.output_item.added", "response.output_item.done"):
+            if body := field(event, "item"):
+                self._items[_place(event)] = _Item(copied(body), is_done=kind.endswith("done"))
+        elif kind == "response.output_text.annotation.added":
+            if (said := self._items.get(_place(event))) and (
+                part := said.parts.get(("content", index_in(event, "content_index")))
+            ):
+                extend(part, "annotations", objects([event.get("annotation")]))
+        elif kind.startswith("response."):
+            response = field(event, "response")
+            update(self._response, {key: response.get(key) for key in _OF_THE_RESPONSE})
+            if kind in _ENDS:
+                self.has_ended, self._output = True, copied(objects(response.get("output")))
+                self._response["status"] = response.get("status") or kind.removeprefix("response.")
+            elif kind == "response.failed" and not self._items:
+                self._items = {at: _Item(copied(item)) for at, item in enumerate(objects(response.get("output")))}
+
+    def response(self) -> Json:
+        if self.is_finished:
+            output = copied(self._output) or [built(item.body) for item in self._items.values()]
+        else:
+            output = _broken_off(list(self._items.values())) if self._items else copied(self._output)
+        return {**copied(self._response), "output": list(filter(_is_readable, output))}
+
+
+def _place(event: Json) -> int | str | None:
+    index = index_in(event, "output_index")
+    return text_or_none(event.get("item_id") or field(event, "item").get("id")) if index is None else index
+
+
+def _unannounced(kind: str) -> _Item:
+    return _Item({"type": kind, "role": "assistant"} if kind == "message" else {"type": kind, "summary": []})
+
+
+def _is_readable(item: Json) -> bool:
+    kind = text_or_none(item.get("type"))
+    return bool(kind) and (kind != "message" or isinstance(item.get("role"), str))
+
+
+def _broken_off(items: list[_Item]) -> list[Json]:
+    """The items of a response that the provider may never have stored, so that no id in them has to be looked up.
+
+    Reasoning can go back only if it is encrypted and the item after it is whole. Where it cannot, the items that it
+    led to must not name it by their ids.
+    """
+    output: list[Json] = []
+    is_attached = True
+    for at, item in enumerate(items):
+        body = built(item.body)
+        kind = body.get("type")
+        if kind == "reasoning":
+            if at == 0 or items[at - 1].body.get("type") != "reasoning":
+                is_attached = _can_go_back(items[at:])
+            output.append(body if is_attached else present(body, "id", "encrypted_content", "status"))
+        elif item.is_done and is_attached:
+            output.append(body)
+        elif kind in _NEEDS_NO_ID and (kind != "message" or body.get("content")):
+            output.append(present(body, "id", "status"))
+    return output
+
+
+def _can_go_back(items: list[_Item]) -> bool:
+    for item in items:
+        if item.body.get("type") != "reasoning":
+            return item.is_done
+        if not (item.is_done and item.body.get("encrypted_content")):
+            break
+    return False
