@@ -1,117 +1,133 @@
 """A conversation as one HTML page that runs no script and loads nothing."""
 
-import functools
+from bisect import bisect_right
 from collections import Counter, defaultdict
-from typing import Any
+from collections.abc import Callable
+from itertools import pairwise
 
-import jinja2
-from markupsafe import Markup
+import msgspec
 
 from store.formats import FormatName
-from store.model.message import ROLES, Message, as_resource
-from store.model.pairing import make_ref
-from store.model.parts import (
-    Citation,
-    Data,
-    FileData,
-    InlineData,
-    Part,
-    Resource,
-    Text,
-    ToolOutput,
-    describe,
-    output_parts,
-)
-from store.model.results import Entry, ToolExchange
-from store.model.values import as_text, strict
+from store.model.log import Summary
+from store.model.record import ReplyRecord
+from store.model.results import ConversationInfo, Entry, Spend
 from store.model.window import Window
-from store.render.edits import MEANINGS
-from store.render.markup import anchor, is_safe_link
-from store.render.slots import Slots, embedded
+from store.render.calls import Calls, loops_in
+from store.render.templating import speaker, template
 from store.repository.conversation import Conversation
+from store.repository.overview import Branch, cost_of, overview_of
+from store.repository.prices import price_list
 
 _MAP_ROWS = 4
-_slots = Slots()
 
 
-def _block(part: Part) -> Markup | None:
-    """The HTML of a part that people see; ``None`` for the model's and the tools' workings."""
-    if isinstance(part, InlineData):
-        return Markup(embedded(part))
-    if isinstance(part, FileData):  # A link, even for an image: the page fetches nothing.
-        linked = is_safe_link(part.file_uri)
-        return Markup(f"<p>{anchor(part.file_uri, describe(part))}</p>" if linked else _slots.render(as_resource(part)))
-    return Markup(_slots.render(part)) if isinstance(part, (Text, Resource, Data, Citation)) else None
+class Fitted(msgspec.Struct, frozen=True):
+    """A window, and what it was made for."""
+
+    window: Window
+    budget: int | None
+    format: FormatName
 
 
-def _speaker(message: Message) -> str:
-    if message.content and all(isinstance(part, ToolOutput) for part in message.content):
-        return "tool"
-    return message.role if message.role in ROLES else "other"
+class Bill(msgspec.Struct, frozen=True):
+    cost: float | None
+    """Of the models that have a price; ``None`` if none has."""
+    is_partial: bool
+    """Whether a model has no price, or a reply reported no usage."""
 
 
-def _printable(value: Any) -> Any:
-    return strict(value).replace("\0", "\ufffd") if type(value) is str else value
+def bill_of(spend: list[Spend]) -> Bill:
+    costs = [one.cost for one in spend if one.cost is not None and one.requests > one.unmetered]
+    return Bill(sum(costs) if costs else None, any(one.cost is None or one.unmetered for one in spend))
 
 
-@functools.cache
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("store.render"),
-        autoescape=True,
-        finalize=_printable,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(
-        block=_block,
-        speaker=_speaker,
-        describe=describe,
-        as_text=as_text,
-        held=output_parts,
-        kind=lambda part: type(part).__name__,
-        number="{:,}".format,
-    )
-    environment.globals.update(ref=make_ref, meanings=MEANINGS, zip=zip)
-    return environment.get_template("page.html")
+class Page:
+    """All that the templates show of one conversation. In a folder, ``file_of`` names a relative's page."""
 
+    def __init__(
+        self,
+        chat: Conversation,
+        fitted: Fitted | None = None,
+        file_of: Callable[[str], str] | None = None,
+        *,
+        links_to_parent: bool = False,
+    ) -> None:
+        whole = overview_of(chat)
+        self.info, self.records, self.spend, self.children = whole.info, whole.records, whole.spend, whole.children
+        self.entries, self.summaries, self.bill = whole.path.entries, whole.summaries, bill_of(whole.spend)
+        self.fitted, self.file_of, self.links_to_parent = fitted, file_of, links_to_parent
+        self._positions = [entry.position for entry in self.entries]
+        self._prices = price_list()
 
-def _folded_away(entries: list[Entry], exchanges: list[ToolExchange]) -> set[int]:
-    """The positions of messages that hold nothing but outputs which are shown with their calls."""
-    answers = Counter(exchange.output_position for exchange in exchanges)
-    return {entry.position for entry in entries if 0 < answers[entry.position] == len(entry.message.content)}
+        self.path = Calls(whole.path)
+        self.failures = self.path.failures()
+        self.next_failure = {one.anchor: after.anchor for one, after in pairwise(self.failures)}
+        self.loops = loops_in(self.path.calls.values())
+        self.repeats = {call.anchor: (at, len(loop)) for loop in self.loops for at, call in enumerate(loop, 1)}
+        self.unanswered = [call for call in self.path.calls.values() if call.output is None]
+        self.interrupted = [entry for entry in self.entries if entry.message.stop_reason == "interrupted"]
+        self.pinned = {entry.position: entry for entry in self.entries if entry.message.pinned}
 
+        self.tokens_by_speaker = Counter[str]()
+        for entry in self.entries:
+            self.tokens_by_speaker[speaker(entry.message)] += entry.tokens
+        rows = min(_MAP_ROWS, 1 + len(self.entries) // 100)
+        self.percent_a_token = 98 * rows / max(1, self.tokens_by_speaker.total())
+        self.failed_positions = {one.place[0] for one in self.failures}
 
-def _cut(entries: list[Entry], window: Window | None) -> set[int]:
-    if window is None:
-        return set()
-    return {entry.position for entry in entries if entry.position < window.cut} - set(window.positions)
+        self.children_of_call: defaultdict[str | None, list[ConversationInfo]] = defaultdict(list)
+        for child in self.children:
+            self.children_of_call[child.parent_call].append(child)
+        self.summaries_before: defaultdict[int | None, list[Summary]] = defaultdict(list)
+        for summary in self.summaries:
+            self.summaries_before[self.position_from(summary.through + 1)].append(summary)
+        self._place_branches(whole.set_aside)
+        self._note_the_window(fitted.window if fitted else None)
+
+    def _place_branches(self, set_aside: list[Branch]) -> None:
+        """A branch stands where it leaves the current path, followed by those that leave it in turn."""
+        self.branches = sorted(set_aside, key=lambda one: (one.parent_position, one.entries[0].created_at))
+        self.leaving: defaultdict[tuple[int, int], list[Branch]] = defaultdict(list)
+        self.branches_before: defaultdict[int | None, list[Branch]] = defaultdict(list)
+        places: dict[int, int | None] = {}
+        for branch in self.branches:  # A parent leaves earlier than its children, so it has been placed.
+            is_nested = branch.parent_branch in places
+            place = places[branch.parent_branch] if is_nested else self.position_from(branch.parent_position + 1)
+            places[branch.number] = place
+            self.branches_before[place].append(branch)
+            self.leaving[branch.parent_branch, branch.parent_position].append(branch)
+
+    def _note_the_window(self, window: Window | None) -> None:
+        self.cut: set[int] = set()
+        self.edits: defaultdict[int | None, dict[str, None]] = defaultdict(dict)
+        if window:
+            self.cut = {position for position in self._positions if position < window.cut} - set(window.positions)
+            for edit in window.edits:
+                self.edits[edit.position][edit.kind] = None
+
+    def position_from(self, position: int) -> int | None:
+        """The first message at or after ``position``, which a prune may have taken."""
+        at = bisect_right(self._positions, position - 1)
+        return self._positions[at] if at < len(self._positions) else None
+
+    def window_start(self, record: ReplyRecord) -> int | None:
+        return None if record.plan.cut is None else self.position_from(record.plan.cut)
+
+    def alternative(self, entry: Entry) -> tuple[int, int]:
+        """Which of the alternatives at its position this message is, and how many there are."""
+        others = [one for one in self.branches_before.get(entry.position, ()) if not one.parent_branch]
+        return 1 + sum(one.entries[0].created_at < entry.created_at for one in others), 1 + len(others)
+
+    def calls_of(self, branch: Branch) -> Calls:
+        return Calls(branch, f"b{branch.number}")
+
+    def cost(self, entry: Entry) -> float | None:
+        return cost_of(entry, self._prices)
+
+    def html(self, note: str = "") -> str:
+        return template("page.html").render(page=self, note=note)
 
 
 def page(chat: Conversation, window: Window | None, budget: int | None, format: FormatName) -> str:
     """With a ``window``, which was made for ``budget`` and ``format``, the page also shows that."""
-    entries, exchanges = chat.entries(), chat.tool_calls()
-    folded = _folded_away(entries, exchanges)
-    # A folded message has no place of its own, so links to it lead to the first call that it answers.
-    anchors = {one.output_position: one.ref for one in reversed(exchanges) if one.output_position in folded}
-    edits, by_speaker = defaultdict(list), Counter[str]()
-    for edit in window.edits if window else ():
-        edits[edit.position].append(edit)
-    for entry in entries:
-        by_speaker[_speaker(entry.message)] += entry.tokens
-    return _template().render(
-        info=chat.info(),
-        summary=chat.summary(),
-        entries=entries,
-        exchanges={one.ref: one for one in exchanges},
-        statuses=Counter(one.status for one in exchanges),
-        anchors=anchors,
-        by_speaker=by_speaker,
-        percent_a_token=100 * min(_MAP_ROWS, 1 + len(entries) // 100) / max(1, by_speaker.total()),
-        window=window,
-        budget=budget,
-        format=format,
-        cut=_cut(entries, window),
-        edits=edits,
-    )
+    return Page(chat, Fitted(window, budget, format) if window else None).html()

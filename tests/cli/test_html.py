@@ -29,15 +29,13 @@ def shown(browser, on_sqlite, tmp_path):
 
 def test_it_shows_markdown_images_citations_data_and_calls_folded_with_their_outputs(shown):
     page = shown([*every_kind_of_part(), Message("assistant", [Text("It is **late**."), png(40, 20)])])
-    call = page.locator("details.call").first
+    call = page.locator(".call").first
 
     assert page.locator("strong").inner_text() == "late"
     assert page.locator("#m6 img").evaluate("image => image.naturalWidth") == 40
     assert page.locator("cite a").get_attribute("href") == "https://example.org/log"
     assert "38.77" in page.locator("[data-slot=map]").inner_text()
-    assert page.locator("details.call .badge").all_inner_texts() == ["ok", "error", "pending"]
-    assert "Lisbon" not in call.inner_text()
-    call.locator("summary").click()
+    assert page.locator(".call > h3 .badge").all_inner_texts() == ["ok", "error", "pending"]
     assert "Lisbon" in call.inner_text()
 
 
@@ -65,15 +63,15 @@ def test_stored_text_never_runs_and_nothing_is_loaded(shown, without_its_policy)
 
 def test_with_a_budget_it_shows_what_the_model_sees_and_what_was_cut(shown):
     page = shown([system(), *task(20), calls("open")], "--budget", 400, "--for", "anthropic")
-    page.get_by_text("What the model sees").click()
+    page.locator(".window > p > .more").click()
 
-    assert "outcome is unknown" in page.locator("details.window").text_content()
+    assert "outcome is unknown" in page.locator("#window").inner_text()
     assert page.locator("#m2.cut").count() == 1 and page.locator("#m1.cut, #m40.cut").count() == 0
 
 
 def test_two_thousand_messages_on_a_phone_with_a_map_that_leads_to_each(shown):
     page = shown(
-        [*task(1000), says("x" * 900), user("| a | b |\n|-|-|\n| " + "wide" * 90 + " | c |")],
+        [*task(1000), says("x" * 900), says("| a | b |\n|-|-|\n| " + "wide" * 90 + " | c |")],
         viewport={"width": 360, "height": 700},
     )
     dead_links = "[...document.querySelectorAll('.map a')].filter(a => !document.querySelector(a.hash)).length"

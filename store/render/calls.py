@@ -1,0 +1,136 @@
+"""Each call with its output, and which of them failed or went round in a loop."""
+
+import re
+from collections.abc import Iterable
+
+import msgspec
+
+from store.model.pairing import Place, make_ref
+from store.model.parts import ToolCall, ToolOutput, output_parts, output_text, part_tokens
+from store.model.results import Entry, Status
+from store.model.values import as_text, strict
+from store.render.panes import main_text
+from store.render.terminal import uncoloured
+from store.repository.overview import Branch
+
+_READS_AS_FAILED = re.compile(r"\s*(Error|Traceback)\b")
+_LOOP_REACH = 10
+"""A call is a repeat if the same one was made at most this many calls before."""
+_GIST = 160
+
+
+class Output(msgspec.Struct, frozen=True):
+    anchor: str
+    place: Place
+    name: str
+    part: ToolOutput
+    flagged: bool | None
+    """Whether the provider or the host says that it failed; ``None`` if neither has said."""
+
+    @property
+    def text(self) -> str:
+        return output_text(self.part) if output_parts(self.part) else main_text(self.part.output)
+
+    @property
+    def failed(self) -> bool:
+        if self.flagged is not None:
+            return self.flagged
+        return bool(_READS_AS_FAILED.match(uncoloured(self.text[:1000])))
+
+    @property
+    def tokens(self) -> int:
+        return part_tokens(self.part)
+
+    @property
+    def gist(self) -> str:
+        """Its beginning; or of a traceback its last line, which names the error."""
+        text = uncoloured(self.text).strip()
+        return one_line(text.rpartition("\n")[2] if text.startswith("Traceback") else text)
+
+
+class Call(msgspec.Struct, frozen=True):
+    anchor: str
+    position: int
+    part: ToolCall
+    status: Status
+    output: Output | None
+
+    @property
+    def gist(self) -> str:
+        args = self.part.args
+        return one_line(" ".join(map(as_text, args.values())) if isinstance(args, dict) else as_text(args))
+
+
+class Calls:
+    """Those of one branch. Its anchors all begin with ``prefix``."""
+
+    def __init__(self, branch: Branch, prefix: str = "") -> None:
+        self.prefix = prefix
+        self._entries = {entry.position: entry for entry in branch.entries}
+        self.outputs: dict[Place, Output] = {}
+        self.calls: dict[Place, Call] = {}
+        self.answered: dict[Place, Call] = {}
+        """By the place of the output."""
+        parts = [
+            ((entry.position, index), part)
+            for entry in branch.entries
+            for index, part in enumerate(entry.message.content)
+        ]
+        for place, part in parts:
+            if isinstance(part, ToolOutput):
+                flagged = branch.marked.get(place) if part.is_error is None else part.is_error
+                self.outputs[place] = Output(prefix + make_ref(*place), place, part.name, part, flagged)
+        for place, part in parts:
+            if isinstance(part, ToolCall) and (link := branch.calls.get(place)):
+                self._add(place, part, link.status, (link.output_position, link.output_index))
+
+    def _add(self, place: Place, part: ToolCall, status: Status, answer: tuple[int | None, int | None]) -> None:
+        output = None if answer[0] is None else self.outputs.get((answer[0], answer[1] or 0))
+        if output:
+            flagged = True if status == "error" else output.flagged
+            output = self.outputs[output.place] = msgspec.structs.replace(output, name=part.name, flagged=flagged)
+            status = "error" if output.failed else "ok"
+        call = self.calls[place] = Call(self.prefix + make_ref(*place), place[0], part, status, output)
+        if output:
+            self.answered[output.place] = call
+
+    def is_shown_with_calls(self, entry: Entry) -> bool:
+        """Whether a message holds nothing but outputs, each of which stands with its call."""
+        count = len(entry.message.content)
+        return count > 0 and all((entry.position, index) in self.answered for index in range(count))
+
+    def stands_for_message(self, output: Output) -> bool:
+        """A message that `is_shown_with_calls` has no place of its own, so its links lead to its first output."""
+        position, index = output.place
+        return index == 0 and self.is_shown_with_calls(self._entries[position])
+
+    def failures(self) -> list[Output]:
+        """In the page's order, where an output stands with its call."""
+        found = {place: call.output for place, call in self.calls.items() if call.output and call.status == "error"}
+        found |= {place: one for place, one in self.outputs.items() if place not in self.answered and one.failed}
+        return [found[place] for place in sorted(found)]
+
+
+def loops_in(calls: Iterable[Call]) -> list[list[Call]]:
+    """Runs of one call with the same arguments: three or more, or two that are neighbours or that both failed."""
+    runs: list[list[tuple[int, Call]]] = []
+    latest: dict[tuple[str, bytes], list[tuple[int, Call]]] = {}
+    for number, call in enumerate(calls):
+        key = call.part.name, msgspec.json.encode(strict(call.part.args), order="sorted")
+        if key not in latest or number - latest[key][-1][0] > _LOOP_REACH:
+            latest[key] = []
+            runs.append(latest[key])
+        latest[key].append((number, call))
+    return [[call for _, call in run] for run in runs if _is_loop(run)]
+
+
+def _is_loop(run: list[tuple[int, Call]]) -> bool:
+    if len(run) != 2:
+        return len(run) > 2
+    (first, one), (second, other) = run
+    return second == first + 1 or one.status == other.status == "error"
+
+
+def one_line(text: str) -> str:
+    line = " ".join(text[: 4 * _GIST].split())
+    return line if len(line) <= _GIST and len(text) <= 4 * _GIST else line[:_GIST] + "…"
