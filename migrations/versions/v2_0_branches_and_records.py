@@ -42,6 +42,7 @@ _ADDED = {
     "store_conversations": [
         _Added("history_mark", sa.BigInteger, _RANDOM),
         _Added("write_mark", sa.BigInteger, _RANDOM),
+        _Added("draft_mark", sa.BigInteger),
         _Added("parent_id", _NAME),
         _Added("child_name", _NAME),
         _Added("parent_call", sa.Text),
@@ -256,15 +257,13 @@ def _create_tables() -> None:
     _new_table(
         "store_drafts",
         ["conversation_id"],
-        _required("writer_mark", sa.BigInteger),
         _required("format", sa.Text),
         sa.Column("window_body", sa.Text),
-        _required("created_at", sa.BigInteger),
     )
     _new_table(
         "store_draft_chunks",
-        ["conversation_id", "chunk_index"],
-        _required("chunk_index", sa.Integer),
+        ["conversation_id", "first_event"],
+        _required("first_event", sa.Integer),
         _required("body", sa.Text),
         parent="store_drafts",
     )

@@ -36,13 +36,14 @@ class Head(msgspec.Struct, frozen=True, gc=False):
     history_mark: int
     """While this stays the same, messages have only been added, so what was read stays true."""
     write_mark: int
-    """While this stays the same, nothing has been written."""
+    """While this stays the same, nothing has been written, but for the events of a draft."""
+    draft_mark: int | None = None
 
     def next_time(self) -> int:
         """Now, but later than the last change, whatever the clocks say."""
         return max(time.time_ns() // 1000, self.updated_at + 1)
 
-    def changed(self, **fields: int) -> "Head":
+    def changed(self, **fields: int | None) -> "Head":
         """The head after a write that sets ``fields``, and leaves the stored messages as they are."""
         return msgspec.structs.replace(self, updated_at=self.next_time(), write_mark=new_mark(), **fields)
 

@@ -1,12 +1,13 @@
 """An open database: its sessions, its schema, and its errors as ours."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import TracebackType
 from typing import Generic, TypeVar
 
 from sqlalchemy import Connection, Engine, exc
 
-from store.database import migrating, sqlite
+from store.database import conversations, migrating, sqlite
 from store.database.async_engines import schema_to_follow, sync_engine_of
 from store.database.dialect import Mode, mapped_schema
 from store.database.host_engine import HostEngine
@@ -83,6 +84,14 @@ class Database:
             with self._translated():
                 self._prepare(True)
         return _Translated(self._source.session(mode), self)
+
+    @contextmanager
+    def writing(self) -> Iterator[Session]:
+        """A transaction that reads before it writes."""
+        with self.session(Mode.WRITE) as session:
+            if not self.is_ours and session.dialect.name == "sqlite":
+                conversations.take_write_lock(session)
+            yield session
 
     def _translated(self) -> AbstractContextManager[None]:
         return _Translated(nullcontext(), self)

@@ -28,6 +28,8 @@ class ConversationRecord(Record):
     """Random, and made anew when the conversation is created or rewritten. An append leaves it as it is."""
     write_mark: Big
     """Random, and made anew by every write."""
+    draft_mark: Big | None = None
+    """Random, while a reply is being streamed. A writer whose mark is no longer here has been interrupted."""
     title: str | None = None
     metadata: str | None = None
     parent_id: Name | None = None
@@ -233,23 +235,22 @@ class DraftRecord(Record):
     """A reply that is still arriving."""
 
     conversation_id: Name
-    writer_mark: Big
-    """Random. A writer whose mark is no longer here has been interrupted."""
     format: str
     window_body: str | None
-    created_at: Big
 
 
 drafts = table("store_drafts", DraftRecord, key=["conversation_id"], parent=conversations)
 
 
 class DraftChunkRecord(Record):
+    """The events that one save added, as a JSON list. They are numbered from 0 through the whole draft."""
+
     conversation_id: Name
-    chunk_index: int
+    first_event: int
     body: str
 
 
-draft_chunks = table("store_draft_chunks", DraftChunkRecord, key=["conversation_id", "chunk_index"], parent=drafts)
+draft_chunks = table("store_draft_chunks", DraftChunkRecord, key=["conversation_id", "first_event"], parent=drafts)
 
 
 class _StateRecord(Record):

@@ -73,6 +73,8 @@ class ReplyRecord(_Stored, frozen=True):
     reported: int | None = None
     """The reply's input tokens, unless tools that the provider ran have swollen them."""
     cached: int | None = None
+    is_ceiling_estimated: bool = False
+    """Whether ``ceiling`` is by our count, since the refusal gave no figures and no usage has come since."""
 
 
 def digest_of(hashed: "bytes | hashlib._Hash") -> str:

@@ -65,6 +65,20 @@ class Entry(msgspec.Struct, frozen=True):
 _compared = attrgetter("position", "version", "created_at", "tokens", "message")
 
 
+class Draft(msgspec.Struct, frozen=True):
+    """From `Conversation.follow`: all that has come of a reply. Whatever is yielded next takes its place."""
+
+    position: int
+    """Where the reply will be, unless something is appended before it."""
+    messages: list[Message]
+
+
+class Reset(msgspec.Struct, frozen=True):
+    """From `Conversation.follow`: what was yielded from ``position`` on no longer holds, and its successors follow."""
+
+    position: int
+
+
 class ConversationInfo(msgspec.Struct, frozen=True):
     """A conversation without its messages. One that does not exist has version 0 and no times."""
 

@@ -48,12 +48,17 @@ def history_of(
         kept = Histories(log, ready, replace(options, room=plan.room), reach, plan.cut).following(plan)
         if kept is not None and (room is None or kept.tokens <= room):
             return kept
-    options = options if room == options.room else replace(options, room=room and max(0, room))
-    try:
-        return Histories(log, ready, options, options.reach).best(moves_by_slack=plan is not None or to_summarise)
-    except BudgetTooSmall as error:
-        budget = min(one for one in (options.settings.budget, known.ceiling) if one is not None)
-        raise BudgetTooSmall(budget, known.calibration.count(error.needed), bool(log.pins)) from None
+    budget = options.settings.budget
+    while True:
+        options = options if room == options.room else replace(options, room=room and max(0, room))
+        try:
+            return Histories(log, ready, options, options.reach).best(moves_by_slack=plan is not None or to_summarise)
+        except BudgetTooSmall as error:
+            needed = known.calibration.count(error.needed)
+            if room is None or error.needed <= room or (budget is not None and needed > budget):
+                raise BudgetTooSmall(budget or 0, needed, bool(log.pins)) from None
+            # A ceiling is only a guess at the provider's limit, so the least that can be sent is worth a try.
+            room = error.needed
 
 
 def window_of(history: History, log: Log, options: Options, known: Known, origin: Origin, version: int) -> Window:

@@ -6,39 +6,31 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from store.database import appending, calls, reading
+from store.database import appending
 from store.database.appending import Batch
-from store.database.codec import label
-from store.database.conversations import Head
 from store.database.dialect import Mode
-from store.database.ledger import spend_records
-from store.database.marks import new_mark
-from store.database.records import Encoded, call_records, digest, encoded
+from store.database.records import Encoded, digest, encoded
 from store.database.redacting import ANY_MESSAGES
 from store.database.session import Session
-from store.database.tables import AppendRecord
-from store.errors import Conflict, InvalidArgument
+from store.errors import Conflict, InvalidArgument, InvalidMessage
 from store.files.recognising import likely_format
 from store.formats.converting import read
-from store.formats.registry import READY_BITS, ReadableName
+from store.formats.registry import ReadableName
 from store.model.checking import checked
-from store.model.log import Placer, Row
 from store.model.message import Message
-from store.model.pairing import OpenCall
 from store.model.parts import ToolOutput
 from store.model.results import Appended
 from store.model.window import Window
 from store.repository import arguments, state
+from store.repository.batches import planned, store_at_the_end
 from store.repository.cache import ConversationEnd
+from store.repository.interrupting import with_draft_appended, with_draft_set_aside
 from store.repository.late_replies import keep_late_reply
 from store.repository.locating import refuse_taken_ids, taken_id
-from store.repository.placing import placed
 from store.repository.recording import Recording, recording_of
 from store.repository.removing import cut_off
 from store.repository.scope import Scope
 from store.repository.state import StateChanges
-
-_MOST_PENDING_KEPT = 64
 
 
 def append(
@@ -53,15 +45,17 @@ def append(
     window: Window | None = None,
 ) -> Appended:
     messages = _read(data, format)
-    recording = None if window is None else recording_of(window, messages, scope.id)
+    recording = None if window is None else recording_of(window, scope.id)
+    if recording and not any(message.role == "assistant" for message in messages):
+        raise InvalidMessage("A window is recorded with the model's reply, and these messages hold none. Leave it out.")
     return _append(scope, messages, expect, key, at, keep, values, recording)
 
 
-def append_reply(scope: Scope, reply: list[Message], window: Window) -> None:
-    """Unless the reply can go straight after what ``window`` held, this keeps it as a branch and raises `Conflict`."""
-    recording = replace(recording_of(window, reply, scope.id), must_follow=True)
+def append_reply(scope: Scope, reply: list[Message], recording: Recording) -> Appended:
+    """Unless the reply can go straight after what its window held, this keeps it as a branch and raises `Conflict`."""
+    recording = replace(recording, must_follow=True)
     try:
-        _append(scope, reply, None, None, None, False, None, recording)
+        return _append(scope, reply, None, None, None, False, None, recording)
     except Conflict as error:
         raise (keep_late_reply(scope, reply, recording) or error) from None
 
@@ -109,7 +103,7 @@ def _from_the_cached_end(
 ) -> ConversationEnd | None:
     """The new end; or ``None`` if nothing was written, since the cached one is missing or out of date."""
     end = scope.shared.ends.get(scope.id)
-    if end is None or end.open_calls is None:
+    if end is None or end.open_calls is None or end.head.draft_mark is not None:
         return None
     if scope.owner not in (None, end.head.owner) or expect not in (None, end.head.version):
         return None
@@ -120,8 +114,7 @@ def _from_the_cached_end(
         with scope.shared.database.session() as session:
             if taken_id(session, scope.id, given):
                 return None
-    batch, end = _planned(end.head, end, end.open_calls, given, keyed)
-    batch.windows = recording.records(batch.new, len(given)) if recording else ()
+    batch, end = planned(end.head, end, end.open_calls, given, keyed, recording and recording.record)
     return end if _written_unless_changed(scope, batch) else None
 
 
@@ -166,99 +159,15 @@ def _under_lock(
     removes = at is not None and at < stop
     if head is None or not (given or removes):
         return Appended(head.version if head else 0, stop)
-    base = cut_off(session, head, at, keep) if at is not None and removes else head
+    if head.draft_mark is not None and (removes or not all(map(_has_outputs_alone, given))):
+        # The reply to a window answers what the draft did, so it takes the draft's place.
+        ending = with_draft_set_aside if recording and recording.must_follow else with_draft_appended
+        head = ending(scope, session, head)
+    base = cut_off(session, head, at, keep) if at is not None and at < head.next_position else head
     refuse_taken_ids(session, scope.id, given)
-    batch, end = _planned(head, *_stored_end(session, base, given), given, keyed)
-    batch.windows = recording.records(batch.new, len(given)) if recording else ()
-    if not appending.write(session, batch):
-        raise Conflict(f"Conversation {scope.id!r} was changed by a writer that ignored its lock. Try again.")
-    return end
+    return store_at_the_end(session, head, base, given, keyed, recording and recording.record)
 
 
-def _stored_end(session: Session, head: Head, given: list[Encoded]) -> tuple[ConversationEnd, list[OpenCall]]:
-    """The end, and the open calls that ``given`` might answer."""
-    if not head.message_count:
-        return ConversationEnd(head, None, []), []
-    last = reading.last_row(session, head.id, head.next_position)
-    outputs = [part for one in given for part in one.message.content if type(part) is ToolOutput]
-    # Reading all open calls takes one statement, which is the cheaper way unless they far outnumber the outputs.
-    most = _MOST_PENDING_KEPT + 2 * len(outputs)
-    pending = calls.open_calls(session, head.id, most + 1)
-    if len(pending) <= most:
-        return ConversationEnd(head, last, pending), pending
-    return ConversationEnd(head, last, None), calls.answerable_by(session, head.id, outputs)
-
-
-def _planned(
-    seen: Head, end: ConversationEnd, answerable: list[OpenCall], given: list[Encoded], keyed: tuple[str, str] | None
-) -> tuple[Batch, ConversationEnd]:
-    """``seen`` is the head as stored. That of ``end`` differs from it where ``at`` has removed messages."""
-    base, now, version = end.head, seen.next_time(), seen.version + 1
-    placer = Placer(end.last, answerable, label)
-    rows = [
-        _placed(placer, position, one, version, now, end.open_calls is not None)
-        for position, one in enumerate(given, base.next_position)
-    ]
-    new_calls, answers = call_records(base.id, base.owner, rows)
-    head = replace(
-        base,
-        version=version,
-        message_count=base.message_count + len(rows),
-        tokens=base.tokens + sum(row.tokens for row in rows),
-        next_position=base.next_position + len(rows),
-        updated_at=now,
-        write_mark=new_mark(),
-    )
-    batch = Batch(
-        seen,
-        head,
-        [one.record for one in given],
-        [part for one in given for part in one.parts],
-        new_calls,
-        answers,
-        [
-            AppendRecord(
-                conversation_id=base.id, key=keyed[0], digest=keyed[1], version=version, position=base.next_position
-            )
-        ]
-        if keyed
-        else [],
-        sum(one.size for one in given),
-        spend_records(given, base.owner, now),
-    )
-    pending = end.open_calls
-    if pending is not None and (answers or new_calls):
-        answered = {(answer.position, answer.part_index) for answer in answers}
-        pending = [call for call in pending if (call.position, call.index) not in answered]
-        pending += [
-            OpenCall(call.position, call.part_index, call.reply_position, call.call_id, call.name)
-            for call in new_calls
-            if call.output_position is None
-        ]
-    if pending is not None and len(pending) > _MOST_PENDING_KEPT:
-        pending = None
-    return batch, ConversationEnd(head, _without_content(rows[-1]) if rows else None, pending if rows else None)
-
-
-def _without_content(row: Row) -> Row:
-    """Only what placing the next message asks of it, so that the cache holds no text of a caller's."""
-    message = row.message
-    role = "assistant" if message.role == "assistant" else "user"
-    origin = message.origin if message.origin in READY_BITS else None
-    # Of a stop reason, all that matters is whether there is one.
-    return replace(row, message=Message(role, stop_reason=message.stop_reason and "", origin=origin), answers=None)
-
-
-def _placed(placer: Placer, position: int, one: Encoded, version: int, now: int, knows_open_calls: bool) -> Row:
-    """Also fills in the place of the records."""
-    record = one.record
-    row = placed(placer, position, one.message, record.tokens, one.is_simple and knows_open_calls)
-    row.version, row.created_at = version, now
-    record.ready_for, record.ready_from = row.ready_for, row.ready_from
-    record.position, record.version, record.created_at, record.running_tokens = position, version, now, row.total
-    record.turn_position, record.reply_position, record.compaction_position = row.turn, row.reply, row.compaction
-    answers = row.answers or {}
-    for part in one.parts:
-        part.position = position
-        part.call_position, part.call_index = answers.get(part.part_index, (None, None))
-    return row
+def _has_outputs_alone(one: Encoded) -> bool:
+    """A tool that was started earlier may finish while a reply is being streamed, and must not end it."""
+    return bool(one.parts) and all(type(part) is ToolOutput for part in one.message.content)

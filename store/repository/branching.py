@@ -13,6 +13,7 @@ from store.database.tables import BranchRecord
 from store.errors import DatabaseError, InvalidArgument
 from store.model.results import Entry
 from store.repository.integrity import place_again
+from store.repository.interrupting import lock_and_interrupt
 from store.repository.locating import in_one_state, locate
 from store.repository.removing import cut_off
 from store.repository.scope import Scope
@@ -60,7 +61,7 @@ def switch(scope: Scope, id: str, expect: int | None) -> None:
     if not isinstance(id, str):
         raise InvalidArgument("switch takes a message's id, since a position is on every branch. See branches().")
     with scope.shared.writing() as session:
-        head, at = locate(scope, session, scope.lock(session, expect), id)
+        head, at = locate(scope, session, lock_and_interrupt(scope, session, expect), id)
         if not at.branch:
             return
         way = _way_to(session, scope.id, at.branch)

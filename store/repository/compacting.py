@@ -11,13 +11,14 @@ from store.errors import InvalidArgument
 from store.formats.overflow import is_overflow
 from store.model.log import Summary
 from store.model.message import Message
+from store.model.values import MAX_PART_BYTES, too_large, utf8_size
 from store.model.window import Window
 from store.pruning.ahead import SUMMARY_SHARE, within
 from store.pruning.batches import PROMPT_TOKENS, first_batch
 from store.pruning.fitting import Known
 from store.pruning.options import Options
 from store.pruning.policy import Policy, Summarizer, checked_policy
-from store.repository import windowing
+from store.repository import arguments, windowing
 from store.repository.errands import Errands, InStore, Outside
 from store.repository.reading import Sessions, confirm, consistently, outline
 from store.repository.scope import Scope
@@ -101,3 +102,24 @@ def _commit(before: Outline, summary: Summary, scope: Scope) -> bool:
             return False
         editing.add_summary(session, scope.id, summary, text_tokens(summary.text))
     return True
+
+
+def summarize(scope: Scope, text: str, through: int, expect: int | None) -> Summary:
+    """Store a summary that the host has made."""
+    summary = Summary(arguments.text(text, "The summary"), arguments.number(through, "through"))
+    if utf8_size(text) > MAX_PART_BYTES:
+        raise too_large("The summary")
+    if not text.strip():
+        raise InvalidArgument("The summary is empty, and would hide the messages behind nothing. Give it text.")
+    tokens = text_tokens(text)
+    with scope.shared.writing() as session:
+        if (head := scope.lock(session, expect)) is None:
+            raise scope.not_found()
+        if through >= head.next_position:
+            raise InvalidArgument(
+                f"Conversation {scope.id!r} has no message at position {through}. "
+                f"Give a position below {head.next_position}."
+            )
+        editing.add_summary(session, scope.id, summary, tokens)
+        conversations.advance(session, head, head.changed(version=head.version + 1))
+    return summary

@@ -1,23 +1,22 @@
 """The handle on one conversation."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, TypeVar
 
 from msgspec import UNSET, UnsetType
-from msgspec.structs import replace
 
-from store.database import calls, conversations, editing
+from store.database import calls, conversations
 from store.database.calls import CallFilter
 from store.database.codec import encode_text
 from store.database.entries import read_entries
 from store.database.reading import read_messages
-from store.errors import Conflict, InvalidArgument
+from store.errors import InvalidArgument
 from store.formats.recall_tool import recall_tool
 from store.formats.registry import FormatName, ReadableName
 from store.model.log import Summary
 from store.model.message import Message, Usage
-from store.model.results import Appended, ConversationInfo, Entry, Status, ToolExchange
+from store.model.results import Appended, ConversationInfo, Draft, Entry, Reset, Status, ToolExchange
 from store.model.values import MAX_PART_BYTES, dumps, plain, too_large, utf8_size
 from store.model.window import Window
 from store.pruning.options import Counter, Pending, Resolve, System, options_of
@@ -28,21 +27,26 @@ from store.repository import (
     branching,
     changing,
     compacting,
+    drafts,
     errands,
+    interrupting,
     pinning,
     reading,
     redacting,
     removing,
     sending,
+    streaming,
     windowing,
 )
 from store.repository.children import child, children, with_call
+from store.repository.copying import fork
+from store.repository.following import Follower, followed
 from store.repository.marking import mark
 from store.repository.recall import recall
+from store.repository.replying import DraftWriter, Reply
 from store.repository.scope import Scope
 from store.repository.state import State, StateChanges
 from store.repository.usage import spend
-from store.tokens import text_tokens
 
 T = TypeVar("T")
 
@@ -176,6 +180,26 @@ class Conversation:
         response: T = errands.run(sending.sent(policy, call, arguments), self._scope)
         return response
 
+    def stream(self, policy: Policy, call: Callable[..., Any], /, **arguments: Any) -> Generator[Any, None, None]:
+        """`send`, for a call that returns events. Each is yielded untouched, and saved as by `replying`."""
+        return streaming.streamed(self._scope, policy, call, *sending.checked_call(policy, call, arguments))
+
+    def replying(self, format: FormatName, *, window: Window | None = None) -> Reply:
+        """A context manager that takes a stream's events, keeps them as a draft, and appends the reply at the end."""
+        return Reply(DraftWriter(self.id, format, window), self._scope)
+
+    def draft(self) -> list[Message]:
+        """The reply that is being streamed, as far as it has been saved; ``[]`` if there is none."""
+        return drafts.draft(self._scope)
+
+    def interrupt(self) -> bool:
+        """Append the draft as interrupted, and have its writer get `Conflict`. Returns whether there was a draft."""
+        return interrupting.interrupt(self._scope)
+
+    def follow(self, start: int = 0, *, timeout: float | None = None) -> Iterator[Entry | Draft | Reset]:
+        """The entries from ``start`` on and the draft, as they come, until ``timeout`` seconds pass with no news."""
+        return followed(Follower(start, timeout), self._scope)
+
     def seen(self, where: int | str, policy: Policy | None = None) -> Window | None:
         """The window that a reply answered; ``None`` if it has no record. ``policy`` gives its callbacks."""
         return windowing.seen(self._scope, where, None if policy is None else checked_policy(policy))
@@ -202,23 +226,7 @@ class Conversation:
 
     def summarize(self, text: str, *, through: int, expect: int | None = None) -> Summary:
         """Let ``text`` stand in windows for the messages up to and including position ``through``."""
-        summary = Summary(arguments.text(text, "The summary"), arguments.number(through, "through"))
-        if utf8_size(text) > MAX_PART_BYTES:
-            raise too_large("The summary")
-        if not text.strip():
-            raise InvalidArgument("The summary is empty, and would hide the messages behind nothing. Give it text.")
-        tokens, scope = text_tokens(text), self._scope
-        with scope.shared.writing() as session:
-            if (head := scope.lock(session, expect)) is None:
-                raise scope.not_found()
-            if through >= head.next_position:
-                raise InvalidArgument(
-                    f"Conversation {self.id!r} has no message at position {through}. "
-                    f"Give a position below {head.next_position}."
-                )
-            editing.add_summary(session, self.id, summary, tokens)
-            conversations.advance(session, head, head.changed(version=head.version + 1))
-        return summary
+        return compacting.summarize(self._scope, text, through, expect)
 
     def summary(self) -> Summary | None:
         """The newest summary."""
@@ -246,20 +254,7 @@ class Conversation:
 
     def fork(self, new_id: str, *, stop: int | None = None, expect: int | None = None) -> "Conversation":
         """Copy the messages before position ``stop`` into a new conversation of the same owner."""
-        scope, stop = self._scope, arguments.count(stop, "stop")
-        copy = replace(scope, id=arguments.name(new_id, "The conversation id"))
-        with scope.shared.writing() as session:
-            if (source := scope.lock(session, expect)) is None:
-                raise scope.not_found()
-            if (empty := conversations.create(session, copy.id, source.owner)) is None:
-                copy.permitted(conversations.head(session, copy.id))
-                raise Conflict(f"There is already a conversation {copy.id!r}, so nothing was forked. Use a new id.")
-            stop = source.next_position if stop is None else min(stop, source.next_position)
-            editing.copy(session, source, copy.id, stop)
-            count, tokens = editing.amount(session, copy.id, 0, stop)
-            head = empty.changed(version=1, message_count=count, tokens=tokens, next_position=stop)
-            conversations.advance(session, empty, head)
-        return Conversation(copy)
+        return Conversation(fork(self._scope, new_id, stop, expect))
 
     def child(self, name: str, *, call: str | None = None) -> "Conversation":
         """The conversation of a sub-agent, made if need be. ``call`` is the ref of the call that it works for."""

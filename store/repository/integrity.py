@@ -20,6 +20,7 @@ from store.model.values import is_strict
 from store.repository import children
 from store.repository.arguments import LAST_POSITION
 from store.repository.branch_integrity import branch_faults
+from store.repository.drafts import draft_faults
 from store.repository.placing import placed
 from store.repository.scope import Shared
 
@@ -154,6 +155,9 @@ def _check_one(shared: Shared, id: str, repair: bool) -> list[str]:
         head = (conversations.lock if repair else conversations.head)(session, id)
         if head is None:
             return []
+        of_draft = draft_faults(session, head, repair)
+        if of_draft and repair:
+            head = conversations.head(session, id) or head
         try:
             info = conversations.info(session, id)
             inspection = Inspection(session, head)
@@ -167,7 +171,8 @@ def _check_one(shared: Shared, id: str, repair: bool) -> list[str]:
             faults.append(f"Conversation {id!r}: {count} row(s) of its ledger name another owner.")
             if repair:
                 ledger.attribute(session, id, head.owner)
-        return faults + of_branches + children.faults(session, head, info) + _state_faults(state.Values(session, id))
+        faults += of_draft + of_branches
+        return faults + children.faults(session, head, info) + _state_faults(state.Values(session, id))
 
 
 def _state_faults(values: state.Values) -> list[str]:

@@ -8,9 +8,10 @@ from msgspec.structs import replace
 
 from store.database import windows
 from store.database.conversations import Head
+from store.database.records import Encoded
 from store.database.session import Session
 from store.database.tables import WindowRecord
-from store.errors import Conflict, InvalidArgument, InvalidMessage, NotFound
+from store.errors import Conflict, InvalidArgument, NotFound
 from store.formats.converting import write
 from store.formats.extras import RESPONSE_ONLY, note
 from store.formats.registry import writer
@@ -27,59 +28,79 @@ _SNAPSHOT = re.compile(r"(-0)?(-(\d{4}-?\d\d-?\d\d|\d{3,4}|v\d+|preview.*))*$")
 
 
 class Recording(msgspec.Struct, frozen=True):
-    """What an append stores beside a reply."""
+    """What a window leaves for the append of its reply."""
 
     origin: Origin
-    end: int
-    """The length of the log that the window was made from."""
-    index: int
-    """Which of the appended messages begins the reply."""
-    body: str
+    record: ReplyRecord
+    """It still lacks what only the reply can tell."""
     prompts: dict[str, str]
     """By digest, the texts that the record names and that may not be stored yet."""
     must_follow: bool = False
     """Whether the reply may go only straight after what the window held."""
 
-    def prepare(self, scope: Scope, session: Session, head: Head | None, at: int | None) -> None:
-        """Under the lock: check that the history which the reply answered is still there, and store the prompts."""
+    def existing(self, scope: Scope, head: Head | None) -> Head:
         if head is None:
             raise NotFound(f"Conversation {scope.id!r} was deleted after the window was made, so nothing was stored.")
-        if at is not None and at < self.end:
+        return head
+
+    def is_stored(self, session: Session, head: Head) -> bool:
+        """Whether the history that the window was made from is still on the current path."""
+        end = self.record.end
+        return head.next_position >= end and windows.nonce_at(session, head.id, end - 1) == self.origin.last_nonce
+
+    def is_newest(self, session: Session, head: Head) -> bool:
+        return head.next_position == self.record.end and self.is_stored(session, head)
+
+    def store_prompts(self, session: Session, head: Head) -> None:
+        windows.add_prompts(session, head.id, self.prompts)
+
+    def prepare(self, scope: Scope, session: Session, head: Head | None, at: int | None) -> None:
+        """Under the lock: check that the history which the reply answered is still there, and store the prompts."""
+        head = self.existing(scope, head)
+        if at is not None and at < self.record.end:
             raise InvalidArgument(
                 f"The window holds messages that at={at} would remove. Truncate, then make the window."
             )
-        is_there = windows.nonce_at(session, scope.id, self.end - 1) == self.origin.last_nonce
-        if not is_there or head.next_position < self.end or (self.must_follow and head.next_position > self.end):
+        if not (self.is_newest if self.must_follow else self.is_stored)(session, head):
             raise Conflict(
                 f"Conversation {scope.id!r} has changed since the window was made, so the reply was not appended. "
                 "Read the new messages, then send again."
             )
-        windows.add_prompts(session, scope.id, self.prompts)
-
-    def records(self, head: Head, count: int) -> list[WindowRecord]:
-        """``head`` is the conversation once ``count`` messages have been appended."""
-        return [WindowRecord(head.id, head.next_position - count + self.index, self.body)]
+        self.store_prompts(session, head)
 
 
-def recording_of(window: object, messages: list[Message], id: str) -> Recording:
+def recording_of(window: object, id: str) -> Recording:
     if not isinstance(window, Window):
         raise InvalidArgument(
             f"window must be a Window from chat.window(), not a value of type {type(window).__name__}."
         )
-    if window._origin.conversation_id != id:
-        made = "by fit()" if window._origin.conversation_id is None else f"for {window._origin.conversation_id!r}"
+    record, origin = window._record, window._origin
+    if origin.conversation_id != id:
+        made = "by fit()" if origin.conversation_id is None else f"for {origin.conversation_id!r}"
         raise InvalidArgument(f"This window was made {made}, not for conversation {id!r}, so nothing was appended.")
-    from_reply = list(dropwhile(lambda message: message.role != "assistant", messages))
-    if not (reply := list(takewhile(lambda message: message.role == "assistant", from_reply))):
-        raise InvalidMessage("A window is recorded with the model's reply, and these messages hold none. Leave it out.")
-    record, origin = _taught(window._record, reply), window._origin
     system = None if origin.system is None else dumps(write("anda", origin.system)["messages"])
     texts = {"system": system, "tools": origin.tools, "pins": dumps(list(origin.pins)) if origin.pins else None}
     digests = {name: digest_of(text.encode()) for name, text in texts.items() if text is not None}
     sent = request_digest([one.message for one in window._sent], origin.tools, writer(record.settings.format))
-    body = msgspec.json.encode(replace(record, digest=sent, messages=len(reply), **digests)).decode()
     prompts = {digest: texts[name] or "" for name, digest in digests.items() if digest not in origin.stored_prompts}
-    return Recording(origin, record.end, len(messages) - len(from_reply), body, prompts)
+    return Recording(origin, replace(record, digest=sent, **digests), prompts)
+
+
+def window_records(record: ReplyRecord | None, given: list[Encoded]) -> list[WindowRecord]:
+    """The row for the first reply in ``given``, whose records have been told their places."""
+    if record is None:
+        return []
+    from_reply = dropwhile(lambda one: one.message.role != "assistant", given)
+    if not (reply := list(takewhile(lambda one: one.message.role == "assistant", from_reply))):
+        return []
+    record = replace(_taught(record, [one.message for one in reply]), messages=len(reply))
+    first = reply[0].record
+    return [WindowRecord(first.conversation_id, first.position, msgspec.json.encode(record).decode(), first.branch)]
+
+
+def with_model(reply: list[Message], record: ReplyRecord | None) -> list[Message]:
+    """Some responses, such as Bedrock's, do not name their model."""
+    return [one if one.model or record is None else replace(one, model=record.settings.model) for one in reply]
 
 
 def _taught(record: ReplyRecord, reply: list[Message]) -> ReplyRecord:
@@ -93,6 +114,10 @@ def _taught(record: ReplyRecord, reply: list[Message]) -> ReplyRecord:
     settings, calibration = record.settings, record.calibration
     if settings.keep_user is None or settings.has_counter:
         return record
+    if record.ceiling and record.is_ceiling_estimated:
+        # From now on windows are counted as the provider counts, so the ceiling must be too.
+        ceiling = max(record.ceiling * usage.input_tokens // max(1, record.tokens), record.ceiling // 2)
+        record = replace(record, ceiling=ceiling, is_ceiling_estimated=False)
     if answered_by != earlier:
         # One answer from another model is a fallback. Only when that goes on is the name taken for an alias.
         if settings.model and name and _are_other_models(settings.model, name):

@@ -2,7 +2,7 @@
 
 import re
 
-from store.database import conversations, families, redacting, search_index
+from store.database import conversations, drafts, families, redacting, search_index
 from store.database.codec import is_storable
 from store.database.dialect import Mode
 from store.database.session import Session
@@ -52,4 +52,6 @@ def _carry_out(session: Session, plan: RedactionPlan) -> None:
     for row, changes in plan.rows:
         redacting.write(session, row, changes)
     redacting.forget_digests(session, plan.head.id, {change.old.version for change in plan.messages})
-    apply_changes(session, plan.head, plan.messages)
+    # A reply that is still arriving can go on to repeat the secret, so it is discarded even if it has not yet.
+    head = plan.head if plan.head.draft_mark is None else drafts.remove(session, plan.head)
+    apply_changes(session, head, plan.messages)

@@ -18,6 +18,7 @@ from store.formats.unsealing import unsealed
 from store.model.redactor import Redactor
 from store.model.values import dumps, loads
 from store.repository.changing import Change
+from store.repository.drafts import StoredDraft
 from store.tokens import text_tokens
 
 
@@ -37,12 +38,9 @@ class RedactionPlan:
         self._search("stored prompts", rows(tables.prompts), self._prompt)
         self._search("records of windows", rows(tables.windows), self._record)
         self._search_state(rows(tables.state))
-        drafts, chunks = rows(tables.drafts), rows(tables.draft_chunks)
-        self._search_draft([*(row["window_body"] for row in drafts), *(row["body"] for row in chunks)])
+        if head.draft_mark is not None:
+            self._search_draft([row["body"] for row in rows(tables.draft_chunks)])
         self._search_messages()
-        # A reply that is still arriving can go on to repeat the secret, so it is discarded even if it has not yet.
-        if self.places:
-            self.rows += [(row, None) for row in (*chunks, *drafts)]
 
     def _found(self, place: str) -> bool:
         """Book the places that the redactor has counted since the last call."""
@@ -91,15 +89,18 @@ class RedactionPlan:
             if self._found("state"):
                 self.rows.append((row, None if is_opaque else changes))
 
-    def _search_draft(self, bodies: list[str | None]) -> None:
-        """A stream cuts its text anywhere, so the pieces under each key are joined before they are searched."""
-        pieces = defaultdict(list)
-        for body in filter(None, bodies):
-            for key, text in _texts(loads(body)):
+    def _search_draft(self, chunks: list[str]) -> None:
+        """The events can hold text that is in no message, such as an echo of the request, so both are searched."""
+        for message in StoredDraft(self._session, self.head.id).messages():
+            redacted(message, self._redactor)
+        if not self._found("the draft"):
+            # A stream cuts its text anywhere, so the pieces under each key are joined.
+            pieces = defaultdict(list)
+            for key, text in _texts(list(map(loads, chunks))):
                 pieces[key].append(text)
-        for texts in pieces.values():
-            self._redactor.text("".join(texts))
-        self._found("the draft")
+            for texts in pieces.values():
+                self._redactor.text("".join(texts))
+            self._found("the draft")
 
     def _search_messages(self) -> None:
         session, head = self._session, self.head

@@ -14,6 +14,7 @@ from store.model.message import Message
 from store.pruning.options import Options
 from store.repository import windowing
 from store.repository.integrity import Inspection
+from store.repository.interrupting import lock_and_interrupt
 from store.repository.reading import within
 from store.repository.scope import Scope, Shared
 
@@ -58,7 +59,7 @@ def _prune_range(session: Session, id: str, start: int, stop: int) -> tuple[int,
 
 def truncate(scope: Scope, stop: int, keep: bool, expect: int | None) -> int:
     with scope.shared.writing() as session:
-        head = scope.lock(session, expect)
+        head = lock_and_interrupt(scope, session, expect)
         if head is None or stop >= head.next_position:
             return 0
         shorter = cut_off(session, head, stop, keep)
@@ -69,7 +70,7 @@ def truncate(scope: Scope, stop: int, keep: bool, expect: int | None) -> int:
 
 def pop(scope: Scope, expect: int | None) -> Message | None:
     with scope.shared.writing() as session:
-        head = scope.lock(session, expect)
+        head = lock_and_interrupt(scope, session, expect)
         position = reading.counted_back(session, scope.id, 0, head.next_position, 1) if head else None
         if head is None or position is None:
             return None

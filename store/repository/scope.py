@@ -1,18 +1,15 @@
 """One conversation as one caller may use it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import msgspec
 
 from store.database import conversations
 from store.database.conversations import Head
-from store.database.dialect import Mode
 from store.database.opening import Database
 from store.database.session import Session
 from store.errors import Conflict, NotFound, NotOwner
 from store.repository import arguments
 from store.repository.cache import EndCache
+from store.repository.draft_saver import DraftSaver
 
 
 class Shared:
@@ -20,17 +17,12 @@ class Shared:
 
     def __init__(self, database: Database) -> None:
         self.database = database
+        self.writing = database.writing
         self.ends = EndCache()
+        self.saver = DraftSaver(database)
 
     def forget(self, id: str) -> None:
         self.ends.forget(id)
-
-    @contextmanager
-    def writing(self) -> Iterator[Session]:
-        with self.database.session(Mode.WRITE) as session:
-            if not self.database.is_ours and session.dialect.name == "sqlite":
-                conversations.take_write_lock(session)
-            yield session
 
 
 class Scope(msgspec.Struct, frozen=True):

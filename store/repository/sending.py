@@ -18,6 +18,8 @@ from store.pruning.policy import Policy
 from store.repository import appending, windowing
 from store.repository.compacting import summarised
 from store.repository.errands import Errands, InStore, Outside
+from store.repository.recording import recording_of, with_model
+from store.repository.replying import carrying
 from store.repository.scope import Scope
 
 _log = logging.getLogger("store")
@@ -27,10 +29,22 @@ _BELIEVABLE_COUNTS = 0.4, 4
 
 
 def sent(policy: Policy, call: Callable[..., Any], arguments: dict[str, Any]) -> Errands[Any]:
-    options, arguments = _checked(policy, call, arguments)
-    codec, known, is_our_count = options.format.codec, None, False
+    options, arguments = checked_call(policy, call, arguments)
+    if arguments.get("stream") is True:
+        raise InvalidArgument("send stores a whole response. Use stream, or leave out stream=True.")
+    response, window = yield from answered(policy, options, call, arguments)
+    with carrying(response):
+        yield InStore(functools.partial(_save, response, window, options.format.codec), writes=True)
+    return response
+
+
+def answered(
+    policy: Policy, options: Options, call: Callable[..., Any], arguments: dict[str, Any]
+) -> Errands[tuple[Any, Window]]:
+    """What the call returns, and the window that the provider took."""
+    codec, known, is_our_count, retries = options.format.codec, None, False, 0
     window: Window = yield InStore(lambda scope: windowing.window(scope, options, to_summarise=bool(policy.summarizer)))
-    for retries in range(_MOST_RETRIES + 1):
+    while True:
         spelled = codec.call_arguments(window.request, arguments)  # A key given twice fails before any model is paid.
         if policy.summarizer and window._origin.gap:
             try:
@@ -41,26 +55,20 @@ def sent(policy: Policy, call: Callable[..., Any], arguments: dict[str, Any]) ->
             spelled = codec.call_arguments(window.request, arguments)
         try:
             response = yield Outside("The call", functools.partial(call, **spelled))
-            break
+            record = replace(window._record, is_ceiling_estimated=is_our_count)
+            return response, dataclasses.replace(window, _record=record)
         except Exception as error:
             if retries == _MOST_RETRIES or (overflow := overflow_in(error)) is None:
                 raise
             if (smaller := (yield InStore(functools.partial(_shrunk, window, overflow, options)))) is None:
                 raise
             window, known, is_our_count = smaller
-    try:
-        yield InStore(functools.partial(_save, response, window, is_our_count, codec), writes=True)
-    except Exception as error:
-        error.response = response  # type: ignore[attr-defined]
-        raise
-    return response
+            retries += 1
 
 
-def _checked(policy: Policy, call: object, arguments: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
+def checked_call(policy: Policy, call: object, arguments: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
     if not isinstance(policy, Policy) or not callable(call):
-        raise InvalidArgument("send takes a Policy, then the client's method itself, such as client.messages.create.")
-    if arguments.get("stream") is True:
-        raise InvalidArgument("send stores a whole response, so leave out stream=True.")
+        raise InvalidArgument("Give a Policy, then the client's method itself, such as client.messages.create.")
     options, codec = policy._options, policy._options.format.codec
     arguments = {codec.model_key if key == "model" else key: value for key, value in arguments.items()}
     if isinstance(model := arguments.get(codec.model_key), str):
@@ -77,26 +85,14 @@ def _shrunk(refused: Window, overflow: Overflow, options: Options, scope: Scope)
         calibration, tokens, is_our_count = calibration.after(record.estimate, counted), counted, False
     share = 0.75 if overflow.excess is None else _MARGIN * (1 - overflow.excess / (counted or tokens))
     ceiling = int(tokens * (share if share > 0 else 0.75))
-    for _ in range(2):  # If that is less than what must be kept, the least that can be sent is worth a try.
-        known = Known(record.plan, calibration, ceiling)
-        try:
-            smaller = windowing.window(scope, options, known, to_summarise=options.settings.summarizes)
-            return smaller, known, is_our_count
-        except BudgetTooSmall as error:
-            if (ceiling := error.needed) >= tokens:
-                break
-    return None
+    known = Known(record.plan, calibration, ceiling)
+    try:
+        smaller = windowing.window(scope, options, known, to_summarise=options.settings.summarizes)
+    except BudgetTooSmall:
+        return None
+    return (smaller, known, is_our_count) if smaller._record.estimate < record.estimate else None
 
 
-def _save(response: Any, window: Window, is_our_count: bool, codec: Codec, scope: Scope) -> None:
-    # Some responses, such as Bedrock's, do not name their model.
-    asked = window._record.settings.model
-    messages = [one if one.model else replace(one, model=asked) for one in codec.read_reply(response)]
-    usage = next((message.usage for message in reversed(messages) if message.usage), None)
-    record = window._record
-    if is_our_count and record.ceiling and usage and usage.input_tokens and not record.settings.has_counter:
-        # The ceiling was set by our count of this window. From now on, windows are counted as the provider counts.
-        ceiling = record.ceiling * usage.input_tokens // max(1, window.tokens)
-        window = dataclasses.replace(window, _record=replace(record, ceiling=max(ceiling, record.ceiling // 2)))
-    if messages:
-        appending.append_reply(scope, messages, window)
+def _save(response: Any, window: Window, codec: Codec, scope: Scope) -> None:
+    if messages := with_model(codec.read_reply(response), window._record):
+        appending.append_reply(scope, messages, recording_of(window, scope.id))

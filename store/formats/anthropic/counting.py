@@ -31,7 +31,9 @@ def rates_of(model: str | None) -> Rates:
 
 
 def tool_prompt(model: str | None) -> int:
-    """The tokens of the instructions that Anthropic adds to a request that has tools."""
+    """The tokens of the instructions that Anthropic adds to a request that has tools. Other servers add none."""
+    if model is not None and "claude" not in model.lower():
+        return 0
     version = _version(model) or (4, 5)
     return 315 if version < (4, 5) else 495 if version < (4, 7) else 400
 
