@@ -1,14 +1,13 @@
 """``list``, ``show``, ``calls`` and ``search``."""
 
 import contextlib
-import time
-from collections.abc import Iterator
 from typing import Any, get_args
 
 import click
 from rich.text import Text
 
 from store.cli.common import NOT_NEGATIVE, existing, json_option, limit_option, open_store, owner_option, with_children
+from store.cli.following import print_as_written
 from store.cli.terminal import (
     STATUS_STYLES,
     console,
@@ -27,14 +26,11 @@ from store.model.parts import output_text
 from store.model.results import ConversationInfo, Entry, Status, ToolExchange
 from store.model.values import as_text
 from store.model.wire import part_to_json
-from store.repository.conversation import Conversation
 from store.repository.store import Store
 
 _TABLE_ROWS = 50
 _LIST_ROWS = 1_000
 _AROUND = 5
-_POLL_SECONDS = 0.3
-_WATCHED = 200
 
 
 def _to_fetch(limit: int | None, as_json: bool, most: int = _TABLE_ROWS) -> int | None:
@@ -101,7 +97,7 @@ def _info_json(store: Store, info: ConversationInfo) -> dict[str, Any]:
 @click.option("--around", type=NOT_NEGATIVE, metavar="POSITION", help=f"Only this message, and {_AROUND} on each side.")
 @click.option("--last", type=NOT_NEGATIVE, metavar="N", help="Only the last N messages.")
 @click.option("--full", is_flag=True, help="Do not fold long outputs.")
-@click.option("--follow", "-f", is_flag=True, help="Go on showing messages as they come, until Ctrl-C.")
+@click.option("--follow", "-f", is_flag=True, help="Go on showing messages as they are written, until Ctrl-C.")
 @click.option("--seen", type=NOT_NEGATIVE, metavar="POSITION", help="What the model saw when it wrote this reply.")
 @json_option
 def show(
@@ -121,25 +117,32 @@ def show(
     if seen is not None:
         print_seen(chat, seen, full, as_json)
         return
-    watched = chat.entries(last=_WATCHED) if follow else []
+    end = sum(entry.position + 1 for entry in chat.entries(last=1))
     if around is not None:
         entries = chat.entries(start=max(0, around - _AROUND), stop=around + _AROUND + 1)
         if not entries:
             raise click.ClickException(f"Conversation {id!r} has no message near position {around}.")
     else:
-        entries = chat.entries(last=last, stop=(watched[-1].position + 1 if watched else 0) if follow else None)
+        entries = chat.entries(last=last, stop=end)
     if as_json and not follow:
         print_json(list(map(_entry_json, entries)))
         return
     notes = {} if as_json else call_notes(chat)
     with contextlib.suppress(KeyboardInterrupt):
-        for batch in (entries, _as_they_come(chat, watched) if follow else ()):
-            for entry in batch:
-                if as_json:
-                    print_json(_entry_json(entry))
-                else:
-                    shown = notes if batch is entries else call_notes(chat)
-                    print_entry(out, entry, full=full, notes=shown, alternative=which_alternative(chat, entry))
+        for entry in entries:
+            if as_json:
+                print_json(_entry_json(entry))
+            else:
+                print_entry(out, entry, full=full, notes=notes, alternative=which_alternative(chat, entry))
+        if follow:
+            if as_json:
+                for news in chat.follow(end):
+                    if isinstance(news, Entry):
+                        print_json(_entry_json(news))
+            else:
+                print_as_written(out, chat, end, full=full)
+                say("The conversation was deleted.", "dim")
+            return
     for child in () if as_json else chat.children():
         if child.parent_call is None:
             out.print(child_line(child), soft_wrap=True)
@@ -147,20 +150,6 @@ def show(
 
 def _entry_json(entry: Entry) -> dict[str, Any]:
     return fields(entry, message=write("anda", [entry.message])["messages"][0])
-
-
-def _as_they_come(chat: Conversation, watched: list[Entry]) -> Iterator[Entry]:
-    """A message that replaces a recent one comes too."""
-    version = -1
-    while True:
-        if (now := chat.info().version) == version:
-            time.sleep(_POLL_SECONDS)
-            continue
-        version, seen = now, {(entry.position, entry.created_at) for entry in watched}
-        start = watched[0].position if watched else 0
-        watched = chat.entries(start=start) or chat.entries(last=1)
-        yield from (entry for entry in watched if (entry.position, entry.created_at) not in seen)
-        del watched[:-_WATCHED]
 
 
 @click.command()

@@ -81,6 +81,7 @@ def print_entry(
 ) -> None:
     message = entry.message
     details = [message.name, message.model, f"{entry.tokens:,} tokens", local_time(entry.created_at), alternative]
+    details += ["interrupted"] if message.stop_reason == "interrupted" else []
     role = f"#{entry.position} {one_line(message.role)}", f"bold {ROLE_STYLES.get(message.role, '')}"
     console.print(Styled.assemble(role, (f"  {one_line(' · '.join(filter(None, details)))}", "dim")))
     for index, part in enumerate(message.content):

@@ -39,6 +39,8 @@ class Follower:
         self._head: Head | None = None
         self._given: list[tuple[int, bytes]] = []
         """The position and the fingerprint of each entry."""
+        self._earlier_ids: dict[int, str] = {}
+        """By position, those of the last entries before the start, which the caller has from elsewhere."""
         self._draft: StoredDraft | None = None
         self._shown: list[Message] = []
         self._is_behind = self._is_gone = self._was_quiet = False
@@ -90,19 +92,34 @@ class Follower:
         if (head := scope.permitted(head)) is None:
             return []
         was_rewritten = before is not None and head.history_mark != before.history_mark
-        kept = self._count_unchanged(session, head) if was_rewritten else len(self._given)
-        start = self._next if not was_rewritten else self._given[kept - 1][0] + 1 if kept else self._start
-        entries = next(_pages(session, head, start), [])
+        start, kept, resumed = self._start, len(self._given), self._next
+        if was_rewritten:
+            start = self._start_after_rewrite(session, head)
+            kept = self._count_unchanged(session, head) if start == self._start else 0
+            resumed = self._given[kept - 1][0] + 1 if kept else start
+        earlier_ids = _ids_before(session, head, start) if before is None or was_rewritten else self._earlier_ids
+        entries = next(_pages(session, head, resumed), [])
         is_behind = bool(entries) and entries[-1].position + 1 < head.next_position
         draft = None if is_behind or head.draft_mark is None else StoredDraft(session, head.id)
-        # All is read, so nothing from here on can be cut short and tried again.
-        lost_draft = before and self._shown and not entries and (was_rewritten or head.draft_mark != before.draft_mark)
-        news: list[News] = [Reset(start)] if kept < len(self._given) or lost_draft else []
+
+        # The reads above are tried again if a rewrite gets in their way, so nothing is remembered until here.
+        lost_draft = before and self._shown and not entries and head.draft_mark != before.draft_mark
+        news: list[News] = [Reset(resumed)] if start < self._start or kept < len(self._given) or lost_draft else []
         self._given[kept:] = map(_fingerprint, entries)
-        self._next = entries[-1].position + 1 if entries else start
-        self._head, self._draft, self._is_behind = head, draft, is_behind
+        self._start, self._next = start, entries[-1].position + 1 if entries else resumed
+        self._head, self._earlier_ids, self._draft, self._is_behind = head, earlier_ids, draft, is_behind
         self._shown = [] if news or entries else self._shown
         return [*news, *entries, *self._new_state(head)]
+
+    def _start_after_rewrite(self, session: Session, head: Head) -> int:
+        """It moves back if the conversation has taken another way before it, as when an answer is regenerated."""
+        if not (known := self._earlier_ids):
+            return self._start
+        now = _ids_before(session, head, max(known) + 1)
+        turn = min((position for position, id in now.items() if known.get(position) != id), default=None)
+        if turn is not None:
+            return 0 if turn == min(known) else turn  # Nothing tells how much further back the two ways parted.
+        return head.next_position if head.next_position <= max(known) else self._start
 
     def _count_unchanged(self, session: Session, head: Head) -> int:
         stored = map(_fingerprint, chain.from_iterable(_pages(session, head, self._start)))
@@ -116,6 +133,11 @@ def _pages(session: Session, head: Head, start: int) -> Iterator[list[Entry]]:
         if not (page := read_entries(session, head, first, start)):
             raise Rewritten
         yield page
+
+
+def _ids_before(session: Session, head: Head, stop: int) -> dict[int, str]:
+    stop = min(stop, head.next_position)
+    return {entry.position: entry.id for entry in read_entries(session, head, max(0, stop - _PAGE), stop)}
 
 
 def _fingerprint(entry: Entry) -> tuple[int, bytes]:
