@@ -116,10 +116,11 @@ class Follower:
         if not (known := self._earlier_ids):
             return self._start
         now = _ids_before(session, head, max(known) + 1)
-        turn = min((position for position, id in now.items() if known.get(position) != id), default=None)
-        if turn is not None:
-            return 0 if turn == min(known) else turn  # Nothing tells how much further back the two ways parted.
-        return head.next_position if head.next_position <= max(known) else self._start
+        changed = (position for position, id in now.items() if position >= min(known) and known.get(position) != id)
+        turn = min(changed, default=head.next_position)
+        if turn > max(known):
+            return self._start
+        return turn if turn > min(known) else 0  # Nothing tells how much further back the two ways parted.
 
     def _count_unchanged(self, session: Session, head: Head) -> int:
         stored = map(_fingerprint, chain.from_iterable(_pages(session, head, self._start)))

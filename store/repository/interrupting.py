@@ -64,7 +64,10 @@ def with_draft_set_aside(scope: Scope, session: Session, head: Head) -> Head:
 
 def _taken(scope: Scope, session: Session, head: Head) -> tuple[Head, list[Encoded], ReplyRecord | None]:
     draft = StoredDraft(session, head.id, scope.shared.saver.find(head.draft_mark))
-    messages = with_model(draft.messages("interrupted"), draft.record)
+    try:
+        messages = with_model(draft.messages("interrupted"), draft.record)
+    except InvalidMessage:  # Events that make no message must not keep the conversation from going on.
+        messages = []
     storable = [replace(message, content=list(filter(_is_storable, message.content))) for message in messages]
     given = [encoded(head.id, checked(message, number)) for number, message in enumerate(storable)]
     return drafts.remove(session, head), given, draft.record

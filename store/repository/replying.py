@@ -110,6 +110,9 @@ class DraftWriter:
             except Conflict:
                 if not (is_leaving or self._was_told):
                     raise
+            except (InvalidMessage, LimitExceeded):
+                interrupt(scope, self._live.mark)  # That keeps the parts which can be stored.
+                raise
             finally:
                 scope.shared.saver.forget(self._live)
 
@@ -119,11 +122,7 @@ class DraftWriter:
             return
         if self._live.is_over:
             raise self._ended_by_another()
-        try:
-            given = [encoded(scope.id, checked(message, number)) for number, message in enumerate(messages)]
-        except (InvalidMessage, LimitExceeded):
-            interrupt(scope, self._live.mark)
-            raise
+        given = [encoded(scope.id, checked(message, number)) for number, message in enumerate(messages)]
         with scope.shared.writing() as session:
             if (head := scope.lock(session)) is None or head.draft_mark != self._live.mark:
                 raise self._ended_by_another()

@@ -5,6 +5,7 @@ import pytest
 from store import Store
 from store.database.tables import metadata
 from tests.samples import answer, calls, says, task, user
+from tests.streams.drafting import leave_draft
 
 
 @pytest.fixture
@@ -47,14 +48,13 @@ def test_erase_empties_every_table(db, chat, sql):
     for row in (
         "windows (conversation_id, branch, position, body) VALUES ('c', 1, 2, '{}')",
         "prompts (conversation_id, digest, body) VALUES ('c', 'd', '{}')",
-        "drafts (conversation_id, writer_mark, format, created_at) VALUES ('c', 1, 'anda', 1)",
-        "draft_chunks (conversation_id, chunk_index, body) VALUES ('c', 0, '{}')",
         "state (conversation_id, namespace, key) VALUES ('c', 'n', 'k')",
         "owner_state (owner, namespace, key) VALUES ('ann', 'n', 'k')",
         "spend (conversation_id, spent_at, nonce) VALUES ('c', 1, 1)",
     ):
         sql(f"INSERT INTO store_{row}")
     chat.append(user(), key="k")
+    leave_draft(chat, "In Lis")
     assert [name for name in metadata.tables if not sql(f"SELECT * FROM {name}")] == []
 
     db.erase(owner="ann")

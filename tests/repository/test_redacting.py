@@ -29,6 +29,7 @@ from store import (
 )
 from tests.rules import RULEBOOKS, violations
 from tests.samples import answer, calls, prose, says, task, user
+from tests.streams.drafting import leave_draft
 
 MARK = "zanzibar"
 SECRET = f'{MARK}/"é🧳"\\quux'
@@ -90,9 +91,7 @@ def test_the_secret_is_in_no_table_and_no_byte(db, backend, target, engine, sql)
     window = chat.window(Policy(100_000, "anthropic", system=SECRET, tools=tools))
     reply = chat.append(says(), window=window).position
     assert chat.seen(reply).exact
-    sql("INSERT INTO store_drafts VALUES ('c', 1, 'anthropic', NULL, 1)")
-    for index, piece in enumerate((SECRET[:10], SECRET[10:])):
-        sql(f"INSERT INTO store_draft_chunks VALUES ('c', {index}, '{json.dumps([{'delta': piece}])}')")
+    leave_draft(chat, SECRET[:10], SECRET[10:])
     pairs = [(one.ref, one.output_position) for one in chat.tool_calls()]
     digests = sql("SELECT digest FROM store_appends")
     holding = "conversations messages parts tool_calls summaries state prompts draft_chunks"
