@@ -39,7 +39,7 @@ from store.model.parts import (
     ToolCall,
     ToolOutput,
 )
-from store.model.results import Appended, ConversationInfo, Entry, SearchHit, Spend, Status, ToolExchange
+from store.model.results import Appended, ConversationInfo, Draft, Entry, Reset, SearchHit, Spend, Status, ToolExchange
 from store.model.sent import Edit, EditKind
 from store.model.window import Window
 from store.pruning.batches import summary_prompt
@@ -49,7 +49,9 @@ from store.render.html import render_html
 from store.render.slots import Slots
 from store.repository.asynchronous import AsyncConversation, AsyncStore
 from store.repository.conversation import Conversation
+from store.repository.replying import Reply
 from store.repository.store import Store
+from store.repository.streaming import AsyncReply
 
 __all__ = [
     "Action",
@@ -57,6 +59,7 @@ __all__ = [
     "Appended",
     "AssistantBlock",
     "AsyncConversation",
+    "AsyncReply",
     "AsyncStore",
     "Attachment",
     "BudgetTooSmall",
@@ -67,6 +70,7 @@ __all__ = [
     "ConversationInfo",
     "Data",
     "DatabaseError",
+    "Draft",
     "Edit",
     "EditKind",
     "Entry",
@@ -83,6 +87,8 @@ __all__ = [
     "Part",
     "Policy",
     "Reasoning",
+    "Reply",
+    "Reset",
     "Resource",
     "SearchHit",
     "Slots",

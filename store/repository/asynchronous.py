@@ -5,19 +5,25 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from msgspec import UNSET, UnsetType
 
 from store.database.targets import Target
 from store.errors import DatabaseError
+from store.formats.registry import FormatName
 from store.model.log import Summary
+from store.model.results import Draft, Entry, Reset
+from store.model.window import Window
 from store.pruning.policy import Policy
-from store.repository import arguments, compacting, errands, sending
+from store.repository import arguments, compacting, errands, sending, streaming
 from store.repository.conversation import Conversation
+from store.repository.following import Follower
+from store.repository.replying import DraftWriter
 from store.repository.state import State
 from store.repository.store import Store
+from store.repository.streaming import AsyncReply
 from store.repository.workers import Workers
 
 if TYPE_CHECKING:
@@ -162,6 +168,18 @@ class AsyncConversation:
         response: T = await errands.run_awaited(sending.sent(policy, call, arguments), self._in_store)
         return response
 
+    def stream(self, policy: Policy, call: Callable[..., Any], /, **arguments: Any) -> AsyncGenerator[Any, None]:
+        """`Conversation.stream`, for ``async for``. A blocking client's stream is read on a thread of its own."""
+        return streaming.streamed_awaited(self._in_store, policy, call, *sending.checked_call(policy, call, arguments))
+
+    def replying(self, format: FormatName, *, window: Window | None = None) -> AsyncReply:
+        """`Conversation.replying`, for ``async with``."""
+        return AsyncReply(DraftWriter(self.id, format, window), self._in_store)
+
+    def follow(self, start: int = 0, *, timeout: float | None = None) -> AsyncIterator[Entry | Draft | Reset]:
+        """`Conversation.follow`, for ``async for``."""
+        return streaming.followed_awaited(Follower(start, timeout), self._in_store)
+
     async def compact(self, policy: Policy) -> Summary | None:
         """`Conversation.compact`, with an async summarizer or a blocking one."""
         return await errands.run_awaited(compacting.compacted(policy), self._in_store)
@@ -185,6 +203,8 @@ class AsyncConversation:
     window = _awaited(Conversation.window, writes=False)
     mark = _awaited(Conversation.mark, writes=True)
     seen = _awaited(Conversation.seen, writes=False)
+    draft = _awaited(Conversation.draft, writes=False)
+    interrupt = _awaited(Conversation.interrupt, writes=True)
     pin = _awaited(Conversation.pin, writes=True)
     unpin = _awaited(Conversation.unpin, writes=True)
     recall = _awaited(Conversation.recall, writes=False)

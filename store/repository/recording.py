@@ -2,6 +2,7 @@
 
 import re
 from itertools import dropwhile, takewhile
+from typing import final
 
 import msgspec
 from msgspec.structs import replace
@@ -27,6 +28,7 @@ _FAMILY = re.compile(r"(claude|gpt|gemini)-[a-z0-9.-]+")
 _SNAPSHOT = re.compile(r"(-0)?(-(\d{4}-?\d\d-?\d\d|\d{3,4}|v\d+|preview.*))*$")
 
 
+@final
 class Recording(msgspec.Struct, frozen=True):
     """What a window leaves for the append of its reply."""
 

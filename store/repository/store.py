@@ -14,6 +14,7 @@ from store.model.cursors import make_cursor
 from store.model.results import ConversationInfo, Grouping, SearchHit, Spend, Status, ToolExchange
 from store.repository import arguments, integrity, removing, usage
 from store.repository.conversation import Conversation
+from store.repository.interrupting import interrupt_own
 from store.repository.scope import Scope, Shared
 from store.repository.snippets import snippet
 from store.repository.state import State
@@ -42,6 +43,7 @@ class Store:
 
     def close(self) -> None:
         """Close the store's own connections. An ``Engine`` or a ``Connection`` of yours stays open."""
+        interrupt_own(self._shared)
         self._shared.database.close()
 
     def conversation(self, id: str, *, owner: str | UnsetType = UNSET, create: bool = True) -> Conversation:

@@ -9,6 +9,8 @@ from store import AsyncConversation, AsyncStore, Conversation, DatabaseError, No
 from store.database.postgresql import POOL_SIZE
 from tests.samples import says, task, user
 
+NOT_AWAITED = {"conversation", "state", "recall_tool", "stream", "replying", "follow"}
+
 
 @pytest.mark.parametrize(("plain", "awaited"), [(Store, AsyncStore), (Conversation, AsyncConversation)])
 def test_every_method_has_its_awaited_twin(plain, awaited):
@@ -19,7 +21,7 @@ def test_every_method_has_its_awaited_twin(plain, awaited):
         twin = getattr(awaited, name)
 
         assert list(inspect.signature(twin).parameters) == list(inspect.signature(method).parameters)
-        assert inspect.iscoroutinefunction(twin) == (name not in ("conversation", "recall_tool"))
+        assert inspect.iscoroutinefunction(twin) == (name not in NOT_AWAITED)
 
 
 def test_it_does_what_the_plain_store_does(target):

@@ -30,6 +30,10 @@ def never_called(*given, **named):
     pytest.fail("Another owner's messages were handed to a model.")
 
 
+def entered(block):
+    return block.__enter__() if hasattr(block, "__enter__") else block.__aenter__()
+
+
 POLICY = Policy(200, "anthropic", summarizer=never_called)
 STATE = {
     "get": lambda state: state.get("n", "k"),
@@ -52,6 +56,11 @@ CONVERSATION = {
     "mark": lambda chat: chat.mark("m1p0", "error"),
     "window": lambda chat: chat.window(500),
     "send": lambda chat: chat.send(POLICY, never_called),
+    "stream": lambda chat: chat.stream(POLICY, never_called),
+    "replying": lambda chat: entered(chat.replying("anthropic")),
+    "draft": lambda chat: chat.draft(),
+    "interrupt": lambda chat: chat.interrupt(),
+    "follow": lambda chat: chat.follow(),
     "seen": lambda chat: chat.seen(1),
     "compact": lambda chat: chat.compact(POLICY),
     "pin": lambda chat: chat.pin(0),

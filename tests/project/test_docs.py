@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import store
+from harness.scripted_streams import events
 from harness.shared import ROOT
 from harness.vocabulary import cache_directory
 from store.cli import main
@@ -51,7 +52,9 @@ def elsewhere(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
 def test_the_python_examples_run(page, monkeypatch):
     monkeypatch.setenv("TIKTOKEN_CACHE_DIR", str(cache_directory()))
-    with mock_provider(lambda body: anthropic_reply(None, None)) as server:
+    with mock_provider(
+        lambda body: events("anthropic", ["In ", "Lisbon."]) if body.get("stream") else anthropic_reply(None, None)
+    ) as server:
         monkeypatch.setenv("ANTHROPIC_BASE_URL", server.url)
         monkeypatch.setenv("ANTHROPIC_API_KEY", "none")
         source = "\n".join(blocks(page, "python"))

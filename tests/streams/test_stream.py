@@ -105,7 +105,7 @@ def test_a_connection_that_drops_raises_the_sdks_error_and_keeps_the_text(chat):
         yield from opening("In Lis")
         raise ConnectionResetError
 
-    with mock_provider(lambda body: dropped()) as server, pytest.raises(Exception, match="(?i)connection"):
+    with mock_provider(lambda body: dropped()) as server, pytest.raises(Exception, match="connection"):
         list(chat.stream(POLICY, method("messages.create", server.url), model="m", max_tokens=9, stream=True))
 
     assert said(chat.messages())[1:] == [CUT]
