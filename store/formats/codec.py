@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from msgspec.structs import replace
 
 from store.errors import InvalidArgument, InvalidMessage
-from store.formats.events import as_event, format_of, is_message
+from store.formats.events import as_event, format_of, is_error, is_message
 from store.formats.extras import Json, objects
 from store.formats.folding import Fold
 from store.model.message import Message, Usage
@@ -105,7 +105,7 @@ class Codec:
 
     def refuse_foreign(self, event: Json) -> None:
         if (likely := format_of(event)) and likely != self.name and not self.is_event(event):
-            raise InvalidMessage(f"This looks like a stream of {likely}, and not of {self.name}. Name that format.")
+            raise InvalidMessage(f"This looks like {likely}, and the format named is {self.name}. Name {likely!r}.")
 
     def read_stream(self, events: Iterable[Any]) -> list[Message]:
         fold = self.fold()
@@ -133,13 +133,20 @@ class Codec:
         items = [data]
         if isinstance(data, (list, tuple)):
             items = self._each(self.as_json, data)
-            if self.is_stream(items):
+            if self.is_stream(items) or self._is_only_an_error(items):
                 return self.read_stream(items)
         if items and isinstance(items[0], dict) and not is_message(items[0]):
             self.refuse_foreign(items[0])
             if self.is_event(items[0]) and not self.is_response(items[0]):
                 raise InvalidMessage("This is one event of a stream. Give all of them in a list, or use replying.")
         return [message for read in self._each(self._read_item, items) for message in read]
+
+    def _is_only_an_error(self, items: list[Any]) -> bool:
+        """A stream can fail before it has any event that shows whose it is."""
+        return bool(self.fold_type and items) and all(
+            isinstance(item, dict) and is_error(item) and not is_message(item) and not self.is_response(item)
+            for item in items
+        )
 
     def _read_item(self, item: Any) -> list[Message]:
         if isinstance(item, Message):

@@ -82,6 +82,6 @@ def is_message(item: Any) -> bool:
 
 def is_error(event: Json) -> bool:
     """Whether ``event`` reports a failure, in any provider's way."""
-    if event.get("error") or event.get("type") == "error":
-        return True
-    return len(event) == 1 and str(next(iter(event))).endswith("Exception")
+    if (kind := event.get("type")) is not None:
+        return bool(kind == "error")
+    return bool(event.get("error")) or (len(event) == 1 and str(next(iter(event))).endswith("Exception"))

@@ -1,5 +1,6 @@
 """Folding the events of a stream into the response that they stand for."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from msgspec.structs import replace
@@ -68,16 +69,23 @@ class Fold:
             return messages
         if all(_is_blank(part) for message in messages for part in message.content):
             return []
-        messages = [replace(message, content=list(map(_unsent, message.content))) for message in messages]
+        messages = self.broken_off(messages)
         return [*messages[:-1], replace(messages[-1], stop_reason=INTERRUPTED)]
+
+    def broken_off(self, messages: list[Message]) -> list[Message]:
+        """An unfinished reply, with a mark on each part that is kept and never sent."""
+        return withheld(messages, lambda part: type(part) is Reasoning and not is_signed(part))
 
 
 def _is_blank(part: Part) -> bool:
     return isinstance(part, (Text, Reasoning)) and not part.text and not is_signed(part)
 
 
-def _unsent(part: Part) -> Part:
-    return noted(part, {UNSIGNED: True}) if type(part) is Reasoning and not is_signed(part) else part
+def withheld(messages: list[Message], is_unfit: Callable[[Part], bool]) -> list[Message]:
+    return [
+        replace(one, content=[noted(part, {UNSIGNED: True}) if is_unfit(part) else part for part in one.content])
+        for one in messages
+    ]
 
 
 class Pieces(list[str]):

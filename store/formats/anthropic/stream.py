@@ -5,7 +5,9 @@ from typing import Any
 from store.formats.arguments import parse_arguments
 from store.formats.events import as_event, fields_of
 from store.formats.extras import Json, field, objects, present, text_or_none
-from store.formats.folding import Fold, Reader, built, extend, grow, index_in, update
+from store.formats.folding import Fold, Reader, built, extend, grow, index_in, update, withheld
+from store.model.message import Message
+from store.model.parts import AnyPart, Part, any_type
 from store.model.values import copied
 
 # The SDK's helper adds all but the first of these, and each repeats the raw event before it.
@@ -74,7 +76,7 @@ class AnthropicFold(Fold):
         content = []
         for block in map(built, filter(None, self._blocks)):
             if block.pop(_OPEN, False) and not self.is_finished:
-                if block.get("type") not in _READABLE_IN_PART:
+                if block.get("type") not in _READABLE_IN_PART or block.get("text") == "":
                     continue
                 block.pop("signature", None)
             if arguments := text_or_none(block.pop("partial_json", None)):
@@ -83,3 +85,13 @@ class AnthropicFold(Fold):
             if block.get("type") == "tool_use" or type(block.get("input")) is not str:
                 content.append(block)
         return {**copied(self._message), "content": content, "usage": copied(self._usage)}
+
+    def broken_off(self, messages: list[Message]) -> list[Message]:
+        """Anthropic would run a server tool that has no result yet, if it were sent its use."""
+        answered = {str(block.get("tool_use_id")) for block in self._blocks}
+
+        def is_unanswered(part: Part) -> bool:
+            use = part.value if type(part) is AnyPart and any_type(part).endswith("_tool_use") else None
+            return use is not None and str(use.get("id")) not in answered
+
+        return withheld(super().broken_off(messages), is_unanswered)

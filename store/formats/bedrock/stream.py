@@ -38,10 +38,10 @@ class _Block:
     def built(self, kind: str, is_whole: bool) -> Json | None:
         body = built(self.bodies[kind])
         if kind == "text":
-            said = {"text": body.get("text", "")}
-            if "citations" in body:
-                return {"citationsContent": {"content": [said] if said["text"] else [], "citations": body["citations"]}}
-            return said if said["text"] else None
+            text, cited = body.pop("text", ""), body
+            if cited and (text or is_whole):
+                return {"citationsContent": {"content": [{"text": text}], **cited} if text else cited}
+            return {"text": text} if text else None
         if kind == "toolUse":
             given = body.get("input") or {}
             body["input"] = parse_arguments(given) if isinstance(given, str) else given

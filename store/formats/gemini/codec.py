@@ -39,10 +39,14 @@ class GeminiCodec(Codec):
         unfinished = [at for at, is_chunk in enumerate(chunks) if is_chunk and not finish_of(items[at])]
         if any(map(is_message, items)):
             return any(True in chunks[at + 1 : at + 2] for at in unfinished)
-        return bool(unfinished) or (any(chunks) and not all(map(self.is_response, objects(items))))
+        if unfinished or not all(map(self.is_response, objects(items))):
+            return any(chunks)
+        # Some models give a reason in every chunk, and then only the id shows that they are one reply.
+        ids = [get(item, "responseId") for item in items]
+        return len(ids) > 1 and bool(ids[0]) and ids.count(ids[0]) == len(ids)
 
     def event_of(self, given: Any) -> Json | None:
-        return as_event(self.dump(given) if hasattr(given, "model_dump") else given)
+        return as_event(given if type(given) is dict or not hasattr(given, "model_dump") else self.dump(given))
 
     def read_request(self, request: Json) -> list[Message]:
         history = self.as_json(request["contents"])

@@ -33,6 +33,8 @@ _SNAKE = {
     for key in ("inlineData", "fileData", "functionCall", "functionResponse", "thoughtSignature", "mimeType", "fileUri")
 }
 _HOLDERS = ("inlineData", "fileData")
+SERVER_TOOLS = (("executableCode", "codeExecutionResult"), ("toolCall", "toolResponse"))
+"""The keys of the use and of the result of a tool that Google runs."""
 
 
 def get(holder: Any, key: str) -> Any:

@@ -11,7 +11,7 @@ from store.formats.arguments import parse_arguments
 from store.formats.extras import RESPONSE_ONLY, Json, is_signed, note, noted
 from store.formats.files import PDF, guess_type, is_public
 from store.formats.gemini import counting
-from store.formats.gemini.parts import get
+from store.formats.gemini.parts import SERVER_TOOLS, get
 from store.formats.rules import NO_LINKS, Limits, Links, Rules, files_set_aside
 from store.model.message import Message
 from store.model.parts import (
@@ -82,7 +82,7 @@ class GeminiRules(Rules):
 
     def links(self, part: Part) -> Links:
         """What came of a tool that Google ran needs the part that started it."""
-        for start, end in (("executableCode", "codeExecutionResult"), ("toolCall", "toolResponse")):
+        for start, end in SERVER_TOOLS:
             if type(part) is AnyPart and get(part.value, start) is not None:
                 return Links(start)
             if type(part) is AnyPart and get(part.value, end) is not None:

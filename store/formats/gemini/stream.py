@@ -4,11 +4,14 @@ import re
 from typing import Any
 
 from store.formats.extras import Json, objects, present, text_or_none
-from store.formats.folding import Fold, Reader, built, extend, grow, index_in, update
-from store.formats.gemini.parts import get
+from store.formats.folding import Fold, Reader, built, extend, grow, index_in, update, withheld
+from store.formats.gemini.parts import SERVER_TOOLS, get
+from store.model.message import Message
+from store.model.parts import AnyPart
 from store.model.values import copied
 
 _OF_A_TEXT = frozenset({"text", "thought", "thoughtSignature", "thought_signature"})
+_OF_A_USUAL_CANDIDATE = frozenset({"content", "index"})
 _SOURCES = {
     "groundingMetadata": ("groundingChunks", "groundingSupports"),
     "citationMetadata": ("citationSources", "citations"),
@@ -41,21 +44,33 @@ class GeminiFold(Fold):
         self._open_call: Json | None = None
 
     def take(self, event: Json) -> None:
-        for key in ("modelVersion", "usageMetadata", "promptFeedback"):
-            if value := get(event, key):
-                self._response[key] = copied(value)
+        if model := text_or_none(get(event, "modelVersion")):
+            self._response["modelVersion"] = model
+        if isinstance(counts := get(event, "usageMetadata"), dict) and counts:
+            self._response["usageMetadata"] = {key: count for key, count in counts.items() if type(count) is int}
         candidate = _first_candidate(event)
-        for part in objects(get(get(candidate, "content"), "parts")):
-            self._take_part(present(part))
+        parts = objects(get(get(candidate, "content"), "parts"))
+        if not (parts and _OF_A_USUAL_CANDIDATE.issuperset(candidate)):
+            self._take_remarks(event, candidate)
+        if self.has_ended and not self._parts:  # A stream of one chunk is a whole response, and is read as one.
+            self._parts = copied(parts)
+        else:
+            for part in parts:
+                self._take_part(part)
+
+    def _take_remarks(self, event: Json, candidate: Json) -> None:
+        """The sources, and why the reply ends."""
         for holder, keys in _SOURCES.items():
             if sources := get(candidate, holder):
                 for key in keys:
                     _add_new(self._candidate.setdefault(holder, {}), key, objects(get(sources, key)))
         if finish_of(event):
             self.has_ended = True
+            update(self._response, {"promptFeedback": get(event, "promptFeedback")})
             update(self._candidate, {key: get(candidate, key) for key in ("finishReason", "finishMessage")})
 
     def _take_part(self, part: Json) -> None:
+        part = present(part) if len(part) > 1 else part
         if type(part.get("text")) is str and _OF_A_TEXT.issuperset(part):
             self._take_text(part)
         elif isinstance(call := get(part, "functionCall"), dict) and (
@@ -93,6 +108,15 @@ class GeminiFold(Fold):
     def response(self) -> Json:
         candidate = {**copied(self._candidate), "content": {"role": "model", "parts": built(self._parts)}}
         return {**copied(self._response), "candidates": [candidate]}
+
+    def broken_off(self, messages: list[Message]) -> list[Message]:
+        """A tool that Google runs is not sent back without its result."""
+        parts = [part for message in messages for part in message.content if type(part) is AnyPart]
+        unanswered: list[AnyPart] = []
+        for use, result in SERVER_TOOLS:
+            results = sum(get(part.value, result) is not None for part in parts)
+            unanswered += [part for part in parts if get(part.value, use) is not None][results:]
+        return super().broken_off(withheld(messages, lambda part: any(part is one for one in unanswered)))
 
 
 def _add_new(holder: Json, key: str, items: list[Json]) -> None:

@@ -3,12 +3,15 @@
 import base64
 from typing import Any
 
+from msgspec.structs import replace
+
 from store.formats.events import as_event, fields_of, is_error
 from store.formats.extras import Json, field, objects, present, text_or_none
 from store.formats.files import read_base64
 from store.formats.folding import Fold, Pieces, Reader, built, extend, grow, index_in, update
 from store.formats.openai_chat.reasoning import ENTRY_FIELDS, LIST_KEYS, TEXT_KEYS
 from store.formats.openai_chat.stream_calls import Calls
+from store.model.message import Message
 from store.model.values import copied
 
 _HELPERS_OWN = ("content.", "refusal.", "tool_calls.", "logprobs.")
@@ -40,6 +43,8 @@ class ChatFold(Fold):
         self._usage: Json = {}
         self._message: Json = {}
         self._content: list[Json] = []
+        self._no_content: str | None = None
+        """How the server spells the content of a reply that has no text."""
         self._calls, self._legacy_call = Calls(), Calls()
         self._sound: list[bytes] = []
         self._has_said = False
@@ -59,19 +64,23 @@ class ChatFold(Fold):
                     if value and key not in _ONLY_IN_DELTAS:
                         says = self._has_said = True
                         self._take_field(key, value)
+                    elif key == "content" and value == "":
+                        self._no_content = ""
                 self._finish_reason = text_or_none(choice.get("finish_reason")) or self._finish_reason
                 if choice.get("usage"):  # Moonshot puts it here.
                     update(self._usage, field(choice, "usage"))
         if says or self._finish_reason:
             self.has_ended = bool(self._finish_reason)
-        if usage := field(event, "usage") or field(event.get("x_groq"), "usage"):
+        if usage := field(event, "usage") or ("x_groq" in event and field(event["x_groq"], "usage")):
             # Some servers give no finish reason. A chunk that only brings the first count is their last.
             if self._has_said and not says and not self._usage and usage.get("completion_tokens"):
                 self.has_ended = True
             update(self._usage, usage)
 
     def _take_field(self, key: str, value: Any) -> None:
-        if key == "content":
+        if key == "content" and type(value) is str and self._content and self._content[-1].get("type") == "text":
+            grow(self._content[-1], "text", value)
+        elif key == "content":
             for part in [{"type": "text", "text": value}] if type(value) is str else objects(value):
                 _add_part(self._content, part)
         elif key in _TEXTS:
@@ -85,7 +94,7 @@ class ChatFold(Fold):
             for entry in objects(value):
                 _add_reasoning(self._message.setdefault(key, []), entry)
         elif key == "audio":
-            self._take_audio(field({key: value}, key))
+            self._take_audio(value if isinstance(value, dict) else {})
         elif isinstance(value, list):
             extend(self._message, key, value)
         else:
@@ -103,7 +112,7 @@ class ChatFold(Fold):
         calls, legacy = self._calls.built(), self._legacy_call.built()
         match message["content"]:
             case []:
-                message["content"] = None if calls or legacy or "refusal" in message or "audio" in message else ""
+                message["content"] = self._no_content
             case [{"type": "text", "text": text, **others}] if not others:
                 message["content"] = text
         if calls:
@@ -118,6 +127,13 @@ class ChatFold(Fold):
             )
         choice = {"message": message, "finish_reason": self._finish_reason}
         return {"model": self._model, "choices": [choice], "usage": copied(self._usage)}
+
+    def broken_off(self, messages: list[Message]) -> list[Message]:
+        """A server that gives ``reasoning_content`` can refuse a call that comes back without that key."""
+        [reply] = super().broken_off(messages)
+        if "reasoning_content" in self._message and reply.tool_calls():
+            reply = replace(reply, extra={**(reply.extra or {}), "reasoning_content": ""})
+        return [reply]
 
 
 def _add_part(parts: list[Json], part: Json) -> None:

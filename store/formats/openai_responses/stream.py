@@ -1,10 +1,12 @@
 """Folding a stream of OpenAI's Responses API."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from store.formats.events import as_event, fields_of, is_error
 from store.formats.extras import Json, field, objects, present, text_or_none
-from store.formats.folding import Fold, Reader, built, extend, grow, index_in, update
+from store.formats.folding import Fold, Reader, built, extend, grow, index_in, update, withheld
+from store.model.message import Message
 from store.model.values import copied
 
 _SNAPSHOT = {"snapshot": True}
@@ -53,7 +55,7 @@ class ResponsesFold(Fold):
         self._items: dict[int | str | None, _Item] = {}
 
     def is_error(self, event: Json) -> bool:
-        return event.get("type") == "response.failed" or ("." not in str(event.get("type")) and is_error(event))
+        return event.get("type") == "response.failed" or is_error(event)
 
     def take(self, event: Json) -> None:
         kind = text_or_none(event.get("type")) or ""
@@ -79,15 +81,23 @@ class ResponsesFold(Fold):
             if kind in _ENDS:
                 self.has_ended, self._output = True, copied(objects(response.get("output")))
                 self._response["status"] = response.get("status") or kind.removeprefix("response.")
-            elif kind == "response.failed" and not self._items:
+            if kind in (*_ENDS, "response.failed") and not self._items:
                 self._items = {at: _Item(copied(item)) for at, item in enumerate(objects(response.get("output")))}
 
     def response(self) -> Json:
         if self.is_finished:
             output = copied(self._output) or [built(item.body) for item in self._items.values()]
         else:
-            output = _broken_off(list(self._items.values())) if self._items else copied(self._output)
+            output = [body for body, _ in _cut_short(list(self._items.values()))]
         return {**copied(self._response), "output": list(filter(_is_readable, output))}
+
+    def broken_off(self, messages: list[Message]) -> list[Message]:
+        """Each item is one message."""
+        sent = [is_sent for body, is_sent in _cut_short(list(self._items.values())) if _is_readable(body)]
+        return [
+            message if is_sent else withheld([message], lambda part: True)[0]
+            for message, is_sent in zip(messages, sent, strict=True)
+        ]
 
 
 def _place(event: Json) -> int | str | None:
@@ -104,13 +114,12 @@ def _is_readable(item: Json) -> bool:
     return bool(kind) and (kind != "message" or isinstance(item.get("role"), str))
 
 
-def _broken_off(items: list[_Item]) -> list[Json]:
-    """The items of a response that the provider may never have stored, so that no id in them has to be looked up.
+def _cut_short(items: list[_Item]) -> Iterator[tuple[Json, bool]]:
+    """The items of a response that the provider may never have stored, and whether each can be sent back.
 
     Reasoning can go back only if it is encrypted and the item after it is whole. Where it cannot, the items that it
-    led to must not name it by their ids.
+    led to lose their ids, for the provider would look for it by them. Those that need their ids stay behind.
     """
-    output: list[Json] = []
     is_attached = True
     for at, item in enumerate(items):
         body = built(item.body)
@@ -118,12 +127,13 @@ def _broken_off(items: list[_Item]) -> list[Json]:
         if kind == "reasoning":
             if at == 0 or items[at - 1].body.get("type") != "reasoning":
                 is_attached = _can_go_back(items[at:])
-            output.append(body if is_attached else present(body, "id", "encrypted_content", "status"))
+            yield body if item.is_done else present(body, "encrypted_content"), is_attached
         elif item.is_done and is_attached:
-            output.append(body)
+            yield body, True
         elif kind in _NEEDS_NO_ID and (kind != "message" or body.get("content")):
-            output.append(present(body, "id", "status"))
-    return output
+            yield present(body, "id", "status"), True
+        elif item.is_done:
+            yield body, False
 
 
 def _can_go_back(items: list[_Item]) -> bool:
