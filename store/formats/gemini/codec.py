@@ -129,6 +129,10 @@ class GeminiCodec(Codec):
         return {"functionDeclarations": [super().write_tool(name, description, schema)]}
 
 
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
 def _total(counts: Any, *keys: str) -> int:
     return sum(count for key in keys if type(count := get(counts, key)) is int)
 
@@ -148,7 +152,7 @@ def _citations(candidate: Json) -> Iterator[Citation]:
     supports = objects(get(grounding, "groundingSupports"))
     for number, chunk in enumerate(objects(get(grounding, "groundingChunks"))):
         source = next(iter(objects(list(chunk.values()))), {})
-        backed = (get(s, "segment") for s in supports if number in (get(s, "groundingChunkIndices") or ()))
+        backed = (get(s, "segment") for s in supports if number in _listed(get(s, "groundingChunkIndices")))
         excerpt = text_or_none(source.get("text") or get(next(backed, None), "text"))
         uri = text_or_none(source.get("uri")) or ""
         resource_id = uri or text_or_none(get(source, "fileSearchStore")) or f"chunk-{number}"
