@@ -9,7 +9,7 @@ from store.formats.extras import Json, objects
 from store.model.message import Message
 from store.model.values import dumps, loads, plain
 
-_SPELLED = "$json"
+_SPELLED = "escapedEvent"
 """Holds, as text, an event that strict JSON cannot hold. A server can cut its text in the middle of a character."""
 _ANTHROPIC = frozenset({
     "message_start", "message_delta", "message_stop",

@@ -15,7 +15,8 @@ _SAYS_NOTHING = ("ping", "text", "citation", "thinking", "signature", "input_jso
 _SNAPSHOTS = {"content_block_stop": {"content_block": True}, "message_stop": {"message": True}}
 _GROWING = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
 _READABLE_IN_PART = ("text", "thinking", "tool_use")
-_OPEN = "$open"
+_OPEN = "(open)"
+"""Marks a block that has not stopped, until the response is built."""
 
 
 def event_of(given: Any) -> Json | None:
