@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 import msgspec
 
@@ -57,6 +57,7 @@ class Page:
         self.entries, self.summaries, self.bill = whole.path.entries, whole.summaries, bill_of(whole.spend)
         self.fitted, self.file_of, self.links_to_parent = fitted, file_of, links_to_parent
         self._positions = [entry.position for entry in self.entries]
+        self._system_messages = len(list(takewhile(lambda entry: entry.message.role == "system", self.entries)))
         self._prices = price_list()
 
         self.path = Calls(whole.path)
@@ -71,8 +72,8 @@ class Page:
         self.tokens_by_speaker = Counter[str]()
         for entry in self.entries:
             self.tokens_by_speaker[speaker(entry.message)] += entry.tokens
-        rows = min(_MAP_ROWS, 1 + len(self.entries) // 100)
-        self.percent_a_token = 98 * rows / max(1, self.tokens_by_speaker.total())
+        self.map_rows = min(_MAP_ROWS, 1 + len(self.entries) // 100)
+        self.percent_a_token = 95 * self.map_rows / max(1, self.tokens_by_speaker.total())
         self.failed_positions = {one.place[0] for one in self.failures}
 
         self.children_of_call: defaultdict[str | None, list[ConversationInfo]] = defaultdict(list)
@@ -111,7 +112,9 @@ class Page:
         return self._positions[at] if at < len(self._positions) else None
 
     def window_start(self, record: ReplyRecord) -> int | None:
-        return None if record.plan.cut is None else self.position_from(record.plan.cut)
+        """``None`` if the window left nothing out."""
+        cut = record.plan.cut
+        return None if cut is None or cut <= self._system_messages else self.position_from(cut)
 
     def alternative(self, entry: Entry) -> tuple[int, int]:
         """Which of the alternatives at its position this message is, and how many there are."""

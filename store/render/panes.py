@@ -20,7 +20,7 @@ _LINE_WIDTH = 120
 _CLIPPED_ABOVE = {"text": 12, "diff": 28}
 
 _NOT_A_LETTER = re.compile("[^a-z]")
-_PATH = re.compile(r"\w*(path|file|filename)")
+_PLACE = re.compile(r"\w*(path|filename)|(target)?file|(start|insert)?line(number)?")
 _CODE = re.compile(r"command|commands|commandline|cmd|code|script|sql")
 _CONTENT = re.compile(r"(new|file|code|insert|replacement)?(text|contents?|str|string|source)")
 _ENDINGS = ("", "string", "str", "text", "content", "contents", "code", "source", "lines", "block")
@@ -44,6 +44,10 @@ def of_arguments(args: Any) -> list[Pane]:
 
 def of_output(output: Any) -> list[Pane]:
     return list(_result("", _opened(output), 0))
+
+
+def of_metadata(metadata: dict[str, Any]) -> list[Pane]:
+    return [pane for key, value in metadata.items() for pane in _result(key, value, 1)]
 
 
 def of_text(text: str, label: str = "") -> Pane:
@@ -89,10 +93,10 @@ def _is_short(text: str) -> bool:
 
 
 def _json(label: str, value: Any) -> Pane:
-    text = dumps(strict(value)) if value == "" or not isinstance(value, str) else value
+    text = dumps(value) if value == "" or not isinstance(value, str) else value
     if label and _is_short(text):
         return Pane("value", label, Markup(literal(text)))
-    return _code(label, text if _is_short(text) else msgspec.json.format(text, indent=2))
+    return _code(label, text if _is_short(text) else msgspec.json.format(dumps(strict(value)), indent=2))
 
 
 def _items(label: str, value: Any) -> list[tuple[str, Any]]:
@@ -105,7 +109,7 @@ def _has_text(value: Any, depth: int) -> bool:
     """Whether it holds something that JSON would make hard to read."""
     if isinstance(value, str):
         return "\n" in value or "\x1b" in value
-    if isinstance(value, dict) and _edit_in(value):
+    if isinstance(value, dict) and (_edit_in(value) or any(_is_argv(*item) for item in value.items())):
         return True
     return depth < _DEEPEST and any(_has_text(item, depth + 1) for _, item in _items("", value))
 
@@ -118,19 +122,22 @@ def _plain_key(key: str) -> str:
 def _edit_in(value: dict[str, Any]) -> tuple[str | None, str] | None:
     """The keys of the old and the new text. Where a file is written or added to, there is no old text."""
     keys = {_plain_key(key): key for key, item in value.items() if isinstance(item, str)}
-    if len(keys) < 2:
-        return None
     for old, new in _NEW_FOR_OLD:
         if old in keys and new in keys:
             return keys[old], keys[new]
-    if any(map(_PATH.fullmatch, keys)):
+    if any(_PLACE.fullmatch(_plain_key(key)) for key in value):
         return next(((None, key) for name, key in keys.items() if _CONTENT.fullmatch(name) and value[key]), None)
     return None
 
 
+def _is_argv(key: str, value: Any) -> bool:
+    are_words = isinstance(value, list) and all(isinstance(word, str) for word in value)
+    return bool(are_words and value and _CODE.fullmatch(_plain_key(key)))
+
+
 def _argument(label: str, value: Any, depth: int) -> Iterator[Pane]:
     is_code = _CODE.fullmatch(_plain_key(label))
-    if is_code and isinstance(value, list) and value and all(isinstance(word, str) for word in value):
+    if _is_argv(label, value):
         yield _command(label, value)
     elif isinstance(value, str) and value and (not label or not _is_short(value) or (is_code and " " in value)):
         yield _code(label, value)

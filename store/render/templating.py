@@ -94,6 +94,7 @@ def _environment() -> jinja2.Environment:
         gist=lambda message: one_line(uncoloured(" ".join(map(describe, message.content)))),
         argument_panes=panes.of_arguments,
         output_panes=panes.of_output,
+        metadata_panes=panes.of_metadata,
         text_pane=panes.of_text,
     )
     environment.globals.update(meanings=MEANINGS, open_statuses=_OPEN_STATUSES, zip=zip)

@@ -10,7 +10,7 @@ from rich.text import Text
 from store.render.markup import escape
 
 # Rich leaves these in: titles and links, the choice of a character set, and codes too long to be read as numbers.
-_UNREAD_CODES = re.compile(r"\x1b(?:\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[()][0-9A-Z]|\[[0-?]{200,}[@-~]?)")
+_UNREAD_CODES = re.compile(r"\x1b(?:\](?:[^\x07\x1b\n]*(?:\x07|\x1b\\))?|[()][0-9A-Z]|\[[0-?]{200,}[@-~]?)")
 _LINE_END = re.compile(r"\r*\n|\r+")
 _PICTURES = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n"} | {0x7F: 0x2421}
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f]")
