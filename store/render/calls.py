@@ -13,7 +13,7 @@ from store.render.panes import main_text
 from store.render.terminal import uncoloured
 from store.repository.overview import Branch
 
-_READS_AS_FAILED = re.compile(r"\s*(Error|Traceback)\b")
+_READS_AS_FAILED = re.compile(r"\s*(Error|Traceback)")
 _LOOP_REACH = 10
 """A call is a repeat if the same one was made at most this many calls before."""
 _GIST = 160

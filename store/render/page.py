@@ -56,6 +56,7 @@ class Page:
         self.info, self.records, self.spend, self.children = whole.info, whole.records, whole.spend, whole.children
         self.entries, self.summaries, self.bill = whole.path.entries, whole.summaries, bill_of(whole.spend)
         self.fitted, self.file_of, self.links_to_parent = fitted, file_of, links_to_parent
+        self.draft = [part for message in whole.draft for part in message.content]
         self._positions = [entry.position for entry in self.entries]
         self._system_messages = len(list(takewhile(lambda entry: entry.message.role == "system", self.entries)))
         self._prices = price_list()

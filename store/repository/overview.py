@@ -4,6 +4,7 @@ The public methods would take a statement for each message of a branch, and `see
 """
 
 from collections import defaultdict
+from contextlib import suppress
 
 import msgspec
 from msgspec.structs import asdict, replace
@@ -15,7 +16,9 @@ from store.database.entries import entries_on
 from store.database.ledger import Period, Subtotal
 from store.database.overview import CallLink as CallLink
 from store.database.session import Session
+from store.errors import InvalidArgument
 from store.model.log import Summary
+from store.model.message import Message
 from store.model.pairing import Place
 from store.model.record import ReplyRecord
 from store.model.results import ConversationInfo, Entry, Spend, as_microseconds
@@ -49,6 +52,7 @@ class Overview(msgspec.Struct):
     children: list[ConversationInfo] = []
     spend: list[Spend] = []
     """By model."""
+    draft: list[Message] = []
 
 
 def overview_of(chat: Conversation) -> Overview:
@@ -56,6 +60,8 @@ def overview_of(chat: Conversation) -> Overview:
     found = in_one_state(scope, _read) or Overview(chat.info(), Branch(0))
     found.children = chat.children()
     found.spend = usage(scope.shared, Period(scope.owner, scope.id), "model")
+    with suppress(InvalidArgument):  # A draft can be in a format that only the host's processes have registered.
+        found.draft = chat.draft()
     return found
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from store import Citation, Data, FileData, InlineData, Message, Reasoning, Resource, Store, Text
-from tests.samples import answer, calls, every_kind_of_part, png, says, system, task, user
+from tests.samples import answer, calls, every_kind_of_part, png, says, system, task
 
 ATTACK = "'\"></title></pre></style><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\">"
 

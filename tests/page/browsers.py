@@ -18,7 +18,7 @@ _FIREFOX_PREFERENCES = {
     "network.proxy.type": 0,
     "layout.css.prefers-color-scheme.content-override": 0,  # Dark, since Chromium's tab is light.
 }
-_FIREFOX_KEYS = {"Tab": "\ue004", "Enter": "\ue007", "Space": " "}
+_FIREFOX_KEYS = {"Tab": "\ue004", "Enter": "\ue007"}
 
 
 class Tab:

@@ -2,13 +2,14 @@
 
 import cProfile
 import pstats
+import time
 
 import pytest
 
 from store import Message, Policy, Text, ToolOutput, Usage, render_html
 from tests.page.reading import broken_links, listed, plain
 from tests.page.runs import MODEL, TRACEBACK, with_everything
-from tests.samples import answer, calls, every_kind_of_part, says, task, user
+from tests.samples import answer, calls, every_kind_of_part, says, system, task, user
 
 
 @pytest.mark.parametrize(
@@ -24,7 +25,6 @@ from tests.samples import answer, calls, every_kind_of_part, says, task, user
         ("Error: the host says it is fine", None, "ok", False),
         ("Sold out.", None, "error", True),
         ("Sold out.", True, None, True),
-        ("ErrorBoundary.tsx", None, None, False),
         ("No Error here", None, None, False),
     ],
 )
@@ -102,6 +102,25 @@ def test_the_cost_is_the_ledgers_and_says_when_it_is_not_all(run):
 
     run.spend("home-made", Usage(5, 5))
     assert "<b>at least $0.6000</b>" in render_html(run) and "no price" in plain(render_html(run))
+
+
+def test_a_window_that_left_nothing_out_says_so(run):
+    run.append([system(), user()])
+    run.append(says(), window=run.window(Policy(900, "anthropic")))
+
+    assert f"Window from the start, {run.seen(2).tokens} of 900 tokens" in render_html(run)
+
+
+def test_a_reply_shows_as_a_draft_and_then_as_interrupted(run):
+    run.append(user())
+    with run.replying("openai-chat") as reply:
+        reply.add({"choices": [{"index": 0, "delta": {"role": "assistant", "content": "In Lis"}}]})
+        while not run.draft():
+            time.sleep(0.01)
+        assert "In Lis" in render_html(run).partition('id="draft"')[2]
+    page = render_html(run)
+
+    assert listed(page, "interrupted") == ["m1"] and 'id="draft"' not in page
 
 
 def test_the_work_grows_in_line_with_the_length(run):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from store import Message, Policy, Text, ToolCall, ToolOutput
+from store import Message, Policy, Text, ToolCall, ToolOutput, Usage
 from store.render.site import file_name, write_site
 from tests.page.runs import TRACEBACK, long_steps, numbered, with_everything
 from tests.samples import answer, calls, says, system, task, user
@@ -144,6 +144,23 @@ def test_it_shows_branches_children_pins_summaries_statuses_windows_and_cost(sho
     assert tab.texts(":target .message > p") == ["First try."] and tab.texts(":target .call > h3 .badge") == ["error"]
     tab.click(":target > p a")
     assert tab.texts(":target .message > p") == ["Deep down."] and tab.sees(":target .message")
+
+
+def test_stored_text_stays_text_wherever_it_shows(tab, run, tmp_path):
+    text = "'\"></title></pre><u id=own>&lt;"
+    edit = {"old": f"a\n{text} one", "new": f"a\n{text} two", text: text, "cmd": [text, "-c", text]}
+    step = [calls(text, name=text, args=edit), answer(text, f"Error \x1b[31m{text}")]
+    paid = says(text, model=text, usage=Usage(1, 1), metadata={text: text}, pinned=True, stop_reason="interrupted")
+    run.append([user(text), *step, *step, calls(text, name=text, args=f"@@\n+{text}"), paid, says(text)])
+    run.truncate(7, keep=True)
+    run.summarize(text, through=0)
+    run.update(title=text, metadata={text: {text: text * 9}})
+    run.child(text, call="m1p0").append(user(text))
+    write_site([run], tmp_path, Policy(9000, "anthropic"))
+
+    for file in tmp_path.iterdir():
+        tab.open(file.as_uri())
+        assert tab.each("u, script", "e.outerHTML") == [] and text in tab.texts("body")[0]
 
 
 def test_the_keyboard_reaches_a_failure_at_once_and_goes_on_from_there(show):
