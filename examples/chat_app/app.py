@@ -1,19 +1,34 @@
-"""A support chat on FastAPI, with no JavaScript. The store is its only database.
+"""A support chat on FastAPI. The store is its only database, and all that its workers share.
 
 python examples/chat_app [--db chat.db] [--port 8000] [--url http://127.0.0.1:8080/v1 --model NAME]
 """
 
+import json
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import quote, unquote
 
 from fastapi import Cookie, Depends, FastAPI, Form, HTTPException, Request
-from fastapi.responses import HTMLResponse, RedirectResponse
+from fastapi.responses import HTMLResponse, RedirectResponse, StreamingResponse
 from fastapi.templating import Jinja2Templates
+from starlette.background import BackgroundTask
 
-from store import Conflict, Conversation, Message, NotFound, NotOwner, Policy, Slots, Store, StoreError, ToolOutput
+from store import (
+    Conflict,
+    Conversation,
+    Draft,
+    Message,
+    NotFound,
+    NotOwner,
+    Policy,
+    Slots,
+    Store,
+    StoreError,
+    ToolOutput,
+)
 
 PAGE = 20
 REFUND = {
@@ -54,18 +69,26 @@ def make_app(db: Store, create: Callable[..., Any], model: str) -> FastAPI:
     def page(request: Request, status: int = 200, **shown: Any) -> HTMLResponse:
         return templates.TemplateResponse(request, "page.html", shown, status)
 
-    def back_to(chat: Conversation) -> RedirectResponse:
-        return RedirectResponse(f"/chats/{chat.id}#end", 303)
+    def back_to(chat: Conversation, then: BackgroundTask | None = None) -> RedirectResponse:
+        return RedirectResponse(f"/chats/{chat.id}#end", 303, background=then)
 
     def answer(chat: Conversation) -> RedirectResponse:
         """Ask the model, unless a call still waits for the user."""
-        if not chat.tool_calls(status="waiting"):
-            start = chat.entries(last=1)[0].position
-            chat.send(policy, create)
+        if chat.tool_calls(status="waiting"):
+            return back_to(chat)
+        start = chat.entries(last=1)[0].position
+        events = chat.stream(policy, create, stream=True, stream_options={"include_usage": True})
+        next(events, None)  # A server that is down fails here, where the user is told.
+        return back_to(chat, BackgroundTask(finish, chat, events, start))
+
+    def finish(chat: Conversation, events: Iterator[Any], start: int) -> None:
+        """It runs after the response has gone out, so that closing or reloading the page does not end the reply."""
+        with suppress(Conflict):  # The user pressed Stop, or went on.
+            for _ in events:
+                pass
             for exchange in chat.tool_calls(status="pending"):
                 if exchange.position > start:  # An older one was approved, and may have run.
                     chat.mark(exchange.ref, "waiting")
-        return back_to(chat)
 
     @app.exception_handler(StoreError)
     def failed(request: Request, error: Exception) -> HTMLResponse:
@@ -108,6 +131,27 @@ def make_app(db: Store, create: Callable[..., Any], model: str) -> FastAPI:
         info, entries, calls = chat.info(), chat.entries(), chat.tool_calls()
         others = {one.id: [other.id for other in chat.branches(one.position)] for one in entries if one.branches > 1}
         return page(request, **sidebar, info=info, entries=entries, calls=calls, others=others, render=slots.render)
+
+    @app.get("/chats/{id}/follow")
+    def follow(chat: Chat, start: int, version: int) -> StreamingResponse:
+        """Server-sent events. The browser connects again whenever they end."""
+
+        def events() -> Iterator[str]:
+            yield "retry: 100\n\n"
+            for news in chat.follow(start, timeout=1):
+                if not isinstance(news, Draft):
+                    break
+                html = "".join(slots.render(block) for message in news.messages for block in message.blocks())
+                yield f"data: {json.dumps(html)}\n\n"
+            if chat.info().version != version:
+                yield "event: changed\ndata:\n\n"
+
+        return StreamingResponse(events(), media_type="text/event-stream")
+
+    @app.post("/chats/{id}/stop")
+    def stop(chat: Chat) -> RedirectResponse:
+        chat.interrupt()
+        return back_to(chat)
 
     @app.post("/chats")
     def begin(user: User, text: Text) -> RedirectResponse:

@@ -1,3 +1,4 @@
+import io
 import json
 import signal
 import subprocess
@@ -5,10 +6,13 @@ import sys
 
 import click
 import pytest
+from rich.console import Console
 
-from store import Message, Store, Usage, formats
+from store import Draft, Message, Store, Usage, formats
 from store.cli import main
+from store.cli.following import print_as_written
 from tests.samples import answer, calls, png, prose, says, system, task, user
+from tests.streams.drafting import add, delta, opening
 
 HOSTILE = "\x1b]0;owned\x07\x1b[2J\x9b31m [bold red]x[/] [/oops] \u202e \ud83d :smile:"
 
@@ -190,6 +194,44 @@ def test_a_closed_pipe_is_quiet(on_sqlite, command):
 
 
 @pytest.mark.slow
+def test_follow_shows_a_reply_as_it_is_written_and_ends_with_the_conversation(db, target):
+    def read_to(text):
+        shown = ""
+        while not shown.endswith(text):
+            shown += process.stdout.read(1) or pytest.fail(shown)
+        return shown
+
+    chat = db.conversation("c")
+    chat.append(user("One."))
+    with _started(target, "show", "c", "--follow") as process:
+        try:
+            with chat.replying("anthropic") as reply:
+                add(reply, opening("In Lis"))
+                assert "#1 assistant  writing" in read_to("In Lis")
+                reply.add(delta("bon \x1b[2J."))
+                assert read_to(".") == "bon \\x1b[2J."
+            assert "#1 assistant" in read_to("interrupted")
+        finally:
+            chat.delete()
+
+        assert "was deleted" in process.stdout.read() and (process.stderr.read(), process.wait()) == ("", 0)
+
+
+def test_on_a_terminal_a_draft_is_drawn_over_and_leaves_only_its_entry(db):
+    def follow(start):
+        yield Draft(1, [says("\n".join(f"Line {number}" for number in range(50)))])
+        yield chat.entry(1)
+
+    chat, screen = db.conversation("c"), io.StringIO()
+    chat.append([user(), says("Whole.")])
+    chat.follow = follow
+    print_as_written(Console(file=screen, force_terminal=True, width=40, height=10), chat, 1, full=False)
+    drawn, _, left = screen.getvalue().rpartition("Line 49")
+
+    assert "Line 42" in drawn and "Line 41" not in drawn
+    assert left.partition("Whole.")[0].count("\x1b[1A\x1b[2K") >= 8
+
+
 def test_follow_shows_messages_as_they_come_until_ctrl_c(db, target):
     chat = db.conversation("c")
     chat.append([user("One."), says("Two.")])

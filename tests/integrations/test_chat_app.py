@@ -55,14 +55,16 @@ def signed_in(browser, url, name):
     return page
 
 
-def press(page, name):
+def press(page, name, then_wait=True):
     with page.expect_navigation():
         page.get_by_role("button", name=name, exact=True).last.click()
+    if then_wait:  # The page loads again when the reply is whole.
+        page.wait_for_function("document.readyState == 'complete' && !document.getElementById('writing')")
 
 
-def say(page, text):
+def say(page, text, then_wait=True):
     page.get_by_label("Message").fill(text)
-    press(page, "Send")
+    press(page, "Send", then_wait)
 
 
 def texts(page, selector):
@@ -134,7 +136,7 @@ def test_it_talks_to_a_server_at_a_url_and_asks_again_after_a_failure(browser, t
     script = runpy.run_path(str(APP / "scripted.py"))["scripted_model"]
 
     def reply(body):
-        return script(**body) if len(server.bodies) > 1 else "This is no response."
+        return script(**body) if len(server.bodies) > 1 else (400, {"error": {"message": "No such model."}})
 
     with mock_provider(reply) as server, running(tmp_path / "db", "--url", server.url) as url:
         page = signed_in(browser, url, "ann")
@@ -146,3 +148,22 @@ def test_it_talks_to_a_server_at_a_url_and_asks_again_after_a_failure(browser, t
 
         assert texts(page, ".call b, .assistant strong") == ["void", "Lisbon"]
         assert [violations("openai-chat", body) for body in server.bodies] == [[], [], []]
+
+
+def test_another_worker_picks_up_a_reply_after_a_reload_and_stops_it(browser, app):
+    with running(app[1]) as other_url:
+        page = signed_in(browser, app[0], "fay")
+        say(page, "Tell me its story.", then_wait=False)
+        page.locator("#draft", has_text="On day 2").wait_for()
+        page.goto(page.url.replace(app[0], other_url))
+        page.locator("#draft", has_text="On day 1").wait_for()
+        shown = texts(page, "#draft")[0]
+        page.wait_for_function("shown => document.getElementById('draft').innerText.length > shown", arg=len(shown))
+        press(page, "Stop")
+        [stopped] = texts(page, ".assistant > p")
+
+        assert (
+            stopped.startswith(shown.strip()) and "day 59" not in stopped and texts(page, ".assistant i") == ["Stopped"]
+        )
+        say(page, "Just say where it is.")
+        assert texts(page, ".assistant > p")[0] == stopped and len(texts(page, ".assistant strong")) == 1

@@ -4,7 +4,7 @@ import pytest
 
 from harness.billed import against_bills
 from harness.token_accuracy import median_error
-from store import InlineData, Message, Policy, Reasoning, Text, fit, formats
+from store import InlineData, Message, Policy, Reasoning, Text, fit, formats, recall_tool
 from tests.samples import pdf, png
 
 WEATHER = {"name": "weather", "description": "The weather in a city."}
@@ -81,3 +81,10 @@ def test_reasoning_of_an_earlier_turn_counts_only_where_the_model_reads_it(forma
     assert any(type(part) is Reasoning for message in turn for part in message.content)
     assert count(later, format, forgets) < 100 < 1_000 < count(later, format, remembers)
     assert count(turn, format, forgets) == count(turn, format, remembers)
+
+
+def test_only_claude_is_charged_for_anthropics_hidden_tool_prompt():
+    def tokens(model):
+        return fit([user()], Policy(2000, "anthropic", model=model, tools=[recall_tool("anthropic")])).tokens
+
+    assert tokens("claude-sonnet-4-5") == tokens(None) > tokens("qwen3") + 400

@@ -1,10 +1,13 @@
 """The loop through the real SDKs against llama.cpp's server, with the budget equal to its context."""
 
+import runpy
+
 import pytest
 
 from harness.live_run import APIS, live_run
-from harness.llama import llama_server
-from store import Store, formats
+from harness.llama import llama_server, steering
+from harness.shared import ROOT
+from store import Message, Policy, Store, ToolOutput, formats
 
 pytestmark = pytest.mark.slow
 
@@ -33,3 +36,45 @@ def test_an_agent_runs_past_cuts_summaries_and_an_overflow(url, api, caplog):
     assert all(window.exact and "gap" not in [edit.kind for edit in window.edits] for window in windows)
     assert errors[len(errors) // 2] < 0.1
     assert sum(usage.cache_read_tokens for usage in usages) > 0.3 * sum(usage.input_tokens for usage in usages)
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_a_stream_is_stored_as_the_same_request_is_answered_unstreamed_and_one_that_is_left_is_carried_on(url, api):
+    example = runpy.run_path(str(ROOT / "examples/live_loop.py"))
+    method, limit = example["connect"](api, url)
+    usage = {"stream_options": {"include_usage": True}} if api == "openai-chat" else {}
+
+    def call(**request):
+        return method(**request, **limit, **steering(api, request))
+
+    def gist(messages):
+        calls = [(call.name, call.args) for message in messages for call in message.tool_calls()]
+        return "".join(message.text() or "" for message in messages).strip(), calls, messages[-1].usage.input_tokens
+
+    with Store(":memory:") as db:
+        chat, gists = db.conversation("lost-bag"), []
+        for tools in (None, [example["TOOLS"][api]]):
+            policy = Policy(CONTEXT, api, model="smollm2", tools=tools)
+            start = chat.append(Message("user", "Where is my bag?")).position + 1
+            whole = formats.read(api, call(model="smollm2", **chat.window(policy).request))
+            events = list(chat.stream(policy, call, stream=True, **usage))
+            gists.append(gist(whole))
+
+            assert gist(chat.messages(start=start)) == gists[-1] and len(events) > 3 and chat.seen(start).exact
+        assert gists[0][0] and gists[1][1]
+
+        [asked] = chat.tool_calls(status="pending")
+        chat.append(
+            [
+                Message("tool", ToolOutput(asked.call.name, "Nothing.", None, asked.call.call_id)),
+                Message("user", "Again."),
+            ]
+        )
+        for _ in chat.stream(policy, call, stream=True):
+            if chat.draft():
+                break
+        assert chat.messages()[-1].stop_reason == "interrupted" and chat.tool_calls(status="pending") == []
+
+        chat.append(Message("user", "Go on."))
+        list(chat.stream(policy, call, stream=True))
+        assert len(chat.tool_calls(status="pending")) == 1

@@ -14,9 +14,11 @@ from harness.scripted import CountingProvider, TooLong, response
 from harness.shared import PROVIDERS, lines
 from store import (
     AsyncStore,
+    BudgetTooSmall,
     Conflict,
     InvalidArgument,
     InvalidMessage,
+    Message,
     NotFound,
     Policy,
     Text,
@@ -25,7 +27,7 @@ from store import (
     recall_tool,
 )
 from tests.mock_provider import mock_provider
-from tests.samples import answer, says, task, user
+from tests.samples import answer, prose, says, task, user
 
 CALL = ToolCall("find", {"tag": "LX-204"}, "call_1")
 TOO_LONG = {
@@ -181,6 +183,18 @@ def test_a_ceiling_holds_only_for_its_model_and_budget_and_outlasts_another_mode
     )
 
     assert same.tokens < 3000 < min(other_model.tokens, other_budget.tokens)
+
+
+def test_a_message_that_the_budget_holds_is_sent_even_if_it_is_over_the_ceiling(chat):
+    policy = Policy(5000, "anthropic")
+    chat.append(task(200))
+    chat.send(policy, CountingProvider("anthropic", limit=1500))
+    chat.append(Message("user", prose(2500), pinned=True))
+
+    assert 2500 < chat.window(policy).tokens < 3500
+    chat.append(Message("user", prose(2500), pinned=True))
+    with pytest.raises(BudgetTooSmall, match="5,?000"):
+        chat.window(policy)
 
 
 def test_a_ceiling_from_the_providers_figures_is_not_lowered_by_our_miscount_of_the_retry(chat):

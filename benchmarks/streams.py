@@ -1,0 +1,126 @@
+"""What streaming costs, whether many streams keep up, and what a kill loses.
+
+python -m benchmarks.streams
+"""
+
+import asyncio
+import multiprocessing
+import random
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from anthropic._models import construct_type as anthropic_object
+from anthropic.types import RawMessageStreamEvent
+from google.genai.types import GenerateContentResponse
+from openai._models import construct_type as openai_object
+from openai.types.chat import ChatCompletionChunk
+from openai.types.responses import ResponseStreamEvent
+
+from benchmarks.arena import BACKENDS, databases, print_table
+from harness.killed_streams import kill_in_mid_stream
+from harness.scripted_streams import STREAMED, events
+from store import AsyncStore, Draft, Entry, Message, Store
+
+_AS_OBJECT = {
+    "openai-chat": lambda event: openai_object(type_=ChatCompletionChunk, value=event),
+    "openai-responses": lambda event: openai_object(type_=ResponseStreamEvent, value=event),
+    "anthropic": lambda event: anthropic_object(type_=RawMessageStreamEvent, value=event),
+    "gemini": GenerateContentResponse.model_validate,
+}
+_STREAMS, _EVENTS_A_SECOND, _SECONDS, _KILLS = 200, 40, 10, 100
+
+
+def _seconds(db: Store, format: Any, given: list[Any]) -> tuple[float, float]:
+    """The time of all calls of `add`, on their own thread's clock; and of the whole reply, saves and append included."""
+    start = time.perf_counter()
+    with db.conversation(str(random.random())).replying(format) as reply:
+        adding = time.thread_time()
+        for event in given:
+            reply.add(event)
+        adding = time.thread_time() - adding
+    return adding, time.perf_counter() - start
+
+
+def _medians(db: Store, format: str, given: list[Any]) -> list[float]:
+    return [statistics.median(taken) for taken in zip(*(_seconds(db, format, given) for _ in range(5)), strict=True)]
+
+
+def cost(db: Store) -> list[list[str]]:
+    rows = []
+    for format in STREAMED:
+        short, long = (list(events(format, [" word"] * count)) for count in (10_000, 100_000))
+        (adding, whole), (_, whole_long) = _medians(db, format, short), _medians(db, format, long)
+        objects = _medians(db, format, list(map(_AS_OBJECT[format], short)))[0] if format in _AS_OBJECT else None
+        each = ("" if taken is None else f"{taken / len(short) * 1e6:.1f}" for taken in (adding, objects))
+        rows.append([format, *each, f"{whole_long / whole:.1f}"])
+    return rows
+
+
+async def _crowd(target: str) -> list[str]:
+    """The readers have a store of their own, as on another worker. Each word is the time when it was due."""
+    delays: list[float] = []
+    lags: list[float] = []
+
+    async def write(db: AsyncStore, id: str, first: float) -> None:
+        due = [first + number / _EVENTS_A_SECOND for number in range(_EVENTS_A_SECOND * _SECONDS)]
+        await asyncio.sleep(first - time.monotonic())
+        async with db.conversation(id).replying("openai-chat") as reply:
+            for at, event in zip([first, *due, 0, 0], events("openai-chat", (f"{at:.3f} " for at in due)), strict=True):
+                await asyncio.sleep(at - time.monotonic())
+                lags.extend([time.monotonic() - at] if at else [])
+                await reply.add(event)
+
+    async def read(db: AsyncStore, id: str) -> int:
+        count = 0
+        async for news in db.conversation(id).follow(1):
+            assert isinstance(news, Draft | Entry)
+            text = (news.message if isinstance(news, Entry) else news.messages[0]).text() or ""
+            now, words = time.monotonic(), text.split()
+            delays.extend(now - float(word) for word in words[count:])
+            count = len(words)
+            if isinstance(news, Entry):
+                break
+        return count
+
+    async with AsyncStore(target) as writers, AsyncStore(target) as readers:
+        ids = [f"stream-{number}" for number in range(_STREAMS)]
+        for id in ids:
+            await writers.conversation(id).append(Message("user", "Go."))
+        now = time.monotonic()
+        writing = asyncio.gather(*(write(writers, id, now + 2 * at / _STREAMS) for at, id in enumerate(ids)))
+        counts = await asyncio.gather(*(read(readers, id) for id in ids))
+        await writing
+    whole = sum(count == _EVENTS_A_SECOND * _SECONDS for count in counts)
+    seconds = statistics.median(delays), statistics.quantiles(delays, n=100)[-1], statistics.quantiles(lags, n=100)[-1]
+    return [f"{whole} of {_STREAMS}", *(f"{taken:.2f} s" for taken in seconds)]
+
+
+def kills(db: Store, target: str) -> list[str]:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["store", "psycopg", "__main__"])
+
+    def kill(number: int) -> Any:
+        return kill_in_mid_stream(context, db, target, number, random.Random(number).uniform(0.3, 1.3))
+
+    with ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(kill, range(_KILLS)))
+    lost = [one.lost_seconds for one in found]
+    sound = sum(one.is_sound for one in found) if not db.check() else 0
+    return [f"{sound} of {_KILLS}", f"{statistics.median(lost):.2f} s", f"{max(lost):.2f} s"]
+
+
+def main() -> None:
+    for backend in BACKENDS:
+        with databases(backend) as new_target:
+            with Store(new_target()) as db:
+                print_table(f"{backend}: add", ["", "µs, JSON", "µs, SDK's objects", "100,000 / 10,000"], cost(db))
+            headings = ["read whole", "a word reaches its reader, median", "p99", "a writer is late, p99"]
+            print_table(f"{backend}: {_STREAMS} streams", headings, [asyncio.run(_crowd(new_target()))])
+            with Store(target := new_target()) as db:
+                print_table(f"{backend}: kill -9", ["carried on", "lost, median", "most"], [kills(db, target)])
+
+
+if __name__ == "__main__":
+    main()
