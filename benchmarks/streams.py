@@ -33,7 +33,7 @@ _STREAMS, _EVENTS_A_SECOND, _SECONDS, _KILLS = 200, 40, 10, 100
 
 
 def _seconds(db: Store, format: Any, given: list[Any]) -> tuple[float, float]:
-    """The time of all calls of `add`, on their own thread's clock; and of the whole reply, saves and append included."""
+    """The time that the thread spends in `add`, and the time of the whole reply, saves and append included."""
     start = time.perf_counter()
     with db.conversation(str(random.random())).replying(format) as reply:
         adding = time.thread_time()

@@ -87,6 +87,7 @@ def linked_items(draw):
     call = {"type": "function_call", "call_id": id, "name": "find", "arguments": "{}"}
     output = {"type": "function_call_output", "call_id": id, "output": text}
     use = {"type": "tool_use", "id": id, "name": "find", "input": {}}
+    runs = {"type": "server_tool_use", "id": "s", "name": "code_execution", "input": {}}
     result = {"type": "tool_result", "tool_use_id": id, "content": text}
     says, thinks = {"role": "assistant", "content": "Wait."}, {"type": "thinking", "thinking": "", "signature": "c2ln"}
     format, sent = draw(
@@ -103,7 +104,7 @@ def linked_items(draw):
                 ("openai-responses", [call | {"async": True}, {"role": "user", "content": "Well?"}, says, output]),
                 ("openai-responses", [call | {"arguments": '{"q":' + " " * 900 + "1}"}, output | {"note": prose(200)}]),
                 ("anthropic", [
-                    {"role": "assistant", "content": [{"type": "server_tool_use", "id": "s"}, use | code]},
+                    {"role": "assistant", "content": [runs, use | code]},
                     {"role": "user", "content": [result]},
                     {"role": "assistant", "content": [thinks, use | code]},
                     {"role": "user", "content": [result]},

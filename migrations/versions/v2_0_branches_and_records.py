@@ -206,7 +206,7 @@ def _analyze_on_postgresql() -> None:
 def _create_indexes() -> None:
     _index("store_conversations", "by_parent", "parent_id", "child_name", where="parent_id IS NOT NULL")
     _index("store_messages", "by_id", "conversation_id", "id", "branch", where="id IS NOT NULL", unique=True)
-    _index("store_messages", "turns", *_MESSAGE_KEY, where="turn_position = position")
+    _index("store_messages", "turns", "conversation_id", "branch", "turn_position", where="turn_position = position")
     _index("store_messages", "pinned", "conversation_id", "branch", "pinned", "position", where="pinned")
     _index("store_messages", "set_aside", "conversation_id", "position", "nonce", where="branch + 0 <> 0")
     calls, current = partial(_index, "store_tool_calls"), "branch = 0"

@@ -82,7 +82,8 @@ messages = table(
     "store_messages",
     MessageRecord,
     partial("store_messages_by_id", "conversation_id", "id", "branch", where="id IS NOT NULL", unique=True),
-    partial("store_messages_turns", *_MESSAGE_KEY, where="turn_position = position"),
+    # With ``position`` as the last column, SQLite would prefer the primary key, and read every message.
+    partial("store_messages_turns", "conversation_id", "branch", "turn_position", where="turn_position = position"),
     # Unless a query matches more columns here, SQLite prefers to read all messages by the primary key.
     partial("store_messages_pinned", "conversation_id", "branch", "pinned", "position", where="pinned"),
     # Without the sum, PostgreSQL would also use this to read one branch, and pass the messages of all its siblings.

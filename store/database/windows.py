@@ -52,13 +52,11 @@ class _Said(msgspec.Struct, frozen=True, order=True):
 
 @statement
 def _user_texts(dialect: str) -> ClauseElement:
-    turns = select(_m.position).where(own(messages), _m.turn_position == _m.position, _m.position < given("stop"))
-    first = turns.add_columns(literal_column("1").label("is_first")).order_by(_m.position).limit(_ONE).subquery()
+    turn = _m.turn_position
+    turns = select(turn.label("position")).where(own(messages), turn == _m.position, turn < given("stop"))
+    first = turns.add_columns(literal_column("1").label("is_first")).order_by(turn).limit(_ONE).subquery()
     newest = (
-        turns.add_columns(literal_column("0").label("is_first"))
-        .order_by(_m.position.desc())
-        .limit(given("count"))
-        .subquery()
+        turns.add_columns(literal_column("0").label("is_first")).order_by(turn.desc()).limit(given("count")).subquery()
     )
     said = union_all(select(first), select(newest)).subquery()
     # Only the first message is ever shortened, so no other that is too large is fetched.

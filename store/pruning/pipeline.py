@@ -64,8 +64,10 @@ class Histories:
             yield from ((cuts[-1] if cuts else None, is_uncapped) for is_uncapped in (True, False))
         ranked = best_first(cuts, room, self._options.grid)
         if moves_by_slack and (probe := next(best_first(cuts, room * (1 - self._options.slack), 0), None)):
-            goal = budget * (1 - self._options.slack) - self._fixed - self._cost_ahead(probe)
-            ranked = moved_by_slack(cuts, room, goal)
+            goal, ahead = budget * (1 - self._options.slack) - self._fixed, self._cost_ahead(probe)
+            # The probe's turn may open with a large file, which a cut in a later turn would not have to send.
+            ahead = min(ahead, self._cost_ahead(next(moved_by_slack(cuts, room, goal - ahead))))
+            ranked = moved_by_slack(cuts, room, goal - ahead)
         yield from ((cut, False) for cut in ranked if self._cost_ahead(cut) + cut.cost <= room)
 
     def _cost_ahead(self, cut: Cut) -> int:

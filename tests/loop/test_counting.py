@@ -5,7 +5,7 @@ import pytest
 from harness.billed import against_bills
 from harness.token_accuracy import median_error
 from store import InlineData, Message, Policy, Reasoning, Text, fit, formats, recall_tool
-from tests.samples import pdf, png
+from tests.samples import pdf, png, user
 
 WEATHER = {"name": "weather", "description": "The weather in a city."}
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}

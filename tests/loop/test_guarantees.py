@@ -7,7 +7,7 @@ import json
 from itertools import pairwise
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from harness.prompt_cache import blocks_of
@@ -16,7 +16,7 @@ from store import BudgetTooSmall, Message, Policy, Store, Text, ToolCall, ToolOu
 from store.render.edits import MEANINGS
 from tests.logs import logs
 from tests.rules import violations
-from tests.samples import prose
+from tests.samples import pdf, prose
 from tests.windows.test_properties import options
 
 TASK, RULE = "Find the bag with tag LX-204.", "Never book a courier."
@@ -71,7 +71,7 @@ step_sizes = st.tuples(st.sampled_from(["call", "call", "say"]), st.sampled_from
 
 
 @pytest.mark.slow
-@settings(max_examples=25)
+@settings(max_examples=25, phases=[Phase.generate])  # Shrinking a whole loop takes minutes.
 @given(logs(), policies(), st.lists(step_sizes, min_size=8, max_size=14), st.sampled_from([1, 1.3]))
 def test_every_step_of_a_loop_keeps_them(messages, chosen, sizes, rate):
     format, budget = chosen["format"], 3000
@@ -111,3 +111,13 @@ def test_every_step_of_a_loop_keeps_them(messages, chosen, sizes, rate):
 
 def turn_openers(sizes):
     return {"Go on.", *(f"Carry on ({step})." for step in range(len(sizes)))}
+
+
+def test_a_window_is_full_after_the_turn_of_a_large_file_has_been_cut():
+    with Store(":memory:") as db:
+        chat = db.conversation("c")
+        chat.append([*START, Message("user", [pdf()]), Message("assistant", "Nothing."), Message("user", "Go on.")])
+        sizes = [("call", words) for words in (5, 300, 5, 5, 5, 5, 300, 300, 300)]
+        windows = list(loop(chat, Policy(3000, "anthropic"), CountingProvider("anthropic"), sizes))
+
+    assert {window.cut for window in windows} == {0, 5}

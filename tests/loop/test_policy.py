@@ -127,7 +127,7 @@ def marks(request):
 def test_marks_go_after_the_system_prompt_and_at_the_end():
     options = {"system": "Hi.", "tools": [recall_tool("anthropic")]}
 
-    assert marks(fit(task(3), Policy(900, "anthropic", **options)).request) == [1, 8]
+    assert marks(fit(task(3), Policy(2000, "anthropic", **options)).request) == [1, 8]
     assert marks(fit(task(3), Policy(900, "anthropic", cache=False, **options)).request) == []
     assert "cache" not in str(fit(task(3), Policy(900, "openai-chat", system="Hi.")).request)
 
@@ -155,7 +155,7 @@ def test_the_logs_own_marks_are_respected_within_the_limits(count, ttl):
 def test_markers_name_the_recall_tool_only_where_the_model_has_it(format):
     messages = [*task(9), calls("big"), answer("big", prose(5000))]
     without, having = (
-        fit(messages, Policy(900, format, keep_outputs=1, slack=0, cache=False, recall=on)).request
+        fit(messages, Policy(3000, format, keep_outputs=1, slack=0, cache=False, recall=on)).request
         for on in (False, True)
     )
 

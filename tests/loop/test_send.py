@@ -193,7 +193,7 @@ def test_a_message_that_the_budget_holds_is_sent_even_if_it_is_over_the_ceiling(
 
     assert 2500 < chat.window(policy).tokens < 3500
     chat.append(Message("user", prose(2500), pinned=True))
-    with pytest.raises(BudgetTooSmall, match="5,?000"):
+    with pytest.raises(BudgetTooSmall, match=r"5,?000"):
         chat.window(policy)
 
 
