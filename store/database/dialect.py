@@ -3,12 +3,13 @@
 import enum
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import compress
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import msgspec
 from sqlalchemy import ClauseElement, Connection, Engine, FromClause, Table, and_, insert, literal_column, select, true
 
-from store.database.session import Session, statement
+from store.database.session import Session, given, statement
 from store.errors import InvalidArgument
 
 if TYPE_CHECKING:
@@ -29,8 +30,10 @@ class Mode(enum.Enum):
 
 
 @statement
-def inserting(table: Table) -> ClauseElement:
-    return insert(table).inline()
+def inserting(table: Table, wanted: tuple[bool, ...] | None = None) -> ClauseElement:
+    """``wanted`` says for each column whether it is given."""
+    columns = table.columns if wanted is None else compress(table.columns, wanted)
+    return insert(table).values({column.name: given(column.name) for column in columns}).inline()
 
 
 def conflicting_insert(table: Table, dialect: str) -> "Insert":

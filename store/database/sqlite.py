@@ -3,6 +3,7 @@
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -137,8 +138,16 @@ class SQLite(Dialect):
         return bool(session.cursor.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [name]).fetchall())
 
     def insert(self, session: Session, table: Table, records: Sequence[msgspec.Struct]) -> None:
-        if records:
-            session.cursor.executemany(inserting(table).compiled(self)[0], map(msgspec.structs.astuple, records))
+        """Columns that are NULL throughout are left out, since the driver takes long to bind a ``None``."""
+        if len(records) == 1:
+            row = msgspec.structs.astuple(records[0])
+            wanted = tuple([value is not None for value in row])
+            session.cursor.execute(inserting(table, wanted).compiled(self)[0], tuple(compress(row, wanted)))
+        elif records:
+            columns = list(zip(*map(msgspec.structs.astuple, records), strict=True))
+            wanted = tuple([column[0] is not None or column.count(None) < len(column) for column in columns])
+            rows = zip(*compress(columns, wanted), strict=True)
+            session.cursor.executemany(inserting(table, wanted).compiled(self)[0], rows)
 
     def explain(self, error: BaseException) -> str:
         # The driver quotes text that it cannot decode.

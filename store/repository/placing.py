@@ -19,8 +19,10 @@ from store.model.parts import Part, Reasoning, Text, ToolCall, ToolOutput, is_in
 from store.pruning.linking import links_in
 
 _LONGEST_WORD = min(min(writable[name].rules.longest_id, writable[name].rules.longest_name) for name in READY_BITS)
-_PLAIN_WORD = re.compile(rf"[A-Za-z0-9_-]{{1,{_LONGEST_WORD}}}")
+_is_plain_word = re.compile(rf"[A-Za-z0-9_-]{{1,{_LONGEST_WORD}}}").fullmatch
 _BARE_CALL, _BARE_OUTPUT = ToolCall("tool", {}), ToolOutput("tool", "")
+_SPACED = {"$style": "spaced"}
+"""The note on many calls from OpenAI's APIs. It changes only how their own format spells the arguments."""
 
 
 def _formats_where(holds: Callable[[Rules], bool]) -> int:
@@ -55,7 +57,7 @@ def placed(placer: Placer, position: int, message: Message, tokens: int, may_be_
 
 def _depends_on_others(message: Message) -> bool:
     """Whether a part needs one in another step, or leaves its call open for one."""
-    if all(part.extra is None for part in message.content):
+    if all(part.extra is None or part.extra == _SPACED for part in message.content):
         return False
     return any(map(is_interim, message.content)) or any(links.needs for links in links_in(message))
 
@@ -108,21 +110,21 @@ def _taking_these_outputs(message: Message, before: Message, calls_due: int) -> 
 
 
 def _taking_it_unchanged(message: Message) -> int:
+    own = READY_BITS.get(message.origin or "", 0)
     formats = _ALL if message.extra is None and message.name is None else 0
     for part in message.content:
+        if part.extra is not None:
+            formats &= own if part.extra == _SPACED else 0
         formats &= _TAKE_PLAIN[type(part)] if formats and _is_plain(part) else 0
-    own = READY_BITS.get(message.origin or "", 0)
     if own and not own & formats and _needs_no_mending(message, writable[message.origin or ""].rules):
         formats |= own
     return formats | _TAKE_EVERYTHING
 
 
 def _is_plain(part: Part) -> bool:
-    """Whether a part has nothing that is particular to a provider, and nothing that one might refuse."""
-    if part.extra is not None:
-        return False
+    """Whether a part's fields have nothing that a provider might refuse."""
     if type(part) is ToolCall:
-        return type(part.args) is dict and all(_PLAIN_WORD.fullmatch(word or "") for word in (part.name, part.call_id))
+        return bool(type(part.args) is dict and _is_plain_word(part.name) and _is_plain_word(part.call_id or ""))
     if type(part) is ToolOutput:
         return not part.is_error or part.output != ""
     return type(part) is Text and bool(part.text) and not part.text.isspace()
