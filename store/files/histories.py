@@ -1,54 +1,129 @@
 """Histories in the providers' and frameworks' formats: requests, lists of messages, and runs."""
 
-import re
 from typing import Any, cast
 
 from msgspec import UNSET
 
-from store.errors import InvalidMessage
-from store.files.recognising import HISTORY_KEYS, recognised
-from store.files.records import Record, Unreadable
+from store.errors import InvalidArgument, InvalidMessage
+from store.files.reader import other_keys, time_of
+from store.files.recognising import HISTORY_KEYS, marks_in, recognised
+from store.files.records import Unreadable
+from store.files.strangers import stranger
 from store.files.transcript import Transcript
 from store.formats import read as read_format
-from store.formats.extras import field, text_or_none
+from store.formats.arguments import parse_arguments
+from store.formats.extras import Json, field, objects, text_or_none
 from store.formats.registry import ReadableName, readable
 from store.model.log import Summary
+from store.model.message import Message
+from store.model.parts import AnyPart, any_type
 
-_MESSAGE_NUMBER = re.compile(r"Message ([0-9]+) cannot be read")
+_OTHER_NAMES = ("traj", "conversation", "conversations")
+"""What benchmarks and data sets call their lists of messages."""
+_TIMES = ("timestamp", "created_at", "createdAt", "created", "started_at", "start_time", "time")
+_HISTORY = (*HISTORY_KEYS, "system", "instructions", "systemInstruction", "system_instruction")
+_TYPED = (*_HISTORY, "request", "response", "owner", "tools", "toolConfig")
 
 
 def is_history(data: Any) -> bool:
     if not isinstance(data, dict):
         return isinstance(data, list)
     is_item = "role" in data or ("type" in data and "messages" not in data)
-    return not is_item and (any(key in data for key in HISTORY_KEYS) or isinstance(data.get("request"), dict))
+    has_messages = any(key in _usual_names(data) for key in HISTORY_KEYS)
+    return not is_item and (has_messages or isinstance(data.get("request"), dict))
 
 
-def read_lines(records: list[Record], into: Transcript, format: str | None) -> None:
-    """One message a record."""
-    try:
-        read([record.data for record in records], into, format)
-    except InvalidMessage as error:
-        number = _MESSAGE_NUMBER.match(str(error))
-        raise Unreadable(str(error), records[int(number[1])].where if number else None) from None
+def _usual_names(run: Json) -> Json:
+    name = next((name for name in _OTHER_NAMES if any("role" in one for one in objects(run.get(name)))), None)
+    if name is None or any(key in run for key in HISTORY_KEYS):
+        return run
+    return {"messages" if key == name else key: value for key, value in run.items()}
+
+
+def seeming_format(data: Any) -> str:
+    if not (name := recognised(field(data, "request") or data)):
+        raise stranger(data)
+    return name
 
 
 def read(data: Any, into: Transcript, format: str | None) -> None:
-    record = data if isinstance(data, dict) else {}
-    history, response = field(record, "request") or data, field(record, "response")
-    named = record.get("format") if record.get("format") in list(readable) else None
-    into.kind = format or named or recognised([history, response] if response else history)
-    name = cast(ReadableName, into.kind)
-    messages = read_format(name, history) + (read_format(name, response) if response else [])
-    if record.get("response") and not response:
+    run = _usual_names(data) if isinstance(data, dict) else {}
+    history, response = field(run, "request") or run or data, field(run, "response")
+    both = [history, response] if response else history
+    named = run.get("format") if run.get("format") in list(readable) else None
+    if not (name := format or named or recognised(both)):
+        raise stranger(data)
+    into.kind = name
+    try:
+        messages = _messages(name, history, response)
+    except InvalidMessage:
+        if not format and not marks_in(both) - {"openai-responses"} and not _has_roles(history):
+            raise stranger(data) from None
+        raise
+    if run.get("response") and not response:
         raise Unreadable("its response is not a provider's response body. Make it one of the messages.")
     if isinstance(history, dict) and history.get("system") and messages and messages[0].role != "system":
         raise Unreadable(f"it has a system prompt where {name} has none. Name its format with --format.")
     if not messages and not named:
         raise Unreadable("it holds no messages.", is_foreign=True)
-    into.extend(messages)
-    into.title, into.metadata = text_or_none(record.get("title")), field(record, "metadata")
-    into.owner = record.get("owner", UNSET)
-    match record.get("summary"):
-        case {"text": str(text), "through": int(through)} if 0 <= through < len(messages) and text.strip():
+    if name != named:
+        _must_be_understood(name, messages, history, response, marks_in(both) | ({named} if named else set()))
+    _add(messages, into, _time(run), _time(response))
+    _describe(into, run, field(run, "request"), bool(named))
+
+
+def _has_roles(history: Any) -> bool:
+    lists = [history.get(key) for key in HISTORY_KEYS] if isinstance(history, dict) else [history]
+    return any("role" in message for one in lists for message in objects(one))
+
+
+def _messages(format: str, history: Any, response: Json) -> list[Message]:
+    name = cast(ReadableName, format)
+    return read_format(name, history) + (read_format(name, response) if response else [])
+
+
+def _must_be_understood(name: str, messages: list[Message], history: Any, response: Json, marks: set[str]) -> None:
+    """A codec keeps what it does not know, so the wrong one raises nothing. It only finds fewer calls and texts."""
+    parts = [part for message in messages for part in message.content]
+    if any(any_type(part) in ("tool-call", "tool-result") for part in parts) and name != "anda":
+        raise Unreadable("it seems to be the AI SDK's ModelMessages, which are not read. Save its UIMessages.")
+    for other in sorted(marks - {name}):
+        try:
+            better = _messages(other, history, response)
+        except (InvalidMessage, InvalidArgument):
+            continue
+        if _understood(better) > _understood(messages):
+            raise Unreadable(f"it seems to be {other}, and not {name}. Check the format named.")
+    if name not in marks and not _understood(messages) and not _has_roles(history):
+        raise Unreadable(f"nothing in it is a message of {name}. Check the format named.")
+
+
+def _understood(messages: list[Message]) -> int:
+    return sum(not isinstance(part, AnyPart) for message in messages for part in message.content)
+
+
+def _time(holder: Json | None) -> int | None:
+    return next(filter(None, (time_of(holder.get(key)) for key in _TIMES)), None) if holder else None
+
+
+def _add(messages: list[Message], into: Transcript, began: int | None, answered: int | None) -> None:
+    """A message with no time of its own has that of the one before it."""
+    time = began
+    for number, message in enumerate(messages, 1):
+        own = message.timestamp or _time(message.extra) or _time(message.metadata)
+        time = own or (answered if number == len(messages) else None) or time
+        into.add(message, time)
+
+
+def _describe(into: Transcript, run: Json, request: Json, is_export: bool) -> None:
+    match run.get("summary"):
+        case {"text": str(text), "through": int(through)} if 0 <= through < len(into.nodes) and text.strip():
             into.summary = Summary(text, through)
+    taken = [*_TYPED, *(["format"] if is_export else []), *(["summary"] if into.summary else [])]
+    taken += [key for key, kind in (("title", str), ("metadata", dict)) if isinstance(run.get(key), kind)]
+    taken += ["id"] if str(run.get("id")) == into.id or is_export else []
+    into.title, into.owner = text_or_none(run.get("title")), run.get("owner", UNSET)
+    into.metadata = other_keys(request, *_TYPED) | other_keys(run, *taken) | field(run, "metadata")
+    tools = (request | run).get("tools") or field(request | run, "toolConfig").get("tools")
+    tools = parse_arguments(tools) if isinstance(tools, str) else tools
+    into.tools = tools if isinstance(tools, list) else [tools] if tools else []

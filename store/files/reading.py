@@ -1,32 +1,46 @@
 """From a file as people have it to the conversations in it, one at a time."""
 
 import io
+import json
 import re
-from collections.abc import Callable, Iterator
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
+from typing import IO, Any, TypeAlias
+from zipfile import BadZipFile, ZipFile
 
 from store.database.session_files import SQLITE_HEADER, sessions_in
-from store.errors import InvalidArgument, StoreError
+from store.errors import InvalidArgument, InvalidMessage, StoreError
 from store.files import histories
 from store.files.failures import mark_failures
-from store.files.records import Record, Unreadable, parsed, records_in, whole
+from store.files.kinds import DOCUMENTS, LINES_TO_TELL, LOGS, Log, document_kind, log_kind
+from store.files.records import Record, Unreadable, parsed, records_in
+from store.files.strangers import not_json
 from store.files.transcript import Refusal, Transcript
+from store.files.zips import ZIP_HEADERS, conversation_files
 from store.formats.registry import readable
 
+Found: TypeAlias = Iterator[Transcript | Refusal]
+
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".zip")
+_START = 512
+_MESSAGE_NUMBER = re.compile(r"Message ([0-9]+) cannot be read")
 
 
 def kinds() -> list[str]:
     """What ``format`` can be."""
-    return list(readable)
+    return list(dict.fromkeys([*readable, *(kind.name for kind in LOGS), *(kind.name for kind in DOCUMENTS)]))
 
 
 def files_in(folder: Path) -> list[Path]:
     """The files at any depth that are worth trying. A log comes before those of its sub-agents."""
     found = (path for path in folder.rglob("*") if path.suffix.lower() in _SUFFIXES and path.is_file())
-    return sorted(found, key=lambda path: (len(path.parts), path.name.startswith("agent-"), path))
+    # Claude Code keeps a note beside each sub-agent's log, and macOS one beside each file that it copies.
+    wanted = (path for path in found if not path.name.endswith(".meta.json") and not path.name.startswith("._"))
+    return sorted(wanted, key=lambda path: (len(path.parts), path.name.startswith("agent-"), path))
 
 
 def read_file(
@@ -35,7 +49,7 @@ def read_file(
     format: str | None = None,
     errors: str | re.Pattern[str] | None = None,
     progress: Callable[[int], object] | None = None,
-) -> Iterator[Transcript | Refusal]:
+) -> Found:
     """Each conversation in a file, or why it was not read. Only a bad argument raises.
 
     An output with no flag in which ``errors`` is found is a failure. ``progress`` is told how many bytes are read.
@@ -55,43 +69,74 @@ def read_file(
                 if progress and not file.closed and file.seekable():
                     progress(file.tell())
     except InvalidArgument as error:
-        yield Refusal(str(path), str(error))
+        yield _refusal(str(path), error)
     except UnicodeError:
         yield Refusal(str(path), "its UTF-16 is damaged or cut short. Save it again.")
+    except (BadZipFile, zlib.error, EOFError, NotImplementedError):
+        yield Refusal(str(path), "it is a zip file that is damaged, cut short or packed in an unknown way.")
     except OSError as error:
-        yield Refusal(str(path), f"it cannot be read: {error.strerror}.")
+        yield Refusal(str(path), f"it cannot be read: {error.strerror or error}.")
 
 
-def _in_file(path: Path, file: io.BufferedReader, format: str | None) -> Iterator[Transcript | Refusal]:
-    if file.peek(len(SQLITE_HEADER)).startswith(SQLITE_HEADER):
+def _in_file(path: Path, file: io.BufferedReader, format: str | None) -> Found:
+    start = file.peek(_START)
+    if start.startswith(SQLITE_HEADER):
         for id, items in sessions_in(path):
             rows = (parsed(f"{path}, row {number}", text) for number, text in items)
             into = Transcript(id=id, kind="", where=f"{path}, session {id!r}")
-            yield _filled(into, partial(_read_lines, rows, format or "openai-responses"))
-        return
-    records = records_in(str(path), file, histories.is_history)
+            yield from _tried(into, partial(_read_messages, rows, format or "openai-responses"))
+    elif start.startswith(ZIP_HEADERS):
+        yield from _in_zip(path, ZipFile(file), format)
+    else:
+        yield from _in_json(path, file, start, format)
+
+
+def _in_zip(path: Path, archive: ZipFile, format: str | None) -> Found:
+    members = conversation_files(archive)
+    others = Counter("other files in the zip" for one in archive.infolist() if not one.is_dir() and one not in members)
+    for member in members:
+        with archive.open(member) as file:
+            start = file.read(_START)
+            file.seek(0)
+            for found in _in_json(Path(f"{path}/{member.filename}"), file, start, format):
+                if isinstance(found, Transcript):
+                    found.is_alone &= len(members) == 1
+                    found.passed_over, others = found.passed_over + others, Counter()
+                yield found
+
+
+def _in_json(path: Path, file: IO[bytes], start: bytes, format: str | None) -> Found:
+    records = records_in(str(path), file, start, _is_conversation)
     leading = []
     for record in records:
         leading.append(record)
         if not record.fault:
             break
     if not leading:
-        yield Refusal(str(path), "it is empty.", is_foreign=True)
-    elif not histories.is_history(leading[-1].data):
-        into = Transcript(id=path.stem, kind="", where=str(path), is_alone=True)
-        yield _filled(into, partial(_read_lines, chain(leading, records), format))
-    else:
-        leading += islice(records, 1)
+        raise Unreadable("it is empty.", is_foreign=True)
+    first = leading[-1].data
+    if leading[-1].fault and (reason := not_json(start, start.decode(json.detect_encoding(start), "replace"))):
+        raise Unreadable(reason, is_foreign=True)
+    leading += islice(records, 1 if _is_conversation(first) else LINES_TO_TELL)
+    if len(leading) == 1 and isinstance(first, list) and log_kind(first):
+        leading = [Record(f"{path}, item {at}", item) for at, item in enumerate(first, 1)]
+    elif _is_conversation(first):
         yield from _one_each(path, chain(leading, records), len(leading) == 1, format)
+        return
+    into = Transcript(id=path.stem, kind="", where=str(path), is_alone=True)
+    if log := log_kind([record.data for record in leading]):
+        yield from _tried(into, partial(_read_log, log, chain(leading, records), path, format))
+    else:
+        yield from _tried(into, partial(_read_messages, chain(leading, records), format))
 
 
-def _read_lines(records: Iterator[Record], format: str | None, into: Transcript) -> None:
-    histories.read_lines(list(whole(records)), into, format)
+def _is_conversation(data: Any) -> bool:
+    # An older session of Gemini CLI is a log of one line, although it has a list of messages.
+    is_log = isinstance(data, dict) and log_kind([data])
+    return not is_log and (document_kind(data) is not None or histories.is_history(data))
 
 
-def _one_each(
-    path: Path, records: Iterator[Record], is_alone: bool, format: str | None
-) -> Iterator[Transcript | Refusal]:
+def _one_each(path: Path, records: Iterator[Record], is_alone: bool, format: str | None) -> Found:
     for number, record in enumerate(records, 1):
         own = record.data.get("id") if isinstance(record.data, dict) else None
         if is_alone and (record.where == str(path) or path.suffix.lower() == ".json" or own is None):
@@ -100,18 +145,87 @@ def _one_each(
             # The first keeps the stem, so that it is the same conversation when its file has grown.
             numbered = path.stem if number == 1 else f"{path.stem}-{number}"
             id = numbered if own is None or isinstance(own, (dict, list)) else str(own)
-        if record.fault or not histories.is_history(record.data):
+        if record.fault or not _is_conversation(record.data):
             yield Refusal(record.where, record.fault or "it is not a conversation, as the first line is.")
         else:
             into = Transcript(id=id, kind="", where=record.where, is_alone=is_alone)
-            yield _filled(into, partial(histories.read, record.data, format=format))
+            yield from _tried(into, partial(_read_document, record.data, format))
 
 
-def _filled(into: Transcript, read: Callable[[Transcript], None]) -> Transcript | Refusal:
+def _read_document(data: Any, format: str | None, into: Transcript) -> list[Transcript]:
+    kind = document_kind(data)
+    if kind or (format and format not in readable):
+        into.kind = _as_named(kind.name if kind else histories.seeming_format(data), format)
+    if kind:
+        kind.read(data, into)
+    else:
+        histories.read(data, into, format)
+    return [into]
+
+
+def _read_messages(records: Iterable[Record], format: str | None, into: Transcript) -> list[Transcript]:
+    """One message a record."""
+    whole = list(_whole(records, into))
     try:
-        read(into)
-    except Unreadable as error:
-        return Refusal(error.where or into.where, str(error), error.is_foreign)
+        return _read_document([record.data for record in whole], format, into)
+    except InvalidMessage as error:
+        number = _MESSAGE_NUMBER.match(str(error))
+        raise Unreadable(str(error), whole[int(number[1])].where if number else None) from None
+
+
+def _read_log(
+    log: Log, records: Iterable[Record], path: Path, format: str | None, into: Transcript
+) -> list[Transcript]:
+    into.kind, where = _as_named(log.name, format), None
+
+    def lines() -> Iterator[Any]:
+        nonlocal where
+        for record in _whole(records, into):
+            where = record.where
+            if isinstance(record.data, dict):
+                yield record.data
+            else:
+                into.pass_over("lines that are no objects")
+        where = None
+
+    try:
+        found = [transcript for transcript in log.read(lines(), into, path) if transcript.nodes]
+    except InvalidMessage as error:
+        raise Unreadable(f"a message cannot be read as {log.name}: {str(error).rstrip('.')}.", where) from None
+    if not found:
+        raise Unreadable(f"it is a log of {log.name} that holds no messages.", is_foreign=True)
+    for transcript in found:
+        transcript.is_alone = len(found) == 1
+    return found
+
+
+def _whole(records: Iterable[Record], into: Transcript) -> Iterator[Record]:
+    """The records of one conversation. A broken one spoils it, unless it is the last and is still being written."""
+    for record in records:
+        if record.is_cut_off:
+            into.pass_over("last lines that were cut off")
+        elif record.fault:
+            raise Unreadable(record.fault, record.where)
+        else:
+            yield record
+
+
+def _as_named(kind: str, format: str | None) -> str:
+    if format not in (None, kind):
+        raise Unreadable(f"it seems to be {kind}, and not {format}. Check the format named.")
+    return kind
+
+
+def _tried(into: Transcript, read: Callable[[Transcript], list[Transcript]]) -> Found:
+    try:
+        yield from read(into)
     except StoreError as error:
-        return Refusal(into.where, str(error))
-    return into
+        yield _refusal(into.where, error)
+    except RecursionError:
+        yield Refusal(into.where, "it is nested too deep to read.")
+
+
+def _refusal(where: str, error: StoreError) -> Refusal:
+    if isinstance(error, Unreadable):
+        return Refusal(error.where or where, str(error), error.is_foreign)
+    return Refusal(where, str(error))

@@ -35,25 +35,30 @@ _RESPONSES_ITEM = re.compile(r"\w+_(call|output)|mcp_\w+|reasoning|compaction|it
 _LANGCHAIN_TYPES = ("human", "ai", "system", "tool", "chat", "function", "AIMessageChunk")
 
 
-def recognised(data: Any) -> str:
-    """Messages of text alone mean the same in every format, and are read as OpenAI's."""
+def marks_in(data: Any) -> set[str]:
     records = [data] if isinstance(data, dict) else objects(data)
-    if any(
-        "parentUuid" in record or "leafUuid" in record or {"sessionId", "type"} <= record.keys() for record in records
-    ):
-        return "claude-code"
-    messages = [message for record in records for message in objects(record.get("messages")) or [record]]
-    found = {format for message in messages for format in _signs(message)}
+    found = {format for message in _messages(records) for format in _signs(message)}
     systems = [record["system"] for record in records if "messages" in record and record.get("system")]
-    found |= {"anthropic" for system in systems if all("type" in block for block in objects(system))}
+    return found | {"anthropic" for system in systems if all("type" in block for block in objects(system))}
+
+
+def _messages(records: list[Json]) -> list[Json]:
+    return [message for record in records for message in objects(record.get("messages")) or [record]]
+
+
+def recognised(data: Any) -> str | None:
+    """Messages of text alone mean the same in every format, and are read as OpenAI's."""
+    found = marks_in(data)
     if len(found) > 1:
         raise InvalidArgument(f"it has the marks of {' and '.join(sorted(found))}. Name its format with --format.")
     if found:
         return found.pop()
+    records = [data] if isinstance(data, dict) else objects(data)
+    messages = _messages(records)
     blocks = [block for message in messages for block in objects(message.get("content"))]
     are_messages = all("role" in message or message.get("messages") == [] for message in messages)
     if not are_messages or (data and not records) or not all("type" in block for block in blocks):
-        raise InvalidArgument("it is in no format that can be recognised. Name its format with --format.")
+        return None
     if any(message.get("type") == "message" for message in messages):
         return "openai-responses"
     return "anthropic" if any("cache_control" in block or "citations" in block for block in blocks) else "openai-chat"
@@ -64,9 +69,8 @@ def likely_format(data: Any) -> str | None:
     given = [item for item in (data if isinstance(data, (list, tuple)) else [data]) if not isinstance(item, Message)]
     if not (records := objects(list(map(readable["anda"].as_json, given)))):
         return None
-    messages = [message for record in records for message in objects(record.get("messages")) or [record]]
     found = {name for name, codec in readable.items() if codec.is_stream(records)}
-    found = found or {format for message in messages for format in _signs(message)}
+    found = found or {format for message in _messages(records) for format in _signs(message)}
     return None if "anda" in found else min(found, default=None)
 
 
@@ -74,6 +78,8 @@ def _signs(record: Json) -> Iterator[str]:
     kind = record.get("type")
     if "lc" in record or (kind in _LANGCHAIN_TYPES and (field(record, "data") or "content" in record)):
         yield "langchain"
+    elif any("type" in part for part in objects(record.get("parts"))) and "role" in record:
+        yield "ui-message"
     elif "parts" in record:
         yield "pydantic-ai" if record.get("kind") in ("request", "response") else "gemini"
     elif "role" not in record and _is_responses(record):

@@ -77,9 +77,13 @@ class Transcript(msgspec.Struct, kw_only=True):
         self.nodes.append(Node(message, self.leaf, message.timestamp if time is None else time, key))
         self.leaf = len(self.nodes) - 1
 
-    def extend(self, messages: Iterable[Message]) -> None:
-        for message in messages:
-            self.add(message)
+    def extend(self, messages: Iterable[Message], key: str | None = None) -> None:
+        """Add the messages that one record of the file became."""
+        for number, message in enumerate(messages):
+            self.add(message, key=f"{key}/{number}" if key and number else key)
+
+    def pass_over(self, what: str, kind: object = None) -> None:
+        self.passed_over[f"{what} of type {kind[:60]}" if isinstance(kind, str) else what] += 1
 
 
 class Refusal(msgspec.Struct, frozen=True):

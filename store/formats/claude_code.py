@@ -1,5 +1,7 @@
 """Claude Code's session logs, read only. Their messages are Anthropic's, and go back to Anthropic as they came."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
@@ -17,14 +19,15 @@ class ClaudeCodeCodec(Codec):
         records = objects([data] if isinstance(data, dict) else data)
         if data and not any("type" in record for record in records):
             raise InvalidMessage("A claude-code log is a list of records, each with a type. Check the format named.")
-        # A reply is spread over lines that share its id.
-        groups: dict[object, list[Json]] = {}
-        for number, line in enumerate(_current_branch(list(map(_with_queued_prompt, records)))):
-            groups.setdefault(_reply_id(line) or number, []).append(line)
-        return [_message(lines) for lines in groups.values()]
+        lines = list(map(with_queued_prompt, records))
+        if any(is_message(line) and not line.get("isSidechain") for line in lines):
+            lines = [line for line in lines if not line.get("isSidechain")]
+        log = LinkedLines(lines)
+        _, current = next(log.branches(), (None, []))
+        return list(map(log.message, current))
 
 
-def _with_queued_prompt(line: Json) -> Json:
+def with_queued_prompt(line: Json) -> Json:
     """What the user typed while the agent worked is logged as an attachment, although the model was shown it."""
     queued = field(line, "attachment")
     is_typed = queued.get("type") == "queued_command" and queued.get("commandMode") in (None, "prompt")
@@ -33,7 +36,7 @@ def _with_queued_prompt(line: Json) -> Json:
     return {**line, "type": "user", "message": {"content": queued["prompt"]}}
 
 
-def _is_message(line: Json) -> bool:
+def is_message(line: Json) -> bool:
     return line.get("type") in ("user", "assistant") and bool(field(line, "message"))
 
 
@@ -41,42 +44,66 @@ def _reply_id(line: Json) -> str | None:
     return text_or_none(field(line, "message").get("id")) if line.get("type") == "assistant" else None
 
 
-def _ids(line: Json, kind: str, key: str) -> set[str]:
+def block_ids(line: Json, kind: str, key: str) -> set[str]:
     return {str(block.get(key)) for block in objects(line["message"].get("content")) if block.get("type") == kind}
 
 
-def _current_branch(records: list[Json]) -> list[Json]:
-    """The messages that lead to the last one. What the user went back on is left behind."""
-    lines = [line for line in records if "uuid" in line or _is_message(line)]
-    if any(_is_message(line) and not line.get("isSidechain") for line in lines):
-        lines = [line for line in lines if not line.get("isSidechain")]
-    first: dict[str, int] = {}
-    for number, line in enumerate(lines):
-        first.setdefault(str(line.get("uuid") or number), number)
-    lines = [lines[number] for number in first.values()]  # A resumed session repeats lines.
-    numbers = {uuid: number for number, uuid in enumerate(first)}
-    chain: set[int] = set()
-    at = max((number for number, line in enumerate(lines) if _is_message(line)), default=-1)
-    while at >= 0 and at not in chain:
-        chain.add(at)
-        # A compaction names its parent otherwise. Where a link is broken, the line before is the best guess.
-        at = numbers.get(str(lines[at].get("parentUuid") or lines[at].get("logicalParentUuid")), at - 1)
-    messages = {number: line for number, line in enumerate(lines) if _is_message(line)}
-    # A queued prompt that has no uuid belongs to the branch of the line before it.
-    for number, line in messages.items():
-        if "attachment" in line and "uuid" not in line and number - 1 in chain:
-            chain.add(number)
-    # Parallel calls branch: each result hangs from its own call's line.
-    replies = {_reply_id(line) for number, line in messages.items() if number in chain} - {None}
-    chain |= {number for number, line in messages.items() if _reply_id(line) in replies}
-    taken = [line for number, line in messages.items() if number in chain]
-    waiting = {id for line in taken for id in _ids(line, "tool_use", "id")}
-    waiting -= {id for line in taken for id in _ids(line, "tool_result", "tool_use_id")}
-    return [
-        line
-        for number, line in messages.items()
-        if number in chain or waiting & _ids(line, "tool_result", "tool_use_id")
-    ]
+class LinkedLines:
+    """One agent's lines, which are known by their numbers here."""
+
+    def __init__(self, records: list[Json]) -> None:
+        first: dict[str, Json] = {}
+        for number, line in enumerate(records):
+            if "uuid" in line or is_message(line):
+                first.setdefault(str(line.get("uuid") or number), line)  # A resumed session repeats lines.
+        self.lines = list(first.values())
+        self._numbers = {uuid: number for number, uuid in enumerate(first)}
+        self._messages = {number: line for number, line in enumerate(self.lines) if is_message(line)}
+        self._replies: dict[str | None, list[int]] = defaultdict(list)
+        self._results: dict[str, list[int]] = defaultdict(list)
+        for number, line in self._messages.items():
+            self._replies[_reply_id(line)].append(number)
+            for id in block_ids(line, "tool_result", "tool_use_id"):
+                self._results[id].append(number)
+
+    def message(self, numbers: list[int]) -> Message:
+        return _message([self.lines[number] for number in numbers])
+
+    def branches(self) -> Iterator[tuple[int | None, list[list[int]]]]:
+        """The current path, then those that the user left: the line that each hangs from, and its messages' lines."""
+        placed: set[int] = set()
+        for last in reversed(self._messages):
+            if last in placed:
+                continue
+            parent, chain = self._chain(last, placed)
+            taken = sorted(self._completed(chain) - placed)
+            placed.update(taken)
+            # A reply is spread over lines that share its id.
+            groups: dict[object, list[int]] = {}
+            for number in taken:
+                groups.setdefault(_reply_id(self.lines[number]) or number, []).append(number)
+            yield parent, list(groups.values())
+
+    def _chain(self, at: int, placed: set[int]) -> tuple[int | None, set[int]]:
+        chain: set[int] = set()
+        while at >= 0 and at not in chain and at not in placed:
+            chain.add(at)
+            line = self.lines[at]
+            # A compaction names its parent otherwise. Where a link is broken, the line before is the best guess.
+            at = self._numbers.get(str(line.get("parentUuid") or line.get("logicalParentUuid")), at - 1)
+        # A queued prompt that has no uuid belongs to the branch of the line before it.
+        for number in sorted(chain):
+            while "attachment" in (after := self._messages.get(number + 1, {})) and "uuid" not in after:
+                chain.add(number := number + 1)
+        return at if at in placed else None, {number for number in chain if number in self._messages}
+
+    def _completed(self, chain: set[int]) -> set[int]:
+        """Parallel calls branch: each result hangs from its own call's line."""
+        replies = {_reply_id(self.lines[number]) for number in chain} - {None}
+        chain = chain.union(*(self._replies[reply] for reply in replies))
+        waiting = {id for number in chain for id in block_ids(self.lines[number], "tool_use", "id")}
+        waiting -= {id for number in chain for id in block_ids(self.lines[number], "tool_result", "tool_use_id")}
+        return chain.union(*(self._results[id] for id in waiting))
 
 
 def _message(lines: list[Json]) -> Message:

@@ -1,0 +1,166 @@
+"""Gemini CLI's sessions: JSON Lines of changes, or in older versions one object. And what its forks share with it."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from store.files.reader import grow, listed, other_keys, time_of
+from store.files.records import Unreadable, lines_naming
+from store.files.transcript import Transcript
+from store.formats.codec import usage_of
+from store.formats.extras import Json, field, objects, text_or_none
+from store.formats.registry import readable
+from store.model.message import Message, Usage
+from store.model.parts import Part, Reasoning, Text, ToolCall, ToolOutput
+
+_REPLIES = ("gemini", "qwen")
+_TYPED = ("id", "timestamp", "type", "content", "thoughts", "tokens", "model", "toolCalls")
+
+
+def recognises(line: Json) -> bool:
+    return {"sessionId", "projectHash"} <= line.keys() or "$set" in line
+
+
+def parts_of(content: Any) -> list[Part]:
+    """Gemini's parts, given as text, as one part or as a list."""
+    return readable["gemini"].read_message({"parts": content or None})[0].content
+
+
+def with_status(parts: list[Part], status: Any) -> list[Part]:
+    """A call's status stands beside its result."""
+    failed = status in ("error", "cancelled")
+    return [replace(part, is_error=True) if failed and isinstance(part, ToolOutput) else part for part in parts]
+
+
+def read(lines: Iterable[Json], into: Transcript, path: Path) -> list[Transcript]:
+    sessions = [_Session(into)]
+    for line in lines:
+        if "projectHash" in line and sessions[-1].about.get("sessionId") not in (None, line.get("sessionId")):
+            sessions.append(_Session(Transcript(id=into.id, kind=into.kind, where=into.where)))
+        sessions[-1].read(line)
+    found = [session.finished() for session in sessions]
+    if into.metadata.get("kind") == "subagent" and (folder := path.absolute().parent).name != "chats":
+        into.parent = folder.name
+        logs = (log for log in folder.parent.glob("session-*.jsonl") if log.stem.endswith(folder.name[:8]))
+        calls = (call for log in logs for line in lines_naming(log, into.id) for call in objects(line.get("toolCalls")))
+        into.call_id = next((text_or_none(call.get("id")) for call in calls if call.get("agentId") == into.id), None)
+    return found
+
+
+class _Session:
+    def __init__(self, into: Transcript) -> None:
+        self.into = into
+        self.about: Json = {}
+        self._records: dict[str, Json] = {}
+        self._parents: dict[str, str | None] = {}
+        self._last: str | None = None
+        self._results: list[Part] = []
+
+    def read(self, line: Json) -> None:
+        if "$rewindTo" in line:
+            self._last = self._parents.get(str(line["$rewindTo"]))
+        elif "$set" in line or "projectHash" in line:
+            about = field(line, "$set") or line
+            self.about |= other_keys(about, "messages", "$set")
+            self._checkpoint(listed(about.get("messages"), "messages"))
+        elif "id" in line:
+            self._record(line)
+        else:
+            self.into.pass_over("lines that are no messages")
+
+    def _record(self, record: Json) -> None:
+        """One that has an earlier one's id replaces it."""
+        id = str(record.get("id") or f"message-{len(self._records)}")
+        if id not in self._records:
+            self._parents[id], self._last = self._last, id
+        self._records[id] = record
+
+    def _checkpoint(self, records: list[Json]) -> None:
+        """The history as the model now has it. After a compression, what was kept has new ids."""
+        known = dict(self._records)
+        said = {gist for record in known.values() for gist in _gists(record)} if records else set()
+        for record in records:
+            if str(record.get("id")) in known or (known and said.issuperset(_gists(record))):
+                self.into.pass_over("repeated messages")
+            else:
+                self._record(record)
+
+    def finished(self) -> Transcript:
+        into = self.into
+        into.id = text_or_none(self.about.get("sessionId")) or into.id
+        into.title = text_or_none(self.about.get("summary"))
+        into.metadata = other_keys(self.about, "sessionId", "summary", "lastUpdated")
+        grow(into, self._parents, self._last, self._add)
+        return into
+
+    def _add(self, id: str) -> None:
+        record = self._records[id]
+        kind, time = record.get("type"), time_of(record.get("timestamp"))
+        message = Message("user", timestamp=time, metadata=other_keys(record, *_TYPED) or None, origin="gemini")
+        if kind in _REPLIES:
+            self._add_reply(id, record, message)
+        elif kind != "user":
+            self.into.pass_over("notices", kind)
+        elif parts := [part for part in parts_of(record.get("content")) if not self._is_repeated(part)]:
+            self.into.add(replace(message, content=parts), key=id)
+        else:
+            self.into.pass_over("repeated messages" if record.get("content") else "empty messages")
+
+    def _is_repeated(self, part: Part) -> bool:
+        """A result stands in its call, and in newer versions also in the user's message after that."""
+        if isinstance(part, ToolOutput):
+            return any(isinstance(one, ToolOutput) and one.call_id == part.call_id for one in self._results)
+        return part in self._results
+
+    def _add_reply(self, id: str, record: Json, message: Message) -> None:
+        parts, calls = parts_of(record.get("content")), listed(record.get("toolCalls"), "toolCalls")
+        if not any(isinstance(part, Reasoning) for part in parts):
+            parts[:0] = map(_thought, listed(record.get("thoughts"), "thoughts"))
+        if not any(isinstance(part, ToolCall) for part in parts):
+            parts += map(_call, calls)
+        model, usage = text_or_none(record.get("model")), _usage(field(record, "tokens"))
+        self.into.add(replace(message, role="assistant", content=parts, model=model, usage=usage), key=id)
+        self._results = [part for call in calls for part in with_status(_result(call), call.get("status"))]
+        if self._results:
+            time = max(time_of(call.get("timestamp")) or 0 for call in calls) or message.timestamp
+            self.into.add(Message("user", list(self._results), timestamp=time, origin="gemini"), key=f"{id}/results")
+
+
+def _gists(record: Json) -> list[tuple[str, str | None]]:
+    parts = [*parts_of(record.get("content")), *map(_call, objects(record.get("toolCalls")))]
+    texts = "".join(part.text for part in parts if isinstance(part, Text)).strip()
+    calls = [("call", part.call_id) for part in parts if isinstance(part, (ToolCall, ToolOutput))]
+    return [*calls, (str(record.get("type")), texts)] if texts else calls
+
+
+def _thought(thought: Json) -> Reasoning:
+    heading = f"**{thought['subject']}** " if thought.get("subject") else ""
+    return Reasoning(f"{heading}{thought.get('description') or ''}")
+
+
+def _call(call: Json) -> ToolCall:
+    if not isinstance(call.get("name"), str):
+        raise Unreadable("one of its toolCalls has no name.")
+    return ToolCall(call["name"], call.get("args") or {}, text_or_none(call.get("id")))
+
+
+def _result(record: Json) -> list[Part]:
+    call, result = _call(record), record.get("result")
+    if isinstance(result, str):
+        return [ToolOutput(call.name, {"output": result}, None, call.call_id)]
+    parts = parts_of(result)
+    outputs = [part for part in parts if isinstance(part, ToolOutput)]
+    if not outputs:
+        return [ToolOutput(call.name, parts, None, call.call_id)] if parts else []
+    # Once outputs have been masked, each call holds the results of its whole turn.
+    own = next((output for output in outputs if output.call_id == call.call_id), outputs[0])
+    return [replace(own, call_id=call.call_id), *(part for part in parts if not isinstance(part, ToolOutput))]
+
+
+def _usage(tokens: Json) -> Usage | None:
+    usual = usage_of(*map(tokens.get, ("input", "output", "cached")))
+    added = usage_of(tokens.get("tool"), tokens.get("thoughts"))
+    sent, made = usual.input_tokens + added.input_tokens, usual.output_tokens + added.output_tokens
+    return Usage(sent, made, usual.cache_read_tokens) if tokens else None

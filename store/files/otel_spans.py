@@ -1,0 +1,169 @@
+"""Spans and events that hold GenAI messages. Each model call repeats the history, so they are laid over each other."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from store.files.otel import messages_in, parts_in
+from store.files.reader import listed, other_keys, time_of
+from store.files.records import Unreadable
+from store.files.transcript import Transcript
+from store.formats.arguments import parse_arguments
+from store.formats.codec import usage_of
+from store.formats.extras import Json, field, objects, text_or_none
+from store.model.message import Message
+from store.model.parts import Reasoning, ToolCall, ToolOutput, describe
+
+_INPUT, _OUTPUT, _CONVERSATION = "gen_ai.input.messages", "gen_ai.output.messages", "gen_ai.conversation.id"
+_SYSTEM, _TOOLS = "gen_ai.system_instructions", "gen_ai.tool.definitions"
+_COUNTS = ("input_tokens", "output_tokens", "cache_read.input_tokens", "cache_creation.input_tokens")
+_ABOUT_THE_SESSION = ("gen_ai.agent.", "gen_ai.provider.", "service.", "user.", "session.")
+_NESTING = {"resourceSpans": ("scopeSpans", "spans"), "resourceLogs": ("scopeLogs", "logRecords")}
+
+
+class _Span(msgspec.Struct):
+    trace: str | None
+    start: int | None
+    end: int | None
+    attributes: Json
+    has_failed: bool
+
+
+def recognises(line: Json) -> bool:
+    attributes = _attributes(line.get("attributes")) or line
+    is_span = "trace_id" in field(line, "context") and "attributes" in line
+    return is_span or any(key in line for key in _NESTING) or _INPUT in attributes or _OUTPUT in attributes
+
+
+def read(lines: Iterable[Json], into: Transcript, path: Path) -> list[Transcript]:
+    spans = sorted((span for line in lines for span in _spans(line)), key=lambda span: span.start or 0)
+    named = {span.trace: span.attributes[_CONVERSATION] for span in spans if span.attributes.get(_CONVERSATION)}
+    groups: dict[str, list[_Span]] = defaultdict(list)
+    for span in spans:
+        groups[str(span.attributes.get(_CONVERSATION) or named.get(span.trace) or span.trace or into.id)].append(span)
+    found = []
+    for id, group in groups.items():
+        spoken = [span for span in group if span.attributes.get(_INPUT) or span.attributes.get(_OUTPUT)]
+        # An agent's span repeats what those of its model calls hold.
+        calls = [span for span in spoken if "invoke" not in str(span.attributes.get("gen_ai.operation.name"))] or spoken
+        into.passed_over.update("spans with no messages of their own" for _ in range(len(group) - len(calls)))
+        if calls:
+            failed = {str(span.attributes.get("gen_ai.tool.call.id")) for span in group if span.has_failed}
+            found.append(Transcript(id=id, kind=into.kind, where=into.where))
+            for call in calls:
+                _lay_over(found[-1], call, failed)
+    if not found:
+        raise Unreadable(f"it is OpenTelemetry data in which nothing has {_INPUT} or {_OUTPUT}.", is_foreign=True)
+    found[0].passed_over = into.passed_over
+    return found
+
+
+def _spans(line: Json) -> Iterator[_Span]:
+    """OTLP's JSON, one span as an exporter prints it, or a span's attributes alone."""
+    if not any(key in line for key in _NESTING):
+        yield _span(line, _attributes(field(line, "resource").get("attributes")))
+    for outer, (middle, inner) in _NESTING.items():
+        for resource in objects(line.get(outer)):
+            shared = _attributes(field(resource, "resource").get("attributes"))
+            yield from (
+                _span(one, shared) for scope in objects(resource.get(middle)) for one in objects(scope.get(inner))
+            )
+
+
+def _span(native: Json, shared: Json) -> _Span:
+    attributes = shared | (_attributes(native["attributes"]) if "attributes" in native else native)
+    for event in objects(native.get("events")):
+        attributes = _attributes(event.get("attributes")) | attributes
+    status = field(native, "status")
+    start = next(filter(None, map(native.get, ("startTimeUnixNano", "timeUnixNano", "start_time", "timestamp"))), None)
+    return _Span(
+        text_or_none(native.get("traceId") or native.get("trace_id") or field(native, "context").get("trace_id")),
+        time_of(start),
+        time_of(native.get("endTimeUnixNano") or native.get("end_time") or start),
+        attributes,
+        "error.type" in attributes
+        or status.get("code", status.get("status_code")) in (2, "STATUS_CODE_ERROR", "ERROR"),
+    )
+
+
+def _attributes(given: Any) -> Json:
+    return (
+        given if isinstance(given, dict) else {str(one.get("key")): _value(one.get("value")) for one in objects(given)}
+    )
+
+
+def _value(typed: Any) -> Any:
+    match typed:
+        case {"arrayValue": array}:
+            return [_value(item) for item in objects(array.get("values"))] if isinstance(array, dict) else []
+        case {"kvlistValue": dict(pairs)}:
+            return _attributes(pairs.get("values"))
+        case {"intValue": str(digits)}:
+            return parse_arguments(digits)
+    return next(iter(typed.values()), None) if isinstance(typed, dict) else typed
+
+
+def _lay_over(into: Transcript, span: _Span, failed: set[str]) -> None:
+    attributes = span.attributes
+    into.tools = listed(attributes.get(_TOOLS), _TOOLS) or into.tools
+    into.metadata |= other_keys({key: one for key, one in attributes.items() if key.startswith(_ABOUT_THE_SESSION)})
+    system = parts_in(attributes.get(_SYSTEM))
+    given = ([Message("system", system)] if system else []) + messages_in(attributes.get(_INPUT))
+    for message in _continued(into, given):
+        parts = [
+            replace(part, is_error=True) if isinstance(part, ToolOutput) and part.call_id in failed else part
+            for part in message.content
+        ]
+        into.add(replace(message, content=parts, timestamp=span.start))
+    answers = messages_in(attributes.get(_OUTPUT))
+    model = text_or_none(attributes.get("gen_ai.response.model") or attributes.get("gen_ai.request.model"))
+    counts = [attributes.get(f"gen_ai.usage.{name}") for name in _COUNTS]
+    are_choices = all(answer.role == "assistant" and answer.stop_reason for answer in answers)
+    prompt, first = into.leaf, len(into.nodes)
+    for number, answer in enumerate(answers):
+        is_billed = any(counts) and number == (0 if are_choices else len(answers) - 1)
+        usage, by = usage_of(*counts) if is_billed else None, model if answer.role == "assistant" else None
+        into.leaf = prompt if are_choices else into.leaf
+        into.add(replace(answer, timestamp=span.end, model=by, usage=usage))
+    if answers and are_choices:
+        into.leaf = first
+
+
+def _continued(into: Transcript, given: list[Message]) -> list[Message]:
+    """Move the leaf to where ``given`` leaves what is known, and return the rest."""
+    path = into.path()
+    known = [into.nodes[at].message for at in path]
+    old, new = _gists(known), _gists(given)
+    old_start, new_start = (len(list(takewhile(lambda one: one.role == "system", some))) for some in (known, given))
+    shared = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(old[old_start:], new[new_start:], strict=False))))
+    if shared:
+        into.leaf = path[old_start + shared - 1]
+    else:
+        # The oldest messages were cut from this request, or its server keeps the history.
+        sizes = range(min(len(old) - old_start, len(new) - new_start), 0, -1)
+        shared = next((size for size in sizes if old[-size:] == new[new_start : new_start + size]), 0)
+    known_gists = set(old)
+    prompts = [message for message, gist in zip(given[:new_start], new, strict=False) if gist not in known_gists]
+    rest = given[new_start + shared :]
+    # A changed system prompt must not come between a call and its result.
+    return prompts + rest if not path else rest + prompts
+
+
+def _gists(messages: list[Message]) -> list[tuple[str, ...]]:
+    """What stays the same when an answer comes back as input."""
+    return [
+        (
+            message.role,
+            *(
+                part.call_id or part.name if isinstance(part, (ToolCall, ToolOutput)) else describe(part)
+                for part in message.content
+                if not isinstance(part, Reasoning)
+            ),
+        )
+        for message in messages
+    ]

@@ -1,0 +1,130 @@
+"""ShareGPT's turns, with the calls and preferences that LLaMA-Factory and the Hermes data sets add to them."""
+
+import re
+from typing import Any
+
+from msgspec.structs import replace
+
+from store.files.reader import listed, other_keys, text_of
+from store.files.records import Unreadable
+from store.files.transcript import Transcript
+from store.formats.arguments import parse_arguments
+from store.formats.extras import Json, field, objects, text_or_none
+from store.model.message import Message
+from store.model.parts import Part, Reasoning, Text, ToolCall, ToolOutput
+
+_KEYS = ("conversations", "conversation", "messages", "items")
+_CALLERS = ("function_call", "tool_call")
+_ROLES = {
+    "system": "system",
+    **dict.fromkeys(("human", "user"), "user"),
+    **dict.fromkeys(("gpt", "assistant", "chatgpt", "bing", "bard", "model", *_CALLERS), "assistant"),
+    **dict.fromkeys(("observation", "tool", "function", "function_response", "tool_response"), "tool"),
+}
+_THOUGHT = re.compile(r"\A\s*<think>(.*?)</think>", re.DOTALL)
+
+
+def recognises(data: Any) -> bool:
+    return _key(data) is not None
+
+
+def _key(data: Any) -> str | None:
+    """Turns that have roles are OpenAI's messages, unless the roles or the preferences are LLaMA-Factory's."""
+    for key in _KEYS if isinstance(data, dict) else ():
+        turns = objects(data.get(key))
+        if any({"from", "value"} <= turn.keys() or turn.get("role") in (*_CALLERS, "observation") for turn in turns):
+            return key
+        if turns and field(data, "chosen") and field(data, "rejected"):
+            return key
+    return None
+
+
+def read(data: Json, into: Transcript) -> None:
+    key = _key(data) or ""
+    into.title = text_or_none(data.get("title"))
+    into.tools = listed(data.get("tools"), "tools")
+    turns, system = listed(data[key], key), text_of(data.get("system"), "system")
+    if system and _role(turns[0]) != "system":
+        into.add(Message("system", system))
+    waiting: list[ToolCall] = []
+    for number, turn in enumerate(turns):
+        if _role(turn) == "tool":
+            is_last = all(_role(after) != "tool" for after in turns[number + 1 : number + 2])
+            into.add(_message(turn, _results(_value(turn), waiting, is_last)))
+        else:
+            into.add(message := _message(turn, _said(turn)))
+            waiting = message.tool_calls()
+    answers = [answer for name in ("rejected", "chosen") if (answer := field(data, name))]
+    prompt = into.leaf
+    for answer in answers:
+        into.leaf = prompt
+        into.add(_message(answer, _said(answer)))
+    into.metadata = other_keys(data, key, "title", "tools", "system", *(("rejected", "chosen") if answers else ()))
+    if str(data.get("id")) == into.id:
+        into.metadata.pop("id", None)
+
+
+def _role(turn: Json) -> str:
+    speaker = str(turn.get("from", turn.get("role")))
+    if speaker.lower() not in _ROLES:
+        raise Unreadable(f"one of its turns is from {speaker[:40]!r}, and not human, gpt, system or a tool.")
+    return _ROLES[speaker.lower()]
+
+
+def _value(turn: Json) -> Any:
+    if "value" not in turn and "content" not in turn:
+        raise Unreadable("one of its turns has no value.")
+    return turn.get("value", turn.get("content"))
+
+
+def _message(turn: Json, parts: list[Part]) -> Message:
+    return Message(_role(turn), parts, metadata=other_keys(turn, "from", "value", "role", "content") or None)
+
+
+def _said(turn: Json) -> list[Part]:
+    value, is_call = _value(turn), turn.get("from", turn.get("role")) in _CALLERS
+    if is_call and not isinstance(value, str) and (calls := _calls(value)):
+        return calls
+    text = text_of(value, "turns' values")
+    words, tagged = _untagged(text, "tool_call") if _role(turn) == "assistant" else (text, [])
+    if not is_call and not (tagged and all(map(_calls, tagged))):
+        return [Text(text)]
+    thought = _THOUGHT.match(words)
+    words = words[thought.end() if thought else 0 :].strip()
+    words, spelled = (words, tagged) if tagged else ("", [words])
+    if not all(map(_calls, spelled)):
+        raise Unreadable("one of its function_call turns is not JSON with a name and arguments.")
+    said: list[Part] = [*([Reasoning(thought[1].strip())] if thought else []), *([Text(words)] if words else [])]
+    return said + [call for one in spelled for call in _calls(one)]
+
+
+def _untagged(text: str, tag: str) -> tuple[str, list[str]]:
+    """What stands outside a tag, and what stands inside each of them."""
+    first, *others = text.split(f"<{tag}>")
+    pieces = [other.partition(f"</{tag}>") for other in others]
+    return first + "".join(after for _, _, after in pieces), [inside.strip() for inside, _, _ in pieces]
+
+
+def _calls(spelled: Any) -> list[Part]:
+    value = parse_arguments(spelled) if isinstance(spelled, str) else spelled
+    natives = value if isinstance(value, list) else [value]
+    if not all(isinstance(native, dict) and text_or_none(native.get("name")) for native in natives):
+        return []
+    given = [(native["name"], native.get("arguments", native.get("parameters")) or {}) for native in natives]
+    return [ToolCall(name, parse_arguments(args) if isinstance(args, str) else args) for name, args in given]
+
+
+def _results(value: Any, waiting: list[ToolCall], is_last: bool) -> list[Part]:
+    """One turn can hold the results of parallel calls, in tags or as a list. The answered ones leave ``waiting``."""
+    values: list[Any] = [value]
+    if isinstance(value, str) and "</tool_response>" in value:
+        # LLaMA-Factory leaves the outermost tags to the model's template.
+        outside, inside = _untagged(
+            value if value.lstrip().startswith("<") else f"<tool_response>{value}", "tool_response"
+        )
+        values = values if outside.strip() else list(inside)
+    elif len(waiting) > 1 and is_last:
+        several = parse_arguments(value) if isinstance(value, str) else value
+        values = several if isinstance(several, list) and len(several) == len(waiting) else values
+    blank = ToolOutput("", "")
+    return [replace(blank, name=waiting.pop(0).name if waiting else "", output=one) for one in values]
