@@ -35,7 +35,10 @@ def read(data: Json, into: Transcript) -> None:
     into.id = text_or_none(data.get("trajectory_id")) or session or into.id
     into.tools = listed(agent.get("tool_definitions"), "tool_definitions")
     about = data | {"agent": other_keys(agent, "tool_definitions")}
-    into.metadata = other_keys(about, "steps", "subagent_trajectories")
+    into.metadata = other_keys(field(data, "extra"), "title") | other_keys(
+        about, "steps", "subagent_trajectories", "extra"
+    )
+    into.title = text_or_none(field(data, "extra").get("title"))
     calls: dict[str, str | None] = {}
     for number, step in enumerate(listed(data.get("steps"), "steps"), 1):
         results = listed(field(step, "observation").get("results"), "results")
@@ -70,7 +73,7 @@ def _message(step: Json, model: str | None) -> Message:
         timestamp=time_of(step.get("timestamp")),
         model=text_or_none(step.get("model_name")) or model if role == "assistant" else None,
         usage=usage_of(*map(metrics.get, _COUNTS), written) if any(map(metrics.get, _COUNTS)) else None,
-        metadata=other_keys(kept, *_TYPED) or None,
+        metadata=field(step, "extra") | other_keys(kept, *_TYPED, "extra") or None,
     )
 
 

@@ -7,11 +7,9 @@ from pathlib import Path
 from store.files.reader import grow, other_keys
 from store.files.records import lines_naming
 from store.files.transcript import Transcript
-from store.formats.claude_code import LinkedLines, block_ids, is_message, with_queued_prompt
+from store.formats.claude_code import ABOUT_THE_SESSION, LINKS, LinkedLines, block_ids, is_message, with_queued_prompt
 from store.formats.extras import Json, field, text_or_none
 
-_ABOUT_THE_SESSION = ("sessionId", "session_id", "agentId", "cwd", "gitBranch", "version", "entrypoint", "slug")
-_LINKS = ("uuid", "parentUuid", "logicalParentUuid", "isSidechain", "agentId", "parent_tool_use_id")
 _TITLES = {"custom-title": "customTitle", "ai-title": "aiTitle"}
 
 
@@ -39,7 +37,7 @@ def read(lines: Iterable[Json], into: Transcript, path: Path) -> list[Transcript
         else:
             into.pass_over("lines", line.get("type"))
         if "uuid" in line:
-            kept.append({key: line[key] for key in _LINKS if key in line})
+            kept.append({key: line[key] for key in LINKS if key in line})
     own, side_chains = _by_agent(kept)
     _fill(into, own)
     # A log also holds summaries of other sessions.
@@ -94,7 +92,7 @@ def _fill(into: Transcript, lines: list[Json]) -> None:
     grow(into, oldest_first, current, lambda key: into.add(log.message(groups[key]), key=key))
     into.passed_over.update("repeated lines" for _ in range(len(lines) - len(log.lines)))
     for line in filter(is_message, reversed(lines)):
-        into.metadata |= other_keys({key: line.get(key) for key in _ABOUT_THE_SESSION})
+        into.metadata |= other_keys({key: line.get(key) for key in ABOUT_THE_SESSION})
 
 
 def _agents_call(line: Json) -> dict[str, str]:

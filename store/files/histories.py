@@ -6,7 +6,7 @@ from msgspec import UNSET
 
 from store.errors import InvalidArgument, InvalidMessage
 from store.files.reader import other_keys, time_of
-from store.files.recognising import HISTORY_KEYS, marks_in, recognised
+from store.files.recognising import HISTORY_KEYS, format_of, marks_in
 from store.files.records import Unreadable
 from store.files.strangers import stranger
 from store.files.transcript import Transcript
@@ -41,7 +41,7 @@ def _usual_names(run: Json) -> Json:
 
 
 def seeming_format(data: Any) -> str:
-    if not (name := recognised(field(data, "request") or data)):
+    if not (name := format_of(field(data, "request") or data)):
         raise stranger(data)
     return name
 
@@ -51,7 +51,7 @@ def read(data: Any, into: Transcript, format: str | None) -> None:
     history, response = field(run, "request") or run or data, field(run, "response")
     both = [history, response] if response else history
     named = run.get("format") if run.get("format") in list(readable) else None
-    if not (name := format or named or recognised(both)):
+    if not (name := format or named or format_of(both)):
         raise stranger(data)
     into.kind = name
     try:

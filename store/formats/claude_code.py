@@ -13,6 +13,21 @@ from store.formats.codec import Codec
 from store.formats.extras import Json, field, objects, text_or_none
 from store.model.message import Message
 
+ABOUT_THE_SESSION = (
+    "sessionId",
+    "session_id",
+    "agentId",
+    "cwd",
+    "gitBranch",
+    "version",
+    "entrypoint",
+    "slug",
+    "userType",
+)
+LINKS = ("uuid", "parentUuid", "logicalParentUuid", "isSidechain", "agentId", "parent_tool_use_id")
+_REPEATS = ("toolUseResult", "tool_use_result", "sourceToolAssistantUUID", "attachment")
+_NOT_ABOUT_THE_MESSAGE = frozenset({"type", "message", "timestamp", *ABOUT_THE_SESSION, *LINKS, *_REPEATS})
+
 
 class ClaudeCodeCodec(Codec):
     def read(self, data: Any) -> list[Message]:
@@ -114,6 +129,8 @@ def _message(lines: list[Json]) -> Message:
         contents = [line["message"].get("content") for line in lines]
         blocks = [[{"type": "text", "text": one}] if isinstance(one, str) else objects(one) for one in contents]
         [message] = anthropic.read_response({**last, "content": [block for some in blocks for block in some]})
+    about = {key: value for key, value in lines[0].items() if value and key not in _NOT_ABOUT_THE_MESSAGE}
+    message = replace(message, metadata=about or None)
     try:
         return replace(
             message, timestamp=max(0, round(datetime.fromisoformat(lines[0]["timestamp"]).timestamp() * 1000))
