@@ -1,7 +1,7 @@
 """The kinds of file that other tools write, and telling them apart."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from store.files import (
     qwen_code,
     sharegpt,
 )
-from store.files.transcript import Transcript
+from store.files.transcript import Refusal, Transcript
 from store.formats.extras import Json, objects
 
 LINES_TO_TELL = 20
@@ -32,7 +32,7 @@ class Log(msgspec.Struct, frozen=True):
 
     name: str
     recognises: Callable[[Json], bool]
-    read: Callable[[Iterable[Json], Transcript, Path], list[Transcript]]
+    read: Callable[[Iterable[Json], Transcript, Path], Sequence[Transcript | Refusal]]
 
 
 class Document(msgspec.Struct, frozen=True):

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from store.files.reader import listed, other_keys, text_of
-from store.files.records import Unreadable
+from store.files.reader import listed, other_keys
 from store.files.transcript import Transcript
 from store.formats.arguments import parse_arguments
+from store.formats.codec import role_of
 from store.formats.extras import Json, objects, text_or_none
 from store.formats.files import read_base64
+from store.formats.registry import readable
 from store.model.message import Message
 from store.model.parts import AnyPart, FileData, Part, Reasoning, Text, ToolCall, ToolOutput
 
@@ -29,7 +30,9 @@ def read(data: Any, into: Transcript) -> None:
 
 
 def messages_in(value: Any) -> list[Message]:
-    return list(map(_message, listed(value, "messages")))
+    """Many instrumentations put OpenAI's messages where the conventions want their own."""
+    natives = listed(value, "messages")
+    return [_message(one) if "parts" in one else readable["openai-chat"].read_message(one)[0] for one in natives]
 
 
 def parts_in(value: Any) -> list[Part]:
@@ -37,8 +40,7 @@ def parts_in(value: Any) -> list[Part]:
 
 
 def _message(native: Json) -> Message:
-    if not (role := text_of(native.get("role"), "roles")) or "parts" not in native:
-        raise Unreadable("each of its messages must have a role and parts.")
+    role = role_of(native)
     return Message(
         {"developer": "system", "model": "assistant"}.get(role, role),
         parts_in(native["parts"]),

@@ -9,10 +9,11 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from store.errors import InvalidMessage
 from store.files.otel import messages_in, parts_in
 from store.files.reader import listed, other_keys, time_of
 from store.files.records import Unreadable
-from store.files.transcript import Transcript
+from store.files.transcript import Refusal, Transcript
 from store.formats.arguments import parse_arguments
 from store.formats.codec import usage_of
 from store.formats.extras import Json, field, objects, text_or_none
@@ -40,27 +41,37 @@ def recognises(line: Json) -> bool:
     return is_span or any(key in line for key in _NESTING) or _INPUT in attributes or _OUTPUT in attributes
 
 
-def read(lines: Iterable[Json], into: Transcript, path: Path) -> list[Transcript]:
+def read(lines: Iterable[Json], into: Transcript, path: Path) -> list[Transcript | Refusal]:
     spans = sorted((span for line in lines for span in _spans(line)), key=lambda span: span.start or 0)
     named = {span.trace: span.attributes[_CONVERSATION] for span in spans if span.attributes.get(_CONVERSATION)}
     groups: dict[str, list[_Span]] = defaultdict(list)
     for span in spans:
         groups[str(span.attributes.get(_CONVERSATION) or named.get(span.trace) or span.trace or into.id)].append(span)
-    found = []
+    found: list[Transcript | Refusal] = []
     for id, group in groups.items():
-        spoken = [span for span in group if span.attributes.get(_INPUT) or span.attributes.get(_OUTPUT)]
-        # An agent's span repeats what those of its model calls hold.
-        calls = [span for span in spoken if "invoke" not in str(span.attributes.get("gen_ai.operation.name"))] or spoken
+        calls = _model_calls(group)
         into.passed_over.update("spans with no messages of their own" for _ in range(len(group) - len(calls)))
-        if calls:
-            failed = {str(span.attributes.get("gen_ai.tool.call.id")) for span in group if span.has_failed}
-            found.append(Transcript(id=id, kind=into.kind, where=into.where))
+        failed = {str(span.attributes.get("gen_ai.tool.call.id")) for span in group if span.has_failed}
+        conversation = Transcript(id=id, kind=into.kind, where=f"{into.where}, conversation {id[:100]!r}")
+        try:
             for call in calls:
-                _lay_over(found[-1], call, failed)
+                _lay_over(conversation, call, failed)
+        except (Unreadable, InvalidMessage) as error:
+            found.append(Refusal(conversation.where, f"a span cannot be read: {str(error).rstrip('.')}."))
+        else:
+            found += [conversation] if conversation.nodes else []
     if not found:
         raise Unreadable(f"it is OpenTelemetry data in which nothing has {_INPUT} or {_OUTPUT}.", is_foreign=True)
-    found[0].passed_over = into.passed_over
+    next((one for one in found if isinstance(one, Transcript)), into).passed_over = into.passed_over
     return found
+
+
+def _model_calls(spans: list[_Span]) -> list[_Span]:
+    """An agent's span repeats what those of its model calls hold, so it counts only where there are none."""
+    spoken = [span for span in spans if span.attributes.get(_INPUT) or span.attributes.get(_OUTPUT)]
+    named = [(str(span.attributes.get("gen_ai.operation.name")), span) for span in spoken]
+    agents = [span for name, span in named if name.startswith("invoke_")]
+    return [span for name, span in named if not name.startswith(("invoke_", "execute_"))] or agents
 
 
 def _spans(line: Json) -> Iterator[_Span]:
@@ -108,12 +119,13 @@ def _value(typed: Any) -> Any:
     return next(iter(typed.values()), None) if isinstance(typed, dict) else typed
 
 
-def _lay_over(into: Transcript, span: _Span, failed: set[str]) -> None:
+def _lay_over(conversation: Transcript, span: _Span, failed: set[str]) -> None:
     attributes = span.attributes
-    into.tools = listed(attributes.get(_TOOLS), _TOOLS) or into.tools
-    into.metadata |= other_keys({key: one for key, one in attributes.items() if key.startswith(_ABOUT_THE_SESSION)})
     system = parts_in(attributes.get(_SYSTEM))
     given = ([Message("system", system)] if system else []) + messages_in(attributes.get(_INPUT))
+    into = _speaker(conversation, given)
+    into.tools = listed(attributes.get(_TOOLS), _TOOLS) or into.tools
+    into.metadata |= other_keys({key: one for key, one in attributes.items() if key.startswith(_ABOUT_THE_SESSION)})
     for message in _continued(into, given):
         parts = [
             replace(part, is_error=True) if isinstance(part, ToolOutput) and part.call_id in failed else part
@@ -132,6 +144,19 @@ def _lay_over(into: Transcript, span: _Span, failed: set[str]) -> None:
         into.add(replace(answer, timestamp=span.end, model=by, usage=usage))
     if answers and are_choices:
         into.leaf = first
+
+
+def _speaker(conversation: Transcript, given: list[Message]) -> Transcript:
+    """A request with another system prompt and no known message is a sub-agent's."""
+    if not conversation.nodes or not given or given[0].role != "system":
+        return conversation
+    gists = set(_gists(given))
+    for known in (conversation, *conversation.children):
+        if not gists.isdisjoint(_gists(known.messages())):
+            return known
+    name = f"agent-{len(conversation.children) + 1}"
+    conversation.children.append(Transcript(id=name, kind=conversation.kind, where=conversation.where))
+    return conversation.children[-1]
 
 
 def _continued(into: Transcript, given: list[Message]) -> list[Message]:

@@ -173,9 +173,7 @@ def _read_messages(records: Iterable[Record], format: str | None, into: Transcri
         raise Unreadable(str(error), whole[int(number[1])].where if number else None) from None
 
 
-def _read_log(
-    log: Log, records: Iterable[Record], path: Path, format: str | None, into: Transcript
-) -> list[Transcript]:
+def _read_log(log: Log, records: Iterable[Record], path: Path, format: str | None, into: Transcript) -> Found:
     into.kind, where = _as_named(log.name, format), None
 
     def lines() -> Iterator[Any]:
@@ -189,14 +187,15 @@ def _read_log(
         where = None
 
     try:
-        found = [transcript for transcript in log.read(lines(), into, path) if transcript.nodes]
+        found = [one for one in log.read(lines(), into, path) if isinstance(one, Refusal) or one.nodes]
     except InvalidMessage as error:
         raise Unreadable(f"a message cannot be read as {log.name}: {str(error).rstrip('.')}.", where) from None
     if not found:
         raise Unreadable(f"it is a log of {log.name} that holds no messages.", is_foreign=True)
-    for transcript in found:
-        transcript.is_alone = len(found) == 1
-    return found
+    for one in found:
+        if isinstance(one, Transcript):
+            one.is_alone = len(found) == 1
+        yield one
 
 
 def _whole(records: Iterable[Record], into: Transcript) -> Iterator[Record]:
@@ -216,7 +215,7 @@ def _as_named(kind: str, format: str | None) -> str:
     return kind
 
 
-def _tried(into: Transcript, read: Callable[[Transcript], list[Transcript]]) -> Found:
+def _tried(into: Transcript, read: Callable[[Transcript], Iterable[Transcript | Refusal]]) -> Found:
     try:
         yield from read(into)
     except StoreError as error:

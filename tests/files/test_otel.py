@@ -70,3 +70,18 @@ def test_what_the_console_exporter_prints_is_read(files):
 
 def test_spans_without_messages_are_refused_by_name(files):
     assert "OpenTelemetry" in files.refusal(otlp(span(1, **{"prompt.0.content": "Hi"}))).reason
+
+
+def test_a_sub_agents_requests_become_a_child(files):
+    other = span(2, [says("system", "Search."), says("user", "Where?")], [says("assistant", "Here.")])
+
+    found = files.one(otlp(span(1, [HI], [YES], **PROMPT), other, span(3, [HI, YES, OSLO], [NO], **PROMPT)))
+
+    assert (branches(found), list(map(told, found.children))) == ([WHOLE], [["Search.", "Where?", "Here."]])
+
+
+def test_openais_messages_in_a_span_are_read_and_a_bad_span_spoils_only_its_trace(files):
+    good, bad = files.all(otlp(span(1, [{"role": "user", "content": "Hi"}], [YES]), span(2, "Hi", trace="t2")))
+
+    assert told(good) == ["Hi", "Yes?"]
+    assert bad.where.endswith("conversation 't2'") and "list of objects" in bad.reason
