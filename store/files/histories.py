@@ -1,5 +1,6 @@
 """Histories in the providers' and frameworks' formats: requests, lists of messages, and runs."""
 
+import re
 from typing import Any, cast
 
 from msgspec import UNSET
@@ -20,6 +21,8 @@ from store.model.parts import AnyPart, any_type
 
 _OTHER_NAMES = ("traj", "conversation", "conversations")
 """What benchmarks and data sets call their lists of messages."""
+_TOOL_BLOCK = re.compile(r"(tool|function)[_-]?(call|use|result|response)", re.IGNORECASE)
+_CALL_KEYS = ("tool_calls", "toolCalls", "toolInvocations")
 _TIMES = ("timestamp", "created_at", "createdAt", "created", "started_at", "start_time", "time")
 _HISTORY = (*HISTORY_KEYS, "system", "instructions", "systemInstruction", "system_instruction")
 _TYPED = (*_HISTORY, "request", "response", "owner", "tools", "toolConfig")
@@ -28,7 +31,7 @@ _TYPED = (*_HISTORY, "request", "response", "owner", "tools", "toolConfig")
 def is_history(data: Any) -> bool:
     if not isinstance(data, dict):
         return isinstance(data, list)
-    is_item = "role" in data or ("type" in data and "messages" not in data)
+    is_item = "role" in data or (("type" in data or isinstance(data.get("output"), str)) and "messages" not in data)
     has_messages = any(key in _usual_names(data) for key in HISTORY_KEYS)
     return not is_item and (has_messages or isinstance(data.get("request"), dict))
 
@@ -54,12 +57,7 @@ def read(data: Any, into: Transcript, format: str | None) -> None:
     if not (name := format or named or format_of(both)):
         raise stranger(data)
     into.kind = name
-    try:
-        messages = _messages(name, history, response)
-    except InvalidMessage:
-        if not format and not marks_in(both) - {"openai-responses"} and not _has_roles(history):
-            raise stranger(data) from None
-        raise
+    messages = _messages(name, history, response)
     if run.get("response") and not response:
         raise Unreadable("its response is not a provider's response body. Make it one of the messages.")
     if isinstance(history, dict) and history.get("system") and messages and messages[0].role != "system":
@@ -70,11 +68,6 @@ def read(data: Any, into: Transcript, format: str | None) -> None:
         _must_be_understood(name, messages, history, response, marks_in(both) | ({named} if named else set()))
     _add(messages, into, _time(run), _time(response))
     _describe(into, run, field(run, "request"), bool(named))
-
-
-def _has_roles(history: Any) -> bool:
-    lists = [history.get(key) for key in HISTORY_KEYS] if isinstance(history, dict) else [history]
-    return any("role" in message for one in lists for message in objects(one))
 
 
 def _messages(format: str, history: Any, response: Json) -> list[Message]:
@@ -94,8 +87,13 @@ def _must_be_understood(name: str, messages: list[Message], history: Any, respon
             continue
         if _understood(better) > _understood(messages):
             raise Unreadable(f"it seems to be {other}, and not {name}. Check the format named.")
-    if name not in marks and not _understood(messages) and not _has_roles(history):
-        raise Unreadable(f"nothing in it is a message of {name}. Check the format named.")
+    if name not in marks and (kind := next(filter(_TOOL_BLOCK.fullmatch, map(any_type, parts)), None)):
+        raise Unreadable(f"it has blocks of type {kind}, which {name} does not have. Check its format.")
+    callless = (message.extra or {} for message in messages if not message.tool_calls())
+    if key := next((key for extra in callless for key in _CALL_KEYS if extra.get(key)), None):
+        raise Unreadable(f"a message has {key} that are not spelled as {name} spells its calls.")
+    if name not in marks and not _understood(messages):
+        raise Unreadable(f"nothing in it is text or a call, as {name} spells them. Check its format.", is_foreign=True)
 
 
 def _understood(messages: list[Message]) -> int:

@@ -110,4 +110,6 @@ def _is_responses(record: Json) -> bool:
     """A request, a response or an item. Much other JSON has keys of the same names."""
     if "type" in record:
         return bool(_RESPONSES_ITEM.fullmatch(str(record["type"])))
-    return isinstance(record.get("output"), list) if "output" in record else "input" in record
+    return (
+        isinstance(record.get("output"), list) if "output" in record else isinstance(record.get("input"), (str, list))
+    )

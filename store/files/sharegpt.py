@@ -3,15 +3,13 @@
 import re
 from typing import Any
 
-from msgspec.structs import replace
-
 from store.files.reader import listed, other_keys, text_of
 from store.files.records import Unreadable
 from store.files.transcript import Transcript
 from store.formats.arguments import parse_arguments
 from store.formats.extras import Json, field, objects, text_or_none
 from store.model.message import Message
-from store.model.parts import Part, Reasoning, Text, ToolCall, ToolOutput
+from store.model.parts import FileData, Part, Reasoning, Text, ToolCall, ToolOutput
 
 _KEYS = ("conversations", "conversation", "messages", "items")
 _CALLERS = ("function_call", "tool_call")
@@ -21,6 +19,7 @@ _ROLES = {
     **dict.fromkeys(("gpt", "assistant", "chatgpt", "bing", "bard", "model", *_CALLERS), "assistant"),
     **dict.fromkeys(("observation", "tool", "function", "function_response", "tool_response"), "tool"),
 }
+_BLOCKS = ("text", "reasoning", "tool_call", "image_url", "video_url", "audio_url")
 _THOUGHT = re.compile(r"\A\s*<think>(.*?)</think>", re.DOTALL)
 
 
@@ -29,12 +28,12 @@ def recognises(data: Any) -> bool:
 
 
 def _key(data: Any) -> str | None:
-    """Turns that have roles are OpenAI's messages, unless the roles or the preferences are LLaMA-Factory's."""
+    """Turns that have roles are OpenAI's messages, unless they show a mark of LLaMA-Factory's."""
     for key in _KEYS if isinstance(data, dict) else ():
         turns = objects(data.get(key))
         if any({"from", "value"} <= turn.keys() or turn.get("role") in (*_CALLERS, "observation") for turn in turns):
             return key
-        if turns and field(data, "chosen") and field(data, "rejected"):
+        if any(map(_blocks, turns)) or (turns and field(data, "chosen") and field(data, "rejected")):
             return key
     return None
 
@@ -71,7 +70,25 @@ def _role(turn: Json) -> str:
     return _ROLES[speaker.lower()]
 
 
+def _blocks(turn: Json) -> list[Json]:
+    """The content of a turn in LLaMA-Factory's newer format."""
+    blocks = objects(turn.get("content"))
+    return (
+        blocks if all(isinstance(block.get("value"), str) and block.get("type") in _BLOCKS for block in blocks) else []
+    )
+
+
+def _block(kind: str, value: str) -> list[Part]:
+    if kind == "tool_call":
+        return _said({"from": kind, "value": value})
+    if kind.endswith("_url"):
+        return [FileData(value, kind.replace("_url", "/*"))]
+    return [Reasoning(value) if kind == "reasoning" else Text(value)]
+
+
 def _value(turn: Json) -> Any:
+    if blocks := _blocks(turn):
+        return "\n".join(block["value"] for block in blocks)
     if "value" not in turn and "content" not in turn:
         raise Unreadable("one of its turns has no value.")
     return turn.get("value", turn.get("content"))
@@ -82,6 +99,8 @@ def _message(turn: Json, parts: list[Part]) -> Message:
 
 
 def _said(turn: Json) -> list[Part]:
+    if blocks := _blocks(turn):
+        return [part for block in blocks for part in _block(block["type"], block["value"])]
     value, is_call = _value(turn), turn.get("from", turn.get("role")) in _CALLERS
     if is_call and not isinstance(value, str) and (calls := _calls(value)):
         return calls
@@ -126,5 +145,4 @@ def _results(value: Any, waiting: list[ToolCall], is_last: bool) -> list[Part]:
     elif len(waiting) > 1 and is_last:
         several = parse_arguments(value) if isinstance(value, str) else value
         values = several if isinstance(several, list) and len(several) == len(waiting) else values
-    blank = ToolOutput("", "")
-    return [replace(blank, name=waiting.pop(0).name if waiting else "", output=one) for one in values]
+    return [ToolOutput(waiting.pop(0).name if waiting else "", one) for one in values]

@@ -10,6 +10,8 @@ _BY_KEYS = {
     "Alpaca instruction data": {"instruction", "output"},
     "pairs of a prompt and a completion": {"prompt", "completion"},
     "preference pairs": {"chosen", "rejected"},
+    "pairs of whole conversations": {"chosen_messages", "rejected_messages"},
+    "a Google AI Studio prompt": {"chunkedPrompt"},
     "Codex CLI's history of prompts, not a rollout": {"session_id", "ts", "text"},
     "the events of `codex exec --json`, not a rollout": {"type", "thread_id"},
     "Claude Code's history of prompts, not a session log": {"display", "project"},
@@ -19,7 +21,6 @@ _BY_KEYS = {
     "an Open WebUI export": {"chat", "user_id"},
     "the results of a provider's batch": {"custom_id"},
     "a Jupyter notebook": {"cells", "nbformat"},
-    "a web browser's HAR file": {"log"},
 }
 _BY_START = {
     "HTML or XML": re.compile(r"\s*<"),

@@ -102,3 +102,18 @@ def test_a_bad_conversation_is_refused_and_the_others_are_read(files):
 
     assert first.where.endswith("item 1") and "narrator" in first.reason and "function_call" in second.reason
     assert (third.id, told(third)) == ("train-3", ["Hi", "<tool_call>?"])
+
+
+def test_llama_factorys_newer_blocks_are_read(files):
+    turns = {
+        "user": [("image_url", "bag.jpg"), ("text", "Hi")],
+        "assistant": [("reasoning", "Hm."), ("tool_call", A)],
+        "tool": [("text", "Oslo")],
+    }
+    messages = [{"role": who, "content": [{"type": a, "value": b} for a, b in said]} for who, said in turns.items()]
+
+    assert told(files.one({"messages": messages})) == [
+        "[image/* at bag.jpg] + Hi",
+        'Hm. + [call of a: {"n":1}]',
+        "Oslo",
+    ]

@@ -67,3 +67,17 @@ def test_the_ai_sdks_model_messages_are_not_taken_for_openais(files):
 
 def test_a_line_that_is_no_message_is_named(files):
     assert files.refusal([*MESSAGES[:2], {"role": "user", "content": 7}]).where.endswith("run.jsonl:3")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        [{"role": "admin", "name": "Ann"}],
+        [{"role": "user", "text": "Hi"}],
+        [MESSAGES[0], {"role": "assistant", "content": [{"type": "toolCall", "name": "find"}]}],
+        [MESSAGES[0], {"role": "assistant", "content": "", "tool_calls": '[{"id": "a"}]'}],
+        [{"instruction": "Add.", "input": "1 1", "output": "2"}] * 2,
+    ],
+)
+def test_what_only_looks_like_messages_is_refused_once(files, data):
+    assert files.refusal(data, "run.json").reason
