@@ -1,5 +1,6 @@
 """What a format's provider accepts and counts. The defaults suit a plain chat API with tools."""
 
+import copy
 import re
 from collections.abc import Collection
 from collections.abc import Set as AbstractSet
@@ -74,6 +75,12 @@ class Rules:
         self.name = name
         self.model = model
         """The model that the window is for, where the caller has named it."""
+
+    def counted_as(self, provider: "Rules") -> "Rules":
+        """These rules, for a request that a framework translates and sends to ``provider``."""
+        rules = copy.copy(self)
+        vars(rules).update({name: getattr(provider, name) for name in ("rates", "tools_cost", "billed_differently")})
+        return rules
 
     def takes_text(self, text: str) -> bool:
         return bool(text)

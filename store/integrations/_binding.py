@@ -1,25 +1,45 @@
-"""What the integrations share."""
+"""What the integrations share. Like them, it uses public names alone.
 
-from collections.abc import Callable, Iterator
+For each request to the model, an integration does this::
+
+    chat = binding.handle(conversation, context)
+    window = await chat.prepare(binding.policy_for(system, tools))  # Or chat.blocking().prepare(...).
+    ...  # The framework sends the history in window.request.
+    await chat.append(reply, format=..., window=binding.recorded(window))
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
-from typing import Any
+from typing import Any, Final
 
 from msgspec import UnsetType
 
-from store.errors import BudgetTooSmall, InvalidArgument
-from store.formats import write
-from store.model.window import Window
-from store.pruning.options import Counter, System, options_of
-from store.repository import arguments
-from store.repository.asynchronous import AsyncConversation, AsyncStore
-from store.repository.conversation import Conversation
-from store.repository.store import Store
+from store import (
+    AsyncConversation,
+    AsyncStore,
+    BudgetTooSmall,
+    Conversation,
+    FormatName,
+    InvalidArgument,
+    Message,
+    NotFound,
+    Policy,
+    Store,
+    Window,
+    formats,
+    recall_tool,
+)
 
 Name = str | Callable[[Any], str] | None
 """Text, or a function that finds it in the framework's context of a run."""
 Owner = str | Callable[[Any], str] | UnsetType
 """As `Name`. Only leaving it out means everyone: ``None`` is refused, since that is how a missing user id looks."""
+Counter = Callable[[Message], float]
+
+RECALL: Final[dict[str, Any]] = recall_tool("openai-chat", search=True)["function"]
+"""The ``name``, ``description`` and ``parameters`` of the tool that `recalled` answers."""
 
 
 @contextmanager
@@ -30,43 +50,85 @@ def needs_extra(extra: str) -> Iterator[None]:
         raise ImportError(f"This integration needs transcript-store's {extra} extra. Install that.") from error
 
 
+def awaited(db: Store | AsyncStore) -> AsyncStore:
+    """Its ``blocking()`` is the other kind, so an integration needs to keep only this."""
+    if not isinstance(db, Store | AsyncStore):
+        raise InvalidArgument(f"db must be a Store or an AsyncStore, not a value of type {type(db).__name__}.")
+    return db if isinstance(db, AsyncStore) else AsyncStore(db)
+
+
 class Binding:
-    """A store of either kind, whose conversations may be used, and how its windows are cut."""
+    """A store of either kind, whose conversations may be used, and how its windows are cut.
+
+    ``format`` is the framework's, and that of ``policy`` is the provider's. The keywords are the form without a policy.
+    """
 
     def __init__(
         self,
         db: Store | AsyncStore,
-        format: str,
+        format: FormatName,
         owner: Owner,
-        budget: int | None,
-        keep_outputs: int | None,
-        counter: Counter | None,
+        policy: Policy | None = None,
+        *,
+        budget: int | None = None,
+        keep_outputs: int | None = None,
+        counter: Counter | None = None,
     ) -> None:
-        if not isinstance(db, (Store, AsyncStore)):
-            raise InvalidArgument(f"db must be a Store or an AsyncStore, not a value of type {type(db).__name__}.")
-        self._db = db if isinstance(db, AsyncStore) else AsyncStore._around(db)
+        self.db, self.format, self._owner = awaited(db), format, owner
         if not callable(owner):
-            arguments.owner_of(owner)
-        self._owner = owner
-        self.budget = budget
-        self.options: dict[str, Any] = {"format": format, "keep_outputs": keep_outputs, "counter": counter}
-        options_of(budget, **self.options)
+            self.db.conversation("any", owner=owner)  # A wrong owner fails now, and not in the first run.
+        if not isinstance(policy, Policy | None):
+            raise InvalidArgument(f"policy must be a Policy, not a value of type {type(policy).__name__}.")
+        if policy and (budget, keep_outputs, counter) != (None, None, None):
+            raise InvalidArgument("With a Policy, give budget, keep_outputs and counter to the Policy, not beside it.")
+        self.has_policy = policy is not None
+        self.policy = policy or Policy(
+            budget, format, keep_outputs=keep_outputs, counter=counter, keep_user=0, cache=False
+        )
 
     def handle(self, id: Name, context: Any = None) -> AsyncConversation:
-        whose = arguments.name(self._owner(context), "The run's owner") if callable(self._owner) else self._owner
-        return self._db.conversation(id(context) if callable(id) else id or "", owner=whose)
+        whose = self._owner(context) if callable(self._owner) else self._owner
+        if callable(self._owner) and not isinstance(whose, str):
+            raise InvalidArgument(f"The run's owner must be text, not a value of type {type(whose).__name__}.")
+        return self.db.conversation(id(context) if callable(id) else id or "", owner=whose)
 
-    def window(self, chat: Conversation, beside: list[Any], system: System | None = None) -> Window:
-        """``beside`` is what the framework itself adds to the request, and the budget must also hold."""
-        return chat.window(self.budget, system=system, tools=list(filter(None, beside)), **self.options)
+    def policy_for(self, system: str | Sequence[Message] | None = None, tools: Sequence[Any] = ()) -> Policy:
+        """The policy for one request: in the framework's format, and counted as the provider counts.
+
+        ``system`` takes the place of the log's own system prompt. ``tools`` is only counted, so it can hold any JSON
+        that the framework adds to the request. Markers name the recall tool only if the model has one.
+        """
+        policy, tools = self.policy, list(filter(None, tools))
+        recall = policy.recall if self.has_policy else any(map(_is_recall, tools))
+        provider = policy.provider or policy.format
+        return dataclasses.replace(
+            policy, format=self.format, provider=provider, system=system, tools=tools, recall=recall
+        )
+
+    def recorded(self, window: Window | None) -> Window | None:
+        """What to append a reply with. Only a policy's windows are recorded."""
+        return window if self.has_policy else None
 
     def history(self, chat: Conversation) -> dict[str, Any]:
         """The request that a run's new input will follow."""
+        policy = self.policy_for()
         try:
-            return self.window(chat, []).request
+            return chat.window(policy).request
         except BudgetTooSmall as error:  # The new input will push out what is too large.
-            messages = chat.window(error.needed, **self.options).messages
-            return write(self.options["format"], takewhile(lambda message: message.role == "system", messages))
+            messages = chat.window(dataclasses.replace(policy, budget=error.needed)).messages
+            return formats.write(self.format, takewhile(lambda message: message.role == "system", messages))
+
+
+def recalled(chat: Conversation, arguments: Mapping[str, Any]) -> str:
+    """The answer to a call of `RECALL`. A model's mistake is told to the model, and does not end the run."""
+    try:
+        return chat.recall(arguments.get("ref"), query=arguments.get("query"), offset=arguments.get("offset") or 0)
+    except (NotFound, InvalidArgument) as error:
+        return f"[{error}]"
+
+
+def _is_recall(tool: Any) -> bool:
+    return isinstance(tool, dict) and (tool.get("name") == RECALL["name"] or _is_recall(tool.get("function")))
 
 
 def not_stored(value: Any) -> str:

@@ -7,6 +7,7 @@ from typing import Any, Final
 
 from msgspec import UNSET
 
+from store import Policy
 from store.errors import Conflict, InvalidArgument, StoreError
 from store.formats.extras import note
 from store.integrations._binding import Binding, Name, Owner, needs_extra, not_stored
@@ -40,12 +41,13 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
         db: Store | AsyncStore,
         *,
         conversation: Name = None,
+        policy: Policy | None = None,
         budget: int | None = None,
         owner: Owner = UNSET,
         keep_outputs: int | None = None,
         counter: Counter | None = None,
     ) -> None:
-        self._binding = Binding(db, _FORMAT, owner, budget, keep_outputs, counter)
+        self._binding = Binding(db, _FORMAT, owner, policy, budget=budget, keep_outputs=keep_outputs, counter=counter)
         self._conversation = conversation or _thread_id
 
     def _chat(self) -> AsyncConversation:
@@ -59,18 +61,18 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
         after = [message for message in request.messages[len(before) :] if message.id not in in_state]
         beside: list[Any] = [message.content for message in (request.system_message, *before, *after) if message]
         beside += (tool if isinstance(tool, dict) else convert_to_openai_tool(tool) for tool in request.tools)
-        window: list[Any] = messages_from_dict(self._binding.window(chat, beside).request["messages"])
+        window: list[Any] = messages_from_dict(chat.prepare(self._binding.policy_for(None, beside)).request["messages"])
         return request.override(messages=[*before, *window, *after])
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> ModelResponse[Any]:
-        return handler(self._cut(self._chat()._blocking(), request))
+        return handler(self._cut(self._chat().blocking(), request))
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
     ) -> ModelResponse[Any]:
-        return await handler(await self._chat()._run(lambda chat: self._cut(chat, request), writes=True))
+        return await handler(await self._chat().run(lambda chat: self._cut(chat, request), writes=True))
 
     # A reply is saved as late as can be, so that whatever redacts or edits it has done so.
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
@@ -82,10 +84,10 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
         return await handler(request)
 
     def after_agent(self, state: Any, runtime: Any) -> None:
-        _save(self._chat()._blocking(), state["messages"])
+        _save(self._chat().blocking(), state["messages"])
 
     async def aafter_agent(self, state: Any, runtime: Any) -> None:
-        await self._chat()._run(lambda chat: _save(chat, state["messages"]), writes=True)
+        await self._chat().run(lambda chat: _save(chat, state["messages"]), writes=True)
 
 
 def _thread_id(runtime: Any) -> str:

@@ -9,6 +9,7 @@ from typing import Any, Final
 from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
+from store import Policy
 from store.formats import read, write
 from store.integrations._binding import Binding, needs_extra
 from store.model.message import Message, Usage
@@ -41,6 +42,7 @@ class StoreSession:
         session_id: str,
         db: Store | AsyncStore,
         *,
+        policy: Policy | None = None,
         budget: int | None = None,
         owner: str | UnsetType = UNSET,
         keep_outputs: int | None = None,
@@ -51,7 +53,7 @@ class StoreSession:
         self.session_settings: SessionSettings | None = coerce_session_settings(session_settings or SessionSettings())
         self.hooks: RunHooks[Any] = _Hooks(self)
         """Saves a call before its tool runs, which the runner does not, so that a crash leaves it pending."""
-        self._binding = Binding(db, _FORMAT, owner, budget, keep_outputs, counter)
+        self._binding = Binding(db, _FORMAT, owner, policy, budget=budget, keep_outputs=keep_outputs, counter=counter)
         self._chat = self._binding.handle(session_id)
         self._given: list[Any] = []
         """What the runner has loaded and saved: its model's input, unless something else rewrites that."""
@@ -80,10 +82,10 @@ class StoreSession:
         limit = resolve_session_limit(limit, self.session_settings)
         if limit is not None:
             return _items(write(_FORMAT, await self._chat.messages(last=limit)))[-limit:] if limit > 0 else []
-        if self._binding.budget is None:
+        if self._binding.policy.budget is None:
             items = _items(write(_FORMAT, await self._chat.messages()))
         else:
-            items = _items(await self._chat._run(self._binding.history))
+            items = _items(await self._chat.run(self._binding.history))
         self._given = copied(items)
         return items
 
@@ -114,10 +116,10 @@ class StoreSession:
         beside = list(filter(None, [given.instructions, *map(_definition, [*data.agent.tools, *data.agent.handoffs])]))
         # While a tool runs, a request is that of an agent which the tool has started.
         if not self._saved_early and _substance(given.input) == _substance(self._given):
-            window = await self._chat._run(lambda chat: binding.window(chat, beside))
+            window = await self._chat.run(lambda chat: chat.prepare(binding.policy_for(None, beside)))
         else:  # A handoff's filter or a callback has chosen what the model may see, and the log must not undo that.
             messages = read(_FORMAT, given.input)
-            window = await asyncio.to_thread(fit, messages, binding.budget, tools=beside, **binding.options)
+            window = await asyncio.to_thread(fit, messages, binding.policy_for(None, beside))
         return ModelInputData(_items(window.request), given.instructions)
 
     def _to_store(self, items: list[Any]) -> list[Message]:

@@ -11,6 +11,7 @@ from typing import Any, Final
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from store import Policy
 from store.errors import NotFound
 from store.formats import read, write
 from store.integrations._binding import Binding, Name, Owner, needs_extra, not_stored
@@ -50,12 +51,13 @@ class StoreCapability(AbstractCapability[Any]):
         db: Store | AsyncStore,
         *,
         conversation: Name = None,
+        policy: Policy | None = None,
         budget: int | None = None,
         owner: Owner = UNSET,
         keep_outputs: int | None = None,
         counter: Counter | None = None,
     ) -> None:
-        self._binding = Binding(db, _FORMAT, owner, budget, keep_outputs, counter)
+        self._binding = Binding(db, _FORMAT, owner, policy, budget=budget, keep_outputs=keep_outputs, counter=counter)
         self._conversation = conversation or (lambda ctx: ctx.conversation_id)
         self._known: set[object] = set()
         self._saved_changes: dict[object, list[ModelRequestPart]] = {}
@@ -127,7 +129,7 @@ class StoreCapability(AbstractCapability[Any]):
             return node
         resumes = node.deferred_tool_results is not None
         # Loading also saves what is new in a history that the caller gave.
-        history = await self._chat(ctx)._run(
+        history = await self._chat(ctx).run(
             lambda chat: self._load(chat, ctx.messages, resumes), writes=bool(ctx.messages)
         )
         if history is not None:
@@ -147,7 +149,7 @@ class StoreCapability(AbstractCapability[Any]):
             )
         # The run has evaluated its dynamic system prompts afresh.
         system = list(takewhile(lambda one: one.role == "system", read(_FORMAT, _dumped(ctx.messages[:1])))) or None
-        window = await self._chat(ctx)._run(lambda chat: self._binding.window(chat, beside, system))
+        window = await self._chat(ctx).run(lambda chat: chat.prepare(self._binding.policy_for(system, beside)))
         return dataclasses.replace(request_context, messages=_loaded(window.request))
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> AgentRunResult[Any]:

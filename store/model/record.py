@@ -29,6 +29,8 @@ class Settings(_Stored, frozen=True):
     cache: bool = False
     names_recall: bool = True
     summarizes: bool = False
+    provider: str | None = None
+    """The format whose provider counts the request, where ``format`` is a framework's."""
 
 
 class Plan(_Stored, frozen=True):

@@ -63,11 +63,12 @@ class Options(msgspec.Struct, frozen=True):
 
     def with_settings(self, settings: Settings) -> "Options":
         """The same options under other ``settings``, with the fixed cost counted again."""
-        format = (
-            self.format
-            if settings.model == self.format.rules.model
-            else writer(settings.format).for_model(settings.model)
-        )
+        format = self.format
+        if (settings.model, settings.provider) != (format.rules.model, self.settings.provider):
+            format = writer(settings.format).for_model(settings.model)
+            if settings.provider is not None:
+                provider = writer(settings.provider).for_model(settings.model)
+                format = msgspec.structs.replace(format, rules=format.rules.counted_as(provider.rules))
         options = msgspec.structs.replace(self, settings=settings, format=format)
         return msgspec.structs.replace(options, fixed_cost=_fixed_cost(options))
 

@@ -40,6 +40,8 @@ class Policy:
     counter: Counter | None = None
     pending: Pending | None = None
     resolve: Resolve | None = None
+    provider: FormatName | None = None
+    """Where ``format`` is a framework's: the format of the provider behind it, whose way of counting then holds."""
     _options: Options = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -57,7 +59,8 @@ class Policy:
             )
         except InvalidMessage as error:
             raise InvalidArgument(f"system or tools cannot be sent. {error}") from None
-        own = {"keep_user": self.keep_user, "cache": self.cache, "names_recall": self.recall}
+        own: dict[str, Any] = {"keep_user": self.keep_user, "cache": self.cache, "names_recall": self.recall}
+        own["provider"] = None if self.provider == self.format else self.provider
         options = options.with_settings(replace(options.settings, summarizes=self.summarizer is not None, **own))
         for name, value in {
             "slack": slack,

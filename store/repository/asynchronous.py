@@ -33,7 +33,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _lent_workers: weakref.WeakKeyDictionary[Store, Workers] = weakref.WeakKeyDictionary()
-"""The threads for each plain store that an integration awaits. They end when that store is collected."""
+"""The threads that all `AsyncStore`s over one plain store share. They end when that store is collected."""
 
 
 def _awaited(
@@ -48,21 +48,28 @@ def _awaited(
 
 
 class AsyncStore:
-    """`Store`, with every method awaited but those that give a handle. The database is opened at first use."""
+    """`Store`, with every method awaited but those that give a handle. The database is opened at first use.
 
-    def __init__(self, target: "Target | AsyncEngine", *, migrate: bool = True) -> None:
+    ``target`` can also be a `Store` of yours, which then stays open when this one is closed.
+    """
+
+    def __init__(self, target: "Target | AsyncEngine | Store", *, migrate: bool = True) -> None:
         self._open = functools.partial(Store, target, migrate=migrate)  # type: ignore[arg-type]
-        self._store: Store | None = None
+        self._store = target if isinstance(target, Store) else None
         self._closed = False
-        self._workers = Workers()
+        self._workers = Workers(are_shared=self._store is not None)
+        if self._store is not None:
+            self._workers = _lent_workers.setdefault(self._store, self._workers)
         self._opening: dict[int, threading.Lock] = {}
 
-    @classmethod
-    def _around(cls, store: Store) -> "AsyncStore":
-        """For the integrations, which take a store of either kind."""
-        around = cls("")
-        around._store, around._workers = store, _lent_workers.setdefault(store, around._workers)
-        return around
+    def blocking(self) -> Store:
+        """The `Store` under this one, for code that cannot await. It opens the database if that is still to do."""
+        self._must_be_open()
+        return self._opened()
+
+    async def run(self, work: Callable[[Store], T], *, writes: bool = True) -> T:
+        """Call ``work`` with that `Store` on a worker thread. Once it has begun, a cancel does not stop it."""
+        return await self._run(work, writes=writes)
 
     def _opened(self) -> Store:
         if self._store is None:
@@ -71,9 +78,12 @@ class AsyncStore:
                 self._store = self._store or self._open()
         return self._store
 
-    def _run(self, work: Callable[[Store], T], *, writes: bool = False) -> Awaitable[T]:
+    def _must_be_open(self) -> None:
         if self._closed:
             raise DatabaseError("The store is closed. Open a new one.")
+
+    def _run(self, work: Callable[[Store], T], *, writes: bool = False) -> Awaitable[T]:
+        self._must_be_open()
         return self._workers.run(lambda: work(self._opened()), writes=writes)
 
     async def __aenter__(self) -> Self:
@@ -87,7 +97,7 @@ class AsyncStore:
         """Wait for the calls that are under way, cancelled ones too, and close the store's own connections."""
         self._closed = True
         await asyncio.to_thread(self._workers.finish)
-        if self._store:
+        if self._store and not self._workers.are_shared:
             await asyncio.to_thread(self._store.close)
 
     def conversation(self, id: str, *, owner: str | UnsetType = UNSET, create: bool = True) -> "AsyncConversation":
@@ -149,9 +159,13 @@ class AsyncConversation:
     def _run(self, work: Callable[[Conversation], T], *, writes: bool = False) -> Awaitable[T]:
         return self._store._run(lambda store: work(self._handle(store)), writes=writes)
 
-    def _blocking(self) -> Conversation:
-        """For a framework's hooks that are not awaited."""
-        return self._handle(self._store._opened())
+    def blocking(self) -> Conversation:
+        """The `Conversation` under this one, for code that cannot await."""
+        return self._handle(self._store.blocking())
+
+    async def run(self, work: Callable[[Conversation], T], *, writes: bool = True) -> T:
+        """`AsyncStore.run`, with that `Conversation`."""
+        return await self._run(work, writes=writes)
 
     async def fork(self, new_id: str, *, stop: int | None = None, expect: int | None = None) -> "AsyncConversation":
         """Copy the messages before position ``stop`` into a new conversation of the same owner."""
@@ -179,6 +193,10 @@ class AsyncConversation:
     def follow(self, start: int = 0, *, timeout: float | None = None) -> AsyncIterator[Entry | Draft | Reset]:
         """`Conversation.follow`, for ``async for``."""
         return streaming.followed_awaited(Follower(start, timeout), self._in_store)
+
+    async def prepare(self, policy: Policy) -> Window:
+        """`Conversation.prepare`, with an async summarizer or a blocking one."""
+        return await errands.run_awaited(sending.prepared(policy), self._in_store)
 
     async def compact(self, policy: Policy) -> Summary | None:
         """`Conversation.compact`, with an async summarizer or a blocking one."""

@@ -175,6 +175,10 @@ class Conversation:
         )
         return windowing.window(self._scope, options)
 
+    def prepare(self, policy: Policy) -> Window:
+        """The window that `send` would send, for a call that another makes. It compacts first, as `send` does."""
+        return errands.run(sending.prepared(policy), self._scope)
+
     def send(self, policy: Policy, call: Callable[..., T], /, **arguments: Any) -> T:
         """Call the SDK's method with the window and the ``arguments``, store the response, and return it untouched."""
         response: T = errands.run(sending.sent(policy, call, arguments), self._scope)

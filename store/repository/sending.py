@@ -14,7 +14,7 @@ from store.formats.overflow import Overflow, overflow_in
 from store.model.window import Window
 from store.pruning.fitting import Known
 from store.pruning.options import Options
-from store.pruning.policy import Policy
+from store.pruning.policy import Policy, Summarizer, checked_policy
 from store.repository import appending, windowing
 from store.repository.compacting import summarised
 from store.repository.errands import Errands, InStore, Outside
@@ -47,11 +47,7 @@ def answered(
     while True:
         spelled = codec.call_arguments(window.request, arguments)  # A key given twice fails before any model is paid.
         if policy.summarizer and window._origin.gap:
-            try:
-                yield from summarised(window, options, policy.summarizer, known, _MOST_BATCHES)
-            except Exception:
-                _log.exception("The summarizer failed, so the window goes out with a gap.")
-            window = yield InStore(functools.partial(windowing.window, options=options, known=known, to_summarise=True))
+            window = yield from _after_summaries(window, options, policy.summarizer, known)
             spelled = codec.call_arguments(window.request, arguments)
         try:
             response = yield Outside("The call", functools.partial(call, **spelled))
@@ -64,6 +60,23 @@ def answered(
                 raise
             window, known, is_our_count = smaller
             retries += 1
+
+
+def prepared(policy: Policy) -> Errands[Window]:
+    options = checked_policy(policy)._options
+    window: Window = yield InStore(lambda scope: windowing.window(scope, options, to_summarise=bool(policy.summarizer)))
+    if policy.summarizer and window._origin.gap:
+        return (yield from _after_summaries(window, options, policy.summarizer, None))
+    return window
+
+
+def _after_summaries(window: Window, options: Options, summarizer: Summarizer, known: Known | None) -> Errands[Window]:
+    try:
+        yield from summarised(window, options, summarizer, known, _MOST_BATCHES)
+    except Exception:
+        _log.exception("The summarizer failed, so the window goes out with a gap.")
+    after: Window = yield InStore(functools.partial(windowing.window, options=options, known=known, to_summarise=True))
+    return after
 
 
 def checked_call(policy: Policy, call: object, arguments: dict[str, Any]) -> tuple[Options, dict[str, Any]]:

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -16,12 +16,15 @@ T = TypeVar("T")
 class Workers:
     """Writers can wait long for a lock. They have threads of their own, so they hold up neither reads nor the host."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, are_shared: bool = False) -> None:
+        self.are_shared = are_shared
+        """Whether several stores use these threads, so that none may end them."""
         self._start()
 
     def _start(self) -> None:
         self._readers = ThreadPoolExecutor(POOL_SIZE, "transcript-store-read")
         self._writers = ThreadPoolExecutor(POOL_SIZE, "transcript-store-write")
+        self._under_way: set[Future[None]] = set()
         self._pid = os.getpid()
 
     def run(self, work: Callable[[], T], *, writes: bool) -> "asyncio.Future[T]":
@@ -30,12 +33,20 @@ class Workers:
             self._start()
         # run_in_executor would chain two futures, which makes the hop a third slower.
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        (self._writers if writes else self._readers).submit(_work_for, future, contextvars.copy_context(), work)
+        threads = self._writers if writes else self._readers
+        job = threads.submit(_work_for, future, contextvars.copy_context(), work)
+        if self.are_shared:
+            self._under_way.add(job)
+            job.add_done_callback(self._under_way.discard)
         return future
 
     def finish(self) -> None:
         """Wait for all the work that was handed over."""
-        if self._pid == os.getpid():
+        if self._pid != os.getpid():
+            return
+        if self.are_shared:
+            wait(self._under_way.copy())
+        else:
             self._readers.shutdown()
             self._writers.shutdown()
 

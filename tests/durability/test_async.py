@@ -94,7 +94,7 @@ def test_urls_work_as_async_users_have_them(db, target, spelling):
 @pytest.mark.parametrize("kind", ["own", "a host's engine", "as integrations wrap a plain store"])
 def test_reads_and_the_hosts_threads_go_on_while_writers_wait_for_a_lock(db, target, engine, kind):
     async def main():
-        awaited = AsyncStore._around(db) if "plain" in kind else AsyncStore(target if kind == "own" else engine)
+        awaited = AsyncStore(db) if "plain" in kind else AsyncStore(target if kind == "own" else engine)
         chat = awaited.conversation("c")
         await chat.append(user())
         with engine.connect() as holder:

@@ -55,6 +55,7 @@ CONVERSATION = {
     "tool_calls": lambda chat: chat.tool_calls(name="none"),
     "mark": lambda chat: chat.mark("m1p0", "error"),
     "window": lambda chat: chat.window(500),
+    "prepare": lambda chat: chat.prepare(POLICY),
     "send": lambda chat: chat.send(POLICY, never_called),
     "stream": lambda chat: chat.stream(POLICY, never_called),
     "replying": lambda chat: entered(chat.replying("anthropic")),
@@ -90,6 +91,7 @@ STORE = {
 }
 """Each must find something for the owner, and nothing for another."""
 HANDLES = {"conversation", "state"}
+WAYS_TO_THE_PLAIN_ONE = {"blocking", "run"}
 WITHOUT_DATA = {"id", "recall_tool"}
 FOR_THE_OPERATOR = {"check", "close", "distribute", "enable_search", "expire"}
 
@@ -110,8 +112,9 @@ def done(result):
 
 
 def test_every_public_method_has_an_entry():
-    assert public(Conversation) == public(AsyncConversation) == {*CONVERSATION, "state", *WITHOUT_DATA}
-    assert public(Store) == public(AsyncStore) == {*STORE, *HANDLES, *FOR_THE_OPERATOR}
+    assert public(Conversation) == public(AsyncConversation) - WAYS_TO_THE_PLAIN_ONE
+    assert public(Conversation) == {*CONVERSATION, "state", *WITHOUT_DATA}
+    assert public(Store) == public(AsyncStore) - WAYS_TO_THE_PLAIN_ONE == {*STORE, *HANDLES, *FOR_THE_OPERATOR}
     assert public(State) == public(AsyncState) == set(STATE)
     assert [name for name in FOR_THE_OPERATOR if "owner" in inspect.signature(getattr(Store, name)).parameters] == []
 
@@ -147,6 +150,9 @@ def test_no_method_reaches_anothers_conversation_or_its_child(either, everything
     uses = {**CONVERSATION, **{f"state.{name}": lambda chat, use=use: use(chat.state) for name, use in STATE.items()}}
     if isinstance(either, Store):
         uses["render_html"] = render_html
+    else:
+        uses["blocking"] = lambda chat: chat.blocking().messages()
+        uses["run"] = lambda chat: chat.run(Conversation.messages)
     uses["recall by query"] = lambda chat: chat.recall(query="bag")
     uses["usage"] = lambda chat: either.usage(owner="bob", conversation=chat.id)
     uses["tool_stats"] = lambda chat: either.tool_stats(owner="bob", conversation=chat.id)

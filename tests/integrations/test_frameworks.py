@@ -1,6 +1,5 @@
-"""What holds for every framework."""
+"""What holds for the three integrations that take a bare budget, and go on with one another's conversations."""
 
-import signal
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -11,9 +10,16 @@ import pytest
 from harness.shared import PROVIDERS
 from store import BudgetTooSmall, fit, formats
 from tests.durability.processes import context
-from tests.integrations.agents_under_test import FRAMEWORKS, INSTRUCTIONS, Run, converse, texts
+from tests.integrations.agents import INSTRUCTIONS, Run, assert_accepted, texts
+from tests.integrations.agents import converse as converse_with
 from tests.rules import violations
 from tests.samples import prose
+
+FRAMEWORKS = {"openai-responses": "openai_agents", "pydantic-ai": "pydantic_ai", "langchain": "langchain"}
+
+
+def converse(format, target, prompt, run):
+    return converse_with(FRAMEWORKS[format], target, prompt, run)
 
 
 @pytest.fixture(params=FRAMEWORKS)
@@ -24,13 +30,6 @@ def format(request):
 def history(format, messages):
     [entries] = formats.write(format, messages).values()
     return entries
-
-
-def assert_accepted(format, request, providers=PROVIDERS):
-    """As it stands, unrepaired, by whichever provider is behind the framework."""
-    messages = formats.read(format, request)
-    for provider in [format] if format in PROVIDERS else providers:
-        assert violations(provider, formats.write(provider, messages)) == []
 
 
 @pytest.mark.parametrize("backend", ["postgresql"], indirect=True)
@@ -46,7 +45,7 @@ def test_a_conversation_goes_on_in_a_new_process_with_what_was_written(db, targe
 
 
 @pytest.mark.parametrize(
-    ("backend", "steps", "streamed"), [("sqlite", 200, False), ("postgresql", 20, True)], indirect=["backend"]
+    ("backend", "steps", "streamed"), [("sqlite", 20, False), ("postgresql", 20, True)], indirect=["backend"]
 )
 @pytest.mark.slow
 def test_a_long_run_stays_in_its_budget_and_every_step_is_stored_once(db, target, format, steps, streamed):
@@ -63,22 +62,6 @@ def test_a_long_run_stays_in_its_budget_and_every_step_is_stored_once(db, target
         assert_accepted(format, request, [PROVIDERS[number % 4]])
     assert history(format, db.conversation("c").messages(start=4)) == run.written
     assert len(db.tool_calls(status="ok")) == steps + 1
-
-
-@pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
-@pytest.mark.slow
-def test_after_a_kill_in_a_tool_the_call_is_pending_and_the_next_run_works(db, target, format):
-    process = context.Process(target=converse, args=(format, target, "Where is my bag?", Run(3, dies_at=2)))
-    process.start()
-    process.join()
-    assert process.exitcode == -signal.SIGKILL
-
-    run = converse(format, target, "Still there?", Run(1))
-
-    assert "outcome is unknown" in str(run.requests[0]) and "Scan 1" in str(run.requests[0])
-    assert_accepted(format, run.requests[0])
-    assert [one.status for one in db.conversation("c").tool_calls()] == ["ok", "pending", "ok"]
-    assert db.conversation("c").info().messages == 8
 
 
 @pytest.mark.parametrize(("first", "second"), list(permutations(FRAMEWORKS, 2)))

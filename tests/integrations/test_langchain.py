@@ -13,7 +13,8 @@ from harness.shared import PROVIDERS
 from store import AnyPart, InlineData, Usage, fit, formats
 from store.integrations.langchain import StoreMiddleware
 from store.model.parts import flattened
-from tests.integrations.agents_under_test import Run, langchain, texts
+from tests.integrations.agents import Run, texts
+from tests.integrations.agents.langchain import converse as langchain
 from tests.samples import png, prose, task
 
 PICTURE = {"type": "image", "base64": base64.b64encode(png().data).decode(), "mime_type": "image/png"}

@@ -122,7 +122,8 @@ def test_the_filter_sends_the_logs_window_so_that_its_refs_can_be_recalled(db):
     step = [ResponseReasoningItem(**thought), assistant_message("Looking."), function_call("find", {}, call_id="a")]
     model = ScriptedModel([step, [assistant_message("Done.")]])
     session = StoreSession("c", db, budget=600, keep_outputs=1)
-    asyncio.run(Runner.run(Agent(name="a", model=model, tools=[find]), "Go.", **session.options()))
+    recall = function_tool(db.conversation("c").recall, name_override="recall")
+    asyncio.run(Runner.run(Agent(name="a", model=model, tools=[find, recall]), "Go.", **session.options()))
     masked = [item for item in model.calls[1].input if "recall(" in item.get("output", "")]
 
     assert masked and all(db.conversation("c").tool_call(one["call_id"]).ref in one["output"] for one in masked)

@@ -1,0 +1,44 @@
+"""The public names that an integration is built from."""
+
+import asyncio
+import dataclasses
+
+import pytest
+
+from store import AsyncStore, Conversation, DatabaseError, InvalidArgument, Policy
+from tests.samples import says, task, user
+
+
+def test_an_async_store_over_a_plain_one_leaves_it_and_its_other_users_open(db):
+    async def main():
+        other = AsyncStore(db)
+        async with AsyncStore(db) as awaited:
+            assert awaited.blocking() is db
+            await awaited.conversation("c").run(lambda chat: chat.append(user()))
+        with pytest.raises(DatabaseError, match="closed"):
+            awaited.blocking()
+        return await other.conversation("c").run(Conversation.messages, writes=False)
+
+    assert asyncio.run(main()) == db.conversation("c").messages() == [user()]
+
+
+def test_prepare_summarises_three_batches_at_most_and_logs_a_failure(chat, caplog):
+    batches = []
+    chat.append(task(200))
+    failing = chat.prepare(Policy(600, "langchain", summarizer=lambda previous, messages: 1 / 0))
+    window = chat.prepare(Policy(600, "langchain", summarizer=lambda previous, some: batches.append(some) or "GIST"))
+
+    assert "gap" in [edit.kind for edit in failing.edits] and "ZeroDivisionError" in caplog.text
+    assert len(batches) == 3 and "GIST" in str(window.request)
+
+
+def test_a_frameworks_window_is_counted_as_its_provider_counts_and_can_be_seen_again(chat):
+    chat.append(task(3))
+    direct = Policy(5000, "anthropic", model="claude-opus-4-7", tools=[{"name": "find"}])
+    window = chat.window(dataclasses.replace(direct, format="langchain", provider="anthropic"))
+    position = chat.append(says(), window=window).position
+
+    assert chat.seen(position).exact and chat.seen(position).request == window.request
+    assert window.tokens == pytest.approx(chat.fork(chat.id + "2", stop=position).window(direct).tokens, rel=0.05)
+    with pytest.raises(InvalidArgument, match="No format 'claude'"):
+        Policy(100, "langchain", provider="claude")
