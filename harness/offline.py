@@ -11,6 +11,9 @@ SWITCHES = {
     "LANGSMITH_TEST_TRACKING": "false",
     "HF_HUB_OFFLINE": "1",
     "AWS_EC2_METADATA_DISABLED": "true",
+    "OTEL_SDK_DISABLED": "true",
+    "NO_GCE_CHECK": "true",
+    "GOOGLE_GENAI_USE_ENTERPRISE": "false",
     "no_proxy": "127.0.0.1,localhost",
     "NO_PROXY": "127.0.0.1,localhost",
 }

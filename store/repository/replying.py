@@ -40,6 +40,7 @@ class DraftWriter:
         self._next_save: float | None = None
         # After a cancel, `end` can start on one thread while `begin` has yet to finish on another.
         self._lock = threading.Lock()
+        self.is_discarded = False
         self.appended: Appended | None = None
 
     def begin(self, scope: Scope) -> None:
@@ -105,7 +106,7 @@ class DraftWriter:
             if not was_open:
                 return
             try:
-                with carrying(messages := self.messages()):
+                with carrying(messages := [] if self.is_discarded else self.messages()):
                     self._store(scope, messages)
             except Conflict:
                 if not (is_leaving or self._was_told):
@@ -180,6 +181,10 @@ class Reply:
         self._writer.add(event)
         if self._writer.is_save_due:
             self._writer.save(self._scope)
+
+    def discard(self) -> None:
+        """Have the block end with nothing appended, as when a framework goes on to store the whole reply itself."""
+        self._writer.is_discarded = True
 
     def messages(self) -> list[Message]:
         """The reply as far as it has come. Its stop reason is ``interrupted`` unless the stream has finished."""

@@ -104,6 +104,10 @@ class AsyncReply:
         self._writer.add(event)
         return self._on_worker(InStore(self._writer.save, writes=True)) if self._writer.is_save_due else _DONE
 
+    def discard(self) -> None:
+        """`Reply.discard`."""
+        self._writer.is_discarded = True
+
     def messages(self) -> list[Message]:
         """The reply as far as it has come. Its stop reason is ``interrupted`` unless the stream has finished."""
         return self._writer.messages()

@@ -44,6 +44,16 @@ def test_a_draft_is_saved_with_no_further_event_and_is_in_no_window(chat, other)
         assert other.fork("copy").draft() == []
 
 
+def test_a_discarded_reply_leaves_no_draft_no_message_and_no_cost(db, chat, other):
+    with chat.replying("anthropic", window=chat.window(POLICY)) as reply:
+        add(reply, opening("In ", "Lis"))
+        save_now(chat)
+        reply.discard()
+
+    assert (reply.appended, other.draft(), said(other.messages()), other.info().version) == (None, [], [ASKED], 1)
+    assert db.usage(by="model") == db.check() == []
+
+
 def test_a_save_writes_only_the_new_events(chat, sql):
     with chat.replying("anthropic") as reply:
         add(reply, opening())
