@@ -52,6 +52,7 @@ from store.repository.conversation import Conversation
 from store.repository.replying import Reply
 from store.repository.store import Store
 from store.repository.streaming import AsyncReply
+from store.repository.tally import Imported
 
 __all__ = [
     "Action",
@@ -77,6 +78,7 @@ __all__ = [
     "ErasureWarning",
     "FileData",
     "FormatName",
+    "Imported",
     "InlineData",
     "InvalidArgument",
     "InvalidMessage",

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Iterable, Iterator
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 import click
@@ -21,12 +22,24 @@ _MOST_IDS_COMPARED = 5_000
 NOT_NEGATIVE = click.IntRange(min=0)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON for programs.")
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask.")
-owner_option = click.option(
-    "--owner",
-    metavar="O",
-    callback=lambda ctx, param, value: UNSET if value is None else value,
-    help="Only this owner's.",
-)
+
+
+def unset_if_missing(ctx: click.Context, param: click.Parameter, value: str | None) -> Any:
+    return UNSET if value is None else value
+
+
+def moment(ctx: click.Context, param: click.Parameter, text: str | None) -> datetime | None:
+    """A date or a time, which is in UTC unless it names a zone."""
+    if text is None:
+        return None
+    try:
+        given = datetime.fromisoformat(text)
+    except ValueError:
+        raise click.BadParameter("give a date or a time, such as 2026-03-01 or 2026-03-01T09:00+01:00.") from None
+    return given if given.tzinfo else given.replace(tzinfo=UTC)
+
+
+owner_option = click.option("--owner", metavar="O", callback=unset_if_missing, help="Only this owner's.")
 
 
 def limit_option(default: int) -> Callable[[Command], Command]:

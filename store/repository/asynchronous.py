@@ -117,6 +117,8 @@ class AsyncStore:
     tool_stats = _awaited(Store.tool_stats, writes=False)
     enable_search = _awaited(Store.enable_search, writes=True)
     search = _awaited(Store.search, writes=False)
+    import_file = _awaited(Store.import_file, writes=True)
+    export = _awaited(Store.export, writes=False)
     erase = _awaited(Store.erase, writes=True)
     expire = _awaited(Store.expire, writes=True)
     check = _awaited(Store.check, writes=True)

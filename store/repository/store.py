@@ -1,7 +1,10 @@
 """The store, and what it does across conversations."""
 
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
-from typing import Self
+from typing import Any, Self
 
 from msgspec import UNSET, UnsetType
 
@@ -10,14 +13,19 @@ from store.database.opening import Database
 from store.database.stats import ToolStats
 from store.database.targets import Target
 from store.errors import InvalidArgument, StoreError
+from store.files.writing.output import File
 from store.model.cursors import make_cursor
 from store.model.results import ConversationInfo, Grouping, SearchHit, Spend, Status, ToolExchange
 from store.repository import arguments, integrity, removing, usage
+from store.repository.choosing import choice_of
 from store.repository.conversation import Conversation
+from store.repository.exporting import ExportFormat, export
+from store.repository.importing import Importer
 from store.repository.interrupting import interrupt_own
 from store.repository.scope import Scope, Shared
 from store.repository.snippets import snippet
 from store.repository.state import State
+from store.repository.tally import Imported
 
 _MOST_WORDS = 256
 
@@ -135,6 +143,43 @@ class Store:
             SearchHit(id, position, snippet(part, words), make_cursor("search", whose, time, id, position))
             for (time, id, position), part in found or ()
         ]
+
+    def import_file(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        format: str | None = None,
+        id: str | None = None,
+        owner: str | UnsetType = UNSET,
+        errors: str | re.Pattern[str] | None = None,
+        progress: Callable[[int, int], object] | None = None,
+        on_failure: Callable[[str], object] | None = None,
+    ) -> Imported:
+        """Add what is new in a file or a folder: an archive, a history, or another tool's log or export.
+
+        Each conversation goes in whole or not at all. The result lists those that did not, and ``on_failure`` is told
+        of each at once. Without that, a file of which nothing could be imported raises its first error.
+        An output with no flag is a failure if ``errors`` is found in it. ``progress`` gets the bytes done and in all.
+        """
+        return Importer(self._shared, format, id, arguments.owner_of(owner), errors, on_failure).run(path, progress)
+
+    def export(
+        self,
+        file: File,
+        *,
+        format: ExportFormat = "archive",
+        owner: str | UnsetType = UNSET,
+        ids: Iterable[str] | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        children: bool = True,
+    ) -> int:
+        """Write the conversations that match, with their children, to a path or an open file. Returns how many.
+
+        ``since`` and ``until`` go by a family's last change. A path gets the whole export, or stays as it was.
+        """
+        return export(self._shared, file, format, choice_of(owner, ids, since, until, metadata, children))
 
     def erase(self, *, owner: str) -> int:
         """Delete an owner's conversations and state, and on SQLite their bytes too. Returns how many conversations."""

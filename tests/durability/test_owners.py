@@ -5,7 +5,9 @@ The methods are found by introspection, so a new one fails here until it has an 
 
 import asyncio
 import inspect
+import io
 from contextlib import suppress
+from tempfile import TemporaryDirectory
 
 import pytest
 
@@ -32,6 +34,13 @@ def never_called(*given, **named):
 
 def entered(block):
     return block.__enter__() if hasattr(block, "__enter__") else block.__aenter__()
+
+
+def imported_again(db, owner):
+    """How many of an archive's conversations, imported under ``owner``, are found to be there already."""
+    with TemporaryDirectory() as folder:
+        done(db.export(f"{folder}/c.jsonl", ids=[info.id for info in done(db.conversations())]))
+        return done(db.import_file(folder, owner=owner)).unchanged
 
 
 POLICY = Policy(200, "anthropic", summarizer=never_called)
@@ -87,6 +96,8 @@ STORE = {
     "search": lambda db, owner: db.search("bag", owner=owner),
     "usage": lambda db, owner: db.usage(owner=owner),
     "tool_stats": lambda db, owner: db.tool_stats(owner=owner),
+    "export": lambda db, owner: db.export(io.BytesIO(), owner=owner),
+    "import_file": imported_again,
     "erase": lambda db, owner: db.erase(owner=owner),
 }
 """Each must find something for the owner, and nothing for another."""

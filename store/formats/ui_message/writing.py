@@ -28,7 +28,7 @@ class Writer:
         self._origin = origin
         self._written: list[Json] = []
         self._pairing = Pairing()
-        self._open: dict[OpenCall, tuple[ToolCall, Json]] = {}
+        self._open: dict[OpenCall, tuple[ToolCall, Json, str | None]] = {}
         self._uses: dict[str, int] = {}
         self._last: Message | None = None
         self._count = self._reply = 0
@@ -64,8 +64,9 @@ class Writer:
             self._begin(message, id, parts)
 
     def taken(self) -> list[Json]:
-        """What was written since the last time. Outputs that come later no longer find their calls."""
-        written, self._written, self._pairing, self._open = self._written, [], Pairing(), {}
+        """What was written. Later outputs no longer find these calls, but later replies may join the last message."""
+        written, self._pairing, self._open = self._written, Pairing(), {}
+        self._written = written[-1:]
         return written
 
     def _join(self, message: Message, id: str | None, parts: list[Json], begins_step: bool) -> None:
@@ -101,7 +102,7 @@ class Writer:
         if status == "waiting" and not note(call, "approval"):
             call = noted(call, {"approval": {"id": call.call_id}})
         part = write_tool(call, ToolOutput(call.name, _NOT_RUN, True) if status == "void" else None)
-        self._open[place] = call, part
+        self._open[place] = call, part, status
         return part
 
     def _answer(self, output: ToolOutput) -> list[Json]:
@@ -110,9 +111,9 @@ class Writer:
         if place is None:
             id = self._made_up("call_", dumps([output.call_id, output.name]))
             return [write_tool(ToolCall(output.name or "unknown", {}, id), replace(output, extra=None))]
-        call, part = self._open[place]
+        call, part, status = self._open[place]
         part.clear()
-        part |= write_tool(call, output)
+        part |= write_tool(call, replace(output, is_error=True) if status == "error" else output)
         return []
 
     def _made_up(self, prefix: str, seed: str) -> str:

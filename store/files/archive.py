@@ -1,0 +1,120 @@
+"""The archive: a store's rows as JSON Lines, with checksums.
+
+After a first line with the version come the sections, each a conversation or an owner's state: an object that opens it,
+a list ``[table, columns]`` for each row, and an object with the SHA-256 of all lines so far. One more ends the file.
+What a release has written must be read by every later one, so nothing here may change its meaning.
+"""
+
+import hashlib
+import io
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from store.errors import InvalidArgument
+from store.files.writing.output import Write, harmless
+from store.formats.extras import Json
+
+VERSION = 1
+_NAME = "transcript-store-archive"
+_KINDS = ("conversation", "owner")
+_encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder().decode
+
+
+class Damaged(InvalidArgument):
+    """Nothing more can be read from the archive."""
+
+
+class Section(NamedTuple):
+    kind: str
+    about: Json
+    rows: Iterator[tuple[str, Json]]
+    """Raises `Damaged` at its end unless the whole section was as it was written."""
+
+
+class ArchiveWriter:
+    def __init__(self, out: Write) -> None:
+        self._out, self._hashed = out, hashlib.sha256()
+        self._line({_NAME: VERSION})
+
+    def section(self, kind: str, about: Json, rows: Iterator[tuple[str, Json]]) -> None:
+        self._line({kind: about})
+        for row in rows:
+            self._line(row)
+        self._line({"sha256": self._hashed.hexdigest()})
+
+    def end(self) -> None:
+        self._line({"end": self._hashed.hexdigest()})
+
+    def _line(self, value: Any) -> None:
+        line = harmless(_encode(value))
+        self._hashed.update(line)
+        self._out(line + b"\n")
+
+
+def is_archive(path: Path) -> bool:
+    """A pipe is not looked into, since that would take its first bytes away."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(256)
+    return start.decode(json.detect_encoding(start), "replace").lstrip().startswith(f'{{"{_NAME}"')
+
+
+class ArchiveReader:
+    def __init__(self, file: io.BufferedReader) -> None:
+        # The checksums leave out the encoding and the line ends, which a shell may have changed.
+        self._text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)))
+        self._hashed, self._digest, self._number = hashlib.sha256(), "", 0
+
+    def sections(self) -> Iterator[Section]:
+        first = self._next()
+        if not isinstance(first, dict) or type(first.get(_NAME)) is not int:
+            raise Damaged("it is not an archive. `export --format archive` makes one.")
+        if first[_NAME] > VERSION:
+            raise Damaged("a newer release wrote this archive. Upgrade transcript-store.")
+        while (opening := self._next()) != {"end": self._digest}:
+            kind = next((kind for kind in _KINDS if isinstance(opening, dict) and kind in opening), None)
+            if kind is None or not isinstance(opening[kind], dict):
+                raise self._damaged()
+            rows = self._rows()
+            yield Section(kind, opening[kind], rows)
+            for _ in rows:  # What the caller did not take still counts in the checksums.
+                pass
+        if self._line():
+            raise self._damaged()
+
+    def _rows(self) -> Iterator[tuple[str, Json]]:
+        while type(row := self._next()) is list:
+            if len(row) != 2 or type(row[0]) is not str or type(row[1]) is not dict:
+                raise self._damaged()
+            yield row[0], row[1]
+        if row != {"sha256": self._digest}:
+            raise self._damaged()
+
+    def _next(self) -> Any:
+        if not (line := self._line()):
+            raise Damaged("the archive is cut short. Copy or export it again.")
+        if line[:1] == b"{":
+            self._digest = self._hashed.hexdigest()
+        self._hashed.update(line)
+        try:
+            return _decode(line)
+        except (ValueError, RecursionError):
+            raise self._damaged() from None
+
+    def _line(self) -> bytes:
+        try:
+            for line in self._text:
+                self._number += 1
+                if not line.isspace():
+                    return line.strip().encode()
+        except UnicodeError:
+            raise self._damaged() from None
+        return b""
+
+    def _damaged(self) -> Damaged:
+        return Damaged(f"the archive is damaged or cut short near line {self._number:,}. Copy or export it again.")

@@ -1,0 +1,1 @@
+"""Writing conversations to files, a module for each kind."""

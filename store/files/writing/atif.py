@@ -1,0 +1,186 @@
+"""A conversation as a trajectory in Harbor's ATIF, with its children embedded."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from store.files.writing.output import Items, Write, closing, opening
+from store.files.writing.source import Page, Source, as_functions
+from store.formats.arguments import as_object
+from store.formats.crossing import words_in
+from store.formats.extras import Json, field, text_or_none
+from store.formats.files import IMAGE_TYPES, write_url
+from store.model.message import Message
+from store.model.pairing import Place, make_ref
+from store.model.parts import (
+    AnyPart,
+    FileData,
+    InlineData,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolOutput,
+    is_interim,
+    output_parts,
+    output_text,
+    readable,
+)
+from store.model.results import Entry
+
+VERSION = "ATIF-v1.7"
+"""The first that can embed a sub-agent's trajectory."""
+_WRITTEN_ANEW = ("schema_version", "session_id", "trajectory_id", "agent")
+_TOTALLED = ("prompt_tokens", "completion_tokens", "cached_tokens")
+
+
+def write(source: Source, out: Write) -> int:
+    count = 0
+    for one in _with_messages([source]):
+        count += _trajectory(one, out)
+        out(b"\n")
+    return count
+
+
+def _with_messages(sources: list[Source]) -> list[Source]:
+    """A trajectory must have a step, so the children of a conversation with no messages take its place."""
+    return [
+        one for source in sources for one in ([source] if source.info.messages else _with_messages(source.children()))
+    ]
+
+
+def _trajectory(source: Source, out: Write) -> int:
+    info, children = source.info, _with_messages(source.children())
+    helpers: dict[str | None, list[Json]] = {}
+    for child in children:
+        call = child.info.parent_call if child.info.parent == info.id else None
+        helpers.setdefault(call, []).append({"trajectory_id": child.info.id})
+    out(opening({"schema_version": VERSION, "session_id": info.id, "trajectory_id": info.id}, "steps"))
+    steps, totals, model = Items(out), Counter[str](), None
+    for step in _steps(source, helpers):
+        steps.add({"step_id": steps.count + 1, **step})
+        totals.update({f"total_{key}": count for key, count in field(step, "metrics").items() if key in _TOTALLED})
+        model = model or step.get("model_name")
+    count, embedded = 1, Items(out)
+    out(b'],"subagent_trajectories":[' if children else b"")
+    for child in children:
+        embedded.begin()
+        count += _trajectory(child, out)
+    extra = _given(title=info.title) | _extra(info.metadata or {})
+    metrics = {**totals, "total_steps": steps.count}
+    out(closing(_given(agent=_agent(source, model), final_metrics=metrics, extra=extra)))
+    return count
+
+
+def _given(**keys: Any) -> Json:
+    return {key: value for key, value in keys.items() if value}
+
+
+def _extra(metadata: Json) -> Json:
+    """What was imported from a trajectory has that one's own keys, and an ``extra`` that must not be nested again."""
+    is_imported = str(metadata.get("schema_version")).startswith("ATIF")
+    kept = {key: value for key, value in metadata.items() if not (is_imported and key in _WRITTEN_ANEW)}
+    return field(kept, "extra") | {
+        key: value for key, value in kept.items() if key != "extra" or not isinstance(value, dict)
+    }
+
+
+def _agent(source: Source, model: str | None) -> Json:
+    known = field(source.info.metadata, "agent")
+    name, version = (text_or_none(known.get(key)) for key in ("name", "version"))
+    named = {"name": name or source.info.child_name or "unknown", "version": version or "unknown"}
+    return named | _given(model_name=model, tool_definitions=as_functions(source.tools))
+
+
+def _steps(source: Source, helpers: dict[str | None, list[Json]]) -> Iterator[Json]:
+    for message in source.system or ():
+        yield {"source": "system", "message": _content(message.content)}
+    ids: set[str] = set()
+    for page in source.pages:
+        answers = {call.output for call in page.calls.values()}
+        held = {entry.position: entry.message for entry in page.entries}
+        steps: list[Json] = []
+        for entries in _replies_joined(page.entries):
+            role = entries[0].message.role
+            placed = [((e.position, index), part) for e in entries for index, part in enumerate(e.message.content)]
+            said = [part for _, part in placed if type(part) is not ToolOutput]
+            outputs = [part for place, part in placed if type(part) is ToolOutput and place not in answers]
+            results = [_result(output, bool(output.is_error)) for output in outputs if not is_interim(output)]
+            if role == "assistant":
+                calls = [(place, part) for place, part in placed if type(part) is ToolCall]
+                steps.append(_reply(entries) | _exchanges(calls, page, held, helpers, ids))
+            elif role == "tool":
+                results += [{"content": _content(said)}] if said else []
+            elif said or not placed:
+                steps.append(_step(entries, "system" if role == "system" else "user", said))
+            if results:  # What answers no call is an observation of the step before it.
+                steps += [] if steps else [_step(entries, "system", [])]
+                steps[-1].setdefault("observation", {"results": []})["results"] += results
+        yield from steps
+
+
+def _replies_joined(entries: list[Entry]) -> list[list[Entry]]:
+    """Some formats make several messages of one reply, and a step is all of it."""
+    groups: list[list[Entry]] = []
+    for entry in entries:
+        last = groups[-1][-1].message if groups else None
+        if last and last.role == entry.message.role == "assistant" and not (last.stop_reason or last.usage):
+            groups[-1].append(entry)
+        else:
+            groups.append([entry])
+    return groups
+
+
+def _step(entries: list[Entry], who: str, parts: list[Part]) -> Json:
+    metadata = {key: value for entry in entries for key, value in (entry.message.metadata or {}).items()}
+    step = {"timestamp": entries[0].created_at.isoformat(), "source": who, "message": _content(parts)}
+    return step | _given(extra=_extra(metadata))
+
+
+def _reply(entries: list[Entry]) -> Json:
+    messages = [entry.message for entry in entries]
+    hidden = (ToolCall, ToolOutput, Reasoning, AnyPart)
+    step = _step(entries, "agent", [part for one in messages for part in one.content if not isinstance(part, hidden)])
+    if usage := messages[-1].usage:
+        counts = usage.input_tokens, usage.output_tokens, usage.cache_read_tokens
+        written = _given(cache_creation_input_tokens=usage.cache_write_tokens)
+        step["metrics"] = dict(zip(_TOTALLED, counts, strict=True)) | _given(extra=written)
+    model = next(filter(None, (message.model for message in messages)), None)
+    return step | _given(model_name=model, reasoning_content="\n\n".join(filter(None, map(Message.thoughts, messages))))
+
+
+def _exchanges(
+    calls: list[tuple[Place, ToolCall]],
+    page: Page,
+    messages: dict[int, Message],
+    helpers: dict[str | None, list[Json]],
+    ids: set[str],
+) -> Json:
+    """A step holds the outputs for its calls, however late they came."""
+    written, results = [], []
+    for place, call in calls:
+        ref = make_ref(*place)
+        id = call.call_id if call.call_id and call.call_id not in ids else f"call_{ref}"
+        ids.add(id)
+        written.append({"tool_call_id": id, "function_name": call.name, "arguments": as_object(call.args)})
+        result, known = _given(subagent_trajectory_ref=helpers.get(ref)), page.calls.get(place)
+        output = messages[known.output[0]].content[known.output[1]] if known and known.output else None
+        if known and type(output) is ToolOutput:
+            result = _result(output, known.status == "error") | result
+        results += [{"source_call_id": id, **result}] if result else []
+    return _given(tool_calls=written, observation=_given(results=results))
+
+
+def _result(output: ToolOutput, failed: bool) -> Json:
+    content = _content(output_parts(output) or [Text(output_text(output))])
+    return {"content": content} | _given(extra=_given(is_error=failed))
+
+
+def _content(parts: list[Part]) -> str | list[Json]:
+    written: list[Json] = []
+    for part in parts:
+        if isinstance(part, (FileData, InlineData)) and part.mime_type in IMAGE_TYPES:
+            written.append({"type": "image", "source": {"media_type": part.mime_type, "path": write_url(part)}})
+        elif text := (type(part) is AnyPart and words_in(part.value)) or readable(part):
+            written.append({"type": "text", "text": text})
+    return written if any("source" in one for one in written) else "\n\n".join(one["text"] for one in written)

@@ -1,0 +1,75 @@
+"""A store that uses every feature, and all that can be read from one."""
+
+from contextlib import suppress
+
+from harness.scripted import response
+from store import Message, NotFound, Policy, Text, Usage, recall_tool
+from tests.samples import answer, calls, every_kind_of_part, prose, says, system, task, user
+
+POLICY = Policy(1500, "anthropic", system=prose(30), tools=[recall_tool("anthropic")])
+COMPACTED = {"role": "assistant", "content": [{"type": "compaction", "content": "All is well."}]}
+
+
+def reply(chat, text):
+    window = chat.window(POLICY)
+    return chat.append(response("anthropic", Text(text), window.tokens), format="anthropic", window=window).position
+
+
+def fill(db):
+    chat = db.conversation("run", owner="ann")
+    chat.append([system(), Message("user", "Where is my bag?", id="q1"), *task(3, 8)[1:]], key="first")
+    chat.update(title='"Lost\0 bag', metadata={"desk": 3, "weight": float("inf")})
+    chat.mark("m2p0", "error")
+    chat.pin(4)
+    reply(chat, "In Oslo.")
+    chat.summarize("It was lost.", through=8)
+    chat.append([user("Sure?"), calls("aside")], key="second")
+    chat.mark("m10p0", "waiting")
+    chat.append(user("Really?"), at=9, keep=True)
+    chat.truncate(8, keep=True)
+    reply(chat, "In Lisbon.")
+    chat.annotate(8, {"rating": "good"})
+    chat.summarize("It is found.", through=3)
+    chat.append([user("Refund it."), calls("refund", "ask", "late", usage=Usage(9, 8, 7, 2)), answer("late")])
+    chat.mark("m10p0", "waiting")
+    chat.state.put("graph", "json", {"step": 1})
+    chat.state.put("graph", "bytes", b"\0\xff")
+    chat.spend("summarizer", Usage(5, 4, 3, 2))
+    helper = chat.child("helper", call="m10p1")
+    helper.append(task(1, 3))
+    helper.child("helper's helper").append(user())
+
+    odd = db.conversation("odd/ü\u2028", owner="bob")
+    odd.append(every_kind_of_part())
+    odd.append(COMPACTED, format="anthropic")
+    pruned = db.conversation("pruned")
+    pruned.append([*task(3, 30), says(), *task(1, 3, "d")])
+    assert pruned.prune(90)
+    db.conversation("empty").state.put("n", "k", None)
+    db.state(owner="ann").put("memory", "likes", ["aisle"])
+    db.state(owner="cy").put("memory", "photo", b"\x89PNG")
+
+
+def everything(db):
+    """Through the public methods alone."""
+    found, waiting = {}, db.conversations()
+    while waiting:
+        chat = db.conversation((info := waiting.pop()).id)
+        waiting += chat.children()
+        entries, alternatives = chat.entries(), []
+        for position in range(20):
+            with suppress(NotFound):
+                alternatives += [(one, one.id, one.branches) for one in chat.branches(position)]
+        seen = [chat.seen(entry.position) for entry in entries]
+        found[info.id] = (
+            chat.info(),
+            [(entry, entry.id, entry.branches) for entry in entries],
+            alternatives,
+            chat.tool_calls(),
+            chat.summary(),
+            [window and (window.request, window.exact) for window in seen],
+            chat.window(POLICY).request,
+            [chat.state.list(namespace) for namespace in ("graph", "n")],
+        )
+    owners = [db.state(owner=owner).list("memory") for owner in ("ann", "cy")]
+    return found, owners, [db.usage(by=by) for by in ("model", "owner", "conversation", "day")]
