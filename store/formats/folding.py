@@ -61,16 +61,23 @@ class Fold:
 
     def messages(self) -> list[Message]:
         """What the response would give unstreamed. Until it is finished, its stop reason is ``interrupted``."""
-        try:
-            messages = self.codec.read_response(self.response())
-        except RecursionError:
-            raise InvalidMessage(f"The {self.codec.name} stream is nested too deep to read.") from None
+        messages = self._read()
         if self.is_finished:
             return messages
         if all(_is_blank(part) for message in messages for part in message.content):
             return []
         messages = self.broken_off(messages)
         return [*messages[:-1], replace(messages[-1], stop_reason=INTERRUPTED)]
+
+    def bill(self) -> list[Message]:
+        """The usage so far, as messages with no content. A reply can have cost much and said nothing."""
+        return [Message("assistant", model=one.model, usage=one.usage) for one in self._read() if one.usage]
+
+    def _read(self) -> list[Message]:
+        try:
+            return self.codec.read_response(self.response())
+        except RecursionError:
+            raise InvalidMessage(f"The {self.codec.name} stream is nested too deep to read.") from None
 
     def broken_off(self, messages: list[Message]) -> list[Message]:
         """An unfinished reply, with a mark on each part that is kept and never sent."""

@@ -4,6 +4,7 @@ import contextvars
 import logging
 import threading
 import time
+from collections.abc import Callable
 
 from store.database import drafts, forking
 from store.database.marks import new_mark
@@ -23,6 +24,8 @@ class LiveDraft:
         self.context = contextvars.copy_context()
         self.is_over = False
         """Whether someone else has ended the draft."""
+        self.ending: Callable[[], None] | None = None
+        """What the saver's thread is to do in place of a writer that has gone."""
         self._unsaved: list[str] = []
         self._saved_count = 0
         self._lock = threading.Lock()
@@ -43,10 +46,12 @@ class LiveDraft:
 
 
 class DraftSaver:
-    """Its thread runs only while there are drafts. A host's transaction gets none, since that is the host's to use."""
+    """Its thread runs only while there are drafts."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
+        self.has_thread = database.is_ours or not (database.is_hosted or database.name == ":memory:")
+        """A host's transaction is the host's to use, and so is the one connection of its in-memory engine."""
         self._live: dict[int, LiveDraft] = {}
         self._is_running = self._is_failing = False
         self._lock = threading.Lock()
@@ -55,7 +60,7 @@ class DraftSaver:
     def watch(self, draft: LiveDraft) -> None:
         with self._lock:
             self._live[draft.mark] = draft
-            if not (self._is_running or self._database.is_hosted):
+            if self.has_thread and not self._is_running:
                 threading.Thread(target=self._keep_saving, name="transcript-store-drafts", daemon=True).start()
                 self._is_running = True
 
@@ -80,6 +85,12 @@ class DraftSaver:
                 if not (live := list(self._live.values())):
                     self._is_running = False
                     return
+            for draft in live:
+                if draft.ending:
+                    try:
+                        draft.context.copy().run(draft.ending)
+                    except Exception:
+                        _log.exception("A reply that its reader had left could not be appended.")
             if self._database.is_ours:
                 self.save(live)
                 continue

@@ -1,20 +1,25 @@
 """Reading a draft: folding its stored events into messages."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
 
-from store.database import drafts, windows
+from store.database import drafts, ledger, windows
 from store.database.conversations import Head
+from store.database.records import encoded
 from store.database.session import Session
-from store.errors import DatabaseError, InvalidArgument
+from store.errors import DatabaseError, InvalidArgument, InvalidMessage, LimitExceeded
+from store.formats.folding import Fold
 from store.formats.registry import reader
+from store.model.checking import checked
 from store.model.message import Message
 from store.model.record import ReplyRecord
 from store.model.values import loads
 from store.repository.draft_saver import LiveDraft
 from store.repository.locating import in_one_state
+from store.repository.recording import with_model
 from store.repository.scope import Scope
 
 
@@ -61,6 +66,18 @@ class StoredDraft:
         """Even after its end mark, a draft has no stop reason of its own. Only its writer can call it finished."""
         messages = self._fold.messages()
         return [*messages[:-1], *(replace(last, stop_reason=stop_reason) for last in messages[-1:])]
+
+    def discard(self, session: Session, head: Head) -> Head:
+        return discard(session, head, self._fold, self.record)
+
+
+def discard(session: Session, head: Head, fold: Fold, record: ReplyRecord | None) -> Head:
+    """End a draft with no message. The ledger still gets the usage that it reported. Returns the new head."""
+    head = drafts.remove(session, head)
+    with suppress(InvalidMessage, LimitExceeded):
+        bill = [encoded(head.id, checked(one, 0)) for one in with_model(fold.bill(), record)]
+        ledger.add(session, ledger.spend_records(bill, head.owner, head.updated_at))
+    return head
 
 
 def draft(scope: Scope) -> list[Message]:

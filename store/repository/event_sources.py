@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import functools
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -66,6 +67,10 @@ async def opened_awaited(call: Callable[..., Any], closing: AsyncExitStack, /, *
     async with AsyncExitStack() as attempt:
         thread = attempt.enter_context(_StreamThread())
         result = await thread.run(lambda: _begun_if_blocking(call(**arguments), thread.closing))
+        if _is_asynchronous(result) and inspect.isawaitable(result):
+            result = _unwrapped(await result)
+            if not _is_asynchronous(result):
+                result = await thread.run(functools.partial(_begun, result, thread.closing))
         if _is_asynchronous(result):
             thread.finish()
             events = await _entered(result, attempt)
@@ -78,11 +83,11 @@ async def opened_awaited(call: Callable[..., Any], closing: AsyncExitStack, /, *
 
 
 def _begun_if_blocking(result: Any, closing: ExitStack) -> Any:
+    result = _unwrapped(result)
     return result if _is_asynchronous(result) else _begun(result, closing)
 
 
 async def _entered(result: Any, closing: AsyncExitStack) -> AsyncIterator[Any]:
-    result = _unwrapped(await result if inspect.isawaitable(result) else result)
     if hasattr(result, "__aenter__"):
         result = await closing.enter_async_context(result)
     elif hasattr(result, "aclose"):

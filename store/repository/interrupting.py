@@ -10,13 +10,14 @@ from store.database.records import Encoded, encoded
 from store.database.session import Session
 from store.errors import InvalidMessage, LimitExceeded, StoreError
 from store.model.checking import checked
-from store.model.message import Message
-from store.model.parts import Part
+from store.model.message import Envelope, Message
 from store.model.record import ReplyRecord
 from store.repository.batches import store_as_branch, store_at_the_end
 from store.repository.drafts import StoredDraft
 from store.repository.recording import with_model
 from store.repository.scope import Scope, Shared
+
+_BARE = Message("assistant")
 
 
 def interrupt(scope: Scope, mark: int | None = None) -> bool:
@@ -68,15 +69,20 @@ def _taken(scope: Scope, session: Session, head: Head) -> tuple[Head, list[Encod
         messages = with_model(draft.messages("interrupted"), draft.record)
     except InvalidMessage:  # Events that make no message must not keep the conversation from going on.
         messages = []
-    storable = [replace(message, content=list(filter(_is_storable, message.content))) for message in messages]
-    given = [encoded(head.id, checked(message, number)) for number, message in enumerate(storable)]
-    return drafts.remove(session, head), given, draft.record
+    given = [encoded(head.id, checked(_storable(message), number)) for number, message in enumerate(messages)]
+    return drafts.remove(session, head) if given else draft.discard(session, head), given, draft.record
 
 
-def _is_storable(part: Part) -> bool:
-    """A part that is over a limit is left out. Otherwise the draft could never end, and nothing could be appended."""
+def _storable(message: Message) -> Message:
+    """What is over a limit is left out. Otherwise the draft could never end, and nothing could be appended."""
+    kept = Message(message.role, [part for part in message.content if _is_storable(Message(message.role, [part]))])
+    fields = {name: getattr(message, name) for name in Envelope.__struct_fields__}
+    return replace(kept, **{name: one for name, one in fields.items() if _is_storable(replace(_BARE, **{name: one}))})
+
+
+def _is_storable(message: Message) -> bool:
     try:
-        checked(Message("assistant", [part]), 0)
+        checked(message, 0)
     except (InvalidMessage, LimitExceeded):
         return False
     return True

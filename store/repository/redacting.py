@@ -2,8 +2,9 @@
 
 import re
 
-from store.database import conversations, drafts, families, redacting, search_index
+from store.database import conversations, families, redacting, search_index
 from store.database.codec import is_storable
+from store.database.conversations import Head
 from store.database.dialect import Mode
 from store.database.session import Session
 from store.errors import InvalidArgument
@@ -23,19 +24,23 @@ def _redactor(what: str | re.Pattern[str], replacement: str) -> Redactor:
     return Redactor(what, replacement)
 
 
+def _plan(scope: Scope, session: Session, head: Head, redactor: Redactor) -> RedactionPlan:
+    return RedactionPlan(session, head, redactor, scope.shared.saver.find(head.draft_mark))
+
+
 def preview(scope: Scope, what: str | re.Pattern[str], replacement: str) -> list[RedactionPlan]:
     """What `redact` would change, in the conversation and in each of its descendants."""
     redactor = _redactor(what, replacement)
     with scope.shared.database.session(Mode.SNAPSHOT) as session:
         head = scope.permitted(conversations.head(session, scope.id))
-        return [RedactionPlan(session, one, redactor) for one in families.family_of(session, head)] if head else []
+        return [_plan(scope, session, one, redactor) for one in families.family_of(session, head)] if head else []
 
 
 def redact(scope: Scope, what: str | re.Pattern[str], replacement: str, expect: int | None) -> int:
     redactor = _redactor(what, replacement)
     with scope.shared.writing() as session:
         head = scope.lock(session, expect)
-        plans = [RedactionPlan(session, one, redactor) for one in families.locked_family(session, head)] if head else []
+        plans = [_plan(scope, session, one, redactor) for one in families.locked_family(session, head)] if head else []
         count = sum(plan.places.total() for plan in plans)
         for plan in plans:
             if plan.places or (count and plan.head.id == scope.id):
@@ -53,5 +58,5 @@ def _carry_out(session: Session, plan: RedactionPlan) -> None:
         redacting.write(session, row, changes)
     redacting.forget_digests(session, plan.head.id, {change.old.version for change in plan.messages})
     # A reply that is still arriving can go on to repeat the secret, so it is discarded even if it has not yet.
-    head = plan.head if plan.head.draft_mark is None else drafts.remove(session, plan.head)
+    head = plan.draft.discard(session, plan.head) if plan.draft else plan.head
     apply_changes(session, head, plan.messages)

@@ -18,12 +18,14 @@ from store.formats.unsealing import unsealed
 from store.model.redactor import Redactor
 from store.model.values import dumps, loads
 from store.repository.changing import Change
+from store.repository.draft_saver import LiveDraft
 from store.repository.drafts import StoredDraft
 from store.tokens import text_tokens
 
 
 class RedactionPlan:
-    def __init__(self, session: Session, head: Head, redactor: Redactor) -> None:
+    def __init__(self, session: Session, head: Head, redactor: Redactor, live: LiveDraft | None) -> None:
+        """``live`` has the events of the draft that this store's own writer has not saved yet."""
         self._session, self.head, self._redactor = session, head, redactor
         self.places: Counter[str] = Counter()
         """How often each kind of place holds the secret."""
@@ -38,8 +40,9 @@ class RedactionPlan:
         self._search("stored prompts", rows(tables.prompts), self._prompt)
         self._search("records of windows", rows(tables.windows), self._record)
         self._search_state(rows(tables.state))
-        if head.draft_mark is not None:
-            self._search_draft([row["body"] for row in rows(tables.draft_chunks)])
+        self.draft = None if head.draft_mark is None else StoredDraft(session, head.id, live)
+        if self.draft:
+            self._search_draft(self.draft, [row["body"] for row in rows(tables.draft_chunks)])
         self._search_messages()
 
     def _found(self, place: str) -> bool:
@@ -89,9 +92,9 @@ class RedactionPlan:
             if self._found("state"):
                 self.rows.append((row, None if is_opaque else changes))
 
-    def _search_draft(self, chunks: list[str]) -> None:
+    def _search_draft(self, draft: StoredDraft, chunks: list[str]) -> None:
         """The events can hold text that is in no message, such as an echo of the request, so both are searched."""
-        for message in StoredDraft(self._session, self.head.id).messages():
+        for message in draft.messages():
             redacted(message, self._redactor)
         if not self._found("the draft"):
             # A stream cuts its text anywhere, so the pieces under each key are joined.

@@ -1,7 +1,9 @@
 """Writing a streamed reply: a draft while it arrives, and one append when it ends."""
 
+import functools
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
@@ -20,6 +22,7 @@ from store.model.window import Window
 from store.repository.appending import append_reply
 from store.repository.batches import store_at_the_end
 from store.repository.draft_saver import SAVE_SECONDS, LiveDraft
+from store.repository.drafts import discard
 from store.repository.interrupting import interrupt, with_draft_set_aside
 from store.repository.recording import recording_of, with_model
 from store.repository.scope import Scope
@@ -50,7 +53,7 @@ class DraftWriter:
             self._is_late = not self._began_draft(scope)
             if not self._is_late:
                 scope.shared.saver.watch(self._live)
-                self._next_save = time.monotonic() + SAVE_SECONDS if scope.shared.database.is_hosted else None
+                self._next_save = None if scope.shared.saver.has_thread else time.monotonic() + SAVE_SECONDS
             self._is_open = True
 
     def _began_draft(self, scope: Scope) -> bool:
@@ -89,7 +92,7 @@ class DraftWriter:
 
     @property
     def is_save_due(self) -> bool:
-        """Only in a host's transaction, where the saver's thread may not go."""
+        """Only on a host's connection, where the saver's thread may not go."""
         return self._next_save is not None and time.monotonic() >= self._next_save
 
     def save(self, scope: Scope) -> None:
@@ -117,6 +120,10 @@ class DraftWriter:
             finally:
                 scope.shared.saver.forget(self._live)
 
+    def abandon(self, scope: Scope) -> None:
+        """`end`, for the garbage collector. That can run inside any lock or transaction, so this takes none."""
+        self._live.ending = functools.partial(self.end, scope, is_leaving=True)
+
     def _store(self, scope: Scope, messages: list[Message]) -> None:
         if self._is_late and self._recording:
             self.appended = append_reply(scope, messages, self._recording) if messages else None
@@ -127,10 +134,12 @@ class DraftWriter:
         with scope.shared.writing() as session:
             if (head := scope.lock(session)) is None or head.draft_mark != self._live.mark:
                 raise self._ended_by_another()
-            head = drafts.remove(session, head)
+            record = self._recording and self._recording.record
             if not given:
+                discard(session, head, self._fold, record)
                 return
-            end = store_at_the_end(session, head, head, given, None, self._recording and self._recording.record)
+            head = drafts.remove(session, head)
+            end = store_at_the_end(session, head, head, given, None, record)
         scope.shared.ends.put(end)
         self.appended = Appended(end.head.version, head.next_position)
 
@@ -171,10 +180,14 @@ class Reply:
 
     def __enter__(self) -> Self:
         self._writer.begin(self._scope)
+        # The collector calls this before it closes a generator that was left inside the block.
+        self._when_collected = weakref.finalize(self, self._writer.abandon, self._scope)
+        self._when_collected.atexit = False
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
-        self._writer.end(self._scope, is_leaving=kind is not None)
+        if self._when_collected.detach():
+            self._writer.end(self._scope, is_leaving=kind is not None)
 
     def add(self, event: Any) -> None:
         """Take one event, as JSON or as the SDK's object. Raises `Conflict` once another has ended the draft."""

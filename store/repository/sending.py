@@ -83,6 +83,8 @@ def checked_call(policy: Policy, call: object, arguments: dict[str, Any]) -> tup
     if not isinstance(policy, Policy) or not callable(call):
         raise InvalidArgument("Give a Policy, then the client's method itself, such as client.messages.create.")
     options, codec = policy._options, policy._options.format.codec
+    if codec.model_key != "model" and {"model", codec.model_key} <= arguments.keys():
+        raise InvalidArgument(f"The model is given twice, as model and as {codec.model_key}. Leave one out.")
     arguments = {codec.model_key if key == "model" else key: value for key, value in arguments.items()}
     if isinstance(model := arguments.get(codec.model_key), str):
         return options.for_model(model), arguments
