@@ -10,9 +10,9 @@ from typing import Any, Self
 
 import msgspec
 
-from store.database import drafts
+from store.database import conversations, drafts
 from store.database.records import encoded
-from store.errors import Conflict, InvalidArgument, InvalidMessage, LimitExceeded
+from store.errors import Conflict, InvalidArgument, InvalidMessage, LimitExceeded, NotFound, NotOwner
 from store.formats.registry import FormatName, reader
 from store.model.checking import checked
 from store.model.message import Message
@@ -103,7 +103,7 @@ class DraftWriter:
         return with_model(self._fold.messages(), self._recording and self._recording.record)
 
     def end(self, scope: Scope, *, is_leaving: bool) -> None:
-        """``is_leaving`` says that an exception is on its way out, which a `Conflict` must not replace."""
+        """``is_leaving`` says that an exception is on its way out, which news of a change must not replace."""
         with self._lock:
             was_open, self._is_open, self._has_ended = self._is_open, False, True
             if not was_open:
@@ -111,7 +111,7 @@ class DraftWriter:
             try:
                 with carrying(messages := [] if self.is_discarded else self.messages()):
                     self._store(scope, messages)
-            except Conflict:
+            except (Conflict, NotFound, NotOwner):
                 if not (is_leaving or self._was_told):
                     raise
             except (InvalidMessage, LimitExceeded):
@@ -132,7 +132,8 @@ class DraftWriter:
             raise self._ended_by_another()
         given = [encoded(scope.id, checked(message, number)) for number, message in enumerate(messages)]
         with scope.shared.writing() as session:
-            if (head := scope.lock(session)) is None or head.draft_mark != self._live.mark:
+            # The draft's mark shows whose it is, so a deletion is the same news through any kind of handle.
+            if (head := conversations.lock(session, scope.id)) is None or head.draft_mark != self._live.mark:
                 raise self._ended_by_another()
             record = self._recording and self._recording.record
             if not given:

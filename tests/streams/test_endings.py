@@ -74,6 +74,16 @@ def test_redact_finds_what_the_stores_own_draft_shows_before_it_is_saved(chat, m
     assert len(chat.messages()) == 1
 
 
+@pytest.mark.parametrize("error", [None, KeyError])
+def test_the_writer_of_a_deleted_child_gets_conflict_or_keeps_its_own_error(chat, monkeypatch, error):
+    monkeypatch.setattr(chat._scope.shared.saver, "save", lambda live: None)
+    with pytest.raises(error or Conflict), chat.child("helper").replying("anthropic") as reply:
+        add(reply, opening("In Lis"))
+        chat.delete()
+        if error:
+            raise error
+
+
 def test_a_usage_that_cannot_be_stored_does_not_keep_the_draft_from_ending(chat):
     with pytest.raises(InvalidMessage), chat.replying("anthropic") as reply:
         add(reply, events("anthropic", ["In Lisbon."], input_tokens=10**30))
