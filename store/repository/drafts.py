@@ -67,11 +67,11 @@ class StoredDraft:
         messages = self._fold.messages()
         return [*messages[:-1], *(replace(last, stop_reason=stop_reason) for last in messages[-1:])]
 
-    def discard(self, session: Session, head: Head) -> Head:
-        return discard(session, head, self._fold, self.record)
+    def remove_and_bill(self, session: Session, head: Head) -> Head:
+        return remove_and_bill(session, head, self._fold, self.record)
 
 
-def discard(session: Session, head: Head, fold: Fold, record: ReplyRecord | None) -> Head:
+def remove_and_bill(session: Session, head: Head, fold: Fold, record: ReplyRecord | None) -> Head:
     """End a draft with no message. The ledger still gets the usage that it reported. Returns the new head."""
     head = drafts.remove(session, head)
     with suppress(InvalidMessage, LimitExceeded):

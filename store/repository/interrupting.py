@@ -70,7 +70,7 @@ def _taken(scope: Scope, session: Session, head: Head) -> tuple[Head, list[Encod
     except InvalidMessage:  # Events that make no message must not keep the conversation from going on.
         messages = []
     given = [encoded(head.id, checked(_storable(message), number)) for number, message in enumerate(messages)]
-    return drafts.remove(session, head) if given else draft.discard(session, head), given, draft.record
+    return drafts.remove(session, head) if given else draft.remove_and_bill(session, head), given, draft.record
 
 
 def _storable(message: Message) -> Message:

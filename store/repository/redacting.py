@@ -58,5 +58,5 @@ def _carry_out(session: Session, plan: RedactionPlan) -> None:
         redacting.write(session, row, changes)
     redacting.forget_digests(session, plan.head.id, {change.old.version for change in plan.messages})
     # A reply that is still arriving can go on to repeat the secret, so it is discarded even if it has not yet.
-    head = plan.draft.discard(session, plan.head) if plan.draft else plan.head
+    head = plan.draft.remove_and_bill(session, plan.head) if plan.draft else plan.head
     apply_changes(session, head, plan.messages)

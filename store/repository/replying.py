@@ -22,7 +22,7 @@ from store.model.window import Window
 from store.repository.appending import append_reply
 from store.repository.batches import store_at_the_end
 from store.repository.draft_saver import SAVE_SECONDS, LiveDraft
-from store.repository.drafts import discard
+from store.repository.drafts import remove_and_bill
 from store.repository.interrupting import interrupt, with_draft_set_aside
 from store.repository.recording import recording_of, with_model
 from store.repository.scope import Scope
@@ -136,10 +136,12 @@ class DraftWriter:
             if (head := conversations.lock(session, scope.id)) is None or head.draft_mark != self._live.mark:
                 raise self._ended_by_another()
             record = self._recording and self._recording.record
-            if not given:
-                discard(session, head, self._fold, record)
+            if not (given or self.is_discarded):  # Whoever discards a reply will store it, with its usage.
+                remove_and_bill(session, head, self._fold, record)
                 return
             head = drafts.remove(session, head)
+            if not given:
+                return
             end = store_at_the_end(session, head, head, given, None, record)
         scope.shared.ends.put(end)
         self.appended = Appended(end.head.version, head.next_position)
