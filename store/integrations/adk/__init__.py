@@ -1,0 +1,9 @@
+"""Google's Agent Development Kit: a session service, and a plugin that windows each request."""
+
+from store.integrations._binding import needs_extra
+
+with needs_extra("adk"):
+    from store.integrations.adk._plugin import StorePlugin
+    from store.integrations.adk._service import StoreSessionService
+
+__all__ = ["StorePlugin", "StoreSessionService"]
