@@ -39,6 +39,12 @@ def pytest_configure(config):
         os.environ[_POSTGRES_URL] = server.url
 
 
+def pytest_ignore_collect(collection_path, config):
+    """A quick run does not import a module that is slow as a whole, since its framework alone takes seconds."""
+    is_skippable = config.option.markexpr == "not slow" and collection_path.suffix == ".py"
+    return True if is_skippable and b"\npytestmark = pytest.mark.slow\n" in collection_path.read_bytes() else None
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """A test that needs a server, a browser or the recordings is slow without saying so."""

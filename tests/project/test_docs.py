@@ -40,6 +40,10 @@ def model_for(page):
         from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
 
         return GenericFakeChatModel(messages=iter(["In Lisbon."]))
+    if page == "adk.md":
+        from tests.integrations.adk_runs import Scripted
+
+        return Scripted()
     return "test"
 
 
@@ -49,7 +53,12 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def slow_if_heavy(page):
+    """Some frameworks take many seconds to import."""
+    return pytest.param(page, marks=[pytest.mark.slow] if page in {"adk.md"} else [])
+
+
+@pytest.mark.parametrize("page", [slow_if_heavy(page) for page in PAGES if blocks(page, "python")])
 def test_the_python_examples_run(page, monkeypatch):
     monkeypatch.setenv("TIKTOKEN_CACHE_DIR", str(cache_directory()))
     with mock_provider(
