@@ -73,6 +73,21 @@ def add(session: Session, records: list[SpendRecord]) -> None:
     session.dialect.insert(session, spend, records)
 
 
+_REPORTED = ("model", *Usage.__struct_fields__)
+
+
+@statement
+def _correct() -> ClauseElement:
+    values = {name: given(f"new_{name}") for name in _REPORTED}
+    return update(spend).where(own(spend), _s.nonce == given("reply")).values(values)
+
+
+def correct(session: Session, nonce: int | None, record: SpendRecord) -> bool:
+    """Give a reply's row the model and the counts of ``record``. Returns whether it has a row."""
+    values = {f"new_{name}": getattr(record, name) for name in _REPORTED}
+    return bool(session.run(_correct(), conversation=record.conversation_id, reply=nonce, **values))
+
+
 @statement
 def _misattributed() -> ClauseElement:
     return select(func.count()).where(own(spend), _s.owner.is_distinct_from(given("owner")))

@@ -268,9 +268,9 @@ class Conversation:
         """The conversations that `child` made, oldest first."""
         return children(self._scope)
 
-    def spend(self, model: str, usage: Usage | None) -> None:
-        """Enter in the ledger a request that left no message, such as a summarizer's. The version stays as it is."""
-        spend(self._scope, model, usage)
+    def spend(self, model: str, usage: Usage | None, *, of: int | str | None = None) -> None:
+        """Enter in the ledger a request that left no message, or correct that ``of`` a reply. The version stays."""
+        spend(self._scope, model, usage, of)
 
     def info(self) -> ConversationInfo:
         """The conversation's counts, title and times."""

@@ -3,17 +3,18 @@
 from collections import defaultdict
 from typing import Any, get_args
 
-from store.database import conversations, ledger, stats
+from store.database import conversations, ledger, stats, windows
 from store.database.dialect import Mode
 from store.database.ledger import Period, Subtotal
 from store.database.records import encoded
 from store.database.session import Session
 from store.database.stats import ToolStats
-from store.errors import InvalidArgument
+from store.errors import InvalidArgument, NotFound
 from store.model.checking import checked
 from store.model.message import Message, Usage
 from store.model.results import Grouping, Spend
 from store.repository import arguments
+from store.repository.locating import position_on_the_path
 from store.repository.prices import SLOT, PriceList, price_list
 from store.repository.scope import Scope, Shared
 
@@ -35,13 +36,19 @@ def _permit(shared: Shared, session: Session, period: Period) -> None:
         scope.permitted(conversations.head(session, scope.id))
 
 
-def spend(scope: Scope, model: str, usage: Usage | None) -> None:
+def spend(scope: Scope, model: str, usage: Usage | None, of: int | str | None) -> None:
     if usage is not None and not isinstance(usage, Usage):
         raise InvalidArgument(f"usage must be a Usage or None, not a value of type {type(usage).__name__}.")
     reply = encoded(scope.id, checked(Message("assistant", model=arguments.name(model, "model"), usage=usage), 0))
     with scope.shared.writing() as session:
-        head = scope.lock_or_create(session)
-        ledger.add(session, ledger.spend_records([reply], head.owner, head.next_time()))
+        if of is None:
+            head = scope.lock_or_create(session)
+            ledger.add(session, ledger.spend_records([reply], head.owner, head.next_time()))
+        else:
+            head, position = position_on_the_path(scope, session, scope.lock(session), of)
+            [record] = ledger.spend_records([reply], head.owner, head.next_time())
+            if not ledger.correct(session, windows.nonce_at(session, scope.id, position), record):
+                raise NotFound(f"The ledger of conversation {scope.id!r} has no request for this message to correct.")
         scope.touch(session, head)
 
 
