@@ -44,6 +44,10 @@ def model_for(page):
         from tests.integrations.adk_runs import Scripted
 
         return Scripted()
+    if page == "strands.md":
+        from tests.integrations.agents import strands
+
+        return strands.Scripted(lambda request: strands.reply("In Lisbon."))
     return "test"
 
 
@@ -55,7 +59,7 @@ def elsewhere(tmp_path, monkeypatch):
 
 def slow_if_heavy(page):
     """Some frameworks take many seconds to import."""
-    return pytest.param(page, marks=[pytest.mark.slow] if page in {"adk.md"} else [])
+    return pytest.param(page, marks=[pytest.mark.slow] if page in {"adk.md", "claude-agent.md", "strands.md"} else [])
 
 
 @pytest.mark.parametrize("page", [slow_if_heavy(page) for page in PAGES if blocks(page, "python")])

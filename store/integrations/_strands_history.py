@@ -1,0 +1,234 @@
+"""Keeping one Strands agent's messages and state in a conversation."""
+
+import copy
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from store import AsyncConversation, Conversation, Entry, Message, Status
+from store.integrations._binding import needs_extra
+from store.integrations._strands_messages import (
+    MARK,
+    UNFINISHED,
+    Json,
+    Placed,
+    history_of,
+    ids_in,
+    message_of,
+    row_of,
+    stand_ins,
+    usage_of,
+)
+
+with needs_extra("strands"):
+    from strands import Agent
+    from strands.types.session import decode_bytes_values, encode_bytes_values
+
+
+class History:
+    """Its methods block. Parallel tools can reach them at once, so they are called through `run` or `call`."""
+
+    def __init__(self, chat: AsyncConversation) -> None:
+        self.chat = chat
+        self._lock = threading.Lock()
+        self._copies: list[Placed] = []
+        """The messages that the agent should now have, as they were stored."""
+        self._removed = 0
+        """How many messages the agent's conversation manager had dropped ahead of those."""
+        self._end = 0
+        self._saved: Json | None = None
+        self._reply: Entry | None = None
+        """A streamed reply that is stored, and that Strands has yet to accept."""
+        self._unfinished: Placed | None = None
+
+    def call(self, method: Callable[..., None], *arguments: Any) -> None:
+        with self._lock:
+            method(*arguments)
+
+    async def run(self, method: Callable[..., None], *arguments: Any) -> None:
+        await self.chat.run(lambda _: self.call(method, *arguments))
+
+    @property
+    def _plain(self) -> Conversation:
+        return self.chat.blocking()
+
+    def restore(self, agent: Agent) -> None:
+        chat = self._plain
+        version, self._saved = chat.info().version, chat.state.get(MARK, "agent")
+        last = chat.entries(last=1)
+        self._end = last[0].position + 1 if last else 0
+        if self._saved is None and not last:
+            self._begin(agent, version)
+            return
+        start, ahead = self._load(agent, decode_bytes_values(self._saved)) if self._saved else (0, [])
+        entries = [] if agent.model.stateful else chat.entries(start=start if start <= self._end else 0)
+        if self.is_paused() and entries and UNFINISHED in (entries[-1].message.metadata or {}):
+            # Strands has these outputs in its state too, and gives them again with the rest.
+            outputs = entries.pop()
+            self._unfinished = outputs.position, message_of(outputs.message)
+        self._copies = history_of(entries)
+        self._removed = agent.conversation_manager.removed_message_count
+        restored: list[Any] = [copy.deepcopy(message) for _, message in self._copies]
+        agent.messages = ahead + restored
+
+    def _begin(self, agent: Agent, version: int) -> None:
+        """Messages that were given to the agent's constructor are announced by no event."""
+        messages: Any = agent.messages
+        if messages:
+            self._plain.append([row_of(message) for message in messages], expect=version)
+            self._copies, self._end = list(enumerate(copy.deepcopy(messages))), len(messages)
+        self.save_state(agent)
+
+    def _load(self, agent: Agent, saved: Json) -> tuple[int, list[Any]]:
+        """Returns where the agent's messages start, and those that its conversation manager puts ahead of them."""
+        snapshot, manager = agent.take_snapshot(include=["state"]), agent.conversation_manager
+        snapshot.data, snapshot.schema_version = saved["data"], saved["schema_version"]
+        managed = snapshot.data.pop("conversation_manager_state")
+        agent.load_snapshot(snapshot)
+        if managed.get("__name__") != manager.get_state().get("__name__"):
+            return 0, []  # Another kind of manager starts afresh, on the whole log.
+        return saved["start"], manager.restore_from_session(managed) or []
+
+    def _state(self, agent: Agent) -> Json:
+        dropped = agent.conversation_manager.removed_message_count - self._removed
+        if dropped > 0:
+            del self._copies[:dropped]
+        self._removed += dropped
+        snapshot = agent.take_snapshot(preset="session", exclude=["messages"])
+        start = self._copies[0][0] if self._copies else self._end
+        return {"schema_version": snapshot.schema_version, "data": encode_bytes_values(snapshot.data), "start": start}
+
+    def save_state(self, agent: Agent) -> None:
+        if (state := self._state(agent)) != self._saved:
+            self._plain.state.put(MARK, "agent", state)
+            self._saved = state
+
+    def end_run(self, agent: Agent) -> None:
+        self.discard_reply()
+        self.save_state(agent)
+        if self.is_paused():
+            self.mark_open_calls("pending", "waiting")
+
+    def add(self, message: Json, agent: Agent) -> None:
+        answered = ids_in(message, "toolResult")
+        unfinished, self._unfinished = self._unfinished, None
+        if self._reply and message["role"] == "assistant":
+            position = self._rewrite(self._reply, message).position
+            self._reply = None
+        elif answered and message["content"] == stand_ins(answered):
+            # Nobody knows whether these tools acted, so their calls stay pending. `history_of` makes this again.
+            position = self._end
+        elif unfinished and answered:
+            position = unfinished[0]
+            self._plain.replace(position, row_of(message))
+        elif self._continues_the_last(message, agent):
+            position = self._rewrite(self._plain.entry(self._copies.pop()[0]), message).position
+        else:
+            position = self._append(row_of(message), message, agent)
+        self._copies.append((position, copy.deepcopy(message)))
+        self.save_state(agent)
+
+    def _continues_the_last(self, message: Json, agent: Agent) -> bool:
+        """Strands joins a hook's input to a last message of the same role, and announces the whole again."""
+        id, before = message.get("tracking_id"), agent.messages[-2:-1]
+        is_repeat = bool(before) and before[0].get("tracking_id") == id
+        return bool(id and self._copies) and self._copies[-1][1].get("tracking_id") == id and not is_repeat
+
+    def _append(self, row: Message, message: Json, agent: Agent) -> int:
+        self.discard_reply()
+        if counts := message.get("metadata", {}).get("usage"):
+            row = replace(row, usage=usage_of(counts), model=model_id(agent.model))
+        state = self._state(agent)
+        changes = None if state == self._saved else {MARK: {"agent": state}}
+        position = self._plain.append(row, state=changes).position
+        self._saved, self._end = state, position + 1
+        return position
+
+    def _rewrite(self, entry: Entry, message: Json) -> Entry:
+        """The row keeps what only the store knows of it, such as its usage and the host's metadata."""
+        row, old = row_of(message), entry.message
+        new = replace(old, content=row.content, extra=row.extra, metadata=(old.metadata or {}) | (row.metadata or {}))
+        if (old.content, old.extra) == (row.content, row.extra):
+            self._plain.annotate(entry.id, row.metadata or {})
+        else:
+            self._plain.replace(entry.id, new)
+        return replace(entry, message=new)
+
+    def redact(self, message: Json) -> None:
+        """The message can be stored more than once, if a prompt was tried again."""
+        id = message.get("tracking_id")
+        places = [at for at, (_, one) in enumerate(self._copies) if id and one.get("tracking_id") == id]
+        # A message that was restored with no id has been given one since.
+        places = places or [at for at, (_, one) in enumerate(self._copies) if one["role"] == "user"][-1:]
+        for at in places:
+            position = self._copies[at][0]
+            self._copies[at] = position, copy.deepcopy(message)
+            for entry in self._plain.entries(start=position, stop=position + 1):
+                is_stand_in = at + 1 < len(self._copies) and self._copies[at + 1][0] == position
+                if entry.message.role != "assistant" and not is_stand_in:
+                    self._rewrite(entry, message)
+
+    def hold_reply(self, final: Json | None) -> None:
+        """After a stream. ``final`` is what Strands made of it, which a guardrail may have put in its place."""
+        for entry in self._plain.entries(start=self._end, last=1):
+            if entry.message.role == "assistant" and MARK not in (entry.message.metadata or {}):
+                is_changed = final is not None and row_of(final).content != entry.message.content
+                self._reply = self._rewrite(entry, final) if final and is_changed else entry
+                self._end = entry.position + 1
+
+    def discard_reply(self) -> None:
+        """Strands drops a reply that failed, or that a hook has retried. It was paid for, so it stays as a branch."""
+        reply, self._reply = self._reply, None
+        if reply:
+            version = self._plain.info().version
+            if [entry.id for entry in self._plain.entries(last=1)] == [reply.id]:
+                self._plain.truncate(reply.position, keep=True, expect=version)
+                self._end = reply.position
+
+    def add_output(self, result: Json) -> None:
+        """Strands announces the outputs of parallel calls only when all have finished. A crash would lose them."""
+        position, before = self._unfinished or (None, {"content": []})
+        others = [block for block in before["content"] if block["toolResult"]["toolUseId"] != result["toolUseId"]]
+        message = {"role": "user", "content": [*others, {"toolResult": copy.deepcopy(result)}]}
+        row = replace(row_of(message), metadata={MARK: {}, UNFINISHED: True})
+        if position is None:
+            position = self._plain.append(row).position
+            self._end = position + 1
+        else:
+            self._plain.replace(position, row)
+        self._unfinished = position, message
+
+    def open_calls(self) -> list[str]:
+        return ids_in(self._copies[-1][1], "toolUse") if self._copies else []
+
+    def mark_open_calls(self, were: Status, status: Status) -> None:
+        for id in self.open_calls():
+            if (exchange := self._plain.tool_call(id)) and exchange.status == were:
+                self._plain.mark(exchange.ref, status)
+
+    def is_paused(self) -> bool:
+        """Whether an interrupt had stopped the agent's tools, when its state was last saved."""
+        return bool(self._saved and self._saved["data"]["interrupt_state"].get("pending_tool_execution"))
+
+    def added_to(self, messages: list[Json], agent: Agent) -> list[Json] | None:
+        """The blocks that middleware has put after the last message; ``None`` if it has changed more than that."""
+        dropped = max(0, agent.conversation_manager.removed_message_count - self._removed)
+        stored = [message["content"] for _, message in self._copies[dropped:]]
+        if not stored or len(messages) != len(stored):
+            return None
+        # Strands sends an injected block only while its message is the last.
+        earlier = [[block for block in one["content"] if "injected" not in block] for one in messages[:-1]]
+        last, length = messages[-1]["content"], len(stored[-1])
+        return last[length:] if [*earlier, last[:length]] == stored else None
+
+
+def model_id(model: Any) -> str | None:
+    found = setting(model, "model_id")
+    return found if isinstance(found, str) and found else None
+
+
+def setting(model: Any, name: str) -> Any:
+    config = model.get_config()
+    return config.get(name) if isinstance(config, dict) else getattr(config, name, None)
