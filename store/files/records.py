@@ -91,7 +91,9 @@ class _Source:
     """Text as bytes for ijson. Its parser spoils the escape of half a character, so escapes pass it in disguise."""
 
     def __init__(self, start: str, text: IO[str]) -> None:
-        self._chunks = chain([start], iter(lambda: text.read(_CHUNK), ""))
+        # The parser makes all the items of a chunk at once.
+        leading = (start[at : at + _CHUNK] for at in range(0, len(start), _CHUNK))
+        self._chunks = chain(leading, iter(lambda: text.read(_CHUNK), ""))
         self._disguise = "\\n" + secrets.token_urlsafe(9)
 
     def read(self, size: int) -> bytes:
