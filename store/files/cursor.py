@@ -5,12 +5,11 @@ from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from store.files.reader import other_keys, time_of
 from store.files.transcript import Transcript
 from store.formats.extras import Json, field
 from store.formats.registry import readable
+from store.model.message import Message
 
 _STAMP = re.compile(r"<timestamp>\w+, ([^<(]{1,40}) \(UTC(?:([+-])(\d\d?)(?::(\d\d))?)?\)</timestamp>")
 
@@ -30,7 +29,8 @@ def read(lines: Iterable[Json], into: Transcript, path: Path) -> list[Transcript
         time = stamp or time
         metadata = other_keys(line, "role", "message", "timestamp") | other_keys(line["message"], "role", "content")
         # Any model can be behind it, so the blocks are not known to be Anthropic's own.
-        into.add(replace(message, timestamp=stamp, metadata=metadata or None, origin=None), time, f"line-{number}")
+        foreign = Message(message.role, message.content, timestamp=stamp, metadata=metadata or None)
+        into.add(foreign, time, f"line-{number}")
     if (folder := path.absolute().parent).name == "subagents":
         into.parent = folder.parent.name
     return [into]

@@ -7,7 +7,7 @@ from msgspec import UNSET
 
 from store.errors import InvalidArgument, InvalidMessage
 from store.files.reader import other_keys, time_of
-from store.files.recognising import HISTORY_KEYS, format_of, marks_in
+from store.files.recognising import HISTORY_KEYS, marks_in, recognised
 from store.files.records import Unreadable
 from store.files.strangers import stranger
 from store.files.transcript import Transcript
@@ -24,8 +24,8 @@ _OTHER_NAMES = ("traj", "conversation", "conversations")
 _TOOL_BLOCK = re.compile(r"(tool|function)[_-]?(call|use|result|response)", re.IGNORECASE)
 _CALL_KEYS = ("tool_calls", "toolCalls", "toolInvocations")
 _TIMES = ("timestamp", "created_at", "createdAt", "created", "started_at", "start_time", "time")
-_HISTORY = (*HISTORY_KEYS, "system", "instructions", "systemInstruction", "system_instruction")
-_TYPED = (*_HISTORY, "request", "response", "owner", "tools", "toolConfig")
+_SYSTEM_KEYS = {"openai-responses": ["instructions"], "gemini": ["systemInstruction", "system_instruction"]}
+_TYPED = ("system", "request", "response", "owner", "tools", "toolConfig")
 
 
 def is_history(data: Any) -> bool:
@@ -44,7 +44,7 @@ def _usual_names(run: Json) -> Json:
 
 
 def seeming_format(data: Any) -> str:
-    if not (name := format_of(field(data, "request") or data)):
+    if not (name := recognised(field(data, "request") or data)):
         raise stranger(data)
     return name
 
@@ -54,7 +54,7 @@ def read(data: Any, into: Transcript, format: str | None) -> None:
     history, response = field(run, "request") or run or data, field(run, "response")
     both = [history, response] if response else history
     named = run.get("format") if run.get("format") in list(readable) else None
-    if not (name := format or named or format_of(both)):
+    if not (name := format or named or recognised(both)):
         raise stranger(data)
     into.kind = name
     messages = _messages(name, history, response)
@@ -117,11 +117,12 @@ def _describe(into: Transcript, run: Json, request: Json, is_export: bool) -> No
     match run.get("summary"):
         case {"text": str(text), "through": int(through)} if 0 <= through < len(into.nodes) and text.strip():
             into.summary = Summary(text, through)
-    taken = [*_TYPED, *(["format"] if is_export else []), *(["summary"] if into.summary else [])]
+    typed = [*_TYPED, readable[into.kind].history_key, *_SYSTEM_KEYS.get(into.kind, ())]
+    taken = [*typed, *(["format"] if is_export else []), *(["summary"] if into.summary else [])]
     taken += [key for key, kind in (("title", str), ("metadata", dict)) if isinstance(run.get(key), kind)]
     taken += ["id"] if str(run.get("id")) == into.id or is_export else []
     into.title, into.owner = text_or_none(run.get("title")), run.get("owner", UNSET)
-    into.metadata = other_keys(request, *_TYPED) | other_keys(run, *taken) | field(run, "metadata")
+    into.metadata = other_keys(request, *typed) | other_keys(run, *taken) | field(run, "metadata")
     tools = (request | run).get("tools") or field(request | run, "toolConfig").get("tools")
     tools = parse_arguments(tools) if isinstance(tools, str) else tools
     into.tools = tools if isinstance(tools, list) else [tools] if tools else []

@@ -6,11 +6,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from store.files.gemini_cli import parts_of, with_status
-from store.files.reader import grow, other_keys, time_of
+from store.files.reader import grow, other_keys, time_of, usage_from
 from store.files.transcript import Transcript
 from store.formats.extras import Json, field, text_or_none
-from store.formats.registry import readable
-from store.model.message import Message
+from store.model.message import Message, Usage
 
 _ROLES = {"user": "user", "tool_result": "user", "assistant": "assistant"}
 _ABOUT_THE_SESSION = ("sessionId", "agentId", "agentName", "cwd", "gitBranch", "version")
@@ -55,24 +54,22 @@ def _describe(into: Transcript, line: Json) -> None:
 
 
 def _message(line: Json) -> Message:
-    [counted] = readable["gemini"].read_response({"usageMetadata": _counts(field(line, "usageMetadata"))})
     return Message(
         _ROLES[line["type"]],
         with_status(parts_of(line["message"].get("parts")), field(line, "toolCallResult").get("status")),
         timestamp=time_of(line.get("timestamp")),
         model=text_or_none(line.get("model")),
-        usage=counted.usage,
+        usage=_usage(field(line, "usageMetadata")),
         metadata=other_keys(line, *_TYPED, *_ABOUT_THE_SESSION, "isSidechain") or None,
         origin="gemini",
     )
 
 
-def _counts(usage: Json) -> Json:
-    counts = {key: count for key, count in usage.items() if isinstance(count, int)}
-    # Behind an OpenAI-compatible server the thoughts are among the candidates' tokens already, as the total shows.
-    if counts.get("totalTokenCount") == counts.get("promptTokenCount", 0) + counts.get("candidatesTokenCount", 0):
-        counts.pop("thoughtsTokenCount", None)
-    return counts
+def _usage(counts: Json) -> Usage | None:
+    usage = usage_from(*map(counts.get, ("promptTokenCount", "candidatesTokenCount", "cachedContentTokenCount")))
+    # Some servers count thoughts among the candidates' tokens and some beside them, so the total decides.
+    total = usage_from(counts.get("totalTokenCount")).input_tokens
+    return replace(usage, output_tokens=max(usage.output_tokens, total - usage.input_tokens)) if counts else None
 
 
 def _joined(earlier: Message | None, later: Message) -> Message:

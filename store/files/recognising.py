@@ -46,15 +46,7 @@ def _messages(records: list[Json]) -> list[Json]:
     return [message for record in records for message in objects(record.get("messages")) or [record]]
 
 
-def recognised(data: Any) -> str:
-    if any("parentUuid" in one or "leafUuid" in one or {"sessionId", "type"} <= one.keys() for one in objects(data)):
-        return "claude-code"
-    if not (name := format_of(data)):
-        raise InvalidArgument("it is in no format that can be recognised. Name its format with --format.")
-    return name
-
-
-def format_of(data: Any) -> str | None:
+def recognised(data: Any) -> str | None:
     """Messages of text alone mean the same in every format, and are read as OpenAI's."""
     found = marks_in(data)
     if len(found) > 1:

@@ -11,7 +11,7 @@ from store.formats.extras import Json, field, objects, text_or_none
 from store.model.message import Message
 from store.model.parts import FileData, Part, Reasoning, Text, ToolCall, ToolOutput
 
-_KEYS = ("conversations", "conversation", "messages", "items")
+_KEYS = ("conversations", "conversation", "items")
 _CALLERS = ("function_call", "tool_call")
 _ROLES = {
     "system": "system",
@@ -29,11 +29,14 @@ def recognises(data: Any) -> bool:
 
 def _key(data: Any) -> str | None:
     """Turns that have roles are OpenAI's messages, unless they show a mark of LLaMA-Factory's."""
-    for key in _KEYS if isinstance(data, dict) else ():
+    if not isinstance(data, dict):
+        return None
+    for key in ("messages",) if data.get("messages") else _KEYS:
         turns = objects(data.get(key))
         if any({"from", "value"} <= turn.keys() or turn.get("role") in (*_CALLERS, "observation") for turn in turns):
             return key
-        if any(map(_blocks, turns)) or (turns and field(data, "chosen") and field(data, "rejected")):
+        are_texts = turns and all(isinstance(turn.get("content"), str) for turn in turns)
+        if any(map(_blocks, turns)) or (are_texts and field(data, "chosen") and field(data, "rejected")):
             return key
     return None
 
@@ -95,15 +98,22 @@ def _value(turn: Json) -> Any:
 
 
 def _message(turn: Json, parts: list[Part]) -> Message:
-    return Message(_role(turn), parts, metadata=other_keys(turn, "from", "value", "role", "content") or None)
+    return Message(
+        _role(turn), parts, metadata=other_keys(turn, "from", "value", "role", "content", "tool_calls") or None
+    )
 
 
 def _said(turn: Json) -> list[Part]:
     if blocks := _blocks(turn):
         return [part for block in blocks for part in _block(block["type"], block["value"])]
+    if calls := [_calls(field(call, "function") or call) for call in listed(turn.get("tool_calls"), "tool_calls")]:
+        if not all(calls):
+            raise Unreadable("one of its tool_calls has no name.")
+        words = text_of(turn.get("value", turn.get("content")), "turns' values")
+        return [*([Text(words)] if words else []), *(call for some in calls for call in some)]
     value, is_call = _value(turn), turn.get("from", turn.get("role")) in _CALLERS
-    if is_call and not isinstance(value, str) and (calls := _calls(value)):
-        return calls
+    if is_call and not isinstance(value, str) and _calls(value):
+        return _calls(value)
     text = text_of(value, "turns' values")
     words, tagged = _untagged(text, "tool_call") if _role(turn) == "assistant" else (text, [])
     if not is_call and not (tagged and all(map(_calls, tagged))):

@@ -32,6 +32,12 @@ def test_a_result_that_names_no_call_goes_to_the_last_or_stands_alone(files, cal
     assert ([one.call_id for one in outputs(found)], told(found)[2:]) == (answered, ["$", "Hurry."])
 
 
+def test_counts_that_passed_through_a_data_frame_are_still_counts(files):
+    step = CALLING | {"metrics": {"prompt_tokens": 9.0, "completion_tokens": "2"}}
+
+    assert files.one(ATIF | {"steps": [ASKED, step]}).messages()[1].usage == Usage(9, 2)
+
+
 def test_embedded_trajectories_are_children(files):
     result = {"source_call_id": "a", "content": "Done", "subagent_trajectory_ref": [{"trajectory_id": "kid"}]}
     failing = CALLING | {"observation": {"results": [{"source_call_id": "a", "content": "Error: no bag"}]}}
@@ -93,6 +99,12 @@ def test_llama_factorys_roles_are_known_in_messages(files):
     turns = [{"role": turn["from"], "content": turn["value"]} for turn in SAMPLES["sharegpt"]["conversations"]]
 
     assert told(files.one({"messages": turns})) == told(files.one(SAMPLES["sharegpt"]))
+
+
+def test_calls_beside_a_turns_words_are_read(files):
+    turn = {"from": "gpt", "value": "Wait.", "tool_calls": [{"function": {"name": "a", "arguments": "{}"}}]}
+
+    assert told(files.one({"conversations": [turn]})) == ["Wait. + [call of a: {}]"]
 
 
 def test_a_bad_conversation_is_refused_and_the_others_are_read(files):

@@ -53,6 +53,19 @@ def test_a_logged_exchange_keeps_its_requests_tools_and_its_responses_time(files
     assert (found.metadata, found.tools, found.nodes[-1].time) == ({"model": "m"}, [{}], NOON)
 
 
+def test_keys_that_only_another_format_reads_are_metadata(files):
+    others = {
+        "input": "Väskan?",
+        "instructions": "Be brief.",
+        "time": 12.5,
+        "conversations": [{"from": "a", "value": ""}],
+    }
+
+    found = files.one({"messages": MESSAGES, **others})
+
+    assert (found.kind, found.metadata, found.nodes[0].time) == ("openai-chat", others, None)
+
+
 def test_a_benchmarks_name_for_its_messages_is_known(files):
     found = files.one({"task_id": 4, "reward": 1, "traj": MESSAGES})
 
