@@ -5,6 +5,7 @@ import runpy
 import time
 import warnings
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 
@@ -125,7 +126,21 @@ def an_approval(kit, agent):
     return second
 
 
+def a_direct_call_and_a_structured_answer(kit, agent):
+    from pydantic import BaseModel
+
+    class Place(BaseModel):
+        city: str
+
+    first = agent(kit.reply("Lisbon."), kit.reply(("t1", "Place", {"city": "Lisbon"})))
+    with patch("strands.tools._caller.random.randint", return_value=1):
+        first.tool.find(number=1)
+    assert first("Where?", structured_output_model=Place).structured_output.city == "Lisbon"
+    return first
+
+
 RUNS = [
+    a_direct_call_and_a_structured_answer,
     a_turn_with_media_and_failures,
     a_guardrail,
     a_sliding_window,
@@ -153,8 +168,28 @@ def test_an_agent_comes_back_as_it_was_and_as_strands_own_manager_gives_it(kit, 
     state = {"preset": "session", "exclude": ["messages"]}
     assert restored.take_snapshot(**state).data == expected.take_snapshot(**state).data
     assert policy or live.model.requests == reference.model.requests
-    assert not policy or db.conversation("c").seen(db.conversation("c").info().messages - 1)
+    replies = [entry for entry in db.conversation("c").entries() if entry.message.role == "assistant"]
+    assert not policy or db.conversation("c").seen(replies[-1].id)
     assert "SECRET" not in str(db.conversation("c").entries()) and db.check() == []
+
+
+@on_sqlite
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_summarizing_manager_is_restored_and_another_kind_gets_the_whole_history(kit):
+    from strands.agent.conversation_manager import SummarizingConversationManager
+
+    def agent(*replies):
+        manager = SummarizingConversationManager(0.5, preserve_recent_messages=2)
+        return kit.agent(*replies, conversation_manager=manager, policy=POLICY)
+
+    first = agent(*map(kit.reply, ["One.", "Two.", "GIST", "Three."]))
+    first("One?")
+    first("Two?")
+    first.conversation_manager.reduce_context(first)
+    first("Three?")
+
+    assert "GIST" in str(first.model.requests[-1]) and "One?" not in str(first.model.requests[-1])
+    assert agent().messages == first.messages and len(kit.agent(context_manager=False).messages) == 6
 
 
 @both_ways
