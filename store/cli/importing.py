@@ -84,7 +84,7 @@ def _report(results: list[Imported], as_json: bool) -> None:
         same = f" {counted(totals['unchanged'], 'conversation')} had nothing new." if totals["unchanged"] else ""
         into = counted(totals["conversations"], "conversation")
         say(f"Imported {counted(totals['messages'], 'message')} into {into}.{same}")
-    reasons = [f"{count:,} {reason}" for reason, count in passed_over.most_common()]
+    reasons = [f"{reason}: {count:,}" for reason, count in passed_over.most_common()]
     _list(f"Passed over {counted(passed_over.total(), 'record')}:", reasons)
     _list(f"Skipped {counted(len(skipped), 'file')} with no conversation:", skipped)
 
