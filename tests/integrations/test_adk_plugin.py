@@ -221,6 +221,18 @@ async def test_a_rewound_turn_leaves_the_window_and_takes_its_summary_along(db, 
 
 @on_sqlite
 @awaited
+async def test_a_pinned_output_stays_in_an_agents_own_view(db, chat):
+    tracer = agent(*searches(2), "Not yet.", *searches(12, 3))
+    runner = runner_with(db, handing_over(tracer), Policy(1400, "gemini"))
+    await turn(runner, TASK)
+    chat.pin(chat.tool_calls(name="find")[0].output_position)
+    await turn(runner, "Go on.")
+
+    assert scan(1) in said(tracer.model.requests[-1]) and scan(2) not in said(tracer.model.requests[-1])
+
+
+@on_sqlite
+@awaited
 async def test_adks_own_compaction_is_respected(db):
     summarizer = LlmEventSummarizer(llm=Scripted(steps=["THEIR GIST"]))
     config = EventsCompactionConfig(compaction_interval=2, overlap_size=0, summarizer=summarizer)

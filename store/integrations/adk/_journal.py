@@ -49,6 +49,8 @@ class Journal:
         """By the agent's name, until its reply is stored."""
         self.failures: dict[str, str] = {}
         """What tools have raised, by the id of the call, until its output is stored."""
+        self.pinned: list[types.Content] = []
+        """Those of `contents` that were pinned when they were read."""
         self._contents: list[types.Content] = []
         self._unread = 0
         self._lock = asyncio.Lock()
@@ -61,6 +63,7 @@ class Journal:
             if entries := await self.chat.entries(start=self._unread):
                 said = [entry.message for entry in entries if is_event(entry.message) and entry.message.content]
                 self._contents += await asyncio.to_thread(list, map(content_of, said))
+                self.pinned += [content_of(message) for message in said if message.pinned]
                 self._unread = entries[-1].position + 1
             return self._contents
 
@@ -78,7 +81,7 @@ class Journal:
             if invocation := events[0].actions.rewind_before_invocation_id:
                 at, messages[0] = await _history.as_a_branch(self.chat, messages[0], invocation)
                 options |= {} if at is None else {"at": at, "keep": True}
-                self._contents, self._unread = [], 0
+                self.pinned, self._contents, self._unread = [], [], 0
             version = await self._append_at(revision, messages, options)
             Revision(version, events[-1].id).put_on(session)
         for at in replies:

@@ -17,7 +17,7 @@ from store import AsyncConversation, InvalidArgument, Policy, Window
 from store.integrations._binding import RECALL
 from store.integrations.adk._journal import Journal, Journals, Request, Revision
 from store.integrations.adk._recall import RecallTool
-from store.integrations.adk._requests import OpenedRequest, messages_of, says_the_same
+from store.integrations.adk._requests import OpenedRequest, says_the_same, view_of
 from store.integrations.adk._service import StoreSessionService
 from store.integrations.adk._state import short
 from store.integrations.adk._views import Views
@@ -82,7 +82,7 @@ class StorePlugin(BasePlugin):  # type: ignore[misc]
             request.append_tools([RecallTool(lambda: nullcontext(journal.chat))] if recalls else [])
             opened.send(window := await journal.chat.prepare(opened.policy(policy)), provider)
             return window
-        view = await asyncio.to_thread(messages_of, opened.history)
+        view = await asyncio.to_thread(view_of, opened.history, journal.pinned if journal else [])
         request.append_tools([RecallTool(lambda: self._views.opened(view))] if recalls else [])
         whose = "/".join(short(name or "") for name in (context.agent_name, context.branch, context.isolation_scope))
         home = journal.chat if journal else None

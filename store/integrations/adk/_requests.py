@@ -7,6 +7,7 @@ from typing import Any
 from google.adk.agents.callback_context import CallbackContext
 from google.adk.models import LlmRequest
 from google.genai import types
+from msgspec.structs import replace
 
 from store import Message, Policy, Text, Window, formats
 from store.integrations.adk._events import as_json
@@ -38,7 +39,7 @@ class OpenedRequest:
         """With the agent's model, instructions and tools. ADK speaks Gemini's format, whatever the provider."""
         config = self._request.config
         system = formats.read("gemini", {"systemInstruction": config.system_instruction, "contents": []})
-        added = messages_of([*self._prefix, *(content for _, content in reversed(self._added))])
+        added = _messages_of([*self._prefix, *(content for _, content in reversed(self._added))])
         parts = [part for message in system + added for part in message.content]
         texts = [part.text for part in parts if isinstance(part, Text)]
         files = sum(part.estimated_tokens() for part in parts if not isinstance(part, Text))
@@ -71,8 +72,19 @@ class OpenedRequest:
         self._request.contents = self._prefix + sent
 
 
-def messages_of(contents: list[types.Content]) -> list[Message]:
+def _messages_of(contents: list[types.Content]) -> list[Message]:
     return formats.read("gemini", {"contents": [as_json(content) for content in contents]})
+
+
+def view_of(history: list[types.Content], pinned: list[types.Content]) -> list[Message]:
+    """ADK's history has no ids, so a pinned message is known by what it says. Of several alike, the first is taken."""
+    view = _messages_of(history)
+    for pin in pinned:
+        for at, content in enumerate(history):
+            if content.role == pin.role and any(_is_same(part, pin.parts[-1]) for part in content.parts or ()):
+                view[at] = replace(view[at], pinned=True)
+                break
+    return view
 
 
 def _parts(contents: list[types.Content]) -> list[types.Part]:

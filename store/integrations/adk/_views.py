@@ -55,4 +55,4 @@ class Views:
 
 
 def _digest(messages: list[Message]) -> str:
-    return hashlib.sha256(msgspec.json.encode(formats.write("anda", messages), order="sorted")).hexdigest()
+    return hashlib.sha256(msgspec.json.encode(formats.write("gemini", messages), order="sorted")).hexdigest()
