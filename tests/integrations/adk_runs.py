@@ -3,18 +3,28 @@
 import asyncio
 import functools
 
+import pytest
 from google.adk.agents import LlmAgent, RunConfig
+from google.adk.agents.run_config import StreamingMode
 from google.adk.apps import App
 from google.adk.events import Event, EventActions
 from google.adk.models import BaseLlm, LlmResponse
 from google.adk.runners import Runner
 from google.genai import types
 
+from store import Policy, formats
 from store.integrations.adk import StorePlugin, StoreSessionService
 from tests.integrations.agents import scan
+from tests.rules import violations
+from tests.samples import png
 
 NAMES = {"app_name": "desk", "user_id": "ann", "session_id": "c"}
 CONVERSATION = "desk/ann/c"
+TASK = "Where is my bag?"
+ROOMY, TIGHT = Policy(50_000, "gemini"), Policy(900, "gemini")
+PICTURE = types.Part.from_bytes(data=png(24, 16, noise=True).data, mime_type="image/png")
+STREAMED = {"streaming_mode": StreamingMode.SSE}
+on_sqlite = pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
 
 
 def awaited(test):
@@ -90,3 +100,17 @@ def runner_with(db, root, policy=None, **options):
 async def turn(runner, *parts, **config):
     given = {"new_message": content("user", *parts), "run_config": RunConfig(**config)}
     return [one async for one in runner.run_async(user_id="ann", session_id="c", **given)]
+
+
+def as_json(contents):
+    return [one.model_dump(mode="json", by_alias=True, exclude_none=True) for one in contents]
+
+
+def said(contents):
+    return str(as_json(contents))
+
+
+def assert_windowed(requests, budget=TIGHT.budget):
+    for request in map(as_json, requests):
+        assert sum(message.estimated_tokens() for message in formats.read("gemini", request)) <= budget
+        assert TASK in str(request) and violations("gemini", {"contents": request}) == []
