@@ -8,7 +8,7 @@ import multiprocessing
 import random
 import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
 
 from anthropic._models import construct_type as anthropic_object
@@ -30,6 +30,8 @@ _AS_OBJECT = {
     "gemini": GenerateContentResponse.model_validate,
 }
 _STREAMS, _EVENTS_A_SECOND, _SECONDS, _KILLS = 200, 40, 10, 100
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["benchmarks.streams"])
 
 
 def _seconds(db: Store, format: Any, given: list[Any]) -> tuple[float, float]:
@@ -58,51 +60,65 @@ def cost(db: Store) -> list[list[str]]:
     return rows
 
 
-async def _crowd(target: str) -> list[str]:
-    """The readers have a store of their own, as on another worker. Each word is the time when it was due."""
+async def _write(db: AsyncStore, id: str, first: float, lags: list[float]) -> None:
+    """Each word is the time when it is due."""
+    due = [first + number / _EVENTS_A_SECOND for number in range(_EVENTS_A_SECOND * _SECONDS)]
+    given = events("openai-chat", (f"{at:.3f} " for at in due))
+    await asyncio.sleep(first - time.monotonic())
+    async with db.conversation(id).replying("openai-chat") as reply:
+        for at, event in zip([first, *due, due[-1], due[-1]], given, strict=True):
+            await asyncio.sleep(at - time.monotonic())
+            await reply.add(event)
+            lags.append(time.monotonic() - at)
+
+
+async def _read(db: AsyncStore, id: str, delays: list[float]) -> int:
+    count = length = 0
+    async for news in db.conversation(id).follow(1):
+        assert isinstance(news, Draft | Entry)
+        text = (news.message if isinstance(news, Entry) else news.messages[0]).text() or ""
+        now, words = time.monotonic(), text[length:].split()
+        delays.extend(now - float(word) for word in words)
+        count, length = count + len(words), len(text)
+        if isinstance(news, Entry):
+            break
+    return count
+
+
+def _readers(target: str, ids: list[str]) -> tuple[list[int], list[float]]:
+    async def read() -> list[int]:
+        async with AsyncStore(target) as db:
+            return await asyncio.gather(*(_read(db, id, delays) for id in ids))
+
     delays: list[float] = []
-    lags: list[float] = []
+    return asyncio.run(read()), delays
 
-    async def write(db: AsyncStore, id: str, first: float) -> None:
-        due = [first + number / _EVENTS_A_SECOND for number in range(_EVENTS_A_SECOND * _SECONDS)]
-        await asyncio.sleep(first - time.monotonic())
-        async with db.conversation(id).replying("openai-chat") as reply:
-            for at, event in zip([first, *due, 0, 0], events("openai-chat", (f"{at:.3f} " for at in due)), strict=True):
-                await asyncio.sleep(at - time.monotonic())
-                lags.extend([time.monotonic() - at] if at else [])
-                await reply.add(event)
 
-    async def read(db: AsyncStore, id: str) -> int:
-        count = 0
-        async for news in db.conversation(id).follow(1):
-            assert isinstance(news, Draft | Entry)
-            text = (news.message if isinstance(news, Entry) else news.messages[0]).text() or ""
-            now, words = time.monotonic(), text.split()
-            delays.extend(now - float(word) for word in words[count:])
-            count = len(words)
-            if isinstance(news, Entry):
-                break
-        return count
+def crowd(target: str) -> list[str]:
+    """One process writes all the streams, which begin within two seconds, and another follows them all."""
 
-    async with AsyncStore(target) as writers, AsyncStore(target) as readers:
-        ids = [f"stream-{number}" for number in range(_STREAMS)]
+    async def write() -> None:
+        async with AsyncStore(target) as db:
+            first = time.monotonic() + 1
+            await asyncio.gather(*(_write(db, id, first + 2 * at / _STREAMS, lags) for at, id in enumerate(ids)))
+
+    ids, lags = [f"stream-{number}" for number in range(_STREAMS)], list[float]()
+    with Store(target) as db:
         for id in ids:
-            await writers.conversation(id).append(Message("user", "Go."))
-        now = time.monotonic()
-        writing = asyncio.gather(*(write(writers, id, now + 2 * at / _STREAMS) for at, id in enumerate(ids)))
-        counts = await asyncio.gather(*(read(readers, id) for id in ids))
-        await writing
-    whole = sum(count == _EVENTS_A_SECOND * _SECONDS for count in counts)
+            db.conversation(id).append(Message("user", "Go."))
+    with ProcessPoolExecutor(1, _context) as other:
+        other.submit(int).result()
+        reading = other.submit(_readers, target, ids)
+        asyncio.run(write())
+        counts, delays = reading.result()
+    whole = counts.count(_EVENTS_A_SECOND * _SECONDS)
     seconds = statistics.median(delays), statistics.quantiles(delays, n=100)[-1], statistics.quantiles(lags, n=100)[-1]
     return [f"{whole} of {_STREAMS}", *(f"{taken:.2f} s" for taken in seconds)]
 
 
 def kills(db: Store, target: str) -> list[str]:
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["store", "psycopg", "__main__"])
-
     def kill(number: int) -> Any:
-        return kill_in_mid_stream(context, db, target, number, random.Random(number).uniform(0.3, 1.3))
+        return kill_in_mid_stream(_context, db, target, number, random.Random(number).uniform(0.3, 1.3))
 
     with ThreadPoolExecutor(3) as pool:
         found = list(pool.map(kill, range(_KILLS)))
@@ -117,7 +133,7 @@ def main() -> None:
             with Store(new_target()) as db:
                 print_table(f"{backend}: add", ["", "µs, JSON", "µs, SDK's objects", "100,000 / 10,000"], cost(db))
             headings = ["read whole", "a word reaches its reader, median", "p99", "a writer is late, p99"]
-            print_table(f"{backend}: {_STREAMS} streams", headings, [asyncio.run(_crowd(new_target()))])
+            print_table(f"{backend}: {_STREAMS} streams", headings, [crowd(new_target())])
             with Store(target := new_target()) as db:
                 print_table(f"{backend}: kill -9", ["carried on", "lost, median", "most"], [kills(db, target)])
 
