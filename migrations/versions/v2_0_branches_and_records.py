@@ -46,6 +46,7 @@ _ADDED = {
         _Added("parent_id", _NAME),
         _Added("child_name", _NAME),
         _Added("parent_call", sa.Text),
+        _Added("redacted_version", sa.BigInteger),
     ],
     "store_messages": [
         _BRANCH,

@@ -1,33 +1,22 @@
 """``usage``."""
 
-from datetime import UTC, datetime
 from importlib.util import find_spec
 from typing import Any, get_args
 
 import click
 from msgspec.structs import astuple
 
-from store.cli.common import existing, json_option, open_store, owner_option
+from store.cli.common import existing, json_option, moment, open_store, owner_option
 from store.cli.terminal import fields, print_json, print_table, say
 from store.model.results import Grouping
-
-
-def _moment(ctx: click.Context, param: click.Parameter, text: str | None) -> datetime | None:
-    if text is None:
-        return None
-    try:
-        moment = datetime.fromisoformat(text)
-    except ValueError:
-        raise click.BadParameter("give a date or a time, such as 2026-03-01 or 2026-03-01T09:00+01:00.") from None
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
 @click.command()
 @click.option("--by", type=click.Choice(get_args(Grouping)), help="A row for each of these. Otherwise, one total.")
 @owner_option
 @click.option("--conversation", metavar="ID", help="Only this conversation's.")
-@click.option("--since", metavar="DATE", callback=_moment, help="From this date or time on. It is UTC unless it says.")
-@click.option("--until", metavar="DATE", callback=_moment, help="Before this date or time.")
+@click.option("--since", metavar="DATE", callback=moment, help="From this date or time on. It is UTC unless it says.")
+@click.option("--until", metavar="DATE", callback=moment, help="Before this date or time.")
 @json_option
 def usage(by: Grouping | None, as_json: bool, **wanted: Any) -> None:
     """Show what was spent: requests, tokens and dollars.

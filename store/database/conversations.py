@@ -183,6 +183,19 @@ def describe(session: Session, head: Head, **columns: str | None) -> None:
     session.run(_describe(*values), conversation=head.id, **values)
 
 
+@statement
+def _redacted() -> ClauseElement:
+    return select(_c.redacted_version).where(own(conversations))
+
+
+def redacted_version(session: Session, id: str) -> int:
+    return session.row(_redacted(), conversation=id)[0] or 0
+
+
+def note_redaction(session: Session, id: str, version: int) -> None:
+    session.run(_describe("redacted_version"), conversation=id, redacted_version=version)
+
+
 class _Info(Record):
     id: str
     owner: str | None

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import TracebackType
 from typing import Generic, TypeVar
 
-from sqlalchemy import Connection, Engine, exc
+from sqlalchemy import Connection, Engine, SingletonThreadPool, StaticPool, exc
 
 from store.database import conversations, migrating, sqlite
 from store.database.async_engines import schema_to_follow, sync_engine_of
@@ -31,6 +31,11 @@ class Database:
         self.is_hosted = isinstance(target, Connection)
         """Whether our work is part of the host's transaction."""
         source = target if isinstance(target, (Engine, Connection)) else make_engine(url_of(target))
+        pool = source.engine.pool
+        self.shares_connection = self.is_hosted or (
+            not self.is_ours and isinstance(pool, (StaticPool, SingletonThreadPool))
+        )
+        """Whether the host may be in the middle of work on the very connection that we would get."""
         self.dialect = dialect_of(source)
         self.name = describe(source.engine.url)
         if not migrate and self.is_ours and self.dialect.name == "sqlite" and sqlite.missing_file(source.engine.url):

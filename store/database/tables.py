@@ -37,6 +37,8 @@ class ConversationRecord(Record):
     child_name: Name | None = None
     parent_call: str | None = None
     """The ref of the parent's call, a space, and that call's time."""
+    redacted_version: Big | None = None
+    """The version that the last redaction made. No reply to an older window is stored."""
 
 
 conversations = table(

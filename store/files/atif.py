@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from store.files.reader import listed, other_keys, text_of, time_of, usage_from
+from store.files.reader import listed, other_keys, text_of, time_of
 from store.files.records import Unreadable
 from store.files.transcript import Transcript
+from store.formats.codec import usage_of
 from store.formats.extras import Json, field, objects, text_or_none
 from store.formats.files import read_url
 from store.model.message import Message
@@ -71,7 +72,7 @@ def _message(step: Json, model: str | None) -> Message:
         [*([Reasoning(reasoning)] if reasoning else []), *_parts(step.get("message")), *map(_call, calls)],
         timestamp=time_of(step.get("timestamp")),
         model=text_or_none(step.get("model_name")) or model if role == "assistant" else None,
-        usage=usage_from(*map(metrics.get, _COUNTS), written) if any(map(metrics.get, _COUNTS)) else None,
+        usage=usage_of(*map(metrics.get, _COUNTS), written) if any(map(metrics.get, _COUNTS)) else None,
         metadata=field(step, "extra") | other_keys(kept, *_TYPED, "extra") or None,
     )
 

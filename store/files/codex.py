@@ -7,9 +7,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from store.files.reader import other_keys, time_of, usage_from
+from store.files.reader import other_keys, time_of
 from store.files.records import lines_naming
 from store.files.transcript import Transcript
+from store.formats.codec import usage_of
 from store.formats.extras import Json, field, objects, present, text_or_none
 from store.formats.registry import readable
 from store.model.message import Message
@@ -108,7 +109,7 @@ class _Session:
         # The last count is written again whenever the rate limits are.
         if kind == "token_count" and info and self._unbilled is not None and (total is None or total != self._total):
             node = self.into.nodes[self._unbilled]
-            node.message = replace(node.message, usage=usage_from(*map(field(info, "last_token_usage").get, _COUNTS)))
+            node.message = replace(node.message, usage=usage_of(*map(field(info, "last_token_usage").get, _COUNTS)))
             self._total, self._unbilled = total, None
         elif kind == "thread_rolled_back" and isinstance(turns := event.get("num_turns"), int) and turns > 0:
             nodes = (self.into.nodes[at] for at in self.into.path())

@@ -6,9 +6,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from store.files.reader import grow, listed, other_keys, time_of, usage_from
+from store.files.reader import grow, listed, other_keys, time_of
 from store.files.records import Unreadable, lines_naming
 from store.files.transcript import Transcript
+from store.formats.codec import usage_of
 from store.formats.extras import Json, field, objects, text_or_none
 from store.formats.registry import readable
 from store.model.message import Message, Usage
@@ -159,7 +160,7 @@ def _result(record: Json) -> list[Part]:
 
 
 def _usage(tokens: Json) -> Usage | None:
-    usual = usage_from(*map(tokens.get, ("input", "output", "cached")))
-    added = usage_from(tokens.get("tool"), tokens.get("thoughts"))
+    usual = usage_of(*map(tokens.get, ("input", "output", "cached")))
+    added = usage_of(tokens.get("tool"), tokens.get("thoughts"))
     sent, made = usual.input_tokens + added.input_tokens, usual.output_tokens + added.output_tokens
     return Usage(sent, made, usual.cache_read_tokens) if tokens else None

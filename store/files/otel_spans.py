@@ -11,10 +11,11 @@ from msgspec.structs import replace
 
 from store.errors import InvalidMessage
 from store.files.otel import messages_in, parts_in
-from store.files.reader import listed, other_keys, time_of, usage_from
+from store.files.reader import listed, other_keys, time_of
 from store.files.records import Unreadable
 from store.files.transcript import Refusal, Transcript
 from store.formats.arguments import parse_arguments
+from store.formats.codec import usage_of
 from store.formats.extras import Json, field, objects, text_or_none
 from store.model.message import Message
 from store.model.parts import Reasoning, ToolCall, ToolOutput, describe
@@ -138,7 +139,7 @@ def _lay_over(conversation: Transcript, span: _Span, failed: set[str]) -> None:
     prompt, first = into.leaf, len(into.nodes)
     for number, answer in enumerate(answers):
         is_billed = any(counts) and number == (0 if are_choices else len(answers) - 1)
-        usage, by = usage_from(*counts) if is_billed else None, model if answer.role == "assistant" else None
+        usage, by = usage_of(*counts) if is_billed else None, model if answer.role == "assistant" else None
         into.leaf = prompt if are_choices else into.leaf
         into.add(replace(answer, timestamp=span.end, model=by, usage=usage))
     if answers and are_choices:

@@ -6,8 +6,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from store.files.gemini_cli import parts_of, with_status
-from store.files.reader import grow, other_keys, time_of, usage_from
+from store.files.reader import grow, other_keys, time_of
 from store.files.transcript import Transcript
+from store.formats.codec import usage_of
 from store.formats.extras import Json, field, text_or_none
 from store.model.message import Message, Usage
 
@@ -66,9 +67,9 @@ def _message(line: Json) -> Message:
 
 
 def _usage(counts: Json) -> Usage | None:
-    usage = usage_from(*map(counts.get, ("promptTokenCount", "candidatesTokenCount", "cachedContentTokenCount")))
+    usage = usage_of(*map(counts.get, ("promptTokenCount", "candidatesTokenCount", "cachedContentTokenCount")))
     # Some servers count thoughts among the candidates' tokens and some beside them, so the total decides.
-    total = usage_from(counts.get("totalTokenCount")).input_tokens
+    total = usage_of(counts.get("totalTokenCount")).input_tokens
     return replace(usage, output_tokens=max(usage.output_tokens, total - usage.input_tokens)) if counts else None
 
 

@@ -8,9 +8,7 @@ from typing import Any
 from store.files.records import Unreadable
 from store.files.transcript import Transcript
 from store.formats.arguments import parse_arguments
-from store.formats.codec import usage_of
 from store.formats.extras import Json, objects
-from store.model.message import Usage
 
 _FIRST_SECOND, _LAST_SECOND = 10**8, 10**10
 """From 1973 to 2286. A smaller number is a duration, and a larger one counts a smaller unit."""
@@ -27,12 +25,6 @@ def time_of(value: Any) -> int | None:
         return None
     units = (seconds / unit for unit in (1, 1e3, 1e6, 1e9))
     return next((round(one * 1000) for one in units if _FIRST_SECOND < one < _LAST_SECOND), None)
-
-
-def usage_from(*counts: Any) -> Usage:
-    """`usage_of`, for counts that may have passed through a data frame or been written as text."""
-    numbers = (parse_arguments(count) if isinstance(count, str) else count for count in counts)
-    return usage_of(*(int(one) if isinstance(one, float) and one.is_integer() else one for one in numbers))
 
 
 def other_keys(record: Json, *taken: str) -> Json:

@@ -97,6 +97,10 @@ class Codec:
         """A copy of one event, or of an SDK's object for one, as strict JSON. ``None`` if it adds nothing."""
         return as_event(given)
 
+    def is_prelude(self, given: Any) -> bool:
+        """Whether an event only acknowledges the request, which the provider may then still refuse."""
+        return False
+
     def fold(self) -> Fold:
         """An empty fold, for the events of one reply."""
         if self.fold_type is None:
@@ -182,4 +186,13 @@ def role_of(data: Json) -> str:
 
 
 def usage_of(*counts: Any) -> Usage:
-    return Usage(*(count if type(count) is int and count > 0 else 0 for count in counts))
+    return Usage(*map(_count, counts))
+
+
+def _count(value: Any) -> int:
+    """A count may have passed through a data frame, or been written as text."""
+    if type(value) is str and value.isascii() and value.removesuffix(".0").isdigit() and len(value) < 20:
+        value = int(value.removesuffix(".0"))
+    elif type(value) is float and value.is_integer():
+        value = int(value)
+    return value if type(value) is int and value > 0 else 0

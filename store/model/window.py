@@ -22,6 +22,8 @@ class Origin(msgspec.Struct, frozen=True):
     """Names the newest message, so that a reply can be checked to follow the very history that it answered."""
     stored_prompts: frozenset[str] = frozenset()
     answered_by: str | None = None
+    created_at: int | None = None
+    """Tells the conversation from one that took its id after it was deleted."""
     system: list[Message] | None = None
     tools: str | None = None
     pins: Sequence[int] = ()

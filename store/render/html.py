@@ -7,10 +7,9 @@ from store.repository.conversation import Conversation
 
 def render_html(chat: Conversation, policy: Policy | None = None) -> str:
     """The conversation as one page that runs no script and loads nothing. A ``policy`` adds its window."""
-    from store.render.page import page
+    from store.render.page import Fitted, Page
 
     if not isinstance(chat, Conversation):
         raise InvalidArgument(f"render_html takes a Store's Conversation, not a value of type {type(chat).__name__}.")
-    if policy is None:
-        return page(chat, None, None, "anda")
-    return page(chat, chat.window(checked_policy(policy)), policy.budget, policy.format)
+    fitted = None if policy is None else Fitted(chat.window(checked_policy(policy)), policy.budget, policy.format)
+    return Page(chat, fitted).html()

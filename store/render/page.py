@@ -130,8 +130,3 @@ class Page:
 
     def html(self, note: str = "") -> str:
         return template("page.html").render(page=self, note=note)
-
-
-def page(chat: Conversation, window: Window | None, budget: int | None, format: FormatName) -> str:
-    """With a ``window``, which was made for ``budget`` and ``format``, the page also shows that."""
-    return Page(chat, Fitted(window, budget, format) if window else None).html()

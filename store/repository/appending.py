@@ -27,7 +27,7 @@ from store.repository.cache import ConversationEnd
 from store.repository.interrupting import with_draft_appended, with_draft_set_aside
 from store.repository.late_replies import keep_late_reply
 from store.repository.locating import refuse_taken_ids, taken_id
-from store.repository.recording import Recording, recording_of
+from store.repository.recording import Recording, recording_of, with_model
 from store.repository.removing import cut_off
 from store.repository.scope import Scope
 from store.repository.state import StateChanges
@@ -48,6 +48,7 @@ def append(
     recording = None if window is None else recording_of(window, scope.id)
     if recording and not any(message.role == "assistant" for message in messages):
         raise InvalidMessage("A window is recorded with the model's reply, and these messages hold none. Leave it out.")
+    messages = with_model(messages, recording.record) if recording else messages
     return _append(scope, messages, expect, key, at, keep, values, recording)
 
 

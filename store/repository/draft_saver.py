@@ -50,8 +50,7 @@ class DraftSaver:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self.has_thread = database.is_ours or not (database.is_hosted or database.name == ":memory:")
-        """A host's transaction is the host's to use, and so is the one connection of its in-memory engine."""
+        self.has_thread = not database.shares_connection
         self._live: dict[int, LiveDraft] = {}
         self._is_running = self._is_failing = False
         self._lock = threading.Lock()

@@ -7,24 +7,29 @@ import inspect
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AsyncExitStack, ExitStack
-from itertools import chain, islice
+from itertools import chain
 from typing import Any, TypeVar
 
-from store.errors import InvalidArgument
+from store.errors import InvalidArgument, LimitExceeded
+from store.formats.codec import Codec
+from store.formats.events import fields_of
+from store.formats.extras import field
+from store.formats.overflow import is_overflow
+from store.model.values import dumps
 from store.repository.replying import carrying
 
 T = TypeVar("T")
 _END: Any = object()
 
 
-def opened(call: Callable[..., Any], closing: ExitStack, /, **arguments: Any) -> Iterator[Any]:
-    """The events of a blocking client. The first is read already, since some SDKs send the request only then."""
+def opened(call: Callable[..., Any], codec: Codec, closing: ExitStack, /, **arguments: Any) -> Iterator[Any]:
+    """The events of a blocking client. The first are read already, since only they show that the request was taken."""
     result = call(**arguments)
     if _is_asynchronous(result):
         if inspect.iscoroutine(result):
             result.close()
         raise InvalidArgument("The call must be awaited, so use it with an AsyncStore.")
-    return _begun(result, closing)
+    return _begun(result, codec, closing)
 
 
 def _is_asynchronous(result: Any) -> bool:
@@ -33,7 +38,7 @@ def _is_asynchronous(result: Any) -> bool:
     return inspect.isawaitable(result) or hasattr(result, "__aenter__") or hasattr(result, "__aiter__")
 
 
-def _begun(result: Any, closing: ExitStack) -> Iterator[Any]:
+def _begun(result: Any, codec: Codec, closing: ExitStack) -> Iterator[Any]:
     """If the first event does not come, the result is closed at once. Otherwise ``closing`` will close it."""
     with ExitStack() as attempt:
         result = _unwrapped(result)
@@ -42,9 +47,24 @@ def _begun(result: Any, closing: ExitStack) -> Iterator[Any]:
         elif hasattr(result, "close"):
             attempt.callback(result.close)
         events = iter(_stream(result, "__iter__"))
-        first = list(islice(events, 1))
+        first = []
+        for event in events:
+            first.append(event)
+            if _shows_it_was_taken(event, codec):
+                break
         closing.enter_context(attempt.pop_all())
     return chain(first, events)
+
+
+def _shows_it_was_taken(event: Any, codec: Codec) -> bool:
+    """An SDK can yield a refusal for length as an event. That is raised, so that the request is shrunk as for any."""
+    if codec.is_prelude(event):
+        return False
+    if (fields := fields_of(event)).get("error") or fields.get("type") in ("error", "response.failed"):
+        error = field(data := codec.event_of(event) or {}, "response").get("error") or data.get("error") or data
+        if is_overflow(dumps(error)):
+            raise LimitExceeded(f"The provider refused the request: {dumps(error)}")
+    return True
 
 
 def _unwrapped(result: Any) -> Any:
@@ -62,29 +82,35 @@ def _stream(result: Any, protocol: str) -> Any:
     return result
 
 
-async def opened_awaited(call: Callable[..., Any], closing: AsyncExitStack, /, **arguments: Any) -> AsyncIterator[Any]:
+async def opened_awaited(
+    call: Callable[..., Any], codec: Codec, closing: AsyncExitStack, /, **arguments: Any
+) -> AsyncIterator[Any]:
     """`opened`, for a client of either kind. Only the result tells which it is, since SDKs wrap their methods."""
     async with AsyncExitStack() as attempt:
         thread = attempt.enter_context(_StreamThread())
-        result = await thread.run(lambda: _begun_if_blocking(call(**arguments), thread.closing))
+        result = await thread.run(lambda: _begun_if_blocking(call(**arguments), codec, thread.closing))
         if _is_asynchronous(result) and inspect.isawaitable(result):
             result = _unwrapped(await result)
             if not _is_asynchronous(result):
-                result = await thread.run(functools.partial(_begun, result, thread.closing))
+                result = await thread.run(functools.partial(_begun, result, codec, thread.closing))
         if _is_asynchronous(result):
             thread.finish()
             events = await _entered(result, attempt)
         else:
             events = thread.each(result)
             attempt.push_async_callback(thread.close_if_idle)
-        first = await anext(events, _END)
+        first = []
+        async for event in events:
+            first.append(event)
+            if _shows_it_was_taken(event, codec):
+                break
         closing.push_async_exit(attempt.pop_all())
     return _Prefixed(first, events)
 
 
-def _begun_if_blocking(result: Any, closing: ExitStack) -> Any:
+def _begun_if_blocking(result: Any, codec: Codec, closing: ExitStack) -> Any:
     result = _unwrapped(result)
-    return result if _is_asynchronous(result) else _begun(result, closing)
+    return result if _is_asynchronous(result) else _begun(result, codec, closing)
 
 
 async def _entered(result: Any, closing: AsyncExitStack) -> AsyncIterator[Any]:
@@ -97,10 +123,10 @@ async def _entered(result: Any, closing: AsyncExitStack) -> AsyncIterator[Any]:
 
 
 class _Prefixed(AsyncIterator[Any]):
-    """The event that was read ahead, and then the rest."""
+    """The events that were read ahead, and then the rest."""
 
-    def __init__(self, first: Any, rest: AsyncIterator[Any]) -> None:
-        self._ahead, self._rest = [] if first is _END else [first], rest
+    def __init__(self, first: list[Any], rest: AsyncIterator[Any]) -> None:
+        self._ahead, self._rest = first[::-1], rest
 
     async def __anext__(self) -> Any:
         return self._ahead.pop() if self._ahead else await anext(self._rest)

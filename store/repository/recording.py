@@ -7,7 +7,7 @@ from typing import final
 import msgspec
 from msgspec.structs import replace
 
-from store.database import windows
+from store.database import conversations, windows
 from store.database.conversations import Head
 from store.database.records import Encoded
 from store.database.session import Session
@@ -33,6 +33,7 @@ class Recording(msgspec.Struct, frozen=True):
     """What a window leaves for the append of its reply."""
 
     origin: Origin
+    version: int
     record: ReplyRecord
     """It still lacks what only the reply can tell."""
     prompts: dict[str, str]
@@ -45,9 +46,16 @@ class Recording(msgspec.Struct, frozen=True):
             raise NotFound(f"Conversation {scope.id!r} was deleted after the window was made, so nothing was stored.")
         return head
 
+    def is_redacted(self, session: Session, head: Head) -> bool:
+        """Whether the window may have shown the model a secret that has been removed since. The reply can repeat it."""
+        has_changed = head.version != self.version
+        return has_changed and conversations.redacted_version(session, head.id) > self.version
+
     def is_stored(self, session: Session, head: Head) -> bool:
         """Whether the history that the window was made from is still on the current path."""
         end = self.record.end
+        if self.is_redacted(session, head):
+            return False
         return head.next_position >= end and windows.nonce_at(session, head.id, end - 1) == self.origin.last_nonce
 
     def is_newest(self, session: Session, head: Head) -> bool:
@@ -85,7 +93,7 @@ def recording_of(window: object, id: str) -> Recording:
     digests = {name: digest_of(text.encode()) for name, text in texts.items() if text is not None}
     sent = request_digest([one.message for one in window._sent], origin.tools, writer(record.settings.format))
     prompts = {digest: texts[name] or "" for name, digest in digests.items() if digest not in origin.stored_prompts}
-    return Recording(origin, replace(record, digest=sent, **digests), prompts)
+    return Recording(origin, window.version, replace(record, digest=sent, **digests), prompts)
 
 
 def window_records(record: ReplyRecord | None, given: list[Encoded]) -> list[WindowRecord]:
@@ -102,7 +110,8 @@ def window_records(record: ReplyRecord | None, given: list[Encoded]) -> list[Win
 
 def with_model(reply: list[Message], record: ReplyRecord | None) -> list[Message]:
     """Some responses, such as Bedrock's, do not name their model."""
-    return [one if one.model or record is None else replace(one, model=record.settings.model) for one in reply]
+    asked = record.settings.model if record else None
+    return [replace(one, model=asked) if asked and one.role == "assistant" and not one.model else one for one in reply]
 
 
 def _taught(record: ReplyRecord, reply: list[Message]) -> ReplyRecord:

@@ -60,3 +60,4 @@ def _carry_out(session: Session, plan: RedactionPlan) -> None:
     # A reply that is still arriving can go on to repeat the secret, so it is discarded even if it has not yet.
     head = plan.draft.remove_and_bill(session, plan.head) if plan.draft else plan.head
     apply_changes(session, head, plan.messages)
+    conversations.note_redaction(session, head.id, head.version + 1)

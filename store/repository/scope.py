@@ -1,5 +1,9 @@
 """One conversation as one caller may use it."""
 
+import copy
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
 import msgspec
 
 from store.database import conversations
@@ -17,9 +21,15 @@ class Shared:
 
     def __init__(self, database: Database) -> None:
         self.database = database
-        self.writing = database.writing
+        self.writing: Callable[[], AbstractContextManager[Session]] = database.writing
         self.ends = EndCache()
         self.saver = DraftSaver(database)
+
+    def within(self, session: Session) -> "Shared":
+        """A view whose writes join the transaction of ``session``, so that several operations are all or nothing."""
+        joined = copy.copy(self)
+        joined.writing = lambda: nullcontext(session)
+        return joined
 
     def forget(self, id: str) -> None:
         self.ends.forget(id)

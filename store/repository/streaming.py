@@ -34,7 +34,7 @@ def streamed(
 ) -> Generator[Any, None, None]:
     options.format.codec.fold()  # A format that has no streams is refused before any model is paid.
     with ExitStack() as closing:
-        opening = functools.partial(opened, call, closing)
+        opening = functools.partial(opened, call, options.format.codec, closing)
         events, window = errands.run(answered(policy, options, opening, arguments), scope)
         with Reply(_writer(options, window), scope) as reply:
             for event in events:
@@ -47,7 +47,7 @@ async def streamed_awaited(
 ) -> AsyncGenerator[Any, None]:
     options.format.codec.fold()
     async with AsyncExitStack() as closing:
-        opening = functools.partial(opened_awaited, call, closing)
+        opening = functools.partial(opened_awaited, call, options.format.codec, closing)
         events, window = await errands.run_awaited(answered(policy, options, opening, arguments), on_worker)
         async with AsyncReply(_writer(options, window), on_worker) as reply:
             async for event in events:

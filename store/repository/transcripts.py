@@ -1,8 +1,5 @@
 """Storing a conversation that was read from a file, with its children, in one transaction."""
 
-import copy
-from contextlib import nullcontext
-
 from msgspec import UNSET
 from msgspec.structs import replace
 
@@ -45,10 +42,7 @@ def store_transcript(
     if owner is None and transcript.owner not in (None, UNSET):
         owner = arguments.name(transcript.owner, "Its owner")
     with shared.writing() as session:
-        # The operations that are borrowed here join this transaction, and do not begin their own.
-        joined = copy.copy(shared)
-        joined.writing = lambda: nullcontext(session)  # type: ignore[assignment, return-value]
-        scope = Scope(joined, arguments.name(id if parent is None else parent, "Its id"), owner, True)
+        scope = Scope(shared.within(session), arguments.name(id if parent is None else parent, "Its id"), owner, True)
         if owner is None and transcript.owner is None and (head := scope.lock(session)) and head.owner is not None:
             raise NotOwner(f"its owner is null, and conversation {scope.id!r} has one. Give --owner, or another --id.")
         scope = scope if parent is None else _child(session, scope, id, transcript.call_id)

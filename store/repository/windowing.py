@@ -52,7 +52,9 @@ def made_with(
             if newest and options.is_policy:
                 options, recorded, answered_by = _from_the_records(_records(session, found, newest), options)
             stored = frozenset(filter(None, (newest.system, newest.tools, newest.pins) if newest else ()))
-            origin = Origin(scope.id, found.head.write_mark, found.last_nonce, stored, answered_by)
+            origin = Origin(
+                scope.id, found.head.write_mark, found.last_nonce, stored, answered_by, found.head.created_at
+            )
             known = known or recorded
             room = known.room(options.settings.budget)
             tokens = replace(options, room=room).reach / options.format.rules.rates.text

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from harness.scripted import response
+from harness.scripted_streams import events
 from store import AsyncStore, Conflict, Policy, Text, ToolCall
 from tests.samples import answer, says, user
 
@@ -62,3 +63,34 @@ def test_nothing_is_stored_if_its_question_is_gone(db, sql, removal):
     with pytest.raises(Conflict, match="was not appended"):
         chat.send(POLICY, losing_to(lambda: (getattr(chat, removal)(), chat.append(user())), Text("PAID")))
     assert "PAID" not in repr(sql("SELECT body FROM store_parts"))
+
+
+@pytest.mark.parametrize("way", ["send", "stream"])
+@pytest.mark.parametrize(
+    "change",
+    [lambda chat: chat.redact("sk-123"), lambda chat: chat.append(user("Anew."), at=0)],
+    ids=["redact", "edit"],
+)
+def test_a_reply_to_what_is_gone_is_billed_but_not_stored(db, sql, change, way):
+    def call(**request):
+        change(chat)
+        return (
+            response("anthropic", Text("It is sk-123."), 77) if way == "send" else events("anthropic", ["sk-123"], 77)
+        )
+
+    chat = db.conversation("c")
+    chat.append(user("My key is sk-123."))
+    with pytest.raises(Conflict) as raised:
+        list(getattr(chat, way)(Policy(500, "anthropic"), call))
+
+    assert "sk-123" in str(raised.value.response) and "sk-123" not in str(sql("SELECT body FROM store_parts"))
+    assert db.usage()[0].input_tokens == 77
+    chat.send(Policy(500, "anthropic"), lambda **request: response("anthropic", Text("Noted.")))
+    chat.fork("copy").send(Policy(500, "anthropic"), lambda **request: response("anthropic", Text("Noted.")))
+
+
+def test_a_reply_that_names_no_model_gets_that_of_its_window(chat):
+    chat.append(user())
+    chat.append([says(), user()], window=chat.window(Policy(500, "bedrock", model="amazon.nova-pro-v1:0")))
+
+    assert [message.model for message in chat.messages()] == [None, "amazon.nova-pro-v1:0", None]

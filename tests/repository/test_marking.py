@@ -120,4 +120,4 @@ def test_the_command_shows_marks(marked, target):
 
     assert [line.split()[1] for line in cli("show", "c").splitlines() if "status:" in line] == statuses(marked)[-4:]
     assert "waiting" in cli("calls", "--status", "waiting")
-    assert "1 waiting" in cli("export", "c", "--format", "html")
+    assert "It waits for approval" in cli("export", "c", "--format", "html")

@@ -154,6 +154,34 @@ def test_an_overflow_after_the_first_event_is_not_asked_again(chat):
     assert said(chat.messages())[1:] == [CUT]
 
 
+@pytest.mark.parametrize("awaited", [False, True])
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        {"type": "error", **TOO_LONG["openai-responses"]},
+        {"type": "error", **TOO_LONG["openai-responses"]["error"]},
+        {"type": "response.failed", "response": {"status": "failed", **TOO_LONG["openai-responses"]}},
+    ],
+)
+def test_an_overflow_that_follows_response_created_is_asked_again(chat, target, refusal, awaited):
+    async def main():
+        async with AsyncStore(target) as db:
+            return [event async for event in db.conversation("c").stream(policy, call, stream=True)]
+
+    chat.append(task(60))
+    whole = list(events("openai-responses", ["In ", "Lis", "bon."], 1200))
+    answers = iter([[whole[0], refusal], whole])
+    with mock_provider(lambda body: iter(next(answers))) as server:
+        policy, call = (
+            Policy(2000, "openai-responses", model="m", slack=0),
+            method("responses.create", server.url, awaited),
+        )
+        given = asyncio.run(main()) if awaited else list(chat.stream(policy, call, stream=True))
+
+    assert_shrunk_and_stored(chat, server, given)
+    assert [event.type for event in given] == [event["type"] for event in whole]
+
+
 def test_an_error_before_the_first_event_stores_nothing(chat):
     def failing(**request):
         yield 1 / 0

@@ -9,6 +9,7 @@ from store.errors import InvalidMessage
 from store.formats.arguments import read_arguments, write_arguments
 from store.formats.citations import attached, is_attached, write_citation
 from store.formats.codec import Codec, role_of
+from store.formats.events import fields_of
 from store.formats.extras import (
     RESPONSE_ONLY,
     RETAINS,
@@ -75,6 +76,9 @@ class ResponsesCodec(Codec):
 
     def event_of(self, given: Any) -> Json | None:
         return stream.event_of(given)
+
+    def is_prelude(self, given: Any) -> bool:
+        return fields_of(given).get("type") in ("response.created", "response.queued", "response.in_progress")
 
     def read_request(self, request: Json) -> list[Message]:
         instructions, history = request.get("instructions"), request["input"]
