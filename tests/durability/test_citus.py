@@ -4,13 +4,13 @@ import pytest
 from sqlalchemy import make_url
 
 from store import DatabaseError, Store
-from tests.durability.test_owners import CONVERSATION
+from tests.durability.test_owners import CONVERSATION, done
 from tests.samples import task
 
 pytestmark = pytest.mark.parametrize("backend", ["citus"], indirect=True)
 
 _ACROSS_CONVERSATIONS = ("fork", "child", "children", "delete")
-_NEED_A_MODEL_OR_A_BRANCH = ("send", "compact", "switch")
+_NEED_A_MODEL_OR_A_BRANCH = ("send", "stream", "compact", "switch")
 ON_ONE_CONVERSATION = {
     name: use for name, use in CONVERSATION.items() if name not in (*_ACROSS_CONVERSATIONS, *_NEED_A_MODEL_OR_A_BRANCH)
 }
@@ -24,7 +24,7 @@ def test_every_use_of_a_conversation_goes_to_one_shard(db, target):
             chat = routed.conversation(name, owner="ann")
             for messages in (task(40), task(1)[:2], task(1)[2:]):
                 chat.append(messages, key=str(len(messages)))
-            use(chat)
+            done(use(chat))
         with pytest.raises(DatabaseError, match="multi-task"):
             routed.conversations()
 
