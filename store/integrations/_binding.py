@@ -105,6 +105,15 @@ class Binding:
             policy, format=self.format, provider=provider, system=system, tools=tools, recall=recall
         )
 
+    def policy_with(self, chat: Conversation, instructions: str | None, tools: Sequence[Any]) -> Policy:
+        """`policy_for`, where the framework sends ``instructions`` beside any system prompt that the log has.
+
+        They become the policy's ``system`` if that displaces nothing, and the caller takes them off the window again.
+        """
+        if self.has_policy and instructions and all(one.role != "system" for one in chat.messages(stop=1)):
+            return self.policy_for(instructions.strip() or None, tools)
+        return self.policy_for(None, [instructions, *tools])
+
     def recorded(self, window: Window | None) -> Window | None:
         """What to append a reply with. Only a policy's windows are recorded."""
         return window if self.has_policy else None

@@ -1,32 +1,55 @@
 """Middleware for LangChain's ``create_agent``."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
-from itertools import takewhile
-from typing import Any, Final
+import asyncio
+import threading
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from msgspec import UNSET
 
-from store import Policy
-from store.errors import Conflict, InvalidArgument, StoreError
-from store.formats.extras import note
-from store.integrations._binding import Binding, Name, Owner, needs_extra, not_stored
-from store.model.values import plain
-from store.pruning.options import Counter
-from store.repository.asynchronous import AsyncConversation, AsyncStore
-from store.repository.conversation import Conversation
-from store.repository.store import Store
+from store import AsyncConversation, AsyncStore, InvalidArgument, Policy, Store, Window
+from store.integrations._binding import RECALL, Binding, Counter, Name, Owner, needs_extra, recalled
+from store.integrations._calls import child_for, failure, mark_started, mark_waiting
+from store.integrations._langchain_log import FORMAT, save, save_outputs_early
+from store.integrations._langchain_request import Drafting, policy_of, with_window
 
 with needs_extra("langchain"):
-    from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse, ToolCallRequest
-    from langchain_core.messages import BaseMessage, messages_from_dict
-    from langchain_core.utils.function_calling import convert_to_openai_tool
+    from langchain.agents.middleware import (
+        AgentMiddleware,
+        HumanInTheLoopMiddleware,
+        ModelRequest,
+        ModelResponse,
+        ToolCallRequest,
+    )
+    from langchain_core.messages import ToolMessage
+    from langchain_core.tools import StructuredTool
     from langgraph.config import get_config
+    from langgraph.errors import GraphBubbleUp, GraphInterrupt
     from langgraph.runtime import get_runtime
 
 __all__ = ["StoreMiddleware"]
 
-_FORMAT: Final = "langchain"
+T = TypeVar("T")
+
+_MOST_STEPS = 1024
+"""A run that fails never says so, and its step is forgotten only when this many others have come."""
+_calls_under_way: ContextVar[tuple[tuple[str, str], ...]] = ContextVar("calls_under_way", default=())
+"""The conversation and the id of each call that the running code is inside."""
+
+
+@dataclass
+class _Step:
+    """What is known of a reply and its calls, and is not in the agent's state."""
+
+    window: Window | None = None
+    outputs: list[ToolMessage] = field(default_factory=list)
+    is_broken_off: bool = False
+    """Whether a tool has left the graph, so that the outputs of its siblings may never reach the state."""
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 class StoreMiddleware(AgentMiddleware[Any, Any]):
@@ -47,85 +70,213 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
         keep_outputs: int | None = None,
         counter: Counter | None = None,
     ) -> None:
-        self._binding = Binding(db, _FORMAT, owner, policy, budget=budget, keep_outputs=keep_outputs, counter=counter)
-        self._conversation = conversation or _thread_id
+        self._binding = Binding(db, FORMAT, owner, policy, budget=budget, keep_outputs=keep_outputs, counter=counter)
+        self._conversation = conversation
+        self._steps: OrderedDict[str, _Step] = OrderedDict()
+        recall = StructuredTool(
+            name=RECALL["name"],
+            description=RECALL["description"],
+            args_schema=RECALL["parameters"],
+            func=lambda **arguments: recalled(self._chat().blocking(), arguments),
+        )
+        self.tools = [recall] if self._binding.policy.recall else []
+
+    def approvals(self, interrupt_on: dict[str, Any], **options: Any) -> HumanInTheLoopMiddleware[Any, Any, Any]:
+        """LangChain's ``HumanInTheLoopMiddleware``, which also makes the calls that it asks about ``waiting``."""
+        return _Approvals(self, interrupt_on, **options)
 
     def _chat(self) -> AsyncConversation:
-        return self._binding.handle(self._conversation, get_runtime())
+        """An agent that a tool started inherits the thread, and gets a conversation of its own. That can block."""
+        binding, runtime = self._binding, get_runtime()
+        if self._conversation:
+            return binding.handle(self._conversation, runtime)
+        thread, tasks = _thread_and_tasks()
+        if not (binding.has_policy and tasks):
+            return binding.handle("/".join([thread, *tasks]), runtime)
+        chat, calls = binding.handle(thread, runtime).blocking(), dict(_calls_under_way.get())
+        for task in tasks:
+            chat = child_for(chat, task, calls.get(chat.id))
+        return binding.db.conversation(chat.id, create=False)
 
-    def _cut(self, chat: Conversation, request: ModelRequest[Any]) -> ModelRequest[Any]:
-        _save(chat, request.state["messages"])
-        # Other middleware may have added messages to this request alone.
-        in_state = {message.id for message in request.state["messages"]}
-        before = list(takewhile(lambda message: message.id not in in_state, request.messages))
-        after = [message for message in request.messages[len(before) :] if message.id not in in_state]
-        beside: list[Any] = [message.content for message in (request.system_message, *before, *after) if message]
-        beside += (tool if isinstance(tool, dict) else convert_to_openai_tool(tool) for tool in request.tools)
-        window: list[Any] = messages_from_dict(chat.prepare(self._binding.policy_for(None, beside)).request["messages"])
-        return request.override(messages=[*before, *window, *after])
+    async def _off_the_loop(self, work: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.shield(self._binding.db.run(lambda db: work(*arguments)))
+
+    def _step(self, id: str) -> _Step:
+        if len(self._steps) > _MOST_STEPS:
+            self._steps.popitem(last=False)
+        return self._steps.setdefault(id, _Step())
+
+    def _save(self, state: Any, *, may_branch: bool = False) -> AsyncConversation:
+        chat, has_policy = self._chat(), self._binding.has_policy
+        step = self._step(chat.id)
+        with step.lock:
+            window, step.window = step.window, None
+            save(chat.blocking(), state["messages"], by_id=has_policy, window=window, may_branch=may_branch)
+        return chat
+
+    def _before_request(self, request: ModelRequest[Any]) -> tuple[AsyncConversation, Policy]:
+        chat = self._save(request.state, may_branch=self._binding.has_policy)
+        self._steps.pop(chat.id, None)
+        return chat, policy_of(request, self._binding, chat.blocking())
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> ModelResponse[Any]:
-        return handler(self._cut(self._chat().blocking(), request))
+        chat, policy = self._before_request(request)
+        window = chat.blocking().prepare(policy)
+        if not self._binding.has_policy:
+            return handler(with_window(request, policy, window))
+        draft = Drafting(chat.blocking(), window)
+        try:
+            with draft.listening():
+                response = handler(with_window(request, policy, window))
+        except BaseException as error:
+            draft.end(error)
+            raise
+        draft.end(None)
+        self._step(chat.id).window = window
+        return response
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
     ) -> ModelResponse[Any]:
-        return await handler(await self._chat().run(lambda chat: self._cut(chat, request), writes=True))
+        chat, policy = await self._off_the_loop(self._before_request, request)
+        window = await chat.prepare(policy)
+        if not self._binding.has_policy:
+            return await handler(with_window(request, policy, window))
+        draft = Drafting(chat.blocking(), window)
+        try:
+            with draft.listening():
+                response = await handler(with_window(request, policy, window))
+        except BaseException as error:
+            await self._off_the_loop(draft.end, error)
+            raise
+        if draft.has_begun:
+            await self._off_the_loop(draft.end, None)
+        self._step(chat.id).window = window
+        return response
 
-    # A reply is saved as late as can be, so that whatever redacts or edits it has done so.
+    def _before_tool(self, request: ToolCallRequest) -> AsyncConversation:
+        """A reply is saved as late as can be, so that whatever redacts or edits it has done so."""
+        chat = self._save(request.state)
+        if self._binding.has_policy:
+            mark_started(chat.blocking(), request.tool_call["id"] or "")
+        return chat
+
+    def _tool_raised(self, request: ToolCallRequest, error: Exception) -> None:
+        name, call_id = request.tool_call["name"], request.tool_call["id"] or ""
+        if not isinstance(error, GraphBubbleUp):
+            self._break_off([ToolMessage(failure(error), tool_call_id=call_id, name=name, status="error")])
+        elif isinstance(error, GraphInterrupt) and self._binding.has_policy:
+            self._pause(request.state, [call_id])
+
+    def _pause(self, state: Any, call_ids: list[str]) -> None:
+        mark_waiting(self._save(state).blocking(), call_ids)
+        self._break_off([])
+
+    def _break_off(self, failed: list[ToolMessage]) -> None:
+        chat = self._chat()
+        step = self._step(chat.id)
+        with step.lock:
+            step.is_broken_off = True
+            step.outputs += failed
+            while step.outputs:
+                save_outputs_early(chat.blocking(), [step.outputs.pop(0)])
+
+    def _note_output(self, chat: AsyncConversation, request: ToolCallRequest, result: Any) -> bool:
+        """Returns whether it must be saved now. Otherwise it is saved from the state, once others have redacted it."""
+        step = self._step(chat.id)
+        step.outputs += (one for one in _outputs_in(result) if one.tool_call_id == request.tool_call["id"])
+        return step.is_broken_off
+
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
-        self.after_agent(request.state, request.runtime)
-        return handler(request)
+        chat = self._before_tool(request)
+        try:
+            with _inside(chat, request):
+                result = handler(request)
+        except Exception as error:
+            self._tool_raised(request, error)
+            raise
+        if self._note_output(chat, request, result):
+            self._break_off([])
+        return result
 
     async def awrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
-        await self.aafter_agent(request.state, request.runtime)
-        return await handler(request)
+        chat = await self._off_the_loop(self._before_tool, request)
+        try:
+            with _inside(chat, request):
+                result = await handler(request)
+        except Exception as error:
+            await self._off_the_loop(self._tool_raised, request, error)
+            raise
+        if self._note_output(chat, request, result):
+            await self._off_the_loop(self._break_off, [])
+        return result
 
     def after_agent(self, state: Any, runtime: Any) -> None:
-        _save(self._chat().blocking(), state["messages"])
+        self._steps.pop(self._save(state).id, None)
 
     async def aafter_agent(self, state: Any, runtime: Any) -> None:
-        await self._chat().run(lambda chat: _save(chat, state["messages"]), writes=True)
+        await self._off_the_loop(self.after_agent, state, runtime)
 
 
-def _thread_id(runtime: Any) -> str:
-    """An agent that a tool started inherits the thread, and gets a conversation of its own."""
+class _Approvals(HumanInTheLoopMiddleware[Any, Any, Any]):
+    """It interrupts outside the store's middleware, which would never learn of that."""
+
+    def __init__(self, store: StoreMiddleware, interrupt_on: dict[str, Any], **options: Any) -> None:
+        super().__init__(interrupt_on, **options)
+        self._store = store
+
+    def after_model(self, state: Any, runtime: Any) -> dict[str, Any] | None:
+        try:
+            return super().after_model(state, runtime)
+        except GraphInterrupt as pause:
+            asked = [(one["name"], one["args"]) for one in pause.args[0][0].value["action_requests"]]
+            calls = next(one for one in reversed(state["messages"]) if one.type == "ai").tool_calls
+            self._store._pause(state, [call["id"] for call in calls if (call["name"], call["args"]) in asked])
+            raise
+
+    async def aafter_model(self, state: Any, runtime: Any) -> dict[str, Any] | None:
+        return await self._store._off_the_loop(self.after_model, state, runtime)
+
+    def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
+        try:
+            return super().wrap_tool_call(request, handler)
+        except GraphInterrupt:
+            self._store._pause(request.state, [request.tool_call["id"] or ""])
+            raise
+
+    async def awrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
+        try:
+            return await super().awrap_tool_call(request, handler)
+        except GraphInterrupt:
+            await self._store._off_the_loop(self._store._pause, request.state, [request.tool_call["id"] or ""])
+            raise
+
+
+@contextmanager
+def _inside(chat: AsyncConversation, request: ToolCallRequest) -> Iterator[None]:
+    token = _calls_under_way.set((*_calls_under_way.get(), (chat.id, request.tool_call["id"] or "")))
+    try:
+        yield
+    finally:
+        _calls_under_way.reset(token)
+
+
+def _outputs_in(result: Any) -> list[ToolMessage]:
+    """A tool gives a message, a ``Command`` that holds some, or a list of those."""
+    if isinstance(result, list):
+        return [output for one in result for output in _outputs_in(one)]
+    if isinstance(update := getattr(result, "update", None), dict):
+        return _outputs_in(update.get("messages"))
+    return [result] if isinstance(result, ToolMessage) else []
+
+
+def _thread_and_tasks() -> tuple[str, list[str]]:
     config = get_config().get("configurable", {})
     if config.get("thread_id") is None:
         raise InvalidArgument(
             'No conversation is named. Invoke with {"configurable": {"thread_id": ...}}, or pass conversation=.'
         )
     outer = config.get("checkpoint_ns", "").split("|")[:-1]
-    return "/".join([str(config["thread_id"]), *(task for task in outer if task.startswith("tools:"))])
-
-
-def _save(chat: Conversation, messages: Sequence[BaseMessage]) -> None:
-    while True:
-        version = chat.info().version
-        with suppress(Conflict):  # Tools that run in parallel all try to save their reply.
-            if new := _unsaved(chat, messages):
-                chat.append(list(map(_storable, new)), format=_FORMAT, expect=version)
-            return
-
-
-def _unsaved(chat: Conversation, messages: Sequence[BaseMessage]) -> Sequence[BaseMessage]:
-    """Those that the log lacks, which their ids tell."""
-    ids = [message.id for message in messages]
-    newest = chat.messages(last=1)
-    if newest and (id := note(newest[0], "id")) and id in ids:
-        return messages[ids.index(id) + 1 :]
-    # Input without replies has no history in it, so the log need not be searched for it.
-    searched = chat.messages() if newest and any(message.type == "ai" for message in messages) else newest
-    stored = {note(message, "id") for message in searched}
-    return [message for message in messages if message.id not in stored]
-
-
-def _storable(message: BaseMessage) -> BaseMessage:
-    artifact = getattr(message, "artifact", None)
-    try:
-        plain(artifact, "The artifact")
-    except StoreError:
-        return message.model_copy(update={"artifact": not_stored(artifact)})
-    return message
+    return str(config["thread_id"]), [task for task in outer if task.startswith("tools:")]

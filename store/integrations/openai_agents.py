@@ -2,36 +2,51 @@
 
 import asyncio
 import dataclasses
-import re
+import json
+import warnings
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from copy import deepcopy
 from inspect import isawaitable
-from typing import Any, Final
+from typing import Any
 
 from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
-from store import Policy
-from store.formats import read, write
-from store.integrations._binding import Binding, needs_extra
-from store.model.message import Message, Usage
-from store.model.parts import ToolOutput
-from store.model.values import copied
-from store.pruning.fitting import fit
-from store.pruning.options import Counter
-from store.repository.asynchronous import AsyncStore
-from store.repository.store import Store
+from store import AsyncStore, InvalidArgument, Message, Policy, Store, Usage, Window, fit, formats
+from store.integrations._binding import RECALL, Binding, Counter, needs_extra, recalled
+from store.integrations._calls import child_for, mark_started, mark_waiting
+from store.integrations._openai_agents_items import (
+    FORMAT,
+    definition,
+    digest,
+    identity,
+    items_of,
+    open_calls,
+    substance,
+    with_failure,
+)
+from store.integrations._openai_agents_streams import Drafts
 
 with needs_extra("openai-agents"):
-    from agents import FunctionTool, Handoff, ModelResponse, RunConfig, RunHooks, TResponseInputItem
+    from agents import (
+        FunctionTool,
+        ModelResponse,
+        RunConfig,
+        RunHooks,
+        RunResultStreaming,
+        StreamEvent,
+        TResponseInputItem,
+    )
     from agents.memory.session import await_session_mutation
     from agents.memory.session_settings import SessionSettings, coerce_session_settings, resolve_session_limit
     from agents.run_config import CallModelData, ModelInputData
+    from agents.tool_context import ToolContext
 
-__all__ = ["StoreSession"]
+__all__ = ["StoreSession", "recall"]
 
-_FORMAT: Final = "openai-responses"
-_SAID = ("role", "content", "summary", "call_id", "name", "arguments", "input", "action", "output")
-_FAILURE = re.compile(r"An error occurred while running the tool\.|Tool '.*' timed out after \S+ seconds\.$")
-"""How the runner words a tool's exception or timeout. Nothing else on the output tells it from a result."""
+_PAUSED = "openai-agents", "paused"
+"""Where a run that waits for approval leaves the digest of its input, for the session that resumes it."""
 
 
 class StoreSession:
@@ -53,58 +68,82 @@ class StoreSession:
         self.session_settings: SessionSettings | None = coerce_session_settings(session_settings or SessionSettings())
         self.hooks: RunHooks[Any] = _Hooks(self)
         """Saves a call before its tool runs, which the runner does not, so that a crash leaves it pending."""
-        self._binding = Binding(db, _FORMAT, owner, policy, budget=budget, keep_outputs=keep_outputs, counter=counter)
+        self._binding = Binding(db, FORMAT, owner, policy, budget=budget, keep_outputs=keep_outputs, counter=counter)
         self._chat = self._binding.handle(session_id)
         self._given: list[Any] = []
         """What the runner has loaded and saved: its model's input, unless something else rewrites that."""
+        self._has_loaded = False
         self._unsaved: list[Any] = []
         """The last response, until a tool starts."""
         self._usage: tuple[object, Usage, str | None] | None = None
         """The identity of the last response's last item, and that response's usage and model, until they are saved."""
         self._saved_early: list[object] = []
         self._saving: asyncio.Future[Any] | None = None
+        self._window: Window | None = None
+        """The one to record with the next reply."""
+        self._asked: set[str] = set()
+        """The ids of the last response's calls, until the runner has saved it."""
+        self._drafts = Drafts()
 
     def options(self, run_config: RunConfig | None = None) -> dict[str, Any]:
         """The runner's ``session``, ``hooks`` and ``run_config`` arguments, the last based on yours."""
         given = run_config or RunConfig()
-
-        async def both_filters(data: CallModelData[Any]) -> ModelInputData:
-            if given.call_model_input_filter:
-                filtered = given.call_model_input_filter(data)
-                data = dataclasses.replace(data, model_data=await filtered if isawaitable(filtered) else filtered)
-            return await self.input_filter(data)
-
-        config = dataclasses.replace(given, call_model_input_filter=both_filters)
+        config = dataclasses.replace(given, call_model_input_filter=_Filter(given.call_model_input_filter, self))
         return {"session": self, "hooks": self.hooks, "run_config": config}
+
+    def stream_events(self, result: RunResultStreaming) -> AsyncIterator[StreamEvent]:
+        """``result.stream_events()``, with each reply kept as a draft while it arrives."""
+        return self._drafts.events(result, self._chat, lambda: self._window)
+
+    async def child(self, name: str, *, call_id: str | None = None) -> "StoreSession":
+        """The session of a sub-agent, under the same policy. ``call_id`` is that of the call that it works for."""
+        below = await self._chat.run(lambda chat: child_for(chat, name, call_id))
+        session = StoreSession(below.id, self._binding.db, session_settings=self.session_settings)
+        session._binding, session._chat = self._binding, self._binding.db.conversation(below.id, create=False)
+        return session
 
     async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
         """With a limit, the newest items exactly as stored. Without one, the window, or everything if no budget."""
         limit = resolve_session_limit(limit, self.session_settings)
         if limit is not None:
-            return _items(write(_FORMAT, await self._chat.messages(last=limit)))[-limit:] if limit > 0 else []
+            return items_of(formats.write(FORMAT, await self._chat.messages(last=limit)))[-limit:] if limit > 0 else []
         if self._binding.policy.budget is None:
-            items = _items(write(_FORMAT, await self._chat.messages()))
+            items = items_of(formats.write(FORMAT, await self._chat.messages()))
         else:
-            items = _items(await self._chat.run(self._binding.history))
-        self._given = copied(items)
+            items = items_of(await self._chat.run(self._binding.history))
+        self._given, self._has_loaded = deepcopy(items), True
         return items
 
     async def add_items(self, items: list[TResponseInputItem]) -> None:
         early, new = list(self._saved_early), []
         for item in items:
-            if (key := _identity(item)) in early:
+            if (key := identity(item)) in early:
                 early.remove(key)
             else:
                 new.append(item)
         if new:
-            await await_session_mutation(self._chat.append(self._to_store(new)))
-        self._given += copied(list(items))
+            await await_session_mutation(self._append(new))
+        self._given += deepcopy(list(items))
         self._unsaved, self._saved_early = [], []
+        # The runner saves a call without its output only when it pauses for approval.
+        if self._binding.has_policy and (waiting := self._asked & open_calls(items)):
+            await await_session_mutation(self._pause(waiting))
+
+    async def _pause(self, waiting: set[str]) -> None:
+        await self._chat.run(lambda chat: mark_waiting(chat, sorted(waiting)))
+        await self._chat.state.put(*_PAUSED, [len(self._given), digest(self._given)])
+
+    async def _resume(self, items: list[Any]) -> None:
+        """A resumed run loads no history. Its input is the log's if it begins as that of the run which paused."""
+        count, paused = await self._chat.state.get(*_PAUSED, (0, None))
+        if digest(items[:count]) == paused:
+            self._given[:0] = deepcopy(items[:count])
 
     async def pop_item(self) -> TResponseInputItem | None:
         message = await await_session_mutation(self._chat.pop())
         del self._given[-1:]
-        return next(reversed(_items(write(_FORMAT, [message]))), None) if message else None
+        self._window = None
+        return next(reversed(items_of(formats.write(FORMAT, [message]))), None) if message else None
 
     async def clear_session(self) -> None:
         await await_session_mutation(self._chat.delete())
@@ -113,21 +152,42 @@ class StoreSession:
     async def input_filter(self, data: CallModelData[Any]) -> ModelInputData:
         """A ``call_model_input_filter`` that holds every request of a run to the budget, instructions and tools too."""
         given, binding = data.model_data, self._binding
-        beside = list(filter(None, [given.instructions, *map(_definition, [*data.agent.tools, *data.agent.handoffs])]))
+        tools = list(map(definition, [*data.agent.tools, *data.agent.handoffs]))
+        has_recall = any(tool["name"] == RECALL["name"] for tool in tools)
         # While a tool runs, a request is that of an agent which the tool has started.
-        if not self._saved_early and _substance(given.input) == _substance(self._given):
-            window = await self._chat.run(lambda chat: chat.prepare(binding.policy_for(None, beside)))
-        else:  # A handoff's filter or a callback has chosen what the model may see, and the log must not undo that.
-            messages = read(_FORMAT, given.input)
-            window = await asyncio.to_thread(fit, messages, binding.policy_for(None, beside))
-        return ModelInputData(_items(window.request), given.instructions)
+        is_nested = bool(self._saved_early)
+        if binding.has_policy and not (self._has_loaded or is_nested):
+            self._has_loaded = True
+            await self._resume(given.input)
+        if is_nested or substance(given.input) != substance(self._given):
+            # A handoff's filter or a callback has chosen what the model may see, and the log must not undo that.
+            policy = dataclasses.replace(binding.policy_for(None, [given.instructions, *tools]), recall=False)
+            window = await asyncio.to_thread(fit, formats.read(FORMAT, given.input), policy)
+            self._window = None
+            return ModelInputData(items_of(window.request), given.instructions)
+        policy = await self._chat.run(lambda chat: binding.policy_with(chat, given.instructions, tools), writes=False)
+        if policy.recall and not has_recall:
+            remedy = "Add store.integrations.openai_agents.recall to its tools."
+            warnings.warn(f"The policy has recall, and agent {data.agent.name!r} has not. {remedy}", stacklevel=2)
+        if policy.recall != has_recall:
+            policy = dataclasses.replace(policy, recall=has_recall)
+        window = await self._chat.prepare(policy)
+        self._window = binding.recorded(window)
+        history = {"input": window.request["input"]} if policy.system else window.request
+        return ModelInputData(items_of(history), given.instructions)
+
+    async def _append(self, items: list[Any]) -> None:
+        messages, window = self._to_store(items), None
+        if any(message.role == "assistant" for message in messages):
+            window, self._window = self._window, None
+        await self._chat.append(messages, window=window)
 
     def _to_store(self, items: list[Any]) -> list[Message]:
         """With what the items do not say themselves: a response's usage, and that a tool failed."""
-        messages = [list(map(_with_failure, read(_FORMAT, [item]))) for item in items]
+        messages = [list(map(with_failure, formats.read(FORMAT, [item]))) for item in items]
         if self._usage is not None:
             last_item, usage, model = self._usage
-            if found := [at for at, item in enumerate(items) if _identity(item) == last_item]:
+            if found := [at for at, item in enumerate(items) if identity(item) == last_item]:
                 messages[found[-1]][-1] = replace(messages[found[-1]][-1], usage=usage, model=model)
                 self._usage = None
         return [message for some in messages for message in some]
@@ -135,8 +195,8 @@ class StoreSession:
     async def _save_early(self) -> None:
         if self._unsaved:
             items, self._unsaved = self._unsaved, []
-            self._saved_early = list(map(_identity, items))
-            self._saving = asyncio.ensure_future(self._chat.append(self._to_store(items)))
+            self._saved_early = list(map(identity, items))
+            self._saving = asyncio.ensure_future(self._append(items))
         if saving := self._saving:  # Tools that run in parallel all wait for the one write.
             try:
                 await await_session_mutation(saving)
@@ -152,65 +212,51 @@ class _Hooks(RunHooks[Any]):
         self._session = session
 
     async def on_llm_end(self, context: Any, agent: Any, response: ModelResponse) -> None:
+        await self._session._drafts.end_reply(context)
         items = self._session._unsaved = list(response.to_input_items())
+        self._session._asked = open_calls(items)
         counts, sent = response.usage, response.usage.input_tokens_details
         model = agent.model if isinstance(agent.model, str) else getattr(agent.model, "model", None)
         written = getattr(sent, "cache_write_tokens", None) or 0
         usage = Usage(counts.input_tokens, counts.output_tokens, sent.cached_tokens or 0, written)
-        report = (_identity(items[-1]), usage, model if isinstance(model, str) else None) if items else None
+        name = model if isinstance(model, str) else self._session._binding.policy.model
+        report = (identity(items[-1]), usage, name) if items else None
         self._session._usage = report if usage != Usage() else None
 
     async def on_tool_start(self, context: Any, agent: Any, tool: Any) -> None:
-        await self._session._save_early()
+        session = self._session
+        await session._save_early()
+        if session._binding.has_policy and not session._saved_early and isinstance(context, ToolContext):
+            await session._chat.run(lambda chat: mark_started(chat, context.tool_call_id))
 
 
-def _with_failure(message: Message) -> Message:
-    match message.content:
-        case [ToolOutput(output=str(text)) as output] if _FAILURE.match(text):
-            failed = replace(output, is_error=True, extra={**(output.extra or {}), "$failed": True})
-            return replace(message, content=[failed])
-    return message
+@dataclasses.dataclass
+class _Filter:
+    """The user's filter, and then the session's."""
+
+    first: Any
+    session: StoreSession
+
+    async def __call__(self, data: CallModelData[Any]) -> ModelInputData:
+        if self.first:
+            filtered = self.first(data)
+            data = dataclasses.replace(data, model_data=await filtered if isawaitable(filtered) else filtered)
+        return await self.session.input_filter(data)
 
 
-def _items(request: dict[str, Any]) -> list[Any]:
-    """A conversation that was not written by a session can have instructions, or bare text as its input."""
-    items = request["input"]
-    items = [{"role": "user", "content": items}] if isinstance(items, str) else items
-    return [{"role": "system", "content": request["instructions"]}, *items] if "instructions" in request else items
+async def _answer_recall(context: ToolContext[Any], arguments: str) -> str:
+    """An agent serves many sessions, and only the run's filter tells which this is."""
+    chosen = context.run_config and context.run_config.call_model_input_filter
+    session = chosen.session if isinstance(chosen, _Filter) else getattr(chosen, "__self__", None)
+    if not isinstance(session, StoreSession):
+        raise InvalidArgument("The recall tool needs a StoreSession. Run the agent with **session.options().")
+    asked = None
+    with suppress(ValueError):
+        asked = json.loads(arguments)
+    return await session._chat.run(lambda chat: recalled(chat, asked if isinstance(asked, dict) else {}), writes=False)
 
 
-def _identity(item: Any) -> object:
-    """What stays the same when the runner tidies an item."""
-    if not isinstance(item, dict):
-        return None
-    kind = item.get("type", "message")
-    if kind == "message" and item.get("role") != "assistant":
-        return kind, item.get("content")
-    return kind, item.get("call_id")
-
-
-def _substance(items: list[Any]) -> list[object]:
-    """All that the items say, less the calls that a crash left open and their reasoning, which the runner drops."""
-    answered = {item.get("call_id") for item in items if str(item.get("type")).endswith("_output")}
-    kept: list[object] = []
-    is_open = False
-    for item in reversed(items):
-        kind = item.get("type", "message")
-        if kind != "reasoning":
-            is_open = "call_id" in item and item["call_id"] not in answered
-        if not is_open:
-            kept.append([kind, kind == "reasoning" and item.get("id"), *map(item.get, _SAID)])
-    return kept
-
-
-def _definition(tool: Any) -> Any:
-    if isinstance(tool, FunctionTool):
-        return {
-            "type": "function",
-            "name": tool.name,
-            "description": tool.description,
-            "parameters": tool.params_json_schema,
-        }
-    if isinstance(tool, Handoff):
-        return {"name": tool.tool_name, "description": tool.tool_description, "parameters": tool.input_json_schema}
-    return {"name": getattr(tool, "name", ""), "description": getattr(tool, "handoff_description", None)}
+recall = FunctionTool(
+    RECALL["name"], RECALL["description"], RECALL["parameters"], _answer_recall, strict_json_schema=False
+)
+"""The recall tool, for an agent's ``tools``. The runner has no way for a session to add one."""

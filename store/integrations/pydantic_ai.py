@@ -3,32 +3,49 @@
 import asyncio
 import copy
 import dataclasses
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterable, Sequence
+from contextlib import AsyncExitStack
+from contextvars import ContextVar
 from itertools import takewhile
-from typing import Any, Final
+from typing import Any
 
 from msgspec import UNSET
-from msgspec.structs import replace
 
-from store import Policy
-from store.errors import NotFound
-from store.formats import read, write
-from store.integrations._binding import Binding, Name, Owner, needs_extra, not_stored
-from store.model.message import Message
-from store.pruning.options import Counter
-from store.repository.asynchronous import AsyncConversation, AsyncStore
-from store.repository.conversation import Conversation
-from store.repository.store import Store
+from store import (
+    AsyncConversation,
+    AsyncReply,
+    AsyncStore,
+    Conflict,
+    Conversation,
+    Message,
+    Policy,
+    Store,
+    ToolOutput,
+    Window,
+    formats,
+)
+from store.integrations._binding import RECALL, Binding, Counter, Name, Owner, needs_extra, recalled
+from store.integrations._calls import child_for, failure, mark_started, mark_waiting, position_of
+from store.integrations._pydantic_ai_messages import (
+    FORMAT,
+    after_the_last_response,
+    changes_in,
+    dumped,
+    from_the_last_response,
+    loaded,
+    mark_of,
+    to_store,
+)
 
 with needs_extra("pydantic-ai"):
-    from pydantic_ai import AgentRunResult, RunContext, UserPromptNode
+    from pydantic_ai import AgentRunResult, DeferredToolRequests, FunctionToolset, RunContext, Tool, UserPromptNode
     from pydantic_ai.capabilities import AbstractCapability
     from pydantic_ai.messages import (
+        AgentStreamEvent,
         ModelMessage,
-        ModelMessagesTypeAdapter,
         ModelRequest,
         ModelRequestPart,
+        ToolCallPart,
         ToolReturnPart,
         UserPromptPart,
     )
@@ -36,7 +53,9 @@ with needs_extra("pydantic-ai"):
 
 __all__ = ["StoreCapability"]
 
-_FORMAT: Final = "pydantic-ai"
+_CACHE_BY_MARKS = ("anthropic", "bedrock")
+_call_under_way: ContextVar[tuple[str, ToolCallPart] | None] = ContextVar("call_under_way", default=None)
+"""The call that the running code is inside, and its conversation."""
 
 
 class StoreCapability(AbstractCapability[Any]):
@@ -57,8 +76,14 @@ class StoreCapability(AbstractCapability[Any]):
         keep_outputs: int | None = None,
         counter: Counter | None = None,
     ) -> None:
-        self._binding = Binding(db, _FORMAT, owner, policy, budget=budget, keep_outputs=keep_outputs, counter=counter)
-        self._conversation = conversation or (lambda ctx: ctx.conversation_id)
+        self._binding = Binding(db, FORMAT, owner, policy, budget=budget, keep_outputs=keep_outputs, counter=counter)
+        self._conversation = conversation
+        self._child: AsyncConversation | None = None
+        self._window: Window | None = None
+        """The one to record with the next reply."""
+        self._was_stopped = False
+        """Whether another has ended the draft, and so stored the reply."""
+        self._failures: dict[str, ToolOutput] = {}
         self._known: set[object] = set()
         self._saved_changes: dict[object, list[ModelRequestPart]] = {}
         """For each request that this run saved, the changes of settings at its end that are in the log."""
@@ -68,24 +93,48 @@ class StoreCapability(AbstractCapability[Any]):
     def get_serialization_name(cls) -> None:
         """A store cannot be named in an agent's spec."""
 
+    def get_toolset(self) -> FunctionToolset[Any] | None:
+        if not self._binding.policy.recall:
+            return None
+
+        async def recall(ctx: RunContext[Any], **arguments: Any) -> str:
+            # The toolset can outlive a run, so only the call says whose conversation this is.
+            id, _ = _call_under_way.get() or (self._chat(ctx).id, None)
+            return await self._binding.handle(id, ctx).run(lambda chat: recalled(chat, arguments), writes=False)
+
+        definition = RECALL["name"], RECALL["description"], RECALL["parameters"]
+        return FunctionToolset([Tool.from_schema(recall, *definition, takes_ctx=True)])
+
+    def get_default_conversation_id(self, run_id: str) -> str | None:
+        """By this id `for_run` knows a run that a tool has started, and that names no conversation of its own."""
+        return f"sub-agent-{run_id}" if self._binding.has_policy and _call_under_way.get() else None
+
     async def for_run(self, ctx: RunContext[Any]) -> "StoreCapability":
         run = copy.copy(self)
-        run._known, run._saved_changes = set(), {}
+        run._known, run._saved_changes, run._failures = set(), {}, {}
+        if self._binding.has_policy and not self._conversation and (outer := _call_under_way.get()):
+            parent, call = outer
+            if ctx.conversation_id in (parent, self.get_default_conversation_id(ctx.run_id or "")):
+                name = f"{call.tool_name[:64]}:{ctx.run_id}"
+                child = await self._binding.handle(parent, ctx).run(
+                    lambda chat: child_for(chat, name, call.tool_call_id)
+                )
+                run._child = self._binding.db.conversation(child.id, create=False)
         return run
 
     def _chat(self, ctx: RunContext[Any]) -> AsyncConversation:
-        return self._binding.handle(self._conversation, ctx)
+        return self._child or self._binding.handle(self._conversation or ctx.conversation_id, ctx)
 
     def _load(self, chat: Conversation, given: list[ModelMessage], resumes: bool) -> list[ModelMessage] | None:
         """The run's history; ``None`` if the log has none."""
-        if not (newest := _from_the_last_response(chat)):
+        if not (newest := from_the_last_response(chat)):
             return None
         # A user interface sends the new prompt as the end of its own copy of the history.
         stored = [part for message in newest for part in message.parts]
         unanswered = [*chat.tool_calls(status="pending"), *chat.tool_calls(status="waiting")] if given else []
         waiting = {one.call.call_id for one in unanswered}
         requests = []
-        for request in given[_after_the_last_response(given) :]:
+        for request in given[after_the_last_response(given) :]:
             parts = [
                 part
                 for part in request.parts
@@ -93,34 +142,41 @@ class StoreCapability(AbstractCapability[Any]):
                 or (isinstance(part, ToolReturnPart) and part.tool_call_id in waiting)
             ]
             requests += [ModelRequest(parts, metadata=request.metadata)] if parts else []
-        if new := _to_store(requests):
+        if new := to_store(requests):
             # A prompt that is sent again, to regenerate its answer or as an edit, replaces its turn and what followed.
-            places = [place for one in new if one.id and (place := _position_of(one.id, chat)) is not None]
+            places = [place for one in new if one.id and (place := position_of(one.id, chat)) is not None]
             chat.append(new, at=min(places, default=None), keep=bool(places))
-        history = _loaded(self._binding.history(chat))
+        history = loaded(self._binding.history(chat))
         if resumes:  # The run takes the calls to make from here, so they must not be shortened, renamed or answered.
-            return history[: max(0, _after_the_last_response(history) - 1)] + _from_the_last_response(chat)
+            return history[: max(0, after_the_last_response(history) - 1)] + from_the_last_response(chat)
         return history
 
     async def _save(self, ctx: RunContext[Any], messages: Sequence[ModelMessage]) -> None:
         start = len(messages)
-        while start and _mark(messages, start - 1) not in self._known:
+        while start and mark_of(messages, start - 1) not in self._known:
             start -= 1
         new, before = list(messages[start:]), (self._known, self._saved_changes)
-        changes = {_mark(messages, at): _changes(messages[at]) for at in range(start, len(messages))}
+        changes = {mark_of(messages, at): changes_in(messages[at]) for at in range(start, len(messages))}
         # The run adds changes of settings to a request after the hooks have seen it.
-        if start and (mark := _mark(messages, start - 1)) in self._saved_changes:
-            changes[mark] = _changes(messages[start - 1])
+        if start and (mark := mark_of(messages, start - 1)) in self._saved_changes:
+            changes[mark] = changes_in(messages[start - 1])
             added = [part for part in changes[mark] if part not in self._saved_changes[mark]]
             new[:0] = [ModelRequest(added)] if added else []
         if new:
             # Marked first: a cancelled append still lands, and must not be repeated.
             self._known, self._saved_changes = self._known | changes.keys(), self._saved_changes | changes
             try:
-                await asyncio.shield(self._chat(ctx).append(_to_store(new)))
+                await asyncio.shield(self._append(self._chat(ctx), new))
             except Exception:
                 self._known, self._saved_changes = before
                 raise
+
+    async def _append(self, chat: AsyncConversation, new: list[ModelMessage]) -> None:
+        window = None
+        if any(message.kind == "response" for message in new):
+            window, self._window = self._window, None
+            new = [message for message in new if message.kind != "response"] if self._was_stopped else new
+        await chat.append(to_store(new), window=None if self._was_stopped else window)
 
     async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
         if not isinstance(node, UserPromptNode):
@@ -134,7 +190,7 @@ class StoreCapability(AbstractCapability[Any]):
         )
         if history is not None:
             ctx.messages[:] = history
-            self._known = {_mark(ctx.messages, at) for at in range(len(ctx.messages))}
+            self._known = {mark_of(ctx.messages, at) for at in range(len(ctx.messages))}
         return node
 
     async def before_model_request(
@@ -142,81 +198,86 @@ class StoreCapability(AbstractCapability[Any]):
     ) -> ModelRequestContext:
         await self._save(ctx, ctx.messages)
         given = request_context.model_request_parameters
-        beside: list[Any] = [part.content for part in given.instruction_parts or ()]
-        for tool in (*given.function_tools, *given.output_tools):
-            beside.append(
-                {"name": tool.name, "description": tool.description, "parameters": tool.parameters_json_schema}
-            )
+        instructions = "\n\n".join(part.content for part in given.instruction_parts or ())
+        tools = [
+            {"name": tool.name, "description": tool.description, "parameters": tool.parameters_json_schema}
+            for tool in (*given.function_tools, *given.output_tools)
+        ]
+        binding, chat = self._binding, self._chat(ctx)
         # The run has evaluated its dynamic system prompts afresh.
-        system = list(takewhile(lambda one: one.role == "system", read(_FORMAT, _dumped(ctx.messages[:1])))) or None
-        window = await self._chat(ctx).run(lambda chat: chat.prepare(self._binding.policy_for(system, beside)))
-        return dataclasses.replace(request_context, messages=_loaded(window.request))
+        if system := list(takewhile(lambda one: one.role == "system", formats.read(FORMAT, dumped(ctx.messages[:1])))):
+            policy = binding.policy_for(system, [instructions, *tools])
+        else:
+            policy = await chat.run(lambda chat: binding.policy_with(chat, instructions, tools), writes=False)
+        window = await chat.prepare(policy)
+        self._window = binding.recorded(window)
+        messages = loaded(window.request)[1 if isinstance(policy.system, str) else 0 :]
+        settings = request_context.model_settings
+        if (
+            policy.cache
+            and policy.provider in _CACHE_BY_MARKS
+            and "cache" not in (request_context.model.settings or {})
+        ):
+            settings = {"cache": True, **(settings or {})}
+        return dataclasses.replace(request_context, messages=messages, model_settings=settings)
+
+    @property
+    def has_wrap_run_event_stream(self) -> bool:
+        """Otherwise every run would stream. One that streams anyway still passes its events through here."""
+        return False
+
+    async def wrap_run_event_stream(
+        self, ctx: RunContext[Any], *, stream: AsyncIterable[AgentStreamEvent]
+    ) -> AsyncIterable[AgentStreamEvent]:
+        reply: AsyncReply | None = None
+        try:
+            async with AsyncExitStack() as closing:
+                if close := getattr(stream, "aclose", None):
+                    closing.push_async_callback(close)
+                async for event in stream:
+                    if self._window and event.event_kind in ("part_start", "part_delta"):
+                        if reply is None:
+                            replying = self._chat(ctx).replying(FORMAT, window=self._window)
+                            reply = await closing.enter_async_context(replying)
+                            reply.discard()  # The run's history gets the reply, even one that breaks off.
+                        await reply.add(event)
+                    yield event
+        except Conflict:
+            self._was_stopped = reply is not None
+            raise
+
+    async def wrap_tool_execute(
+        self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any, handler: Any
+    ) -> Any:
+        chat = self._chat(ctx)
+        if ctx.tool_call_approved:
+            await chat.run(lambda chat: mark_started(chat, call.tool_call_id))
+        token = _call_under_way.set((chat.id, call))
+        try:
+            return await handler(args)
+        finally:
+            _call_under_way.reset(token)
+
+    async def on_tool_execute_error(
+        self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any, error: Exception
+    ) -> Any:
+        self._failures[call.tool_call_id] = ToolOutput(call.tool_name, failure(error), True, call.tool_call_id)
+        raise error
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> AgentRunResult[Any]:
         try:
             result: AgentRunResult[Any] = await handler()
             self._live = result.all_messages()
-            return result
         finally:
             await self._save(ctx, self._live)
+            if self._failures:
+                await asyncio.shield(self._chat(ctx).run(self._save_failures))
+        if self._binding.has_policy and isinstance(result.output, DeferredToolRequests):
+            asked = [call.tool_call_id for call in result.output.approvals]
+            await self._chat(ctx).run(lambda chat: mark_waiting(chat, asked))
+        return result
 
-
-def _mark(messages: Sequence[ModelMessage], at: int) -> object:
-    """Tells a message from the others of a run, although the run copies it, or merges earlier requests into it."""
-    message = messages[at]
-    if not isinstance(message, ModelRequest):
-        return message.timestamp, _mark(messages, at - 1) if at and isinstance(messages[at - 1], ModelRequest) else None
-    last = next((part for part in reversed(message.parts) if not _is_change(part)), message)
-    return type(last), getattr(last, "timestamp", None) or message.timestamp, getattr(last, "tool_call_id", None)
-
-
-def _is_change(part: ModelRequestPart) -> bool:
-    return part.part_kind.endswith("-delta")
-
-
-def _changes(message: ModelMessage) -> list[ModelRequestPart]:
-    return list(takewhile(_is_change, reversed(message.parts)))[::-1] if isinstance(message, ModelRequest) else []
-
-
-def _to_store(messages: Sequence[ModelMessage]) -> list[Message]:
-    """A prompt gets the id that a user interface gave it, by which it is known if it is sent again."""
-    stored: list[Message] = []
-    ids: set[str] = set()
-    for message, dumped in zip(messages, _dumped(messages), strict=True):
-        ours = (message.metadata or {}).get("__pydantic_ai__")
-        id = ours.get("ui_message_id") if isinstance(ours, dict) else None
-        for one in read(_FORMAT, dumped):
-            if one.role == "user" and isinstance(id, str) and id and id not in ids:
-                one = replace(one, id=id)
-                ids.add(id)
-            stored.append(one)
-    return stored
-
-
-def _position_of(id: str, chat: Conversation) -> int | None:
-    """On the current path. The id may also be that of a message on another branch."""
-    with suppress(NotFound):
-        position = chat.entry(id).position
-        return position if chat.entry(position).id == id else None
-    return None
-
-
-def _dumped(messages: Sequence[ModelMessage]) -> Any:
-    return ModelMessagesTypeAdapter.dump_python(list(messages), mode="json", fallback=not_stored)
-
-
-def _loaded(request: dict[str, Any]) -> list[ModelMessage]:
-    return ModelMessagesTypeAdapter.validate_python(request["messages"])
-
-
-def _after_the_last_response(messages: Sequence[ModelMessage]) -> int:
-    return max((at for at, message in enumerate(messages, 1) if message.kind == "response"), default=0)
-
-
-def _from_the_last_response(chat: Conversation) -> list[ModelMessage]:
-    """The end of the log, as it is stored."""
-    count = 16
-    while len(found := chat.messages(last=count)) == count and all(one.role != "assistant" for one in found):
-        count *= 4
-    start = max((at for at, message in enumerate(found) if message.role == "assistant"), default=0)
-    return _loaded(write(_FORMAT, found[start:]))
+    def _save_failures(self, chat: Conversation) -> None:
+        """Those that no other capability has turned into an output."""
+        unanswered = [one for id, one in self._failures.items() if (call := chat.tool_call(id)) and call.output is None]
+        chat.append([Message("tool", [output]) for output in unanswered])

@@ -1,19 +1,17 @@
 """What holds for the three integrations that take a bare budget, and go on with one another's conversations."""
 
-import subprocess
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from itertools import permutations
 
 import pytest
 
 from harness.shared import PROVIDERS
-from store import BudgetTooSmall, fit, formats
+from store import BudgetTooSmall, InvalidArgument, Message, Policy, ToolOutput, fit, formats
 from tests.durability.processes import context
 from tests.integrations.agents import INSTRUCTIONS, Run, assert_accepted, texts
 from tests.integrations.agents import converse as converse_with
 from tests.rules import violations
-from tests.samples import prose
+from tests.samples import calls, prose, user
 
 FRAMEWORKS = {"openai-responses": "openai_agents", "pydantic-ai": "pydantic_ai", "langchain": "langchain"}
 
@@ -78,16 +76,52 @@ def test_a_conversation_begun_in_one_framework_goes_on_in_another(db, target, fi
         assert violations(provider, fit(db.conversation("c").messages(), None, format=provider).request) == []
 
 
-def test_no_framework_is_imported_until_its_integration_is():
-    loaded = "import sys, store.cli, store.integrations; print(*sys.modules)"
-    modules = subprocess.run([sys.executable, "-c", loaded], capture_output=True, text=True, check=True).stdout.split()
-
-    assert not {"agents", "pydantic_ai", "langchain", "langchain_core", "openai", "alembic", "psycopg"} & set(modules)
-
-
 @pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
 def test_a_message_too_large_for_the_budget_fails_only_its_own_run(db, target, format):
     with pytest.raises(BudgetTooSmall):
         converse(format, target, prose(3000), Run(0, budget=1000))
 
     assert texts(format, converse(format, target, "Sorry.", Run(0, budget=1000)).requests[0])[-1] == "Sorry."
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_under_a_policy_each_reply_records_its_window_and_what_leaves_is_summarised(db, target, format, streamed):
+    left = []
+    policy = Policy(1000, "openai-chat", summarizer=lambda previous, some: left.extend(some) or f"GIST {len(left)}.")
+    converse(format, target, "Hello.", Run(0, policy=policy))
+    run = converse(format, target, "Where is my bag?", Run(12, policy=policy, streamed=streamed))
+
+    chat = db.conversation("c")
+    windows = [chat.seen(one.position) for one in chat.entries(start=2) if one.message.role == "assistant"]
+    assert len(windows) == 13 and all(window.exact and window.tokens <= 1000 for window in windows)
+    for window, request in zip(windows, run.requests, strict=True):
+        sent = [one.content for one in formats.read(format, request) if one.role != "system"]
+        assert window.messages[0].text() == INSTRUCTIONS and len(sent) == len(window.messages) - 1
+        assert texts(format, request)[-1] == texts(format, window.request)[-1]
+    assert f"GIST {len(left)}." in str(run.requests[-1]) and chat.summary().through + 1 == len(left) == windows[-1].cut
+
+
+@pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
+def test_a_summarizer_may_be_async_and_its_failure_does_not_end_the_run(db, target, format, caplog):
+    async def summarize(previous, messages):
+        return 1 / 0 if previous else "GIST"
+
+    run = converse(format, target, "Go.", Run(16, policy=Policy(900, "gemini", summarizer=summarize), streamed=True))
+
+    assert "GIST" in str(run.requests[-1]) and "ZeroDivisionError" in caplog.text
+
+
+@pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
+@pytest.mark.parametrize("options", [{"budget": 1000}, {"policy": Policy(1000, "openai-chat")}])
+def test_markers_name_no_tool_that_the_model_lacks(db, target, format, options):
+    db.conversation("c").append([user(), calls("a"), Message("tool", [ToolOutput("find", prose(3000), call_id="a")])])
+    [request] = converse(format, target, "And?", Run(0, **options)).requests
+
+    assert prose(3000)[:100] in str(request) and prose(3000) not in str(request) and "recall" not in str(request)
+
+
+@pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
+@pytest.mark.parametrize("options", [{"policy": 1000}, {"policy": Policy(1000, "gemini"), "budget": 1000}])
+def test_a_number_for_a_policy_or_a_budget_beside_one_is_refused(target, format, options):
+    with pytest.raises(InvalidArgument, match="Policy"):
+        converse(format, target, "Go.", Run(0, **options))

@@ -1,10 +1,15 @@
 """The public names that an integration is built from."""
 
+import ast
 import asyncio
 import dataclasses
+import subprocess
+import sys
 
 import pytest
 
+import store
+from harness.shared import ROOT
 from store import AsyncStore, Conversation, DatabaseError, InvalidArgument, Policy
 from tests.samples import says, task, user
 
@@ -42,3 +47,25 @@ def test_a_frameworks_window_is_counted_as_its_provider_counts_and_can_be_seen_a
     assert window.tokens == pytest.approx(chat.fork(chat.id + "2", stop=position).window(direct).tokens, rel=0.05)
     with pytest.raises(InvalidArgument, match="No format 'claude'"):
         Policy(100, "langchain", provider="claude")
+
+
+def test_the_integrations_import_only_public_names():
+    public = {f"store.{name}" for name in store.__all__} | {f"store.formats.{name}" for name in store.formats.__all__}
+    imported = {
+        f"{getattr(node, 'module', '')}.{alias.name}".strip(".")
+        for path in (ROOT / "store/integrations").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for alias in node.names
+    }
+    ours = {name for name in imported if name.startswith("store.") and not name.startswith("store.integrations.")}
+
+    assert ours and ours - public == set()
+
+
+def test_no_framework_is_imported_until_its_integration_is():
+    loaded = "import sys, store, store.cli, store.integrations; print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", loaded], capture_output=True, text=True, check=True).stdout.split()
+    frameworks = {"agents", "pydantic_ai", "langchain", "langchain_core", "langgraph", "claude_agent_sdk", "strands"}
+
+    assert not {*frameworks, "google.adk", "openai", "alembic", "psycopg"} & set(modules)

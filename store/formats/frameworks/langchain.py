@@ -8,9 +8,11 @@ from store.errors import InvalidMessage
 from store.formats.anthropic.references import links_of
 from store.formats.arguments import as_object, read_arguments, write_arguments
 from store.formats.codec import Codec, usage_of
+from store.formats.events import as_event
 from store.formats.extras import Json, field, leftover, lossless, note, noted, objects, rest, restored, text_or_none
 from store.formats.files import read_base64, read_url, write_base64, write_url
 from store.formats.frameworks.rules import FrameworkRules
+from store.formats.frameworks.streams import LangChainFold
 from store.formats.rules import Links, plain_name
 from store.model.message import Message
 from store.model.parts import (
@@ -30,6 +32,7 @@ from store.model.values import as_text, copied, plain
 _TYPES = {"system": "system", "user": "human", "assistant": "ai", "tool": "tool"}
 _ROLES = {**{kind: role for role, kind in _TYPES.items()}, "function": "tool"}
 _FILE_KINDS = ("image", "audio", "video", "file")
+_STREAMED = ("content", "tool_call_chunks", "response_metadata", "usage_metadata", "chunk_position")
 # A call can stand in the content too, in its provider's spelling.
 _MIRRORS = {
     "tool_use": {"id": "call_id", "name": "name", "input": "args"},
@@ -39,6 +42,17 @@ _MIRRORS = {
 
 
 class LangChainCodec(Codec):
+    fold_type = LangChainFold
+
+    def event_of(self, given: Any) -> Json | None:
+        """Most of a chunk's fields are empty, or say the same as its ``tool_call_chunks``."""
+        if not hasattr(given, "tool_call_chunks"):
+            return as_event(given)
+        return as_event({key: value for key in _STREAMED if (value := getattr(given, key))})
+
+    def read_response(self, data: Json) -> list[Message]:
+        return self.read_message(data)
+
     def as_json(self, value: Any) -> Any:
         if hasattr(value, "model_dump") and not isinstance(value, type):
             return plain(value.model_dump(), "The message")[0]

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from store.errors import InvalidMessage
 from store.formats.arguments import parse_arguments, read_arguments, write_arguments
 from store.formats.codec import Codec, usage_of
+from store.formats.events import as_event
 from store.formats.extras import (
     RESPONSE_ONLY,
     Json,
@@ -25,6 +26,8 @@ from store.formats.extras import (
     text_or_none,
 )
 from store.formats.files import read_base64
+from store.formats.folding import INTERRUPTED
+from store.formats.frameworks.streams import PydanticAIFold
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
@@ -44,10 +47,28 @@ from store.model.values import copied, dumps
 _JOINED = "$joined"
 _WHOLE = "$whole"
 _URL_KINDS = ("image-url", "audio-url", "video-url", "document-url")
+_DELTAS = ("content_delta", "signature_delta", "tool_name_delta", "args_delta", "tool_call_id")
 _USAGE = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
 
 
 class PydanticAICodec(Codec):
+    fold_type = PydanticAIFold
+
+    def event_of(self, given: Any) -> Json | None:
+        kind = getattr(given, "event_kind", None)
+        if kind == "part_start":
+            from pydantic_ai.messages import ModelResponse
+
+            part = self.as_json(ModelResponse([given.part]))["parts"][0]
+            return as_event({"event_kind": kind, "index": given.index, "part": part})
+        if kind == "part_delta":
+            delta = {key: value for key in _DELTAS if (value := getattr(given.delta, key, None))}
+            return as_event({"event_kind": kind, "index": given.index, "delta": delta})
+        return None if kind else as_event(self.as_json(given))
+
+    def read_response(self, data: Json) -> list[Message]:
+        return self.read_message(data)
+
     def as_json(self, value: Any) -> Any:
         if getattr(value, "kind", None) not in ("request", "response"):
             return value
@@ -70,7 +91,9 @@ class PydanticAICodec(Codec):
                 [one for part in objects(parts) for one in _read_said(part)],
                 model=text_or_none(data.get("model_name")),
                 usage=usage_of(*map(counts.get, _USAGE)) if counts else None,
-                stop_reason=text_or_none(data.get("finish_reason")),
+                stop_reason=INTERRUPTED
+                if data.get("state") == INTERRUPTED
+                else text_or_none(data.get("finish_reason")),
             )
             return [replace(message, origin=self.name, extra=envelope or None)]
         messages = [_read_asked(part) for part in objects(parts)] or [Message("user")]

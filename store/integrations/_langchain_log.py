@@ -1,0 +1,117 @@
+"""Keeping the log level with a LangChain agent's state. The messages' ids tell what it has already."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import takewhile
+from typing import TYPE_CHECKING, Final, NamedTuple
+
+from msgspec.structs import replace
+
+from store import Conflict, Conversation, Entry, InvalidMessage, LimitExceeded, Message, Window, formats
+from store.integrations._binding import not_stored
+from store.integrations._calls import position_of
+
+if TYPE_CHECKING:
+    from langchain_core.messages import BaseMessage, ToolMessage
+
+FORMAT: Final = "langchain"
+
+
+class _Difference(NamedTuple):
+    new: Sequence["BaseMessage"]
+    at: int | None = None
+    """Where the state leaves the log's path, if it does."""
+    final: Sequence[tuple[int, "BaseMessage"]] = ()
+    """The outputs that take the place of those from `save_outputs_early`, each with that place."""
+
+
+def save(
+    chat: Conversation,
+    messages: Sequence["BaseMessage"],
+    *,
+    by_id: bool,
+    window: Window | None = None,
+    may_branch: bool = False,
+) -> None:
+    """With ``by_id``, a prompt is stored under its id, and known by it if it comes again with no history."""
+    while True:
+        version = chat.info().version
+        with suppress(Conflict):  # Tools that run in parallel all try to save their reply.
+            new, at, final = _difference(chat, messages, by_id, may_branch)
+            if final:
+                chat.replace(final[0][0], _stored(final[0][1]), expect=version)
+                continue
+            if new or at is not None:
+                answered, window = window if new and new[0].type == "ai" else None, None
+                stored = [_stored(message, by_id=by_id and message.type == "human") for message in new]
+                chat.append(stored, expect=version, at=at, keep=at is not None, window=answered)
+            return
+        by_id = by_id and chat.info().version != version  # Otherwise the conflict was over an id.
+
+
+def save_outputs_early(chat: Conversation, outputs: Sequence["ToolMessage"]) -> None:
+    """For outputs that may never reach the state. They have no id, and `save` replaces them if they do."""
+    for output in outputs:
+        message = _stored(output.model_copy(update={"id": None}))
+        if (call := chat.tool_call(output.tool_call_id)) is None:
+            continue
+        if call.output_position is None:
+            chat.append(message)
+        elif _id_of(chat.entry(call.output_position)) is None:
+            chat.replace(call.output_position, message)
+
+
+def _difference(chat: Conversation, messages: Sequence["BaseMessage"], by_id: bool, may_branch: bool) -> _Difference:
+    ids = [message.id for message in messages]
+    entries = chat.entries(last=1)
+    if not entries:
+        return _Difference(messages)
+    if (id := _id_of(entries[0])) and id in ids:
+        last, *new = messages[ids.index(id) :]
+        # Outputs that were saved early can stand in another order than the state's.
+        if not (new and last.type == new[0].type == "tool") and not (may_branch and _is_edit(last, entries[0])):
+            return _Difference(new)
+    if any(message.type == "ai" for message in messages):
+        entries = chat.entries()
+    elif by_id:  # Input without replies has no history in it, so the log need not be searched for it.
+        places = {position_of(id, chat) for id in ids if id} - {entries[0].position}
+        entries[:0] = [chat.entry(place) for place in sorted(place for place in places if place is not None)]
+    stored = {id: entry for entry in entries if (id := _id_of(entry))}
+    new = [message for message in messages if message.id not in stored]
+    early = {
+        getattr(part, "call_id", None): entry.position
+        for entry in takewhile(lambda entry: entry.message.role == "tool", reversed(entries))
+        if _id_of(entry) is None
+        for part in entry.message.content
+    }
+    outputs = [(getattr(one, "tool_call_id", ""), one) for one in takewhile(lambda one: one.type == "tool", new)]
+    if final := [(early[call_id], output) for call_id, output in outputs if call_id in early]:
+        return _Difference(new, final=final)
+    known = [(stored[one.id], one) for one in messages if one.id in stored and one.id and one.type != "system"]
+    if not (may_branch and known):
+        return _Difference(new)
+    entry, last = max(known, key=lambda pair: pair[0].position)
+    if _is_edit(last, entry):
+        return _Difference([last, *new], entry.position)
+    later = [one for one in entries if one.position > entry.position]
+    # New input goes after what the host appended, after an interrupted reply, and after a prompt that is always sent.
+    goes_back = later and (not new or (last.type != "human" and any(map(_id_of, later))))
+    return _Difference(new, entry.position + 1 if goes_back else None)
+
+
+def _id_of(entry: Entry) -> str | None:
+    return (entry.message.extra or {}).get("id")
+
+
+def _is_edit(message: "BaseMessage", entry: Entry) -> bool:
+    return message.type == "human" and _stored(message).content != entry.message.content
+
+
+def _stored(message: "BaseMessage", *, by_id: bool = False) -> Message:
+    try:
+        [stored] = formats.read(FORMAT, [message])
+    except (InvalidMessage, LimitExceeded):
+        if (artifact := getattr(message, "artifact", None)) is None:
+            raise
+        [stored] = formats.read(FORMAT, [message.model_copy(update={"artifact": not_stored(artifact)})])
+    return replace(stored, id=message.id) if by_id else stored
