@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
 from store import AsyncConversation, AsyncReply, Window
@@ -29,23 +28,23 @@ class Drafts:
         replies_read = 0
         stream: Any = result.stream_events()
         try:
-            async with aclosing(stream):
-                async for event in stream:
-                    if event.type == "raw_response_event" and event.data.type in _ENDS:
-                        replies_read += 1
-                    elif event.type == "raw_response_event":
-                        async with self._lock:
-                            if replies_read == (self._replies_ended if self._run is result.context_wrapper else 0):
-                                await self._add(event.data, chat, window())
-                    yield event
+            async for event in stream:
+                if event.type == "raw_response_event" and event.data.type in _ENDS:
+                    replies_read += 1
+                elif event.type == "raw_response_event":
+                    async with self._lock:
+                        if replies_read == (self._replies_ended if self._run is result.context_wrapper else 0):
+                            await self._add(event.data, chat, window())
+                yield event
         except BaseException:
-            result.cancel()
+            result.cancel()  # Closing the stream would wait for the run to end.
             raise
         finally:
             async with self._lock:
                 reply, self._reply, self._run = self._reply, None, None
                 if reply:  # It broke off, and the runner keeps nothing of it.
                     await reply.__aexit__(GeneratorExit)
+            await stream.aclose()
 
     async def _add(self, event: Any, chat: AsyncConversation, window: Window | None) -> None:
         if event.type == "response.created":  # The runner may be trying again after a failure.
