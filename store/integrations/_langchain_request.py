@@ -43,7 +43,7 @@ def _added(request: ModelRequest[Any]) -> tuple[list[AnyMessage], list[AnyMessag
 
 def _marked_for_cache(request: ModelRequest[Any]) -> ModelRequest[Any]:
     """Anthropic's chat models turn this setting into a mark at the end. Any other model would refuse it."""
-    if not request.model._llm_type.startswith("anthropic") or "cache_control" in request.model_settings:
+    if "anthropic" not in str(request.model._llm_type) or "cache_control" in request.model_settings:
         return request
     request = request.override(model_settings={**request.model_settings, "cache_control": dict(_MARK)})
     if (system := request.system_message) and system.content and isinstance(system.content, str):

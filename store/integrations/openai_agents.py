@@ -73,6 +73,9 @@ class StoreSession:
         self._given: list[Any] = []
         """What the runner has loaded and saved: its model's input, unless something else rewrites that."""
         self._has_loaded = False
+        self._is_starting = False
+        """Whether the runner has loaded the history, and has saved nothing since."""
+        self._saved_input: list[Any] = []
         self._unsaved: list[Any] = []
         """The last response, until a tool starts."""
         self._usage: tuple[object, Usage, str | None] | None = None
@@ -88,7 +91,7 @@ class StoreSession:
     def options(self, run_config: RunConfig | None = None) -> dict[str, Any]:
         """The runner's ``session``, ``hooks`` and ``run_config`` arguments, the last based on yours."""
         given = run_config or RunConfig()
-        config = dataclasses.replace(given, call_model_input_filter=_Filter(given.call_model_input_filter, self))
+        config = dataclasses.replace(given, call_model_input_filter=_Filter(given, self))
         return {"session": self, "hooks": self.hooks, "run_config": config}
 
     def stream_events(self, result: RunResultStreaming) -> AsyncIterator[StreamEvent]:
@@ -111,10 +114,14 @@ class StoreSession:
             items = items_of(formats.write(FORMAT, await self._chat.messages()))
         else:
             items = items_of(await self._chat.run(self._binding.history))
-        self._given, self._has_loaded = deepcopy(items), True
+        self._given, self._saved_input = deepcopy(items), []
+        self._has_loaded = self._is_starting = True
         return items
 
     async def add_items(self, items: list[TResponseInputItem]) -> None:
+        saved, self._saved_input, self._is_starting = self._saved_input, [], False
+        if substance(items[: len(saved)]) == substance(saved):
+            items = items[len(saved) :]
         early, new = list(self._saved_early), []
         for item in items:
             if (key := identity(item)) in early:
@@ -128,6 +135,14 @@ class StoreSession:
         # The runner saves a call without its output only when it pauses for approval.
         if self._binding.has_policy and (waiting := self._asked & open_calls(items)):
             await await_session_mutation(self._pause(waiting))
+
+    async def _save_input(self, items: list[Any]) -> None:
+        """A streamed run saves its input just after the filter, which is too late for the log's window to hold it."""
+        if self._is_starting and self._binding.has_policy:
+            history, new = items[: len(self._given)], items[len(self._given) :]
+            if substance(history) == substance(self._given):
+                await self.add_items(new)
+                self._saved_input = deepcopy(new)
 
     async def _pause(self, waiting: set[str]) -> None:
         await self._chat.run(lambda chat: mark_waiting(chat, sorted(waiting)))
@@ -234,12 +249,14 @@ class _Hooks(RunHooks[Any]):
 class _Filter:
     """The user's filter, and then the session's."""
 
-    first: Any
+    config: RunConfig
     session: StoreSession
 
     async def __call__(self, data: CallModelData[Any]) -> ModelInputData:
-        if self.first:
-            filtered = self.first(data)
+        if not self.config.session_input_callback:
+            await self.session._save_input(data.model_data.input)
+        if first := self.config.call_model_input_filter:
+            filtered = first(data)
             data = dataclasses.replace(data, model_data=await filtered if isawaitable(filtered) else filtered)
         return await self.session.input_filter(data)
 

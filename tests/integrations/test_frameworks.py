@@ -87,17 +87,18 @@ def test_a_message_too_large_for_the_budget_fails_only_its_own_run(db, target, f
 @pytest.mark.parametrize("streamed", [False, True])
 def test_under_a_policy_each_reply_records_its_window_and_what_leaves_is_summarised(db, target, format, streamed):
     left = []
-    policy = Policy(1000, "openai-chat", summarizer=lambda previous, some: left.extend(some) or f"GIST {len(left)}.")
+    policy = Policy(700, "openai-chat", summarizer=lambda previous, some: left.extend(some) or f"GIST {len(left)}.")
     converse(format, target, "Hello.", Run(0, policy=policy))
     run = converse(format, target, "Where is my bag?", Run(12, policy=policy, streamed=streamed))
 
     chat = db.conversation("c")
     windows = [chat.seen(one.position) for one in chat.entries(start=2) if one.message.role == "assistant"]
-    assert len(windows) == 13 and all(window.exact and window.tokens <= 1000 for window in windows)
+    assert len(windows) == 13 and all(window.exact and window.tokens <= 700 for window in windows)
     for window, request in zip(windows, run.requests, strict=True):
-        sent = [one.content for one in formats.read(format, request) if one.role != "system"]
-        assert window.messages[0].text() == INSTRUCTIONS and len(sent) == len(window.messages) - 1
-        assert texts(format, request)[-1] == texts(format, window.request)[-1]
+        system, *recorded = formats.read(format, window.request)
+        sent = [one for one in formats.read(format, request) if one.role != "system"]
+        assert system.text() == INSTRUCTIONS
+        assert formats.write("openai-chat", sent) == formats.write("openai-chat", recorded)
     assert f"GIST {len(left)}." in str(run.requests[-1]) and chat.summary().through + 1 == len(left) == windows[-1].cut
 
 
@@ -106,7 +107,7 @@ def test_a_summarizer_may_be_async_and_its_failure_does_not_end_the_run(db, targ
     async def summarize(previous, messages):
         return 1 / 0 if previous else "GIST"
 
-    run = converse(format, target, "Go.", Run(16, policy=Policy(900, "gemini", summarizer=summarize), streamed=True))
+    run = converse(format, target, "Go.", Run(24, policy=Policy(600, "gemini", summarizer=summarize), streamed=True))
 
     assert "GIST" in str(run.requests[-1]) and "ZeroDivisionError" in caplog.text
 

@@ -116,7 +116,7 @@ async def by_events(agent):
 @pytest.mark.parametrize("read", [by_text, by_events])
 def test_a_streamed_reply_is_a_draft_and_is_stored_once(db, read):
     chat, drafts = db.conversation("c"), []
-    thought = {0: DeltaThinkingPart("Hm.")}
+    thought = {0: DeltaThinkingPart(content="Hm.")}
     call = [{1: DeltaToolCall("find", '{"tag"', tool_call_id="a")}, {1: DeltaToolCall(json_args=": 1}")}]
     look = [lambda: drafts.extend(chat.draft())]
     agent = agent_of(db, [thought, *call, *look], ["In ", "Lis", *look, "bon."])
