@@ -1,9 +1,11 @@
 import asyncio
 import json
+from unittest.mock import patch
 
 from pydantic_ai import Agent, UsageLimits, models
 from pydantic_ai.messages import ModelMessagesTypeAdapter, ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
+from pydantic_ai.usage import RequestUsage
 
 from store.integrations.pydantic_ai import StoreCapability
 from tests.integrations.agents import INSTRUCTIONS
@@ -38,4 +40,6 @@ def converse(db, prompt, run):
             await result.get_output()
         return result.new_messages()
 
-    run.written = dumped(asyncio.run(main()))
+    # The fake model's guess at its usage is far too low, and a policy would believe it.
+    with patch("pydantic_ai.models.function._estimate_usage", lambda *given, **named: RequestUsage()):
+        run.written = dumped(asyncio.run(main()))
