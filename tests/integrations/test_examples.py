@@ -58,3 +58,12 @@ def test_the_demo_finds_a_call_and_shows_a_window():
     shown = subprocess.run([sys.executable, ROOT / "examples/demo.py"], capture_output=True, text=True, check=True)
 
     assert all(word in shown.stdout for word in ('"held": true', "of 500 tokens", "stand-in"))
+
+
+@pytest.mark.parametrize("framework", ["openai_agents", "pydantic_ai", "langchain"])
+def test_a_frameworks_agent_goes_on_from_its_last_run(framework, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):
+        runpy.run_path(str(ROOT / f"examples/{framework}_agent.py"), run_name="__main__")
+
+    assert capsys.readouterr().out.endswith(" in Lisbon.\n8 messages; the calls are ['ok', 'ok']\n")

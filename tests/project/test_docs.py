@@ -35,11 +35,11 @@ def model_for(page):
     if page == "openai-agents.md":
         from agents.testing import ScriptedModel, assistant_message
 
-        return ScriptedModel([[assistant_message("In Lisbon.")]])
+        return ScriptedModel([[assistant_message("In Lisbon.")]] * 2)
     if page == "langchain.md":
         from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
 
-        return GenericFakeChatModel(messages=iter(["In Lisbon."]))
+        return GenericFakeChatModel(messages=iter(["In Lisbon."] * 3))
     if page == "adk.md":
         from tests.integrations.adk_runs import Scripted
 
