@@ -48,13 +48,14 @@ _ADDED = {
         _Added("parent_call", sa.Text),
         _Added("redacted_version", sa.BigInteger),
     ],
+    # In this order, PostgreSQL needs the least padding between them.
     "store_messages": [
-        _BRANCH,
-        _Added("nonce", sa.BigInteger, _RANDOM),
         _Added("id", _NAME),
         _Added("pinned", sa.Boolean, "false"),
-        _Added("ready_for", sa.BigInteger),
+        _BRANCH,
         _Added("ready_from", sa.Integer),
+        _Added("nonce", sa.BigInteger, _RANDOM),
+        _Added("ready_for", sa.BigInteger),
     ],
     "store_parts": [_BRANCH, _Added("marked_error", sa.Boolean), _Added("file_facts", sa.Text)],
     "store_tool_calls": [_BRANCH, _Added("marked_status", sa.Text)],

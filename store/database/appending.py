@@ -8,6 +8,8 @@ from sqlalchemy import (
     JSON,
     ClauseElement,
     ColumnElement,
+    Insert,
+    LargeBinary,
     Table,
     TableValuedAlias,
     Text,
@@ -97,7 +99,8 @@ def write(session: Session, batch: Batch) -> bool:
     if not session.run(_advance(bool(batch.keyed)), **values):
         return False
     for table, records in zip(_TABLES, batch.records(), strict=True):
-        session.dialect.insert(session, table, records)
+        if records:
+            session.dialect.insert(session, table, records)
     if batch.answers:
         session.each(_answer(0), (values | _answer_values(0, answer) for answer in batch.answers))
     return True
@@ -142,8 +145,24 @@ def _write_at_once(session: Session, batch: Batch) -> bool:
 
 def _recordset(table: Table) -> TableValuedAlias:
     """Rows that come as one JSON value, so that one prepared statement serves for any number of them."""
-    columns = [column(one.name, Text if one.name == "data" else one.type) for one in table.columns]
-    return func.json_to_recordset(cast(given(table.name), JSON)).table_valued(*columns).render_derived(with_types=True)
+    columns = [
+        column(one.name, Text if isinstance(one.type, (Text, LargeBinary)) else one.type)
+        for one in table.columns
+        if one.name != "conversation_id"
+    ]
+    rows = func.json_to_recordset(cast(given(table.name), JSON))
+    return rows.table_valued(*columns).render_derived("given", with_types=True)
+
+
+def _inserting(table: Table, condition: ColumnElement[bool]) -> Insert:
+    """Each column is named as seldom as can be, since psycopg parses a statement of over 4 KiB anew at every run."""
+    rows = _recordset(table)
+    values: list[ColumnElement[Any]] = [literal_column("given.*")]
+    if table is parts:
+        decoded = func.decode(column("data"), literal_column("'base64'"))
+        values = [decoded if one.name == "data" else column(one.name) for one in rows.c]
+    source = select(given("conversation"), *values).select_from(rows).where(condition)
+    return insert(table).from_select(["conversation_id", *rows.c.keys()], source)
 
 
 @statement
@@ -153,13 +172,7 @@ def _at_once(has_records: tuple[bool, ...], answers: int) -> ClauseElement:
     query = select(head.c.advanced)
     for table, wanted in zip(_TABLES, has_records, strict=True):
         if wanted:
-            names = table.columns.keys()
-            rows = _recordset(table)
-            special: dict[str, ColumnElement[Any]] = {"conversation_id": given("conversation")}
-            if table is parts:
-                special["data"] = func.decode(rows.c.data, literal_column("'base64'"))
-            source = select(*(special.get(name, rows.c[name]) for name in names)).where(advanced)
-            query = query.add_cte(insert(table).from_select(names, source).cte(f"new_{table.name}"))
+            query = query.add_cte(_inserting(table, advanced).cte(f"new_{table.name}"))
     # Each names its whole key. Joined to a list of answers, the planner could read all calls of the conversation.
     for number in range(answers):
         query = query.add_cte(_answering(number).where(advanced).cte(f"answered_{number}"))

@@ -165,7 +165,7 @@ def _part(kind: type[P], place: tuple[str, int, int], body: str, exact_json: str
     return part
 
 
-def _select_open(dialect: str) -> "Select[*tuple[Any, ...]]":
+def select_open(dialect: str) -> "Select[*tuple[Any, ...]]":
     columns = columns_of(OpenCall, tool_calls, index=_c.part_index, reply=_c.reply_position)
     return select(*columns).where(_open_in_conversation(dialect)).limit(given("limit"))
 
@@ -176,7 +176,7 @@ def _oldest_first(calls: set[OpenCall]) -> list[OpenCall]:
 
 @statement
 def _open(dialect: str) -> ClauseElement:
-    return _select_open(dialect).order_by(_c.name)
+    return select_open(dialect).order_by(_c.name)
 
 
 def open_calls(session: Session, id: str, limit: int) -> list[OpenCall]:
@@ -192,9 +192,7 @@ def _open_by(dialect: str, way: str) -> ClauseElement:
         "name": (_c.name == given("value"), _c.name),
         "name without id": (and_(_c.call_id.is_(None), _unindexed(_c.name) == given("value")), _c.call_id),
     }[way]
-    return (
-        _select_open(dialect).where(condition).order_by(indexed, _c.reply_position.desc(), _c.position, _c.part_index)
-    )
+    return select_open(dialect).where(condition).order_by(indexed, _c.reply_position.desc(), _c.position, _c.part_index)
 
 
 def answerable_by(session: Session, id: str, outputs: Sequence[ToolOutput]) -> list[OpenCall]:

@@ -53,7 +53,9 @@ def decode_text(column: str) -> str:
 
 def label(text: str) -> str:
     """A call id or a tool's name as it is indexed: itself, or its digest where an index could not hold it."""
-    if len(text) <= _LONGEST_LABEL and is_storable(text) and not text.startswith(_DIGEST_PREFIX):
+    if len(text) <= _LONGEST_LABEL and (
+        not text or text.isidentifier() or (is_storable(text) and not text.startswith(_DIGEST_PREFIX))
+    ):
         return text
     return _DIGEST_PREFIX + hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()
 
@@ -78,11 +80,11 @@ def encode_part(part: Part) -> tuple[str, str | None, bytes | None]:
 
 def _simple_body(part: Part) -> str | None:
     try:
-        encoded = _encode(part)
+        body = _encode(part).decode()
     except ValueError:
         return None
     # msgspec writes NaN as null, and PostgreSQL's JSON refuses NUL.
-    return encoded.decode() if b"\\u0000" not in encoded and (b"null" not in encoded or is_strict(part)) else None
+    return body if "\\u0000" not in body and ("null" not in body or is_strict(part)) else None
 
 
 def _swells(parts: list[Part]) -> bool:

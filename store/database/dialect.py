@@ -36,6 +36,13 @@ def inserting(table: Table, wanted: tuple[bool, ...] | None = None) -> ClauseEle
     return insert(table).values({column.name: given(column.name) for column in columns}).inline()
 
 
+def without_nulls(records: Sequence[msgspec.Struct]) -> tuple[tuple[bool, ...], list[tuple[Any, ...]]]:
+    """For each column, whether any record has a value for it; and the values of those columns."""
+    columns = list(zip(*map(msgspec.structs.astuple, records), strict=True))
+    wanted = tuple([column[0] is not None or column.count(None) < len(column) for column in columns])
+    return wanted, list(compress(columns, wanted))
+
+
 def conflicting_insert(table: Table, dialect: str) -> "Insert":
     """An insert that can say what happens when its key is taken. Both databases spell that alike."""
     if dialect == "sqlite":

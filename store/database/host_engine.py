@@ -39,10 +39,9 @@ class HostEngine(Lender):
             self._begin_on_sqlite(borrowed, mode)
         else:
             [(patience,)] = cursor.connection.execute("PRAGMA busy_timeout")
-            if not sqlite.lock_briefly(
-                cursor.connection, lambda: self._begin_on_sqlite(borrowed, mode), waited, patience
-            ):
-                return None
+            with sqlite.timeout_changed(cursor.connection, patience, sqlite.one_try(patience)):
+                if not sqlite.lock_briefly(lambda: self._begin_on_sqlite(borrowed, mode), waited, patience):
+                    return None
         return Session(cursor, self.dialect)
 
     def _begin_on_sqlite(self, host: Connection, mode: Mode) -> None:

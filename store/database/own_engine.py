@@ -18,6 +18,7 @@ class OwnEngine(Lender):
         self._idle: list[Any] = []
         self._most_idle = POOL_SIZE
         super().__init__(engine, dialect, POOL_SIZE)
+        self._patience_ms = int(1000 * self.patience)
 
     def borrow(self) -> Any:
         while True:
@@ -37,19 +38,31 @@ class OwnEngine(Lender):
             pooled.close()
         else:
             pooled.detach()
+        if self.is_sqlite:
+            sqlite.set_timeout(connection, sqlite.one_try(self._patience_ms))
         return connection
 
+    def _cursor(self, connection: Any) -> Any:
+        if not self.is_sqlite:
+            return connection.cursor()
+        cursor = connection.cursor(sqlite.PatientCursor)
+        cursor.patience = self._patience_ms
+        return cursor
+
     def begin(self, borrowed: Any, mode: Mode, waited: float) -> Session | None:
-        cursor, dialect = borrowed.cursor(), self.dialect
+        cursor, dialect = self._cursor(borrowed), self.dialect
         if not (self.is_sqlite and mode.writes):
             dialect.begin(cursor, mode)
-        elif not sqlite.lock_briefly(borrowed, lambda: dialect.begin(cursor, mode), waited, int(1000 * self.patience)):
+        elif not sqlite.lock_briefly(lambda: dialect.begin(borrowed.cursor(), mode), waited, self._patience_ms):
             return None
         return Session(cursor, dialect)
 
     def give_back(self, borrowed: Any, *, commit: bool) -> None:
         try:
-            self.dialect.end(borrowed, commit=commit)
+            if commit and self.is_sqlite and borrowed.in_transaction:
+                self._cursor(borrowed).execute("COMMIT")  # Where there is no WAL, it has to wait for readers.
+            else:
+                self.dialect.end(borrowed, commit=commit)
         except BaseException as error:
             if commit:
                 self.give_back(borrowed, commit=False)

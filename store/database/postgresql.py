@@ -3,18 +3,32 @@
 import select
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any
 
 import msgspec
-from sqlalchemy import URL, Engine, NullPool, Table, create_engine, event
+from sqlalchemy import (
+    URL,
+    BigInteger,
+    Boolean,
+    Engine,
+    Integer,
+    LargeBinary,
+    NullPool,
+    Table,
+    Text,
+    create_engine,
+    event,
+)
 
-from store.database.dialect import Dialect, Mode
+from store.database.dialect import Dialect, Mode, without_nulls
 from store.database.session import Session
 from store.errors import DatabaseError
 
 POOL_SIZE = 16
 _SCHEMA_LOCK = int.from_bytes(b"tr-store")
 _FEWEST_TO_COPY = 8
+_COPIED_AS: dict[type, str] = {Integer: "int4", BigInteger: "int8", Boolean: "bool", Text: "text", LargeBinary: "bytea"}
 _ASYNCPG_ONLY = ("prepared_statement_cache_size", "statement_cache_size", "async_fallback")
 _REMEDIES = {
     "53100": "Free some disk space on the server, and try again.",
@@ -108,9 +122,12 @@ class PostgreSQL(Dialect):
         if len(records) < _FEWEST_TO_COPY or not hasattr(session.cursor, "copy"):
             super().insert(session, table, records)
             return
-        columns = ", ".join(f'"{column.name}"' for column in table.columns)
-        with session.cursor.copy(f"COPY {self.qualified(table.name)} ({columns}) FROM STDIN") as copy:
-            for row in map(msgspec.structs.astuple, records):
+        wanted, values = without_nulls(records)
+        columns = list(compress(table.columns, wanted))
+        names = ", ".join(f'"{column.name}"' for column in columns)
+        with session.cursor.copy(f"COPY {self.qualified(table.name)} ({names}) FROM STDIN (FORMAT BINARY)") as copy:
+            copy.set_types([_COPIED_AS[type(column.type)] for column in columns])
+            for row in zip(*values, strict=True):
                 copy.write_row(row)
 
     def explain(self, error: BaseException) -> str:

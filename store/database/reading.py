@@ -1,6 +1,6 @@
 """Reading messages, by ranges of the primary key."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import starmap
 from typing import Any, TypeVar
 
@@ -15,7 +15,6 @@ from sqlalchemy import (
     exists,
     func,
     literal_column,
-    null,
     select,
 )
 
@@ -180,21 +179,34 @@ def _row(found: _Placed, message: Message) -> Row:
     )
 
 
-@statement
-def _last() -> ClauseElement:
-    columns = columns_of(_Placed, messages, **dict.fromkeys(_ONLY_IN_PARTS, null()))
-    return select(*columns).where(own(messages), _m.position < given("stop")).order_by(_m.position.desc()).limit(_ONE)
+_NO_PART: dict[str, Any] = {name: None for name in _Placed.__struct_fields__ if name in _ONLY_IN_PARTS}
+_BARE = [name for name in _Placed.__struct_fields__ if name not in _NO_PART]
 
 
-def last_row(session: Session, id: str, stop: int) -> Row | None:
-    """The newest message before ``stop``, without its content, which is all that placing the next one takes."""
-    if (columns := session.row(_last(), conversation=id, stop=stop)) is None:
-        return None
-    found = _Placed(*columns)
+def bare_columns(source: FromClause) -> list[ColumnElement[Any]]:
+    """What `bare_row` takes. The position comes first."""
+    return [source.c[name] for name in _BARE]
+
+
+def bare_row(id: str, columns: Sequence[Any]) -> Row:
+    """A message without its content, which is all that placing the next one takes."""
+    found = _Placed(**dict(zip(_BARE, columns, strict=True)), **_NO_PART)
     try:
         return _row(found, decode_message(found.role, found.origin, found.envelope, []))
     except DECODING_ERRORS as error:
         raise damaged(id, found.position) from error
+
+
+@statement
+def _last() -> ClauseElement:
+    before = select(*bare_columns(messages)).where(own(messages), _m.position < given("stop"))
+    return before.order_by(_m.position.desc()).limit(_ONE)
+
+
+def last_row(session: Session, id: str, stop: int) -> Row | None:
+    """The `bare_row` of the newest message before ``stop``."""
+    columns = session.row(_last(), conversation=id, stop=stop)
+    return None if columns is None else bare_row(id, columns)
 
 
 @statement

@@ -2,15 +2,16 @@
 
 import sqlite3
 import time
-from collections.abc import Callable, Sequence
-from itertools import compress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 from sqlalchemy import URL, Engine, NullPool, StaticPool, Table, create_engine, event
 
-from store.database.dialect import Dialect, Mode, inserting
+from store.database import sqlite_inserts
+from store.database.dialect import Dialect, Mode
 from store.database.session import Session
 
 BUSY_SECONDS = 30
@@ -66,12 +67,26 @@ def _code(error: BaseException) -> str:
     return "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
 
 
-def lock_briefly(connection: Any, take_lock: Callable[[], None], waited: float, patience: int) -> bool:
-    """Try for a moment, and say whether the lock was taken.
+def set_timeout(connection: Any, milliseconds: int) -> None:
+    connection.execute(f"PRAGMA busy_timeout = {milliseconds}")
 
-    ``patience`` is the connection's busy timeout, in milliseconds. Once ``waited`` seconds pass it, this raises.
-    """
-    connection.execute(f"PRAGMA busy_timeout = {min(patience, _ONE_TRY_MS)}")
+
+def one_try(patience: int) -> int:
+    """The busy timeout for `lock_briefly`. Like ``patience``, the whole time allowed, it is in milliseconds."""
+    return min(patience, _ONE_TRY_MS)
+
+
+@contextmanager
+def timeout_changed(connection: Any, usual: int, meanwhile: int) -> Iterator[None]:
+    set_timeout(connection, meanwhile)
+    try:
+        yield
+    finally:
+        set_timeout(connection, usual)
+
+
+def lock_briefly(take_lock: Callable[[], object], waited: float, patience: int) -> bool:
+    """Make `one_try`, and say whether the lock was taken. Once ``waited`` seconds pass ``patience``, this raises."""
     try:
         take_lock()
     except Exception as error:
@@ -79,9 +94,26 @@ def lock_briefly(connection: Any, take_lock: Callable[[], None], waited: float, 
         if _code(getattr(error, "orig", error)) != "SQLITE_BUSY" or 1000 * waited + _ONE_TRY_MS >= patience:
             raise
         return False
-    finally:
-        connection.execute(f"PRAGMA busy_timeout = {patience}")
     return True
+
+
+class PatientCursor(sqlite3.Cursor):
+    """For a connection whose timeout stays at `one_try`, so that no write has to change it.
+
+    A statement that finds the database busy has done nothing. It is run again, with the rest of ``patience``.
+    """
+
+    patience: int
+
+    def execute(self, sql: str, values: Any = (), /) -> Self:
+        try:
+            return super().execute(sql, values)
+        except sqlite3.OperationalError as error:
+            if _code(error) != "SQLITE_BUSY":
+                raise
+        usual = one_try(self.patience)
+        with timeout_changed(self.connection, usual, self.patience - usual):
+            return super().execute(sql, values)
 
 
 def switch_to_wal(session: Session) -> None:
@@ -138,16 +170,7 @@ class SQLite(Dialect):
         return bool(session.cursor.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [name]).fetchall())
 
     def insert(self, session: Session, table: Table, records: Sequence[msgspec.Struct]) -> None:
-        """Columns that are NULL throughout are left out, since the driver takes long to bind a ``None``."""
-        if len(records) == 1:
-            row = msgspec.structs.astuple(records[0])
-            wanted = tuple([value is not None for value in row])
-            session.cursor.execute(inserting(table, wanted).compiled(self)[0], tuple(compress(row, wanted)))
-        elif records:
-            columns = list(zip(*map(msgspec.structs.astuple, records), strict=True))
-            wanted = tuple([column[0] is not None or column.count(None) < len(column) for column in columns])
-            rows = zip(*compress(columns, wanted), strict=True)
-            session.cursor.executemany(inserting(table, wanted).compiled(self)[0], rows)
+        sqlite_inserts.insert(session, table, records)
 
     def explain(self, error: BaseException) -> str:
         # The driver quotes text that it cannot decode.

@@ -23,6 +23,8 @@ def read(format: ReadableName, data: Any) -> list[Message]:
     """The messages in a request, a response, a stream's events, a list of messages or one, as JSON or SDK objects."""
     codec = reader(format)
     try:
+        if type(data) is list and data and type(data[0]) is dict:
+            return codec.read(data.copy())
         if isinstance(data, (dict, str, bytes)) or hasattr(data, "model_dump") or not isinstance(data, Iterable):
             return codec.read(data)
         return codec.read(dict(data)) if hasattr(data, "keys") else _read_many(codec, iter(data))

@@ -66,7 +66,7 @@ def _usual(part: Any) -> Part | None:
         args = flat_copy(part.args)
         return None if args is None else ToolCall(part.name, args, part.call_id, extra=extra)
     if part.is_error is None and part.remote_id is None and _are_texts(part.output):
-        return ToolOutput(part.name, part.output, None, part.call_id, extra=extra)
+        return part if extra is None else ToolOutput(part.name, part.output, None, part.call_id, extra=extra)
     return None
 
 

@@ -10,7 +10,6 @@ import msgspec
 Place: TypeAlias = tuple[int, int]
 """Where a part is stored: its message's position, and its index."""
 
-_ANY = ("any", "")
 _REF = re.compile(r"m([0-9]{1,9})p([0-9]{1,9})")
 
 
@@ -39,31 +38,31 @@ class OpenCall(msgspec.Struct, frozen=True):
         return self.position, self.index
 
 
+_ByReply: TypeAlias = dict[int, dict[OpenCall, None]]
+"""For each reply, its calls. Both are in order."""
+
+
 class Pairing:
     """The open calls of a conversation, taken oldest first."""
 
     def __init__(self, pending: Iterable[OpenCall] = ()) -> None:
-        # For each way of finding a call: reply -> its calls, both in order.
-        self._open: dict[tuple[str, str], dict[int, dict[OpenCall, None]]] = {}
+        self._open: _ByReply = {}
+        # Most outputs answer the call that is next in turn, so the calls are indexed only once one does not.
+        self._index: dict[tuple[str, str], _ByReply] | None = None
         for call in pending:
             self.open(call)
 
     def open(self, call: OpenCall) -> None:
-        for key in _keys(call):
-            self._open.setdefault(key, {}).setdefault(call.reply, {})[call] = None
+        for replies in self._holding(call):
+            replies.setdefault(call.reply, {})[call] = None
 
     def answer(self, call_id: str | None, name: str, closes: bool = True) -> OpenCall | None:
         """The first matching call of the nearest reply that has one. ``None`` for an orphan."""
-        if call_id:
-            call = self._first(("id", call_id))
-            by_name = self._first(("name without id", name))
-            if by_name is not None and (call is None or by_name.reply > call.reply):
-                call = by_name
-        else:
-            call = self._first(("name", name))
+        call = _first(self._open)
+        if call is not None and (call.call_id != call_id if call_id else call.name != name):
+            call = self._looked_up(call_id, name)
         if call is not None and closes:
-            for key in _keys(call):
-                replies = self._open[key]
+            for replies in self._holding(call):
                 del replies[call.reply][call]
                 if not replies[call.reply]:
                     del replies[call.reply]
@@ -71,12 +70,25 @@ class Pairing:
 
     def first_of(self, reply: int, count: int) -> list[OpenCall]:
         """The first ``count`` open calls of a reply."""
-        return list(islice(self._open.get(_ANY, {}).get(reply, ()), count))
+        return list(islice(self._open[reply], count)) if reply in self._open else []
 
-    def _first(self, key: tuple[str, str]) -> OpenCall | None:
-        replies = self._open.get(key)
-        return next(iter(next(reversed(replies.values())))) if replies else None
+    def _holding(self, call: OpenCall) -> list[_ByReply]:
+        if self._index is None:
+            return [self._open]
+        by_id = ("id", call.call_id) if call.call_id else ("name without id", call.name)
+        return [self._open, self._index.setdefault(("name", call.name), {}), self._index.setdefault(by_id, {})]
+
+    def _looked_up(self, call_id: str | None, name: str) -> OpenCall | None:
+        if self._index is None:
+            self._index = {}
+            for call in [call for calls in self._open.values() for call in calls]:
+                self.open(call)
+        if not call_id:
+            return _first(self._index.get(("name", name)))
+        by_id, by_name = _first(self._index.get(("id", call_id))), _first(self._index.get(("name without id", name)))
+        return by_name if by_name is not None and (by_id is None or by_name.reply > by_id.reply) else by_id
 
 
-def _keys(call: OpenCall) -> tuple[tuple[str, str], ...]:
-    return _ANY, ("name", call.name), ("id", call.call_id) if call.call_id else ("name without id", call.name)
+def _first(replies: _ByReply | None) -> OpenCall | None:
+    """The first call of the latest reply."""
+    return next(iter(replies[next(reversed(replies))])) if replies else None

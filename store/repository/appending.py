@@ -1,4 +1,4 @@
-"""Appending: on the strength of what the last append left, and failing that under the conversation's lock."""
+"""Appending: after the end as it was last seen, and failing that under the conversation's lock."""
 
 import warnings
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from store.database import appending
 from store.database.appending import Batch
 from store.database.dialect import Mode
+from store.database.opening import Database
 from store.database.records import Encoded, digest, encoded
 from store.database.redacting import ANY_MESSAGES
 from store.database.session import Session
@@ -22,7 +23,7 @@ from store.model.parts import ToolOutput
 from store.model.results import Appended
 from store.model.window import Window
 from store.repository import arguments, state
-from store.repository.batches import planned, store_at_the_end
+from store.repository.batches import current_end, planned, store_at_the_end
 from store.repository.cache import ConversationEnd
 from store.repository.interrupting import with_draft_appended, with_draft_set_aside
 from store.repository.late_replies import keep_late_reply
@@ -77,7 +78,14 @@ def _append(
     keyed = None if key is None else (arguments.name(key, "key"), digest(given))
     at = arguments.count(at, "at")
     changes = state.changes_of(values)
-    end = _from_the_cached_end(scope, given, expect, keyed, recording) if given and at is None and not changes else None
+    end = None
+    if given and at is None and not changes:
+        end = _after(scope.shared.ends.get(scope.id), scope, given, expect, keyed, recording)
+        if end is None and _writes_in_one_trip(scope.shared.database):
+            # Reading the end and writing after it are two trips to the server, where taking the lock makes six.
+            with scope.shared.database.session() as session:
+                stored = current_end(session, scope.id)
+            end = _after(stored, scope, given, expect, keyed, recording)
     if end is None:
         with scope.shared.writing() as session:
             outcome = _under_lock(scope, session, given, expect, keyed, at, keep, recording)
@@ -99,11 +107,15 @@ def _read(data: Any, format: ReadableName | None) -> list[Message]:
     return read("anda" if format is None else format, data)
 
 
-def _from_the_cached_end(
-    scope: Scope, given: list[Encoded], expect: int | None, keyed: tuple[str, str] | None, recording: Recording | None
+def _after(
+    end: ConversationEnd | None,
+    scope: Scope,
+    given: list[Encoded],
+    expect: int | None,
+    keyed: tuple[str, str] | None,
+    recording: Recording | None,
 ) -> ConversationEnd | None:
-    """The new end; or ``None`` if nothing was written, since the cached one is missing or out of date."""
-    end = scope.shared.ends.get(scope.id)
+    """The new end; or ``None`` if nothing was written, since ``end`` is missing or out of date."""
     if end is None or end.open_calls is None or end.head.draft_mark is not None:
         return None
     if scope.owner not in (None, end.head.owner) or expect not in (None, end.head.version):
@@ -119,9 +131,13 @@ def _from_the_cached_end(
     return end if _written_unless_changed(scope, batch) else None
 
 
+def _writes_in_one_trip(database: Database) -> bool:
+    return database.is_ours and database.dialect.name == "postgresql"
+
+
 def _written_unless_changed(scope: Scope, batch: Batch) -> bool:
     database = scope.shared.database
-    if database.is_ours and database.dialect.name == "postgresql" and appending.is_small(batch):
+    if _writes_in_one_trip(database) and appending.is_small(batch):
         with database.session(Mode.LONE_WRITE) as session:
             return appending.write_alone(session, batch)
     with database.session(Mode.WRITE) as session:

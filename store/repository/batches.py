@@ -1,5 +1,7 @@
 """Giving encoded messages their places, at the end of the current path or on a new branch, and writing them."""
 
+from operator import attrgetter
+
 from msgspec.structs import replace
 
 from store.database import appending, branches, calls, reading
@@ -7,6 +9,7 @@ from store.database.appending import Batch
 from store.database.branches import Parent
 from store.database.codec import label
 from store.database.conversations import Head
+from store.database.ends import read_end
 from store.database.ledger import spend_records
 from store.database.marks import new_mark
 from store.database.records import Encoded, call_records
@@ -24,6 +27,13 @@ from store.repository.placing import placed
 from store.repository.recording import window_records
 
 _MOST_PENDING_KEPT = 64
+_nonce = attrgetter("nonce")
+
+
+def current_end(session: Session, id: str) -> ConversationEnd | None:
+    """For an append that takes no lock. ``None`` if the conversation needs the longer way."""
+    found = read_end(session, id, _MOST_PENDING_KEPT)
+    return found and ConversationEnd(*found)
 
 
 def store_at_the_end(
@@ -100,16 +110,19 @@ def planned(
     """``seen`` is the head as stored. That of ``end`` differs from it where ``at`` has removed messages."""
     base, now, version = end.head, seen.next_time(), seen.version + 1
     placer = Placer(end.last, answerable, label)
-    rows = [
-        _placed(placer, position, one, version, now, end.open_calls is not None)
-        for position, one in enumerate(given, base.next_position)
-    ]
+    rows, message_records, part_records = [], [], []
+    tokens, size = base.tokens, 0
+    for position, one in enumerate(given, base.next_position):
+        rows.append(_placed(placer, position, one, version, now, end.open_calls is not None))
+        message_records.append(one.record)
+        part_records += one.parts
+        tokens, size = tokens + one.record.tokens, size + one.size
     new_calls, answers = call_records(base.id, base.owner, rows)
     head = replace(
         base,
         version=version,
         message_count=base.message_count + len(rows),
-        tokens=base.tokens + sum(row.tokens for row in rows),
+        tokens=tokens,
         next_position=base.next_position + len(rows),
         updated_at=now,
         write_mark=new_mark(),
@@ -117,8 +130,8 @@ def planned(
     batch = Batch(
         seen,
         head,
-        [one.record for one in given],
-        [part for one in given for part in one.parts],
+        message_records,
+        part_records,
         new_calls,
         answers,
         [
@@ -128,8 +141,8 @@ def planned(
         ]
         if keyed
         else [],
-        sum(one.size for one in given),
-        spend_records(given, base.owner, now),
+        size,
+        sorted(spend_records(given, base.owner, now), key=_nonce),  # In the order of its key, an index packs tighter.
         window_records(record, given),
     )
     pending = end.open_calls
@@ -163,8 +176,8 @@ def _placed(placer: Placer, position: int, one: Encoded, version: int, now: int,
     record.ready_for, record.ready_from = row.ready_for, row.ready_from
     record.position, record.version, record.created_at, record.running_tokens = position, version, now, row.total
     record.turn_position, record.reply_position, record.compaction_position = row.turn, row.reply, row.compaction
-    answers = row.answers or {}
     for part in one.parts:
         part.position = position
-        part.call_position, part.call_index = answers.get(part.part_index, (None, None))
+        place = row.answers.get(part.part_index) if row.answers else None
+        part.call_position, part.call_index = place or (None, None)
     return row

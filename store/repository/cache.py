@@ -30,9 +30,10 @@ class ConversationEnd(msgspec.Struct, frozen=True, gc=False):
     """``None`` when they are too many to keep."""
 
     def size(self) -> int:
-        texts = [self.head.id, self.head.owner]
-        texts += [text for call in self.open_calls or () for text in (call.call_id, call.name)]
-        return _ENTRY_BYTES + _CALL_BYTES * len(self.open_calls or ()) + sum(map(sys.getsizeof, texts))
+        size = _ENTRY_BYTES + sys.getsizeof(self.head.id) + sys.getsizeof(self.head.owner)
+        for call in self.open_calls or ():
+            size += _CALL_BYTES + sys.getsizeof(call.call_id) + sys.getsizeof(call.name)
+        return size
 
 
 class EndCache:

@@ -42,57 +42,62 @@ _TAKE_PLAIN: dict[type, int] = {
 
 def placed(placer: Placer, position: int, message: Message, tokens: int, may_be_ready: bool) -> Row:
     """A message may be ready if it is strict JSON with no files, and the placer knows all the open calls."""
-    last = placer.last
-    due = placer.first_open_calls(len(message.content) + 1) if last and message.role != "assistant" else []
+    last, is_reply = placer.last, message.role == "assistant"
+    due = [] if is_reply else placer.first_open_calls(len(message.content) + 1)
     row = placer.place(position, message, tokens, is_compaction)
-    if not (may_be_ready and message.content) or _depends_on_others(message):
+    if not (may_be_ready and message.content):
         return row
-    formats, start = _in_its_step(row, last, due, placer.spelled)
-    if formats and (ready_for := formats & _taking_it_unchanged(message)):
-        is_users_text = start == position and message.role != "assistant"
-        is_complete = is_users_text or not placer.first_open_calls(1)
+    start = position if row.reply is None else row.reply
+    if is_reply:
+        formats = _taking_this_reply(row, last)
+        is_complete = not placer.first_open_calls(1)
+    elif last and _answers_next_calls(row, last, due, placer.spelled):
+        formats = (last.ready_for or 0) & _taking_these_outputs(message, last.message, len(due))
+        is_complete = not placer.first_open_calls(1)
+    elif message.role == "user" and set(map(type, message.content)) == {Text}:
+        formats, start, is_complete = _ALL, position, True
+    else:
+        return row
+    if formats and not _depends_on_others(message) and (ready_for := formats & _taking_it_unchanged(message)):
         row.ready_for, row.ready_from = ready_for, start if is_complete else None
     return row
 
 
 def _depends_on_others(message: Message) -> bool:
     """Whether a part needs one in another step, or leaves its call open for one."""
-    if all(part.extra is None or part.extra == _SPACED for part in message.content):
-        return False
-    return any(map(is_interim, message.content)) or any(links.needs for links in links_in(message))
+    for part in message.content:
+        if part.extra is not None and part.extra != _SPACED:
+            return any(map(is_interim, message.content)) or any(links.needs for links in links_in(message))
+    return False
 
 
-def _in_its_step(row: Row, last: Row | None, due: list[OpenCall], spelled: Callable[[str], str]) -> tuple[int, int]:
-    """The formats that take the step in the shape that it has so far, and where that step starts."""
-    message, content = row.message, row.message.content
-    kinds = set(map(type, content))
-    if message.role == "user" and kinds == {Text}:
-        return _ALL, row.position
-    start = row.position if row.reply is None else row.reply
-    if message.role == "assistant" and kinds <= {Text, ToolCall, Reasoning}:
-        ids = [part.call_id for part in content if type(part) is ToolCall and part.call_id]
-        if len(set(ids)) < len(ids):
-            return 0, start
-        if start == row.position:
-            return _ALL, start
-        return (last.ready_for or 0) & _SPLIT_REPLIES if last and last.position == row.position - 1 else 0, start
-    if message.role in ("user", "tool") and last and _answers_next_calls(row, last, due, spelled):
-        return (last.ready_for or 0) & _taking_these_outputs(message, last.message, len(due)), start
-    return 0, start
+def _taking_this_reply(row: Row, last: Row | None) -> int:
+    """The formats that take the step in the shape that it has with this message of the assistant's."""
+    ids = set()
+    for part in row.message.content:
+        if type(part) is ToolCall:
+            if part.call_id and part.call_id in ids:
+                return 0
+            ids.add(part.call_id)
+        elif type(part) is not Text and type(part) is not Reasoning:
+            return 0
+    if row.reply is None or row.reply == row.position:
+        return _ALL
+    return (last.ready_for or 0) & _SPLIT_REPLIES if last and last.position == row.position - 1 else 0
 
 
 def _answers_next_calls(row: Row, last: Row, due: list[OpenCall], spelled: Callable[[str], str]) -> bool:
     """Outputs must directly follow the reply or its other outputs, and answer its calls in order, under their ids."""
-    content = row.message.content
-    given = [part.call_id and spelled(part.call_id) for part in content if type(part) is ToolOutput]
-    expected = due[: len(content)]
-    return (
-        last.ready_from is None
-        and last.position == row.position - 1
-        and len(given) == len(content)
-        and given == [call.call_id for call in expected]
-        and [*(row.answers or {}).values()] == [call.place for call in expected]
-    )
+    message, answers = row.message, row.answers
+    if not answers or message.role not in ("user", "tool") or len(due) < len(message.content):
+        return False
+    for index, part in enumerate(message.content):
+        call = due[index]
+        if type(part) is not ToolOutput or answers.get(index) != (call.position, call.index):
+            return False
+        if (part.call_id and spelled(part.call_id)) != call.call_id:
+            return False
+    return last.ready_from is None and last.position == row.position - 1
 
 
 def _taking_these_outputs(message: Message, before: Message, calls_due: int) -> int:

@@ -9,6 +9,7 @@ import json
 import string
 import sys
 import zlib
+from binascii import unhexlify
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ UNITS_PER_TOKEN = 60
 
 ASCII = bytes(range(128))
 _SAMPLES, _SAMPLE_LENGTH = 256, 4096
+_LARGEST_SUM = 65_520
 
 
 class View(NamedTuple):
@@ -26,6 +28,8 @@ class View(NamedTuple):
     kinds: bytes
     span: int
     multiplier: int
+    digits: bytes | None
+    """The kinds as hexadecimal digits, where a run's number is just two of those."""
 
     @classmethod
     def of(cls, span: int, *groups: str) -> "View":
@@ -34,10 +38,16 @@ class View(NamedTuple):
         for kind, group in enumerate(groups, 1):
             for byte in group.encode("latin-1"):
                 kinds[byte] = kind
-        return cls(bytes(kinds), span, sum(((len(groups) + 1) * 256) ** back for back in range(span)))
+        base = len(groups) + 1
+        digits = bytes(b"0123456789abcdef"[kind] for kind in kinds) if (base, span) == (16, 2) else None
+        return cls(bytes(kinds), span, sum((base * 256) ** back for back in range(span)), digits)
 
     def runs(self, data: bytes) -> bytes:
-        """For each byte, the number of the run that ends there."""
+        """For each byte, the number of the run that ends there. They come in no particular order."""
+        if self.digits:
+            # These are the pairs that end at an even byte, and then those that end at an odd one.
+            digits = data.translate(self.digits)
+            return unhexlify(b"0" + digits + digits[:-1] if len(data) % 2 else b"0" + digits[:-1] + digits)
         # One long multiplication adds the shifted copies at the speed of C, and no digit carries.
         number = int.from_bytes(data.translate(self.kinds), "little") * self.multiplier
         return number.to_bytes(len(data) + self.span, "little")[: len(data)]
@@ -81,7 +91,8 @@ VIEWS = {
 
 
 @functools.cache
-def _prices() -> tuple[list[tuple[View, bytes]], bytearray]:
+def _prices() -> tuple[list[tuple[View, bytes]], int, bytearray]:
+    """The prices by view, the dearest of those, and the prices by character."""
     fitted = json.loads(PRICES_FILE.read_bytes())
     by_character = bytearray(sys.maxunicode + 1)
     for start, stop, price in fitted["ranges"]:
@@ -89,7 +100,8 @@ def _prices() -> tuple[list[tuple[View, bytes]], bytearray]:
     for price, characters in fitted["characters"].items():
         for character in characters:
             by_character[ord(character)] = int(price)
-    return [(view, bytes(fitted["views"][name]).ljust(256, b"\0")) for name, view in VIEWS.items()], by_character
+    by_view = [(view, bytes(fitted["views"][name]).ljust(256, b"\0")) for name, view in VIEWS.items()]
+    return by_view, max(max(table) for _, table in by_view), by_character
 
 
 def utf8(text: str) -> bytes:
@@ -97,17 +109,23 @@ def utf8(text: str) -> bytes:
     return b"\n" + text.encode("utf-8", "surrogatepass")
 
 
-def _units(text: str) -> int:
-    by_view, by_character = _prices()
-    data = utf8(text)
-    prices = b"".join([view.runs(data).translate(table) for view, table in by_view])
-    if not text.isascii():
-        prices += data.translate(None, ASCII).decode("utf-8", "surrogatepass").translate(by_character).encode("latin-1")
-    # The low half of Adler-32 is the sum of up to 256 bytes, and comes several times faster than from sum().
-    units = 0
-    for at in range(0, len(prices), 256):
-        units += zlib.adler32(prices[at : at + 256], 0) & 0xFFFF
+def _sum(prices: bytes, dearest: int) -> int:
+    """The low half of Adler-32 is the sum of bytes up to a limit, and comes several times faster than from sum()."""
+    units, step = 0, _LARGEST_SUM // dearest
+    for at in range(0, len(prices), step):
+        units += zlib.adler32(prices[at : at + step], 0) & 0xFFFF
     return units
+
+
+def _units(text: str) -> int:
+    by_view, dearest, by_character = _prices()
+    data, prices = utf8(text), b""
+    for view, table in by_view:
+        prices += view.runs(data).translate(table)
+    if text.isascii():
+        return _sum(prices, dearest)
+    wide = data.translate(None, ASCII).decode("utf-8", "surrogatepass")
+    return _sum(prices, dearest) + _sum(wide.translate(by_character).encode("latin-1"), 255)
 
 
 def text_tokens(text: str) -> int:

@@ -72,7 +72,23 @@ def test_a_waiting_writer_still_gives_up_at_the_timeout(tmp_path, kind):
             db.conversation("c").append(user())
 
     with db._shared.database.session() as session:
-        assert session.sql("PRAGMA busy_timeout") == [(250,)]
+        assert session.sql("PRAGMA busy_timeout") == [(100 if kind == "own" else 250,)]
+
+
+def test_a_reader_and_a_commit_wait_for_longer_than_one_try(tmp_path):
+    chat = opened(tmp_path / "store.db", "own").conversation("c")
+    chat.append(user())
+    with chat._scope.shared.database.session() as session:
+        session.sql("PRAGMA journal_mode = DELETE")  # As on a file system that cannot have a WAL.
+    with closing(sqlite3.connect(tmp_path / "store.db", isolation_level=None, check_same_thread=False)) as other:
+        for begin, use in (("BEGIN EXCLUSIVE", chat.messages), ("BEGIN", lambda: chat.append(says()))):
+            other.execute(begin)
+            other.execute("SELECT * FROM store_messages").fetchall()
+            (ending := threading.Timer(0.4, other.rollback)).start()
+            use()
+            ending.join()
+
+    assert chat.messages() == [user(), says()]
 
 
 def keep_a_temporary_table(_, path):

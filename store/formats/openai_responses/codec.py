@@ -62,6 +62,14 @@ class ResponsesCodec(Codec):
     fold_type = stream.ResponsesFold
 
     def read(self, data: Any) -> list[Message]:
+        if type(data) is list:
+            usual = []
+            for item in data:
+                if type(item) is not dict or (message := _usual(item, self.name)) is None:
+                    break
+                usual.append(message)
+            else:  # None of these can be an event, a response or another format's.
+                return usual
         return self.read_request({"input": data}) if isinstance(data, str) else super().read(data)
 
     def dump(self, model: Any) -> Any:
