@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 from sqlalchemy import create_engine
 
 from harness.missing import missing
@@ -23,6 +24,9 @@ settings.register_profile(
 )
 settings.register_profile("long", settings.get_profile("seeded"), derandomize=False, max_examples=4000)
 settings.load_profile("seeded")
+# Hypothesis also draws constants from whichever of our modules are loaded. That would make the cases of a seeded test
+# depend on the tests that ran before it.
+providers.is_local_module_file = lambda path: False
 
 _POSTGRES_URL, _CITUS_URL = "STORE_TEST_POSTGRES_URL", "STORE_TEST_CITUS_URL"
 BACKENDS = ["sqlite", "postgresql", *(["citus"] if os.environ.get(_CITUS_URL) else [])]

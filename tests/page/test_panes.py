@@ -124,7 +124,8 @@ json_values = st.recursive(
 def test_any_value_shows_with_no_markup_of_its_own(value):
     for pane in [*of_arguments(value), *of_output(value)]:
         assert "\x1b" not in pane.html and str(pane.html).count("<") == str(pane.html).count(">")
-        assert str(pane.html).count("<") == 2 * str(pane.html).count("</") and str(pane.html).encode()
+        assert str(pane.html).count("<") == 2 * str(pane.html).count("</")
+        assert not any("\ud800" <= character <= "\udfff" for character in pane.html)
 
 
 @pytest.mark.parametrize(
