@@ -95,10 +95,21 @@ def test_the_schemas_query_runs(target, sql):
     assert [row[1] for row in sql(*blocks("schema.md", "sql"))] == ["error"]
 
 
+def anchors(path):
+    """The anchors that GitHub makes of a page's headings. A comment in an example is no heading."""
+    prose = re.sub(r"^```.*?^```", "", path.read_text(encoding="utf-8"), flags=re.MULTILINE | re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_every_link_leads_somewhere(page):
-    for link in re.findall(r"\]\((?!https?:)([^)#]+)", text(page)):
-        assert Path(PAGES[page].parent, link).exists(), link
+    for link in re.findall(r"\]\((?!https?:)([^)]+)", text(page)):
+        file, _, anchor = link.partition("#")
+        path = Path(PAGES[page].parent, file or page)
+
+        assert path.exists(), link
+        assert not anchor or anchor in anchors(path), link
     assert page == "README.md" or f"docs/{page}" in text("README.md")
 
 
