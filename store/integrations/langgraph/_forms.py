@@ -1,0 +1,84 @@
+"""What a message was at one moment. LangChain's messages can be changed in place, so none is ever kept."""
+
+import math
+from collections.abc import Hashable
+from typing import Any, Final
+
+import msgspec
+from langchain_core.messages import BaseMessage, messages_from_dict
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
+from store import Message, formats
+from store.integrations._binding import not_stored
+from store.integrations.langgraph._layout import damaged
+
+FORMAT: Final = "langchain"
+DEEPEST: Final = 60
+"""Anything deeper is left to the serializer, since the store limits how deep JSON may be."""
+
+
+class Form(msgspec.Struct, frozen=True):
+    fields: dict[str, Any]
+    """The message as JSON, with stand-ins for what JSON cannot hold."""
+    sealed: tuple[str, bytes] | None = None
+    """What the serializer made of it, if ``fields`` are not the whole of it."""
+
+    @property
+    def id(self) -> str | None:
+        return self.fields.get("id")
+
+    @property
+    def key(self) -> Hashable:
+        """Equal forms have equal keys."""
+        return self.id or str(self.fields.get("content"))
+
+    def message(self, serde: SerializerProtocol) -> Any:
+        if self.sealed:
+            return serde.loads_typed(self.sealed)
+        try:
+            # This takes only LangChain's own kinds of message, so a stored value cannot name a class.
+            return messages_from_dict([{"type": self.fields["type"], "data": _copied(self.fields)}])[0]
+        except (KeyError, TypeError, ValueError) as error:
+            raise damaged() from error
+
+
+def is_scalar(value: Any) -> bool:
+    kind = type(value)
+    return value is None or kind in (str, bool, int) or (kind is float and math.isfinite(value))
+
+
+def _copied(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: item if type(item) is str or item is None else _copied(item) for key, item in value.items()}
+    return [_copied(item) for item in value] if type(value) is list else value
+
+
+def _as_json(value: Any, lost: list[Any], depth: int = 0) -> Any:
+    """A tuple becomes a list, as it does in LangGraph's serializer. What has no JSON form is added to ``lost``."""
+    if is_scalar(value):
+        return value
+    if depth < DEEPEST and type(value) in (list, tuple):
+        return [_as_json(item, lost, depth + 1) for item in value]
+    if depth < DEEPEST and type(value) is dict and all(type(key) is str for key in value):
+        return {key: _as_json(item, lost, depth + 1) for key, item in value.items()}
+    lost.append(value)
+    return not_stored(value)
+
+
+def form_of(message: BaseMessage, serde: SerializerProtocol) -> Form:
+    lost: list[Any] = []
+    fields = _as_json(message.model_dump(), lost)
+    if type(message).__module__.startswith("langchain_core.messages."):
+        return Form(fields, serde.dumps_typed(message) if lost else None)
+    base = next(kind for kind in type(message).__mro__ if kind.__module__.startswith("langchain_core.messages."))
+    kind = base.model_fields["type"].default  # type: ignore[attr-defined]
+    return Form({**fields, "type": kind if isinstance(kind, str) else "human"}, serde.dumps_typed(message))
+
+
+def as_row(form: Form) -> Message:
+    return formats.read(FORMAT, [{"type": form.fields["type"], "data": _copied(form.fields)}])[0]
+
+
+def form_of_row(message: Message) -> Form:
+    written = formats.write(FORMAT, [message])["messages"]
+    return Form({**written[0]["data"], "type": written[0]["type"]} if written else {"type": "human", "content": ""})

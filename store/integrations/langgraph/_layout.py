@@ -1,0 +1,106 @@
+"""How a thread lies in its conversation's state.
+
+A redaction searches the keys and the values of state, and a pattern for a phone number also matches many a UUID. So
+what holds a thread together is spelled in ways that such patterns miss, and holds none of the user's text.
+"""
+
+import hashlib
+import secrets
+import string
+import zlib
+from typing import Any, Final, TypeVar
+
+import msgspec
+
+from store import DatabaseError
+
+T = TypeVar("T")
+
+CHECKPOINTS: Final = "langgraph/checkpoints"
+WRITES: Final = "langgraph/writes"
+VALUES: Final = "langgraph/values"
+MESSAGES: Final = "langgraph/messages"
+
+Changes = dict[str, dict[str, Any]]
+"""What one transaction puts, as ``append(state=...)`` takes it."""
+
+
+class Slot(msgspec.Struct, array_like=True, omit_defaults=True):
+    """A value, or where it is."""
+
+    inline: Any = None
+    key: str | None = None
+    """Its key in `VALUES`."""
+    tag: str | None = None
+    """The serializer's name for its bytes; ``None`` for JSON."""
+
+
+class CheckpointRecord(msgspec.Struct, array_like=True):
+    ns: str
+    parent: str | None
+    checkpoint: dict[str, Any]
+    metadata: dict[str, Any]
+    rest: Slot
+    """The keys of the checkpoint and of its metadata that are not LangGraph's bookkeeping."""
+    values: dict[str, Slot]
+    log: str | None
+    """Whose rows its messages are: ``""`` for the thread's, or a child's name. ``None`` until that is known."""
+    tip: str | None
+    """The id of the newest row on the way to this checkpoint."""
+
+    @property
+    def id(self) -> str:
+        return str(self.checkpoint["id"])
+
+    @property
+    def key(self) -> str:
+        return checkpoint_key(self.ns, self.id)
+
+
+class TaskRecord(msgspec.Struct, array_like=True):
+    """What one task wrote after one checkpoint."""
+
+    id: str
+    path: str
+    writes: dict[int, tuple[str, Slot]]
+
+
+def _spaced(text: str) -> str:
+    """It keeps the order of texts, and has no three of their characters in a row."""
+    return "~".join(text[at : at + 2] for at in range(0, len(text), 2))
+
+
+def digest(text: str) -> str:
+    return _spaced(hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()[:16])
+
+
+def new_name() -> str:
+    return _spaced("".join(secrets.choice(string.ascii_letters) for _ in range(10)))
+
+
+def checkpoint_key(ns: str, id: str = "") -> str:
+    """Without ``id``, it is the prefix of a namespace's keys."""
+    return f"{ns and digest(ns)}/{_spaced(id)}"
+
+
+def task_key(ns: str, checkpoint_id: str, task_id: str | None = None) -> str:
+    """Without ``task_id``, it is the prefix of a checkpoint's keys."""
+    return f"{checkpoint_key(ns, checkpoint_id)} {'' if task_id is None else digest(task_id)}"
+
+
+def encoded(record: msgspec.Struct) -> bytes:
+    return zlib.compress(msgspec.json.encode(record))
+
+
+def decoded(data: Any, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(zlib.decompress(data), type=kind)
+    except (TypeError, zlib.error, msgspec.DecodeError) as error:
+        raise damaged() from error
+
+
+def damaged() -> DatabaseError:
+    return DatabaseError(
+        "A checkpoint cannot be read, since something else has changed the state under 'langgraph/'. "
+        "Restore the conversation, or delete the thread."
+    )

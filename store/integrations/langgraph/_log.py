@@ -1,0 +1,137 @@
+"""The rows of one conversation, kept in memory for as long as its version shows that they hold."""
+
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from store import Conversation, ConversationInfo, Entry, Message, NotFound, Window
+from store.integrations.langgraph._forms import Form, as_row, form_of_row
+
+_LONGEST_ID = 256
+
+
+class Row:
+    def __init__(self, id: str, position: int, version: int, message: Message) -> None:
+        self.id, self.position, self.version, self._message = id, position, version, message
+
+    @cached_property
+    def form(self) -> Form:
+        return form_of_row(self._message)
+
+
+def _row(entry: Entry) -> Row:
+    return Row(entry.id, entry.position, entry.version, entry.message)
+
+
+class Log:
+    def __init__(self, name: str, chat: Conversation) -> None:
+        self.name, self.chat = name, chat
+        self.version = -1
+        self.reloads = 0
+        """How often anything but an append has changed the conversation."""
+        self.window: Window | None = None
+        """What a node was last given for its model. It is recorded with the reply."""
+        self._reset([])
+
+    def _reset(self, rows: list[Row]) -> None:
+        self.path: list[Row] = []
+        self.on_path: dict[str, Row] = {}
+        self._by_key: dict[Hashable, list[Row]] = {}
+        self._aside: dict[tuple[str, int], Row | None] = {}
+        self._extend(rows)
+
+    def _extend(self, rows: list[Row]) -> None:
+        self.path += rows
+        for row in rows:
+            self.on_path[row.id] = row
+            self._by_key.setdefault(row.form.key, []).append(row)
+
+    @property
+    def end(self) -> int:
+        return self.path[-1].position + 1 if self.path else 0
+
+    def sync(self, info: ConversationInfo | None = None) -> None:
+        # The version is read first. If it is behind the rows, the next write fails its `expect`.
+        version = (info or self.chat.info()).version
+        if version != self.version and not self._caught_up(version):
+            self._reset([_row(entry) for entry in self.chat.entries()] if version else [])
+            self.reloads += 1
+        self.version = version
+
+    def _caught_up(self, version: int) -> bool:
+        """Take in what others have appended, if that accounts for every version since."""
+        if not self.path or version < self.version:
+            return False
+        last, rows = self.path[-1], [_row(entry) for entry in self.chat.entries(start=self.end - 1)]
+        if not rows or (rows[0].id, rows[0].version) != (last.id, last.version):
+            return False
+        if {row.version for row in rows[1:]} != set(range(self.version + 1, version + 1)):
+            return False
+        self._extend(rows[1:])
+        return True
+
+    def with_key(self, key: Hashable) -> Sequence[Row]:
+        return self._by_key.get(key, ())
+
+    def row(self, id: str, version: int) -> Row | None:
+        """On any branch; ``None`` if it was deleted. The version tells alternatives apart that have one id."""
+        if (row := self.on_path.get(id)) and row.version == version:
+            return row
+        if (id, version) not in self._aside:
+            entry = self._entry(id)
+            if entry and entry.version != version and entry.branches > 1:
+                entry = next((one for one in self.chat.branches(id) if (one.id, one.version) == (id, version)), entry)
+            self._aside[id, version] = entry and _row(entry)
+        return self._aside[id, version]
+
+    def _entry(self, id: str) -> Entry | None:
+        with suppress(NotFound):
+            return self.chat.entry(id)
+        return None
+
+    def switch(self, id: str) -> None:
+        with suppress(NotFound):  # A prune took it, so there is nothing to go back to.
+            self.chat.switch(id, expect=self.version)
+            self.sync()
+
+    def set_aside(self, start: int) -> None:
+        if start < self.end:
+            self.chat.truncate(start, keep=True, expect=self.version)
+            self.sync()
+
+    def alternative(self, form: Form, at: int) -> str | None:
+        """The id of an equal message that was set aside from this very place."""
+        with suppress(NotFound):
+            for entry in self.chat.branches(at):
+                if entry.id not in self.on_path and form_of_row(entry.message).fields == form.fields:
+                    return entry.id
+        return None
+
+    def is_free(self, id: str | None) -> bool:
+        """Whether a new row can have this id, which must name no other row on any branch."""
+        if not id or len(id) > _LONGEST_ID or not id.isprintable() or id in self.on_path:
+            return False
+        return not self.version or self._entry(id) is None
+
+    def append(self, forms: list[Form], ids: list[str | None], paid: list[bool], at: int) -> list[Row]:
+        """``paid`` says of each message whether the ledger has its tokens already."""
+        read = [replace(as_row(form), id=id) for form, id in zip(forms, ids, strict=True)]
+        messages = [replace(one, usage=None) if again else one for one, again in zip(read, paid, strict=True)]
+        window, self.window, is_at_end = self.window, None, at == self.end
+        is_reply = window and window.version == self.version and is_at_end and messages[0].role == "assistant"
+        done = self.chat.append(
+            messages,
+            expect=self.version,
+            at=None if is_at_end else at,
+            keep=not is_at_end,
+            window=window if is_reply else None,
+        )
+        if is_at_end and all(ids) and (done.position, done.version) == (at, self.version + 1):
+            rows = [Row(one.id or "", at + number, done.version, one) for number, one in enumerate(messages)]
+            self._extend(rows)
+            self.version = done.version
+            return rows
+        self.sync()
+        return [row for row in self.path if row.version == done.version and row.position >= done.position]

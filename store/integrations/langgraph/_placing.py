@@ -1,0 +1,149 @@
+"""Making a checkpoint's messages rows.
+
+The current path is all that was said on the way to the newest checkpoint. It grows at its end, and branches where a
+graph goes back in time or rewrites its newest messages. A message that the state drops stays on it.
+"""
+
+from dataclasses import dataclass
+
+from store.integrations.langgraph._catalog import Catalog, Known
+from store.integrations.langgraph._forms import Form
+from store.integrations.langgraph._layout import Changes
+from store.integrations.langgraph._log import Log, Row
+
+
+def _form(one: Known | Form) -> Form:
+    form = one.form if isinstance(one, Known) else one
+    assert form is not None
+    return form
+
+
+@dataclass
+class Placing:
+    log: Log
+    found: list[Known | Form]
+    """The messages, from `Catalog.identify`."""
+    tip: str | None
+    """That of the checkpoint before."""
+    is_whole: bool = True
+    """Whether these are all of the channel's messages, or only what a step wrote to it."""
+    is_rewound: bool = False
+    """Whether the checkpoint before is not the newest, so that what follows its tip is another future."""
+    is_guest: bool = False
+    """Whether others may be writing this log too, so that it may only be continued from its very end."""
+    is_paid: bool = False
+    """Whether the ledger has these messages' tokens already."""
+
+    def place(self, catalog: Catalog, changes: Changes) -> str | None:
+        """Append what is new, put names for the rows in ``found``, and return the new tip."""
+        log = self.log
+        rows = self._rows()
+        is_there = bool(rows and rows[-1])
+        if self.tip and self.tip not in log.on_path and not is_there and (self.is_rewound or not self.is_guest):
+            log.switch(self.tip)
+            rows = self._rows()
+        while self._add(rows):
+            self.is_rewound, rows = True, self._rows()
+        previous = None
+        for number, (one, row) in enumerate(zip(self.found, rows, strict=True)):
+            if row and not (isinstance(one, Known) and self._own_row(one) is row):
+                one = self.found[number] = catalog.point(_form(one), log, row, previous, changes)
+            previous = one if isinstance(one, Known) else None
+        newest = self._newest(rows)
+        return newest.id if newest else self.tip
+
+    def becomes_the_path(self) -> bool:
+        """If the messages go on from the whole current path, append the rest of them. No row is named."""
+        rows, path = self._rows(), self.log.path
+        if not path or rows[: len(path)] != path:
+            return False
+        self._add(rows)
+        return rows == self.log.path
+
+    def _own_row(self, known: Known) -> Row | None:
+        pointer = known.pointer
+        row = self.log.on_path.get(pointer.id) if pointer and pointer.log == self.log.name else None
+        return row if row and pointer and row.version == pointer.version else None
+
+    def _tip_position(self) -> int:
+        row = self.log.on_path.get(self.tip or "")
+        return row.position if row else -1
+
+    def _newest(self, rows: list[Row | None]) -> Row | None:
+        candidates = filter(None, [*rows, self.log.on_path.get(self.tip or "")])
+        return max(candidates, key=lambda row: row.position, default=None)
+
+    def _rows(self) -> list[Row | None]:
+        """For each message, its row on the current path."""
+        rows: list[Row | None] = []
+        tip = self._tip_position()
+        last = -1 if self.is_whole else tip
+        for one in self.found:
+            row, form = self._own_row(one) if isinstance(one, Known) else None, _form(one)
+            if row is None or (row.position <= last and not form.id):
+                # Messages without ids can repeat, so only their order tells them apart.
+                similar = [row for row in self.log.with_key(form.key) if form.id or row.position > last]
+                row = next((row for row in similar if row.form.fields == form.fields), None)
+                if row is None and form.id and not self.is_rewound:
+                    # Middleware has stored its own version of this message since the checkpoint before.
+                    row = next((row for row in similar if row.position > tip >= 0), None)
+            rows.append(row)
+            last = row.position if row else last
+        return rows
+
+    def _add(self, rows: list[Row | None]) -> bool:
+        """Put the new messages' rows in ``rows``; or return ``True`` after switching to a branch that has the first."""
+        log, newest = self.log, self._newest(rows)
+        stop = newest.position + 1 if newest else 0
+        if self.is_rewound and (newest or not (self.tip or self.is_guest)):
+            log.set_aside(stop)
+        if self.is_guest and stop != log.end:
+            return False
+        new, at = self._new(rows)
+        if not new:
+            return False
+        forms = [_form(self.found[number]) for number in new]
+        ids: list[str | None] = []
+        taken: set[str | None] = set()
+        for form in forms:
+            ids.append(form.id if form.id not in taken and log.is_free(form.id) else None)
+            taken.add(form.id)
+        if forms[0].id and not ids[0] and (alternative := log.alternative(forms[0], at)):
+            version = log.version
+            log.switch(alternative)
+            return log.version != version
+        paid = [
+            self.is_paid or self._is_elsewhere(number) or bool(form.id and not id)
+            for number, form, id in zip(new, forms, ids, strict=True)
+        ]
+        for number, row in zip(new, log.append(forms, ids, paid, at), strict=False):
+            rows[number] = row
+        return False
+
+    def _is_elsewhere(self, number: int) -> bool:
+        one = self.found[number]
+        return isinstance(one, Known) and one.pointer is not None and one.pointer.log != self.log.name
+
+    def _new(self, rows: list[Row | None]) -> tuple[list[int], int]:
+        """Which messages to append, and at which position. One that stands before older rows cannot be a row."""
+        log, tip = self.log, self._tip_position()
+        start = len(rows) if self.is_whole else 0
+        while start and not ((row := rows[start - 1]) and (tip < 0 or row.position <= tip)):
+            start -= 1
+        new = [
+            number
+            for number in range(start, len(rows))
+            if rows[number] is None
+            and _form(self.found[number]).fields["type"] != "remove"
+            and not (log.name and self._is_elsewhere(number))
+        ]
+        rewritten = {
+            number: earlier[-1].position
+            for number in new
+            if (id := _form(self.found[number]).id) and (earlier := log.with_key(id))
+        }
+        at = log.end
+        if new and new[0] in rewritten:
+            kept = max((row.position for row in rows if row), default=-1) if self.is_whole else at - 2
+            at = rewritten[new[0]] if rewritten[new[0]] > kept else at
+        return [number for number in new if rewritten.get(number, at) >= at], at

@@ -1,0 +1,138 @@
+"""Storing a thread's checkpoints and writes.
+
+A checkpoint's new messages are appended first, and all else follows in one transaction. After a crash between the two,
+the rows are found again as if middleware had stored them.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from langchain_core.messages import BaseMessage, convert_to_messages
+from langgraph.checkpoint.base import WRITES_IDX_MAP, ChannelVersions, Checkpoint
+from langgraph.checkpoint.serde.types import _DeltaSnapshot
+from langgraph.types import Overwrite
+
+from store.integrations.langgraph._catalog import Known
+from store.integrations.langgraph._forms import Form
+from store.integrations.langgraph._layout import (
+    CHECKPOINTS,
+    WRITES,
+    CheckpointRecord,
+    TaskRecord,
+    decoded,
+    digest,
+    encoded,
+    task_key,
+)
+from store.integrations.langgraph._placing import Placing
+from store.integrations.langgraph._reading import Reader, record_of
+from store.integrations.langgraph._values import is_messages
+
+_OF_CHECKPOINT = {"v", "id", "ts", "channel_versions", "versions_seen", "updated_channels"}
+_OF_METADATA = {"source", "step", "parents", "counters_since_delta_snapshot"}
+_LONGEST_NAME = 256
+
+
+class Writer(Reader):
+    def put_writes(self, ns: str, id: str, writes: Sequence[tuple[str, Any]], task_id: str, path: str) -> None:
+        if ns not in self.memory.read_namespaces:
+            self._recall(record_of(self.chat, ns, None))
+        key = task_key(ns, id, task_id)
+        data = self.chat.state.get(WRITES, key)
+        task = TaskRecord(task_id, path, {}) if data is None else decoded(data, TaskRecord)
+        for number, (channel, value) in enumerate(writes):
+            if channel in WRITES_IDX_MAP or number not in task.writes:
+                task.writes[WRITES_IDX_MAP.get(channel, number)] = channel, self.values.store(value)
+        task.path = task.path or path
+        self.chat.append([], state={**self.values.changes, WRITES: {key: encoded(task)}})
+
+    def _recall(self, record: CheckpointRecord | None) -> None:
+        """Have the catalog know the messages that are already stored."""
+        if record:
+            self.whole(record)
+
+    def put(
+        self,
+        ns: str,
+        parent_id: str | None,
+        checkpoint: Checkpoint,
+        metadata: Mapping[str, Any],
+        new_versions: ChannelVersions,
+        channel: str,
+        is_paid: bool = False,
+    ) -> None:
+        newest = record_of(self.chat, ns, None)
+        is_newest = newest is not None and newest.id == parent_id
+        parent = newest if is_newest else record_of(self.chat, ns, parent_id) if parent_id else None
+        if ns not in self.memory.read_namespaces:
+            self._recall(parent)
+            self.memory.read_namespaces.add(ns)
+        own = {key: value for key, value in checkpoint.items() if key in _OF_CHECKPOINT}
+        rest = [_without(checkpoint, {*_OF_CHECKPOINT, "channel_values"}), _without(metadata, _OF_METADATA)]
+        versions, before = checkpoint["channel_versions"], parent.checkpoint["channel_versions"] if parent else {}
+        unchanged = {name for name in versions if name not in new_versions and versions[name] == before.get(name)}
+
+        log, tip = (parent.log, parent.tip) if parent else (None if ns else "", None)
+        messages, is_whole = self._messages(checkpoint, channel, None if channel in unchanged else parent)
+        found = self.memory.catalog.identify(messages, self.serde)
+        log = self._log_for(ns, found, metadata) if log is None and found else log
+        is_rewound = bool(parent and newest and not is_newest and newest.id != checkpoint["id"])
+        if log is not None and (found or is_rewound) and (rows := self.memory.log(log, create=True)):
+            is_guest = log != _child_name(ns)
+            placing = Placing(rows, found, tip, is_whole, is_rewound, is_guest, is_paid)
+            tip = placing.place(self.memory.catalog, self.values.changes)
+        self.values.identified = messages, found
+
+        slots = {
+            name: parent.values[name]
+            if parent and name in unchanged and name in parent.values and name != channel
+            else self.values.store(value)
+            for name, value in checkpoint["channel_values"].items()
+        }
+        known = {key: value for key, value in metadata.items() if key in _OF_METADATA}
+        record = CheckpointRecord(ns, parent_id, own, known, self.values.store(any(rest) and rest), slots, log, tip)
+        self.chat.append([], state={**self.values.changes, CHECKPOINTS: {record.key: encoded(record)}})
+
+    def _messages(
+        self, checkpoint: Checkpoint, channel: str, parent: CheckpointRecord | None
+    ) -> tuple[list[BaseMessage], bool]:
+        """The channel's messages, and whether those are all. A `DeltaChannel` shows only what was written to it."""
+        if channel in checkpoint["channel_values"]:
+            value = checkpoint["channel_values"][channel]
+            value = value.value if isinstance(value, _DeltaSnapshot) else value
+            return (value if is_messages(value) else _messages_in(value)), True
+        if parent is None or channel not in checkpoint["channel_versions"]:
+            return [], False
+        written = [value for _, _, value in self.writes(parent.ns, parent.id, [channel])]
+        return [one for value in written for one in _messages_in(value)], False
+
+    def _log_for(self, ns: str, found: list[Known | Form], metadata: Mapping[str, Any]) -> str | None:
+        """A subgraph goes on with the log whose messages it was given. Otherwise, or in a tool, it has its own."""
+        is_in_tool = any(task.startswith("tools:") for task in ns.split("|"))
+        given = next((one.pointer.log for one in found if isinstance(one, Known) and one.pointer), None)
+        if given or (given is not None and not is_in_tool):
+            return given
+        # Checkpoints are stored in the background. Until its parents' are, their messages cannot be told from its own.
+        parents = metadata.get("parents", {}).items()
+        is_sure = is_in_tool or all(record_of(self.chat, *parent) for parent in parents)
+        return _child_name(ns) if is_sure else None
+
+
+def _child_name(ns: str) -> str:
+    return ns if len(ns) <= _LONGEST_NAME else f"{ns[: _LONGEST_NAME // 2]} {digest(ns)}"
+
+
+def _without(holder: Mapping[str, Any], keys: set[str]) -> dict[str, Any]:
+    return {key: value for key, value in holder.items() if key not in keys}
+
+
+def _messages_in(value: Any) -> list[BaseMessage]:
+    """A channel can also hold messages as dicts, and things that are none."""
+    value = value.value if isinstance(value, Overwrite) else value
+    messages: list[BaseMessage] = []
+    for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, BaseMessage | dict):
+            with suppress(KeyError, TypeError, ValueError, NotImplementedError):
+                messages += convert_to_messages([item])
+    return messages
