@@ -2,27 +2,26 @@
 
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from itertools import takewhile
 
+import msgspec
 from msgspec.structs import replace
 
-from store import Conversation, ConversationInfo, Entry, Message, NotFound, Window
+from store import Conversation, ConversationInfo, Entry, NotFound, Window
 from store.integrations.langgraph._forms import Form, as_row, form_of_row
 
 _LONGEST_ID = 256
 
 
-class Row:
-    def __init__(self, id: str, position: int, version: int, message: Message) -> None:
-        self.id, self.position, self.version, self._message = id, position, version, message
-
-    @cached_property
-    def form(self) -> Form:
-        return form_of_row(self._message)
+class Row(msgspec.Struct, frozen=True):
+    id: str
+    position: int
+    version: int
+    form: Form
 
 
 def _row(entry: Entry) -> Row:
-    return Row(entry.id, entry.position, entry.version, entry.message)
+    return Row(entry.id, entry.position, entry.version, form_of_row(entry.message))
 
 
 class Log:
@@ -109,6 +108,17 @@ class Log:
                     return entry.id
         return None
 
+    def complete(self, output: Form) -> Row | None:
+        """Middleware stores an output without its id when a step breaks off. The state's own takes its place."""
+        if not (output.id and (call_id := output.fields.get("tool_call_id"))):
+            return None
+        for row in takewhile(lambda row: row.form.fields["type"] == "tool", reversed(self.path)):
+            if row.form.id is None and row.form.fields.get("tool_call_id") == call_id:
+                self.chat.replace(row.id, as_row(output), expect=self.version)
+                self.sync()
+                return self.on_path.get(row.id)
+        return None
+
     def is_free(self, id: str | None) -> bool:
         """Whether a new row can have this id, which must name no other row on any branch."""
         if not id or len(id) > _LONGEST_ID or not id.isprintable() or id in self.on_path:
@@ -129,7 +139,9 @@ class Log:
             window=window if is_reply else None,
         )
         if is_at_end and all(ids) and (done.position, done.version) == (at, self.version + 1):
-            rows = [Row(one.id or "", at + number, done.version, one) for number, one in enumerate(messages)]
+            rows = [
+                Row(one.id or "", at + number, done.version, form_of_row(one)) for number, one in enumerate(messages)
+            ]
             self._extend(rows)
             self.version = done.version
             return rows

@@ -64,13 +64,14 @@ class Memory:
                 raise
 
     def log(self, name: str, *, create: bool = False) -> Log | None:
-        """The thread's own for ``""``, or a child's. It is ``None`` if there is no such child."""
+        """The thread's own for ``""``, or a child's for its ancestors' names and its own, with ``|`` between them."""
         if name not in self._checked or (create and self._checked[name] is None):
-            info = next((info for info in self.chat.children() if info.child_name == name), None)
-            log = self._children.get(name) if info else None
-            if info or create:
-                chat = self._opener(info.id) if info else self.chat.child(name)
-                log = self._children[name] = log or Log(name, chat)
+            above, _, own = name.rpartition("|")
+            parent, log = self.log(above, create=create), None
+            info = parent and next((info for info in parent.chat.children() if info.child_name == own), None)
+            if parent and (info or create):
+                chat = self._opener(info.id) if info else parent.chat.child(own)
+                log = self._children[name] = (info and self._children.get(name)) or Log(name, chat)
                 log.chat = chat
                 log.sync(info)
             self._checked[name] = log

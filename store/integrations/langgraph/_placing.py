@@ -38,15 +38,14 @@ class Placing:
         """Append what is new, put names for the rows in ``found``, and return the new tip."""
         log = self.log
         rows = self._rows()
-        is_there = bool(rows and rows[-1])
-        if self.tip and self.tip not in log.on_path and not is_there and (self.is_rewound or not self.is_guest):
+        if self.tip and self.tip not in log.on_path and self._has_left_the_path(rows):
             log.switch(self.tip)
             rows = self._rows()
         while self._add(rows):
             self.is_rewound, rows = True, self._rows()
         previous = None
         for number, (one, row) in enumerate(zip(self.found, rows, strict=True)):
-            if row and not (isinstance(one, Known) and self._own_row(one) is row):
+            if row and not (isinstance(one, Known) and (own := self._own_row(one)) and own.id == row.id):
                 one = self.found[number] = catalog.point(_form(one), log, row, previous, changes)
             previous = one if isinstance(one, Known) else None
         newest = self._newest(rows)
@@ -58,7 +57,16 @@ class Placing:
         if not path or rows[: len(path)] != path:
             return False
         self._add(rows)
-        return rows == self.log.path
+        return [row and row.id for row in rows] == list(self.log.on_path)
+
+    def _has_left_the_path(self, rows: list[Row | None]) -> bool:
+        """Middleware may have made the same branch already. The newest message that has a row tells."""
+        if self.is_guest and not self.is_rewound:
+            return False
+        for one, row in zip(reversed(self.found), reversed(rows), strict=True):
+            if row or (isinstance(one, Known) and one.pointer):
+                return row is None
+        return True
 
     def _own_row(self, known: Known) -> Row | None:
         pointer = known.pointer
@@ -93,6 +101,9 @@ class Placing:
 
     def _add(self, rows: list[Row | None]) -> bool:
         """Put the new messages' rows in ``rows``; or return ``True`` after switching to a branch that has the first."""
+        for number, one in enumerate(self.found):
+            if rows[number] is None:
+                rows[number] = self.log.complete(_form(one))
         log, newest = self.log, self._newest(rows)
         stop = newest.position + 1 if newest else 0
         if self.is_rewound and (newest or not (self.tip or self.is_guest)):

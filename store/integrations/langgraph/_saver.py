@@ -27,12 +27,13 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from msgspec import UNSET
 
-from store import AsyncStore, InvalidArgument, Message, NotFound, Policy, Store, Window, fit
-from store.integrations._binding import Binding, Owner, needs_extra
-from store.integrations.langgraph import _upkeep
+from store import AsyncStore, Imported, InvalidArgument, Message, Policy, Store, Window, fit
+from store.integrations._binding import Binding, Owner
+from store.integrations.langgraph import _copying, _upkeep
 from store.integrations.langgraph._forms import FORMAT
 from store.integrations.langgraph._memory import Memories
 from store.integrations.langgraph._reading import config_of
+from store.integrations.langgraph._sqlite_file import import_sqlite
 from store.integrations.langgraph._threads import Threads
 
 P = ParamSpec("P")
@@ -164,31 +165,21 @@ class StoreSaver(BaseCheckpointSaver[Any]):
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         threads = self._threads()
-        threads.fill(str(target_thread_id), threads.oldest_first(str(source_thread_id)), is_paid=True)
+        checkpoints = _copying.own_checkpoints(threads, str(source_thread_id))
+        _copying.copy(threads, str(target_thread_id), checkpoints, is_paid=True)
 
     def copy_from(self, source: BaseCheckpointSaver[Any], thread_id: str) -> None:
         """Copy a thread, with its whole history, from any other checkpointer."""
-        places = [saved.config for saved in source.list({"configurable": {"thread_id": thread_id}})]
-        if not places:
-            raise NotFound(f"That checkpointer has no thread {thread_id!r}. Check the id.")
-        found = map(source.get_tuple, sorted(places, key=lambda config: config["configurable"]["checkpoint_id"]))
-        self._threads().fill(str(thread_id), ((saved, {}) for saved in found if saved))
+        _copying.copy(self._threads(), str(thread_id), _copying.others_checkpoints(source, str(thread_id)))
 
-    def import_sqlite(self, path: str | os.PathLike[str]) -> dict[str, bool]:
-        """Copy all threads of a ``SqliteSaver``'s file. Returns for each whether it was new, or copied before."""
-        with needs_extra("langgraph"):
-            from store.integrations.langgraph import _sqlite_file
-        threads = dataclasses.replace(self._threads(), serde=_sqlite_file.SERDE, memories=Memories())
-        with _sqlite_file.opened(Path(path)) as file:
-            are_new = {id: not threads.has(id, *file.newest(id)) for id in file.threads()}
-            for id in filter(are_new.get, are_new):
-                threads.fill(id, file.checkpoints(id))
-        return are_new
+    def import_sqlite(self, path: str | os.PathLike[str]) -> Imported:
+        """Copy what is new in a ``SqliteSaver``'s file. A thread that cannot be copied is among the ``failures``."""
+        return import_sqlite(self._threads(), Path(path).expanduser())
 
     def window(
         self, messages: Sequence[Any], config: RunnableConfig, policy: Policy, *, tools: Sequence[Any] = ()
     ) -> builtins.list[AnyMessage]:
-        """What a node may send its model of the state's ``messages``. ``tools`` are those that the model is bound to."""
+        """What a node may send its model of the state's ``messages``. ``tools`` are those that the model has."""
         (id, _), threads, policy = _place(config), self._threads(config), self._policy(policy, tools)
         if (apart := threads.unless_logged(id, convert_to_messages(messages))) is not None:
             return _sent(_fitted(apart, policy))

@@ -1,5 +1,6 @@
 """Reading the file of LangGraph's ``SqliteSaver``, without building the classes that it names."""
 
+import dataclasses
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,9 +15,11 @@ from langgraph.checkpoint.serde.types import _DeltaSnapshot
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.types import Overwrite, Send
 
-from store import InvalidArgument
+from store import DatabaseError, Imported, InvalidArgument, StoreError
+from store.integrations.langgraph._copying import Saved, copy
+from store.integrations.langgraph._memory import Memories
 from store.integrations.langgraph._reading import config_of
-from store.integrations.langgraph._threads import Saved
+from store.integrations.langgraph._threads import Threads
 
 _KINDS = ("HumanMessage", "AIMessage", "SystemMessage", "ToolMessage", "ChatMessage", "FunctionMessage")
 _MESSAGES = [getattr(messages, name + chunk) for name in _KINDS for chunk in ("", "Chunk")]
@@ -40,10 +43,10 @@ def _built(code: int, data: bytes) -> Any:
     return ormsgpack.Ext(code, data)
 
 
-SERDE = jsonplus.JsonPlusSerializer(allowed_msgpack_modules=None, __unpack_ext_hook__=_built)
+_SERDE = jsonplus.JsonPlusSerializer(allowed_msgpack_modules=None, __unpack_ext_hook__=_built)
 
 
-class SqliteFile:
+class _File:
     def __init__(self, saver: SqliteSaver, path: Path) -> None:
         self._saver, self._path = saver, path
 
@@ -53,7 +56,7 @@ class SqliteFile:
             yield
         except NotImplementedError as error:
             raise InvalidArgument(
-                f"{self._path} has a value that is pickled or encrypted ({error}), and is not read. "
+                f"it has a value that is pickled or encrypted ({error}), and is not read. "
                 "Open it with a SqliteSaver that can, and give that to StoreSaver.copy_from."
             ) from error
         except (self._saver.conn.Error, ValueError) as error:
@@ -64,13 +67,7 @@ class SqliteFile:
             return self._saver.conn.execute(query, values).fetchall()
 
     def threads(self) -> list[str]:
-        return [id for (id,) in self._rows("SELECT DISTINCT thread_id FROM checkpoints ORDER BY thread_id")]
-
-    def newest(self, thread: str) -> tuple[str, str]:
-        """The namespace and the id of its newest checkpoint."""
-        query = "SELECT checkpoint_ns, MAX(checkpoint_id) FROM checkpoints WHERE thread_id = ?"
-        [(ns, id)] = self._rows(query, thread)
-        return ns, id
+        return [str(id) for (id,) in self._rows("SELECT DISTINCT thread_id FROM checkpoints ORDER BY thread_id")]
 
     def checkpoints(self, thread: str) -> Iterator[Saved]:
         """Oldest first."""
@@ -84,16 +81,35 @@ class SqliteFile:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[SqliteFile]:
+def _opened(path: Path) -> Iterator[_File]:
     """A ``SqliteSaver`` upgrades the file that it opens, so it is given a copy."""
     with TemporaryDirectory() as folder:
-        copy = Path(folder, "checkpoints")
+        spare = Path(folder, "checkpoints")
         try:
-            shutil.copyfile(path, copy)
+            shutil.copyfile(path, spare)
             with suppress(FileNotFoundError):
-                shutil.copyfile(f"{path.resolve()}-wal", f"{copy}-wal")
+                shutil.copyfile(f"{path.resolve()}-wal", f"{spare}-wal")
         except OSError as error:
             raise InvalidArgument(f"{path} cannot be read: {error.strerror}.") from error
-        with SqliteSaver.from_conn_string(str(copy)) as saver:
-            saver.serde = SERDE
-            yield SqliteFile(saver, path)
+        with SqliteSaver.from_conn_string(str(spare)) as saver:
+            saver.serde = _SERDE
+            yield _File(saver, path)
+
+
+def import_sqlite(threads: Threads, path: Path) -> Imported:
+    threads = dataclasses.replace(threads, serde=_SERDE, memories=Memories())
+    conversations = messages = unchanged = 0
+    failures: list[str] = []
+    with _opened(path) as file:
+        for id in file.threads():
+            try:
+                before = threads.chat(id).info().messages
+                copied = copy(threads, id, file.checkpoints(id))
+            except DatabaseError:
+                raise
+            except StoreError as error:
+                failures.append(f"{path}, thread {id!r}: {error}")
+                continue
+            conversations, unchanged = conversations + bool(copied), unchanged + (not copied)
+            messages += max(0, threads.chat(id).info().messages - before)
+    return Imported(conversations, messages, unchanged, failures, [], {})

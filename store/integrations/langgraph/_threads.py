@@ -2,14 +2,13 @@
 
 import builtins
 import heapq
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any, TypeVar
 
 from langchain_core.messages import BaseMessage
-from langgraph.checkpoint.base import WRITES_IDX_MAP, CheckpointTuple
+from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from msgspec import UnsetType
 
@@ -18,15 +17,13 @@ from store.integrations.langgraph._forms import as_row, form_of
 from store.integrations.langgraph._layout import CHECKPOINTS, CheckpointRecord
 from store.integrations.langgraph._memory import Memories
 from store.integrations.langgraph._placing import Placing
-from store.integrations.langgraph._reading import record_of, records_of, tasks_of
+from store.integrations.langgraph._reading import record_of, records_of
 from store.integrations.langgraph._upkeep import delete_runs
 from store.integrations.langgraph._writing import Writer
 
 _RETRIES = 100
 
 T = TypeVar("T")
-Saved = tuple[CheckpointTuple, dict[str, str]]
-"""A checkpoint, and the path of each task that wrote after it."""
 
 
 @dataclass(frozen=True)
@@ -56,20 +53,25 @@ class Threads:
     def get(self, id: str, ns: str, checkpoint_id: str | None) -> CheckpointTuple | None:
         # The record is read before the rows are checked, so that they are at least as new as it is.
         record = record_of(self.chat(id), ns, checkpoint_id)
-        return record and self._whole(id, record, None)
+        return record and self.whole(id, record, None)
 
-    def _whole(self, id: str, record: CheckpointRecord, filter: dict[str, Any] | None) -> CheckpointTuple | None:
+    def whole(self, id: str, record: CheckpointRecord, filter: dict[str, Any] | None) -> CheckpointTuple | None:
         return self.use(id, lambda reader: reader.whole(record, filter))
 
     def list(
-        self, id: str | None, ns: str | None, checkpoint_id: str | None, filter: dict[str, Any] | None, before: str | None
+        self,
+        id: str | None,
+        ns: str | None,
+        checkpoint_id: str | None,
+        filter: dict[str, Any] | None,
+        before: str | None,
     ) -> Iterator[CheckpointTuple]:
         def records(id: str) -> Iterator[tuple[str, CheckpointRecord]]:
             return ((id, record) for record in records_of(self.chat(id), ns, before))
 
         ids = self.ids() if id is None else [id]
         for thread, record in heapq.merge(*map(records, ids), key=lambda found: found[1].id, reverse=True):
-            if checkpoint_id in (None, record.id) and (saved := self._whole(thread, record, filter)):
+            if checkpoint_id in (None, record.id) and (saved := self.whole(thread, record, filter)):
                 yield saved
 
     def delete(self, id: str) -> None:
@@ -79,42 +81,6 @@ class Threads:
     def delete_runs(self, id: str, run_ids: set[str]) -> None:
         if self.chat(id).state.list(CHECKPOINTS, limit=1):
             self.use(id, lambda reader: delete_runs(reader, run_ids))
-
-    def oldest_first(self, id: str) -> Iterator[Saved]:
-        chat = self.chat(id)
-        for record in reversed([*records_of(chat)]):
-            if saved := self._whole(id, record, None):
-                yield saved, {task.id: task.path for task in tasks_of(chat, record.ns, record.id)}
-
-    def fill(self, id: str, checkpoints: Iterable[Saved], *, is_paid: bool = False) -> None:
-        """Make a new thread of these checkpoints, which come oldest first. If that fails, none of it stays."""
-        if self.chat(id).info().created_at is not None:
-            raise Conflict(f"There is already a conversation {id!r}, so nothing was copied into it. Delete it first.")
-        try:
-            for saved, paths in checkpoints:
-                self._put_again(id, saved, paths, is_paid)
-        except BaseException:
-            self.delete(id)
-            raise
-        self.memories.forget(id)
-
-    def _put_again(self, id: str, saved: CheckpointTuple, paths: dict[str, str], is_paid: bool) -> None:
-        ns, checkpoint = saved.config["configurable"].get("checkpoint_ns", ""), saved.checkpoint
-        parent = saved.parent_config["configurable"]["checkpoint_id"] if saved.parent_config else None
-        self.use(id, lambda writer: writer.put(ns, parent, checkpoint, saved.metadata, {}, self.channel, is_paid))
-        for number, (task, writes) in enumerate(groupby(saved.pending_writes or (), lambda write: write[0])):
-            # Where the paths are not known, the writes at least keep their order.
-            self._write_again(id, saved, [write[1:] for write in writes], task, paths.get(task, f"{number:06}"))
-
-    def _write_again(
-        self, id: str, saved: CheckpointTuple, writes: builtins.list[tuple[str, Any]], task: str, path: str
-    ) -> None:
-        ns = saved.config["configurable"].get("checkpoint_ns", "")
-        writes.sort(key=lambda write: write[0] in WRITES_IDX_MAP)  # The others are numbered from 0.
-        self.use(id, lambda writer: writer.put_writes(ns, saved.checkpoint["id"], writes, task, path))
-
-    def has(self, id: str, ns: str, checkpoint_id: str) -> bool:
-        return record_of(self.chat(id), ns, checkpoint_id) is not None
 
     def unless_logged(self, id: str, messages: builtins.list[BaseMessage]) -> builtins.list[Message] | None:
         """The messages; or ``None`` if they are the thread's current path, once those still on their way are on it."""

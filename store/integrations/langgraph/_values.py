@@ -3,9 +3,10 @@
 What is left is stored as JSON if it is JSON, since a redaction can edit that. Anything else goes to the serializer.
 """
 
+from contextlib import suppress
 from typing import Any
 
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import BaseMessage, convert_to_messages
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import _DeltaSnapshot
 from langgraph.types import Overwrite, Send
@@ -19,11 +20,20 @@ GONE: Any = object()
 """Stands for a value that a redaction or a prune deleted."""
 
 _DEEPEST = DEEPEST // 2  # A mark adds a level.
-_MARKS = frozenset(["$messages", "$message", "$snapshot", "$overwrite", "$send", "$dict"])
+_MARKS = frozenset(["@messages", "@message", "@snapshot", "@overwrite", "@send", "@dict", "@spelled"])
 
 
 def is_messages(value: Any) -> bool:
     return type(value) is list and all(issubclass(kind, BaseMessage) for kind in set(map(type, value)))
+
+
+def _spelled_by(value: dict[Any, Any]) -> BaseMessage | None:
+    """A graph's input is often a dict, to which LangGraph has added the id that its message will have."""
+    if value.get("id") and value.get("content") and ("role" in value or "type" in value):
+        with suppress(KeyError, TypeError, ValueError, NotImplementedError):
+            [message] = convert_to_messages([value])
+            return message if message.content == value["content"] else None
+    return None
 
 
 def _mark_of(value: dict[Any, Any]) -> str | None:
@@ -32,7 +42,7 @@ def _mark_of(value: dict[Any, Any]) -> str | None:
 
 def _has_no_text(packed: Any) -> bool:
     if type(packed) is dict and (mark := _mark_of(packed)):
-        return mark in ("$messages", "$message") or (mark in ("$snapshot", "$overwrite") and _has_no_text(packed[mark]))
+        return mark in ("@messages", "@message") or (mark in ("@snapshot", "@overwrite") and _has_no_text(packed[mark]))
     return packed is None or type(packed) is bool or (type(packed) in (list, dict) and not packed)
 
 
@@ -61,19 +71,22 @@ class Values:
             return value
         if depth < _DEEPEST:
             if isinstance(value, BaseMessage):
-                return {"$message": self._runs([value])}
+                return {"@message": self._runs([value])}
             if kind is list and value and is_messages(value):
-                return {"$messages": self._runs(value)}
+                return {"@messages": self._runs(value)}
             if kind in (list, tuple):
                 return [self._packed(item, others, depth) for item in value]
+            if kind is dict and (message := _spelled_by(value)):
+                rest = {key: item for key, item in value.items() if key != "content"}
+                return {"@spelled": [self._runs([message]), self._packed(rest, others, depth)]}
             if kind is dict:
                 others += (key for key in value if type(key) is not str)
                 packed = {key: self._packed(item, others, depth) for key, item in value.items()}
-                return {"$dict": list(*packed.items())} if _mark_of(value) else packed
+                return {"@dict": list(*packed.items())} if _mark_of(value) else packed
             if kind in (_DeltaSnapshot, Overwrite):
-                return {"$overwrite" if kind is Overwrite else "$snapshot": self._packed(value.value, others, depth)}
+                return {"@overwrite" if kind is Overwrite else "@snapshot": self._packed(value.value, others, depth)}
             if kind is Send and getattr(value, "timeout", None) is None:
-                return {"$send": [value.node, self._packed(value.arg, others, depth)]}
+                return {"@send": [value.node, self._packed(value.arg, others, depth)]}
         others.append(value)
         return value
 
@@ -97,18 +110,22 @@ class Values:
         if type(value) is not dict:
             return value
         match _mark_of(value):
-            case "$messages":
-                return self._catalog.messages(value["$messages"], self._chat, self._serde)
-            case "$message":
-                return next(iter(self._catalog.messages(value["$message"], self._chat, self._serde)), GONE)
-            case "$snapshot":
-                return _DeltaSnapshot(self._present(value["$snapshot"], depth))
-            case "$overwrite":
-                return Overwrite(self._present(value["$overwrite"], depth))
-            case "$send":
-                return Send(value["$send"][0], self._present(value["$send"][1], depth))
-            case "$dict":
-                value = dict([value["$dict"]])
+            case "@messages":
+                return self._catalog.messages(value["@messages"], self._chat, self._serde)
+            case "@message":
+                return next(iter(self._catalog.messages(value["@message"], self._chat, self._serde)), GONE)
+            case "@spelled":
+                runs, rest = value["@spelled"]
+                found = self._catalog.messages(runs, self._chat, self._serde)
+                return {**self._unpacked(rest, depth), "content": found[0].content} if found else GONE
+            case "@snapshot":
+                return _DeltaSnapshot(self._present(value["@snapshot"], depth))
+            case "@overwrite":
+                return Overwrite(self._present(value["@overwrite"], depth))
+            case "@send":
+                return Send(value["@send"][0], self._present(value["@send"][1], depth))
+            case "@dict":
+                value = dict([value["@dict"]])
         return {key: self._present(item, depth) for key, item in value.items()}
 
     def _present(self, value: Any, depth: int) -> Any:

@@ -21,7 +21,6 @@ from store.integrations.langgraph._layout import (
     CheckpointRecord,
     TaskRecord,
     decoded,
-    digest,
     encoded,
     task_key,
 )
@@ -120,7 +119,9 @@ class Writer(Reader):
 
 
 def _child_name(ns: str) -> str:
-    return ns if len(ns) <= _LONGEST_NAME else f"{ns[: _LONGEST_NAME // 2]} {digest(ns)}"
+    """A sub-agent's is that of its tool's task, which is also the name that `StoreMiddleware` gives it."""
+    *outer, own = [task for task in ns.split("|") if not task.isdigit()] or [ns]
+    return "|".join(task[-_LONGEST_NAME:] for task in [*(task for task in outer if task.startswith("tools:")), own])
 
 
 def _without(holder: Mapping[str, Any], keys: set[str]) -> dict[str, Any]:
