@@ -98,4 +98,4 @@ def turn(prompt, answer):
 
 def in_state(chat):
     """The values that the saver keeps beside the rows, as text."""
-    return str([chat.state.list(f"langgraph/{kind}") for kind in ("values", "messages")])
+    return str([chat.state.list(f"langgraph/{kind}") for kind in ("values", "copies")])

@@ -194,7 +194,7 @@ def test_a_subgraph_goes_on_with_the_threads_own_rows(db, saver, chat):
     assert (
         chat.children() == []
         and db.usage()[0].requests == 2
-        and "Paid" not in str(chat.state.list("langgraph/messages"))
+        and "Paid" not in str(chat.state.list("langgraph/copies"))
     )
 
 

@@ -5,6 +5,7 @@ before it, so a list of any length is mostly one run: its last name and a count.
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -13,12 +14,11 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from store import Conversation
 from store.integrations.langgraph._forms import Form, form_of
-from store.integrations.langgraph._layout import MESSAGES, Changes, damaged, decoded, encoded, new_name
+from store.integrations.langgraph._layout import COPIES, NAMES, Changes, damaged, decoded, encoded, new_name
 from store.integrations.langgraph._log import Log, Row
 
 Runs = list[list[Any]]
-_SEALED = b"\0"
-"""It begins a copy that the serializer made. No compressed record begins so."""
+_FIELDS, _SURPLUS = attrgetter("__dict__"), attrgetter("__pydantic_extra__")
 
 
 class Pointer(msgspec.Struct, array_like=True, frozen=True):
@@ -38,6 +38,25 @@ class Known(msgspec.Struct):
     """What it was when it was last read or written."""
 
 
+def form_in(one: Known | Form) -> Form:
+    """For what `Catalog.identify` gives."""
+    form = one.form if isinstance(one, Known) else one
+    assert form is not None
+    return form
+
+
+class Listed(msgspec.Struct):
+    """A checkpoint's messages. The next checkpoint mostly begins with them, and only adds to them."""
+
+    fields: list[dict[str, Any]]
+    runs: Runs
+    last: Known
+
+    def begins(self, messages: list[BaseMessage]) -> bool:
+        same = messages[: len(self.fields)]
+        return list(map(_FIELDS, same)) == self.fields and not any(map(_SURPLUS, same))
+
+
 class Catalog:
     """``log`` finds a `Log` by its name, up to date; or ``None`` if its conversation is gone."""
 
@@ -45,6 +64,8 @@ class Catalog:
         self._log = log
         self._known: dict[str, Known] = {}
         self._stored: dict[str, Any] | None = None
+        self.replaced: list[str] = []
+        """The copies that rows have taken the place of. They can be deleted once that is stored."""
         self._copies: dict[str, Form | None] = {}
         # Forms are never dropped from these two. A graph that is running while its thread is redacted or pruned still
         # has the old messages, and they must not be stored again.
@@ -52,7 +73,7 @@ class Catalog:
         self._by_key: dict[Hashable, list[tuple[Form, Known]]] = {}
 
     def forget_copies(self) -> None:
-        self._stored, self._copies = None, {}
+        self._copies = {}
 
     def _note(self, known: Known, form: Form) -> None:
         if known.form != form:
@@ -74,15 +95,15 @@ class Catalog:
             before = found[-1].name if found and isinstance(found[-1], Known) else None
             rows = [known for known in equal if known.pointer]
             following = [known for known in rows if known.pointer and known.pointer.previous == before]
-            found.append((following or rows or equal or [form])[-1])
+            found.append((following or rows or equal)[-1] if equal else form)
         return found
 
     def keep(self, form: Form, changes: Changes) -> Known:
         """Store a copy of a message that is no row."""
         known = self._new(None)
         self._copies[known.name] = form
-        value = _SEALED.join([b"", form.sealed[0].encode(), form.sealed[1]]) if form.sealed else form.fields
-        changes.setdefault(MESSAGES, {})[known.name] = value
+        value = form.sealed[0].encode() + b"\0" + form.sealed[1] if form.sealed else form.fields
+        changes.setdefault(COPIES, {})[known.name] = value
         self._note(known, form)
         return known
 
@@ -94,21 +115,20 @@ class Catalog:
     def point(self, form: Form, log: Log, row: Row, previous: Known | None, changes: Changes) -> Known:
         """Name a row. Copies of its message give way to it, unless the row is not the whole message."""
         copies = [known for other, known in self._by_key.get(form.key, ()) if other == form and not known.pointer]
-        copy = None
-        if form != row.form:
-            copy = (copies[0] if copies else self.keep(form, changes)).name
-        else:
-            for known in copies:
-                known.pointer = Pointer(log.name, row.id, row.version)
-                changes.setdefault(MESSAGES, {})[known.name] = encoded(known.pointer)
-        pointer = Pointer(log.name, row.id, row.version, previous and previous.name, copy)
-        known = self._new(pointer)
-        changes.setdefault(MESSAGES, {})[known.name] = encoded(pointer)
+        copy = None if form == row.form else (copies[0] if copies else self.keep(form, changes)).name
+        pointer = Pointer(log.name, row.id, row.version, previous.name if previous else None, copy)
+        known, names = self._new(pointer), changes.setdefault(NAMES, {})
+        names[known.name] = encoded(pointer)
+        for replaced in () if copy else copies:
+            replaced.pointer = Pointer(log.name, row.id, row.version)
+            names[replaced.name] = encoded(replaced.pointer)
+            self._copies.pop(replaced.name, None)
+            self.replaced.append(replaced.name)
         self._note(known, form)
         return known
 
-    def runs(self, found: Sequence[Known | Form], changes: Changes) -> Runs:
-        runs: Runs = []
+    def runs(self, found: Sequence[Known | Form], changes: Changes, before: Runs | None = None) -> Runs:
+        runs = [list(run) for run in before or ()]
         for one in found:
             known = one if isinstance(one, Known) else self.keep(one, changes)
             if runs and known.pointer and known.pointer.previous == runs[-1][0]:
@@ -134,33 +154,33 @@ class Catalog:
             messages.append(message := form.message(serde))
             if form.sealed and isinstance(message, BaseMessage):
                 form = form_of(message, serde)
-            self._note(known, form)
+            if form is not known.form:
+                self._note(known, form)
         return messages
 
-    def _entry(self, name: str, chat: Conversation) -> Pointer | Form | None:
-        if self._stored is None:
-            self._stored = dict(chat.state.list(MESSAGES))
-        value = self._stored.pop(name, None) or chat.state.get(MESSAGES, name)
-        if isinstance(value, bytes) and value.startswith(_SEALED):
-            _, tag, data = value.split(_SEALED, 2)
-            return Form({}, (tag.decode(), data))
-        return Form(value) if isinstance(value, dict) else value and decoded(value, Pointer)
-
     def _read(self, name: str, chat: Conversation) -> Known:
-        entry = self._entry(name, chat)
-        known = self._known[name] = Known(name, entry if isinstance(entry, Pointer) else None)
-        if not isinstance(entry, Pointer):
-            self._copies[name] = entry
+        if self._stored is None:
+            self._stored = dict(chat.state.list(NAMES))
+        known = self._known.setdefault(name, Known(name, None))
+        data = self._stored.pop(name, None)
+        # A copy is deleted only after its name is stored, so in this order one of the two is found.
+        copy = None if data else chat.state.get(COPIES, name)
+        if copy is None and (data := data or chat.state.get(NAMES, name)):
+            known.pointer = decoded(data, Pointer)
+        elif isinstance(copy, bytes):
+            tag, _, sealed = copy.partition(b"\0")
+            self._copies[name] = Form({}, (tag.decode(), sealed))
+        else:
+            self._copies[name] = Form(copy) if copy else None
         return known
 
     def _form(self, known: Known, chat: Conversation) -> Form | None:
         if known.pointer is None and known.name not in self._copies:
-            known.pointer = self._read(known.name, chat).pointer  # Another process may have made it a row.
-            self._known[known.name] = known
+            self._read(known.name, chat)
         if (pointer := known.pointer) is None:
             return self._copies[known.name]
         log = self._log(pointer.log)
-        if (row := log and log.row(pointer.id, pointer.version)) is None:
+        if log is None or (row := log.row(pointer.id, pointer.version)) is None:
             return None
         # A redaction deletes a copy that it cannot edit, and the row is then the best there is.
         copy = pointer.copy and self._form(self._known.get(pointer.copy) or self._read(pointer.copy, chat), chat)

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from typing import Any, Final
 
 import msgspec
-from langchain_core.messages import BaseMessage, messages_from_dict
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage, messages_from_dict
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from store import Message, formats
@@ -15,6 +15,10 @@ from store.integrations.langgraph._layout import damaged
 FORMAT: Final = "langchain"
 DEEPEST: Final = 60
 """Anything deeper is left to the serializer, since the store limits how deep JSON may be."""
+_KINDS: Final[dict[str, tuple[type[BaseMessage], set[str]]]] = {
+    kind.model_fields["type"].default: (kind, set(kind.model_fields))
+    for kind in (AIMessage, HumanMessage, SystemMessage, ToolMessage)
+}
 
 
 class Form(msgspec.Struct, frozen=True):
@@ -35,9 +39,16 @@ class Form(msgspec.Struct, frozen=True):
     def message(self, serde: SerializerProtocol) -> Any:
         if self.sealed:
             return serde.loads_typed(self.sealed)
+        fields = msgspec.to_builtins(self.fields)  # A deep copy.
+        kind, names = _KINDS.get(fields.get("type"), (None, None))
+        if kind and fields.keys() == names:
+            # These are the fields of a message that was valid. Validating them again would take most of a read.
+            message = kind.__new__(kind)
+            message.__setstate__({"__dict__": fields, "__pydantic_fields_set__": set(fields), "__pydantic_extra__": {}})
+            return message
         try:
-            # This takes only LangChain's own kinds of message, so a stored value cannot name a class.
-            return messages_from_dict([{"type": self.fields["type"], "data": _copied(self.fields)}])[0]
+            # This too takes only LangChain's own kinds of message, so a stored value cannot name a class.
+            return messages_from_dict([{"type": fields["type"], "data": fields}])[0]
         except (KeyError, TypeError, ValueError) as error:
             raise damaged() from error
 
@@ -45,12 +56,6 @@ class Form(msgspec.Struct, frozen=True):
 def is_scalar(value: Any) -> bool:
     kind = type(value)
     return value is None or kind in (str, bool, int) or (kind is float and math.isfinite(value))
-
-
-def _copied(value: Any) -> Any:
-    if type(value) is dict:
-        return {key: item if type(item) is str or item is None else _copied(item) for key, item in value.items()}
-    return [_copied(item) for item in value] if type(value) is list else value
 
 
 def _as_json(value: Any, lost: list[Any], depth: int = 0) -> Any:
@@ -76,9 +81,11 @@ def form_of(message: BaseMessage, serde: SerializerProtocol) -> Form:
 
 
 def as_row(form: Form) -> Message:
-    return formats.read(FORMAT, [{"type": form.fields["type"], "data": _copied(form.fields)}])[0]
+    return formats.read(FORMAT, [{"type": form.fields["type"], "data": msgspec.to_builtins(form.fields)}])[0]
 
 
-def form_of_row(message: Message) -> Form:
-    written = formats.write(FORMAT, [message])["messages"]
-    return Form({**written[0]["data"], "type": written[0]["type"]} if written else {"type": "human", "content": ""})
+def forms_of_rows(messages: list[Message]) -> list[Form]:
+    written = formats.write(FORMAT, messages)["messages"]
+    if len(written) > len(messages) > 1:  # A row from another format can be several of LangChain's messages.
+        return [forms_of_rows([message])[0] for message in messages]
+    return [Form({**one["data"], "type": one["type"]}) for one in written]

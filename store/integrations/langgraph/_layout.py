@@ -19,7 +19,18 @@ T = TypeVar("T")
 CHECKPOINTS: Final = "langgraph/checkpoints"
 WRITES: Final = "langgraph/writes"
 VALUES: Final = "langgraph/values"
-MESSAGES: Final = "langgraph/messages"
+NAMES: Final = "langgraph/names"
+COPIES: Final = "langgraph/copies"
+
+# What most records hold, which halves their size. Stored records cannot be read without it, so it must never change.
+_COMMON: Final = (
+    b'"counters_since_delta_snapshot":{"messages":[{"@snapshot":{"@message":[["__interrupt__","__pregel_tasks",'
+    b'"msgpack"]"~__pregel_push, "~__pregel_pull, ",{"0":["messages",[{"@messages":[[",1]]}]],"1":["branch:to:tools",'
+    b'[]],"2":[[null,"{"v":4,"ts":"2027-01-01T00:00:00.000000+00:00","id":"1f","channel_versions":{"__start__":'
+    b'"00000000000000000000000000000002","messages":"branch:to:model":"},"versions_seen":{"__input__":{},"__start__":'
+    b'{"__start__":"00000000000000000000000000000001"},"model":{"}},"updated_channels":["branch:to:agent","messages"]},'
+    b'{"source":"loop","step":1,"parents":{}},[false],{"messages":[{"@messages":[["]]},null,null],[null,null,null]},"","'
+)
 
 Changes = dict[str, dict[str, Any]]
 """What one transaction puts, as ``append(state=...)`` takes it."""
@@ -89,12 +100,13 @@ def task_key(ns: str, checkpoint_id: str, task_id: str | None = None) -> str:
 
 
 def encoded(record: msgspec.Struct) -> bytes:
-    return zlib.compress(msgspec.json.encode(record))
+    compressor = zlib.compressobj(zdict=_COMMON, memLevel=4)
+    return compressor.compress(msgspec.json.encode(record)) + compressor.flush()
 
 
 def decoded(data: Any, kind: type[T]) -> T:
     try:
-        return msgspec.json.decode(zlib.decompress(data), type=kind)
+        return msgspec.json.decode(zlib.decompressobj(zdict=_COMMON).decompress(data), type=kind)
     except (TypeError, zlib.error, msgspec.DecodeError) as error:
         raise damaged() from error
 

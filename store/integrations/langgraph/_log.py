@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from store import Conversation, ConversationInfo, Entry, NotFound, Window
-from store.integrations.langgraph._forms import Form, as_row, form_of_row
+from store.integrations.langgraph._forms import Form, as_row, forms_of_rows
 
 _LONGEST_ID = 256
 
@@ -20,8 +20,9 @@ class Row(msgspec.Struct, frozen=True):
     form: Form
 
 
-def _row(entry: Entry) -> Row:
-    return Row(entry.id, entry.position, entry.version, form_of_row(entry.message))
+def _rows(entries: list[Entry]) -> list[Row]:
+    forms = forms_of_rows([entry.message for entry in entries])
+    return [Row(entry.id, entry.position, entry.version, form) for entry, form in zip(entries, forms, strict=False)]
 
 
 class Log:
@@ -55,7 +56,7 @@ class Log:
         # The version is read first. If it is behind the rows, the next write fails its `expect`.
         version = (info or self.chat.info()).version
         if version != self.version and not self._caught_up(version):
-            self._reset([_row(entry) for entry in self.chat.entries()] if version else [])
+            self._reset(_rows(self.chat.entries()) if version else [])
             self.reloads += 1
         self.version = version
 
@@ -63,7 +64,7 @@ class Log:
         """Take in what others have appended, if that accounts for every version since."""
         if not self.path or version < self.version:
             return False
-        last, rows = self.path[-1], [_row(entry) for entry in self.chat.entries(start=self.end - 1)]
+        last, rows = self.path[-1], _rows(self.chat.entries(start=self.end - 1))
         if not rows or (rows[0].id, rows[0].version) != (last.id, last.version):
             return False
         if {row.version for row in rows[1:]} != set(range(self.version + 1, version + 1)):
@@ -82,7 +83,7 @@ class Log:
             entry = self._entry(id)
             if entry and entry.version != version and entry.branches > 1:
                 entry = next((one for one in self.chat.branches(id) if (one.id, one.version) == (id, version)), entry)
-            self._aside[id, version] = entry and _row(entry)
+            self._aside[id, version] = _rows([entry])[0] if entry else None
         return self._aside[id, version]
 
     def _entry(self, id: str) -> Entry | None:
@@ -104,7 +105,7 @@ class Log:
         """The id of an equal message that was set aside from this very place."""
         with suppress(NotFound):
             for entry in self.chat.branches(at):
-                if entry.id not in self.on_path and form_of_row(entry.message).fields == form.fields:
+                if entry.id not in self.on_path and _rows([entry])[0].form.fields == form.fields:
                     return entry.id
         return None
 
@@ -139,9 +140,8 @@ class Log:
             window=window if is_reply else None,
         )
         if is_at_end and all(ids) and (done.position, done.version) == (at, self.version + 1):
-            rows = [
-                Row(one.id or "", at + number, done.version, form_of_row(one)) for number, one in enumerate(messages)
-            ]
+            stored = zip(ids, forms_of_rows(messages), strict=True)
+            rows = [Row(id or "", position, done.version, form) for position, (id, form) in enumerate(stored, at)]
             self._extend(rows)
             self.version = done.version
             return rows

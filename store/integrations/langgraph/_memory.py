@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from datetime import datetime
 
 from store import Conflict, Conversation
-from store.integrations.langgraph._catalog import Catalog
+from store.integrations.langgraph._catalog import Catalog, Listed
 from store.integrations.langgraph._log import Log
 
 _MOST_THREADS = 1024
@@ -32,6 +32,8 @@ class Memory:
         self.catalog = Catalog(self.log)
         self.read_namespaces: set[str] = set()
         """Those of which a checkpoint has been read, so that the catalog knows their messages."""
+        self.listed: tuple[Log, int, Listed] | None = None
+        """The messages of the checkpoint that was stored last, after their log and its number of reloads then."""
         self._children: dict[str, Log] = {}
         self._checked: dict[str, Log | None] = {}
         self._created_at: datetime | None = None
@@ -68,7 +70,8 @@ class Memory:
         if name not in self._checked or (create and self._checked[name] is None):
             above, _, own = name.rpartition("|")
             parent, log = self.log(above, create=create), None
-            info = parent and next((info for info in parent.chat.children() if info.child_name == own), None)
+            siblings = parent.chat.children() if parent else []
+            info = next((info for info in siblings if info.child_name == own), None)
             if parent and (info or create):
                 chat = self._opener(info.id) if info else parent.chat.child(own)
                 log = self._children[name] = (info and self._children.get(name)) or Log(name, chat)
@@ -92,7 +95,7 @@ class Memories:
         if self._pid != os.getpid():  # A fork can copy a lock that is held.
             self._start()
         with self._lock:
-            memory, counted = self._threads.pop(id, None) or (Memory(id, opener), 0)
+            memory, counted = self._threads.pop(id) if id in self._threads else (Memory(id, opener), 0)
             self._threads[id] = memory, (tokens := memory.tokens)
             self._tokens += tokens - counted
             while len(self._threads) > _MOST_THREADS or (self._tokens > _MOST_TOKENS and len(self._threads) > 1):

@@ -6,16 +6,10 @@ graph goes back in time or rewrites its newest messages. A message that the stat
 
 from dataclasses import dataclass
 
-from store.integrations.langgraph._catalog import Catalog, Known
+from store.integrations.langgraph._catalog import Catalog, Known, form_in
 from store.integrations.langgraph._forms import Form
 from store.integrations.langgraph._layout import Changes
 from store.integrations.langgraph._log import Log, Row
-
-
-def _form(one: Known | Form) -> Form:
-    form = one.form if isinstance(one, Known) else one
-    assert form is not None
-    return form
 
 
 @dataclass
@@ -46,7 +40,7 @@ class Placing:
         previous = None
         for number, (one, row) in enumerate(zip(self.found, rows, strict=True)):
             if row and not (isinstance(one, Known) and (own := self._own_row(one)) and own.id == row.id):
-                one = self.found[number] = catalog.point(_form(one), log, row, previous, changes)
+                one = self.found[number] = catalog.point(form_in(one), log, row, previous, changes)
             previous = one if isinstance(one, Known) else None
         newest = self._newest(rows)
         return newest.id if newest else self.tip
@@ -87,7 +81,7 @@ class Placing:
         tip = self._tip_position()
         last = -1 if self.is_whole else tip
         for one in self.found:
-            row, form = self._own_row(one) if isinstance(one, Known) else None, _form(one)
+            row, form = self._own_row(one) if isinstance(one, Known) else None, form_in(one)
             if row is None or (row.position <= last and not form.id):
                 # Messages without ids can repeat, so only their order tells them apart.
                 similar = [row for row in self.log.with_key(form.key) if form.id or row.position > last]
@@ -103,7 +97,7 @@ class Placing:
         """Put the new messages' rows in ``rows``; or return ``True`` after switching to a branch that has the first."""
         for number, one in enumerate(self.found):
             if rows[number] is None:
-                rows[number] = self.log.complete(_form(one))
+                rows[number] = self.log.complete(form_in(one))
         log, newest = self.log, self._newest(rows)
         stop = newest.position + 1 if newest else 0
         if self.is_rewound and (newest or not (self.tip or self.is_guest)):
@@ -113,7 +107,7 @@ class Placing:
         new, at = self._new(rows)
         if not new:
             return False
-        forms = [_form(self.found[number]) for number in new]
+        forms = [form_in(self.found[number]) for number in new]
         ids: list[str | None] = []
         taken: set[str | None] = set()
         for form in forms:
@@ -145,13 +139,13 @@ class Placing:
             number
             for number in range(start, len(rows))
             if rows[number] is None
-            and _form(self.found[number]).fields["type"] != "remove"
+            and form_in(self.found[number]).fields["type"] != "remove"
             and not (log.name and self._is_elsewhere(number))
         ]
         rewritten = {
             number: earlier[-1].position
             for number in new
-            if (id := _form(self.found[number]).id) and (earlier := log.with_key(id))
+            if (id := form_in(self.found[number]).id) and (earlier := log.with_key(id))
         }
         at = log.end
         if new and new[0] in rewritten:

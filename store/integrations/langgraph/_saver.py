@@ -45,7 +45,8 @@ def _awaited(
 ) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
     @functools.wraps(method)
     async def call(self: "StoreSaver", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await self._db.run(lambda _: getattr(self, method.__name__)(*args, **kwargs), writes=writes)
+        blocking: Callable[..., T] = getattr(self, method.__name__)  # A subclass's, if it has its own.
+        return await self._db.run(lambda _: blocking(*args, **kwargs), writes=writes)
 
     return call
 
@@ -205,7 +206,8 @@ class StoreSaver(BaseCheckpointSaver[Any]):
             raise InvalidArgument(f"policy must be a Policy, not a value of type {type(policy).__name__}.")
         bound = [tool if isinstance(tool, dict) else convert_to_openai_tool(tool) for tool in tools]
         binding = Binding(self._db, FORMAT, UNSET, policy)
-        return binding.policy_for(policy.system, [*(policy.tools or ()), *bound])
+        system = [policy.system] if isinstance(policy.system, Message) else policy.system
+        return binding.policy_for(system, [*(policy.tools or ()), *bound])
 
     aget_tuple = _awaited(get_tuple, writes=False)
     aget_delta_channel_history = _awaited(get_delta_channel_history, writes=False)

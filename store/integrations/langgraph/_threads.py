@@ -53,7 +53,7 @@ class Threads:
     def get(self, id: str, ns: str, checkpoint_id: str | None) -> CheckpointTuple | None:
         # The record is read before the rows are checked, so that they are at least as new as it is.
         record = record_of(self.chat(id), ns, checkpoint_id)
-        return record and self.whole(id, record, None)
+        return self.whole(id, record, None) if record else None
 
     def whole(self, id: str, record: CheckpointRecord, filter: dict[str, Any] | None) -> CheckpointTuple | None:
         return self.use(id, lambda reader: reader.whole(record, filter))

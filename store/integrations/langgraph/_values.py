@@ -12,8 +12,8 @@ from langgraph.checkpoint.serde.types import _DeltaSnapshot
 from langgraph.types import Overwrite, Send
 
 from store import Conversation
-from store.integrations.langgraph._catalog import Catalog, Known, Runs
-from store.integrations.langgraph._forms import DEEPEST, Form, is_scalar
+from store.integrations.langgraph._catalog import Catalog, Runs
+from store.integrations.langgraph._forms import DEEPEST, is_scalar
 from store.integrations.langgraph._layout import VALUES, Changes, Slot, new_name
 
 GONE: Any = object()
@@ -52,8 +52,8 @@ class Values:
     def __init__(self, chat: Conversation, catalog: Catalog, serde: SerializerProtocol) -> None:
         self._chat, self._catalog, self._serde = chat, catalog, serde
         self.changes: Changes = {}
-        self.identified: tuple[Any, list[Known | Form]] = None, []
-        """A list of messages that need not be identified again."""
+        self.named: tuple[Any, Runs] = None, []
+        """A list of messages whose runs are known already."""
 
     def store(self, value: Any) -> Slot:
         others: list[Any] = []
@@ -72,6 +72,8 @@ class Values:
         if depth < _DEEPEST:
             if isinstance(value, BaseMessage):
                 return {"@message": self._runs([value])}
+            if value is self.named[0]:
+                return {"@messages": self.named[1]}
             if kind is list and value and is_messages(value):
                 return {"@messages": self._runs(value)}
             if kind in (list, tuple):
@@ -91,10 +93,7 @@ class Values:
         return value
 
     def _runs(self, messages: list[BaseMessage]) -> Runs:
-        known, found = self.identified
-        return self._catalog.runs(
-            found if messages is known else self._catalog.identify(messages, self._serde), self.changes
-        )
+        return self._catalog.runs(self._catalog.identify(messages, self._serde), self.changes)
 
     def load(self, slot: Slot) -> Any:
         stored = slot.inline if slot.key is None else self._chat.state.get(VALUES, slot.key, GONE)

@@ -13,10 +13,11 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP, ChannelVersions, Checkpoin
 from langgraph.checkpoint.serde.types import _DeltaSnapshot
 from langgraph.types import Overwrite
 
-from store.integrations.langgraph._catalog import Known
+from store.integrations.langgraph._catalog import Known, Listed, form_in
 from store.integrations.langgraph._forms import Form
 from store.integrations.langgraph._layout import (
     CHECKPOINTS,
+    COPIES,
     WRITES,
     CheckpointRecord,
     TaskRecord,
@@ -72,16 +73,9 @@ class Writer(Reader):
         versions, before = checkpoint["channel_versions"], parent.checkpoint["channel_versions"] if parent else {}
         unchanged = {name for name in versions if name not in new_versions and versions[name] == before.get(name)}
 
-        log, tip = (parent.log, parent.tip) if parent else (None if ns else "", None)
         messages, is_whole = self._messages(checkpoint, channel, None if channel in unchanged else parent)
-        found = self.memory.catalog.identify(messages, self.serde)
-        log = self._log_for(ns, found, metadata) if log is None and found else log
         is_rewound = bool(parent and newest and not is_newest and newest.id != checkpoint["id"])
-        if log is not None and (found or is_rewound) and (rows := self.memory.log(log, create=True)):
-            is_guest = log != _child_name(ns)
-            placing = Placing(rows, found, tip, is_whole, is_rewound, is_guest, is_paid)
-            tip = placing.place(self.memory.catalog, self.values.changes)
-        self.values.identified = messages, found
+        log, tip = self._place(ns, parent, messages, metadata, is_whole, is_rewound, is_paid)
 
         slots = {
             name: parent.values[name]
@@ -92,6 +86,46 @@ class Writer(Reader):
         known = {key: value for key, value in metadata.items() if key in _OF_METADATA}
         record = CheckpointRecord(ns, parent_id, own, known, self.values.store(any(rest) and rest), slots, log, tip)
         self.chat.append([], state={**self.values.changes, CHECKPOINTS: {record.key: encoded(record)}})
+        while self.memory.catalog.replaced:
+            self.chat.state.delete(COPIES, self.memory.catalog.replaced.pop())
+
+    def _place(
+        self,
+        ns: str,
+        parent: CheckpointRecord | None,
+        messages: list[BaseMessage],
+        metadata: Mapping[str, Any],
+        is_whole: bool,
+        is_rewound: bool,
+        is_paid: bool,
+    ) -> tuple[str | None, str | None]:
+        """Make the new messages rows. Returns the checkpoint's log and tip."""
+        memory, changes = self.memory, self.values.changes
+        name, tip = (parent.log, parent.tip) if parent else (None if ns else "", None)
+        # Of the messages that the checkpoint before had too, only the last needs to be looked at.
+        listed = self._listed(name, tip, messages) if is_whole and not is_rewound else None
+        fields, before = (listed.fields, listed.runs) if listed else ([], [])
+        found = [*([listed.last] if listed else []), *memory.catalog.identify(messages[len(fields) :], self.serde)]
+        if name is None and found:
+            name = self._log_for(ns, found, metadata)
+        if name is None or not (found or is_rewound) or (log := memory.log(name, create=True)) is None:
+            return name, tip
+        placing = Placing(log, found, tip, is_whole, is_rewound, name != _child_name(ns), is_paid)
+        tip = placing.place(memory.catalog, changes)
+        if is_whole and found:
+            added = found[1:] if listed else found
+            self.values.named = messages, (runs := memory.catalog.runs(added, changes, before))
+            if isinstance(last := found[-1], Known):
+                memory.listed = log, log.reloads, Listed([*fields, *(form_in(one).fields for one in added)], runs, last)
+        return name, tip
+
+    def _listed(self, name: str | None, tip: str | None, messages: list[BaseMessage]) -> Listed | None:
+        if self.memory.listed is None or name is None:
+            return None
+        log, reloads, listed = self.memory.listed
+        is_current = self.memory.log(name) is log and log.reloads == reloads
+        is_tip = listed.last.pointer is not None and listed.last.pointer.id == tip
+        return listed if is_current and is_tip and listed.begins(messages) else None
 
     def _messages(
         self, checkpoint: Checkpoint, channel: str, parent: CheckpointRecord | None
