@@ -13,8 +13,9 @@ from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from store import Conversation
+from store.integrations.langgraph._copies import Copies
 from store.integrations.langgraph._forms import Form, form_of
-from store.integrations.langgraph._layout import COPIES, NAMES, Changes, damaged, decoded, encoded, new_name
+from store.integrations.langgraph._layout import NAMES, Changes, damaged, decoded, encoded, new_name
 from store.integrations.langgraph._log import Log, Row
 
 Runs = list[list[Any]]
@@ -60,20 +61,15 @@ class Listed(msgspec.Struct):
 class Catalog:
     """``log`` finds a `Log` by its name, up to date; or ``None`` if its conversation is gone."""
 
-    def __init__(self, log: Callable[[str], Log | None]) -> None:
-        self._log = log
+    def __init__(self, chat: Callable[[], Conversation], log: Callable[[str], Log | None]) -> None:
+        self._chat, self._log = chat, log
         self._known: dict[str, Known] = {}
         self._stored: dict[str, Any] | None = None
-        self.replaced: list[str] = []
-        """The copies that rows have taken the place of. They can be deleted once that is stored."""
-        self._copies: dict[str, Form | None] = {}
+        self.copies = Copies()
         # Forms are never dropped from these two. A graph that is running while its thread is redacted or pruned still
         # has the old messages, and they must not be stored again.
         self._by_id: dict[str | None, tuple[dict[str, Any], Known]] = {}
         self._by_key: dict[Hashable, list[tuple[Form, Known]]] = {}
-
-    def forget_copies(self) -> None:
-        self._copies = {}
 
     def _note(self, known: Known, form: Form) -> None:
         if known.form != form:
@@ -101,9 +97,7 @@ class Catalog:
     def keep(self, form: Form, changes: Changes) -> Known:
         """Store a copy of a message that is no row."""
         known = self._new(None)
-        self._copies[known.name] = form
-        value = form.sealed[0].encode() + b"\0" + form.sealed[1] if form.sealed else form.fields
-        changes.setdefault(COPIES, {})[known.name] = value
+        self.copies.add(known.name, form, changes)
         self._note(known, form)
         return known
 
@@ -122,8 +116,7 @@ class Catalog:
         for replaced in () if copy else copies:
             replaced.pointer = Pointer(log.name, row.id, row.version)
             names[replaced.name] = encoded(replaced.pointer)
-            self._copies.pop(replaced.name, None)
-            self.replaced.append(replaced.name)
+            self.copies.remove(replaced.name, self._chat(), changes)
         self._note(known, form)
         return known
 
@@ -138,18 +131,18 @@ class Catalog:
                 runs.append([known.name, 1])
         return runs
 
-    def messages(self, runs: Runs, chat: Conversation, serde: SerializerProtocol) -> list[Any]:
+    def messages(self, runs: Runs, serde: SerializerProtocol) -> list[Any]:
         """Those that were deleted are left out."""
         named: list[Known] = []
         for name, count in reversed(runs):
             for _ in range(count):
                 if name is None:
                     raise damaged()
-                named.append(known := self._known.get(name) or self._read(name, chat))
+                named.append(known := self._known.get(name) or self._read(name))
                 name = known.pointer and known.pointer.previous
         messages = []
         for known in reversed(named):
-            if (form := self._form(known, chat)) is None:
+            if (form := self._form(known)) is None:
                 continue
             messages.append(message := form.message(serde))
             if form.sealed and isinstance(message, BaseMessage):
@@ -158,30 +151,23 @@ class Catalog:
                 self._note(known, form)
         return messages
 
-    def _read(self, name: str, chat: Conversation) -> Known:
+    def _read(self, name: str) -> Known:
         if self._stored is None:
-            self._stored = dict(chat.state.list(NAMES))
+            self._stored = dict(self._chat().state.list(NAMES))
+        data = self._stored.pop(name, None) or self._chat().state.get(NAMES, name)
         known = self._known.setdefault(name, Known(name, None))
-        data = self._stored.pop(name, None)
-        # A copy is deleted only after its name is stored, so in this order one of the two is found.
-        copy = None if data else chat.state.get(COPIES, name)
-        if copy is None and (data := data or chat.state.get(NAMES, name)):
-            known.pointer = decoded(data, Pointer)
-        elif isinstance(copy, bytes):
-            tag, _, sealed = copy.partition(b"\0")
-            self._copies[name] = Form({}, (tag.decode(), sealed))
-        else:
-            self._copies[name] = Form(copy) if copy else None
+        known.pointer = decoded(data, Pointer) if data else None
         return known
 
-    def _form(self, known: Known, chat: Conversation) -> Form | None:
-        if known.pointer is None and known.name not in self._copies:
-            self._read(known.name, chat)
-        if (pointer := known.pointer) is None:
-            return self._copies[known.name]
+    def _form(self, known: Known) -> Form | None:
+        # If a copy is gone, another saver may have made it a row.
+        if known.pointer is None and (copy := self.copies.get(known.name, self._chat())):
+            return copy
+        if (pointer := known.pointer or self._read(known.name).pointer) is None:
+            return None
         log = self._log(pointer.log)
         if log is None or (row := log.row(pointer.id, pointer.version)) is None:
             return None
         # A redaction deletes a copy that it cannot edit, and the row is then the best there is.
-        copy = pointer.copy and self._form(self._known.get(pointer.copy) or self._read(pointer.copy, chat), chat)
+        copy = self._form(self._known.get(pointer.copy) or self._read(pointer.copy)) if pointer.copy else None
         return copy or row.form

@@ -6,7 +6,6 @@ what holds a thread together is spelled in ways that such patterns miss, and hol
 
 import hashlib
 import secrets
-import string
 import zlib
 from typing import Any, Final, TypeVar
 
@@ -86,7 +85,7 @@ def digest(text: str) -> str:
 
 
 def new_name() -> str:
-    return _spaced("".join(secrets.choice(string.ascii_letters) for _ in range(10)))
+    return _spaced(secrets.token_urlsafe(9)[:10])
 
 
 def checkpoint_key(ns: str, id: str = "") -> str:

@@ -29,7 +29,7 @@ class Memory:
 
     def _clear(self) -> None:
         self.root = Log("", self._opener(self._id))
-        self.catalog = Catalog(self.log)
+        self.catalog = Catalog(lambda: self.chat, self.log)
         self.read_namespaces: set[str] = set()
         """Those of which a checkpoint has been read, so that the catalog knows their messages."""
         self.listed: tuple[Log, int, Listed] | None = None
@@ -55,7 +55,7 @@ class Memory:
                 self.root.sync(info)
                 if self._reloads != self.root.reloads:
                     self._reloads = self.root.reloads
-                    self.catalog.forget_copies()
+                    self.catalog.copies.forget()
                 yield
                 self._created_at = info.created_at or self.chat.info().created_at
             except Conflict:

@@ -110,12 +110,12 @@ class Values:
             return value
         match _mark_of(value):
             case "@messages":
-                return self._catalog.messages(value["@messages"], self._chat, self._serde)
+                return self._catalog.messages(value["@messages"], self._serde)
             case "@message":
-                return next(iter(self._catalog.messages(value["@message"], self._chat, self._serde)), GONE)
+                return next(iter(self._catalog.messages(value["@message"], self._serde)), GONE)
             case "@spelled":
                 runs, rest = value["@spelled"]
-                found = self._catalog.messages(runs, self._chat, self._serde)
+                found = self._catalog.messages(runs, self._serde)
                 return {**self._unpacked(rest, depth), "content": found[0].content} if found else GONE
             case "@snapshot":
                 return _DeltaSnapshot(self._present(value["@snapshot"], depth))

@@ -17,7 +17,6 @@ from store.integrations.langgraph._catalog import Known, Listed, form_in
 from store.integrations.langgraph._forms import Form
 from store.integrations.langgraph._layout import (
     CHECKPOINTS,
-    COPIES,
     WRITES,
     CheckpointRecord,
     TaskRecord,
@@ -86,8 +85,7 @@ class Writer(Reader):
         known = {key: value for key, value in metadata.items() if key in _OF_METADATA}
         record = CheckpointRecord(ns, parent_id, own, known, self.values.store(any(rest) and rest), slots, log, tip)
         self.chat.append([], state={**self.values.changes, CHECKPOINTS: {record.key: encoded(record)}})
-        while self.memory.catalog.replaced:
-            self.chat.state.delete(COPIES, self.memory.catalog.replaced.pop())
+        self.memory.catalog.copies.finish(self.chat)
 
     def _place(
         self,
