@@ -17,7 +17,7 @@ class Copies:
         """By its name, each one's key and form."""
         self._own_keys: set[str] = set()
         self._free_keys: list[str] = []
-        self._others_keys: list[str] = []
+        self._others: list[tuple[str, str]] = []
 
     def forget(self) -> None:
         self._found = {}
@@ -45,12 +45,14 @@ class Copies:
             changes.setdefault(COPIES, {})[key] = None
             self._free_keys.append(key)
         else:
-            self._others_keys.append(key)
+            self._others.append((key, name))
 
     def finish(self, chat: Conversation) -> None:
         """Once the changes are stored. Only the saver that made a place may use it again, so others' are deleted."""
-        while self._others_keys:
-            chat.state.delete(COPIES, self._others_keys.pop())
+        while self._others:
+            key, name = self._others.pop()
+            if (value := chat.state.get(COPIES, key)) is not None and _read(value)[0] == name:
+                chat.state.delete(COPIES, key)
 
 
 def _read(value: Any) -> tuple[str, Form]:

@@ -134,6 +134,7 @@ class Log:
         is_reply = window and window.version == self.version and is_at_end and messages[0].role == "assistant"
         done = self.chat.append(
             messages,
+            format="anda",
             expect=self.version,
             at=None if is_at_end else at,
             keep=not is_at_end,

@@ -44,7 +44,7 @@ class Writer(Reader):
             if channel in WRITES_IDX_MAP or number not in task.writes:
                 task.writes[WRITES_IDX_MAP.get(channel, number)] = channel, self.values.store(value)
         task.path = task.path or path
-        self.chat.append([], state={**self.values.changes, WRITES: {key: encoded(task)}})
+        self.chat.append([], format="anda", state={**self.values.changes, WRITES: {key: encoded(task)}})
 
     def _recall(self, record: CheckpointRecord | None) -> None:
         """Have the catalog know the messages that are already stored."""
@@ -84,7 +84,7 @@ class Writer(Reader):
         }
         known = {key: value for key, value in metadata.items() if key in _OF_METADATA}
         record = CheckpointRecord(ns, parent_id, own, known, self.values.store(any(rest) and rest), slots, log, tip)
-        self.chat.append([], state={**self.values.changes, CHECKPOINTS: {record.key: encoded(record)}})
+        self.chat.append([], format="anda", state={**self.values.changes, CHECKPOINTS: {record.key: encoded(record)}})
         self.memory.catalog.copies.finish(self.chat)
 
     def _place(
