@@ -48,16 +48,11 @@ def history(count: int) -> list[Any]:
     return list(itertools.accumulate(range(count - 1), lambda last, _: following(last), initial=task))
 
 
-class State(MessagesState):
-    steps_left: int
-
-
-def graph_on(saver: Any) -> Any:
-    def step(state: State) -> dict[str, Any]:
-        return {"messages": [following(state["messages"][-1])], "steps_left": state["steps_left"] - 1}
-
-    builder = StateGraph(State).add_node(step).add_edge(START, "step")
-    builder.add_conditional_edges("step", lambda state: "step" if state["steps_left"] else END)
+def graph_on(saver: Any, steps: int) -> Any:
+    """Each invocation takes so many steps, and each step adds a message."""
+    taken = itertools.count(1)
+    builder = StateGraph(MessagesState).add_node("step", lambda state: {"messages": [following(state["messages"][-1])]})
+    builder.add_edge(START, "step").add_conditional_edges("step", lambda state: "step" if next(taken) % steps else END)
     return builder.compile(checkpointer=saver)
 
 
@@ -75,7 +70,7 @@ def savers(name: str, target: str) -> Iterator[Callable[[], Any]]:
 
 def size_row(name: str, path: str) -> list[str]:
     with savers(name, path) as new:
-        messages = graph_on(new()).invoke({"messages": history(1), "steps_left": 200}, THREAD)["messages"]
+        messages = graph_on(new(), 200).invoke({"messages": history(1)}, THREAD)["messages"]
     with closing(sqlite3.connect(path)) as connection:
         connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
     size, payload = os.path.getsize(path), len(json.dumps(messages_to_dict(messages), separators=(",", ":")))
@@ -84,9 +79,9 @@ def size_row(name: str, path: str) -> list[str]:
 
 def seconds_for_a_step(new_target: NewTarget, steps: int, *, is_cold: bool) -> dict[str, float]:
     def work(new: Callable[[], Any]) -> Callable[[], Any]:
-        graph = graph_on(new())
-        graph.invoke({"messages": history(1000), "steps_left": 1}, THREAD)
-        return lambda: (graph.copy({"checkpointer": new()}) if is_cold else graph).invoke({"steps_left": steps}, THREAD)
+        graph = graph_on(new(), steps)
+        graph.invoke({"messages": history(1000 - steps)}, THREAD)
+        return lambda: (graph.copy({"checkpointer": new()}) if is_cold else graph).invoke({"messages": []}, THREAD)
 
     with ExitStack() as stack:
         works = {name: work(stack.enter_context(savers(name, new_target()))) for name in SAVERS}

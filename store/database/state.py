@@ -81,6 +81,13 @@ class Values:
         query, (body, data) = _put(self._table, self._session.dialect.name, if_absent), value
         return bool(self._session.run(query, holder=self._holder, namespace=namespace, key=key, body=body, data=data))
 
+    def put_all(self, changes: list[tuple[str, str, Stored]]) -> None:
+        rows = (
+            {"holder": self._holder, "namespace": namespace, "key": key, "body": body, "data": data}
+            for namespace, key, (body, data) in changes
+        )
+        self._session.each(_put(self._table, self._session.dialect.name, False), rows)
+
     def delete(self, namespace: str, key: str) -> bool:
         return bool(self._session.run(_delete(self._table), holder=self._holder, namespace=namespace, key=key))
 

@@ -65,8 +65,7 @@ def write(scope: Scope, session: Session, changes: list[Change], *, alone: bool)
     """Within an append. ``alone`` says that it wrote no messages, so the conversation may not exist yet."""
     if alone:
         scope.touch(session, scope.lock_or_create(session))
-    for change in changes:
-        Values(session, scope.id).put(*change)
+    Values(session, scope.id).put_all(changes)
 
 
 class State:

@@ -52,7 +52,10 @@ class Witnessed(StoreSaver):
 
 def history(saver, config=THREAD):
     found = sorted(saver.list(config), key=lambda saved: saved.checkpoint["id"])
-    return [saved._replace(config=saved.config["configurable"]["checkpoint_ns"], parent_config=_id(saved.parent_config)) for saved in found]
+    return [
+        saved._replace(config=saved.config["configurable"]["checkpoint_ns"], parent_config=_id(saved.parent_config))
+        for saved in found
+    ]
 
 
 def _id(config):

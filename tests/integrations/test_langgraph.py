@@ -192,9 +192,7 @@ def test_a_subgraph_goes_on_with_the_threads_own_rows(db, saver, chat):
     graph.invoke(Command(resume="Paid."), THREAD)
     assert said(chat) == turn("LX-1", 1)
     assert (
-        chat.children() == []
-        and db.usage()[0].requests == 2
-        and "Paid" not in str(chat.state.list("langgraph/copies"))
+        chat.children() == [] and db.usage()[0].requests == 2 and "Paid" not in str(chat.state.list("langgraph/copies"))
     )
 
 

@@ -44,7 +44,8 @@ class Form(msgspec.Struct, frozen=True):
         if kind and fields.keys() == names:
             # These are the fields of a message that was valid. Validating them again would take most of a read.
             message = kind.__new__(kind)
-            message.__setstate__({"__dict__": fields, "__pydantic_fields_set__": set(fields), "__pydantic_extra__": {}})
+            state = {"__dict__": fields, "__pydantic_fields_set__": set(fields)}
+            message.__setstate__({**state, "__pydantic_extra__": {}, "__pydantic_private__": None})
             return message
         try:
             # This too takes only LangChain's own kinds of message, so a stored value cannot name a class.

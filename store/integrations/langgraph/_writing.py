@@ -13,7 +13,7 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP, ChannelVersions, Checkpoin
 from langgraph.checkpoint.serde.types import _DeltaSnapshot
 from langgraph.types import Overwrite
 
-from store.integrations.langgraph._catalog import Known, Listed, form_in
+from store.integrations.langgraph._catalog import Known, Listed, values_of
 from store.integrations.langgraph._forms import Form
 from store.integrations.langgraph._layout import (
     CHECKPOINTS,
@@ -44,7 +44,11 @@ class Writer(Reader):
             if channel in WRITES_IDX_MAP or number not in task.writes:
                 task.writes[WRITES_IDX_MAP.get(channel, number)] = channel, self.values.store(value)
         task.path = task.path or path
-        self.chat.append([], format="anda", state={**self.values.changes, WRITES: {key: encoded(task)}})
+        self._commit(WRITES, key, task)
+
+    def _commit(self, namespace: str, key: str, record: TaskRecord | CheckpointRecord) -> None:
+        self.chat.append([], format="anda", state={**self.values.changes, namespace: {key: encoded(record)}})
+        self.memory.catalog.copies.finish(self.chat)
 
     def _recall(self, record: CheckpointRecord | None) -> None:
         """Have the catalog know the messages that are already stored."""
@@ -84,8 +88,7 @@ class Writer(Reader):
         }
         known = {key: value for key, value in metadata.items() if key in _OF_METADATA}
         record = CheckpointRecord(ns, parent_id, own, known, self.values.store(any(rest) and rest), slots, log, tip)
-        self.chat.append([], format="anda", state={**self.values.changes, CHECKPOINTS: {record.key: encoded(record)}})
-        self.memory.catalog.copies.finish(self.chat)
+        self._commit(CHECKPOINTS, record.key, record)
 
     def _place(
         self,
@@ -102,8 +105,8 @@ class Writer(Reader):
         name, tip = (parent.log, parent.tip) if parent else (None if ns else "", None)
         # Of the messages that the checkpoint before had too, only the last needs to be looked at.
         listed = self._listed(name, tip, messages) if is_whole and not is_rewound else None
-        fields, before = (listed.fields, listed.runs) if listed else ([], [])
-        found = [*([listed.last] if listed else []), *memory.catalog.identify(messages[len(fields) :], self.serde)]
+        count, values, before = (listed.count, listed.values, listed.runs) if listed else (0, [], [])
+        found = [*([listed.last] if listed else []), *memory.catalog.identify(messages[count:], self.serde)]
         if name is None and found:
             name = self._log_for(ns, found, metadata)
         if name is None or not (found or is_rewound) or (log := memory.log(name, create=True)) is None:
@@ -114,7 +117,8 @@ class Writer(Reader):
             added = found[1:] if listed else found
             self.values.named = messages, (runs := memory.catalog.runs(added, changes, before))
             if isinstance(last := found[-1], Known):
-                memory.listed = log, log.reloads, Listed([*fields, *(form_in(one).fields for one in added)], runs, last)
+                values = [*values, *values_of(messages[count:], added)]
+                memory.listed = log, log.reloads, Listed(len(messages), values, runs, last)
         return name, tip
 
     def _listed(self, name: str | None, tip: str | None, messages: list[BaseMessage]) -> Listed | None:
