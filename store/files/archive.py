@@ -32,7 +32,7 @@ class Section(NamedTuple):
     kind: str
     about: Json
     rows: Iterator[tuple[str, Json]]
-    """Raises `Damaged` at its end unless the whole section was as it was written."""
+    """Raises `Damaged` after the last row if the section does not match its checksum."""
 
 
 class ArchiveWriter:
@@ -56,7 +56,7 @@ class ArchiveWriter:
 
 
 def is_archive(path: Path) -> bool:
-    """A pipe is not looked into, since that would take its first bytes away."""
+    """A pipe never counts as one, since looking at its first bytes would consume them."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -82,7 +82,7 @@ class ArchiveReader:
                 raise self._damaged()
             rows = self._rows()
             yield Section(kind, opening[kind], rows)
-            for _ in rows:  # What the caller did not take still counts in the checksums.
+            for _ in rows:  # Read the rows that the caller skipped, since the checksums cover them too.
                 pass
         if self._line():
             raise self._damaged()

@@ -99,7 +99,10 @@ def _part(native: Json) -> Part:
 
 
 def _results(results: list[Json], step: Message) -> Iterator[Message]:
-    """Results that name no call go to the last calls that have none. With no call to answer, one is plain content."""
+    """Pair a step's results with its calls.
+
+    Results that name no call answer the last calls that have no result. If no call is left, a result is plain content.
+    """
     names = {call.call_id: call.name for call in step.tool_calls()}
     named = [text_or_none(result.get("source_call_id")) or None for result in results]
     unanswered = [call for call in step.tool_calls() if not call.call_id or call.call_id not in named]

@@ -78,7 +78,7 @@ def _add(into: Transcript, key: str, native: Any, is_only_follower: bool) -> Non
 
 
 def _add_result(into: Transcript, key: str, message: Message, failed: bool, is_only_follower: bool) -> None:
-    """A call's results follow it one by one, and become one output. Some tools also speak with no call."""
+    """Add a tool's message. Consecutive results of one call become one output, and some results have no call."""
     before = None if into.leaf is None else into.nodes[into.leaf]
     last = before.message.content[-1] if before and before.message.content else None
     if isinstance(last, ToolCall):

@@ -1,4 +1,4 @@
-"""The conversations of Claude.ai's data export. One message of the assistant's holds a whole turn, results and all."""
+"""The conversations of Claude.ai's data export. One assistant message holds a whole turn, with its tool results."""
 
 from itertools import groupby
 from typing import Any

@@ -27,7 +27,7 @@ def read(lines: Iterable[Json], into: Transcript, path: Path) -> list[Transcript
         kind = str(line.get("type"))
         if is_message(line):
             calls |= {agent: id for agent, id in _agents_call(line).items() if agent not in calls}
-            line.pop("toolUseResult", None)  # It repeats the output, for the screen.
+            line.pop("toolUseResult", None)  # This only repeats the output, for Claude Code's screen.
             kept.append(line)
             continue
         if kind in _TITLES:

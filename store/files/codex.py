@@ -20,7 +20,7 @@ FAILED = re.compile(
     r"|\A((?!Output:).*\n){0,4}(Process exited with code|Exit code:) -?[1-9]"
     r'|\A\{"output":.*,"metadata":\{"exit_code":-?[1-9]'
 )
-"""Outputs have no flag, but a command's has its exit code in a heading, or in older versions in JSON."""
+"""Outputs have no error flag. A command's output gives its exit code in a heading, or in older versions in JSON."""
 
 _LINES = ("session_meta", "response_item", "event_msg", "turn_context", "compacted")
 _ITEM = re.compile(r"message|reasoning|compaction|\w+_(call|output)")
@@ -60,7 +60,10 @@ class _Session:
         self._unbilled: int | None = None
 
     def ends_at(self, line: Json) -> bool:
-        """Logs can be joined end to end. But a fork's goes on with a copy of its source's, header and all."""
+        """Whether another session's log begins at ``line``, as it does when logs are joined end to end.
+
+        The log of a fork includes a copy of its source's header, which does not begin another session.
+        """
         is_copy = self.into.parent or "forked_from_id" in self.into.metadata
         is_another = line.get("type") == "session_meta" and field(line, "payload").get("id") != self.into.id
         return is_another and self._has_header and not is_copy
@@ -106,7 +109,7 @@ class _Session:
     def _event(self, event: Json) -> None:
         kind, info = event.get("type"), field(event, "info")
         total = info.get("total_token_usage")
-        # The last count is written again whenever the rate limits are.
+        # Codex repeats the last count whenever it logs the rate limits, so skip a total that has not changed.
         if kind == "token_count" and info and self._unbilled is not None and (total is None or total != self._total):
             node = self.into.nodes[self._unbilled]
             node.message = replace(node.message, usage=usage_of(*map(field(info, "last_token_usage").get, _COUNTS)))

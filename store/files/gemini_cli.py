@@ -1,4 +1,4 @@
-"""Gemini CLI's sessions: JSON Lines of changes, or in older versions one object. And what its forks share with it."""
+"""Gemini CLI's sessions, and the code that its forks share. A session is JSON Lines of changes, or one object."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -71,14 +71,17 @@ class _Session:
             self.into.pass_over("lines that are no messages")
 
     def _record(self, record: Json) -> None:
-        """One that has an earlier one's id replaces it."""
+        """Add a record, or replace the earlier one that has the same id."""
         id = str(record.get("id") or f"message-{len(self._records)}")
         if id not in self._records:
             self._parents[id], self._last = self._last, id
         self._records[id] = record
 
     def _checkpoint(self, records: list[Json]) -> None:
-        """The history as the model now has it. After a compression, what was kept has new ids."""
+        """Add the new records of a checkpoint, which repeats the history as the model now has it.
+
+        A compression gives new ids to the messages that it keeps, so records are also compared by content.
+        """
         known = dict(self._records)
         said = {gist for record in known.values() for gist in _gists(record)} if records else set()
         for record in records:
@@ -109,7 +112,7 @@ class _Session:
             self.into.pass_over("repeated messages" if record.get("content") else "empty messages")
 
     def _is_repeated(self, part: Part) -> bool:
-        """A result stands in its call, and in newer versions also in the user's message after that."""
+        """A result is logged with its call, and newer versions repeat it in the next user message."""
         if isinstance(part, ToolOutput):
             return any(isinstance(one, ToolOutput) and one.call_id == part.call_id for one in self._results)
         return part in self._results

@@ -76,7 +76,10 @@ def _messages(format: str, history: Any, response: Json) -> list[Message]:
 
 
 def _must_be_understood(name: str, messages: list[Message], history: Any, response: Json, marks: set[str]) -> None:
-    """A codec keeps what it does not know, so the wrong one raises nothing. It only finds fewer calls and texts."""
+    """Refuse a file that seems to have been read in the wrong format.
+
+    A codec keeps whatever it does not know, so the wrong codec raises nothing. It only finds fewer calls and texts.
+    """
     parts = [part for message in messages for part in message.content]
     if any(any_type(part) in ("tool-call", "tool-result") for part in parts) and name != "anda":
         raise Unreadable("it seems to be the AI SDK's ModelMessages, which are not read. Save its UIMessages.")
@@ -105,7 +108,7 @@ def _time(holder: Json | None) -> int | None:
 
 
 def _add(messages: list[Message], into: Transcript, began: int | None, answered: int | None) -> None:
-    """A message with no time of its own has that of the one before it."""
+    """A message with no time of its own takes the time of the message before it."""
     time = began
     for number, message in enumerate(messages, 1):
         own = message.timestamp or _time(message.extra) or _time(message.metadata)

@@ -1,4 +1,4 @@
-"""iFlow's logs. They look like Claude Code's, but their links are no branches, and neighbouring lines repeat a call."""
+"""iFlow's logs. They look like Claude Code's, but their links do not mean branches, and a call can be logged twice."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -24,7 +24,7 @@ def recognises(line: Json) -> bool:
 
 
 def _is_its_session(line: Json) -> bool:
-    """Claude Code's ids are bare UUIDs."""
+    """iFlow's session ids are ``session-`` and a UUID, whereas Claude Code's are bare UUIDs."""
     session = str(line.get("sessionId"))
     return session.startswith("session-") and len(session) == len("session-") + 36
 
@@ -71,7 +71,7 @@ def _message(line: Json) -> Message:
 
 
 def _unwrapped(part: Part, status: Any) -> Part:
-    """A result is the record that Gemini CLI keeps of it, in which the model saw only the response."""
+    """iFlow logs Gemini CLI's whole record of a result. Keep only the response in it, which is what the model saw."""
     if not isinstance(part, ToolOutput):
         return part
     failed = True if status in ("error", "cancelled") else part.is_error

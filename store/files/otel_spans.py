@@ -1,4 +1,4 @@
-"""Spans and events that hold GenAI messages. Each model call repeats the history, so they are laid over each other."""
+"""Spans and events that hold GenAI messages. Each model call repeats the history, so the calls are merged."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -67,7 +67,7 @@ def read(lines: Iterable[Json], into: Transcript, path: Path) -> list[Transcript
 
 
 def _model_calls(spans: list[_Span]) -> list[_Span]:
-    """An agent's span repeats what those of its model calls hold, so it counts only where there are none."""
+    """The spans to read. An agent's span repeats its model calls, so it is read only if those have no spans."""
     spoken = [span for span in spans if span.attributes.get(_INPUT) or span.attributes.get(_OUTPUT)]
     named = [(str(span.attributes.get("gen_ai.operation.name")), span) for span in spoken]
     agents = [span for name, span in named if name.startswith("invoke_")]
@@ -147,7 +147,7 @@ def _lay_over(conversation: Transcript, span: _Span, failed: set[str]) -> None:
 
 
 def _speaker(conversation: Transcript, given: list[Message]) -> Transcript:
-    """A request with another system prompt and no known message is a sub-agent's."""
+    """The conversation that a request belongs to. One with a new system prompt and no known message starts a child."""
     if not conversation.nodes or not given or given[0].role != "system":
         return conversation
     gists = set(_gists(given))
@@ -160,7 +160,7 @@ def _speaker(conversation: Transcript, given: list[Message]) -> Transcript:
 
 
 def _continued(into: Transcript, given: list[Message]) -> list[Message]:
-    """Move the leaf to where ``given`` leaves what is known, and return the rest."""
+    """Move the leaf to the last known message that ``given`` shares, and return the messages that follow it."""
     path = into.path()
     known = [into.nodes[at].message for at in path]
     old, new = _gists(known), _gists(given)
@@ -180,7 +180,7 @@ def _continued(into: Transcript, given: list[Message]) -> list[Message]:
 
 
 def _gists(messages: list[Message]) -> list[tuple[str, ...]]:
-    """What stays the same when an answer comes back as input."""
+    """A key for each message, made of what stays the same when an answer is sent back as input."""
     return [
         (
             message.role,

@@ -28,7 +28,7 @@ def time_of(value: Any) -> int | None:
 
 
 def other_keys(record: Json, *taken: str) -> Json:
-    """The keys that say something and have no better place, for metadata."""
+    """The keys to keep as metadata: those that have a value and are not stored elsewhere."""
     return {key: value for key, value in record.items() if key not in taken and value not in (None, "", [], {})}
 
 

@@ -1,4 +1,4 @@
-"""Which format some JSON is in, told by what only one of them has."""
+"""Recognising the format of some JSON, by the keys and types that only one format has."""
 
 import re
 from collections.abc import Iterator

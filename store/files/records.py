@@ -41,7 +41,10 @@ class Record(msgspec.Struct):
 
 
 def records_in(name: str, file: IO[bytes], start: bytes, is_conversation: Callable[[Any], bool]) -> Iterator[Record]:
-    """The lines of JSON Lines. Of a JSON document: itself, or its items if those are conversations."""
+    """Yield each line of JSON Lines.
+
+    For a JSON document, yield the document, or its items if they are conversations.
+    """
     # Bytes that do not decode are kept, so that the error can name their line.
     text = io.TextIOWrapper(file, json.detect_encoding(start), errors="surrogateescape")
     lines = enumerate(iter(lambda: text.readline(LARGEST_WHOLE), ""), 1)
@@ -74,7 +77,7 @@ def _lines(name: str, text: IO[str], first: int) -> Iterator[Record]:
 
 
 def _spread_out(name: str, text: str) -> Iterator[Record]:
-    """A file whose first line is no JSON by itself: a document, indented objects in a row, or a broken line."""
+    """Read a file whose first line is not whole JSON: one document, a series of indented objects, or broken lines."""
     document = parsed(name, text, is_document=True)
     if not document.fault:
         return iter([document])
@@ -88,7 +91,7 @@ def _spread_out(name: str, text: str) -> Iterator[Record]:
 
 
 class _Source:
-    """Text as bytes for ijson. Its parser spoils the escape of half a character, so escapes pass it in disguise."""
+    """Feeds text to ijson as bytes. Escapes are disguised on the way, since ijson corrupts that of a lone surrogate."""
 
     def __init__(self, start: str, text: IO[str]) -> None:
         # The parser makes all the items of a chunk at once.

@@ -28,7 +28,7 @@ def recognises(data: Any) -> bool:
 
 
 def _key(data: Any) -> str | None:
-    """Turns that have roles are OpenAI's messages, unless they show a mark of LLaMA-Factory's."""
+    """The key of the ShareGPT turns. Turns with roles are OpenAI's messages, unless they look like LLaMA-Factory's."""
     if not isinstance(data, dict):
         return None
     for key in ("messages",) if data.get("messages") else _KEYS:
@@ -144,7 +144,7 @@ def _calls(spelled: Any) -> list[Part]:
 
 
 def _results(value: Any, waiting: list[ToolCall], is_last: bool) -> list[Part]:
-    """One turn can hold the results of parallel calls, in tags or as a list. The answered ones leave ``waiting``."""
+    """The results in one turn, which can hold several in tags or as a list. Removes their calls from ``waiting``."""
     values: list[Any] = [value]
     if isinstance(value, str) and "</tool_response>" in value:
         # LLaMA-Factory leaves the outermost tags to the model's template.

@@ -1,4 +1,4 @@
-"""What a file that is not read seems to be."""
+"""Guessing what an unreadable file is, for the error message."""
 
 import re
 from typing import Any
@@ -41,7 +41,7 @@ def stranger(data: Any) -> Unreadable:
 
 
 def not_json(start: bytes, text: str) -> str | None:
-    """Why a file that begins so, and has no line of JSON, is not read. ``None`` if it seems to be broken JSON."""
+    """Say what a file with no line of JSON seems to be, from how it starts. ``None`` if it seems to be broken JSON."""
     import filetype  # Slow to import, and seldom needed.
 
     what = next((name for name, pattern in _BY_START.items() if pattern.match(text)), None)

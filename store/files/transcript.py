@@ -20,9 +20,9 @@ class Node(msgspec.Struct):
     time: int | None = None
     """When the file says that it was written, in Unix milliseconds."""
     key: str | None = None
-    """The file's own id for it, which no other node has. Under it a reply can grow while its log is written."""
+    """The file's own unique id for the message. A later import finds a half-written reply by it, and completes it."""
     statuses: dict[str, Status] = {}
-    """For `Conversation.mark`, once the path down to this node is stored: by the ref of a call on that path."""
+    """The statuses to give `Conversation.mark`, by each call's ref, once the path down to this node is stored."""
 
 
 class Transcript(msgspec.Struct, kw_only=True):
@@ -92,4 +92,4 @@ class Refusal(msgspec.Struct, frozen=True):
     where: str
     reason: str
     is_foreign: bool = False
-    """Whether it is of no known kind or holds no messages, and not broken. In a folder that is no failure."""
+    """Whether the file is of no known kind or holds no messages, as opposed to broken. A folder's import skips it."""

@@ -18,7 +18,7 @@ from store.model.wire import part_from_json, part_to_json
 _ENVELOPE = {
     field.encode_name: field for field in msgspec.structs.fields(Message) if field.name not in ("role", "content")
 }
-# A message with one of these was meant for another format, and Anda's reading would drop its calls without a word.
+# A message with one of these keys is in another format. Reading it as Anda's would silently drop its calls.
 _NOT_ANDA = ("tool_calls", "tool_call_id", "function_call", "parts")
 
 

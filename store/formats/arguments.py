@@ -42,7 +42,7 @@ def read_arguments(given: Any) -> tuple[Any, Json | None]:
         if _styled(value, style) == given:
             return value, {"$style": style}
     ours, theirs = _TOKEN.findall(compact), _TOKEN.findall(given.rstrip())
-    if len(ours) != len(theirs):  # A key stands twice, and the value has only the last.
+    if len(ours) != len(theirs):  # The text repeats a key, and the parsed value keeps only its last occurrence.
         return value, {"$spelling": given}
     # A token that differs only by the space before it is noted as that space.
     changes = {
@@ -70,7 +70,7 @@ def write_arguments(call: ToolCall) -> Any:
         changes = (str(spelling.get(str(at), "")) for at in range(len(tokens)))
         spelling = "".join(new if new.strip() else new + old for old, new in zip(tokens, changes, strict=True))
         spelling += str(note(call, "$tail") or "")
-    # A spelling holds only as long as it spells the value that the call has now.
+    # Use the noted spelling only if it still parses to the call's current arguments.
     return spelling if isinstance(spelling, str) and dumps(parse_arguments(spelling)) == compact else compact
 
 
@@ -89,7 +89,7 @@ def _styled(value: Any, style: str) -> str:
 
 
 def as_object(args: Any) -> Json:
-    """Arguments as the JSON object that every provider wants, still showing whatever else they were."""
+    """Arguments as the JSON object that every provider wants. Any other value goes under the key ``input``."""
     value = parse_arguments(args) if isinstance(args, str) else args
     if isinstance(value, dict):
         return value

@@ -78,7 +78,10 @@ def _exchange(
 def _add(
     done: Arranged, rules: Rules, repair: bool, leading: bool, one: SentMessage, content: list[Part], join_own: bool
 ) -> None:
-    """The messages of a reply from another format become one; with ``join_own``, this format's own do too."""
+    """Add a message to ``done``, and join it to the reply before it if it is from another format.
+
+    With ``join_own``, the messages of this format's own replies are joined too.
+    """
     message = adapted_message(one.message, content, rules, repair, leading)
     is_own = one.message.origin == rules.name
     if message is None:
@@ -106,7 +109,7 @@ def _reorder(
     add: Callable[[SentMessage, list[Part], bool], None],
     done: Arranged,
 ) -> None:
-    """Send each run of the assistant's, then the outputs for its calls, then whatever else stood among those."""
+    """Send each run of assistant messages, then the outputs for its calls, then whatever stood between the outputs."""
 
     def answer(due: list[_Found]) -> None:
         found = [part for number, index in due if isinstance(part := contents[number][index], ToolOutput)]
@@ -183,7 +186,7 @@ def _new_id(rules: Rules, seed: str, *taken: AbstractSet[str]) -> str:
 
 
 def _stays(step: list[SentMessage], contents: list[_Content], rules: Rules) -> bool:
-    """Whether the step can go message for message."""
+    """Whether the step's messages can be sent one for one, in their stored order."""
     answering = [any(type(part) is ToolOutput for part in parts) for parts in contents]
     if not any(answering):
         return True

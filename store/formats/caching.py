@@ -19,7 +19,7 @@ class Layout(msgspec.Struct, frozen=True):
     """The last block before that which can take a mark."""
     end: int | None
     previous_end: int | None
-    """Where the request ended that the newest reply answered."""
+    """The last block of the previous request, which is the one that the newest reply answered."""
 
 
 def marks_for(layout: Layout) -> tuple[dict[int, bool], list[int]]:

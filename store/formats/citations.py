@@ -14,7 +14,7 @@ _FIELDS = {
 
 
 def attached(citation: Citation, native: Json) -> Citation:
-    """``citation`` with the notes from which `write_citation` gives ``native``."""
+    """``citation``, with the notes that `write_citation` needs to rebuild ``native``."""
     nest = native.get("type") if isinstance(native.get(str(native.get("type"))), dict) else None
     body = native[nest] if nest else native
     keys = {key: name for name, known in _FIELDS.items() for key in known if key in body}

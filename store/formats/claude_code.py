@@ -85,7 +85,10 @@ class LinkedLines:
         return _message([self.lines[number] for number in numbers])
 
     def branches(self) -> Iterator[tuple[int | None, list[list[int]]]]:
-        """The current path, then those that the user left: the line that each hangs from, and its messages' lines."""
+        """Yield the current path, then each branch that the user left.
+
+        Each comes as the number of its parent line, and the line numbers of each of its messages.
+        """
         placed: set[int] = set()
         for last in reversed(self._messages):
             if last in placed:
@@ -104,7 +107,7 @@ class LinkedLines:
         while at >= 0 and at not in chain and at not in placed:
             chain.add(at)
             line = self.lines[at]
-            # A compaction names its parent otherwise. Where a link is broken, the line before is the best guess.
+            # A compaction names its parent in ``logicalParentUuid``. If a link is broken, guess the line before.
             at = self._numbers.get(str(line.get("parentUuid") or line.get("logicalParentUuid")), at - 1)
         # A queued prompt that has no uuid belongs to the branch of the line before it.
         for number in sorted(chain):
@@ -113,7 +116,7 @@ class LinkedLines:
         return at if at in placed else None, {number for number in chain if number in self._messages}
 
     def _completed(self, chain: set[int]) -> set[int]:
-        """Parallel calls branch: each result hangs from its own call's line."""
+        """Add the lines that parallel calls put off the chain, since each result's parent is its own call's line."""
         replies = {_reply_id(self.lines[number]) for number in chain} - {None}
         chain = chain.union(*(self._replies[reply] for reply in replies))
         waiting = {id for number in chain for id in block_ids(self.lines[number], "tool_use", "id")}

@@ -32,7 +32,7 @@ class Codec:
         raise NotImplementedError
 
     def write_message(self, message: Message) -> list[Any]:
-        """The entries for one message. They become the caller's, so they share no list or dict with it."""
+        """The entries for one message. The caller may change them, so they share no list or dict with the message."""
         raise NotImplementedError
 
     def is_response(self, data: Json) -> bool:
@@ -72,7 +72,10 @@ class Codec:
         return merged(request, given)
 
     def read_reply(self, response: Any) -> list[Message]:
-        """What the SDK's method returned. A message of another format can look like one of this, and a response not."""
+        """Read what the SDK's method returned.
+
+        It must be a response if the format has those. Another format's reply could be misread as a plain message.
+        """
         data = self.as_json(response)
         has_responses = type(self).is_response is not Codec.is_response
         if has_responses and not (isinstance(data, dict) and self.is_response(data)):
@@ -121,7 +124,7 @@ class Codec:
         return fold.messages()
 
     def as_json(self, value: Any) -> Any:
-        """An SDK's object as the JSON that it was made from. Anything else as it is."""
+        """Turn an SDK's object back into the JSON that it was made from. Return anything else unchanged."""
         if type(value) is dict or not hasattr(value, "model_dump") or isinstance(value, type):
             return value
         return plain(self.dump(value), "The SDK's object")[0]
@@ -146,7 +149,7 @@ class Codec:
         return [message for read in self._each(self._read_item, items) for message in read]
 
     def _is_only_an_error(self, items: list[Any]) -> bool:
-        """A stream can fail before it has any event that shows whose it is."""
+        """A stream can fail before any event shows which provider it is from."""
         return bool(self.fold_type and items) and all(
             isinstance(item, dict) and is_error(item) and not is_message(item) and not self.is_response(item)
             for item in items
@@ -160,7 +163,7 @@ class Codec:
         return self.read_response(item) if self.is_response(item) else self.read_message(item)
 
     def _each(self, convert: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-        """An error says which of the items it is about."""
+        """Convert each item. An error names the item that caused it."""
         done: list[Any] = []
         try:
             done.extend(map(convert, items))

@@ -73,7 +73,7 @@ def count_apart(messages: Iterable[Message], codec: Codec) -> int:
 
 
 def _as_it_was(message: Message, rules: Rules) -> Message:
-    """Only what the host has added to a format's own message is translated, and most messages have nothing added."""
+    """One of the format's own messages, ready to write. Only parts that the host added to it are translated."""
     if len(message.content) == 1:
         only = message.content[0]
         if type(only) is Text or type(only) is ToolCall or (type(only) is ToolOutput and type(only.output) is str):

@@ -35,14 +35,17 @@ _HOST_PARTS = (Data, Action, Resource)
 
 
 def adapted_parts(message: Message, rules: Rules, repair: bool) -> list[Part | None]:
-    """For each part: itself, what goes in its place, or ``None``. Only ``repair`` touches the format's own."""
+    """For each part: the part itself, its replacement, or ``None`` to leave it out.
+
+    Parts that were read from this format are changed only with ``repair``.
+    """
     if rules.takes_everything:
         return list(message.content)
     is_own = message.origin == rules.name
     role = message.role if message.role in ROLES else "user"
     parts = [_adapted(part, role, rules, is_own, repair) for part in message.content]
     if is_own:
-        # A citation is written into the text before it, and has no place without that.
+        # A citation is written inside the text block before it. If there is no such block, it becomes text.
         for at, part in enumerate(parts):
             if type(part) is Citation and is_attached(part) and not (at and type(parts[at - 1]) in (Text, Citation)):
                 parts[at] = Text(describe(part)) if repair else part
@@ -125,10 +128,10 @@ def _crossed(part: Part, role: str, rules: Rules) -> Part | None:
         case AnyPart(value={"type": "text" | "input_text" | "output_text", "text": str(text)}):
             return Text(text) if rules.takes_text(text) else None  # A provider's block that was read as anda.
         case AnyPart():
-            # The assistant's are the workings of tools that its provider ran, and its text says what came of them.
+            # In a reply, such a block belongs to a server tool, and the reply's text already gives the outcome.
             if role == "assistant" or is_compaction(part):
                 return None
-            # A system's block with no words changes a setting that only its own provider has.
+            # In a system message, a block with no words changes a setting that only its own provider has.
             words = words_in(part.value)
             return (
                 None if role == "system" and not words else Text(words or "[content that this model cannot be shown]")
@@ -175,7 +178,7 @@ def words_in(block: object) -> str:
 
 
 def adapted_message(message: Message, content: list[Part], rules: Rules, repair: bool, leading: bool) -> Message | None:
-    """``message`` around ``content``. ``leading`` says that only system messages come before it."""
+    """``message`` with the new ``content``. ``leading`` says that only system messages come before it."""
     if len(content) != len(message.content) or not all(map(operator.is_, content, message.content)):
         message = replace(message, content=content)
     if rules.takes_everything:

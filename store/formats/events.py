@@ -10,7 +10,7 @@ from store.model.message import Message
 from store.model.values import dumps, loads, plain
 
 _SPELLED = "escapedEvent"
-"""Holds, as text, an event that strict JSON cannot hold. A server can cut its text in the middle of a character."""
+"""The key for an event that strict JSON cannot hold, as text. A server can split a character between events."""
 _ANTHROPIC = frozenset({
     "message_start", "message_delta", "message_stop",
     "content_block_start", "content_block_delta", "content_block_stop",
@@ -22,7 +22,7 @@ _decode = msgspec.json.Decoder().decode
 
 
 def fields_of(given: Any) -> Json:
-    """The top level of an event, with nothing dumped."""
+    """The top-level fields of an event, without the cost of dumping an SDK's object."""
     return given if type(given) is dict else getattr(given, "__dict__", {})
 
 

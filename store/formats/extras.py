@@ -80,7 +80,10 @@ def leftover(native: Json, written: Json) -> Json:
 
 
 def lossless(part: Part | None, native: Any, write: Callable[[Any], Json]) -> Part:
-    """``part`` with what it takes for ``restored(write(part), part.extra)`` to equal ``native``; else an `AnyPart`."""
+    """Add to ``part`` the notes that make ``restored(write(part), part.extra)`` equal ``native``.
+
+    If no notes can do that, return ``native`` as an `AnyPart`.
+    """
     if part is not None:
         written = write(part)
         if written == native:

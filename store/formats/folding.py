@@ -70,7 +70,7 @@ class Fold:
         return [*messages[:-1], replace(messages[-1], stop_reason=INTERRUPTED)]
 
     def bill(self) -> list[Message]:
-        """The usage so far, as messages with no content. A reply can have cost much and said nothing."""
+        """The usage so far, as messages with no content. A reply can use many tokens before it has any content."""
         return [Message("assistant", model=one.model, usage=one.usage) for one in self._read() if one.usage]
 
     def _read(self) -> list[Message]:

@@ -8,14 +8,17 @@ from store.model.parts import AnyPart, Part
 
 
 class Named:
-    """The parts that a request has so far, which are given to it in order."""
+    """Remembers the names of a request's parts, which are passed to `mended` in order."""
 
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
         self._names: set[str | None] = set()
 
     def mended(self, part: Part) -> Part | None:
-        """Without what it needs, a provider's own item is left out, and a call or an output becomes a plain one."""
+        """Repair a part that needs a missing one.
+
+        An `AnyPart` is left out, and a call or an output loses its caller.
+        """
         links = self._rules.links(part)
         if self._names.issuperset(links.needs):
             self._names.add(links.name)

@@ -53,7 +53,7 @@ def overflow_in(error: object) -> Overflow | None:
 
 
 def _text_of(error: object) -> str:
-    """Of a body only the error is read, so that a reply which talks about context windows is not taken for one."""
+    """Only the error in a body is read, so that a reply about context windows is not mistaken for an overflow."""
     if isinstance(error, BaseException):
         return f"{error} {getattr(error, 'body', None) or ''}"
     if isinstance(error, bytes):

@@ -50,7 +50,7 @@ def redacted(message: Message, redactor: Redactor) -> Message:
 
 
 def provider_json(value: Any, redactor: Redactor, key: str = "") -> Any:
-    """The words that give it its shape stay, so that a broad pattern cannot make it one that the provider refuses."""
+    """Redact a provider's JSON, but spare its keywords, so that a broad pattern cannot make it invalid."""
     if key in PAYLOAD_KEYS:
         return redactor.value(value)
     if isinstance(value, dict):

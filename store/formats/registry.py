@@ -81,8 +81,11 @@ FORMATS: tuple[FormatName, ...] = (
 """The built-in formats that can be both read and written."""
 
 READY_BITS: dict[str, int] = {name: 1 << number for number, name in enumerate(FORMATS)}
-"""These are stored in `Row.ready_for`, so a new format goes last. A format whose rules get stricter after a release
-needs a new bit. One from outside has none, since its rules can change without our knowing."""
+"""The bit for each format in `Row.ready_for`.
+
+The bits are stored, so a new format goes last, and a format whose rules get stricter after a release needs a new bit. A
+third party's format has none, since its rules can change at any time.
+"""
 
 
 def reader(name: str) -> Codec:

@@ -22,7 +22,7 @@ class Limits(msgspec.Struct, frozen=True):
     images: int
     request_bytes: int
     images_if_large: tuple[int, int] | None = None
-    """A lower cap on images, and the side in pixels past which one image brings it into force."""
+    """A lower cap on images, and a size in pixels. The cap applies once any image has a side longer than that."""
 
 
 class Links(msgspec.Struct, frozen=True):
@@ -39,7 +39,7 @@ class Rules:
     """A subclass overrides only what differs at its provider."""
 
     rates = Rates()
-    """An instance may have others, for its `model`."""
+    """An instance may override these for its `model`."""
     limits: ClassVar[Limits | None] = None
     takes_everything: ClassVar[bool] = False
     """Whether the format can hold any message, so that nothing is translated."""
@@ -54,7 +54,7 @@ class Rules:
     never_null: ClassVar[frozenset[str]] = frozenset()
     """The keys that an SDK's dump fills with null, where the provider wants them left out."""
     keeps_reasoning_apart: ClassVar[bool] = False
-    """Whether reasoning is refused once it touches other reasoning that it did not touch when it was made."""
+    """Whether the provider refuses two runs of reasoning that touch, if they did not touch in the original reply."""
     sends_extra: ClassVar[bool] = True
     """Whether what is in ``extra`` reaches the model, and so has to be counted."""
     needs_output_names: ClassVar[bool] = False
@@ -69,7 +69,7 @@ class Rules:
     sends_as_stored = True
     """False where `model` needs more mending than the format's rules ask for with no model named."""
     must_alternate = False
-    """Whether `model` refuses the user's words after an output or after other words, even where the log has that."""
+    """Whether `model` refuses a user message after an output or another user message, even if the log has that."""
 
     def __init__(self, name: str, model: str | None = None) -> None:
         self.name = name
@@ -153,11 +153,11 @@ class Rules:
         return output
 
     def mend_message(self, message: Message) -> Message | None:
-        """The last word on a message whose parts are fit to send. ``None`` leaves it out."""
+        """Make the final changes to a message, after its parts are repaired. ``None`` leaves it out."""
         return message if message.content else None
 
     def mend_request(self, sent: list[SentMessage], tools: list[Any], edits: list[Edit]) -> list[SentMessage]:
-        """Mend what shows only in the request as a whole, and add each change to ``edits``."""
+        """Repair the faults that show only in the request as a whole, and add each change to ``edits``."""
         return sent
 
     def stand_in_tools(self, sent: list[SentMessage]) -> list[Any]:

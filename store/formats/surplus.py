@@ -13,12 +13,12 @@ from store.tokens import text_tokens
 _BOOKKEEPING = 400
 """In characters. Ids, statuses and cache marks are this small, and the model is not shown them."""
 _SIGNATURE = 20_000
-"""In characters. Providers do not count a signature, so only one of a size that none of them makes is counted."""
+"""In characters. Providers do not count a signature, so we count one only if it is longer than any real one."""
 _MOST_CHARACTERS_A_TOKEN = 6
 
 
 def surplus_tokens(message: Message, rules: Rules) -> int:
-    """For a message as it is sent. Nearly always 0, and a message for which it is not never takes the direct path."""
+    """The tokens that a sent message costs beyond its estimate. If this is not 0, it cannot take the direct path."""
     if rules.takes_everything:
         return 0
     tokens = _bulk([message.name, _keys(message.extra, rules)]) if message.name or message.extra else 0

@@ -71,7 +71,10 @@ def _without_item_ids(value: Any) -> Any:
 
 
 def _without_seals(value: Any) -> Any:
-    """A block in a list goes whole, since it is refused without its signature."""
+    """Remove signatures and encrypted content.
+
+    In a list the whole block goes, since it would be refused without them.
+    """
     if isinstance(value, list):
         return [_without_seals(item) for item in value if not _is_sealed_block(item)]
     if isinstance(value, dict):

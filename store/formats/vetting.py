@@ -1,4 +1,4 @@
-"""A part as it really is. A provider refuses the whole request over one that is not what it claims to be."""
+"""Checking that a part is what it claims to be. A provider refuses the whole request over one that is not."""
 
 from typing import Any
 
@@ -50,7 +50,7 @@ def without_leftovers(part: Part, rules: Rules) -> Part:
     if type(part) is AnyPart and type(part.value) is dict:
         value = less_leftovers(part.value, rules)
         return part if value is part.value else replace(part, value=value)
-    # A citation's ``index`` is its place in the text, and no stream's leftover.
+    # A citation's ``index`` is its place in the text. It was not left by a stream, so it stays.
     if part.extra is None or type(part) is Citation or not (rules.leftovers or rules.never_null):
         return part
     extra = less_leftovers(part.extra, rules, nested=True)
@@ -58,7 +58,7 @@ def without_leftovers(part: Part, rules: Rules) -> Part:
 
 
 def less_leftovers(keys: Json, rules: Rules, *, nested: bool = False) -> Json:
-    """``keys`` itself, if it has none. ``nested`` also looks into the objects that it holds."""
+    """``keys`` without the leftovers, or the same object if it has none. ``nested`` also cleans the objects in it."""
     kept: dict[str, Any] = {}
     for key, value in keys.items():
         if key not in rules.leftovers and not (value is None and key in rules.never_null):

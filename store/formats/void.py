@@ -26,7 +26,10 @@ def withdrawn(message: Message) -> Collection[int]:
 
 
 def void_calls(rows: Sequence[Row]) -> set[Place]:
-    """A reply can be several messages, of which only the last says why it stopped. A call can also say so itself."""
+    """The places of the calls that must not be run.
+
+    A reply can be several messages, of which only the last has the stop reason. A call can also be marked incomplete.
+    """
     replies = [row for row in rows if row.message.role == "assistant" and row.reply is not None]
     broken_off = {row.reply for row in replies if (row.message.stop_reason or "").lower() in _BROKEN_OFF}
     return {

@@ -43,7 +43,7 @@ def write(source: Source, out: Write) -> int:
 
 
 def _with_messages(sources: list[Source]) -> list[Source]:
-    """A trajectory must have a step, so the children of a conversation with no messages take its place."""
+    """Replace each conversation that has no messages with its children, since a trajectory must have a step."""
     return [
         one for source in sources for one in ([source] if source.info.messages else _with_messages(source.children()))
     ]
@@ -77,7 +77,7 @@ def _given(**keys: Any) -> Json:
 
 
 def _extra(metadata: Json) -> Json:
-    """What was imported from a trajectory has that one's own keys, and an ``extra`` that must not be nested again."""
+    """The trajectory's ``extra``. Metadata that was imported from ATIF has an ``extra`` already, which is merged in."""
     is_imported = str(metadata.get("schema_version")).startswith("ATIF")
     kept = {key: value for key, value in metadata.items() if not (is_imported and key in _WRITTEN_ANEW)}
     return field(kept, "extra") | {
@@ -113,14 +113,14 @@ def _steps(source: Source, helpers: dict[str | None, list[Json]]) -> Iterator[Js
                 results += [{"content": _content(said)}] if said else []
             elif said or not placed:
                 steps.append(_step(entries, "system" if role == "system" else "user", said))
-            if results:  # What answers no call is an observation of the step before it.
+            if results:  # A result that answers no call becomes an observation of the step before it.
                 steps += [] if steps else [_step(entries, "system", [])]
                 steps[-1].setdefault("observation", {"results": []})["results"] += results
         yield from steps
 
 
 def _replies_joined(entries: list[Entry]) -> list[list[Entry]]:
-    """Some formats make several messages of one reply, and a step is all of it."""
+    """Group the messages of each reply, since some formats split a reply and ATIF makes it one step."""
     groups: list[list[Entry]] = []
     for entry in entries:
         last = groups[-1][-1].message if groups else None

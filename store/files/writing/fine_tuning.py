@@ -11,7 +11,7 @@ from store.model.message import Message
 from store.pruning.fitting import fit
 
 _KEYS = ("role", "name", "content", "tool_calls", "tool_call_id", "function_call", "weight")
-"""A file with any other key in a message is refused."""
+"""OpenAI refuses a file whose messages have any other key."""
 
 
 def write(source: Source, out: Write) -> int:
@@ -32,7 +32,7 @@ def write(source: Source, out: Write) -> int:
 
 
 def _messages(source: Source) -> Iterator[Json]:
-    """As a window sends them, so that every call is followed by an output."""
+    """The messages as a window sends them, so that every call is followed by an output."""
     system = source.system
     for page in source.pages:
         messages = [_without_compaction(entry.message) for entry in page.entries]
@@ -41,5 +41,5 @@ def _messages(source: Source) -> Iterator[Json]:
 
 
 def _without_compaction(message: Message) -> Message:
-    """A window would leave out the messages before it."""
+    """Remove a compaction, since it would make the window leave out the messages before it."""
     return replace(message, content=[part for part in message.content if not is_compaction(part)])

@@ -30,7 +30,7 @@ def write_anda(source: Source, summary: Summary | None, out: Write) -> int:
     for page in source.pages:
         messages = [entry.message for entry in page.entries]
         covered += sum(entry.position <= summary.through for entry in page.entries) if summary else 0
-        if summary and not covered and not items.count:  # All that it stands for was pruned.
+        if summary and not covered and not items.count:  # Every message that the summary covers was pruned.
             messages.insert(0, summary_message(summary.text))
         items.begin()
         out(exact_json(converting.write("anda", messages)["messages"])[1:-1])

@@ -32,7 +32,7 @@ def exact_json(value: Any) -> bytes:
 
 
 def strict_json(value: Any) -> bytes:
-    """For other programs, whose parsers may refuse those."""
+    """JSON for other programs, whose parsers may refuse NaN and lone surrogates."""
     return exact_json(strict(value))
 
 

@@ -13,7 +13,7 @@ def mark_for_cache(request: Json) -> int:
     """Marks ``request`` in place. Returns how many of its own marks had to go."""
     holders: list[tuple[Json, str]] = [(request, "tools"), (request, "system")]
     holders += [(message, "content") for message in request["messages"]]
-    # Plain text stands here as its holder and key, since it becomes a block only if it gets a mark.
+    # Plain text is listed as its holder and key, because it is turned into a block only if it gets a mark.
     blocks: list[Json | tuple[Json, str]] = []
     starts: list[int] = []
     for holder, key in holders:

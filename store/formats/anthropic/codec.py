@@ -96,7 +96,7 @@ class AnthropicCodec(Codec):
 
 
 def _as_input(block: Json) -> Json:
-    """A response's block less the fields that input does not have."""
+    """A response's block, without the fields that a request may not have."""
     if block.get("type") not in ("text", "tool_use"):
         return block
     block = present(block, "parsed_output")

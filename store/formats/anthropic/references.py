@@ -16,7 +16,7 @@ _NONE_LEFT = "[The tools that were found here are no longer available.]"
 
 
 def links_of(part: Part) -> Links:
-    """A result needs the use of its server tool, and what code has called needs that code."""
+    """A server tool's result needs its use, and a call that code made needs the block with that code."""
     block = part.value if type(part) is AnyPart and type(part.value) is dict else part.extra
     if not block:
         return NO_LINKS
@@ -59,7 +59,10 @@ def tools_changed(message: Message) -> Iterator[str]:
 
 
 def tools_gone(sent: list[SentMessage], tools: list[Any]) -> set[str]:
-    """None can be told if the window was given no tools, or a toolset, which does not list its members."""
+    """The tools that the messages name and that are no longer defined.
+
+    This is empty if the window has no tools, or has a toolset, since a toolset does not list its members.
+    """
     if not tools or not (named := tools_named(sent)):
         return set()
     defined = [*objects(tools), *filter(None, (field(field(block, "tool"), "definition") for block in _blocks(sent)))]

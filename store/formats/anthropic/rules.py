@@ -125,7 +125,7 @@ class AnthropicRules(Rules):
                 sound = isinstance(part.args, dict) and bool(part.name.strip()) and not note(part, "$omit")
             case ToolOutput():
                 if part.is_error is not None and note(part, "status") and not note(part, "$failed"):
-                    # The two cannot be sent together.
+                    # Anthropic refuses ``is_error`` together with ``status``.
                     is_open = self.stays_open(part)
                     part = (
                         replace(part, is_error=None) if is_open else replace(part, extra=without(part.extra, "status"))
@@ -195,7 +195,7 @@ def _is_small_enough(file: FileData | InlineData) -> bool:
 
 
 def _well_filled(output: ToolOutput) -> ToolOutput:
-    """Search results may stand beside nothing else, and become text where they do."""
+    """Make an output's content acceptable. Search results that are mixed with other blocks become text."""
     if output.is_error:
         return _as_error(output)
     parts = output_parts(output) or []

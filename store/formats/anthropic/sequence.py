@@ -20,9 +20,9 @@ from store.model.sent import Edit, EditKind, SentMessage, opener
 def in_sequence(
     sent: list[SentMessage], apart: int, tools: list[Any], rules: Rules, edits: list[Edit]
 ) -> list[SentMessage]:
-    """The first ``apart`` sent are the system prompt."""
+    """The first ``apart`` messages of ``sent`` are the system prompt."""
     body = sent[apart:]
-    # Most messages have nothing that the rules on references, links and marks are about, so one pass finds the others.
+    # The rules on references, links and marks apply to few messages, so find those in one pass.
     special = [
         one
         for one in sent
@@ -68,7 +68,10 @@ def _changed(
 
 
 def _server_tools_paired(sent: list[SentMessage], rules: Rules, edits: list[Edit]) -> list[SentMessage]:
-    """A result needs its use. A use needs its result once the user has spoken again; until then it can resume."""
+    """Leave out a server tool's result that has no use, and a use that has no result.
+
+    A use may stay until the user speaks again, since Anthropic can still resume it.
+    """
     linked = [
         (at, part)
         for at, one in enumerate(sent)

@@ -10,7 +10,7 @@ from store.model.message import Message
 from store.model.parts import AnyPart, Part, any_type
 from store.model.values import copied
 
-# The SDK's helper adds all but the first of these, and each repeats the raw event before it.
+# A ping is empty. The SDK's helper adds the other events, each of which repeats the raw event before it.
 _SAYS_NOTHING = ("ping", "text", "citation", "thinking", "signature", "input_json", "compaction")
 _SNAPSHOTS = {"content_block_stop": {"content_block": True}, "message_stop": {"message": True}}
 _GROWING = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
@@ -88,7 +88,7 @@ class AnthropicFold(Fold):
         return {**copied(self._message), "content": content, "usage": copied(self._usage)}
 
     def broken_off(self, messages: list[Message]) -> list[Message]:
-        """Anthropic would run a server tool that has no result yet, if it were sent its use."""
+        """Withhold the use of a server tool that has no result, since sending it back would make Anthropic run it."""
         answered = {str(block.get("tool_use_id")) for block in self._blocks}
 
         def is_unanswered(part: Part) -> bool:

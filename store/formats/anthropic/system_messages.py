@@ -12,7 +12,10 @@ def is_directive(message: Message) -> bool:
 
 
 def with_system_in_place(sent: list[SentMessage], edits: list[Edit]) -> list[SentMessage]:
-    """One must follow the model's input and not come before more of it. Any other moves on to the next such place."""
+    """Move each misplaced system message on to the next place where Anthropic takes one.
+
+    Such a place comes after the model's input, and is not followed by more input.
+    """
     if not [one for one in sent if one.message.role == "system"]:
         return sent
     kept: list[SentMessage] = []

@@ -17,7 +17,7 @@ _BESIDE_A_DOCUMENT = "[A document is attached.]"
 
 
 def with_files_in_order(body: list[SentMessage], edits: list[Edit]) -> list[SentMessage]:
-    """Neighbours of one side count together, since they are written as one message."""
+    """Neighbouring user and tool messages are counted together, since they are written as one message."""
     names: set[str] = set()
     turns = [list(turn) for _, turn in groupby(body, lambda one: one.message.role in ("user", "tool"))]
     return [_named(one, names, edits) for turn in turns for one in _with_text(_within_caps(turn, edits), edits)]
@@ -61,7 +61,10 @@ def _with_text(turn: list[SentMessage], edits: list[Edit]) -> list[SentMessage]:
 
 
 def _named(one: SentMessage, taken: set[str], edits: list[Edit]) -> SentMessage:
-    """A name depends only on the documents before it, so that a later one changes nothing that is cached."""
+    """Give each document a legal, unique name.
+
+    It depends only on earlier ones, so a new one does not spoil the cache.
+    """
 
     def named(part: Part) -> Part:
         if type(part) is ToolOutput and (held := output_parts(part)):

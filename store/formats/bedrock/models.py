@@ -10,12 +10,12 @@ _CACHING = re.compile(r"amazon\.nova|anthropic\.claude-(?!v\d|instant|3-(haiku|s
 
 
 def maker_of(model: str | None) -> str | None:
-    """``None`` for an id that does not tell, such as the ARN of an application's inference profile."""
+    """The maker that a model id names. ``None`` if it names none, as with the ARN of an inference profile."""
     return found[1] if (found := _MAKER.search(model or "")) else None
 
 
 def takes_cache_points(model: str | None) -> bool:
-    """The other models refuse a request that has one. A model that is not known is taken to be Claude."""
+    """Models that do not cache refuse a request with a cache point. An unknown model is taken to be Claude."""
     return maker_of(model) is None or bool(_CACHING.search(model or ""))
 
 

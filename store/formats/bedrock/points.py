@@ -15,7 +15,7 @@ _Holder = TypeVar("_Holder", bound=BasePart | Message)
 
 
 def with_newest_points(sent: list[SentMessage], tools: list[Any], edits: list[Edit]) -> list[SentMessage]:
-    """The log's own points, within the limit. One for an hour may not follow a shorter one, and so is shortened."""
+    """Keep only the log's newest cache points, and shorten a one-hour point that follows a shorter one."""
     marked = [
         at for at, one in enumerate(sent) for part in one.message.content if part.extra and CACHE_POINTS in part.extra
     ]

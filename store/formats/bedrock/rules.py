@@ -32,7 +32,7 @@ _WANT_OUTPUTS_ALONE = ("meta", "mistral", "writer")
 
 
 class BedrockRules(Rules):
-    rates = claude.USUAL_RATES  # Claude's are the highest here, and so the safe ones for a model that is not known.
+    rates = claude.USUAL_RATES  # Claude's rates are the highest, so they are safe for an unknown model.
     limits = Limits(images=100, request_bytes=20 * 10**6, images_if_large=(20, 2000))
     takes_plain = (Text, ToolCall, ToolOutput)
     leftovers = frozenset({"index", "contentBlockIndex"})
@@ -144,7 +144,8 @@ class BedrockRules(Rules):
 def _is_sound(file: File) -> bool:
     """Whether the file has a format that Bedrock knows, and is within its caps."""
     kind = kind_of(file)
-    # Bedrock's own file may name no format if it is a document, or one that has no MIME type here if it is not.
+    # For a file read from Bedrock, also accept a document that names no format, and video or sound in a format that we
+    # know no MIME type for.
     given = (file.extra or {}).get("format", "" if note(file, "$omit") else None)
     if not format_of(file) and not (given == "" if kind == "document" else given and kind != "image"):
         return False
@@ -177,7 +178,7 @@ def _paired(content: list[Part]) -> list[Part]:
 
 
 def _well_ended(content: list[Part]) -> list[Part]:
-    """Claude refuses a reply that ends with its thinking, and no model has a use for one that is nothing else."""
+    """Remove trailing thinking, which Claude refuses. A reply that holds only reasoning is removed for every model."""
     while content and type(content[-1]) is Reasoning and is_signed(content[-1]):
         content = content[:-1]
     return [] if all(type(part) is Reasoning for part in content) else content

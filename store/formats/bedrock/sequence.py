@@ -40,7 +40,7 @@ def _may_hold_files(part: Part) -> bool:
 
 
 def _with_reasoning_for(maker: str, one: SentMessage, edits: list[Edit]) -> SentMessage:
-    """Claude refuses reasoning that it did not sign, and the other models refuse what it did."""
+    """Claude refuses reasoning that it did not sign, and the other models refuse Claude's."""
     author = maker_of(one.message.model)
 
     def is_taken(part: Part) -> bool:

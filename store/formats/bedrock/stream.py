@@ -10,7 +10,7 @@ from store.model.values import copied
 
 
 class _Block:
-    """Text and reasoning have no event that starts them, so a block's kind shows only in what it is given."""
+    """One streamed block. No event starts text or reasoning, so a block's kind is known only from its deltas."""
 
     def __init__(self) -> None:
         self.bodies: dict[str, Json] = {}

@@ -106,7 +106,7 @@ class LangChainCodec(Codec):
 
 class LangChainRules(FrameworkRules):
     def mend_part(self, part: Part, role: str) -> Part | None:
-        if type(part) is ToolCall and note(part, "$invalid"):  # Its other keys say what was wrong with it.
+        if type(part) is ToolCall and note(part, "$invalid"):  # Its ``extra`` only says why it was invalid.
             return ToolCall(plain_name(part.name), as_object(part.args), part.call_id)
         return super().mend_part(part, role)
 
@@ -184,7 +184,7 @@ def _write_block(part: Part) -> Any:
 
 
 def _with_calls(parts: list[Part], body: Json) -> list[Part]:
-    """``parts`` and then the calls. A block that repeats a call becomes a note on it, so that they change together."""
+    """``parts``, followed by the calls. A block that repeats a call becomes a note on it, so both change together."""
     calls: list[ToolCall] = []
     for key, notes in (("tool_calls", None), ("invalid_tool_calls", {"$invalid": True})):
         for native in objects(body.get(key)):

@@ -12,7 +12,7 @@ _CALL_BLOCKS = ("tool_use", "input_json_delta", "function_call", "tool_call", "t
 
 
 class LangChainFold(Fold):
-    """An event is the dump of an ``AIMessageChunk``. The last one says that it is."""
+    """An event is the dump of an ``AIMessageChunk``. The last chunk is marked as the last."""
 
     def __init__(self, codec: Reader) -> None:
         super().__init__(codec)

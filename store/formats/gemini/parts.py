@@ -1,4 +1,4 @@
-"""Gemini's parts. Any key may be in camelCase or in snake_case, so they are read in one and noted for the other."""
+"""Gemini's parts. A key may be in camelCase or in snake_case, and a note records which keys were in snake_case."""
 
 import functools
 import re

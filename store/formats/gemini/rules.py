@@ -81,7 +81,7 @@ class GeminiRules(Rules):
         return part if sound and not twice else None
 
     def links(self, part: Part) -> Links:
-        """What came of a tool that Google ran needs the part that started it."""
+        """The result of a tool that Google ran needs the part that started that tool."""
         for start, end in SERVER_TOOLS:
             if type(part) is AnyPart and get(part.value, start) is not None:
                 return Links(start)
@@ -127,7 +127,7 @@ class GeminiRules(Rules):
         return [Message("tool", [*outputs, *files], origin=self.name)]
 
     def mend_request(self, sent: list[SentMessage], tools: list[Any], edits: list[Edit]) -> list[SentMessage]:
-        """A call comes straight after a turn of the user's, so the model's turns before it are joined to it."""
+        """Gemini wants a call straight after a user turn, so join any model turns before a call to that call's turn."""
         kept: list[SentMessage] = []
         for one in sent:
             if one.message.role == "assistant" and one.message.tool_calls():

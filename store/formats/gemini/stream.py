@@ -120,7 +120,7 @@ class GeminiFold(Fold):
 
 
 def _add_new(holder: Json, key: str, items: list[Json]) -> None:
-    """A chunk has the sources that are new, or all of them so far."""
+    """Add the sources that are not known yet. A chunk may hold only the new ones, or all of them so far."""
     known = holder.get(key, [])
     extend(holder, key, items[len(known) :] if items[: len(known)] == known else items)
 

@@ -52,7 +52,7 @@ from store.model.values import copied
 
 _ROLES = {"developer": "system", "function": "tool"}
 AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
-# The parts that hold a URL, each with the type of a file that does not say its own. OpenAI has only the first.
+# The kinds of part that hold a URL, each with the MIME type to assume. OpenAI itself has only the first.
 _URL_PARTS = {"image_url": "image/*", "video_url": "video/*", "audio_url": "audio/*", "document_url": None}
 
 

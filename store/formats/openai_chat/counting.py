@@ -15,7 +15,7 @@ _PATCH_SIDE, _MOST_PATCHES = 32, 1_536
 _AROUND_TOOLS, _AROUND_A_TOOL = 12, 6
 _TOOL_INSTRUCTIONS = 80
 _BUILT_IN_TOOLS = {"image_generation": 2_200, "tool_search": 300}
-"""What OpenAI's own description of each comes to. The request has only its name."""
+"""The tokens of OpenAI's own description of each tool. The request holds only the tool's name."""
 
 USUAL_RATES = Rates(request=3)
 
@@ -34,7 +34,7 @@ def _patched_image(tokens_a_patch: float, width: int, height: int) -> int:
 
 
 def _image_of_4o_mini(width: int, height: int) -> int:
-    """Its tokens are a thirty-third of gpt-4o's price and its images are not, so they count for that many more."""
+    """Its images cost as much as gpt-4o's while its tokens cost a thirty-third, so an image counts 33 times as many."""
     return round(tiled_image(width, height) * 100 / 3)
 
 

@@ -1,4 +1,4 @@
-"""Which family a model is of, and keeping what one family's server wrote from reaching another's."""
+"""Finding a model's family, and removing what one family's server wrote before it reaches another's."""
 
 import functools
 import re
@@ -10,7 +10,7 @@ from store.formats.openai_chat.reasoning import LIST_KEYS, TEXT_KEYS
 from store.model.message import Message
 from store.model.parts import Part, Reasoning, ToolCall
 
-# The first that matches counts, since a distilled model's name has its teacher's before its base's.
+# The first match wins, since a distilled model's name gives its teacher before its base model.
 _FAMILIES = {
     "deepseek": "deepseek",
     "mistral": r"(mi[sx]|minis|magis|devs|codes|pix|vox)tral",
@@ -30,18 +30,21 @@ def family_of(model: str | None) -> str | None:
 
 
 def author_of(message: Message) -> str | None:
-    """A message from a request names no model, but only Mistral's have a ``prefix`` or thinking in pieces."""
+    """The family that wrote a reply. If it names no model, a ``prefix`` or thinking in pieces shows it is Mistral's."""
     is_mistrals = note(message, "prefix") is not None or any(note(part, "$lengths") for part in message.content)
     return family_of(message.model) or ("mistral" if is_mistrals else None)
 
 
 def unnumbered(part: Part) -> Part:
-    """Collecting a stream leaves an ``index`` on each call. One on reasoning is the server's own, and stays."""
+    """Remove the ``index`` that collecting a stream leaves on a call.
+
+    An index on reasoning is the server's, and stays.
+    """
     return replace(part, extra=without(part.extra, "index")) if type(part) is ToolCall else part
 
 
 def without_servers_own(message: Message) -> Message:
-    """A reply as any server takes it."""
+    """A reply without its reasoning and its server's own keys, so that any server takes it."""
     content: list[Part] = [
         replace(part, extra=without(part.extra, *_SERVERS_KEYS, "index")) if part.extra else part
         for part in message.content

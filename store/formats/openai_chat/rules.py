@@ -53,7 +53,7 @@ class ChatRules(Rules):
         self.rates = counting.rates_of(model)
         self._family = family_of(model)
         self._is_elsewhere = self._family not in (None, "gpt")
-        """Whether the model is known not to be OpenAI's, so that what OpenAI alone refuses may stay."""
+        """Whether the model is known not to be OpenAI's. If so, content that only OpenAI refuses can be sent."""
         self._needs_reasoning = bool(_THINKING_DEEPSEEK.fullmatch(model or ""))
         self.must_alternate = self._family == "mistral" or bool(_OLDER_GEMMA.search(model or ""))
         self.sends_as_stored = self._family != "mistral"

@@ -72,7 +72,7 @@ class ChatFold(Fold):
         if says or self._finish_reason:
             self.has_ended = bool(self._finish_reason)
         if usage := field(event, "usage") or ("x_groq" in event and field(event["x_groq"], "usage")):
-            # Some servers give no finish reason. A chunk that only brings the first count is their last.
+            # Some servers give no finish reason. Their last chunk is the first to have usage, and has nothing else.
             if self._has_said and not says and not self._usage and usage.get("completion_tokens"):
                 self.has_ended = True
             update(self._usage, usage)
@@ -121,7 +121,7 @@ class ChatFold(Fold):
             message["function_call"] = legacy[0].get("function")
         if self._sound:
             message["audio"]["data"] = base64.b64encode(b"".join(self._sound)).decode()
-        if tools := objects(message.get("executed_tools")):  # Groq sends each again when it has run.
+        if tools := objects(message.get("executed_tools")):  # Groq repeats each tool once it has run.
             message["executed_tools"] = list(
                 {str(tool.get("index", at)): tool for at, tool in enumerate(tools)}.values()
             )

@@ -175,7 +175,7 @@ class ResponsesCodec(Codec):
         return [*entries, self._typed(_write_run(message, run), message)] if run or not entries else entries
 
     def _typed(self, entry: Json, message: Message) -> Json:
-        """llama.cpp refuses an assistant's item that has no type. One that was read without it stays so."""
+        """llama.cpp refuses an assistant item with no type, so add one unless the item was read from this format."""
         return {"type": "message", **entry} if message.role == "assistant" and message.origin != self.name else entry
 
     def stands_apart(self, system: Sequence[Message]) -> int:
@@ -197,7 +197,7 @@ class ResponsesCodec(Codec):
 
 
 def _note_retained(messages: list[Message]) -> None:
-    """A compaction stands for all before it, except for the items that came ahead of it in its own response."""
+    """A compaction replaces the history, but not the items before it in its own response. Note how many those are."""
     for at, message in enumerate(messages):
         if at and any(map(is_compaction, message.content)):
             messages[at] = replace(message, content=[noted(message.content[0], {RETAINS: at})])

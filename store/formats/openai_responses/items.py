@@ -158,9 +158,9 @@ def _read_output(kind: str, item: Json) -> ToolOutput:
 
 
 def _output(output: ToolOutput) -> Json:
-    """Each kind has a shape of its own, into which a stand-in or a shortened output must also go."""
+    """Write an output in the shape that its kind needs, even if it is a stand-in or was shortened."""
     kind = note(output, KIND) or "function_call_output"
-    if kind == "tool_search_output" and isinstance(output.output, str):  # It has no place for text.
+    if kind == "tool_search_output" and isinstance(output.output, str):  # A search's output cannot hold text.
         kind = "function_call_output"
     item: Json = {"type": kind}
     if output.call_id is not None:

@@ -28,7 +28,7 @@ def links_of(part: Part) -> Links:
 
 
 def with_links_whole(sent: list[SentMessage], rules: Rules, edits: list[Edit]) -> list[SentMessage]:
-    """No item names one that is missing, and a request for approval that nobody decided is denied after its reply."""
+    """Repair the items that name a missing one, and add a denial for each request for approval that nobody decided."""
     named, kept = Named(rules), list[SentMessage]()
     items = [part.value for one in sent for part in one.message.content if type(part) is AnyPart and any_type(part)]
     decided = {str(item.get("approval_request_id")) for item in items}

@@ -181,7 +181,7 @@ class ResponsesRules(Rules):
 
 
 def _undeferred(tool: Any) -> Any:
-    """Of a deferred tool the model sees the name and the description. A search's output holds the rest."""
+    """What the model sees of a tool at first. For a deferred tool, that is only the name and the description."""
     if not isinstance(tool, dict):
         return tool
     if isinstance(tool.get("tools"), list):  # A namespace stands for its deferred members.

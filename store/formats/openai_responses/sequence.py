@@ -55,7 +55,7 @@ def _is_from_elsewhere(reasoning: Part, message: Message, model: str | None, is_
 
 
 def _can_follow(reasoning: Part, message: Message) -> bool:
-    """Reasoning that has an id is looked up by it, together with the item that came next."""
+    """Whether ``message`` may follow ``reasoning``. OpenAI looks up reasoning by its id, along with the next item."""
     if message.role != "assistant" or not message.content:
         return False
     part = message.content[0]
@@ -65,7 +65,7 @@ def _can_follow(reasoning: Part, message: Message) -> bool:
 
 
 def in_sequence(sent: list[SentMessage], rules: Rules, edits: list[Edit]) -> list[SentMessage]:
-    """No id twice, no reasoning without the item that it led to, and no item that names reasoning which is gone."""
+    """Remove repeated ids, reasoning whose next item is missing, and the ids of items whose reasoning is missing."""
     if not [
         part
         for one in sent

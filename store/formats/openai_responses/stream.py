@@ -51,7 +51,7 @@ class ResponsesFold(Fold):
         super().__init__(codec)
         self._response: Json = {}
         self._output: list[Json] = []
-        """What the last event holds. A server may leave it empty, having sent each item already."""
+        """The output in the last event. A server may leave it empty, since it has already sent each item."""
         self._items: dict[int | str | None, _Item] = {}
 
     def is_error(self, event: Json) -> bool:

@@ -22,7 +22,7 @@ from store.model.values import is_strict
 
 class UIMessageRules(Rules):
     takes_everything = True
-    """The reader is a page, so the codec is given the reasoning, files and data that a provider would refuse."""
+    """The reader is a web page, so it also gets the reasoning, files and data that a provider would refuse."""
     sends_extra = False
     joins_replies = False
 
@@ -74,7 +74,7 @@ def _steps(natives: list[Json]) -> list[Message]:
 
 
 def _with_envelope(message: Message, data: Json) -> Message:
-    """The id is the page's own, so it becomes the message's. The SDK leaves a reply's empty unless told otherwise."""
+    """Copy the ``UIMessage``'s id and metadata to the message. By default, the SDK leaves a reply's id empty."""
     id, metadata = data.get("id"), data.get("metadata")
     typed: Json = {"metadata": metadata} if isinstance(metadata, dict) else {}
     is_fit = isinstance(id, str) and 0 < len(id) <= LONGEST_ID and "\0" not in id and is_strict(id)

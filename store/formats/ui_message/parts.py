@@ -26,11 +26,11 @@ def read_part(native: Json) -> Part:
 
 
 def write_part(part: Part, role: str, is_own: bool) -> list[Json]:
-    """None or one. A page shows more than a model is sent, so reasoning and sources cross from any format."""
+    """Return one UI part, or none. Reasoning and sources are kept from any format, since a page can show them."""
     if type(part) is AnyPart:
         if is_own:
             return [copied(part.value)]
-        # The assistant's are the workings of tools that its provider ran, and its text says what came of them.
+        # In a reply, such a block belongs to a server tool, and the reply's text already gives the outcome.
         part = Text("" if role == "assistant" or is_compaction(part) else words_in(part.value))
     if is_own:
         return [restored(_spelled(part), part.extra)]

@@ -11,7 +11,7 @@ _DENIED = "Tool call execution denied."
 
 
 def read_tool(native: Json) -> tuple[ToolCall, ToolOutput | None] | None:
-    """``None`` for any other part, and for a call that no client may run: a provider's own, or one half written."""
+    """The call and its output. ``None`` if this is no tool part, or if the call is a server tool's or half written."""
     kind, call_id, state = native["type"], native.get("toolCallId"), native.get("state")
     is_dynamic = kind == "dynamic-tool"
     name = native.get("toolName") if is_dynamic else kind[5:] if kind.startswith("tool-") else None

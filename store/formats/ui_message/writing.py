@@ -64,7 +64,10 @@ class Writer:
             self._begin(message, id, parts)
 
     def taken(self) -> list[Json]:
-        """What was written. Later outputs no longer find these calls, but later replies may join the last message."""
+        """Hand over the messages written so far.
+
+        Later outputs will not find their calls, but a later reply may still be joined to the last message.
+        """
         written, self._pairing, self._open = self._written, Pairing(), {}
         self._written = written[-1:]
         return written
@@ -117,7 +120,7 @@ class Writer:
         return []
 
     def _made_up(self, prefix: str, seed: str) -> str:
-        """It stays the same as the conversation grows, so that a page keeps what it has drawn."""
+        """Make up an id that stays the same as the conversation grows, so that a page need not redraw the message."""
         id = prefix + hashlib.sha256(seed.encode()).hexdigest()[:16]
         self._uses[id] = uses = self._uses.get(id, 0) + 1
         return id if uses == 1 else self._made_up(prefix, f"{id}:{uses}")
