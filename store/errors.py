@@ -7,7 +7,7 @@ class StoreError(Exception):
     """The base of all our errors."""
 
     response: Any = None
-    """The model's response, where `Conversation.send` had it and could not store it."""
+    """The model's response, if `Conversation.send` got one and could not store it."""
 
 
 class NotFound(StoreError):
@@ -23,7 +23,7 @@ class Conflict(StoreError):
 
 
 class InvalidArgument(StoreError, ValueError):
-    """An argument has a value that cannot be meant."""
+    """An argument has a value that is not allowed."""
 
 
 class InvalidMessage(StoreError, ValueError):

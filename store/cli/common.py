@@ -43,7 +43,7 @@ owner_option = click.option("--owner", metavar="O", callback=unset_if_missing, h
 
 
 def limit_option(default: int) -> Callable[[Command], Command]:
-    """JSON is for programs, which must not get a part of the answer unasked."""
+    """The default limit applies only to tables, since a program that reads the JSON expects the whole answer."""
     return click.option("--limit", type=NOT_NEGATIVE, metavar="N", help=f"At most N. A table has {default} by default.")
 
 
@@ -78,7 +78,7 @@ def existing(store: Store, id: str, owner: Any = UNSET) -> Conversation:
 def with_children(
     store: Store, infos: Iterable[ConversationInfo], depth: int = 0
 ) -> Iterator[tuple[ConversationInfo, int]]:
-    """Each conversation and then all below it, with how far down each is."""
+    """Yield each conversation and then its descendants, each with its depth."""
     for info in infos:
         yield info, depth
         yield from with_children(store, store.conversation(info.id).children(), depth + 1)

@@ -34,7 +34,7 @@ def _heading(draft: Draft) -> Text:
 
 
 class _OnATerminal(Live):
-    """Draws the end of the draft again and again in one place, where the finished message then goes."""
+    """Keeps redrawing the end of the draft in one place, where the finished message is later printed."""
 
     def __init__(self, console: Console) -> None:
         super().__init__(console=console, auto_refresh=False, transient=True)
@@ -50,7 +50,7 @@ class _OnATerminal(Live):
 
 
 class _InAPipe(AbstractContextManager["_InAPipe"]):
-    """What is printed cannot be taken back here, so only the text that is new is added."""
+    """A pipe cannot redraw what was printed, so this prints only the text that is new."""
 
     def __init__(self, console: Console) -> None:
         self._console = console

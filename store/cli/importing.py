@@ -60,7 +60,7 @@ def import_(
 
 
 def _store_for(paths: tuple[Path, ...], format: str | None) -> Store:
-    """Files that hold nothing create no database. They are still read, for their errors."""
+    """Create a database only if the files hold a conversation. Otherwise read them in memory, to report errors."""
     try:
         return open_store()
     except SchemaMissing:

@@ -50,7 +50,7 @@ def redact(id: str, text: str | None, regex: bool, replacement: str, yes: bool, 
 
 
 def _announce(plans: list[RedactionPlan], as_json: bool) -> None:
-    """It never shows the text that matched."""
+    """Say what would change, without showing the text that matched."""
     for plan in plans:
         if plan.places:
             kinds = ", ".join(f"{count:,} in {place}" for place, count in plan.places.most_common())

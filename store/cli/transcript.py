@@ -45,7 +45,7 @@ def _part(part: Part, full: bool) -> Styled:
 
 
 def call_notes(chat: Conversation) -> dict[str, list[Styled]]:
-    """By the ref of a call: its status, unless that is ``ok``, and the children that work for it."""
+    """For each call's ref, the lines to show under it: its status unless that is ``ok``, and its children."""
     notes: dict[str, list[Styled]] = {
         one.ref: [Styled(f"status: {status}", STATUS_STYLES[status])]
         for status in get_args(Status)

@@ -8,7 +8,11 @@ _BELIEVABLE_RATES = 0.4, 3.5
 
 
 class Calibration(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
-    """A request that we estimated at ``estimate`` was counted as ``reported``. Others differ from it at ``rate``."""
+    """Corrects our estimates by what the provider counted.
+
+    The provider counted ``reported`` tokens for a request that we estimated at ``estimate``. For another request, each
+    estimated token more or fewer changes the count by ``rate``.
+    """
 
     estimate: int = 0
     reported: int = 0
@@ -28,17 +32,24 @@ class Calibration(msgspec.Struct, frozen=True, array_like=True, omit_defaults=Tr
         return min(self.estimate + (budget - self.reported) * 1000 // rate, budget * per // counted)
 
     def _least_rate(self) -> tuple[int, int]:
-        """Where we counted far too much, as for a file, a smaller request must not come out at next to nothing."""
+        """The lowest rate to apply, as a fraction.
+
+        If we overestimated badly, as for a file, the correction must not bring a smaller request down to nearly
+        nothing.
+        """
         is_lower = self.reported < self.rate * self.estimate
         return (self.reported, self.estimate) if is_lower else (round(self.rate * 1000), 1000)
 
     def after(self, estimate: int, reported: int) -> "Calibration":
-        """The change between two requests shows the rate, since whatever both have, hidden or not, cancels out."""
+        """Learn from one more request.
+
+        The rate comes from how two requests differ, since their shared costs cancel out.
+        """
         change, counted = estimate - self.estimate, reported - self.reported
         weight: float = abs(change)
-        if not self.estimate:  # The surplus of a short first request is mostly a fixed cost, and of a long one a rate.
+        if not self.estimate:  # Trust a short first request less, since its surplus is mostly a fixed cost.
             weight *= estimate**2 / (estimate**2 + _LONG_REQUEST**2)
-        # A rate beyond belief comes from a file that we could not measure, and says nothing about text.
+        # An implausible rate comes from a file that we could not measure, and says nothing about text.
         if not change or not _BELIEVABLE_RATES[0] <= counted / change <= _BELIEVABLE_RATES[1]:
             return Calibration(estimate, reported, self.rate, self.weight)
         rate = (self.rate * self.weight + counted / change * weight) / (self.weight + weight)

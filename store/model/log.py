@@ -29,19 +29,19 @@ class Row(msgspec.Struct, gc=False):
     turn: int | None = None
     """The position of the user message that opened the turn."""
     reply: int | None = None
-    """Where the latest reply starts to hold together: at its first message with reasoning or a call."""
+    """The position of the latest reply's first message that has reasoning or a call."""
     compaction: int | None = None
     """The position of the latest message that holds a provider's own summary."""
     ready_for: int | None = None
-    """A bit for each format that takes the step, as far as this message, just as it is stored."""
+    """A bit for each format that accepts the step, up to this message, exactly as it is stored."""
     ready_from: int | None = None
-    """Where that step starts, once none of its calls is waiting."""
+    """The position where that step starts. It is set only once all of the step's calls are answered."""
     version: int = 0
     created_at: int = 0
     answers: dict[int, Place] | None = None
-    """For the index of each output that has a call, where that call is."""
+    """Maps the index of each output to the place of its call, if it has one."""
     marks: dict[int, str] | None = None
-    """For the index of each marked call, its status while it has no output. Only a window reads these."""
+    """Maps the index of each marked call to its status while it has no output. Only a window reads these."""
 
 
 class ReadyMessages(msgspec.Struct, frozen=True):
@@ -83,7 +83,7 @@ class Log(Protocol):
     def rows(self, start: int, stop: int) -> list[Row]: ...
 
     def user_texts(self, stop: int, count: int, largest: int) -> list[UserText]:
-        """The first, and of the last ``count`` before ``stop`` the parts of up to ``largest`` tokens."""
+        """The first user text, and the last ``count`` before ``stop`` without their parts over ``largest`` tokens."""
 
     def digests(self, start: int) -> Mapping[int, str]:
         """For each reply from ``start`` on that has a record, the digest of the request that it answered."""
@@ -135,5 +135,5 @@ class Placer:
         return row
 
     def first_open_calls(self, count: int) -> list[OpenCall]:
-        """Of the latest reply."""
+        """The first ``count`` open calls of the latest reply."""
         return [] if self.last is None or self.last.reply is None else self._pairing.first_of(self.last.reply, count)

@@ -39,7 +39,7 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_d
     """A message's keyword fields. Checking, storing and the anda format all follow this one list."""
 
     id: str | None = msgspec.field(default=None, name="messageId")
-    """The host's own; never sent to a provider. Its JSON key is not ``id``, so a provider's is never taken for it."""
+    """The host's own id, which is never sent. Its JSON key is not ``id``, so a provider's id is not mistaken for it."""
     name: str | None = None
     user: str | None = None
     timestamp: int | None = None
@@ -47,7 +47,7 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_d
     model: str | None = None
     usage: Usage | None = None
     stop_reason: str | None = None
-    """The provider's own word. It ends the reply that the message belongs to."""
+    """Why the reply stopped, as the provider spelled it. A message that has this is the last of its reply."""
     metadata: dict[str, Any] | None = None
     """The host's own; never sent to a provider."""
     pinned: bool = False

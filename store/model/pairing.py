@@ -47,7 +47,7 @@ class Pairing:
 
     def __init__(self, pending: Iterable[OpenCall] = ()) -> None:
         self._open: _ByReply = {}
-        # Most outputs answer the call that is next in turn, so the calls are indexed only once one does not.
+        # Most outputs answer the next open call, so this index is built only when an output does not.
         self._index: dict[tuple[str, str], _ByReply] | None = None
         for call in pending:
             self.open(call)
@@ -57,7 +57,7 @@ class Pairing:
             replies.setdefault(call.reply, {})[call] = None
 
     def answer(self, call_id: str | None, name: str, closes: bool = True) -> OpenCall | None:
-        """The first matching call of the nearest reply that has one. ``None`` for an orphan."""
+        """Find an output's call: the first match in the latest reply that has one. ``None`` if no call matches."""
         call = _first(self._open)
         if call is not None and (call.call_id != call_id if call_id else call.name != name):
             call = self._looked_up(call_id, name)

@@ -221,7 +221,7 @@ def part_tokens(part: BasePart, count: Callable[[str], int] = text_tokens) -> in
 
 
 def _hidden_tokens(ciphertext: str) -> int:
-    """The provider counts the text inside: three bytes to four letters, less a header, at 4.5 bytes a token."""
+    """Estimate the tokens of encrypted text: drop a header, decode the base64, and count 4.5 bytes a token."""
     return max(0, len(ciphertext) - 400) // 6
 
 

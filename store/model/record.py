@@ -43,7 +43,7 @@ class Plan(_Stored, frozen=True):
     is_uncapped: bool = False
     """Whether the whole history fitted with nothing shortened."""
     squeeze: int | None = None
-    """The cap on every part, where even the least that must be kept was too large."""
+    """The cap on every part, if even the messages that must be kept did not fit."""
     extras: float = 1.0
     """How much of their usual room the summary and the user's earlier words were given."""
 
@@ -63,20 +63,20 @@ class ReplyRecord(_Stored, frozen=True):
     summary: int | None = None
     """The ``through`` of the newest summary."""
     system: str | None = None
-    """The digest under which the system prompt is stored. So are the two fields below."""
+    """The digest under which the system prompt is stored. ``tools`` and ``pins`` are such digests too."""
     tools: str | None = None
     pins: str | None = None
     digest: str = ""
-    """Of the request, cache marks aside."""
+    """The digest of the request, without its cache marks."""
     messages: int = 1
     """How many messages the reply has."""
     answered_by: str | None = None
     """The digest of the model's name in the reply."""
     reported: int | None = None
-    """The reply's input tokens, unless tools that the provider ran have swollen them."""
+    """The input tokens that the provider reported, unless its server tools inflated them."""
     cached: int | None = None
     is_ceiling_estimated: bool = False
-    """Whether ``ceiling`` is by our count, since the refusal gave no figures and no usage has come since."""
+    """Whether ``ceiling`` is in our estimated tokens, as the refusal gave no figures and no usage has come since."""
 
 
 def digest_of(hashed: "bytes | hashlib._Hash") -> str:

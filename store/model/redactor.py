@@ -70,7 +70,7 @@ class Redactor:
         return merged
 
     def identifier(self, id: str) -> str:
-        """An id must stay legal, and go on naming one thing. So it gets a new one, the same wherever it stands."""
+        """Replace an id that holds the secret with a new, legal one, which is the same wherever the id occurs."""
         if self.text(id) == id:
             return id
         prefix = found[0] if (found := _ID_PREFIX.match(id)) and not self._spans(found[0]) else ""
@@ -103,7 +103,10 @@ class Redactor:
         return self.text(data.decode(encoding, errors)).encode(encoding, errors)
 
     def is_in(self, data: bytes) -> bool:
-        """For bytes that an edit would break, so that the caller must remove them whole."""
+        """Whether the bytes hold the secret.
+
+        This is for files that an edit would break, which the caller removes whole.
+        """
         return self.text_file(data) != data
 
 
@@ -112,9 +115,10 @@ def _matches_nothing() -> InvalidArgument:
 
 
 def _unescaped(text: str) -> tuple[str, list[int], list[int]]:
-    """``text`` without one layer of escapes, and what leads from a place in that back to the place in ``text``.
+    """``text`` with one layer of escapes removed, and two lists that map a place in the result back to ``text``.
 
-    That is where each escaped character ends in the result, and how much longer ``text`` is after so many of them.
+    The first has where each escaped character ends in the result. The second has how much longer ``text`` is after each
+    number of escapes.
     """
     ends: list[int] = []
     shifts = [0]

@@ -13,7 +13,7 @@ from store.model.parts import ToolCall, ToolOutput
 
 Status: TypeAlias = Literal["pending", "ok", "error", "void", "waiting"]
 OPEN_STATUSES: tuple[Status, ...] = ("pending", "waiting", "void")
-"""Those of a call that has no output."""
+"""The statuses of a call that has no output."""
 Grouping: TypeAlias = Literal["model", "owner", "conversation", "day"]
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -36,7 +36,7 @@ class Appended(msgspec.Struct, frozen=True):
 
     version: int
     position: int
-    """Of the first message appended."""
+    """The position of the first message appended."""
     replayed: bool = False
     """Whether the key had been used, so that nothing was written this time."""
 
@@ -66,7 +66,7 @@ _compared = attrgetter("position", "version", "created_at", "tokens", "message")
 
 
 class Draft(msgspec.Struct, frozen=True):
-    """From `Conversation.follow`: all that has come of a reply. Whatever is yielded next takes its place."""
+    """From `Conversation.follow`: a reply as far as it has been streamed. The next item replaces it."""
 
     position: int
     """Where the reply will be, unless something is appended before it."""
@@ -74,7 +74,7 @@ class Draft(msgspec.Struct, frozen=True):
 
 
 class Reset(msgspec.Struct, frozen=True):
-    """From `Conversation.follow`: what was yielded from ``position`` on no longer holds, and its successors follow."""
+    """From `Conversation.follow`: discard the entries from ``position`` on. Their replacements come next."""
 
     position: int
 
@@ -109,7 +109,7 @@ class ToolExchange(msgspec.Struct, frozen=True):
     conversation_id: str
     owner: str | None
     ref: str
-    """Names this one call in its conversation, which a call id may not."""
+    """Names this call uniquely in its conversation. A call id can be missing or repeated."""
     call: ToolCall
     output: ToolOutput | None
     status: Status

@@ -31,7 +31,7 @@ class SentMessage(msgspec.Struct, frozen=True, gc=False):
     """The stored message that it comes from; ``None`` for one that the window added."""
     message: Message
     answers: dict[int, Place] | None = None
-    """For the index of each output that has a call, where that call is stored."""
+    """Maps the index of each output to the place of its call, if it has one."""
     tokens: int | None = None
     """``message.estimated_tokens()``, for as long as the message is as it was stored."""
     cost: int | None = None
@@ -46,6 +46,6 @@ OPENING_WORDS = "[The conversation begins here.]"
 
 
 def opener(edits: list[Edit]) -> SentMessage:
-    """A user message for a provider that will not begin with what comes first."""
+    """A user message to put first, for a provider that refuses to begin with the next message."""
     edits.append(Edit("opened", None))
     return SentMessage(None, Message("user", OPENING_WORDS))

@@ -30,7 +30,8 @@ def steps_backwards(rows: Iterable[Row]) -> Iterator[list[Row]]:
                 start = reply
         if row.answers:
             answered = min([answered, *(call[0] for call in row.answers.values() if in_time(row, call))])
-        if row.compaction == position and answered >= position:  # It replaces the rest of its reply too.
+        # A compaction also replaces the earlier messages of its own reply.
+        if row.compaction == position and answered >= position:
             start = position
         step.append(row)
         if position == start:

@@ -22,7 +22,7 @@ LONG_ESCAPES = bytes(set(range(32)) - set(b"\b\t\n\f\r"))
 """The control characters that take six bytes in JSON."""
 _FIXED_SIZE = (bool, float, type(None))
 _SURROGATE = re.compile("[\ud800-\udfff]")
-# JSON would join a high half and the low half after it into one character, so such a half gets an escape of our own.
+# A JSON parser would join a high surrogate and the low one after it, so such a high one gets an escape of our own.
 _JOINABLE = re.compile("[\ud800-\udbff](?=[\udc00-\udfff])")
 _OWN_ESCAPE = re.compile(r"(?<!\\)(?:\\\\)*+(\\U[0-9a-f]{4})")
 _encode = msgspec.json.Encoder().encode
@@ -56,7 +56,7 @@ def escaped_size(text: str) -> int:
 
 
 def plain(value: Any, where: str) -> tuple[Any, int]:
-    """Return ``value`` in its JSON form and about its size in bytes, or say at ``where`` why it has none.
+    """Return ``value`` in its JSON form, with its approximate size in bytes. An error calls the value ``where``.
 
     Text inside a list or an object counts with its escapes, since it is stored, counted and sent as JSON.
     """

@@ -19,11 +19,11 @@ class Origin(msgspec.Struct, frozen=True):
     conversation_id: str | None = None
     write_mark: int | None = None
     last_nonce: int | None = None
-    """Names the newest message, so that a reply can be checked to follow the very history that it answered."""
+    """Identifies the newest message, so that an append can check that a reply follows the history that it answered."""
     stored_prompts: frozenset[str] = frozenset()
     answered_by: str | None = None
     created_at: int | None = None
-    """Tells the conversation from one that took its id after it was deleted."""
+    """Distinguishes the conversation from a later one with the same id."""
     system: list[Message] | None = None
     tools: str | None = None
     pins: Sequence[int] = ()
@@ -33,7 +33,7 @@ class Origin(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Window:
-    """History that fits a budget. All of it is the caller's to change."""
+    """History that fits a budget. The caller may change any of it, since it shares nothing with the store."""
 
     request: dict[str, Any] = field(repr=False)
     """The history keys of a request, ready for ``**``."""

@@ -23,7 +23,7 @@ HOLDS_PARTS = "outputIsParts"
 
 
 def part_to_json(part: Part) -> Any:
-    # An AnyPart is its bare value, unless that would lose something or read back as another kind.
+    # Write an AnyPart as its bare value, unless that would lose its ``extra`` or be read back as a typed part.
     if isinstance(part, AnyPart) and part.extra is None and _typed(part.value) is None:
         return copied(part.value)
     data: dict[str, Any] = {"type": type(part).__name__}

@@ -20,13 +20,13 @@ _Placed = tuple[float, SentStep]
 
 
 class Ahead:
-    """It serves one window. Many of the possible cuts fall in one turn, which is read once for them all."""
+    """Makes the steps that go before the tail of one window. It caches them, since many cuts share a turn."""
 
     def __init__(self, log: Log, direct: Direct, summarised: Summaries, options: Options) -> None:
         self._log, self._direct, self._summarised, self._options = log, direct, summarised, options
         self._pins: list[SentStep] = []
         self._settings: dict[int, AbstractSet[str]] = {}
-        """What each of the pins sets, if it is there only as a lasting change."""
+        """For each pin that is kept only because it changes settings, the names of those settings."""
         for position in log.pins:
             if position >= (self._pins[-1].span.stop if self._pins else log.start):
                 self._add_pin(step_holding(position, log), position)
@@ -41,7 +41,7 @@ class Ahead:
         self._pins.append(whole_step(step, self._log, self._options))
 
     def _pins_before(self, cut: Cut) -> list[SentStep]:
-        """A lasting change is left out once later ones have set all that it sets."""
+        """The pins before ``cut``, except changes of settings that later changes have fully overridden."""
         pins, set_since = [], set[str]()
         for pin in reversed(self._pins):
             settings = self._settings.get(pin.span.start)
@@ -63,7 +63,8 @@ class Ahead:
         pins = self._pins_before(cut)
         # The provider's own compaction must come first, so what is pinned before it moves to just after it.
         placed: list[_Placed] = [(max(pin.span.start, (compaction or -1) + 0.5), pin) for pin in pins]
-        leads_pins = pins and len(self._summarised.ahead) == 1  # Else the messages that it retained come first.
+        # If the compaction retained messages, those come first instead.
+        leads_pins = pins and len(self._summarised.ahead) == 1
         for at, content in self._summarised.ahead:
             is_due = isinstance(content, Message) or at < cut.position or (at == compaction and leads_pins)
             if is_due and (isinstance(content, Message) or not any(at in pin.span for pin in pins)):

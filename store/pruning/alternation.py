@@ -52,12 +52,12 @@ class _Seams:
         self._sent, self._everywhere = sent, everywhere
         self._spans = [step.span for step in steps if step.messages]
         self._quoted = {edit.position for edit in edits if edit.kind in ("late", "orphan")}
-        # An answer that came before the outputs has been joined to the calls, and so no longer ends its turn.
+        # Where a reply's text was joined to its earlier calls, the step now ends with outputs and not with that text.
         self._unended = {step.span.stop for step in steps if any(edit.kind == "joined" for edit in step.edits)}
         self._thinned = {edit.position for edit in edits if edit.kind in ("dropped", "unbound", "mended")}
 
     def lost_a_step_before(self, at: int) -> bool:
-        """A reply that only lost some of its own messages is still one reply, so those do not count."""
+        """Whether a whole step is missing before ``at``. A reply that lost only some of its messages does not count."""
         between = self._between(at)
         return any(not any(position in span for span in self._spans) for position in between)
 
@@ -69,14 +69,14 @@ class _Seams:
         return self.lost_a_step_before(at) or not self._thinned.isdisjoint(self._between(at))
 
     def _between(self, at: int) -> range:
-        """The positions after the last stored message before ``at``, up to that of ``at``."""
+        """The positions that the request skips between the stored message before ``at`` and the one at ``at``."""
         earlier = (self._sent[index].position for index in reversed(range(at)))
         last = next((position for position in earlier if position is not None), -1)
         return range(last + 1, self._sent[at].position or 0)
 
 
 def _lost_its_question(sent: list[SentMessage], first: int, log: Log) -> bool:
-    """Whether the window begins with a reply that the user spoke before. A provider's compaction stands for that."""
+    """Whether the window begins with a reply whose question was left out, and has no compaction to replace it."""
     position = sent[first].position
     if position is None or not _speaks(sent[first].message, "assistant"):
         return False
@@ -85,13 +85,13 @@ def _lost_its_question(sent: list[SentMessage], first: int, log: Log) -> bool:
 
 
 def _prompt_to_join(prompt: list[Message], format: Format) -> range:
-    """Several system messages from another format become one, since many templates take no more."""
+    """Which system messages to join to the first. Another format's become one, since many templates take only one."""
     has_crossed = any(message.origin not in (None, format.name) for message in prompt)
     return range(1, len(prompt) if has_crossed and not format.codec.stands_apart(prompt) else 0)
 
 
 def _speaks(message: Message, role: str) -> bool:
-    """Outputs and a provider's own items are not anyone's words, whatever role carries them."""
+    """Whether ``message`` is something that ``role`` said, as opposed to tool outputs or a provider's own items."""
     kinds = set(map(type, message.content))
     return message.role == role and ToolOutput not in kinds and kinds != {AnyPart}
 
@@ -102,7 +102,7 @@ def _is_finished(reply: Message) -> bool:
 
 
 def _joining(one: SentMessage, edits: list[Edit]) -> SentMessage:
-    """The two are joined only when the request is written, so that each keeps its own position and cost."""
+    """Mark ``one`` to be joined when the request is written. Until then it keeps its own position and cost."""
     edits.append(Edit("joined", one.position))
     return replace(one, message=replace(one.message, extra={**(one.message.extra or {}), JOINS_PREVIOUS: True}))
 

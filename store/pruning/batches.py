@@ -37,7 +37,10 @@ def summary_prompt(previous: str | None, messages: Iterable[Message]) -> str:
 
 
 def first_batch(rows: list[Row], room: int, options: Options) -> tuple[list[Message], int]:
-    """The first messages of ``rows`` that fit in ``room``, in whole steps if it can be; and the last one's position."""
+    """The first messages of ``rows`` that fit in ``room``, and the last one's position.
+
+    Steps stay whole if possible.
+    """
     batch: list[Message] = []
     cost = 0
     for row in rows:

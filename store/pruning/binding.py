@@ -1,4 +1,4 @@
-"""Digests of a request, and sending thinking only behind the very history that it was signed over."""
+"""Digests of a request. Signed thinking is sent only if the history before it is the one that was signed."""
 
 import hashlib
 from collections.abc import Iterable, Mapping
@@ -16,7 +16,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 class _RunningDigest:
-    """Of a request as far as it has been written. Cache marks are left out, as providers leave them out."""
+    """The digest of a request as far as it has been written. Like the providers, it ignores cache marks."""
 
     def __init__(self, apart: list[Message], tools: str | None, format: Format) -> None:
         self._format, self._hashed = format, hashlib.sha256()
@@ -43,7 +43,7 @@ def request_digest(messages: list[Message], tools: str | None, format: Format) -
 def with_valid_thinking(
     sent: list[SentMessage], recorded: Mapping[int, str], tools: str | None, format: Format, edits: list[Edit]
 ) -> list[SentMessage]:
-    """``recorded`` has, for the position of a reply, the digest of the request that it answered."""
+    """Leave out thinking whose history has changed. ``recorded`` maps a reply's position to its request's digest."""
     messages: Iterable[Message] = (one.message for one in sent)
     apart, rules = count_apart(messages, format.codec), format.rules
     digest, kept = _RunningDigest([one.message for one in sent[:apart]], tools, format), sent[:apart]

@@ -15,7 +15,7 @@ class Cut(msgspec.Struct, frozen=True, gc=False):
     turn: int | None
     """The position of the user message that opened its turn."""
     cost: int
-    """Of the tail that begins here."""
+    """The cost of the tail that begins here."""
 
 
 def best_first(cuts: list[Cut], room: float, grid: float) -> Iterator[Cut]:
@@ -32,7 +32,10 @@ def best_first(cuts: list[Cut], room: float, grid: float) -> Iterator[Cut]:
 
 
 def moved_by_slack(cuts: list[Cut], room: float, goal: float) -> Iterator[Cut]:
-    """For a cut that a record will hold in place: the shortest tail that costs ``goal``, and then shorter ones."""
+    """The shortest tail that costs at least ``goal``, and then shorter ones.
+
+    This needs no grid, because the reply's record will keep the cut in place.
+    """
     fitting = [cut for cut in cuts[:-1] if cut.cost <= room]
     return reversed(fitting[: sum(cut.cost < goal for cut in fitting) + 1])
 

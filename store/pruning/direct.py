@@ -22,7 +22,7 @@ class Direct(msgspec.Struct, frozen=True):
     ready: ReadyMessages
     sent: list[SentMessage]
     costs_before: list[int]
-    """What the messages before each one cost together."""
+    """For each message, the total cost of the messages before it."""
     costs_before_if_cut: list[int]
     """The same in a window that is cut, where reasoning may have to be left out."""
 
@@ -35,7 +35,7 @@ class Direct(msgspec.Struct, frozen=True):
 def direct_of(ready: ReadyMessages, options: Options) -> Direct:
     name, rules = options.format.name, options.format.rules
     messages = ready.messages
-    if not rules.takes_everything:  # Outputs from another format are sent in a message of this one's.
+    if not rules.takes_everything:  # Relabel another format's outputs as a tool message of this format.
         messages = [
             one
             if one.origin == name or type(one.content[0]) is not ToolOutput

@@ -40,7 +40,7 @@ class Known(msgspec.Struct, frozen=True):
 def history_of(
     log: Log, ready: ReadyMessages, options: Options, known: Known, *, to_summarise: bool = False
 ) -> History:
-    """The recorded plan for as long as it fits, and after that a new one."""
+    """Follow the recorded plan if its history still fits, and otherwise make a new plan."""
     room, plan = known.room(options.settings.budget), known.plan
     if plan is not None and plan.squeeze is None:
         # Far more than the room is read, since the costs of the walk are only a guess at what the request will cost.

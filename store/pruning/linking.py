@@ -11,11 +11,11 @@ from store.model.parts import AnyPart
 from store.model.steps import steps_backwards
 
 FARTHEST_LINK = 1_000
-"""In messages. Without a bound, one part that names nothing would make every window read the whole log."""
+"""In messages. Without a bound, one link to a missing part would make every window read the whole log."""
 
 
 def links_in(message: Message) -> list[Links]:
-    """They follow from the message's origin, so a log has the same steps in every format."""
+    """The links of a message's parts. They depend only on its origin, so a log has the same steps in every format."""
     origin = writable.get(message.origin or "")
     parts = [part for part in message.content if part.extra is not None or type(part) is AnyPart]
     return list(map(origin.rules.links, parts)) if origin else []
@@ -32,7 +32,8 @@ def linked_steps(rows: Iterable[Row]) -> Iterator[list[Row]]:
         group, needed = [step], _needed(step, set())
         while needed and _may_reach_past(group) and (before := older()):
             group.append(before)
-            # The step that has the last part needed ends the group. Else a run of programs would be one huge step.
+            # Stop at the step that has the last needed part, and ignore what that step needs in turn. Otherwise a run
+            # of programs would become one huge step.
             if needed - {links.name for row in before for links in links_in(row.message)}:
                 needed = _needed(before, needed)
             else:

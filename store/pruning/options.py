@@ -53,7 +53,7 @@ class Options(msgspec.Struct, frozen=True):
 
     @property
     def reach(self) -> float:
-        """How much to read. Mending the whole request can save a little, so a history that nearly fits is tried."""
+        """How many tokens to read. It exceeds the room, since repairs can make a history that nearly fits smaller."""
         return math.inf if self.room is None else self.room * 1.03 + 100
 
     @property
@@ -132,7 +132,7 @@ def _fixed_cost(options: Options) -> int:
 
 
 def _definitions(tools: list[Any]) -> list[Any]:
-    """A copy that is strict JSON. Most tools are that already, which decoding them shows quickest."""
+    """A copy of the tools as strict JSON. Most are strict already, and decoding them is the quickest way to tell."""
     try:
         return msgspec.json.decode(dumps(tools), type=list)
     except (TypeError, ValueError):

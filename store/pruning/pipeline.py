@@ -46,7 +46,7 @@ class Histories:
         return self._tail.cuts[-1].position if self._tail.cuts else None
 
     def following(self, plan: Plan) -> History | None:
-        """``None`` if the plan's cut is not where the steps that were read begin."""
+        """The history that ``plan`` gives, or ``None`` if the steps that were read do not begin at its cut."""
         return self._history(next(reversed(self._tail.cuts), None), plan) if plan.cut == self.oldest_cut else None
 
     def best(self, *, moves_by_slack: bool = False) -> History:
@@ -74,7 +74,10 @@ class Histories:
         return sum(step.cost for step in self._ahead.of(cut))
 
     def _squeezed(self, budget: int) -> History:
-        """The summary and the user's earlier words give way too, before this fails."""
+        """Shorten the newest step until it fits.
+
+        Before failing, also shrink the summary and the user's earlier words.
+        """
         cut = self._tail.cuts[0] if self._tail.cuts else None
         for extras in (1, 0.5, 0.25, 0) if self._options.is_policy else (1,):
 
@@ -99,7 +102,7 @@ class Histories:
         return joined(self._log, self._system, self._with_unique_ids(steps), self._summarised, options, plan, gap)
 
     def _since(self, cut: Cut) -> list[SizedStep]:
-        """The steps from ``cut`` on, oldest first. Whatever lies between the slow ones is direct."""
+        """The steps from ``cut`` on, oldest first. Those that are not in the tail's slow steps take the direct path."""
         steps, start = [], cut.position
         for slow in reversed(self._tail.slow):
             if slow.whole.span.start >= start:

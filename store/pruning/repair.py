@@ -48,7 +48,10 @@ class RepairedStep(msgspec.Struct, frozen=True, gc=False):
 
 
 def repaired(step: list[Row] | Message, names: dict[Place, str], options: Options, leads: bool = False) -> RepairedStep:
-    """``step`` is stored rows, or a message that the window adds. ``names`` are those of its late outputs' tools."""
+    """``step`` is stored rows, or a message that the window adds.
+
+    ``names`` has the tool's name for each late output.
+    """
     rows = [] if isinstance(step, Message) else step
     given = [SentMessage(row.position, row.message, row.answers, row.tokens) for row in rows]
     done = RepairedStep(range(rows[0].position, rows[-1].position + 1) if rows else range(0), [], [], set(), leads)
@@ -94,7 +97,7 @@ def repaired(step: list[Row] | Message, names: dict[Place, str], options: Option
 def _stand_in_for(
     waiting: dict[Place, ToolCall], marks: dict[Place, str], done: RepairedStep, options: Options
 ) -> None:
-    """Answer the calls that are ``waiting``, but for those that the provider lets stay open."""
+    """Add a stand-in output for each call in ``waiting``, unless the provider lets that call stay open."""
     rules = options.format.rules
     own = {one.position for one in done.messages if one.message.origin == rules.name} if waiting else ()
     for place, call in waiting.items():
@@ -133,7 +136,10 @@ def _stand_in(call: ToolCall, status: str, options: Options) -> ToolOutput:
 
 
 def with_strays_quoted(messages: list[SentMessage], strays: set[Slot]) -> list[SentMessage]:
-    """Parts keep their indexes. A stray in the assistant's message stays too, and its quote follows the step."""
+    """Turn stray outputs into quoted text, and keep every part's index.
+
+    A stray inside an assistant message stays there, and its quote is added after the step.
+    """
     result: list[SentMessage] = []
     after: list[SentMessage] = []
     for one in messages:

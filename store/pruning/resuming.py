@@ -12,7 +12,7 @@ from store.pruning.translate import SentStep, translated
 
 
 def resumed(steps: list[SentStep], options: Options) -> list[SentStep]:
-    """A late output is quoted, since its call may be cut off. Where that call is sent and open, it goes as it is."""
+    """Undo the quoting of each late output whose call is in the window and is still open."""
     if not any(step.source and step.source.strays for step in steps):
         return steps
     rules, open_ids, taken = options.format.rules, set[str | None](), set[str]()
@@ -31,7 +31,10 @@ def resumed(steps: list[SentStep], options: Options) -> list[SentStep]:
 
 
 def _awaited(step: RepairedStep, open_ids: set[str | None], before: Message, rules: Rules) -> dict[Slot, str | None]:
-    """The strays that answer open calls, with their ids. Where outputs share a turn, none may follow words."""
+    """The stray outputs that answer open calls, with their call ids.
+
+    If the format puts all outputs in one message, an output that follows text stays quoted.
+    """
     found: dict[Slot, str | None] = {}
     waiting = set(open_ids)
     follows_words = before.role != "assistant" and any(type(part) is not ToolOutput for part in before.content)

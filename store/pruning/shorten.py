@@ -52,7 +52,7 @@ def shortened(step: RepairedStep, how: Shortening, options: Options) -> Repaired
     for one in step.messages:
         changes, cost = {}, functools.partial(_cost, one, options)
         for index, part in enumerate(one.message.content):
-            # What the window added, such as the output that stands in for a lost one, could not be recalled.
+            # Never shorten what the window added, such as a stand-in output, since recall could not show it.
             if one.position is None or type(part) not in kinds or not _may_shorten(part, one.message, options):
                 continue
             ref = make_ref(*(one.answers or {}).get(index, (one.position, index)))
@@ -72,13 +72,17 @@ def shortened(step: RepairedStep, how: Shortening, options: Options) -> Repaired
 
 
 def _cost(one: SentMessage, options: Options, part: Part) -> int:
-    """What ``part`` would cost as all of the message. If it is all of it, the stored estimate is used."""
+    """What ``part`` would cost as a message of its own. If it is the only part, the stored estimate is used."""
     is_all = len(one.message.content) == 1 and part is one.message.content[0]
     return options.cost(Message(one.message.role, [part], origin=one.message.origin), one.tokens if is_all else None)
 
 
 def _cap_for_each(step: list[SentMessage], cap: int, how: Shortening, options: Options) -> tuple[int, tuple[type, ...]]:
-    """A reply that is over the cap shares it with its outputs, and so do outputs that together outgrow the budget."""
+    """The cap for each part of the step, and the kinds of part that it applies to.
+
+    A reply that exceeds the cap shares it with its outputs. Parallel outputs share it if they exceed the budget
+    together.
+    """
     reply: list[int] = []
     outputs: list[int] = []
     unavoidable = 0

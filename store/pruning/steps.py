@@ -60,18 +60,18 @@ class Summaries(msgspec.Struct, frozen=True):
     ahead: list[tuple[int, list[Row] | Message]]
     """What to send for them, stored or added, each with the position where it stands in the log's order."""
     through: int | None = None
-    """The last position that needs no place in the tail."""
+    """The last position that is summarised, and so need not be in the tail."""
     compaction: int | None = None
     """Where the provider's own compaction, or what it retained, begins, if the window starts from one."""
 
     def needs_opener(self, turn: int) -> bool:
-        """Whether the user message at ``turn`` is neither replaced by a compaction nor sent as one."""
+        """Whether the user message at ``turn`` must be added, as no compaction replaces it or has retained it."""
         is_sent = any(at == turn and not isinstance(content, Message) for at, content in self.ahead)
         return not is_sent and (self.compaction is None or turn > self.compaction)
 
 
 def summaries(log: Log, rules: Rules, cap: int | None) -> Summaries:
-    """Of the newest compaction and the newest summary, the later one counts. ``cap`` is that of `Options`."""
+    """Use the newest compaction or the newest summary, whichever is later. ``cap`` is `Options.cap`."""
     summary, compacted = log.summary, log.compaction if log.start < log.end else None
     row = None if compacted is None or (summary and summary.through >= compacted) else _row(log, compacted)
     retained: list[tuple[int, list[Row] | Message]] = []
@@ -82,7 +82,8 @@ def summaries(log: Log, rules: Rules, cap: int | None) -> Summaries:
         if alone.origin == rules.name:
             return Summaries([*retained, (row.position, [row])], start - 1 if start else None, start)
     ahead: list[tuple[int, list[Row] | Message]] = [(summary.through, summary_message(summary.text))] if summary else []
-    if row is not None and rules.takes_everything:  # A prune cuts in such a format, and must spare the compaction.
+    # A prune makes its window in such a format, and must spare the compaction.
+    if row is not None and rules.takes_everything:
         ahead += [*retained, (row.position, [row])]
     elif row is not None and not summary and (retold := _retold(log, row)):
         ahead.append((row.position, retold))
@@ -111,7 +112,7 @@ def _row(log: Log, position: int) -> Row | None:
 
 
 def step_holding(position: int, log: Log) -> list[Row]:
-    """Any later message of the same reply may still belong to the step, so the log is read until another begins."""
+    """The step that holds ``position``. The log is read up to the next reply, since the step may reach that far."""
     reach = 2
     while True:
         rows = log.rows(position, position + reach)

@@ -50,7 +50,7 @@ def newest_steps(log: Log, direct: Direct, oldest: int, room: float, options: Op
         elif (rows := next(linked_steps(log.backwards(stop)), None)) and (
             not cuts or _goes_on(rows, stop, oldest, options)
         ):
-            # The model must see all of its last reply if that can be, and an older one must not crowd out the rest.
+            # Keep the newest reply whole if possible. Shorten older replies, so that one cannot fill the window.
             kinds = OUTPUTS_AND_REPLIES if cuts else OUTPUTS
             how = Shortening(options.cap, kinds, mask=masked_to is not None and rows[-1].total <= masked_to)
             how = Shortening() if any(rows[0].position <= pin <= rows[-1].position for pin in log.pins) else how
@@ -67,7 +67,10 @@ def newest_steps(log: Log, direct: Direct, oldest: int, room: float, options: Op
 
 
 def _goes_on(step: list[Row], stop: int, oldest: int, options: Options) -> bool:
-    """Under a policy, what a prune spared before its gap is sent as earlier words or as pins, not as the tail."""
+    """Whether the tail may extend back to ``step``.
+
+    Under a policy, the tail stops at the gap that a prune left. What the prune spared is sent as pins or earlier words.
+    """
     return step[-1].position >= oldest and not (options.is_policy and step[-1].position + 1 < stop)
 
 

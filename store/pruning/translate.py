@@ -40,7 +40,7 @@ def translated(step: RepairedStep, options: Options, taken: AbstractSet[str] = f
 
 
 def after_change(step: SentStep, options: Options, recorded: Container[int | None] = ()) -> SentStep:
-    """The step behind a history that is not the one that the model saw when it wrote it."""
+    """The step without the parts that the provider refuses once the history before them has changed."""
     if not step.may_be_bound:
         return step
     edits = list(step.edits)

@@ -58,7 +58,7 @@ def _message(kept: list[UserText]) -> Message:
 
 
 def _cost(kept: list[UserText], options: Options) -> int:
-    """From the stored estimates, so that the text is not counted again in every window."""
+    """The message's cost. It uses the stored estimates, so that the text is not counted again for every window."""
     if options.counter is not None:
         return options.cost(_message(kept))
     return options.cost(_NO_FILES, _FRAME_TOKENS + sum([one.tokens + _SEPARATOR_TOKENS for one in kept]))

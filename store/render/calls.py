@@ -43,7 +43,7 @@ class Output(msgspec.Struct, frozen=True):
 
     @property
     def gist(self) -> str:
-        """Its beginning; or of a traceback its last line, which names the error."""
+        """The output's beginning, or for a traceback its last line, which names the error."""
         text = uncoloured(self.text).strip()
         return one_line(text.rpartition("\n")[2] if text.startswith("Traceback") else text)
 
@@ -62,7 +62,7 @@ class Call(msgspec.Struct, frozen=True):
 
 
 class Calls:
-    """Those of one branch. Its anchors all begin with ``prefix``."""
+    """The calls of one branch. Their anchors all begin with ``prefix``."""
 
     def __init__(self, branch: Branch, prefix: str = "") -> None:
         self.prefix = prefix
@@ -70,7 +70,7 @@ class Calls:
         self.outputs: dict[Place, Output] = {}
         self.calls: dict[Place, Call] = {}
         self.answered: dict[Place, Call] = {}
-        """By the place of the output."""
+        """The call that each output answers, by the output's place."""
         parts = [
             ((entry.position, index), part)
             for entry in branch.entries
@@ -100,7 +100,10 @@ class Calls:
         return count > 0 and all((entry.position, index) in self.answered for index in range(count))
 
     def stands_for_message(self, output: Output) -> bool:
-        """A message that `is_shown_with_calls` has no place of its own, so its links lead to its first output."""
+        """Whether links to the output's message lead here.
+
+        A message that `is_shown_with_calls` has no anchor of its own.
+        """
         position, index = output.place
         return index == 0 and self.is_shown_with_calls(self._entries[position])
 

@@ -80,7 +80,7 @@ def _replaced(removed: list[str], added: list[str]) -> list[str]:
 
 
 def _marked(tag: str, sign: str, line: str, other: str) -> str:
-    """Where most of a line is as it was, the rest is marked."""
+    """A diff line with its changed part highlighted, if most of the line is unchanged."""
     start = _common(line, other)
     stop = len(line) - _common(line[start:][::-1], other[start:][::-1])
     if not 0 < stop - start <= len(line.strip()) * 0.6:

@@ -31,7 +31,7 @@ class Fitted(msgspec.Struct, frozen=True):
 
 class Bill(msgspec.Struct, frozen=True):
     cost: float | None
-    """Of the models that have a price; ``None`` if none has."""
+    """The cost of the models that have a price; ``None`` if none has."""
     is_partial: bool
     """Whether a model has no price, or a reply reported no usage."""
 
@@ -42,7 +42,10 @@ def bill_of(spend: list[Spend]) -> Bill:
 
 
 class Page:
-    """All that the templates show of one conversation. In a folder, ``file_of`` names a relative's page."""
+    """All that the templates show of one conversation.
+
+    ``file_of`` gives the file name of a parent's or child's page.
+    """
 
     def __init__(
         self,
@@ -92,7 +95,7 @@ class Page:
         self.leaving: defaultdict[tuple[int, int], list[Branch]] = defaultdict(list)
         self.branches_before: defaultdict[int | None, list[Branch]] = defaultdict(list)
         places: dict[int, int | None] = {}
-        for branch in self.branches:  # A parent leaves earlier than its children, so it has been placed.
+        for branch in self.branches:  # A parent branch is listed before its children, so it already has a place.
             is_nested = branch.parent_branch in places
             place = places[branch.parent_branch] if is_nested else self.position_from(branch.parent_position + 1)
             places[branch.number] = place

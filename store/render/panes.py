@@ -16,7 +16,7 @@ from store.render.terminal import coloured, literal
 _DEEPEST = 4
 _LONGEST_VALUE = 100
 _LINE_WIDTH = 120
-"""No pane is wider, so text that would take this many lines is sure to fill a clipped pane."""
+"""No pane is wider than this, so dividing a text's length by it gives the fewest lines that the text can take."""
 _CLIPPED_ABOVE = {"text": 12, "diff": 28}
 
 _NOT_A_LETTER = re.compile("[^a-z]")
@@ -66,7 +66,7 @@ def main_text(output: Any) -> str:
 
 
 def _opened(value: Any, *, always: bool = False) -> Any:
-    """JSON inside a string is read where it would otherwise show its line breaks as escapes."""
+    """Parse JSON that is inside a string, if it would otherwise show its line breaks as escapes."""
     if isinstance(value, str) and value.startswith(("{", "[")) and (always or "\\n" in value):
         with suppress(ValueError, RecursionError):
             return loads(value)

@@ -8,7 +8,7 @@ PDF = "application/pdf"
 _IMAGE_FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP")
 _MOST_REMEMBERED = 4096
 _LEAST_KILOBITS = 2
-"""For each second. No encoder in common use makes do with fewer."""
+"""The lowest bit rate to assume, in kilobits a second. No encoder in common use goes lower."""
 
 # A damaged PDF is an ordinary input here, and not worth a warning on the host's standard error.
 logging.getLogger("pypdf").addHandler(logging.NullHandler())
@@ -40,7 +40,7 @@ def remember(data: bytes, facts: FileFacts) -> None:
 
 
 def _key(data: bytes) -> tuple[int, int]:
-    """It does not keep the file alive."""
+    """A cache key that holds no reference to the bytes, so that they can be freed."""
     return len(data), hash(data)
 
 
@@ -95,5 +95,5 @@ def _seconds(data: bytes) -> float | None:
         found = TinyTag.get(file_obj=io.BytesIO(data), tags=False)
     except Exception:
         return None
-    # A file that was written as a stream claims the greatest length there is, so its size has the last word.
+    # A file that was written as a stream claims the longest possible duration, so cap that by the file's size.
     return found.duration and min(found.duration, len(data) * 8 / 1000 / max(found.bitrate or 0, _LEAST_KILOBITS))

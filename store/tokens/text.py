@@ -105,12 +105,12 @@ def _prices() -> tuple[list[tuple[View, bytes]], int, bytearray]:
 
 
 def utf8(text: str) -> bytes:
-    """The bytes that are priced. A text starts as a line does."""
+    """The bytes to price. A line break goes first, so that a text is priced like the start of a line."""
     return b"\n" + text.encode("utf-8", "surrogatepass")
 
 
 def _sum(prices: bytes, dearest: int) -> int:
-    """The low half of Adler-32 is the sum of bytes up to a limit, and comes several times faster than from sum()."""
+    """Add up the bytes with Adler-32, whose low half is their sum until it overflows. That is faster than sum()."""
     units, step = 0, _LARGEST_SUM // dearest
     for at in range(0, len(prices), step):
         units += zlib.adler32(prices[at : at + step], 0) & 0xFFFF
@@ -129,7 +129,10 @@ def _units(text: str) -> int:
 
 
 def text_tokens(text: str) -> int:
-    """About how many tokens OpenAI's o200k makes of ``text``. Past a million characters, even samples are counted."""
+    """About how many tokens OpenAI's o200k makes of ``text``.
+
+    Over a million characters, it is sampled at even steps.
+    """
     length = len(text)
     if length <= _SAMPLES * _SAMPLE_LENGTH:
         return max(1, round(_units(text) / UNITS_PER_TOKEN)) if length else 0
