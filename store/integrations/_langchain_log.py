@@ -57,7 +57,7 @@ def save_outputs_early(chat: Conversation, outputs: Sequence["ToolMessage"]) -> 
             continue
         if call.output_position is None:
             chat.append(message)
-        elif _id_of(chat.entry(call.output_position)) is None:
+        elif id_of(chat.entry(call.output_position)) is None:
             chat.replace(call.output_position, message)
 
 
@@ -66,22 +66,22 @@ def _difference(chat: Conversation, messages: Sequence["BaseMessage"], by_id: bo
     entries = chat.entries(last=1)
     if not entries:
         return _Difference(messages)
-    if (id := _id_of(entries[0])) and id in ids:
+    if (id := id_of(entries[0])) and id in ids:
         last, *new = messages[ids.index(id) :]
         # Outputs that were saved early can stand in another order than the state's.
-        if not (new and last.type == new[0].type == "tool") and not (may_branch and _is_edit(last, entries[0])):
+        if not (new and last.type == new[0].type == "tool") and not (may_branch and is_edit(last, entries[0])):
             return _Difference(new)
     if any(message.type == "ai" for message in messages):
         entries = chat.entries()
     elif by_id:  # Input without replies has no history in it, so the log need not be searched for it.
         places = {position_of(id, chat) for id in ids if id} - {entries[0].position}
         entries[:0] = [chat.entry(place) for place in sorted(place for place in places if place is not None)]
-    stored = {id: entry for entry in entries if (id := _id_of(entry))}
+    stored = {id: entry for entry in entries if (id := id_of(entry))}
     new = [message for message in messages if message.id not in stored]
     early = {
         getattr(part, "call_id", None): entry.position
         for entry in takewhile(lambda entry: entry.message.role == "tool", reversed(entries))
-        if _id_of(entry) is None
+        if id_of(entry) is None
         for part in entry.message.content
     }
     outputs = [(getattr(one, "tool_call_id", ""), one) for one in takewhile(lambda one: one.type == "tool", new)]
@@ -91,19 +91,19 @@ def _difference(chat: Conversation, messages: Sequence["BaseMessage"], by_id: bo
     if not (may_branch and known):
         return _Difference(new)
     entry, last = max(known, key=lambda pair: pair[0].position)
-    if _is_edit(last, entry):
+    if is_edit(last, entry):
         return _Difference([last, *new], entry.position)
     later = [one for one in entries if one.position > entry.position]
     # New input goes after what the host appended, after an interrupted reply, and after a prompt that is always sent.
-    goes_back = later and (not new or (last.type != "human" and any(map(_id_of, later))))
+    goes_back = later and (not new or (last.type != "human" and any(map(id_of, later))))
     return _Difference(new, entry.position + 1 if goes_back else None)
 
 
-def _id_of(entry: Entry) -> str | None:
+def id_of(entry: Entry) -> str | None:
     return (entry.message.extra or {}).get("id")
 
 
-def _is_edit(message: "BaseMessage", entry: Entry) -> bool:
+def is_edit(message: "BaseMessage", entry: Entry) -> bool:
     return message.type == "human" and _stored(message).content != entry.message.content
 
 

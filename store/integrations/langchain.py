@@ -7,25 +7,28 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Annotated, Any, NotRequired, TypeVar
 
 from msgspec import UNSET
 
 from store import AsyncConversation, AsyncStore, InvalidArgument, Policy, Store, Window
 from store.integrations._binding import RECALL, Binding, Counter, Name, Owner, needs_extra, recalled
 from store.integrations._calls import child_for, failure, mark_started, mark_waiting
+from store.integrations._langchain_edits import Prompts, note_of, outdated, suspects
 from store.integrations._langchain_log import FORMAT, save, save_outputs_early
 from store.integrations._langchain_request import Drafting, policy_of, with_window
 
 with needs_extra("langchain"):
     from langchain.agents.middleware import (
         AgentMiddleware,
+        AgentState,
         HumanInTheLoopMiddleware,
         ModelRequest,
         ModelResponse,
         ToolCallRequest,
     )
-    from langchain_core.messages import ToolMessage
+    from langchain.agents.middleware.types import PrivateStateAttr
+    from langchain_core.messages import RemoveMessage, ToolMessage
     from langchain_core.tools import StructuredTool
     from langgraph.config import get_config
     from langgraph.errors import GraphBubbleUp, GraphInterrupt
@@ -39,6 +42,10 @@ _MOST_STEPS = 1024
 """A run that fails never says so, and its step is forgotten only when this many others have come."""
 _calls_under_way: ContextVar[tuple[tuple[str, str], ...]] = ContextVar("calls_under_way", default=())
 """The conversation and the id of each call that the running code is inside."""
+
+
+class _State(AgentState[Any]):
+    store_prompts: NotRequired[Annotated[Prompts, PrivateStateAttr]]
 
 
 @dataclass
@@ -72,6 +79,8 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
     ) -> None:
         self._binding = Binding(db, FORMAT, owner, policy, budget=budget, keep_outputs=keep_outputs, counter=counter)
         self._conversation = conversation
+        if policy:
+            self.state_schema = _State
         self._steps: OrderedDict[str, _Step] = OrderedDict()
         recall = StructuredTool(
             name=RECALL["name"],
@@ -113,6 +122,24 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
             window, step.window = step.window, None
             save(chat.blocking(), state["messages"], by_id=has_policy, window=window, may_branch=may_branch)
         return chat
+
+    def before_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
+        """What followed an edited prompt leaves the state, and saving that state then makes the branch."""
+        messages = state["messages"]
+        places = suspects(messages, state.get("store_prompts"))
+        if places and (old := outdated(self._chat().blocking(), messages, places)):
+            removals = [RemoveMessage(message.id or "") for message in old]
+            return {"messages": removals, **(self._noted(state, messages[: -len(old)]) or {})}
+        return self._noted(state, messages)
+
+    async def abefore_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
+        return await self._off_the_loop(self.before_agent, state, runtime)
+
+    def _noted(self, state: Any, messages: list[Any]) -> dict[str, Any] | None:
+        if not self._binding.has_policy:
+            return None
+        note = note_of(messages, get_config().get("configurable", {}).get("__pregel_checkpointer"))
+        return None if note == state.get("store_prompts") else {"store_prompts": note}
 
     def _before_request(self, request: ModelRequest[Any]) -> tuple[AsyncConversation, Policy]:
         chat = self._save(request.state, may_branch=self._binding.has_policy)
@@ -213,11 +240,12 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
             await self._off_the_loop(self._break_off, [])
         return result
 
-    def after_agent(self, state: Any, runtime: Any) -> None:
+    def after_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
         self._steps.pop(self._save(state).id, None)
+        return self._noted(state, state["messages"])
 
-    async def aafter_agent(self, state: Any, runtime: Any) -> None:
-        await self._off_the_loop(self.after_agent, state, runtime)
+    async def aafter_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
+        return await self._off_the_loop(self.after_agent, state, runtime)
 
 
 class _Approvals(HumanInTheLoopMiddleware[Any, Any, Any]):

@@ -33,6 +33,8 @@ class Placing:
         log = self.log
         rows = self._rows()
         if self.tip and self.tip not in log.on_path and self._has_left_the_path(rows):
+            if not self.is_rewound and self.found and isinstance(last := self.found[-1], Known) and last.pointer:
+                return self.tip  # Nothing is new. Middleware may be some steps ahead, on a branch that it has made.
             log.switch(self.tip)
             rows = self._rows()
         while self._add(rows):

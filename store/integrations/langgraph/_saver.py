@@ -29,6 +29,7 @@ from msgspec import UNSET
 
 from store import AsyncStore, Imported, InvalidArgument, Message, Policy, Store, Window, fit
 from store.integrations._binding import Binding, Owner
+from store.integrations._langchain_edits import SaverOnTheLog
 from store.integrations.langgraph import _copying, _upkeep
 from store.integrations.langgraph._forms import FORMAT
 from store.integrations.langgraph._memory import Memories
@@ -51,7 +52,7 @@ def _awaited(
     return call
 
 
-class StoreSaver(BaseCheckpointSaver[Any]):
+class StoreSaver(BaseCheckpointSaver[Any], SaverOnTheLog):
     """A checkpointer whose threads are conversations. The messages in ``channel`` are their rows.
 
     ``owner`` is text, or a function of the config. Only leaving it out means everyone.

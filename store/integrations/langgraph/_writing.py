@@ -78,6 +78,9 @@ class Writer(Reader):
 
         messages, is_whole = self._messages(checkpoint, channel, None if channel in unchanged else parent)
         is_rewound = bool(parent and newest and not is_newest and newest.id != checkpoint["id"])
+        if is_rewound and parent and newest and parent.log == newest.log == "":
+            # Checkpoints are stored in the background, so middleware may have begun the new future already.
+            is_rewound = not self.memory.root.has_branched(parent.tip, newest.tip)
         log, tip = self._place(ns, parent, messages, metadata, is_whole, is_rewound, is_paid)
 
         slots = {

@@ -1,0 +1,126 @@
+"""A prompt that comes again with new text, beside each kind of checkpointer."""
+
+import asyncio
+import threading
+
+import pytest
+from langchain.agents import create_agent
+from langchain.agents.middleware import PIIMiddleware, before_model, wrap_model_call
+from langchain_core.messages import HumanMessage
+from langgraph.checkpoint.memory import InMemorySaver
+
+from store import Policy
+from store.integrations.langchain import StoreMiddleware
+from store.integrations.langgraph import StoreSaver
+from tests.integrations.langgraph_graphs import THREAD, Witnessed, on_sqlite, said
+from tests.integrations.test_langchain_policy import Model
+
+pytestmark = [on_sqlite, pytest.mark.slow]
+
+
+class Desk:
+    """An agent that numbers its replies."""
+
+    def __init__(self, db, saver, *others):
+        self.chat, self.model = db.conversation("t"), Model(replies=list("123456"))
+        middleware = [*others, StoreMiddleware(db, policy=Policy(2000, "anthropic"))]
+        self.agent = create_agent(self.model, middleware=middleware, checkpointer=saver)
+
+    def ask(self, id, text, config=THREAD, *, awaited=False, **options):
+        """What the model was sent, and its reply. That must also be the conversation's current path."""
+        given = {"messages": [HumanMessage(text, id=id)]}, config
+        state = asyncio.run(self.agent.ainvoke(*given, **options)) if awaited else self.agent.invoke(*given, **options)
+        exchange = [*(message.text for message in self.model.requests[-1][0]), state["messages"][-1].text]
+        assert exchange == said(self.chat) and list(state) == ["messages"]
+        return " ".join(exchange)
+
+
+@pytest.fixture(params=["none", "LangGraph's", "StoreSaver"])
+def saver(request, db):
+    return {"none": None, "LangGraph's": InMemorySaver(), "StoreSaver": StoreSaver(db)}[request.param]
+
+
+@pytest.mark.parametrize("options", [{}, {"awaited": True}, {"durability": "exit"}], ids=str)
+@pytest.mark.filterwarnings("ignore:`durability` has no effect")
+def test_an_edited_prompt_makes_a_branch(db, saver, options):
+    desk = Desk(db, saver)
+    prompts = [("a", "A"), ("b", "B"), ("b", "B2"), ("b", "B3"), ("a", "A2"), ("c", "C")]
+
+    paths = [desk.ask(id, text, **options) for id, text in prompts]
+
+    assert paths == ["A 1", "A 1 B 2", "A 1 B2 3", "A 1 B3 4", "A2 5", "A2 5 C 6"]
+    assert [entry.message.text() for entry in desk.chat.branches(0)] == ["A", "A2"]
+    assert not saver or [one.text for one in desk.agent.get_state(THREAD).values["messages"]] == said(desk.chat)
+
+
+def test_an_edit_passes_through_middleware_that_redacts(db, saver):
+    desk = Desk(db, saver, PIIMiddleware("email"))
+    desk.ask("a", "ann@example.org")
+    desk.ask("b", "B")
+
+    assert desk.ask("a", "Or bob@example.org") == "Or [REDACTED_EMAIL] 3"
+    assert desk.ask("c", "C") == "Or [REDACTED_EMAIL] 3 C 4"
+
+
+def test_a_prompt_that_was_redacted_in_the_store_is_not_taken_for_an_edit(db, saver):
+    desk = Desk(db, saver)
+    for id, text in [("a", "A"), ("b", "sk-42")]:
+        desk.ask(id, text)
+    desk.chat.redact("sk-42")
+
+    assert desk.ask("c", "C") == "A 1 [redacted] 2 C 3"
+    assert desk.ask("a", "A2") == "A2 4"
+
+
+def test_an_older_prompt_that_other_middleware_rewrites_is_not_taken_for_an_edit(db):
+    @before_model
+    def shorten(state, runtime):
+        return {"messages": [HumanMessage("Short", id="b")]} if state["messages"][-1].id == "c" else None
+
+    desk = Desk(db, InMemorySaver(), shorten)
+    paths = [desk.ask(id, text) for id, text in [("a", "A"), ("b", "B"), ("c", "C"), ("a", "A2")]]
+
+    assert paths[2:] == ["A 1 B 2 C 3", "A2 4"]
+
+
+def test_an_earlier_prompt_can_be_edited_after_a_run_that_failed(db, saver):
+    @wrap_model_call
+    def fail(request, handler):
+        return 1 / 0 if request.messages[-1].id == "b" else handler(request)
+
+    desk = Desk(db, saver, fail)
+    desk.ask("a", "A")
+    with pytest.raises(ZeroDivisionError):
+        desk.ask("b", "B")
+
+    assert desk.ask("a", "A2") == "A2 2"
+
+
+@pytest.mark.parametrize("change", ["edit", "travel"])
+def test_a_saver_that_lags_behind_the_middleware_does_not_undo_its_branch(db, change):
+    asked, paths = threading.Event(), []
+
+    class Lagging(Witnessed):
+        def put(self, *given):
+            assert asked.wait(10)
+            config = super().put(*given)
+            paths.append(said(db.conversation("t"))[:3])
+            return config
+
+    @wrap_model_call
+    def release(request, handler):
+        response = handler(request)
+        asked.set()
+        return response
+
+    desk = Desk(db, saver := Lagging(db), release)
+    desk.ask("a", "A")
+    after_the_first = desk.agent.get_state(THREAD).config
+    desk.ask("b", "B")
+    asked.clear()
+    paths.clear()
+
+    assert (desk.ask("b", "C") if change == "edit" else desk.ask("c", "C", after_the_first)) == "A 1 C 3"
+    assert paths == [["A", "1", "C"]] * len(paths)
+    assert [entry.branches for entry in desk.chat.entries()] == [1, 1, 2, 1]
+    saver.assert_reads_back()
