@@ -25,7 +25,9 @@ lint: $(VENV)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# pydantic-ai's stores come in its harness, which pins a release of pydantic-ai that is older than our extra allows.
 bench: $(VENV)/.bench
+	$(INSTALL) --no-deps pydantic-ai-harness
 	$(BIN)/python -m benchmarks.speed
 
 $(VENV)/.core: pyproject.toml

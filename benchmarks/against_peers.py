@@ -1,4 +1,8 @@
-"""Everyday work on a conversation of 1,000 messages, with the peers taking turns."""
+"""Everyday work on a conversation of 1,000 messages, with the peers taking turns.
+
+Unless it is called warm, the store forgets the conversation before each piece of work, as if another worker had
+served it until then.
+"""
 
 import asyncio
 import statistics
@@ -11,8 +15,9 @@ from functools import partial
 from itertools import count, islice
 from typing import Any
 
-from benchmarks.arena import NewTarget, finished, in_turns
-from benchmarks.contenders import OURS, PEERS, AgentsSQLAlchemy, AgentsSQLite, Contender, Floor, is_postgres
+from benchmarks.arena import NewTarget, finished, in_turns, settled
+from benchmarks.contenders import OURS, Contender, Floor, is_postgres
+from benchmarks.peers import PEERS, AgentsSQLAlchemy, AgentsSQLite
 from benchmarks.workload import FORMAT, conversation, steps
 from store import fit, formats
 
@@ -44,20 +49,28 @@ def limit_for(budget: int) -> int:
     return round(statistics.mean(len(fit(messages[:end], budget, format=FORMAT).messages) for end in ends))
 
 
-def stepping(one: Contender, id: str, limit: int, *, cold: bool = False) -> Work:
+def stepping(one: Contender, id: str, limit: int, *, cold: bool = True) -> Work:
     work = iter([one.prepare(step) for step in islice(steps(1), 400)])
 
     async def step() -> None:
         if cold:
             one.forget(id)
-        if one.is_async:
-            await one.append(id, next(work))
-            await one.window(id, 8_000, limit)
-        else:
-            one.append(id, next(work))
-            one.window(id, 8_000, limit)
+        await settled(one.append(id, next(work)))
+        await settled(one.window(id, 8_000, limit))
 
     return step
+
+
+def _sending(one: Contender, id: str, limit: int) -> Work:
+    work = iter([(one.prepare([call]), one.prepare([output])) for call, output in islice(steps(1), 400)])
+
+    async def turn() -> None:
+        call, output = next(work)
+        one.forget(id)
+        await one.ask(id, call, limit)
+        await settled(one.append(id, output))
+
+    return turn
 
 
 def _windowing(one: Contender, id: str, budget: int, limit: int) -> Work:
@@ -66,7 +79,7 @@ def _windowing(one: Contender, id: str, budget: int, limit: int) -> Work:
     return window
 
 
-def _appending(one: Contender, id: str, *, cold: bool = False) -> Work:
+def _appending(one: Contender, id: str, *, cold: bool = True) -> Work:
     work = iter([one.prepare([item]) for item in conversation(400, seed=2)])
 
     def append() -> Any:
@@ -88,21 +101,25 @@ def _importing(one: Contender, id: str) -> Work:
     return lambda: one.append(f"{id}-{next(numbers)}", items)
 
 
-def everyday(new_target: NewTarget) -> Timings:
+def everyday_works() -> dict[str, Callable[[Contender, str], Work]]:
     small, large = limit_for(8_000), limit_for(100_000)
-    works: dict[str, Callable[[Contender, str], Work]] = {
+    return {
         "agent step": partial(stepping, limit=small),
-        "agent step, cold": partial(stepping, limit=small, cold=True),
+        "agent step, warm": partial(stepping, limit=small, cold=False),
+        "send, then append an output": partial(_sending, limit=small),
         "window of 8,000": partial(_windowing, budget=8_000, limit=small),
         "window of 100,000": partial(_windowing, budget=100_000, limit=large),
         "append": _appending,
-        "append, cold": partial(_appending, cold=True),
+        "append, warm": partial(_appending, cold=False),
         "load everything": _loading,
         "load everything, unconverted": partial(_loading, converted=False),
         "bulk import": _importing,
     }
+
+
+def everyday(new_target: NewTarget) -> Timings:
     timings = {}
-    for name, make in works.items():
+    for name, make in everyday_works().items():
         # LangChain's history has no index, so each work gets databases that hold its conversation alone.
         with opened(new_target, [*OURS, *PEERS, Floor]) as contenders:
             for one in contenders:
@@ -115,6 +132,7 @@ _STARTS = {
     "Store": "from store import Store; Store(T).conversation('c').messages(last=1)",
     "SQLiteSession": "from agents import SQLiteSession; SQLiteSession('c', T)",
     "SQLAlchemySession": "from agents.extensions.memory import SQLAlchemySession",
+    "pydantic-ai store": "from pydantic_ai_harness.conversation_store import SqliteConversationStore",
     "SQLChatMessageHistory": (
         "from langchain_community.chat_message_histories import SQLChatMessageHistory as H\n"
         "H('c', connection=T.replace('postgresql', 'postgresql+psycopg') if '://' in T else 'sqlite:///' + T)"
@@ -145,7 +163,7 @@ def concurrent(new_target: NewTarget, conversations: int) -> dict[str, tuple[flo
         works, taken, spent = {}, {one.name: list[float]() for one in contenders}, dict[str, float]()
         for one in contenders:
             for id in ids:
-                finished(one.append(id, _ITEMS[:100]))
+                finished(one.append(id, one.prepare(_ITEMS[:100])))
             works[one.name] = [stepping(one, id, limit) for id in ids]
 
         async def converse(step: Work, seconds: list[float]) -> None:

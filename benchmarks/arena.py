@@ -29,6 +29,10 @@ def finished(result: Any) -> Any:
     return _loop.run_until_complete(result) if inspect.isawaitable(result) else result
 
 
+async def settled(result: Any) -> Any:
+    return await result if inspect.isawaitable(result) else result
+
+
 @contextmanager
 def databases(backend: str) -> Iterator[NewTarget]:
     """Makes empty databases. The server has PostgreSQL's default settings."""

@@ -29,14 +29,11 @@ def long_conversation(new_target: NewTarget) -> Ratios:
         ours.window("c", 8_000, 0)
         peaks[copies] = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    seconds = in_turns(
-        {(n, cold): stepping(ours, "c", 0, cold=cold) for n, ours in contenders.items() for cold in (False, True)}
-    )
+    seconds = in_turns({copies: stepping(ours, "c", 0) for copies, ours in contenders.items()})
     for ours in contenders.values():
         ours.close()
     return {
-        "agent step at 100,000 messages / at 1,000": seconds[100, False] / seconds[1, False],
-        "the same, cold": seconds[100, True] / seconds[1, True],
+        "agent step at 100,000 messages / at 1,000": seconds[100] / seconds[1],
         "memory of a window at 100,000 messages / at 1,000": peaks[100] / peaks[1],
     }
 

@@ -1,26 +1,17 @@
-"""Ours, the peers as their docs advise, and the floor, behind one interface. All commit with a full sync."""
+"""The interface that is timed, with this store and the bare driver behind it. All commit with a full sync."""
 
 import json
 import sqlite3
-import warnings
+from functools import partial
 from typing import Any
 
 import psycopg
-from agents import SQLiteSession
-from agents.extensions.memory import SQLAlchemySession
-from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, trim_messages
-from langgraph.checkpoint.postgres import PostgresSaver
-from langgraph.checkpoint.sqlite import SqliteSaver
-from langgraph.graph import START, MessagesState, StateGraph
-from psycopg.rows import dict_row
-from sqlalchemy import create_engine
-from sqlalchemy.ext.asyncio import create_async_engine
 
+from benchmarks.arena import settled
 from benchmarks.workload import FORMAT, Item
-from store import AsyncStore, Store, formats
+from store import AsyncStore, Policy, Store, formats
 
-with warnings.catch_warnings(action="ignore"):
-    from langchain_community.chat_message_histories import SQLChatMessageHistory
+_POLICY = Policy(8_000, FORMAT, model="gpt-5.6")
 
 
 def is_postgres(target: str) -> bool:
@@ -55,6 +46,11 @@ class Contender:
     def window(self, id: str, budget: int, limit: int) -> Any:
         raise NotImplementedError
 
+    async def ask(self, id: str, reply: Any, limit: int) -> None:
+        """Take 8,000 tokens for a model that answers at once, and store its ``reply``."""
+        await settled(self.window(id, 8_000, limit))
+        await settled(self.append(id, reply))
+
     def load(self, id: str) -> Any:
         raise NotImplementedError
 
@@ -68,6 +64,12 @@ class Contender:
     def close(self) -> Any: ...
 
 
+def _response(output: list[Item], **request: Any) -> Item:
+    size = sum([len(item.get("output") or item.get("arguments") or item["content"]) for item in request["input"]])
+    usage = {"input_tokens": size * 2 // 5, "output_tokens": 40}
+    return {"object": "response", "status": "completed", "model": request["model"], "output": output, "usage": usage}
+
+
 class Ours(Contender):
     name = "Store"
 
@@ -79,6 +81,9 @@ class Ours(Contender):
 
     def window(self, id: str, budget: int, limit: int) -> Any:
         return self.db.conversation(id).window(budget, format=FORMAT).request["input"]
+
+    async def ask(self, id: str, reply: Any, limit: int) -> None:
+        self.db.conversation(id).send(_POLICY, partial(_response, reply))
 
     def load(self, id: str) -> Any:
         return formats.write(FORMAT, self.db.conversation(id).messages())["input"]
@@ -104,6 +109,12 @@ class OursAsync(Contender):
 
     async def window(self, id: str, budget: int, limit: int) -> Any:
         return (await self.db.conversation(id).window(budget, format=FORMAT)).request["input"]
+
+    async def ask(self, id: str, reply: Any, limit: int) -> None:
+        async def model(**request: Any) -> Item:
+            return _response(reply, **request)
+
+        await self.db.conversation(id).send(_POLICY, model)
 
     async def load(self, id: str) -> Any:
         return formats.write(FORMAT, await self.db.conversation(id).messages())["input"]
@@ -150,122 +161,4 @@ class Floor(Contender):
         self._connection.close()
 
 
-class _AgentsSession(Contender):
-    is_async = True
-    _sessions: dict[str, Any]
-
-    def _new(self, id: str) -> Any:
-        raise NotImplementedError
-
-    def _session(self, id: str) -> Any:
-        if id not in self._sessions:
-            self._sessions[id] = self._new(id)
-        return self._sessions[id]
-
-    async def append(self, id: str, items: Any) -> Any:
-        await self._session(id).add_items(items)
-
-    async def window(self, id: str, budget: int, limit: int) -> Any:
-        return await self._session(id).get_items(limit)
-
-    async def load(self, id: str) -> Any:
-        return await self._session(id).get_items()
-
-
-class AgentsSQLite(_AgentsSession):
-    name = "SQLiteSession"
-
-    def __init__(self, target: str) -> None:
-        self._target, self._sessions = target, {}
-
-    def _new(self, id: str) -> Any:
-        return SQLiteSession(id, self._target)
-
-    async def close(self) -> Any:
-        for session in self._sessions.values():
-            session.close()
-
-
-class AgentsSQLAlchemy(_AgentsSession):
-    name = "SQLAlchemySession"
-
-    def __init__(self, target: str) -> None:
-        connect(target).close()
-        self._sessions = {}
-        if is_postgres(target):
-            self._engine = create_async_engine(target.replace("postgresql", "postgresql+asyncpg", 1), pool_size=16)
-        else:
-            self._engine = create_async_engine(f"sqlite+aiosqlite:///{target}", connect_args={"timeout": 30})
-
-    def _new(self, id: str) -> Any:
-        return SQLAlchemySession(id, engine=self._engine, create_tables=not self._sessions)
-
-    async def close(self) -> Any:
-        await self._engine.dispose()
-
-
-class _LangChain(Contender):
-    def prepare(self, items: list[Item]) -> Any:
-        return list(map(_as_langchain, items))
-
-    def window(self, id: str, budget: int, limit: int) -> Any:
-        return trim_messages(self.load(id), max_tokens=budget, token_counter="approximate", start_on="human")
-
-
-def _as_langchain(item: Item) -> Any:
-    if "role" in item:
-        return (HumanMessage if item["role"] == "user" else AIMessage)(item["content"])
-    if "output" in item:
-        return ToolMessage(item["output"], tool_call_id=item["call_id"])
-    call = {"id": item["call_id"], "name": item["name"], "args": json.loads(item["arguments"])}
-    return AIMessage("", tool_calls=[call])
-
-
-class LangChainSQL(_LangChain):
-    name = "SQLChatMessageHistory"
-
-    def __init__(self, target: str) -> None:
-        connect(target).close()
-        url = target.replace("postgresql", "postgresql+psycopg", 1) if is_postgres(target) else f"sqlite:///{target}"
-        self._engine, self._histories = create_engine(url), dict[str, Any]()
-
-    def _history(self, id: str) -> Any:
-        if id not in self._histories:
-            with warnings.catch_warnings(action="ignore"):
-                self._histories[id] = SQLChatMessageHistory(id, connection=self._engine)
-        return self._histories[id]
-
-    def append(self, id: str, items: Any) -> Any:
-        self._history(id).add_messages(items)
-
-    def load(self, id: str) -> Any:
-        return self._history(id).messages
-
-    def close(self) -> Any:
-        self._engine.dispose()
-
-
-class LangGraph(_LangChain):
-    name = "LangGraph checkpointer"
-
-    def __init__(self, target: str) -> None:
-        self._connection = connect(target)
-        if is_postgres(target):
-            self._connection.row_factory = dict_row
-        saver = (PostgresSaver if is_postgres(target) else SqliteSaver)(self._connection)
-        saver.setup()
-        graph = StateGraph(MessagesState).add_node("agent", lambda state: {}).add_edge(START, "agent")
-        self._graph = graph.compile(checkpointer=saver)
-
-    def append(self, id: str, items: Any) -> Any:
-        self._graph.update_state({"configurable": {"thread_id": id}}, {"messages": items}, "agent")
-
-    def load(self, id: str) -> Any:
-        return self._graph.get_state({"configurable": {"thread_id": id}}).values["messages"]
-
-    def close(self) -> Any:
-        self._connection.close()
-
-
 OURS: list[type[Contender]] = [Ours, OursAsync]
-PEERS: list[type[Contender]] = [AgentsSQLite, AgentsSQLAlchemy, LangChainSQL, LangGraph]

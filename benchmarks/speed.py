@@ -3,7 +3,8 @@
 from benchmarks import against_peers, at_scale
 from benchmarks.arena import BACKENDS, databases, print_table
 from benchmarks.chart import draw
-from benchmarks.contenders import PEERS, Floor, Ours, OursAsync
+from benchmarks.contenders import Floor, Ours, OursAsync
+from benchmarks.peers import PEERS
 from harness.shared import ROOT
 
 CHART = ROOT / "docs/speed.svg"
