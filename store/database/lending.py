@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from sqlalchemy import Connection, Engine, exc
 
 from store.database import forking, postgresql, sqlite
+from store.database.commit_groups import CommitGroups
 from store.database.dialect import Dialect, Mode
 from store.database.session import Session
 
@@ -58,7 +59,8 @@ class Lender:
         self.queues_to_write: tuple[_Queue, ...] = ()
         if self.is_sqlite:
             # A queue is fairer and quicker than SQLite's own way to wait, which is to sleep and try again.
-            self.queues_to_write = (threading.RLock(),)
+            self.queues_to_write = (lock := threading.RLock(),)
+            self.commit_groups = CommitGroups(lock, self.patience)
             if self.in_memory:  # All threads share its one connection.
                 self.queues_to_read = self.queues_to_write
         elif self._pool_size is not None:

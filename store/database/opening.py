@@ -1,6 +1,6 @@
 """An open database: its sessions, its schema, and its errors as ours."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import TracebackType
 from typing import Generic, TypeVar
@@ -97,6 +97,14 @@ class Database:
             if not self.is_ours and session.dialect.name == "sqlite":
                 conversations.take_write_lock(session)
             yield session
+
+    def committed(self, work: Callable[[Session], T]) -> T:
+        """Do ``work`` in such a transaction. On a SQLite file of our own it may be shared, as `CommitGroups` tells."""
+        if isinstance(self._source, OwnEngine) and self._source.is_sqlite:
+            with self._translated():
+                return self._source.commit_groups.run(work, lambda: self.session(Mode.WRITE))
+        with self.writing() as session:
+            return work(session)
 
     def _translated(self) -> AbstractContextManager[None]:
         return _Translated(nullcontext(), self)

@@ -87,11 +87,14 @@ def _append(
                 stored = current_end(session, scope.id)
             end = _after(stored, scope, given, expect, keyed, recording)
     if end is None:
-        with scope.shared.writing() as session:
+
+        def write(session: Session) -> ConversationEnd | Appended:
             outcome = _under_lock(scope, session, given, expect, keyed, at, keep, recording)
             if changes and not (isinstance(outcome, Appended) and outcome.replayed):
                 state.write(scope, session, changes, alone=isinstance(outcome, Appended))
-        if isinstance(outcome, Appended):
+            return outcome
+
+        if isinstance(outcome := scope.shared.committed(write), Appended):
             return outcome
         end = outcome
     scope.shared.ends.put(end)
@@ -140,8 +143,7 @@ def _written_unless_changed(scope: Scope, batch: Batch) -> bool:
     if _writes_in_one_trip(database) and appending.is_small(batch):
         with database.session(Mode.LONE_WRITE) as session:
             return appending.write_alone(session, batch)
-    with database.session(Mode.WRITE) as session:
-        return appending.write(session, batch)
+    return scope.shared.committed(lambda session: appending.write(session, batch))
 
 
 def _under_lock(

@@ -22,6 +22,7 @@ class Shared:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.writing: Callable[[], AbstractContextManager[Session]] = database.writing
+        self.committed = database.committed
         self.ends = EndCache()
         self.saver = DraftSaver(database)
 
@@ -29,6 +30,7 @@ class Shared:
         """A view whose writes join the transaction of ``session``, so that several operations are all or nothing."""
         joined = copy.copy(self)
         joined.writing = lambda: nullcontext(session)
+        joined.committed = lambda work: work(session)
         return joined
 
     def forget(self, id: str) -> None:
