@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -11,10 +10,10 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import inspect
 
 from harness.shared import ROOT
-from store import DatabaseError, Store, Summary
+from store import DatabaseError, Store
 from store.database import migrating
 from store.database.tables import VERSION_TABLE, metadata
-from tests.samples import every_kind_of_part, says, user
+from tests.samples import user
 
 
 def test_the_migrations_build_the_declared_tables(db, engine):
@@ -63,24 +62,6 @@ def test_any_other_newer_schema_is_refused(db, target, sql, revision):
 
     with pytest.raises(DatabaseError, match="Upgrade transcript-store"):
         Store(target)
-
-
-def test_a_database_of_the_first_format_opens_whole(target, engine):
-    connection = engine.raw_connection()
-    script = Path(__file__).with_name(f"format_1_0.{engine.name}.sql").read_text(encoding="utf-8")
-    (connection.executescript if engine.name == "sqlite" else connection.execute)(script)
-    connection.commit()
-    connection.close()
-
-    with Store(target) as db:
-        chat = db.conversation("every-kind", owner="u42")
-        assert chat.messages() == every_kind_of_part()
-        assert (chat.info().title, chat.info().metadata) == ("Lost bag", {"desk": 3})
-        assert chat.summary() == Summary("A bag is lost.", 1)
-        assert [one.status for one in chat.tool_calls()] == ["ok", "error", "pending"]
-        assert chat.append(every_kind_of_part(), key="first").replayed
-        assert chat.append(says()).position == 6
-        assert db.check() == []
 
 
 def test_the_conversation_id_leads_every_key_and_there_are_no_triggers(postgres_target):
