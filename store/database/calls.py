@@ -116,6 +116,8 @@ def _exchanges(dialect: str, status: Status | None, newest_first: bool, *wanted:
         "place": and_(_c.position == given("position"), _c.part_index == given("part_index")),
         "after": and_(time <= given("after_0"), tuple_(*order) < tuple_(*(given(f"after_{at}") for at in range(4)))),
     }
+    if dialect == "sqlite":  # Unless it is told that an id is rare, SQLite may read all of a conversation's calls.
+        conditions["call_id"] = func.likelihood(conditions["call_id"], literal_column("0.000001"))
     query = query.where(*(conditions[name] for name in wanted if name in conditions))
     # This says nothing new, but it repeats the condition of the partial indexes.
     if "status" in indexed:
