@@ -21,7 +21,7 @@ def url():
 
 
 @pytest.mark.parametrize("api", APIS)
-def test_an_agent_runs_past_cuts_summaries_and_an_overflow(url, api, caplog):
+def test_an_agent_runs_past_cuts_and_summaries(url, api, caplog):
     with Store(":memory:") as db:
         chat = db.conversation("lost-bag")
         run = live_run(chat, api, url, CONTEXT, requests=28)
@@ -30,12 +30,26 @@ def test_an_agent_runs_past_cuts_summaries_and_an_overflow(url, api, caplog):
     errors = sorted(abs(window.tokens / usage.input_tokens - 1) for window, usage in run.answered)
 
     assert [record.exc_text for record in caplog.records if record.name == "store"] == []
-    assert len({window.cut for window in windows} - {0}) >= 3 and run.after_overflow and len(answered_calls) >= 5
+    assert len({window.cut for window in windows} - {0}) >= 3 and len(answered_calls) >= 5
     assert len(run.summaries) >= 3 and summary.text == formats.read(api, run.summaries[-1])[0].text()
     assert summary.text.strip() in str(windows[-1].request) and summary.through + 1 >= windows[-1].cut
     assert all(window.exact and "gap" not in [edit.kind for edit in window.edits] for window in windows)
     assert errors[len(errors) // 2] < 0.1
     assert sum(usage.cache_read_tokens for usage in usages) > 0.3 * sum(usage.input_tokens for usage in usages)
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_an_agent_runs_past_an_overflow(url, api):
+    """The history fits by the estimate. This model spends a token on each digit, so the server refuses it."""
+    with Store(":memory:") as db:
+        chat = db.conversation("lost-bag")
+        for _ in range(8):
+            chat.append([Message("user", "Is it one of these?"), Message("assistant", f"{10**17 + 1} " * 8)])
+        assert chat.window(Policy(CONTEXT, api)).cut == 0
+        run = live_run(chat, api, url, CONTEXT, requests=2)
+
+    assert run.after_overflow == {0} and len(run.answered) == 2
+    assert all(window.cut and "ceiling" in [edit.kind for edit in window.edits] for window, _ in run.answered)
 
 
 @pytest.mark.parametrize("api", APIS)
