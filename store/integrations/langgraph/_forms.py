@@ -15,8 +15,8 @@ from store.integrations.langgraph._layout import damaged
 FORMAT: Final = "langchain"
 DEEPEST: Final = 60
 """Anything deeper is left to the serializer, since the store limits how deep JSON may be."""
-_KINDS: Final[dict[str, tuple[type[BaseMessage], set[str]]]] = {
-    kind.model_fields["type"].default: (kind, set(kind.model_fields))
+_KINDS: Final[dict[str, tuple[type[BaseMessage], dict[str, None]]]] = {
+    kind.model_fields["type"].default: (kind, dict.fromkeys(kind.model_fields))
     for kind in (AIMessage, HumanMessage, SystemMessage, ToolMessage)
 }
 
@@ -40,12 +40,18 @@ class Form(msgspec.Struct, frozen=True):
         if self.sealed:
             return serde.loads_typed(self.sealed)
         fields = msgspec.to_builtins(self.fields)  # A deep copy.
-        kind, names = _KINDS.get(fields.get("type"), (None, None))
-        if kind and fields.keys() == names:
+        kind, names = _KINDS.get(fields.get("type"), (None, {}))
+        if kind and fields.keys() == names.keys():
             # These are the fields of a message that was valid. Validating them again would take most of a read.
             message = kind.__new__(kind)
-            state = {"__dict__": fields, "__pydantic_fields_set__": set(fields)}
-            message.__setstate__({**state, "__pydantic_extra__": {}, "__pydantic_private__": None})
+            message.__setstate__(
+                {
+                    "__dict__": names | fields,  # In the class's order, which `Listed` relies on.
+                    "__pydantic_fields_set__": set(fields),
+                    "__pydantic_extra__": {},
+                    "__pydantic_private__": None,
+                }
+            )
             return message
         try:
             # This too takes only LangChain's own kinds of message, so a stored value cannot name a class.

@@ -25,6 +25,10 @@ def _rows(entries: list[Entry]) -> list[Row]:
     return [Row(entry.id, entry.position, entry.version, form) for entry, form in zip(entries, forms, strict=False)]
 
 
+def _branch_in(entries: list[Entry]) -> bool:
+    return any(entry.branches > 1 for entry in entries)
+
+
 class Log:
     def __init__(self, name: str, chat: Conversation) -> None:
         self.name, self.chat = name, chat
@@ -33,6 +37,7 @@ class Log:
         """How often anything but an append has changed the conversation."""
         self.window: Window | None = None
         """What a node was last given for its model. It is recorded with the reply."""
+        self._has_branches = False
         self._reset([])
 
     def _reset(self, rows: list[Row]) -> None:
@@ -56,7 +61,9 @@ class Log:
         # The version is read first. If it is behind the rows, the next write fails its `expect`.
         version = (info or self.chat.info()).version
         if version != self.version and not self._caught_up(version):
-            self._reset(_rows(self.chat.entries()) if version else [])
+            entries = self.chat.entries() if version else []
+            self._reset(_rows(entries))
+            self._has_branches = _branch_in(entries) or bool(version and self._alternatives(self.end))
             self.reloads += 1
         self.version = version
 
@@ -64,12 +71,14 @@ class Log:
         """Take in what others have appended, if that accounts for every version since."""
         if not self.path or version < self.version:
             return False
-        last, rows = self.path[-1], _rows(self.chat.entries(start=self.end - 1))
+        entries = self.chat.entries(start=self.end - 1)
+        last, rows = self.path[-1], _rows(entries)
         if not rows or (rows[0].id, rows[0].version) != (last.id, last.version):
             return False
         if {row.version for row in rows[1:]} != set(range(self.version + 1, version + 1)):
             return False
         self._extend(rows[1:])
+        self._has_branches |= _branch_in(entries)
         return True
 
     def with_key(self, key: Hashable) -> Sequence[Row]:
@@ -111,11 +120,13 @@ class Log:
 
     def alternative(self, form: Form, at: int) -> str | None:
         """The id of an equal message that was set aside from this very place."""
+        others = _rows([entry for entry in self._alternatives(at) if entry.id not in self.on_path])
+        return next((row.id for row in others if row.form.fields == form.fields), None)
+
+    def _alternatives(self, at: int) -> list[Entry]:
         with suppress(NotFound):
-            for entry in self.chat.branches(at):
-                if entry.id not in self.on_path and _rows([entry])[0].form.fields == form.fields:
-                    return entry.id
-        return None
+            return self.chat.branches(at)
+        return []
 
     def complete(self, output: Form) -> Row | None:
         """Middleware stores an output without its id when a step breaks off. The state's own takes its place."""
@@ -132,7 +143,7 @@ class Log:
         """Whether a new row can have this id, which must name no other row on any branch."""
         if not id or len(id) > _LONGEST_ID or not id.isprintable() or id in self.on_path:
             return False
-        return not self.version or self._entry(id) is None
+        return not self._has_branches or self._entry(id) is None
 
     def append(self, forms: list[Form], ids: list[str | None], paid: list[bool], at: int) -> list[Row]:
         """``paid`` says of each message whether the ledger has its tokens already."""
