@@ -188,6 +188,27 @@ def test_a_thread_that_was_deleted_behind_the_saver_starts_afresh(db, saver, cha
 
 
 @on_sqlite
+@pytest.mark.parametrize("owner", ["ann", "bob"])
+def test_a_running_graph_notices_that_its_thread_was_made_anew_with_the_same_version(db, saver, chat, owner):
+    def replace_the_thread(state):
+        version = chat.info().version
+        chat.delete()
+        for _ in range(version):
+            db.conversation("t", owner=owner).append(user("Other"))
+
+    steps = [lambda _: {"messages": [("ai", "Step")]}] * 4
+    graph = line(MessagesState, *steps, replace_the_thread).compile(checkpointer=saver.for_owner("ann"))
+
+    if owner == "ann":
+        messages = ask(graph, "Go", durability="sync")["messages"]
+        assert StoreSaver(db).get(THREAD)["channel_values"]["messages"] == messages
+    else:
+        with pytest.raises(NotOwner):
+            ask(graph, "Go", durability="sync")
+        assert said(chat) == ["Other"] * 5 and history(saver) == []
+
+
+@on_sqlite
 def test_a_damaged_checkpoint_is_named_as_such(saver, chat):
     ask(agent().compile(checkpointer=saver), "LX-1")
     [(key, _)] = chat.state.list("langgraph/checkpoints", reverse=True, limit=1)
