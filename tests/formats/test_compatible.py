@@ -109,6 +109,13 @@ def test_what_openai_alone_refuses_stays_for_a_model_that_is_not_its():
         assert violations(CHAT, {"messages": sent(log, model)}) == []
 
 
+def test_reasoning_that_a_router_added_goes_back_to_the_router_and_not_to_openai():
+    log = [user(), response(SPELLINGS["openrouter"], "openai/gpt-5"), user()]
+
+    assert sent(log, "openai/gpt-5")[1] == SPELLINGS["openrouter"]
+    assert sent(log, "gpt-5")[1] == says()
+
+
 def test_what_collecting_a_stream_left_on_a_call_is_not_sent():
     collected = call("a") | {"index": 0}
     collected["function"] |= {"parsed_arguments": None}

@@ -161,12 +161,13 @@ class ChatRules(Rules):
         return mended
 
     def _for_this_model(self, reply: Message) -> Message:
-        if reply.model is not None and family_of(reply.model) == self._family:
+        # A server that passes requests on to OpenAI puts its own name before the model's, and adds keys of its own.
+        is_openai = self._family == "gpt" and "/" not in (self.model or "")
+        was_passed_on = is_openai and "/" in (reply.model or "")
+        if reply.model is not None and family_of(reply.model) == self._family and not was_passed_on:
             return reply
         if reply.extra or [part for part in reply.content if part.extra]:
-            # A server that passes requests on to OpenAI puts its own name before the model's.
-            is_openai = self._family == "gpt" and "/" not in (self.model or "")
-            is_foreign = author != self._family if (author := author_of(reply)) else is_openai
+            is_foreign = was_passed_on or (author != self._family if (author := author_of(reply)) else is_openai)
             if is_foreign and (plain := without_servers_own(reply)) != reply:
                 reply = plain
         # When it thinks, DeepSeek refuses a call that comes without the key for its reasoning.
