@@ -56,7 +56,7 @@ def import_(
     if failed := sum(len(result.failures) for result in results):
         raise click.ClickException(f"{counted(failed, 'conversation')} could not be imported.")
     if all(path.is_dir() for path in paths) and not any(one.conversations or one.unchanged for one in results):
-        raise click.ClickException("No file there holds a conversation. Those that end in .json, .jsonl or .zip count.")
+        raise click.ClickException("No .json, .jsonl, .ndjson or .zip file there holds a conversation.")
 
 
 def _store_for(paths: tuple[Path, ...], format: str | None) -> Store:

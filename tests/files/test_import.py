@@ -263,7 +263,7 @@ def test_the_command_reports_a_folder(tmp_path):
     folder.mkdir()
     (folder / "\x1b[2J.json").touch()
 
-    assert "No file there" in cli.error("import", folder) and not (tmp_path / "store.db").exists()
+    assert "file there holds a conversation" in cli.error("import", folder) and not (tmp_path / "store.db").exists()
     saved(folder / "run.json", [Message("user", [Text("Hi")])], title="First")
     assert "Skipped 1 file" in (shown := cli("import", folder)) and "\x1b" not in shown
     with Store(cli.target) as db:
