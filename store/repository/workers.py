@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -24,6 +25,8 @@ class Workers:
     def _start(self) -> None:
         self._readers = ThreadPoolExecutor(POOL_SIZE, "transcript-store-read")
         self._writers = ThreadPoolExecutor(POOL_SIZE, "transcript-store-write")
+        # Calls that come one after another all go to one thread. A pool would pass them round, which is a tenth slower.
+        self._first, self._first_is_busy = ThreadPoolExecutor(1, "transcript-store"), threading.Lock()
         self._under_way: set[Future[None]] = set()
         self._pid = os.getpid()
 
@@ -33,8 +36,11 @@ class Workers:
             self._start()
         # run_in_executor would chain two futures, which makes the hop a third slower.
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        threads = self._writers if writes else self._readers
-        job = threads.submit(_work_for, future, contextvars.copy_context(), work)
+        if self._first_is_busy.acquire(blocking=False):
+            job = self._first.submit(_work_for, future, contextvars.copy_context(), work, self._first_is_busy.release)
+        else:
+            threads = self._writers if writes else self._readers
+            job = threads.submit(_work_for, future, contextvars.copy_context(), work, _nothing)
         if self.are_shared:
             self._under_way.add(job)
             job.add_done_callback(self._under_way.discard)
@@ -47,12 +53,20 @@ class Workers:
         if self.are_shared:
             wait(self._under_way.copy())
         else:
-            self._readers.shutdown()
-            self._writers.shutdown()
+            for threads in (self._first, self._readers, self._writers):
+                threads.shutdown()
 
 
-def _work_for(future: "asyncio.Future[Any]", context: contextvars.Context, work: Callable[[], Any]) -> None:
+def _nothing() -> None:
+    pass
+
+
+def _work_for(
+    future: "asyncio.Future[Any]", context: contextvars.Context, work: Callable[[], Any], leave: Callable[[], None]
+) -> None:
+    """``leave`` is called before the caller is woken, who may have the next call ready at once."""
     if future.cancelled():
+        leave()
         return
     settle: Callable[[Any], None]
     try:
@@ -62,6 +76,7 @@ def _work_for(future: "asyncio.Future[Any]", context: contextvars.Context, work:
         outcome.__cause__ = error
     except BaseException as error:
         settle, outcome = future.set_exception, error
+    leave()
     with suppress(RuntimeError):  # The loop has closed, so nobody waits.
         future.get_loop().call_soon_threadsafe(_unless_cancelled, future, settle, outcome)
 
