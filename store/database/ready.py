@@ -1,6 +1,7 @@
 """Reading the messages that a window can send as they are stored, with as little work for each as can be.
 
-The database hands over each column as one JSON array, which is much quicker than a Python tuple for each row.
+The database hands over each column as one JSON array, which is much quicker than a Python tuple for each row. Only
+the parts on PostgreSQL come as rows, since the client can then take in the first while the server reads the rest.
 """
 
 from itertools import groupby
@@ -23,7 +24,7 @@ from sqlalchemy import (
     union_all,
 )
 
-from store.database.codec import DECODING_ERRORS
+from store.database.codec import DECODING_ERRORS, decode_simple_part
 from store.database.conversations import Head
 from store.database.declaring import Record
 from store.database.envelopes import decode_message
@@ -46,56 +47,60 @@ class _MessageColumns(Record, array_like=True):
     ready_from: list[int | None]
 
 
-class _PartColumns(Record, array_like=True):
+class _PartColumns(Record):
     position: list[int]
     part_index: list[int]
     body: list[Part]
 
 
 _decode_messages = msgspec.json.Decoder(_MessageColumns).decode
-_decode_parts = msgspec.json.Decoder(_PartColumns).decode
-
-
-def _array(column: ColumnElement[Any], dialect: str) -> ColumnElement[Any]:
-    """A column's values as JSON, in bytes. A ``body`` is JSON already, so those are only joined by commas."""
-    if dialect == "sqlite":
-        return cast(func.group_concat(column) if column.name == "body" else func.json_group_array(column), LargeBinary)
-    text = (
-        func.string_agg(column, literal_column("','")) if column.name == "body" else cast(func.json_agg(column), Text)
-    )
-    return func.convert_to(text, literal_column("'UTF8'"))
+_decode_numbers = msgspec.json.Decoder(list[int]).decode
+_decode_bodies = msgspec.json.Decoder(Part).decode_lines
 
 
 @statement
 def _ready(dialect: str) -> ClauseElement:
-    """One row for the messages, and one for the parts, which is padded with nulls. A join would cost twice as much."""
+    """The parts, and one more row that has all the messages in its last column. A join would cost twice as much."""
     page = select(page_start().label("start")).cte("page")
 
-    def arrays(table: Table, record: type[Record], is_wanted: ColumnElement[bool]) -> Select[Any]:
-        in_page = table.c.position >= select(page.c.start).scalar_subquery(), table.c.position < given("stop")
-        columns = [_array(table.c[name], dialect) for name in record.__struct_fields__]
-        padding = [null().label(f"none_{at}") for at in range(len(columns), len(_MessageColumns.__struct_fields__))]
-        return select(*columns, *padding).where(
-            own(table), *in_page, table.c.tokens <= given("tokens"), is_wanted, is_intact()
-        )
+    def in_page(table: Table, is_wanted: ColumnElement[bool], *columns: ColumnElement[Any]) -> Select[Any]:
+        span = table.c.position >= select(page.c.start).scalar_subquery(), table.c.position < given("stop")
+        return select(*columns).where(own(table), *span, table.c.tokens <= given("tokens"), is_wanted, is_intact())
 
+    of_parts: list[ColumnElement[Any]] = [parts.c[name] for name in _PartColumns.__struct_fields__]
+    of_messages = [messages.c[name] for name in _MessageColumns.__struct_fields__]
+    if dialect == "sqlite":
+        *numbers, body = of_parts
+        bodies = cast(func.group_concat(body, literal_column("char(10)")), LargeBinary)
+        of_parts = [*map(func.json_group_array, numbers), bodies]
+        arrays = func.json_array(*map(func.json_group_array, of_messages))
+    else:
+        arrays = func.json_build_array(*map(func.json_agg, of_messages))
     is_ready = messages.c.ready_for.bitwise_and(given("bit")) != literal_column("0")
-    return union_all(arrays(messages, _MessageColumns, is_ready), arrays(parts, _PartColumns, parts.c.data.is_(None)))
+    return union_all(
+        in_page(parts, parts.c.data.is_(None), *of_parts),
+        in_page(messages, is_ready, null().label("position"), null().label("part_index"), cast(arrays, Text)),
+    )
 
 
 def read_ready(session: Session, head: Head, start: int, tokens: int, bit: int) -> ReadyMessages:
     """Of the last ``tokens`` from ``start`` on, the messages that are ready for the format of ``bit``."""
     values = {"start": start, "stop": head.next_position, "tokens": tokens, "bit": bit}
     rows = session.rows(_ready(session.dialect.name), conversation=head.id, history_mark=head.history_mark, **values)
-    # Only the parts' row ends in the padding's nulls.
-    of_messages, of_parts = sorted(rows, key=lambda row: row[-1] is None)
-    if of_messages[-1] in (None, b"[]"):
-        return ReadyMessages()
+    [of_messages] = [arrays for position, _, arrays in rows if position is None]
     try:
-        found = _decode_messages(b"[%b]" % b",".join(of_messages))
-        return _messages(found, _decode_parts(b"[%b,%b,[%b]]" % tuple(filter(None, of_parts))))
-    except DECODING_ERRORS:  # The slow path will meet the damaged row, and name it.
+        found, of_parts = _decode_messages(of_messages), [row for row in rows if row[0] is not None]
+        return _messages(found, _parts(of_parts, session.dialect.name)) if found.position else ReadyMessages()
+    except DECODING_ERRORS:  # If a row is damaged, the slow path will meet it, and name it.
         return ReadyMessages()
+
+
+def _parts(rows: list[Any], dialect: str) -> _PartColumns:
+    if dialect == "sqlite":
+        [(positions, indexes, bodies)] = rows
+        return _PartColumns(_decode_numbers(positions), _decode_numbers(indexes), _decode_bodies(bodies))
+    positions, indexes, bodies = zip(*rows, strict=True)
+    return _PartColumns(list(positions), list(indexes), list(map(decode_simple_part, bodies)))
 
 
 def _messages(found: _MessageColumns, held: _PartColumns) -> ReadyMessages:

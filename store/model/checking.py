@@ -25,7 +25,9 @@ def checked(message: Message, number: int) -> Message:
     try:
         if type(message.content) is not list:
             raise _wrong("content", message.content, "text or a list of parts")
-        content = [_part(part, "content", index) for index, part in enumerate(message.content)]
+        content: list[Any] = list(map(_usual, message.content))
+        if not all(content):
+            content = [_part(part, "content", index) for index, part in enumerate(message.content)]
         if _other_fields(message) == _NO_OTHER_FIELDS and _are_texts(message.role, message.origin):
             return msgspec.structs.replace(message, content=content)
         return msgspec.structs.replace(message, content=content, **_changes(message, ""))

@@ -33,6 +33,8 @@ def alternating(
     if first < len(sent) and _lost_its_question(sent, first, log):
         changes[first] = [opener(edits), sent[first]]
     roles = [one.message.role for one in sent]
+    if not changes and _OUT_OF_TURN.isdisjoint(pairwise(roles)):
+        return sent
     seams = _Seams(sent, steps, edits, everywhere=format.rules.must_alternate)
     for at in [at for at, pair in enumerate(pairwise(roles), 1) if pair in _OUT_OF_TURN]:
         before, one = sent[at - 1].message, sent[at]

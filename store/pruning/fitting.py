@@ -33,7 +33,7 @@ class Known(msgspec.Struct, frozen=True):
 
     def room(self, budget: int | None) -> int | None:
         """How many estimated tokens a window may take."""
-        limit = min((one for one in (budget, self.ceiling) if one is not None), default=None)
+        limit = budget if self.ceiling is None or (budget is not None and budget < self.ceiling) else self.ceiling
         return None if limit is None else max(-1, self.calibration.room(limit))
 
 

@@ -78,13 +78,13 @@ def _direct_cuts(direct: Direct, stop: int, oldest: int, cost: int, room: float,
     """The cuts before ``stop``, for as long as the steps are ready and need no shortening."""
     ready, before, if_cut = direct.ready, direct.costs_before, direct.costs_before_if_cut
     positions, cap, cuts = ready.positions, math.inf if options.cap is None else options.cap, []
-    end = bisect_left(positions, stop)
-    while end and positions[end - 1] == stop - 1 >= oldest and (start := ready.step_starts[end - 1]) is not None:
+    end, starts, totals, tokens = bisect_left(positions, stop), ready.step_starts, ready.totals, ready.tokens
+    while end and positions[end - 1] == stop - 1 >= oldest and (start := starts[end - 1]) is not None:
         at = end - (stop - start)
         if at < 0 or positions[at] != start or before[end] - before[at] > cap:
             break
         cost += if_cut[end] - if_cut[at]
-        cuts.append(Cut(start, ready.totals[at] - ready.tokens[at], ready.turns[at], cost))
+        cuts.append(Cut(start, totals[at] - tokens[at], ready.turns[at], cost))
         if cost > room:
             break
         end, stop = at, start
