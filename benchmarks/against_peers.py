@@ -124,7 +124,7 @@ def everyday(new_target: NewTarget) -> Timings:
         with opened(new_target, [*OURS, *PEERS, Floor]) as contenders:
             for one in contenders:
                 finished(one.append("c", one.prepare(_ITEMS)))
-            timings[name] = in_turns({one.name: make(one, "c") for one in contenders})
+            timings[name] = in_turns({one.name: make(one, "c") for one in contenders}, rounds=15)
     return timings
 
 
@@ -177,7 +177,7 @@ def concurrent(new_target: NewTarget, conversations: int) -> dict[str, tuple[flo
             await asyncio.gather(*(converse(step, seconds) for step in works[name]))
             return time.perf_counter() - start
 
-        for round in range(3):
+        for round in range(6):
             for name in works:
                 seconds = finished(together(name, taken[name] if round else []))
                 spent[name] = spent.get(name, 0) + (seconds if round else 0)

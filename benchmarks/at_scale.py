@@ -18,9 +18,9 @@ _SEED_CONVERSATIONS, _SEED_LENGTH = 100, 10
 
 
 def long_conversation(new_target: NewTarget) -> Ratios:
-    """At 100,000 messages, against 1,000."""
+    """At a million messages, against 1,000."""
     items, contenders, peaks = conversation(LENGTH), {}, {}
-    for copies in (1, 100):
+    for copies in (1, 1_000):
         ours = contenders[copies] = Ours(new_target())
         for _ in range(copies):
             ours.append("c", items)
@@ -29,12 +29,12 @@ def long_conversation(new_target: NewTarget) -> Ratios:
         ours.window("c", 8_000, 0)
         peaks[copies] = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    seconds = in_turns({copies: stepping(ours, "c", 0) for copies, ours in contenders.items()})
+    seconds = in_turns({copies: stepping(ours, "c", 0) for copies, ours in contenders.items()}, rounds=15)
     for ours in contenders.values():
         ours.close()
     return {
-        "agent step at 100,000 messages / at 1,000": seconds[100] / seconds[1],
-        "memory of a window at 100,000 messages / at 1,000": peaks[100] / peaks[1],
+        "agent step at a million messages / at 1,000": seconds[1_000] / seconds[1],
+        "memory of a window at a million messages / at 1,000": peaks[1_000] / peaks[1],
     }
 
 

@@ -12,7 +12,7 @@ CHART = ROOT / "docs/speed.svg"
 
 def against_the_best(seconds: dict[str, float]) -> tuple[float, str]:
     """Each peer meets the store of its own kind, async or not. The best is the one that comes off best."""
-    ours = {False: seconds[Ours.name], True: seconds.get(OursAsync.name, seconds[Ours.name])}
+    ours = {False: seconds.get(Ours.name), True: seconds.get(OursAsync.name) or seconds[Ours.name]}
     return min((seconds[peer.name] / ours[peer.is_async], peer.name) for peer in PEERS if peer.name in seconds)
 
 
@@ -36,6 +36,9 @@ def measure(backend: str) -> dict[str, float]:
             for count, found in crowds.items()
         ]
         print_table(f"{backend}: agent steps at once", ["conversations", *crowds[1]], rows)
+
+        rates = {name: rate for name, (rate, _) in crowds[64].items()}
+        best["64 conversations at once"] = against_the_best({name: 1 / rate for name, rate in rates.items()})
 
         ratios = {"one append / the bare driver's": timings["append"][Ours.name] / timings["append"][Floor.name]}
         for part in (at_scale.long_conversation, at_scale.size_on_disk, at_scale.ten_times_the_data):
