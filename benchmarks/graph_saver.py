@@ -77,15 +77,17 @@ def size_row(name: str, path: str) -> list[str]:
     return [name, f"{payload / 1000:,.0f} kB", f"{size / 1000:,.0f} kB", f"{size / payload:.1f}"]
 
 
-def seconds_for_a_step(new_target: NewTarget, steps: int, *, is_cold: bool) -> dict[str, float]:
+def seconds_for_a_step(new_target: NewTarget, steps: int, durability: str, is_cold: bool) -> dict[str, float]:
     def work(new: Callable[[], Any]) -> Callable[[], Any]:
         graph = graph_on(new(), steps)
         graph.invoke({"messages": history(1000 - steps)}, THREAD)
-        return lambda: (graph.copy({"checkpointer": new()}) if is_cold else graph).invoke({"messages": []}, THREAD)
+        return lambda: (graph.copy({"checkpointer": new()}) if is_cold else graph).invoke(
+            {"messages": []}, THREAD, durability=durability
+        )
 
     with ExitStack() as stack:
         works = {name: work(stack.enter_context(savers(name, new_target()))) for name in SAVERS}
-        return {name: seconds / steps for name, seconds in in_turns(works, times=3).items()}
+        return {name: seconds / steps for name, seconds in in_turns(works, rounds=9, times=3).items()}
 
 
 def main() -> None:
@@ -93,15 +95,16 @@ def main() -> None:
         rows = [size_row(name, new_target()) for name in SAVERS]
     print_table("A SQLite file after 200 steps", ["Saver", "Messages as JSON", "File", "Times the JSON"], rows)
     cases = {
-        f"A step in a run of {STEPS_IN_A_RUN}": (STEPS_IN_A_RUN, False),
-        "An invocation of one step": (1, False),
-        "The same, on a new saver": (1, True),
+        f"A step in a run of {STEPS_IN_A_RUN}": (STEPS_IN_A_RUN, "async", False),
+        'The same, with durability="sync"': (STEPS_IN_A_RUN, "sync", False),
+        "An invocation of one step": (1, "async", False),
+        "The same, on a new saver": (1, "async", True),
     }
     rows = []
     for backend in BACKENDS:
         with databases(backend) as new_target:
-            for case, (steps, is_cold) in cases.items():
-                ours, theirs = seconds_for_a_step(new_target, steps, is_cold=is_cold).values()
+            for case, options in cases.items():
+                ours, theirs = seconds_for_a_step(new_target, *options).values()
                 rows.append([backend, case, f"{ours * 1000:.1f} ms", f"{theirs * 1000:.1f} ms", f"{theirs / ours:.1f}"])
     print_table("From 1,000 messages on", ["Database", "Work", *SAVERS, "Times as fast"], rows)
     print(f"Load average: {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")

@@ -145,6 +145,28 @@ def test_a_message_that_a_node_changes_in_place_is_stored_as_changed(saver, chat
     assert [entry.message.text() for entry in chat.branches(0)] == ["hello", "HELLO"]
 
 
+@on_sqlite
+@pytest.mark.parametrize("durability", ["sync", "async", "exit"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda message: setattr(message, "content", "Changed"),
+        lambda message: setattr(message, "surplus", 1),
+        lambda message: message.additional_kwargs.update(seen=True),
+        lambda message: message.tool_calls[0]["args"].update(tag="LX-9"),
+    ],
+)
+def test_an_older_message_that_is_changed_in_place_and_not_returned_reads_back_changed(db, change, durability):
+    saver = StoreSaver(db)
+    ask(agent().compile(checkpointer=saver), "LX-1")
+    steps = [lambda _: {"messages": [AIMessage("Step")]}] * 3
+    graph = line(MessagesState, *steps, lambda state: change(state["messages"][1]), *steps)
+
+    messages = ask(graph.compile(checkpointer=saver), "Go", durability=durability)["messages"]
+
+    assert StoreSaver(db).get(THREAD)["channel_values"]["messages"] == messages
+
+
 @pytest.mark.parametrize("state", [MessagesState, DeltaState])
 def test_what_the_state_drops_stays_in_the_conversation(saver, chat, state):
     graph = agent(state).compile(checkpointer=saver)

@@ -4,9 +4,7 @@ A name stands for a row, or for a copy in the state while the message is no row.
 before it, so a list of any length is mostly one run: its last name and a count.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from itertools import chain
-from operator import attrgetter
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import msgspec
@@ -20,7 +18,6 @@ from store.integrations.langgraph._layout import NAMES, Changes, damaged, decode
 from store.integrations.langgraph._log import Log, Row
 
 Runs = list[list[Any]]
-_FIELDS, _SURPLUS = attrgetter("__dict__"), attrgetter("__pydantic_extra__")
 
 
 class Pointer(msgspec.Struct, array_like=True, frozen=True):
@@ -45,28 +42,6 @@ def form_in(one: Known | Form) -> Form:
     form = one.form if isinstance(one, Known) else one
     assert form is not None
     return form
-
-
-class Listed(msgspec.Struct):
-    """A checkpoint's messages. The next checkpoint mostly begins with them, and only adds to them."""
-
-    count: int
-    values: list[Any]
-    """From `values_of`. One flat list is compared several times as fast as a dict for each message."""
-    runs: Runs
-    last: Known
-
-    def begins(self, messages: list[BaseMessage]) -> bool:
-        same = messages[: self.count]
-        values = list(chain.from_iterable(map(dict.values, map(_FIELDS, same))))
-        return values == self.values and not any(map(_SURPLUS, same))
-
-
-def values_of(messages: list[BaseMessage], found: list[Known | Form]) -> Iterator[Any]:
-    """The values of the messages' fields. Those that can be changed in place are taken from their forms."""
-    for message, one in zip(messages, found, strict=True):
-        fields = form_in(one).fields
-        yield from (value if type(value) is str else fields.get(name) for name, value in message.__dict__.items())
 
 
 class Catalog:

@@ -1,4 +1,4 @@
-"""What a message was at one moment. LangChain's messages can be changed in place, so none is ever kept."""
+"""What a message was at one moment. The message itself cannot say, since it can be changed in place."""
 
 import math
 from collections.abc import Hashable

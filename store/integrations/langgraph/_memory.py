@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from datetime import datetime
 
 from store import Conflict, Conversation
-from store.integrations.langgraph._catalog import Catalog, Listed
+from store.integrations.langgraph._catalog import Catalog
+from store.integrations.langgraph._listed import Listed
 from store.integrations.langgraph._log import Log
 
 _MOST_THREADS = 1024

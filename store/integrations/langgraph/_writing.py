@@ -13,7 +13,7 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP, ChannelVersions, Checkpoin
 from langgraph.checkpoint.serde.types import _DeltaSnapshot
 from langgraph.types import Overwrite
 
-from store.integrations.langgraph._catalog import Known, Listed, values_of
+from store.integrations.langgraph._catalog import Known
 from store.integrations.langgraph._forms import Form
 from store.integrations.langgraph._layout import (
     CHECKPOINTS,
@@ -24,6 +24,7 @@ from store.integrations.langgraph._layout import (
     encoded,
     task_key,
 )
+from store.integrations.langgraph._listed import Listed
 from store.integrations.langgraph._placing import Placing
 from store.integrations.langgraph._reading import Reader, record_of
 from store.integrations.langgraph._values import is_messages
@@ -81,7 +82,7 @@ class Writer(Reader):
         if is_rewound and parent and newest and parent.log == newest.log == "":
             # Checkpoints are stored in the background, so middleware may have begun the new future already.
             is_rewound = not self.memory.root.has_branched(parent.tip, newest.tip)
-        log, tip = self._place(ns, parent, messages, metadata, is_whole, is_rewound, is_paid)
+        log, tip = self._place(ns, parent, messages, str(own.get("ts")), metadata, is_whole, is_rewound, is_paid)
 
         slots = {
             name: parent.values[name]
@@ -98,6 +99,7 @@ class Writer(Reader):
         ns: str,
         parent: CheckpointRecord | None,
         messages: list[BaseMessage],
+        made_at: str,
         metadata: Mapping[str, Any],
         is_whole: bool,
         is_rewound: bool,
@@ -107,9 +109,10 @@ class Writer(Reader):
         memory, changes = self.memory, self.values.changes
         name, tip = (parent.log, parent.tip) if parent else (None if ns else "", None)
         # Of the messages that the checkpoint before had too, only the last needs to be looked at.
-        listed = self._listed(name, tip, messages) if is_whole and not is_rewound else None
-        count, values, before = (listed.count, listed.values, listed.runs) if listed else (0, [], [])
-        found = [*([listed.last] if listed else []), *memory.catalog.identify(messages[count:], self.serde)]
+        listed = self._listed(name, tip) if is_whole and not is_rewound else Listed()
+        listed = listed if listed.last and listed.begins(messages, made_at) else Listed()
+        before = [listed.last] if listed.last else []
+        found = [*before, *memory.catalog.identify(messages[len(listed.messages) :], self.serde)]
         if name is None and found:
             name = self._log_for(ns, found, metadata)
         if name is None or not (found or is_rewound) or (log := memory.log(name, create=True)) is None:
@@ -117,20 +120,20 @@ class Writer(Reader):
         placing = Placing(log, found, tip, is_whole, is_rewound, name != _child_name(ns), is_paid)
         tip = placing.place(memory.catalog, changes)
         if is_whole and found:
-            added = found[1:] if listed else found
-            self.values.named = messages, (runs := memory.catalog.runs(added, changes, before))
-            if isinstance(last := found[-1], Known):
-                values = [*values, *values_of(messages[count:], added)]
-                memory.listed = log, log.reloads, Listed(len(messages), values, runs, last)
+            added = found[len(before) :]
+            self.values.named = messages, (runs := memory.catalog.runs(added, changes, listed.runs))
+            listed.extend(messages, added, runs, made_at)
+            memory.listed = log, log.reloads, listed
         return name, tip
 
-    def _listed(self, name: str | None, tip: str | None, messages: list[BaseMessage]) -> Listed | None:
-        if self.memory.listed is None or name is None:
-            return None
-        log, reloads, listed = self.memory.listed
-        is_current = self.memory.log(name) is log and log.reloads == reloads
-        is_tip = listed.last.pointer is not None and listed.last.pointer.id == tip
-        return listed if is_current and is_tip and listed.begins(messages) else None
+    def _listed(self, name: str | None, tip: str | None) -> Listed:
+        """The one that is remembered, if it ends at ``tip`` and its rows still hold. Otherwise an empty one."""
+        if self.memory.listed and name is not None:
+            log, reloads, listed = self.memory.listed
+            pointer = listed.last.pointer if listed.last else None
+            if self.memory.log(name) is log and log.reloads == reloads and pointer and pointer.id == tip:
+                return listed
+        return Listed()
 
     def _messages(
         self, checkpoint: Checkpoint, channel: str, parent: CheckpointRecord | None
