@@ -10,6 +10,7 @@ from rich.progress import Progress
 from store.cli.common import json_option, open_store, unset_if_missing
 from store.cli.terminal import console, counted, one_line, print_json, say
 from store.database.opening import SchemaMissing
+from store.database.session_files import has_checkpoints
 from store.repository.importing import has_conversations, import_formats
 from store.repository.store import Store
 from store.repository.tally import Imported
@@ -42,6 +43,9 @@ def import_(
     with Progress(console=stderr, transient=True, disable=not stderr.is_terminal, redirect_stdout=False) as bars:
         bar = bars.add_task("Importing", total=None)
         for path in paths:
+            if has_checkpoints(path):
+                results.append(_threads_from(path, store, owner, has_options=bool(format or id or errors)))
+                continue
             result = store.import_file(
                 path,
                 format=format,
@@ -59,12 +63,25 @@ def import_(
         raise click.ClickException("No .json, .jsonl, .ndjson or .zip file there holds a conversation.")
 
 
+def _threads_from(path: Path, store: Store, owner: Any, *, has_options: bool) -> Imported:
+    if has_options:
+        raise click.UsageError(f"{path} holds LangGraph's checkpoints, which take no --format, --id or --errors.")
+    try:
+        from store.integrations.langgraph import StoreSaver
+    except ImportError as error:
+        raise click.ClickException(f"{path} holds LangGraph's checkpoints. {error}") from error
+    result = StoreSaver(store, owner=owner).import_sqlite(path)
+    for failure in result.failures:
+        console(errors=True).print(one_line(failure, 2000), style="red", soft_wrap=True)
+    return result
+
+
 def _store_for(paths: tuple[Path, ...], format: str | None) -> Store:
     """Create a database only if the files hold a conversation. Otherwise read them in memory, to report errors."""
     try:
         return open_store()
     except SchemaMissing:
-        if any(has_conversations(path, format) for path in paths):
+        if any(has_checkpoints(path) or has_conversations(path, format) for path in paths):
             return open_store(create=True)
         return click.get_current_context().with_resource(Store(":memory:"))
 

@@ -33,7 +33,7 @@ def sessions_in(path: Path) -> Iterator[tuple[str, list[tuple[int, str]]]]:
                 yield str(id), [(number, str(text)) for _, number, text in items]
     except sqlite3.Error as error:
         if has_checkpoints(path):
-            remedy = "Import it with StoreSaver.import_sqlite"
+            remedy = "Import it with the command, or with StoreSaver.import_sqlite"
             raise InvalidArgument(f"it holds LangGraph's checkpoints. {remedy}.") from error
         cause = str(error).partition(" with text ")[0]
         raise InvalidArgument(f"it is a SQLite file, but cannot be read as a SQLiteSession's: {cause}.") from error

@@ -15,6 +15,7 @@ from langgraph.types import Command, interrupt
 
 from store import Conflict, DatabaseError, InvalidArgument, NotFound, NotOwner
 from store.integrations.langgraph import StoreSaver
+from tests.cli.conftest import Command as Shell
 from tests.integrations.langgraph_graphs import (
     THREAD,
     DeltaState,
@@ -305,6 +306,16 @@ def test_a_paused_thread_is_imported_and_none_of_its_classes_is_built(db, saver,
     assert db.conversation("t").info().owner == "ann" and history(saver) == history(theirs)
     values = builder.compile(checkpointer=saver).invoke(Command(resume="Yes."), THREAD)
     assert (values["bag"], values["note"]) == (Bag("LX"), "Yes.")
+
+
+@on_sqlite
+def test_the_command_imports_a_sqlite_savers_file(target, saver, chat, theirs, tmp_path):
+    ask(agent().compile(checkpointer=theirs), "LX-1")
+
+    shown = Shell(target)("import", str(tmp_path / "checkpoints.db"), "--owner", "ann")
+
+    assert "4 messages into 1 conversation" in shown
+    assert chat.info().owner == "ann" and history(saver) == history(theirs)
 
 
 @on_sqlite

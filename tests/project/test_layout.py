@@ -17,7 +17,8 @@ LAYERS = [
     {"files"},
     {"repository"},
     {"render"},
-    {"cli", "integrations"},
+    {"integrations"},
+    {"cli"},
     {"__init__", "__main__"},
 ]
 LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names}
