@@ -9,8 +9,8 @@ from tests.samples import task
 
 pytestmark = pytest.mark.parametrize("backend", ["citus"], indirect=True)
 
-_ACROSS_CONVERSATIONS = ("fork", "child", "children", "delete")
-_NEED_A_MODEL_OR_A_BRANCH = ("send", "stream", "compact", "switch")
+_ACROSS_CONVERSATIONS = ("fork", "child", "children", "delete", "redact")
+_NEED_A_MODEL_OR_A_BRANCH = ("send", "stream", "prepare", "compact", "switch")
 ON_ONE_CONVERSATION = {
     name: use for name, use in CONVERSATION.items() if name not in (*_ACROSS_CONVERSATIONS, *_NEED_A_MODEL_OR_A_BRANCH)
 }
@@ -18,7 +18,9 @@ ON_ONE_CONVERSATION = {
 
 def test_every_use_of_a_conversation_goes_to_one_shard(db, target):
     url = make_url(target)
-    strict = url.update_query_dict({"options": url.query["options"] + " -ccitus.multi_task_query_log_level=error"})
+    # Citus raises while it plans. PostgreSQL also makes a trial plan without the values, which Citus never lets it use.
+    options = " -ccitus.multi_task_query_log_level=error -cplan_cache_mode=force_custom_plan"
+    strict = url.update_query_dict({"options": url.query["options"] + options})
     with Store(strict) as routed:
         for name, use in ON_ONE_CONVERSATION.items():
             chat = routed.conversation(name, owner="ann")
