@@ -31,7 +31,7 @@ _AS_OBJECT = {
 }
 _STREAMS, _EVENTS_A_SECOND, _SECONDS, _KILLS = 200, 40, 10, 100
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["benchmarks.streams"])
+_context.set_forkserver_preload(["store", "benchmarks.arena", "anthropic", "openai", "google.genai"])
 
 
 def _seconds(db: Store, format: Any, given: list[Any]) -> tuple[float, float]:

@@ -34,7 +34,8 @@ from store.model.parts import Part
 _m, _p = messages.c, parts.c
 _ONLY_IN_PARTS = set(_p.keys()) - set(_m.keys())
 _ONE = literal_column("1", Integer)
-_SPARE_ROWS = literal_column("8", Integer)
+SPARE_ROWS = 8
+_SPARE_ROWS = literal_column(str(SPARE_ROWS), Integer)
 
 
 class Content(Record):

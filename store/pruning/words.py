@@ -36,13 +36,13 @@ def earlier_words(said: list[UserText], sent: Container[int], room: int, options
         )
         first = shorter if _cost(shorter, options) <= room else []
     kept = [*first, *newest[::-1]]
-    if _cost(kept, options) > room:
+    if (cost := _cost(kept, options)) > room:
         kept = first
         for one in newest:
             kept = tried if _cost(tried := sorted([*kept, one]), options) <= room else kept
+        cost = _cost(kept, options)
     if not kept:
         return None
-    cost = _cost(kept, options)
     edits = [Edit("earlier-words", one.position) for one in kept]
     return SentStep(range(0), [SentMessage(None, _message(kept), cost=cost)], edits, (), cost, False)
 

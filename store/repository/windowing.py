@@ -98,7 +98,9 @@ def _ready(session: Session, found: Outline, tokens: float, known: Known, option
     bit = READY_BITS.get(options.format.name) if options.format.rules.sends_as_stored else None
     if bit is None or found.first is None or options.settings.keep_outputs is not None or options.counter is not None:
         return ReadyMessages()
-    start = max(found.first, found.summary.through if found.summary else 0, (known.plan and known.plan.cut) or 0)
+    # The message that opened the turn of a recorded cut is sent too, and is often just before it.
+    recorded = ((known.plan and known.plan.cut) or 0) - reading.SPARE_ROWS
+    start = max(found.first, found.summary.through if found.summary else 0, recorded)
     most = int(min(tokens, LARGEST_PAGE_TOKENS))
     return read_ready(session, found.head, no_further_than(most, start, found.head.next_position), most, bit)
 
