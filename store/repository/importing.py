@@ -5,10 +5,12 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from store.database import conversations
 from store.errors import Conflict, DatabaseError, InvalidArgument, StoreError
 from store.files.archive import ArchiveReader, Damaged, is_archive
+from store.files.kinds import LOGS
 from store.files.reading import files_in, kinds, read_file
 from store.files.transcript import Refusal, Transcript
 from store.repository import arguments
@@ -19,6 +21,12 @@ from store.repository.tally import Imported, Tally
 from store.repository.transcripts import store_transcript
 
 Progress = Callable[[int, int], object]
+
+
+class _Claim(NamedTuple):
+    stored_as: str
+    file: Path
+    outline: int | None
 
 
 def import_formats() -> list[str]:
@@ -53,8 +61,10 @@ class Importer:
         self._tally, self._failures, self._skipped = Tally(), list[str](), list[str]()
         self._first_error: StoreError | None = None
         self._folder: Path | None = None
-        self._stored_as: dict[str, tuple[str, Path]] = {}
-        """In a folder: for the id that a file gave, the id that it is stored under, and that file."""
+        self._claims: dict[str, _Claim] = {}
+        """In a folder: for each id, the first file that was stored under it."""
+        self._postponed: dict[Path, set[tuple[str, str]]] | None = {}
+        """The place and id of each conversation that differs from the stored one; ``None`` on their second try."""
 
     def run(self, path: str | os.PathLike[str], progress: Progress | None) -> Imported:
         if not isinstance(path, (str, os.PathLike)):
@@ -71,6 +81,7 @@ class Importer:
             self._file(file, lambda read, done=done, size=size: report(done + min(read, size), total))  # type: ignore[misc]
             done += size
             report(done, total)
+        self._retry_postponed()
         tally = self._tally
         if self._first_error and not (self._folder or self._on_failure or tally.conversations or tally.unchanged):
             raise self._first_error
@@ -104,26 +115,50 @@ class Importer:
 
     def _transcript(self, found: Transcript, path: Path) -> None:
         id, parent = (found.id, self._parent_of(found)) if self._id is None else (self._id, None)
+        # Runs are often saved under one name, each in a folder of its own.
+        first, outline = self._claims.get(id), _outline(found, path)
+        is_taken = first is not None and first.file != path
+        is_another_run = first is not None and outline is not None and first.outline not in (None, outline)
+        name = self._id_by_path(found, path) if is_taken and is_another_run else id
         try:
-            stored_as, tally = store_transcript(self._shared, found, id, parent, self._owner)
+            stored_as, tally = store_transcript(self._shared, found, name, parent, self._owner)
         except Conflict:
-            # Runs are often saved under one name, each in a folder of its own.
-            if self._folder is None or self._stored_as.get(id, (id, path))[1] == path:
+            if self._folder is None or name != id:
                 raise
-            own = path.relative_to(self._folder).with_suffix("").as_posix()
-            stored_as, tally = store_transcript(
-                self._shared, found, own if found.is_alone else f"{own}/{id}", parent, self._owner
-            )
-        if self._folder:
-            self._stored_as.setdefault(id, (stored_as, path))
+            name = self._id_by_path(found, path)
+            if not is_taken and (name == id or not self._is_stored(name)):
+                if first or self._postponed is None:
+                    raise
+                self._postponed.setdefault(path, set()).add((found.where, found.id))
+                return
+            stored_as, tally = store_transcript(self._shared, found, name, parent, self._owner)
+        if self._folder and name == id:
+            self._claims.setdefault(id, _Claim(stored_as, path, outline))
         self._tally.add(tally)
+
+    def _id_by_path(self, found: Transcript, path: Path) -> str:
+        own = path.relative_to(self._folder or path.parent).with_suffix("").as_posix()
+        return own if found.is_alone else f"{own}/{found.id}"
+
+    def _is_stored(self, id: str) -> bool:
+        with self._shared.database.session() as session:
+            return conversations.head(session, arguments.name(id, "Its id")) is not None
+
+    def _retry_postponed(self) -> None:
+        """By now it is known whether the conversation that was in the way came from another file of the folder."""
+        postponed, self._postponed = self._postponed or {}, None
+        for path, wanted in postponed.items():
+            for found in read_file(path, format=self._format, errors=self._errors):
+                if isinstance(found, Transcript) and (found.where, found.id) in wanted:
+                    with self._reported(found.where):
+                        self._transcript(found, path)
 
     def _parent_of(self, found: Transcript) -> str | None:
         """A sub-agent's log is a child in a folder, and stands alone by itself. One that is stored stays as it is."""
         if (parent := found.parent) is None:
             return None
-        if parent in self._stored_as:  # A sub-agent can have sub-agents of its own.
-            parent = self._stored_as[parent][0]
+        if parent in self._claims:  # A sub-agent can have sub-agents of its own.
+            parent = self._claims[parent].stored_as
         parent, id = arguments.name(parent, "Its parent's id"), arguments.name(found.id, "Its id")
         with self._shared.database.session() as session:
             heads = [conversations.head(session, one) for one in (child_id(parent, id), id)]
@@ -169,6 +204,17 @@ class Importer:
         self._first_error = self._first_error or type(error)(failure)
         if self._on_failure:
             self._on_failure(failure)
+
+
+def _outline(found: Transcript, path: Path) -> int | None:
+    """Tells apart two runs that share only a file name, even if one's messages are the beginning of the other's.
+
+    ``None`` for a tool's log or a conversation with an id of its own, of which a shorter file is an older copy.
+    """
+    is_named_by_file = path.stem in (found.id, found.id.rpartition("-")[0])
+    if not is_named_by_file or any(found.kind == log.name for log in LOGS):
+        return None
+    return hash((len(found.nodes), found.title, repr(found.metadata)))
 
 
 def _pattern(errors: str | re.Pattern[str]) -> re.Pattern[str]:

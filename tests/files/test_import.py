@@ -234,6 +234,32 @@ def test_a_folder_is_imported_whole_but_for_its_bad_files(db, tmp_path):
     assert (again.conversations, again.messages, again.unchanged) == (1, 1, 2)
 
 
+def test_runs_that_share_a_file_name_and_a_beginning_stay_apart(db, tmp_path):
+    runs = {"a": (2, 1), "b": (4, 1), "c": (2, 0), "copy": (2, 1)}
+    for name, (length, reward) in runs.items():
+        saved(tmp_path / "runs" / name / "run.json", [user(), says(), user(), says()][:length], reward=reward)
+
+    assert [db.import_file(tmp_path / "runs").messages for _ in range(2)] == [8, 0]
+    found = {info.id: (info.messages, info.metadata["reward"]) for info in db.conversations()}
+    assert found == {"run": (2, 1), "b/run": (4, 1), "c/run": (2, 0)}
+
+
+def test_runs_under_one_name_can_come_and_go_in_any_order(db, tmp_path):
+    folder = tmp_path / "runs"
+    for name in "bac":
+        saved(folder / name / "run.json", [user(name)])
+        result = db.import_file(folder)
+        assert (result.messages, result.failures) == (1, [])
+    saved(folder / "b/run.json", [user("Rewritten")])
+    saved(folder / "c/run.json", [user("c"), says("Done")])
+
+    [failure] = db.import_file(folder).failures
+
+    assert failure.startswith(str(folder / "b")) and "another message at position 0" in failure
+    found = {info.id: texts(db.conversation(info.id).entries()) for info in db.conversations()}
+    assert found == {"run": ["b"], "a/run": ["a"], "c/run": ["c", "Done"]}
+
+
 @pytest.mark.parametrize("first", ["folder", "file"])
 def test_a_sub_agents_log_is_a_child_in_a_folder_and_is_never_stored_twice(db, tmp_path, first):
     line = {"type": "user", "uuid": "1", "parentUuid": None, "sessionId": "main"}
