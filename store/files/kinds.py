@@ -61,7 +61,7 @@ DOCUMENTS = (
     Document("otel", otel.recognises, otel.read),
 )
 
-_USUAL = re.compile(r"\A\s*(Error|Traceback)")
+_USUAL = re.compile(r"\A(?:\s|\x1b\[[0-9;]*m)*(Error|Traceback)")  # A terminal's colour codes can come first.
 _HAVE_A_FLAG = (
     *("anthropic", "bedrock", "pydantic-ai", "ui-message"),
     *("claude-code", "claude-ai", "gemini-cli", "qwen-code", "iflow"),

@@ -295,3 +295,13 @@ def test_the_command_reports_a_folder(tmp_path):
     with Store(cli.target) as db:
         db.conversation("run").update(title="Mine")
     assert "Passed over 1 record" in cli("import", folder)
+
+
+def test_an_error_in_colour_is_a_failure(db, tmp_path):
+    call = {"id": "a", "type": "function", "function": {"name": "make", "arguments": "{}"}}
+    output = {"role": "tool", "tool_call_id": "a", "content": "\x1b[1;31mError\x1b[0m: no rule"}
+    (path := tmp_path / "run.json").write_text(json.dumps([{"role": "assistant", "tool_calls": [call]}, output]))
+
+    db.import_file(path)
+
+    assert [one.status for one in db.tool_calls()] == ["error"]
