@@ -216,13 +216,15 @@ def test_a_trajectory_has_a_step_for_each_reply_with_its_outputs_and_its_sub_age
                 {
                     "source_call_id": "call_m3p1",
                     "content": '{"owner":"Ann"}',
-                    "subagent_trajectory_ref": [{"trajectory_id": helper.id}],
+                    "subagent_trajectory_ref": [{"trajectory_id": "helper"}],
                 },
             ]
         },
     }
     assert run["steps"][3]["observation"] == {"results": [{"content": "Stray."}]}
-    assert [one["trajectory_id"] for one in run["subagent_trajectories"]] == [helper.id]
+    assert [(one["trajectory_id"], one["session_id"]) for one in run["subagent_trajectories"]] == [
+        ("helper", helper.id)
+    ]
     assert (run["extra"], run["final_metrics"]["total_prompt_tokens"]) == ({"title": "Lost bag", "reward": 1}, 100)
 
 
@@ -250,3 +252,27 @@ def test_the_command_writes_a_file_or_a_folder_of_pages(tmp_path):
     assert sorted(path.name[:2] for path in (tmp_path / "pages").iterdir()) == ["a-", "in"]
     assert (tmp_path / "b.html").read_text("utf-8") == cli("export", "b", "--format", "html")
     assert "-o a folder" in cli.error("export", "--format", "html")
+
+
+def test_an_imported_trajectory_keeps_its_costs_and_its_sub_agents_id_through_round_trips(tmp_path):
+    agent = {"name": "fixer", "version": "1", "extra": {"class": "Plain"}}
+    metrics = {"prompt_tokens": 9, "completion_tokens": 1, "cached_tokens": 0, "cost_usd": 0.5}
+    step = {"source": "agent", "message": "Done", "metrics": metrics}
+    run = {"schema_version": "ATIF-v1.7", "trajectory_id": "kid", "agent": agent, "steps": [step]}
+    totals = {"total_prompt_tokens": 9, "total_cost_usd": 0.5}
+    path = tmp_path / "run.json"
+    path.write_text(json.dumps(run | {"trajectory_id": "run", "final_metrics": totals, "subagent_trajectories": [run]}))
+
+    for is_last in (False, True):
+        with Store(":memory:") as db:
+            db.import_file(path)
+            db.export(path, format="atif")
+            written = json.loads(path.read_text())
+            assert (written["agent"], written["steps"][0]["metrics"]) == (agent, metrics)
+            assert totals.items() <= written["final_metrics"].items() and "extra" not in written
+            assert [one["trajectory_id"] for one in written["subagent_trajectories"]] == ["kid"]
+            assert db.import_file(path).messages == 0
+            if is_last:
+                db.conversation("run").append(says())
+                db.export(path, format="atif")
+                assert "total_cost_usd" not in json.loads(path.read_text())["final_metrics"]

@@ -37,7 +37,7 @@ _TOTALLED = ("prompt_tokens", "completion_tokens", "cached_tokens")
 def write(source: Source, out: Write) -> int:
     count = 0
     for one in _with_messages([source]):
-        count += _trajectory(one, out)
+        count += _trajectory(one, one.info.id, out)
         out(b"\n")
     return count
 
@@ -49,27 +49,50 @@ def _with_messages(sources: list[Source]) -> list[Source]:
     ]
 
 
-def _trajectory(source: Source, out: Write) -> int:
+def _trajectory(source: Source, id: str, out: Write) -> int:
     info, children = source.info, _with_messages(source.children())
     helpers: dict[str | None, list[Json]] = {}
     for child in children:
         call = child.info.parent_call if child.info.parent == info.id else None
-        helpers.setdefault(call, []).append({"trajectory_id": child.info.id})
-    out(opening({"schema_version": VERSION, "session_id": info.id, "trajectory_id": info.id}, "steps"))
+        helpers.setdefault(call, []).append({"trajectory_id": _embedded_id(child, source)})
+    out(opening({"schema_version": VERSION, "session_id": info.id, "trajectory_id": id}, "steps"))
     steps, totals, model = Items(out), Counter[str](), None
+    is_imported = _is_imported(info.metadata or {})
     for step in _steps(source, helpers):
-        steps.add({"step_id": steps.count + 1, **step})
+        steps.add({"step_id": steps.count + 1, **(_with_imported_metrics(step) if is_imported else step)})
         totals.update({f"total_{key}": count for key, count in field(step, "metrics").items() if key in _TOTALLED})
         model = model or step.get("model_name")
     count, embedded = 1, Items(out)
     out(b'],"subagent_trajectories":[' if children else b"")
     for child in children:
         embedded.begin()
-        count += _trajectory(child, out)
+        count += _trajectory(child, _embedded_id(child, source), out)
     extra = _given(title=info.title) | _extra(info.metadata or {})
     metrics = {**totals, "total_steps": steps.count}
+    # The imported totals, such as the cost, hold as long as the conversation has not gone on.
+    imported = field(extra, "final_metrics") if is_imported else {}
+    if imported and all(imported.get(key, count) == count for key, count in metrics.items()):
+        metrics = extra.pop("final_metrics") | metrics
     out(closing(_given(agent=_agent(source, model), final_metrics=metrics, extra=extra)))
     return count
+
+
+def _embedded_id(child: Source, parent: Source) -> str:
+    """An import takes this as the child's name, so the name is what gives the same child again."""
+    return (child.info.parent == parent.info.id and child.info.child_name) or child.info.id
+
+
+def _is_imported(metadata: Json) -> bool:
+    return str(metadata.get("schema_version")).startswith("ATIF")
+
+
+def _with_imported_metrics(step: Json) -> Json:
+    """An import keeps the metrics that are no token counts, such as the cost, in the message's metadata."""
+    extra = dict(field(step, "extra"))
+    if step["source"] != "agent" or not field(extra, "metrics") or extra["metrics"].keys() - {"cost_usd", "extra"}:
+        return step
+    metrics = field(step, "metrics") | extra.pop("metrics")
+    return {key: value for key, value in step.items() if key != "extra"} | _given(metrics=metrics, extra=extra)
 
 
 def _given(**keys: Any) -> Json:
@@ -78,7 +101,7 @@ def _given(**keys: Any) -> Json:
 
 def _extra(metadata: Json) -> Json:
     """The trajectory's ``extra``. Metadata that was imported from ATIF has an ``extra`` already, which is merged in."""
-    is_imported = str(metadata.get("schema_version")).startswith("ATIF")
+    is_imported = _is_imported(metadata)
     kept = {key: value for key, value in metadata.items() if not (is_imported and key in _WRITTEN_ANEW)}
     return field(kept, "extra") | {
         key: value for key, value in kept.items() if key != "extra" or not isinstance(value, dict)
@@ -89,7 +112,7 @@ def _agent(source: Source, model: str | None) -> Json:
     known = field(source.info.metadata, "agent")
     name, version = (text_or_none(known.get(key)) for key in ("name", "version"))
     named = {"name": name or source.info.child_name or "unknown", "version": version or "unknown"}
-    return named | _given(model_name=model, tool_definitions=as_functions(source.tools))
+    return named | _given(model_name=model, tool_definitions=as_functions(source.tools), extra=field(known, "extra"))
 
 
 def _steps(source: Source, helpers: dict[str | None, list[Json]]) -> Iterator[Json]:
