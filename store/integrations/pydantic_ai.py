@@ -38,7 +38,15 @@ from store.integrations._pydantic_ai_messages import (
 )
 
 with needs_extra("pydantic-ai"):
-    from pydantic_ai import AgentRunResult, DeferredToolRequests, FunctionToolset, RunContext, Tool, UserPromptNode
+    from pydantic_ai import (
+        AgentRunResult,
+        DeferredToolRequests,
+        FunctionToolset,
+        RunContext,
+        Tool,
+        ToolReturn,
+        UserPromptNode,
+    )
     from pydantic_ai.capabilities import AbstractCapability
     from pydantic_ai.messages import (
         AgentStreamEvent,
@@ -54,8 +62,10 @@ with needs_extra("pydantic-ai"):
 __all__ = ["StoreCapability"]
 
 _CACHE_BY_MARKS = ("anthropic", "bedrock")
-_call_under_way: ContextVar[tuple[str, ToolCallPart] | None] = ContextVar("call_under_way", default=None)
-"""The call that the running code is inside, and its conversation."""
+_RESULT_TAKEN = "Final result processed."
+"""How pydantic-ai answers the call of an output tool."""
+_call_under_way: ContextVar[tuple[str, str, ToolCallPart] | None] = ContextVar("call_under_way", default=None)
+"""The call that the running code is inside, after its conversation and the one that its run named."""
 
 
 class StoreCapability(AbstractCapability[Any]):
@@ -84,6 +94,10 @@ class StoreCapability(AbstractCapability[Any]):
         self._was_stopped = False
         """Whether another has ended the draft, and so stored the reply."""
         self._failures: dict[str, ToolOutput] = {}
+        self._returns: list[ToolReturnPart] = []
+        """Those of the last response's calls."""
+        self._ends_in_stream = False
+        """Whether ``run_stream`` has ended the run. It keeps the last step's outputs out of the run's history."""
         self._known: set[object] = set()
         self._saved_changes: dict[object, list[ModelRequestPart]] = {}
         """For each request that this run saved, the changes of settings at its end that are in the log."""
@@ -99,7 +113,7 @@ class StoreCapability(AbstractCapability[Any]):
 
         async def recall(ctx: RunContext[Any], **arguments: Any) -> str:
             # The toolset can outlive a run, so only the call says whose conversation this is.
-            id, _ = _call_under_way.get() or (self._chat(ctx).id, None)
+            id, *_ = _call_under_way.get() or (self._chat(ctx).id,)
             return await self._binding.handle(id, ctx).run(lambda chat: recalled(chat, arguments), writes=False)
 
         definition = RECALL["name"], RECALL["description"], RECALL["parameters"]
@@ -111,10 +125,10 @@ class StoreCapability(AbstractCapability[Any]):
 
     async def for_run(self, ctx: RunContext[Any]) -> "StoreCapability":
         run = copy.copy(self)
-        run._known, run._saved_changes, run._failures = set(), {}, {}
-        if self._binding.has_policy and not self._conversation and (outer := _call_under_way.get()):
-            parent, call = outer
-            if ctx.conversation_id in (parent, self.get_default_conversation_id(ctx.run_id or "")):
+        run._known, run._saved_changes, run._failures, run._returns = set(), {}, {}, []
+        if self._binding.has_policy and (outer := _call_under_way.get()):
+            parent, named, call = outer
+            if self._named(ctx).id in (parent, named, self.get_default_conversation_id(ctx.run_id or "")):
                 name = f"{call.tool_name[:64]}:{ctx.run_id}"
                 child = await self._binding.handle(parent, ctx).run(
                     lambda chat: child_for(chat, name, call.tool_call_id)
@@ -122,8 +136,11 @@ class StoreCapability(AbstractCapability[Any]):
                 run._child = self._binding.db.conversation(child.id, create=False)
         return run
 
+    def _named(self, ctx: RunContext[Any]) -> AsyncConversation:
+        return self._binding.handle(self._conversation or ctx.conversation_id, ctx)
+
     def _chat(self, ctx: RunContext[Any]) -> AsyncConversation:
-        return self._child or self._binding.handle(self._conversation or ctx.conversation_id, ctx)
+        return self._child or self._named(ctx)
 
     def _load(self, chat: Conversation, given: list[ModelMessage], resumes: bool) -> list[ModelMessage] | None:
         """The run's history; ``None`` if the log has none."""
@@ -181,6 +198,12 @@ class StoreCapability(AbstractCapability[Any]):
     async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
         if not isinstance(node, UserPromptNode):
             self._live = ctx.messages
+            if final := getattr(node, "final_result", None):
+                self._ends_in_stream = True
+                if final.tool_name and final.tool_call_id:
+                    self._returns.append(ToolReturnPart(final.tool_name, _RESULT_TAKEN, final.tool_call_id))
+            else:
+                self._returns = []
             await self._save(ctx, ctx.messages)
             return node
         resumes = node.deferred_tool_results is not None
@@ -252,11 +275,18 @@ class StoreCapability(AbstractCapability[Any]):
         chat = self._chat(ctx)
         if ctx.tool_call_approved:
             await chat.run(lambda chat: mark_started(chat, call.tool_call_id))
-        token = _call_under_way.set((chat.id, call))
+        token = _call_under_way.set((chat.id, self._named(ctx).id, call))
         try:
             return await handler(args)
         finally:
             _call_under_way.reset(token)
+
+    async def after_tool_execute(
+        self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any, result: Any
+    ) -> Any:
+        value = result.return_value if isinstance(result, ToolReturn) else result
+        self._returns.append(ToolReturnPart(call.tool_name, value, call.tool_call_id))
+        return result
 
     async def on_tool_execute_error(
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any, error: Exception
@@ -270,6 +300,8 @@ class StoreCapability(AbstractCapability[Any]):
             self._live = result.all_messages()
         finally:
             await self._save(ctx, self._live)
+            if self._ends_in_stream and self._returns:
+                await asyncio.shield(self._chat(ctx).run(self._save_returns))
             if self._failures:
                 await asyncio.shield(self._chat(ctx).run(self._save_failures))
         if self._binding.has_policy and isinstance(result.output, DeferredToolRequests):
@@ -277,7 +309,15 @@ class StoreCapability(AbstractCapability[Any]):
             await self._chat(ctx).run(lambda chat: mark_waiting(chat, asked))
         return result
 
+    def _save_returns(self, chat: Conversation) -> None:
+        if parts := [one for one in self._returns if _is_unanswered(chat, one.tool_call_id)]:
+            chat.append(to_store([ModelRequest(parts)]))
+
     def _save_failures(self, chat: Conversation) -> None:
         """Those that no other capability has turned into an output."""
-        unanswered = [one for id, one in self._failures.items() if (call := chat.tool_call(id)) and call.output is None]
+        unanswered = [one for id, one in self._failures.items() if _is_unanswered(chat, id)]
         chat.append([Message("tool", [output]) for output in unanswered])
+
+
+def _is_unanswered(chat: Conversation, call_id: str) -> bool:
+    return (call := chat.tool_call(call_id)) is not None and call.output is None

@@ -153,3 +153,41 @@ def test_an_agent_that_a_tool_starts_is_a_child_unless_it_names_a_conversation(d
     chat = db.conversation("c")
     assert [(one.parent_call, one.messages) for one in chat.children()] == [(chat.tool_call("ask").ref, 2)] * 2
     assert {info.id: info.messages for info in db.conversations()} == {"c": 4, "own": 2}
+
+
+def test_sub_agents_that_name_their_callers_conversation_are_children_too(db):
+    def reply(messages, info):
+        [prompt] = messages[0].parts
+        calls = len(messages) == 1 and prompt.content != "2"
+        return m.ModelResponse(calling("ask", depth=int(prompt.content) + 1) if calls else [m.TextPart("Done.")])
+
+    capability = StoreCapability(db, policy=POLICY, conversation=lambda ctx: ctx.deps)
+    agent = Agent(FunctionModel(reply), capabilities=[capability])
+
+    @agent.tool
+    async def ask(ctx, depth: int):
+        return (await agent.run(str(depth), deps=ctx.deps)).output
+
+    agent.run_sync("0", deps="c")
+
+    [child] = db.conversation("c").children()
+    [grandchild] = db.conversation(child.id).children()
+    assert (db.conversation("c").info().messages, child.messages, grandchild.messages) == (4, 4, 2)
+
+
+@pytest.mark.parametrize(("last", "status"), [("final_result", "ok"), ("refund", "waiting")])
+def test_run_stream_keeps_the_outputs_of_the_step_that_ends_it(db, last, status):
+    calls = [{1: DeltaToolCall("pay", "{}", tool_call_id="pay")}, {2: DeltaToolCall(last, '{"response": 1}')}]
+    agent = agent_of(db, calls, output_type=[int, DeferredToolRequests], end_strategy="exhaustive")
+    agent.tool_plain(name="pay")(lambda: "PAID")
+    agent.tool_plain(name="refund", requires_approval=True)(lambda response: "REFUNDED")
+
+    async def main():
+        async with agent.run_stream("Go.", conversation_id="c") as result:
+            await result.get_output()
+        return [part.content for part in result.all_messages()[-1].parts]
+
+    outputs = asyncio.run(main())
+
+    assert statuses(db) == ["ok", status]
+    assert {one.output.output for one in db.conversation("c").tool_calls(status="ok")} == set(outputs)
