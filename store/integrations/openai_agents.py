@@ -152,6 +152,10 @@ class StoreSession:
         """A resumed run loads no history. Its input is the log's if it begins as that of the run which paused."""
         count, paused = await self._chat.state.get(*_PAUSED, (0, None))
         if digest(items[:count]) == paused:
+            # If the calls were decided one by one, other sessions have stored some of their outputs since.
+            since = items[count:]
+            if len(since) > len(self._given) and substance(since) == substance(await self.get_items(len(since))):
+                self._given = deepcopy(since)
             self._given[:0] = deepcopy(items[:count])
 
     async def pop_item(self) -> TResponseInputItem | None:

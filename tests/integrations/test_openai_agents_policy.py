@@ -61,6 +61,18 @@ def test_a_call_waits_for_approval_and_the_resumed_run_has_the_logs_window(db, b
     assert chat.seen(chat.info().messages - 1).request["input"] == model.calls[-1].input
 
 
+def test_calls_that_are_approved_one_by_one_lead_to_the_logs_window_too(db):
+    tools = [function_tool(lambda: "OK", name_override=name, needs_approval=True) for name in ("pay", "ship")]
+    model = ScriptedModel([calling("pay", "ship"), DONE])
+    result = run(db, agent := Agent(name="a", model=model, tools=tools))
+    for _ in tools:
+        state = result.to_state()
+        state.approve(result.interruptions[0])
+        result = run(db, agent, state)
+
+    assert db.conversation("c").seen(5).request["input"] == model.calls[-1].input
+
+
 class Paced(ScriptedModel):
     """Streams no further than its reader has read, and runs ``after_a_word`` once a word has been."""
 
