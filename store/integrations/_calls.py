@@ -34,3 +34,14 @@ def position_of(id: str, chat: Conversation) -> int | None:
         position = chat.entry(id).position
         return position if chat.entry(position).id == id else None
     return None
+
+
+def tasks_in(namespace: str) -> list[str]:
+    """Those of a LangGraph namespace. A number follows a task that starts a second graph, and tells a tool's apart."""
+    tasks: list[str] = []
+    for task in namespace.split("|"):
+        if not task.isdigit():
+            tasks.append(task)
+        elif tasks and tasks[-1].startswith("tools:"):
+            tasks[-1] += f":{task}"
+    return tasks

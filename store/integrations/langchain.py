@@ -7,13 +7,14 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from itertools import dropwhile
 from typing import Annotated, Any, NotRequired, TypeVar
 
 from msgspec import UNSET
 
 from store import AsyncConversation, AsyncStore, InvalidArgument, Policy, Store, Window
 from store.integrations._binding import RECALL, Binding, Counter, Name, Owner, needs_extra, recalled
-from store.integrations._calls import child_for, failure, mark_started, mark_waiting
+from store.integrations._calls import child_for, failure, mark_started, mark_waiting, tasks_in
 from store.integrations._langchain_edits import Prompts, note_of, outdated, suspects
 from store.integrations._langchain_log import FORMAT, save, save_outputs_early
 from store.integrations._langchain_request import Drafting, policy_of, with_window
@@ -40,8 +41,8 @@ T = TypeVar("T")
 
 _MOST_STEPS = 1024
 """A run that fails never says so, and its step is forgotten only when this many others have come."""
-_calls_under_way: ContextVar[tuple[tuple[str, str], ...]] = ContextVar("calls_under_way", default=())
-"""The conversation and the id of each call that the running code is inside."""
+_calls_under_way: ContextVar[tuple[tuple[str, str, str], ...]] = ContextVar("calls_under_way", default=())
+"""The conversation, the id and the task of each call that the running code is inside."""
 
 
 class _State(AgentState[Any]):
@@ -97,12 +98,16 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
     def _chat(self) -> AsyncConversation:
         """An agent that a tool started inherits the thread, and gets a conversation of its own. That can block."""
         binding, runtime = self._binding, get_runtime()
+        tasks = [task for task in _tasks()[:-1] if task.startswith("tools:")]
         if self._conversation:
-            return binding.handle(self._conversation, runtime)
-        thread, tasks = _thread_and_tasks()
+            named = binding.handle(self._conversation, runtime)
+            own = tuple(task for id, _, task in _calls_under_way.get() if id == named.id)
+            tasks = list(dropwhile(lambda task: not task.startswith(own), tasks))
+        else:
+            named = binding.handle("/".join([_thread(), *([] if binding.has_policy else tasks)]), runtime)
         if not (binding.has_policy and tasks):
-            return binding.handle("/".join([thread, *tasks]), runtime)
-        chat, calls = binding.handle(thread, runtime).blocking(), dict(_calls_under_way.get())
+            return named
+        chat, calls = named.blocking(), {id: call_id for id, call_id, _ in _calls_under_way.get()}
         for task in tasks:
             chat = child_for(chat, task, calls.get(chat.id))
         return binding.db.conversation(chat.id, create=False)
@@ -284,7 +289,7 @@ class _Approvals(HumanInTheLoopMiddleware[Any, Any, Any]):
 
 @contextmanager
 def _inside(chat: AsyncConversation, request: ToolCallRequest) -> Iterator[None]:
-    token = _calls_under_way.set((*_calls_under_way.get(), (chat.id, request.tool_call["id"] or "")))
+    token = _calls_under_way.set((*_calls_under_way.get(), (chat.id, request.tool_call["id"] or "", _tasks()[-1])))
     try:
         yield
     finally:
@@ -300,11 +305,15 @@ def _outputs_in(result: Any) -> list[ToolMessage]:
     return [result] if isinstance(result, ToolMessage) else []
 
 
-def _thread_and_tasks() -> tuple[str, list[str]]:
+def _tasks() -> list[str]:
+    """The one that is running, after those that it is inside."""
+    return tasks_in(get_config().get("configurable", {}).get("checkpoint_ns", ""))
+
+
+def _thread() -> str:
     config = get_config().get("configurable", {})
     if config.get("thread_id") is None:
         raise InvalidArgument(
             'No conversation is named. Invoke with {"configurable": {"thread_id": ...}}, or pass conversation=.'
         )
-    outer = config.get("checkpoint_ns", "").split("|")[:-1]
-    return str(config["thread_id"]), [task for task in outer if task.startswith("tools:")]
+    return str(config["thread_id"])

@@ -9,11 +9,11 @@ from langchain.agents.middleware import PIIMiddleware, before_model, wrap_model_
 from langchain_core.messages import HumanMessage
 from langgraph.checkpoint.memory import InMemorySaver
 
-from store import Policy
+from store import Conversation, Policy
 from store.integrations.langchain import StoreMiddleware
 from store.integrations.langgraph import StoreSaver
 from tests.integrations.langgraph_graphs import THREAD, Witnessed, on_sqlite, said
-from tests.integrations.test_langchain_policy import Model
+from tests.integrations.test_langchain_policy import Model, calling
 
 pytestmark = [on_sqlite, pytest.mark.slow]
 
@@ -123,4 +123,52 @@ def test_a_saver_that_lags_behind_the_middleware_does_not_undo_its_branch(db, ch
     assert (desk.ask("b", "C") if change == "edit" else desk.ask("c", "C", after_the_first)) == "A 1 C 3"
     assert paths == [["A", "1", "C"]] * len(paths)
     assert [entry.branches for entry in desk.chat.entries()] == [1, 1, 2, 1]
+    saver.assert_reads_back()
+
+
+@pytest.mark.parametrize("conversation", [None, "t"])
+def test_each_run_of_a_sub_agent_is_a_child_that_sees_only_its_own_task(db, saver, conversation):
+    store = StoreMiddleware(db, policy=Policy(2000, "anthropic"), conversation=conversation)
+    inner = create_agent(model := Model(replies=["1", "2"]), middleware=[store])
+
+    def ask() -> str:
+        """Asks another agent twice."""
+        return " ".join(inner.invoke({"messages": [("user", task)]})["messages"][-1].text for task in "AB")
+
+    outer = create_agent(Model(replies=[calling("ask"), "Done."]), [ask], middleware=[store], checkpointer=saver)
+    outer.invoke({"messages": [("user", "Go.")]}, THREAD)
+
+    chat = db.conversation("t")
+    assert [[message.text for message in sent] for sent, _ in model.requests] == [["A"], ["B"]]
+    assert said(chat) == ["Go.", "ToolCall", "ToolOutput", "Done."]
+    assert sorted(said(db.conversation(child.id)) for child in chat.children()) == [["A", "1"], ["B", "2"]]
+
+
+@pytest.mark.parametrize("has_switched", [False, True])
+def test_a_saver_that_returns_to_an_old_future_keeps_the_prompt_that_the_middleware_stored(
+    db, monkeypatch, has_switched
+):
+    """The middleware stores the prompt just before the saver's switch, or just after, and then makes its window."""
+    desk = Desk(db, saver := Witnessed(db))
+    desk.ask("a", "A")
+    after_the_first = desk.agent.get_state(THREAD).config
+    desk.ask("b", "B")
+    old_future = desk.agent.get_state(THREAD).config
+    desk.ask("c", "C", after_the_first)
+    may_save, saved, placed = (threading.Event() for _ in range(3))
+    put, switch, prepare, save = saver.put, Conversation.switch, Conversation.prepare, StoreMiddleware._save
+
+    def let_save():
+        may_save.set()
+        assert saved.wait(10)
+
+    def in_turn(method, before=lambda: None, after=lambda: None):
+        return lambda *given, **options: [before(), method(*given, **options), after()][1]
+
+    monkeypatch.setattr(StoreMiddleware, "_save", in_turn(save, lambda: may_save.wait(10), saved.set))
+    monkeypatch.setattr(Conversation, "switch", in_turn(switch, after=let_save))
+    monkeypatch.setattr(Conversation, "prepare", in_turn(prepare, lambda: placed.wait(10)))
+    monkeypatch.setattr(saver, "put", in_turn(put, lambda: has_switched or let_save(), placed.set))
+
+    assert desk.ask("d", "D", old_future) == "A 1 B 2 D 4"
     saver.assert_reads_back()

@@ -27,16 +27,24 @@ class Placing:
     """Whether others may be writing this log too, so that it may only be continued from its very end."""
     is_paid: bool = False
     """Whether the ledger has these messages' tokens already."""
+    old_end: str | None = None
+    """The tip of the future that a rewound thread is leaving."""
 
     def place(self, catalog: Catalog, changes: Changes) -> str | None:
         """Append what is new, put names for the rows in ``found``, and return the new tip."""
         log = self.log
         rows = self._rows()
-        if self.tip and self.tip not in log.on_path and self._has_left_the_path(rows):
+        is_aside = bool(self.tip) and self.tip not in log.on_path
+        if self.tip and is_aside and self._has_left_the_path(rows):
             if not self.is_rewound and self.found and isinstance(last := self.found[-1], Known) and last.pointer:
                 return self.tip  # Nothing is new. Middleware may be some steps ahead, on a branch that it has made.
+            version = log.version
             log.switch(self.tip)
             rows = self._rows()
+            if log.path and log.path[-1].version > version:
+                self.is_rewound = False  # Middleware has begun the new future since the switch.
+        elif is_aside and (newest := self._newest(rows)) and log.has_branched(newest.id, self.old_end):
+            self.is_rewound = False  # Middleware has stored the old future again, and gone on from it.
         while self._add(rows):
             self.is_rewound, rows = True, self._rows()
         previous = None

@@ -13,6 +13,7 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP, ChannelVersions, Checkpoin
 from langgraph.checkpoint.serde.types import _DeltaSnapshot
 from langgraph.types import Overwrite
 
+from store.integrations._calls import tasks_in
 from store.integrations.langgraph._catalog import Known
 from store.integrations.langgraph._forms import Form
 from store.integrations.langgraph._layout import (
@@ -79,10 +80,12 @@ class Writer(Reader):
 
         messages, is_whole = self._messages(checkpoint, channel, None if channel in unchanged else parent)
         is_rewound = bool(parent and newest and not is_newest and newest.id != checkpoint["id"])
+        old_end = None
         if is_rewound and parent and newest and parent.log == newest.log == "":
             # Checkpoints are stored in the background, so middleware may have begun the new future already.
-            is_rewound = not self.memory.root.has_branched(parent.tip, newest.tip)
-        log, tip = self._place(ns, parent, messages, str(own.get("ts")), metadata, is_whole, is_rewound, is_paid)
+            is_rewound, old_end = not self.memory.root.has_branched(parent.tip, newest.tip), newest.tip
+        made_at = str(own.get("ts"))
+        log, tip = self._place(ns, parent, messages, made_at, metadata, is_whole, is_rewound, is_paid, old_end)
 
         slots = {
             name: parent.values[name]
@@ -104,6 +107,7 @@ class Writer(Reader):
         is_whole: bool,
         is_rewound: bool,
         is_paid: bool,
+        old_end: str | None,
     ) -> tuple[str | None, str | None]:
         """Make the new messages rows. Returns the checkpoint's log and tip."""
         memory, changes = self.memory, self.values.changes
@@ -117,7 +121,7 @@ class Writer(Reader):
             name = self._log_for(ns, found, metadata)
         if name is None or not (found or is_rewound) or (log := memory.log(name, create=True)) is None:
             return name, tip
-        placing = Placing(log, found, tip, is_whole, is_rewound, name != _child_name(ns), is_paid)
+        placing = Placing(log, found, tip, is_whole, is_rewound, name != _child_name(ns), is_paid, old_end)
         tip = placing.place(memory.catalog, changes)
         if is_whole and found:
             added = found[len(before) :]
@@ -162,7 +166,7 @@ class Writer(Reader):
 
 def _child_name(ns: str) -> str:
     """A sub-agent's is that of its tool's task, which is also the name that `StoreMiddleware` gives it."""
-    *outer, own = [task for task in ns.split("|") if not task.isdigit()] or [ns]
+    *outer, own = tasks_in(ns) or [ns]
     return "|".join(task[-_LONGEST_NAME:] for task in [*(task for task in outer if task.startswith("tools:")), own])
 
 
