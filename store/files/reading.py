@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import re
 import zlib
 from collections import Counter
@@ -36,11 +37,24 @@ def kinds() -> list[str]:
 
 
 def files_in(folder: Path) -> list[Path]:
-    """The files at any depth that are worth trying. A log comes before those of its sub-agents."""
-    found = (path for path in folder.rglob("*") if path.suffix.lower() in _SUFFIXES and path.is_file())
+    """The files at any depth that are worth trying. A log comes before those of its sub-agents.
+
+    A folder that cannot be listed is given too, so that reading it reports why.
+    """
+    found: list[Path] = []
+    for within, _, names in os.walk(folder, onerror=lambda error: found.append(Path(error.filename))):
+        paths = (Path(within, name) for name in names)
+        found.extend(path for path in paths if path.suffix.lower() in _SUFFIXES and _may_be_a_file(path))
     # Claude Code keeps a note beside each sub-agent's log, and macOS one beside each file that it copies.
     wanted = (path for path in found if not path.name.endswith(".meta.json") and not path.name.startswith("._"))
     return sorted(wanted, key=lambda path: (len(path.parts), path.name.startswith("agent-"), path))
+
+
+def _may_be_a_file(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except OSError:  # Reading it will say what is wrong.
+        return True
 
 
 def read_file(

@@ -36,7 +36,7 @@ def import_formats() -> list[str]:
 def has_conversations(path: Path, format: str | None) -> bool:
     """Whether an import would try to store anything."""
     for file in files_in(path) if path.is_dir() else [path]:
-        if not file.is_file() or not os.access(file, os.R_OK) or format == "archive" or is_archive(file):
+        if not os.access(file, os.R_OK) or not file.is_file() or format == "archive" or is_archive(file):
             return True
         if any(isinstance(found, Transcript) for found in read_file(file, format=format)):
             return True

@@ -1,6 +1,8 @@
 """Storing what the readers give: trees, times, children, and importing again."""
 
+import errno
 import json
+import os
 from datetime import UTC, datetime
 
 import pytest
@@ -305,3 +307,20 @@ def test_an_error_in_colour_is_a_failure(db, tmp_path):
     db.import_file(path)
 
     assert [one.status for one in db.tool_calls()] == ["error"]
+
+
+def test_a_folder_that_cannot_be_listed_is_a_failure(db, tmp_path, monkeypatch):
+    for name in ("open/a.json", "locked/b.json"):
+        saved(tmp_path / "runs" / name, [user()])
+    locked, scandir = tmp_path / "runs/locked", os.scandir
+
+    def listing(path):  # File modes do not bind root, and Windows has none.
+        if path == str(locked):
+            raise PermissionError(errno.EACCES, "Permission denied", path)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", listing)
+    result = db.import_file(tmp_path / "runs")
+
+    assert result.conversations == 1
+    assert [one.startswith(f"{locked}: it cannot be read") for one in result.failures] == [True]
