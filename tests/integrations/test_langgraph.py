@@ -312,3 +312,11 @@ def test_any_mix_of_turns_edits_and_travels_by_two_savers_reads_back(db, saver, 
             change = chance.choice([RemoveMessage(target.id), target.model_copy(update={"content": f"Edit {number}"})])
             graph.update_state(place, {"messages": [change, *[HumanMessage("Go on")][: len(messages) == 1]]}, "tools")
         places.append(graph.get_state(THREAD).config)
+
+
+@on_sqlite
+def test_a_subgraph_repeats_no_row_of_a_delta_channel_that_is_saved_on_exit(saver, chat):
+    inner = line(DeltaState, lambda state: {"messages": [AIMessage("Inner")]}).compile()
+    ask(line(DeltaState, inner).compile(checkpointer=saver), "LX-1", durability="exit")
+
+    assert said(chat) == ["LX-1", "Inner"]

@@ -150,7 +150,9 @@ class Writer(Reader):
         if parent is None or channel not in checkpoint["channel_versions"]:
             return [], False
         written = [value for _, _, value in self.writes(parent.ns, parent.id, [channel])]
-        return [one for value in written for one in _messages_in(value)], False
+        # A subgraph writes back the messages that it was given, and one checkpoint can cover both writes.
+        messages = [one for value in written for one in _messages_in(value)]
+        return list({(one.id or number, one.type): one for number, one in enumerate(messages)}.values()), False
 
     def _log_for(self, ns: str, found: list[Known | Form], metadata: Mapping[str, Any]) -> str | None:
         """A subgraph goes on with the log whose messages it was given. Otherwise, or in a tool, it has its own."""
