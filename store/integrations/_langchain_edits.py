@@ -9,15 +9,20 @@ import zlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypedDict
 
-from store import Conversation
+from store import Conversation, Store, Window
 from store.integrations._langchain_log import id_of, is_edit
 
 if TYPE_CHECKING:
     from langchain_core.messages import BaseMessage
+    from langchain_core.runnables import RunnableConfig
 
 
 class SaverOnTheLog:
     """A checkpointer that reads its messages from the log, so that a redaction changes both alike."""
+
+    def _expect_reply(self, config: "RunnableConfig", db: Store, conversation: str, window: Window) -> None:
+        """It may store a reply before the middleware does, and must then record the middleware's window."""
+        raise NotImplementedError
 
 
 class Prompts(TypedDict):

@@ -15,7 +15,7 @@ from msgspec import UNSET
 from store import AsyncConversation, AsyncStore, InvalidArgument, Policy, Store, Window
 from store.integrations._binding import RECALL, Binding, Counter, Name, Owner, needs_extra, recalled
 from store.integrations._calls import child_for, failure, mark_started, mark_waiting, tasks_in
-from store.integrations._langchain_edits import Prompts, note_of, outdated, suspects
+from store.integrations._langchain_edits import Prompts, SaverOnTheLog, note_of, outdated, suspects
 from store.integrations._langchain_log import FORMAT, save, save_outputs_early
 from store.integrations._langchain_request import Drafting, policy_of, with_window
 
@@ -143,7 +143,7 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
     def _noted(self, state: Any, messages: list[Any]) -> dict[str, Any] | None:
         if not self._binding.has_policy:
             return None
-        note = note_of(messages, get_config().get("configurable", {}).get("__pregel_checkpointer"))
+        note = note_of(messages, _checkpointer())
         return None if note == state.get("store_prompts") else {"store_prompts": note}
 
     def _before_request(self, request: ModelRequest[Any]) -> tuple[AsyncConversation, Policy]:
@@ -167,6 +167,8 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
             raise
         draft.end(None)
         self._step(chat.id).window = window
+        if isinstance(saver := _checkpointer(), SaverOnTheLog):
+            saver._expect_reply(get_config(), self._binding.db.blocking(), chat.id, window)
         return response
 
     async def awrap_model_call(
@@ -186,6 +188,8 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
         if draft.has_begun:
             await self._off_the_loop(draft.end, None)
         self._step(chat.id).window = window
+        if isinstance(saver := _checkpointer(), SaverOnTheLog):
+            await self._off_the_loop(saver._expect_reply, get_config(), self._binding.db.blocking(), chat.id, window)
         return response
 
     def _before_tool(self, request: ToolCallRequest) -> AsyncConversation:
@@ -303,6 +307,10 @@ def _outputs_in(result: Any) -> list[ToolMessage]:
     if isinstance(update := getattr(result, "update", None), dict):
         return _outputs_in(update.get("messages"))
     return [result] if isinstance(result, ToolMessage) else []
+
+
+def _checkpointer() -> object:
+    return get_config().get("configurable", {}).get("__pregel_checkpointer")
 
 
 def _tasks() -> list[str]:

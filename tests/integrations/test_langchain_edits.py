@@ -172,3 +172,11 @@ def test_a_saver_that_returns_to_an_old_future_keeps_the_prompt_that_the_middlew
 
     assert desk.ask("d", "D", old_future) == "A 1 B 2 D 4"
     saver.assert_reads_back()
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+def test_a_reply_that_the_saver_stores_first_has_its_window(db, awaited):
+    desk = Desk(db, StoreSaver(db))
+    desk.ask("a", "A", awaited=awaited, durability="sync")
+
+    assert [message.text() for message in desk.chat.seen(1).messages] == ["A"]

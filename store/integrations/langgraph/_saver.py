@@ -29,6 +29,7 @@ from msgspec import UNSET
 
 from store import AsyncStore, Imported, InvalidArgument, Message, Policy, Store, Window, fit
 from store.integrations._binding import Binding, Owner
+from store.integrations._calls import tasks_in
 from store.integrations._langchain_edits import SaverOnTheLog
 from store.integrations.langgraph import _copying, _upkeep
 from store.integrations.langgraph._forms import FORMAT
@@ -36,6 +37,7 @@ from store.integrations.langgraph._memory import Memories
 from store.integrations.langgraph._reading import config_of
 from store.integrations.langgraph._sqlite_file import import_sqlite
 from store.integrations.langgraph._threads import Threads
+from store.integrations.langgraph._writing import Writer
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -201,6 +203,18 @@ class StoreSaver(BaseCheckpointSaver[Any], SaverOnTheLog):
         window = await self._db.conversation(id, owner=threads.owner).prepare(policy)
         await self._db.run(lambda _: threads.expect_reply(id, window), writes=False)
         return _sent(window)
+
+    def _expect_reply(self, config: RunnableConfig, db: Store, conversation: str, window: Window) -> None:
+        if db is not self._db.blocking():
+            return
+        id, ns = _place(config)
+        name = "|".join(task for task in tasks_in(ns) if task.startswith("tools:"))
+
+        def expect(writer: Writer) -> None:
+            if (log := writer.memory.log(name)) and log.chat.id == conversation:
+                log.window = window
+
+        self._threads(config).use(id, expect)
 
     def _policy(self, policy: Policy, tools: Sequence[Any]) -> Policy:
         if not isinstance(policy, Policy):
