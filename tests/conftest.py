@@ -96,9 +96,18 @@ def postgres_target(tmp_path):
         yield target
 
 
+@pytest.fixture(scope="session")
+def empty_file(tmp_path_factory):
+    """Copying it is much quicker than migrating for every test."""
+    Store(path := tmp_path_factory.mktemp("empty") / "store.db").close()
+    return path
+
+
 @pytest.fixture
-def db(backend, target):
+def db(backend, target, empty_file):
     """A store of the test's own, on ``target``."""
+    if backend == "sqlite" and not os.path.exists(target):
+        shutil.copyfile(empty_file, target)
     with _opened(backend, target) as db:
         yield db
 

@@ -198,6 +198,7 @@ def upgrade_until_killed(target, statements):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_point_leaves_one_revision_or_the_other(old, target, engine, sql):
     before = contents(engine)
     for statements in itertools.count(0, 5):

@@ -86,6 +86,7 @@ def test_every_template_takes_the_windows_of_a_log_that_it_takes(chat, name):
 
 
 @pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
+@pytest.mark.slow
 def test_every_template_takes_the_windows_of_whole_runs(new_chat, traffic):
     runs, tried = traffic.runs(), set()
     for run in runs[:: max(1, len(runs) // 10)]:

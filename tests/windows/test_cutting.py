@@ -88,6 +88,7 @@ def test_slack_zero_fills_the_budget_as_far_as_whole_steps_allow():
 
 
 @pytest.mark.parametrize(("keep_outputs", "share"), [(None, 0.8), (3, 0.7)])
+@pytest.mark.slow
 def test_most_requests_extend_the_one_before(chat, keep_outputs, share):
     log, requests = task(300), []
     chat.append(log[:201])

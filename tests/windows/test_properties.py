@@ -81,6 +81,7 @@ def _seen(window):
     return window.request, window.tokens, window.cut, window.edits, window.messages
 
 
+@pytest.mark.slow
 @given(logs(), st.data())
 def test_what_a_store_remembers_never_changes_a_window(messages, data):
     asked = data.draw(st.lists(st.tuples(budgets, options(PROVIDERS[1:3])), min_size=1, max_size=2))
