@@ -7,6 +7,7 @@ import pytest
 
 from store import ErasureWarning, Message, Policy, Store, ToolCall, ToolOutput
 from store.database.stats import gather
+from store.database.tables import metadata
 from tests.samples import answer, calls, system, task, user
 
 pytestmark = pytest.mark.parametrize("backend", ["sqlite", "postgresql"], indirect=True)
@@ -41,6 +42,13 @@ LINEAR = {
 }
 
 
+@pytest.fixture(autouse=True)
+def steady_statistics(backend, db, sql):
+    """Autovacuum could otherwise change the plans between two measurements."""
+    for name in metadata.tables if backend == "postgresql" else ():
+        sql(f"ALTER TABLE {name} SET (autovacuum_enabled = false)")
+
+
 @contextmanager
 def counting(connection, found):
     if connection.dialect.name == "sqlite":
@@ -50,7 +58,9 @@ def counting(connection, found):
         found.append(len(ticks))
     else:
         ours = "FROM pg_class WHERE relnamespace = current_schema()::regnamespace"
-        read = f"SELECT sum(pg_stat_get_xact_tuples_returned(oid)) {ours}"
+        # Only live rows count. What an index returns includes dead ones for as long as any other transaction is open.
+        scanned = "CASE relkind WHEN 'r' THEN pg_stat_get_xact_tuples_returned(oid) ELSE 0 END"
+        read = f"SELECT sum({scanned} + pg_stat_get_xact_tuples_fetched(oid)) {ours}"
         before = connection.exec_driver_sql(read).scalar()
         yield
         found.append(int(connection.exec_driver_sql(read).scalar() - before))
