@@ -4,7 +4,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from queue import Empty, SimpleQueue
 from typing import Any, Protocol
 
 from sqlalchemy import Connection, Engine, exc
@@ -21,25 +20,6 @@ class _Queue(Protocol):
     def acquire(self, *, timeout: float) -> bool: ...
 
     def release(self) -> None: ...
-
-
-class _Places:
-    """A semaphore. Python's own is not written in C, and takes ten times as long."""
-
-    def __init__(self, count: int) -> None:
-        self._free: SimpleQueue[None] = SimpleQueue()
-        for _ in range(count):
-            self.release()
-
-    def acquire(self, *, timeout: float) -> bool:
-        try:
-            self._free.get(timeout=timeout)
-        except Empty:
-            return False
-        return True
-
-    def release(self) -> None:
-        self._free.put(None)
 
 
 class Lender:
@@ -64,8 +44,8 @@ class Lender:
             if self.in_memory:  # All threads share its one connection.
                 self.queues_to_read = self.queues_to_write
         elif self._pool_size is not None:
-            self.queues_to_read = (_Places(self._pool_size),)
-            self.queues_to_write = (_Places(postgresql.most_writers(self._pool_size)), *self.queues_to_read)
+            self.queues_to_read = (threading.Semaphore(self._pool_size),)
+            self.queues_to_write = (threading.Semaphore(postgresql.most_writers(self._pool_size)), *self.queues_to_read)
 
     def session(self, mode: Mode) -> "_Loan":
         return _Loan(self, mode)
