@@ -40,11 +40,17 @@ def import_(
     if id is not None and (len(paths) > 1 or paths[0].is_dir()):
         raise click.UsageError("--id names one conversation, so it goes with one file.")
     store, stderr, results = _store_for(paths, format), console(errors=True), []
+
+    def show_failure(failure: str) -> None:
+        stderr.print(one_line(failure, 2000), style="red", soft_wrap=True)
+
     with Progress(console=stderr, transient=True, disable=not stderr.is_terminal, redirect_stdout=False) as bars:
         bar = bars.add_task("Importing", total=None)
         for path in paths:
             if has_checkpoints(path):
                 results.append(_threads_from(path, store, owner, has_options=bool(format or id or errors)))
+                for failure in results[-1].failures:
+                    show_failure(failure)
                 continue
             result = store.import_file(
                 path,
@@ -53,7 +59,7 @@ def import_(
                 owner=owner,
                 errors=errors,
                 progress=lambda done, total: bars.update(bar, completed=done, total=total or None),
-                on_failure=lambda failure: stderr.print(one_line(failure, 2000), style="red", soft_wrap=True),
+                on_failure=show_failure,
             )
             results.append(result)
     _report(results, as_json)
@@ -70,10 +76,7 @@ def _threads_from(path: Path, store: Store, owner: Any, *, has_options: bool) ->
         from store.integrations.langgraph import StoreSaver
     except ImportError as error:
         raise click.ClickException(f"{path} holds LangGraph's checkpoints. {error}") from error
-    result = StoreSaver(store, owner=owner).import_sqlite(path)
-    for failure in result.failures:
-        console(errors=True).print(one_line(failure, 2000), style="red", soft_wrap=True)
-    return result
+    return StoreSaver(store, owner=owner).import_sqlite(path)
 
 
 def _store_for(paths: tuple[Path, ...], format: str | None) -> Store:

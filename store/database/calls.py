@@ -172,7 +172,7 @@ def select_open(dialect: str) -> "Select[*tuple[Any, ...]]":
     return select(*columns).where(_open_in_conversation(dialect)).limit(given("limit"))
 
 
-def _oldest_first(calls: set[OpenCall]) -> list[OpenCall]:
+def oldest_first(calls: set[OpenCall]) -> list[OpenCall]:
     return sorted(calls, key=lambda call: (call.position, call.index))
 
 
@@ -184,7 +184,7 @@ def _open(dialect: str) -> ClauseElement:
 def open_calls(session: Session, id: str, limit: int) -> list[OpenCall]:
     """Those with no output, oldest first, with ids and names as labels. A ``limit`` may leave out any of them."""
     found = session.rows(_open(session.dialect.name), conversation=id, limit=limit)
-    return _oldest_first({OpenCall(*row) for row in found})
+    return oldest_first({OpenCall(*row) for row in found})
 
 
 @statement
@@ -208,4 +208,4 @@ def answerable_by(session: Session, id: str, outputs: Sequence[ToolOutput]) -> l
     # Each output takes one call, so none can reach further down a list than there are outputs.
     dialect, limit = session.dialect.name, len(outputs)
     found = (session.rows(_open_by(dialect, way), conversation=id, value=value, limit=limit) for way, value in lookups)
-    return _oldest_first({OpenCall(*row) for rows in found for row in rows})
+    return oldest_first({OpenCall(*row) for rows in found for row in rows})

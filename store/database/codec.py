@@ -53,9 +53,7 @@ def decode_text(column: str) -> str:
 
 def label(text: str) -> str:
     """A call id or a tool's name as it is indexed: itself, or its digest where an index could not hold it."""
-    if len(text) <= _LONGEST_LABEL and (
-        not text or text.isidentifier() or (is_storable(text) and not text.startswith(_DIGEST_PREFIX))
-    ):
+    if len(text) <= _LONGEST_LABEL and is_storable(text) and not text.startswith(_DIGEST_PREFIX):
         return text
     return _DIGEST_PREFIX + hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()
 

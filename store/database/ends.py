@@ -2,7 +2,7 @@
 
 from sqlalchemy import ClauseElement, Integer, literal_column, select, true
 
-from store.database.calls import select_open
+from store.database.calls import oldest_first, select_open
 from store.database.conversations import Head
 from store.database.declaring import columns_of
 from store.database.dialect import looking_up
@@ -30,6 +30,5 @@ def read_end(session: Session, id: str, most_calls: int) -> tuple[Head, Row, lis
     rows = session.rows(_end(session.dialect.name, most_calls + 1), conversation=id)
     if not 0 < len(rows) <= most_calls or rows[0][_HEAD + _CALL] is None:
         return None
-    calls = [OpenCall(*row[_HEAD : _HEAD + _CALL]) for row in rows if row[_HEAD] is not None]
-    calls.sort(key=lambda call: call.place)
+    calls = oldest_first({OpenCall(*row[_HEAD : _HEAD + _CALL]) for row in rows if row[_HEAD] is not None})
     return Head(*rows[0][:_HEAD]), bare_row(id, rows[0][_HEAD + _CALL :]), calls

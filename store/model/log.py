@@ -113,18 +113,16 @@ class Placer:
             row.total, row.turn, row.compaction = last.total + tokens, last.turn, last.compaction
             if not speaking or (last.message.role == "assistant" and last.message.stop_reason is None):
                 row.reply = last.reply
-        opens_turn, spelled = message.role == "user", self.spelled
+        opens_turn = message.role == "user"
         for index, part in enumerate(message.content):
             if type(part) is ToolCall or type(part) is Reasoning:
                 if speaking and row.reply is None:
                     row.reply = position
                 if type(part) is ToolCall:
-                    call_id = spelled(part.call_id) if part.call_id else None
-                    self._pairing.open(OpenCall(position, index, reply_of(row), call_id, spelled(part.name)))
+                    self._pairing.open(OpenCall(position, index, reply_of(row), *self._identity(part)))
             elif type(part) is ToolOutput:
                 opens_turn = False
-                call_id = spelled(part.call_id) if part.call_id else None
-                if (call := self._pairing.answer(call_id, spelled(part.name), not is_interim(part))) is not None:
+                if (call := self._pairing.answer(*self._identity(part), not is_interim(part))) is not None:
                     row.answers = row.answers or {}
                     row.answers[index] = call.position, call.index
             elif type(part) is AnyPart and is_compaction(part):
@@ -137,3 +135,6 @@ class Placer:
     def first_open_calls(self, count: int) -> list[OpenCall]:
         """The first ``count`` open calls of the latest reply."""
         return [] if self.last is None or self.last.reply is None else self._pairing.first_of(self.last.reply, count)
+
+    def _identity(self, part: ToolCall | ToolOutput) -> tuple[str | None, str]:
+        return self.spelled(part.call_id) if part.call_id else None, self.spelled(part.name)
