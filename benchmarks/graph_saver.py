@@ -13,18 +13,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, messages_to_dict
+from langgraph.checkpoint.postgres import PostgresSaver
+from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.graph import END, START, MessagesState, StateGraph
+
 from benchmarks.arena import BACKENDS, NewTarget, databases, in_turns, print_table
-from harness.offline import go_offline
-
-go_offline()
-
-from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, messages_to_dict  # noqa: E402
-from langgraph.checkpoint.postgres import PostgresSaver  # noqa: E402
-from langgraph.checkpoint.sqlite import SqliteSaver  # noqa: E402
-from langgraph.graph import END, START, MessagesState, StateGraph  # noqa: E402
-
-from store import Store  # noqa: E402
-from store.integrations.langgraph import StoreSaver  # noqa: E402
+from store import Store
+from store.integrations.langgraph import StoreSaver
 
 SAVERS = ("StoreSaver", "LangGraph's own")
 THREAD: Any = {"configurable": {"thread_id": "run"}, "recursion_limit": 10_000}

@@ -11,9 +11,9 @@ from pkgutil import resolve_name
 from typing import Any
 from unittest.mock import patch
 
-from benchmarks.against_peers import LENGTH, everyday_works, opened
+from benchmarks.against_peers import LENGTH, Work, everyday_works, opened
 from benchmarks.arena import BACKENDS, NewTarget, databases, finished, in_turns, print_table
-from benchmarks.contenders import Ours
+from benchmarks.contenders import Contender, Ours
 from benchmarks.workload import conversation
 
 _EDGES = {
@@ -60,7 +60,7 @@ class _Clock:
         return call
 
 
-def shares(new_target: NewTarget, name: str) -> list[str]:
+def shares(new_target: NewTarget, name: str, make: Callable[[Contender, str], Work]) -> list[str]:
     with opened(new_target, [Ours]) as [ours], ExitStack() as patches:
         ours.append("c", conversation(LENGTH))
         clock = _Clock()
@@ -69,7 +69,7 @@ def shares(new_target: NewTarget, name: str) -> list[str]:
                 patches.enter_context(patch(f"store.{edge}", clock.timed(part, resolve_name(f"store.{edge}"))))
         for method in ("append", "window", "load"):
             patches.enter_context(patch.object(Ours, method, clock.timed("the rest", getattr(Ours, method))))
-        work = everyday_works()[name](ours, "c")
+        work = make(ours, "c")
         for _ in range(10):  # The first runs compile and prepare the statements.
             finished(work())
         clock.seconds.clear()
@@ -79,6 +79,7 @@ def shares(new_target: NewTarget, name: str) -> list[str]:
 
 
 if __name__ == "__main__":
+    works = everyday_works()
     for backend in BACKENDS:
         with databases(backend) as new_target:
-            print_table(backend, ["", *_EDGES, "the rest"], [shares(new_target, name) for name in _ROWS])
+            print_table(backend, ["", *_EDGES, "the rest"], [shares(new_target, name, works[name]) for name in _ROWS])
