@@ -19,7 +19,7 @@ from harness.shared import PROVIDERS
 from store import Conversation, Message, Policy, Store, Text, fit, formats, summary_prompt
 from store.database.dialect import Mode
 from store.database.windows import all_records
-from store.model.values import dumps
+from store.model.json import dumps
 
 SYSTEM = "You trace lost luggage."
 _SUMMARY = "The bag was not at any airport so far. " * 30

@@ -20,8 +20,7 @@ from store.errors import (
 from store.formats.overflow import is_overflow
 from store.formats.recall_tool import recall_tool
 from store.formats.registry import FormatName
-from store.model.convert import Attachment, any_from, any_into, to_part
-from store.model.log import Summary
+from store.model.anda import Attachment, any_from, any_into, to_part
 from store.model.message import Message, Usage
 from store.model.parts import (
     Action,
@@ -40,8 +39,8 @@ from store.model.parts import (
     ToolOutput,
 )
 from store.model.results import Appended, ConversationInfo, Draft, Entry, Reset, SearchHit, Spend, Status, ToolExchange
-from store.model.sent import Edit, EditKind
-from store.model.window import Window
+from store.model.steps import Summary
+from store.model.window import Edit, EditKind, Window
 from store.pruning.batches import summary_prompt
 from store.pruning.fitting import fit
 from store.pruning.policy import Policy

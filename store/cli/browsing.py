@@ -22,10 +22,9 @@ from store.cli.terminal import (
 from store.cli.transcript import call_notes, child_line, folded, print_entry, which_alternative
 from store.cli.window_view import print_seen
 from store.formats import write
-from store.model.parts import output_text
+from store.model.json import as_text
+from store.model.parts import output_text, part_to_json
 from store.model.results import ConversationInfo, Entry, Status, ToolExchange
-from store.model.values import as_text
-from store.model.wire import part_to_json
 from store.repository.store import Store
 
 _TABLE_ROWS = 50

@@ -12,7 +12,7 @@ from store.cli.common import NOT_NEGATIVE, existing, format_option, moment, open
 from store.cli.terminal import counted, say
 from store.files.writing.output import exact_json, written_to
 from store.formats import FORMATS, FormatName, write
-from store.model.values import loads
+from store.model.json import loads
 from store.pruning.policy import Policy
 from store.render.html import render_html
 from store.repository.choosing import choice_of, chosen

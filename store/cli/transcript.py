@@ -10,10 +10,10 @@ from rich.text import Text as Styled
 
 from store.cli.terminal import ROLE_STYLES, STATUS_STYLES, counted, local_time, one_line, visible
 from store.errors import NotFound
-from store.model.pairing import make_ref
+from store.model.json import as_text
 from store.model.parts import AnyPart, Part, Reasoning, Text, ToolCall, ToolOutput, describe
 from store.model.results import ConversationInfo, Entry, Status
-from store.model.values import as_text
+from store.model.steps import make_ref
 from store.repository.conversation import Conversation
 
 _LINES, _CHARACTERS = 8, 600

@@ -19,8 +19,8 @@ from store.database.marks import new_mark
 from store.database.session import Session, given, on_any_branch, statement
 from store.database.tables import ConversationRecord, MessageRecord, PartRecord
 from store.errors import InvalidArgument
+from store.model.json import loads
 from store.model.results import as_time
-from store.model.values import loads
 
 Columns = dict[str, Any]
 ArchivedRow = tuple[str, Columns]

@@ -12,9 +12,9 @@ from store.database.dialect import looking_up
 from store.database.reading import damaged
 from store.database.session import CURRENT_BRANCH, Session, current, given, on_any_branch, own, statement
 from store.database.tables import parts, tool_calls
-from store.model.pairing import OpenCall, make_ref
 from store.model.parts import ToolCall, ToolOutput
 from store.model.results import OPEN_STATUSES, Status, ToolExchange, as_time
+from store.model.steps import OpenCall, make_ref
 
 P = TypeVar("P", ToolCall, ToolOutput)
 

@@ -6,8 +6,7 @@ from typing import Any
 
 import msgspec
 
-from store.model.parts import Action, InlineData, Part, ToolOutput, output_parts
-from store.model.values import (
+from store.model.json import (
     LONG_ESCAPES,
     MAX_PART_BYTES,
     dumps,
@@ -18,7 +17,17 @@ from store.model.values import (
     too_large,
     utf8_size,
 )
-from store.model.wire import BYTES_KEYS, FIELDS, HOLDS_PARTS, PART_TYPES
+from store.model.parts import (
+    BYTES_KEYS,
+    FIELDS,
+    HOLDS_PARTS,
+    PART_TYPES,
+    Action,
+    InlineData,
+    Part,
+    ToolOutput,
+    output_parts,
+)
 
 _LONGEST_LABEL = 128
 _DIGEST_PREFIX = "sha256:"

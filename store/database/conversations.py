@@ -13,9 +13,9 @@ from store.database.marks import new_mark
 from store.database.session import Session, given, own, statement
 from store.database.tables import conversations, messages, summaries, windows
 from store.errors import DatabaseError
-from store.model.log import Summary
+from store.model.json import loads
 from store.model.results import ConversationInfo, as_time
-from store.model.values import loads
+from store.model.steps import Summary
 
 _c = conversations.c
 IS_PINNED = text("pinned AND pinned = true")

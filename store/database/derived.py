@@ -6,7 +6,7 @@ from sqlalchemy import ClauseElement, ColumnElement, Table, and_, delete, exists
 from store.database.declaring import columns_of
 from store.database.session import Session, given, own, statement
 from store.database.tables import CallRecord, messages, metadata, parts, tool_calls
-from store.model.log import Row
+from store.model.steps import Row
 
 
 def _from_start(table: Table) -> list[ColumnElement[bool]]:

@@ -10,7 +10,7 @@ from store.database.layout import layout
 from store.database.reading import in_range
 from store.database.session import Session, given, on_any_branch, own, statement
 from store.database.tables import SummaryRecord, messages, owner_state, parts, summaries, tool_calls
-from store.model.log import Summary
+from store.model.steps import Summary
 
 _NOT_INHERITED = {*Head.__struct_fields__, "parent_id", "child_name", "parent_call", "redacted_version"}
 

@@ -9,8 +9,7 @@ from store.database.dialect import looking_up
 from store.database.reading import bare_columns, bare_row
 from store.database.session import CURRENT_BRANCH, Session, given, own, statement
 from store.database.tables import conversations, messages, tool_calls
-from store.model.log import Row
-from store.model.pairing import OpenCall
+from store.model.steps import OpenCall, Row
 
 _HEAD, _CALL = len(Head.__struct_fields__), len(OpenCall.__struct_fields__)
 

@@ -10,7 +10,7 @@ from store.database.conversations import Head
 from store.database.locating import Location
 from store.database.reading import Content, read_joined
 from store.database.session import Session
-from store.model.ids import given_id
+from store.model.message import given_id
 from store.model.results import Entry, as_time
 
 

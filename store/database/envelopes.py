@@ -6,9 +6,9 @@ from typing import Any, get_args
 import msgspec
 
 from store.database.codec import decode_text, within_limit
+from store.model.json import dumps, loads
 from store.model.message import Envelope, Message
 from store.model.parts import Part
-from store.model.values import dumps, loads
 
 _IN_COLUMNS = ("origin",)
 _FIELDS = {field.name: field for field in msgspec.structs.fields(Envelope) if field.name not in _IN_COLUMNS}

@@ -8,7 +8,7 @@ from store.database import conversations as rows
 from store.database.conversations import Head
 from store.database.session import Session, given, own, statement
 from store.database.tables import conversations, tool_calls
-from store.model.pairing import Place
+from store.model.steps import Place
 
 _c = conversations.c
 

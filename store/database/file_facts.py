@@ -5,7 +5,7 @@ from contextlib import suppress
 import msgspec
 
 from store.model.parts import InlineData, Part, flattened, is_text_file
-from store.tokens.inspecting import FileFacts, inspected, remember
+from store.tokens.media import FileFacts, inspected, remember
 
 _decode = msgspec.json.Decoder(list[FileFacts]).decode
 

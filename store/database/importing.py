@@ -7,7 +7,7 @@ from sqlalchemy import ClauseElement, delete, literal_column, select, update
 from store.database.codec import label
 from store.database.session import Session, given, on_any_branch, statement
 from store.database.tables import conversations, spend, tool_calls
-from store.model.pairing import make_ref
+from store.model.steps import make_ref
 
 _c = tool_calls.c
 

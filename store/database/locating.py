@@ -7,7 +7,7 @@ from sqlalchemy import ClauseElement, Integer, literal_column, select, union_all
 from store.database.declaring import Record, columns_of
 from store.database.session import CURRENT_BRANCH, Session, given, on_any_branch, own, statement
 from store.database.tables import messages
-from store.model.ids import parse_given_id
+from store.model.message import parse_given_id
 
 _IDS_AT_ONCE = 32
 _m = messages.c

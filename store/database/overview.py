@@ -6,8 +6,8 @@ from store.database.codec import decode_text
 from store.database.declaring import Record, columns_of
 from store.database.session import Session, on_any_branch, own, statement
 from store.database.tables import parts, summaries, tool_calls
-from store.model.log import Summary
 from store.model.results import Status
+from store.model.steps import Summary
 
 
 class CallLink(Record):

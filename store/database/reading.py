@@ -26,10 +26,9 @@ from store.database.file_facts import recall_facts
 from store.database.session import Session, given, on_branch, own, statement
 from store.database.tables import conversations, messages, parts
 from store.errors import DatabaseError
-from store.model.log import Row
 from store.model.message import Message
-from store.model.pairing import Place
 from store.model.parts import Part
+from store.model.steps import Place, Row
 
 _m, _p = messages.c, parts.c
 _ONLY_IN_PARTS = set(_p.keys()) - set(_m.keys())

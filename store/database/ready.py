@@ -31,9 +31,9 @@ from store.database.envelopes import decode_message
 from store.database.reading import is_intact, page_start
 from store.database.session import Session, given, own, statement
 from store.database.tables import messages, parts
-from store.model.log import ReadyMessages
 from store.model.message import Message
 from store.model.parts import Part
+from store.model.steps import ReadyMessages
 
 
 class _MessageColumns(Record, array_like=True):

@@ -11,10 +11,10 @@ from store.database.marks import new_nonce
 from store.database.tables import CallRecord, MessageRecord, PartRecord
 from store.formats.lasting import outlasts_a_cut
 from store.formats.void import void_calls
-from store.model.log import Row, reply_of
+from store.model.json import is_strict
 from store.model.message import MESSAGE_OVERHEAD, Message
 from store.model.parts import ToolCall, ToolOutput, is_interim, part_tokens
-from store.model.values import is_strict
+from store.model.steps import Row, reply_of
 
 _MOST_USAGE = 2**40  # So that a sum in SQL cannot overflow. The envelope keeps the number as it was given.
 

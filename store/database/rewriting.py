@@ -13,8 +13,8 @@ from store.database.locating import Location
 from store.database.records import Encoded
 from store.database.session import Session, given, on_branch, statement
 from store.database.tables import CallRecord, messages, parts, tool_calls
+from store.model.json import dumps, loads
 from store.model.parts import ToolCall, ToolOutput
-from store.model.values import dumps, loads
 
 _FROM_THE_MESSAGE = (
     "role", "pinned", "tokens", "origin", "envelope", "model",

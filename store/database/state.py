@@ -9,7 +9,7 @@ from store.database.dialect import conflicting_insert
 from store.database.session import Session, given, statement
 from store.database.tables import owner_state, state
 from store.errors import DatabaseError
-from store.model.values import loads
+from store.model.json import loads
 
 Stored = tuple[str | None, bytes | None]
 """A value as its columns hold it: JSON in ``body``, or bytes in ``data``."""

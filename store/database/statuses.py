@@ -5,10 +5,8 @@ from sqlalchemy import ClauseElement, Table, select, update
 from store.database.reading import in_range
 from store.database.session import Session, given, own, statement
 from store.database.tables import parts, tool_calls
-from store.model.log import Row
-from store.model.pairing import Place
 from store.model.parts import ToolCall
-from store.model.steps import in_time
+from store.model.steps import Place, Row, in_time
 
 _c = tool_calls.c
 

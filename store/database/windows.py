@@ -13,9 +13,9 @@ from store.database.reading import damaged, in_range, is_intact
 from store.database.session import Session, given, own, statement
 from store.database.tables import PromptRecord, messages, parts, prompts, summaries, windows
 from store.errors import DatabaseError
-from store.model.log import Summary, UserText
 from store.model.parts import describe
-from store.model.record import ReplyRecord
+from store.model.steps import Summary, UserText
+from store.model.window import ReplyRecord
 
 _m, _p, _w = messages.c, parts.c, windows.c
 _ONE = literal_column("1", Integer)

@@ -9,9 +9,9 @@ from store.files.reader import grow, listed, other_keys, text_of, time_of
 from store.files.records import Unreadable
 from store.files.transcript import Transcript
 from store.formats.extras import Json, field, objects, text_or_none
+from store.model.json import strict
 from store.model.message import Message
 from store.model.parts import AnyPart, Citation, InlineData, Part, Reasoning, Text, ToolCall, ToolOutput
-from store.model.values import strict
 
 _ROLES = {"human": "user", "user": "user", "assistant": "assistant", "system": "system"}
 _NO_PARENT = "00000000-0000-4000-8000-000000000000"

@@ -5,10 +5,9 @@ import re
 from store.files.kinds import usual_errors
 from store.files.transcript import Transcript
 from store.formats.extras import is_compaction
-from store.model.log import Placer
 from store.model.message import Message
-from store.model.pairing import make_ref
 from store.model.parts import ToolOutput, is_interim, output_text
+from store.model.steps import Placer, make_ref
 
 
 def mark_failures(transcript: Transcript, errors: re.Pattern[str] | None) -> None:

@@ -15,9 +15,9 @@ from store.formats import read as read_format
 from store.formats.arguments import parse_arguments
 from store.formats.extras import Json, field, objects, text_or_none
 from store.formats.registry import ReadableName, readable
-from store.model.log import Summary
 from store.model.message import Message
 from store.model.parts import AnyPart, any_type
+from store.model.steps import Summary
 
 _OTHER_NAMES = ("traj", "conversation", "conversations")
 """What benchmarks and data sets call their lists of messages."""

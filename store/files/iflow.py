@@ -11,9 +11,9 @@ from store.files.transcript import Transcript
 from store.formats.claude_code import is_message
 from store.formats.extras import Json, field, objects, text_or_none
 from store.formats.registry import readable
+from store.model.json import as_text
 from store.model.message import Message, Usage
 from store.model.parts import Part, ToolCall, ToolOutput
-from store.model.values import as_text
 
 
 def recognises(line: Json) -> bool:

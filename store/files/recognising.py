@@ -8,7 +8,7 @@ from store.errors import InvalidArgument
 from store.formats.extras import Json, field, objects
 from store.formats.registry import readable
 from store.model.message import Message
-from store.model.wire import PART_TYPES
+from store.model.parts import PART_TYPES
 
 HISTORY_KEYS = ("messages", "input", "contents")
 

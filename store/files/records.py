@@ -13,7 +13,7 @@ import msgspec
 
 from store.errors import InvalidArgument
 from store.formats.extras import Json
-from store.model.values import is_strict, loads
+from store.model.json import is_strict, loads
 
 LARGEST_WHOLE = 8 * 2**20
 """The items of a JSON list that has more characters than this are read one at a time."""

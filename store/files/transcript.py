@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from store.model.log import Summary
 from store.model.message import Message
 from store.model.results import Status
+from store.model.steps import Summary
 
 
 class Node(msgspec.Struct):

@@ -5,6 +5,6 @@ from store.formats.converting import read, write
 from store.formats.folding import Fold
 from store.formats.registry import FORMATS, FormatName, register
 from store.formats.rules import Limits, Links, Rules
-from store.model.estimate import Rates
+from store.model.rates import Rates
 
 __all__ = ["FORMATS", "Codec", "Fold", "FormatName", "Limits", "Links", "Rates", "Rules", "read", "register", "write"]

@@ -9,11 +9,9 @@ from store.errors import InvalidMessage
 from store.formats.codec import Codec, role_of
 from store.formats.extras import Json
 from store.formats.rules import Rules
+from store.model.json import copied
 from store.model.message import Message
-from store.model.parts import Part
-from store.model.principal import principal
-from store.model.values import copied
-from store.model.wire import part_from_json, part_to_json
+from store.model.parts import Part, part_from_json, part_to_json, principal
 
 _ENVELOPE = {
     field.encode_name: field for field in msgspec.structs.fields(Message) if field.name not in ("role", "content")

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from store.formats.extras import Json, note
+from store.model.json import MAX_DEPTH, copied, dumps, loads, plain
 from store.model.parts import ToolCall
-from store.model.values import MAX_DEPTH, copied, dumps, loads, plain
 
 _STYLES: dict[str, dict[str, Any]] = {
     "ascii": {},

@@ -13,7 +13,7 @@ from store.formats.crossing import adapted_message, adapted_parts, losses, with_
 from store.formats.rules import Rules, plain_name
 from store.model.message import Message
 from store.model.parts import Part, ToolCall, ToolOutput
-from store.model.sent import Edit, SentMessage
+from store.model.window import Edit, SentMessage
 
 Slot = tuple[int | None, int]
 """A message's position and a part's index."""

@@ -9,8 +9,8 @@ from store.errors import InvalidArgument, InvalidMessage
 from store.formats.events import as_event, format_of, is_error, is_message
 from store.formats.extras import Json, objects
 from store.formats.folding import Fold
+from store.model.json import plain
 from store.model.message import Message, Usage
-from store.model.values import plain
 
 
 class Codec:

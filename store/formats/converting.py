@@ -11,12 +11,11 @@ from store.formats.crossing import adapted_message, adapted_parts, compaction_as
 from store.formats.extras import JOINS_PREVIOUS, is_compaction, note
 from store.formats.registry import FormatName, ReadableName, reader, writer
 from store.formats.rules import Rules
-from store.model.checking import checked_messages
-from store.model.log import Placer
 from store.model.message import Message
 from store.model.parts import Text, ToolCall, ToolOutput
-from store.model.sent import SentMessage
-from store.model.steps import steps_backwards
+from store.model.steps import Placer, steps_backwards
+from store.model.validation import checked_messages
+from store.model.window import SentMessage
 
 
 def read(format: ReadableName, data: Any) -> list[Message]:

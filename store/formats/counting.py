@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
 
-from store.model.estimate import Rates
 from store.model.message import Message
 from store.model.parts import Reasoning, ToolOutput
-from store.model.sent import SentMessage
+from store.model.rates import Rates
+from store.model.window import SentMessage
 from store.tokens import text_tokens
 
 _NOT_SHOWN = frozenset({"additionalProperties", "required", "strict", "title", "$schema"})

@@ -29,7 +29,7 @@ from store.model.parts import (
     output_parts,
     readable,
 )
-from store.model.sent import Edit, SentMessage
+from store.model.window import Edit, SentMessage
 
 _HOST_PARTS = (Data, Action, Resource)
 

@@ -6,8 +6,8 @@ import msgspec
 
 from store.errors import InvalidMessage
 from store.formats.extras import Json, objects
+from store.model.json import dumps, loads, plain
 from store.model.message import Message
-from store.model.values import dumps, loads, plain
 
 _SPELLED = "escapedEvent"
 """The key for an event that strict JSON cannot hold, as text. A server can split a character between events."""

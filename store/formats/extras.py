@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from store.model.json import copied
 from store.model.message import Message
 from store.model.parts import AnyPart, BasePart, Part, any_type
-from store.model.values import copied
 
 Json = dict[str, Any]
 P = TypeVar("P", bound=BasePart)

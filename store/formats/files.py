@@ -7,7 +7,7 @@ from typing import Any
 
 from store.formats.extras import Json, note
 from store.model.parts import FileData, InlineData
-from store.tokens.inspecting import PDF as PDF
+from store.tokens.media import PDF as PDF
 
 IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 

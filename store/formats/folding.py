@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from store.errors import InvalidMessage
 from store.formats.events import is_error, unspelled
 from store.formats.extras import UNSIGNED, Json, is_signed, noted
+from store.model.json import copied, is_strict
 from store.model.message import Message
 from store.model.parts import Part, Reasoning, Text
-from store.model.values import copied, is_strict
 
 INTERRUPTED = "interrupted"
 

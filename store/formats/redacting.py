@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from store.formats.extras import Json, without
 from store.formats.rules import plain_name
+from store.model.json import dumps
 from store.model.message import Message
 from store.model.parts import (
     Action,
@@ -21,8 +22,7 @@ from store.model.parts import (
     is_text_file,
     output_parts,
 )
-from store.model.redactor import Redactor
-from store.model.values import dumps
+from store.model.text import Redactor
 
 PAYLOAD_KEYS = frozenset({"input", "args", "arguments", "output", "response", "metadata", "artifact"})
 """Under these keys, a provider's JSON holds the host's or the model's own values."""

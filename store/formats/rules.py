@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from store.model.estimate import Rates
 from store.model.message import Message
 from store.model.parts import FileData, InlineData, Part, Text, ToolCall, ToolOutput, describe, output_parts
-from store.model.sent import Edit, SentMessage
+from store.model.rates import Rates
+from store.model.window import Edit, SentMessage
 
 PLAIN_NAME = re.compile(r"[A-Za-z0-9_-]+")
 

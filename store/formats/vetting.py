@@ -8,7 +8,7 @@ from store.formats.extras import Json
 from store.formats.files import IMAGE_TYPES, PDF
 from store.formats.rules import Rules
 from store.model.parts import AnyPart, Citation, InlineData, Part, Text, ToolCall, ToolOutput, is_text_file
-from store.tokens.inspecting import inspected
+from store.tokens.media import inspected
 
 _ALWAYS_RECOGNISED = (*IMAGE_TYPES, "image/jpg", PDF)
 _SOUND_LABELS = {"audio/x-wav": "audio/wav", "audio/mpeg": "audio/mpeg"}

@@ -4,10 +4,9 @@ from collections.abc import Collection, Sequence
 
 from store.formats.extras import note
 from store.formats.registry import writable
-from store.model.log import Row
 from store.model.message import Message
-from store.model.pairing import Place
 from store.model.parts import ToolCall
+from store.model.steps import Place, Row
 
 # One list serves every format, since a framework or a compatible server passes on the word of the provider behind it.
 _BROKEN_OFF = frozenset({

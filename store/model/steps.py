@@ -1,10 +1,234 @@
-"""Steps: the smallest runs of messages that a window can keep or leave out."""
+"""A message's place in its conversation: its turn, its step, and the call that each output answers.
+
+All of it is worked out once, on append, so that a window need not look back.
+"""
 
 import math
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import NamedTuple, Protocol, TypeAlias
 
-from store.model.log import Row
-from store.model.pairing import Place
+import msgspec
+
+from store.model.message import Message
+from store.model.parts import AnyPart, Part, Reasoning, ToolCall, ToolOutput, is_interim
+
+Place: TypeAlias = tuple[int, int]
+"""Where a part is stored: its message's position, and its index."""
+
+_REF = re.compile(r"m([0-9]{1,9})p([0-9]{1,9})")
+
+
+def make_ref(position: int, index: int) -> str:
+    """The short name of a part in its conversation."""
+    return f"m{position}p{index}"
+
+
+def parse_ref(ref: object) -> Place | None:
+    found = _REF.fullmatch(ref.strip()) if isinstance(ref, str) else None
+    return (int(found[1]), int(found[2])) if found else None
+
+
+class OpenCall(msgspec.Struct, frozen=True):
+    """A call that has no output yet. Ids and names are only compared, so any one-to-one spelling will do."""
+
+    position: int
+    index: int
+    reply: int
+    """The same for all calls of one reply, and higher for a later reply."""
+    call_id: str | None
+    name: str
+
+    @property
+    def place(self) -> Place:
+        return self.position, self.index
+
+
+_ByReply: TypeAlias = dict[int, dict[OpenCall, None]]
+"""For each reply, its calls. Both are in order."""
+
+
+class Pairing:
+    """The open calls of a conversation, taken oldest first."""
+
+    def __init__(self, pending: Iterable[OpenCall] = ()) -> None:
+        self._open: _ByReply = {}
+        # Most outputs answer the next open call, so this index is built only when an output does not.
+        self._index: dict[tuple[str, str], _ByReply] | None = None
+        for call in pending:
+            self.open(call)
+
+    def open(self, call: OpenCall) -> None:
+        for replies in self._holding(call):
+            replies.setdefault(call.reply, {})[call] = None
+
+    def answer(self, call_id: str | None, name: str, closes: bool = True) -> OpenCall | None:
+        """Find an output's call: the first match in the latest reply that has one. ``None`` if no call matches."""
+        call = _first(self._open)
+        if call is not None and (call.call_id != call_id if call_id else call.name != name):
+            call = self._looked_up(call_id, name)
+        if call is not None and closes:
+            for replies in self._holding(call):
+                del replies[call.reply][call]
+                if not replies[call.reply]:
+                    del replies[call.reply]
+        return call
+
+    def first_of(self, reply: int, count: int) -> list[OpenCall]:
+        """The first ``count`` open calls of a reply."""
+        return list(islice(self._open[reply], count)) if reply in self._open else []
+
+    def _holding(self, call: OpenCall) -> list[_ByReply]:
+        if self._index is None:
+            return [self._open]
+        by_id = ("id", call.call_id) if call.call_id else ("name without id", call.name)
+        return [self._open, self._index.setdefault(("name", call.name), {}), self._index.setdefault(by_id, {})]
+
+    def _looked_up(self, call_id: str | None, name: str) -> OpenCall | None:
+        if self._index is None:
+            self._index = {}
+            for call in [call for calls in self._open.values() for call in calls]:
+                self.open(call)
+        if not call_id:
+            return _first(self._index.get(("name", name)))
+        by_id, by_name = _first(self._index.get(("id", call_id))), _first(self._index.get(("name without id", name)))
+        return by_name if by_name is not None and (by_id is None or by_name.reply > by_id.reply) else by_id
+
+
+def _first(replies: _ByReply | None) -> OpenCall | None:
+    """The first call of the latest reply."""
+    return next(iter(replies[next(reversed(replies))])) if replies else None
+
+
+class Summary(msgspec.Struct, frozen=True):
+    """The host's text for the messages up to and including position ``through``."""
+
+    text: str
+    through: int
+
+
+class Row(msgspec.Struct, gc=False):
+    """A message with its place."""
+
+    position: int
+    message: Message
+    tokens: int
+    """``message.estimated_tokens()`` when it was appended."""
+    total: int
+    """The tokens of all messages up to and including this one, pruned ones too."""
+    turn: int | None = None
+    """The position of the user message that opened the turn."""
+    reply: int | None = None
+    """The position of the latest reply's first message that has reasoning or a call."""
+    compaction: int | None = None
+    """The position of the latest message that holds a provider's own summary."""
+    ready_for: int | None = None
+    """A bit for each format that accepts the step, up to this message, exactly as it is stored."""
+    ready_from: int | None = None
+    """The position where that step starts. It is set only once all of the step's calls are answered."""
+    version: int = 0
+    created_at: int = 0
+    answers: dict[int, Place] | None = None
+    """Maps the index of each output to the place of its call, if it has one."""
+    marks: dict[int, str] | None = None
+    """Maps the index of each marked call to its status while it has no output. Only a window reads these."""
+
+
+class ReadyMessages(msgspec.Struct, frozen=True):
+    """The newest messages that are ready for one format, in parallel lists. A `Row` for each would cost too much."""
+
+    positions: Sequence[int] = ()
+    messages: Sequence[Message] = ()
+    tokens: Sequence[int] = ()
+    totals: Sequence[int] = ()
+    turns: Sequence[int | None] = ()
+    step_starts: Sequence[int | None] = ()
+
+
+class UserText(NamedTuple):
+    """The text of a user message that opened a turn."""
+
+    position: int
+    text: str
+    tokens: int
+
+
+class Log(Protocol):
+    """One version of a conversation."""
+
+    summary: Summary | None
+    compaction: int | None
+    """The position of the newest message that holds a provider's own summary."""
+    system: list[Row]
+    """The leading system messages."""
+    start: int
+    """The position of the first message after those."""
+    end: int
+    pins: Sequence[int]
+    """The positions of the messages that outlast a cut, in order: those that are pinned, and lasting changes."""
+
+    def backwards(self, stop: int) -> Iterator[Row]:
+        """The messages from `start` up to ``stop``, newest first. They are fetched only as far as they are taken."""
+
+    def rows(self, start: int, stop: int) -> list[Row]: ...
+
+    def user_texts(self, stop: int, count: int, largest: int) -> list[UserText]:
+        """The first user text, and the last ``count`` before ``stop`` without their parts over ``largest`` tokens."""
+
+    def digests(self, start: int) -> Mapping[int, str]:
+        """For each reply from ``start`` on that has a record, the digest of the request that it answered."""
+
+    def call_name(self, call: Place) -> str: ...
+
+
+def reply_of(row: Row) -> int:
+    """The `OpenCall.reply` of the calls in ``row``. A call that is not the assistant's is a reply of its own."""
+    return row.reply if row.reply is not None and row.message.role == "assistant" else row.position
+
+
+class Placer:
+    """Gives rows to messages that follow ``last``. Of its message, only the role, origin and stop reason count.
+
+    ``spelled`` gives an id or a name as the ``pending`` calls have it.
+    """
+
+    def __init__(
+        self, last: Row | None = None, pending: Iterable[OpenCall] = (), spelled: Callable[[str], str] = str
+    ) -> None:
+        self.last, self._pairing, self.spelled = last, Pairing(pending), spelled
+
+    def place(self, position: int, message: Message, tokens: int, is_compaction: Callable[[Part], bool]) -> Row:
+        row, speaking = Row(position, message, tokens, tokens), message.role == "assistant"
+        if (last := self.last) is not None:
+            row.total, row.turn, row.compaction = last.total + tokens, last.turn, last.compaction
+            if not speaking or (last.message.role == "assistant" and last.message.stop_reason is None):
+                row.reply = last.reply
+        opens_turn = message.role == "user"
+        for index, part in enumerate(message.content):
+            if type(part) is ToolCall or type(part) is Reasoning:
+                if speaking and row.reply is None:
+                    row.reply = position
+                if type(part) is ToolCall:
+                    self._pairing.open(OpenCall(position, index, reply_of(row), *self._identity(part)))
+            elif type(part) is ToolOutput:
+                opens_turn = False
+                if (call := self._pairing.answer(*self._identity(part), not is_interim(part))) is not None:
+                    row.answers = row.answers or {}
+                    row.answers[index] = call.position, call.index
+            elif type(part) is AnyPart and is_compaction(part):
+                row.compaction = position
+        if opens_turn:
+            row.turn = position
+        self.last = row
+        return row
+
+    def first_open_calls(self, count: int) -> list[OpenCall]:
+        """The first ``count`` open calls of the latest reply."""
+        return [] if self.last is None or self.last.reply is None else self._pairing.first_of(self.last.reply, count)
+
+    def _identity(self, part: ToolCall | ToolOutput) -> tuple[str | None, str]:
+        return self.spelled(part.call_id) if part.call_id else None, self.spelled(part.name)
 
 
 def in_time(row: Row, call: Place) -> bool:

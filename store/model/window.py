@@ -1,16 +1,187 @@
-"""What a caller gets for a budget."""
+"""What a caller gets for a budget, and the record that a reply keeps of it."""
 
+import base64
 import functools
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 
+from store.model.json import copied
 from store.model.message import Message
-from store.model.record import ReplyRecord
-from store.model.sent import Edit, SentMessage
-from store.model.values import copied
+from store.model.parts import Part
+from store.model.steps import Place
+
+EditKind: TypeAlias = Literal[
+    "stand-in", "late", "orphan", "id", "moved", "joined", "mended", "dropped", "described", "encoding", "masked",
+    "shortened", "unbound", "over-limit", "cache-mark", "opened", "bridged", "earlier-words", "ceiling", "gap",
+]  # fmt: skip
+
+
+class Edit(msgspec.Struct, frozen=True):
+    """One way in which a window differs from the log."""
+
+    kind: EditKind
+    position: int | None
+    """The stored message that it concerns; ``None`` for one that the window added."""
+    call_id: str | None = None
+    """The id as stored."""
+
+
+class SentMessage(msgspec.Struct, frozen=True, gc=False):
+    """A message as it is sent."""
+
+    position: int | None
+    """The stored message that it comes from; ``None`` for one that the window added."""
+    message: Message
+    answers: dict[int, Place] | None = None
+    """Maps the index of each output to the place of its call, if it has one."""
+    tokens: int | None = None
+    """``message.estimated_tokens()``, for as long as the message is as it was stored."""
+    cost: int | None = None
+    """Its share of the budget, once that has been counted."""
+
+    def holding(self, content: list[Part]) -> "SentMessage":
+        """The same message with other content, which is yet to be counted."""
+        return SentMessage(self.position, msgspec.structs.replace(self.message, content=content), self.answers)
+
+
+OPENING_WORDS = "[The conversation begins here.]"
+
+
+def opener(edits: list[Edit]) -> SentMessage:
+    """A user message to put first, for a provider that refuses to begin with the next message."""
+    edits.append(Edit("opened", None))
+    return SentMessage(None, Message("user", OPENING_WORDS))
+
+
+_PRIOR_WEIGHT, _MOST_WEIGHT = 300, 20_000
+_LONG_REQUEST = 1_500
+_BELIEVABLE_RATES = 0.4, 3.5
+
+
+class Calibration(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
+    """Corrects our estimates by what the provider counted.
+
+    The provider counted ``reported`` tokens for a request that we estimated at ``estimate``. For another request, each
+    estimated token more or fewer changes the count by ``rate``.
+    """
+
+    estimate: int = 0
+    reported: int = 0
+    rate: float = 1.0
+    weight: int = _PRIOR_WEIGHT
+    """How many tokens of evidence the rate rests on."""
+
+    def count(self, estimate: int) -> int:
+        """What the provider will probably count for a request of this ``estimate``."""
+        (counted, per), rate = self._least_rate(), round(self.rate * 1000)
+        # Whole numbers, rounded up, so that `room` and this never disagree by a token.
+        return max(self.reported - rate * (self.estimate - estimate) // 1000, -(-estimate * counted // per))
+
+    def room(self, budget: int) -> int:
+        """The largest estimate whose `count` is within ``budget``. It is negative if there is none."""
+        (counted, per), rate = self._least_rate(), round(self.rate * 1000)
+        return min(self.estimate + (budget - self.reported) * 1000 // rate, budget * per // counted)
+
+    def _least_rate(self) -> tuple[int, int]:
+        """The lowest rate to apply, as a fraction.
+
+        If we overestimated badly, as for a file, the correction must not bring a smaller request down to nearly
+        nothing.
+        """
+        is_lower = self.reported < self.rate * self.estimate
+        return (self.reported, self.estimate) if is_lower else (round(self.rate * 1000), 1000)
+
+    def after(self, estimate: int, reported: int) -> "Calibration":
+        """Learn from one more request.
+
+        The rate comes from how two requests differ, since their shared costs cancel out.
+        """
+        change, counted = estimate - self.estimate, reported - self.reported
+        weight: float = abs(change)
+        if not self.estimate:  # Trust a short first request less, since its surplus is mostly a fixed cost.
+            weight *= estimate**2 / (estimate**2 + _LONG_REQUEST**2)
+        # An implausible rate comes from a file that we could not measure, and says nothing about text.
+        if not change or not _BELIEVABLE_RATES[0] <= counted / change <= _BELIEVABLE_RATES[1]:
+            return Calibration(estimate, reported, self.rate, self.weight)
+        rate = (self.rate * self.weight + counted / change * weight) / (self.weight + weight)
+        return Calibration(estimate, reported, round(rate, 3), min(_MOST_WEIGHT, round(self.weight + weight)))
+
+
+class _Stored(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
+    """Stored as a JSON array, to keep it small. So a new field goes last, and has a default."""
+
+
+class Settings(_Stored, frozen=True):
+    """What was asked for, but for the system prompt, the tools and the callbacks."""
+
+    budget: int | None
+    format: str
+    model: str | None
+    slack: float
+    keep_outputs: int | None
+    has_counter: bool
+    keep_user: float | None = None
+    """``None`` for a window that was asked for without a `Policy`."""
+    cache: bool = False
+    names_recall: bool = True
+    summarizes: bool = False
+    provider: str | None = None
+    """The format whose provider counts the request, where ``format`` is a framework's."""
+
+
+class Plan(_Stored, frozen=True):
+    """The choices that made a window. The same plan on a longer log gives a request that extends the first."""
+
+    cut: int | None
+    """Where the tail starts; ``None`` if there is no tail."""
+    room: int | None
+    """The budget in estimated tokens when the cut was chosen. Caps and shares follow from it."""
+    is_uncapped: bool = False
+    """Whether the whole history fitted with nothing shortened."""
+    squeeze: int | None = None
+    """The cap on every part, if even the messages that must be kept did not fit."""
+    extras: float = 1.0
+    """How much of their usual room the summary and the user's earlier words were given."""
+
+
+class ReplyRecord(_Stored, frozen=True):
+    settings: Settings
+    plan: Plan
+    end: int
+    """The length of the log when the window was made."""
+    tokens: int
+    estimate: int
+    """``tokens`` before any correction."""
+    calibration: Calibration
+    """Once the reply is stored, this includes what its usage has shown."""
+    ceiling: int | None = None
+    """A lower budget, after the provider refused a request as too long."""
+    summary: int | None = None
+    """The ``through`` of the newest summary."""
+    system: str | None = None
+    """The digest under which the system prompt is stored. ``tools`` and ``pins`` are such digests too."""
+    tools: str | None = None
+    pins: str | None = None
+    digest: str = ""
+    """The digest of the request, without its cache marks."""
+    messages: int = 1
+    """How many messages the reply has."""
+    answered_by: str | None = None
+    """The digest of the model's name in the reply."""
+    reported: int | None = None
+    """The input tokens that the provider reported, unless its server tools inflated them."""
+    cached: int | None = None
+    is_ceiling_estimated: bool = False
+    """Whether ``ceiling`` is in our estimated tokens, as the refusal gave no figures and no usage has come since."""
+
+
+def digest_of(hashed: "bytes | hashlib._Hash") -> str:
+    hashed = hashlib.sha256(hashed) if isinstance(hashed, bytes) else hashed
+    return base64.urlsafe_b64encode(hashed.digest()[:12]).decode()
 
 
 class Origin(msgspec.Struct, frozen=True):

@@ -3,9 +3,9 @@
 from collections.abc import Set as AbstractSet
 
 from store.formats.lasting import settings_of
-from store.model.excerpts import head_and_tail, largest_that_fits
-from store.model.log import Log, Row
 from store.model.message import Message
+from store.model.steps import Log, Row
+from store.model.text import head_and_tail, largest_that_fits
 from store.pruning.cut import Cut
 from store.pruning.direct import Direct
 from store.pruning.options import Options

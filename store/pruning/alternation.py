@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from store.formats.extras import JOINS_PREVIOUS, is_compaction
 from store.formats.registry import Format
-from store.model.log import Log
 from store.model.message import Message
 from store.model.parts import AnyPart, Reasoning, ToolCall, ToolOutput
-from store.model.sent import Edit, SentMessage, opener
+from store.model.steps import Log
+from store.model.window import Edit, SentMessage, opener
 from store.pruning.translate import SentStep
 
 ASSISTANT_BRIDGE = "[No reply is shown here.]"

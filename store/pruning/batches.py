@@ -4,12 +4,11 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from store.model.excerpts import head_and_tail, largest_that_fits
-from store.model.log import Row
+from store.model.json import as_text, strict
 from store.model.message import Message
-from store.model.pairing import make_ref
 from store.model.parts import Part, Reasoning, Text, ToolCall, ToolOutput, describe, readable
-from store.model.values import as_text, strict
+from store.model.steps import Row, make_ref
+from store.model.text import head_and_tail, largest_that_fits
 from store.pruning.linking import linked_steps
 from store.pruning.options import Options
 

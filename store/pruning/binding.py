@@ -9,8 +9,7 @@ from store.formats.converting import count_apart
 from store.formats.registry import Format
 from store.model.message import Message
 from store.model.parts import Reasoning
-from store.model.record import digest_of
-from store.model.sent import Edit, SentMessage
+from store.model.window import Edit, SentMessage, digest_of
 
 _encode = msgspec.json.Encoder().encode
 

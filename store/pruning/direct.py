@@ -8,10 +8,10 @@ from itertools import accumulate, repeat
 
 import msgspec
 
-from store.model.log import ReadyMessages
 from store.model.message import Message
 from store.model.parts import Reasoning, ToolCall, ToolOutput
-from store.model.sent import SentMessage
+from store.model.steps import ReadyMessages
+from store.model.window import SentMessage
 from store.pruning.options import Options
 from store.pruning.translate import SentStep, after_change
 

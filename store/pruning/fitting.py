@@ -10,13 +10,10 @@ from msgspec.structs import replace
 from store.errors import BudgetTooSmall
 from store.formats.converting import request_of
 from store.formats.registry import FormatName
-from store.model.calibration import Calibration
-from store.model.checking import checked_messages
-from store.model.log import Log, ReadyMessages
 from store.model.message import Message
-from store.model.record import Plan, ReplyRecord
-from store.model.sent import Edit
-from store.model.window import Origin, Window
+from store.model.steps import Log, ReadyMessages
+from store.model.validation import checked_messages
+from store.model.window import Calibration, Edit, Origin, Plan, ReplyRecord, Window
 from store.pruning.options import Counter, Options, Pending, Resolve, System
 from store.pruning.pipeline import Histories
 from store.pruning.policy import Policy, options_for

@@ -11,7 +11,7 @@ from store.formats.files import is_image
 from store.formats.registry import Format
 from store.formats.rules import Limits
 from store.model.parts import FileData, InlineData, Part, ToolOutput, flattened, output_parts
-from store.model.sent import Edit, SentMessage
+from store.model.window import Edit, SentMessage
 from store.pruning.translate import unbound
 from store.tokens.media import image_size
 

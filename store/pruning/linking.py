@@ -5,10 +5,9 @@ from collections.abc import Iterable, Iterator
 
 from store.formats.registry import writable
 from store.formats.rules import Links
-from store.model.log import Row
 from store.model.message import Message
 from store.model.parts import AnyPart
-from store.model.steps import steps_backwards
+from store.model.steps import Row, steps_backwards
 
 FARTHEST_LINK = 1_000
 """In messages. Without a bound, one link to a missing part would make every window read the whole log."""

@@ -9,12 +9,11 @@ import msgspec
 from store.errors import InvalidArgument
 from store.formats.registry import Format, writer
 from store.formats.surplus import surplus_tokens
-from store.model.checking import checked_messages
+from store.model.json import copied, dumps, plain, strict
 from store.model.message import Message
 from store.model.parts import Part, Resource, ToolCall
-from store.model.record import Settings
-from store.model.sent import SentMessage
-from store.model.values import copied, dumps, plain, strict
+from store.model.validation import checked_messages
+from store.model.window import SentMessage, Settings
 
 System = str | Message | Sequence[Message]
 Counter = Callable[[Message], float]

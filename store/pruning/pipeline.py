@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from itertools import takewhile
 
 from store.errors import BudgetTooSmall
-from store.model.excerpts import largest_that_fits
-from store.model.log import Log, ReadyMessages, Row
 from store.model.message import Message
-from store.model.record import Plan
+from store.model.steps import Log, ReadyMessages, Row
+from store.model.text import largest_that_fits
+from store.model.window import Plan
 from store.pruning.ahead import Ahead
 from store.pruning.cut import Cut, best_first, moved_by_slack
 from store.pruning.direct import direct_of

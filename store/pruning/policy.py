@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from store.errors import InvalidArgument, InvalidMessage
 from store.formats.recall_tool import RECALL, recall_tool
 from store.formats.registry import FormatName, writer
+from store.model.json import copied, dumps
 from store.model.message import Message
-from store.model.values import copied, dumps
 from store.pruning.options import Counter, Options, Pending, Resolve, System, options_of
 
 Summarizer = Callable[[str | None, list[Message]], str | Awaitable[str]]

@@ -8,10 +8,8 @@ from msgspec.structs import replace
 from store.errors import InvalidArgument
 from store.formats.arranging import Slot, begins_reply
 from store.formats.void import void_calls, withdrawn
-from store.model.checking import checked
-from store.model.log import Row
+from store.model.json import as_text, copied, is_strict, strict
 from store.model.message import Message
-from store.model.pairing import Place
 from store.model.parts import (
     FileData,
     InlineData,
@@ -24,9 +22,9 @@ from store.model.parts import (
     flattened,
     output_parts,
 )
-from store.model.sent import Edit, SentMessage
-from store.model.steps import in_time
-from store.model.values import as_text, copied, is_strict, strict
+from store.model.steps import Place, Row, in_time
+from store.model.validation import checked
+from store.model.window import Edit, SentMessage
 from store.pruning.options import Options, Resolve
 
 UNKNOWN_OUTCOME = (

@@ -5,11 +5,10 @@ from typing import Any
 import msgspec
 
 from store.formats.converting import count_apart
-from store.model.log import Log
+from store.model.json import dumps
 from store.model.message import Message
-from store.model.record import Plan
-from store.model.sent import Edit, SentMessage, opener
-from store.model.values import dumps
+from store.model.steps import Log
+from store.model.window import Edit, Plan, SentMessage, opener
 from store.pruning.alternation import alternating
 from store.pruning.binding import with_valid_thinking
 from store.pruning.limits import within_limits

@@ -8,9 +8,8 @@ import msgspec
 from msgspec.structs import replace
 
 from store.formats.extras import RESPONSE_ONLY, is_signed, note, without
-from store.model.excerpts import head_and_tail, largest_that_fits, with_short_strings
+from store.model.json import dumps
 from store.model.message import Message
-from store.model.pairing import make_ref
 from store.model.parts import (
     FileData,
     InlineData,
@@ -23,8 +22,9 @@ from store.model.parts import (
     output_parts,
     output_text,
 )
-from store.model.sent import Edit, SentMessage
-from store.model.values import dumps
+from store.model.steps import make_ref
+from store.model.text import head_and_tail, largest_that_fits, with_short_strings
+from store.model.window import Edit, SentMessage
 from store.pruning.options import Options
 from store.pruning.repair import RepairedStep
 

@@ -11,11 +11,9 @@ from store.formats.crossing import compaction_as_text, summary_message
 from store.formats.extras import RETAINS, is_compaction, note
 from store.formats.lasting import outlasts_a_cut
 from store.formats.rules import Rules
-from store.model.log import Log, Placer, Row, Summary, UserText
 from store.model.message import Message
-from store.model.pairing import Place
 from store.model.parts import Text, ToolOutput
-from store.model.steps import in_time, steps_backwards
+from store.model.steps import Log, Place, Placer, Row, Summary, UserText, in_time, steps_backwards
 from store.pruning.linking import FARTHEST_LINK, linked_steps, links_in
 
 

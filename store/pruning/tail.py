@@ -6,8 +6,8 @@ from collections.abc import Set as AbstractSet
 
 import msgspec
 
-from store.model.log import Log, Row
 from store.model.message import Message
+from store.model.steps import Log, Row
 from store.pruning.cut import Cut, masked_through
 from store.pruning.direct import Direct
 from store.pruning.linking import linked_steps

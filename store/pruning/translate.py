@@ -8,7 +8,7 @@ import msgspec
 from store.formats.arranging import arrange
 from store.formats.rules import Rules
 from store.model.parts import Citation, FileData, InlineData, Reasoning, ToolOutput, flattened
-from store.model.sent import Edit, SentMessage
+from store.model.window import Edit, SentMessage
 from store.pruning.options import Options
 from store.pruning.repair import RepairedStep, with_strays_quoted
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Container
 
-from store.model.excerpts import head_and_tail, largest_that_fits
-from store.model.log import UserText
+from store.model.json import strict
 from store.model.message import Message
-from store.model.sent import Edit, SentMessage
-from store.model.values import strict
+from store.model.steps import UserText
+from store.model.text import head_and_tail, largest_that_fits
+from store.model.window import Edit, SentMessage
 from store.pruning.options import Options
 from store.pruning.translate import SentStep
 

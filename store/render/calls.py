@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 import msgspec
 
-from store.model.pairing import Place, make_ref
+from store.model.json import as_text, strict
 from store.model.parts import ToolCall, ToolOutput, output_parts, output_text, part_tokens
 from store.model.results import Entry, Status
-from store.model.values import as_text, strict
+from store.model.steps import Place, make_ref
 from store.render.panes import main_text
 from store.render.terminal import uncoloured
 from store.repository.overview import Branch

@@ -4,7 +4,7 @@ import functools
 import html
 from typing import TYPE_CHECKING
 
-from store.model.values import strict
+from store.model.json import strict
 
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt

@@ -8,10 +8,9 @@ from itertools import pairwise, takewhile
 import msgspec
 
 from store.formats import FormatName
-from store.model.log import Summary
-from store.model.record import ReplyRecord
 from store.model.results import ConversationInfo, Entry, Spend
-from store.model.window import Window
+from store.model.steps import Summary
+from store.model.window import ReplyRecord, Window
 from store.render.calls import Calls, loops_in
 from store.render.templating import speaker, template
 from store.repository.conversation import Conversation

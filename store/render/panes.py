@@ -9,7 +9,7 @@ from typing import Any, Literal
 import msgspec
 from markupsafe import Markup
 
-from store.model.values import as_text, dumps, loads, strict
+from store.model.json import as_text, dumps, loads, strict
 from store.render import diffs
 from store.render.terminal import coloured, literal
 

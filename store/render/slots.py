@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from store.errors import InvalidArgument
+from store.model.json import dumps
 from store.model.parts import AssistantBlock, Citation, Data, FileData, InlineData, Part, Resource, Text, describe
-from store.model.values import dumps
 from store.render.markup import anchor, escape, is_safe_link, markdown
 
 # SVG is missing on purpose: opened in a tab of its own, it runs its scripts.

@@ -7,6 +7,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from store.model.json import strict
 from store.model.message import ROLES, Message, as_resource
 from store.model.parts import (
     Citation,
@@ -20,7 +21,6 @@ from store.model.parts import (
     describe,
     output_parts,
 )
-from store.model.values import strict
 from store.render import panes
 from store.render.calls import one_line
 from store.render.edits import MEANINGS

@@ -17,10 +17,10 @@ from store.errors import Conflict, InvalidArgument, InvalidMessage
 from store.files.recognising import likely_format
 from store.formats.converting import read
 from store.formats.registry import ReadableName
-from store.model.checking import checked
 from store.model.message import Message
 from store.model.parts import ToolOutput
 from store.model.results import Appended
+from store.model.validation import checked
 from store.model.window import Window
 from store.repository import arguments, state
 from store.repository.batches import current_end, planned, store_at_the_end

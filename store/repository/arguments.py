@@ -8,8 +8,15 @@ from msgspec import UNSET
 from store.database.calls import CallFilter
 from store.database.codec import is_storable
 from store.errors import InvalidArgument, LimitExceeded
-from store.model.cursors import ListName, read_cursor
-from store.model.results import ConversationInfo, SearchHit, Status, ToolExchange, as_microseconds
+from store.model.results import (
+    ConversationInfo,
+    ListName,
+    SearchHit,
+    Status,
+    ToolExchange,
+    as_microseconds,
+    read_cursor,
+)
 
 LONGEST_NAME = 256
 LAST_POSITION = 2**31 - 1

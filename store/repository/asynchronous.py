@@ -13,8 +13,8 @@ from msgspec import UNSET, UnsetType
 from store.database.targets import Target
 from store.errors import DatabaseError
 from store.formats.registry import FormatName
-from store.model.log import Summary
 from store.model.results import Draft, Entry, Reset
+from store.model.steps import Summary
 from store.model.window import Window
 from store.pruning.policy import Policy
 from store.repository import arguments, compacting, errands, sending, streaming

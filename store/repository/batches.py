@@ -17,11 +17,10 @@ from store.database.session import Session
 from store.database.tables import AppendRecord
 from store.errors import Conflict
 from store.formats.registry import READY_BITS
-from store.model.log import Placer, Row
 from store.model.message import Message
-from store.model.pairing import OpenCall
 from store.model.parts import ToolOutput
-from store.model.record import ReplyRecord
+from store.model.steps import OpenCall, Placer, Row
+from store.model.window import ReplyRecord
 from store.repository.cache import ConversationEnd
 from store.repository.placing import placed
 from store.repository.recording import window_records

@@ -12,8 +12,7 @@ import msgspec
 
 from store.database import forking
 from store.database.conversations import Head
-from store.model.log import Row
-from store.model.pairing import OpenCall
+from store.model.steps import OpenCall, Row
 
 _ROOM_BYTES = 8 * 2**20
 # What Python takes for the objects of an entry and of an open call, apart from their texts.

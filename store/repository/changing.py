@@ -12,11 +12,11 @@ from store.database.locating import Location
 from store.database.records import encoded
 from store.database.session import Session
 from store.errors import InvalidArgument
-from store.model.checking import checked
+from store.model.json import is_strict, plain
 from store.model.message import Message
 from store.model.parts import Part, ToolCall, ToolOutput
 from store.model.results import Entry
-from store.model.values import is_strict, plain
+from store.model.validation import checked
 from store.repository.integrity import place_again
 from store.repository.locating import locate
 from store.repository.scope import Scope

@@ -8,8 +8,8 @@ from store.database import conversations, families
 from store.database.conversations import Head
 from store.database.session import Session
 from store.errors import Conflict, NotFound
-from store.model.pairing import parse_ref
 from store.model.results import ConversationInfo
+from store.model.steps import parse_ref
 from store.repository import arguments
 from store.repository.scope import Scope
 

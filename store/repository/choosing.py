@@ -9,8 +9,8 @@ from store.database import conversations, families, scanning
 from store.database.dialect import Mode
 from store.database.session import Session
 from store.errors import InvalidArgument
+from store.model.json import plain
 from store.model.results import ConversationInfo, as_microseconds
-from store.model.values import plain
 from store.repository import arguments
 from store.repository.children import with_call
 from store.repository.scope import Scope, Shared

@@ -9,9 +9,9 @@ from store.database import conversations, editing, reading
 from store.database.conversations import Outline
 from store.errors import InvalidArgument
 from store.formats.overflow import is_overflow
-from store.model.log import Summary
+from store.model.json import MAX_PART_BYTES, too_large, utf8_size
 from store.model.message import Message
-from store.model.values import MAX_PART_BYTES, too_large, utf8_size
+from store.model.steps import Summary
 from store.model.window import Window
 from store.pruning.ahead import SUMMARY_SHARE, within
 from store.pruning.batches import PROMPT_TOKENS, first_batch

@@ -14,10 +14,10 @@ from store.database.reading import read_messages
 from store.errors import InvalidArgument
 from store.formats.recall_tool import recall_tool
 from store.formats.registry import FormatName, ReadableName
-from store.model.log import Summary
+from store.model.json import MAX_PART_BYTES, dumps, plain, too_large, utf8_size
 from store.model.message import Message, Usage
 from store.model.results import Appended, ConversationInfo, Draft, Entry, Reset, Status, ToolExchange
-from store.model.values import MAX_PART_BYTES, dumps, plain, too_large, utf8_size
+from store.model.steps import Summary
 from store.model.window import Window
 from store.pruning.options import Counter, Pending, Resolve, System, options_of
 from store.pruning.policy import Policy, checked_policy, options_for

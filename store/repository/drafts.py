@@ -13,10 +13,10 @@ from store.database.session import Session
 from store.errors import DatabaseError, InvalidArgument, InvalidMessage, LimitExceeded
 from store.formats.folding import Fold
 from store.formats.registry import reader
-from store.model.checking import checked
+from store.model.json import loads
 from store.model.message import Message
-from store.model.record import ReplyRecord
-from store.model.values import loads
+from store.model.validation import checked
+from store.model.window import ReplyRecord
 from store.repository.draft_saver import LiveDraft
 from store.repository.locating import in_one_state
 from store.repository.recording import with_model

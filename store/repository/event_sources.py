@@ -15,7 +15,7 @@ from store.formats.codec import Codec
 from store.formats.events import fields_of
 from store.formats.extras import field
 from store.formats.overflow import is_overflow
-from store.model.values import dumps
+from store.model.json import dumps
 from store.repository.replying import carrying
 
 T = TypeVar("T")

@@ -16,8 +16,8 @@ from store.files.writing.output import File, Write, written_to
 from store.files.writing.source import Call, Page, Source
 from store.formats.converting import read
 from store.formats.registry import FormatName, writable
+from store.model.json import loads
 from store.model.results import ConversationInfo
-from store.model.values import loads
 from store.repository.archiving import write_archive
 from store.repository.choosing import Choice, chosen
 from store.repository.scope import Shared

@@ -18,12 +18,11 @@ from store.database.session import Session
 from store.errors import Conflict
 from store.files.transcript import Transcript
 from store.formats.extras import is_compaction
-from store.model.checking import checked
-from store.model.log import Placer, Row
 from store.model.message import Message
-from store.model.pairing import Place, parse_ref
 from store.model.parts import ToolOutput
 from store.model.results import OPEN_STATUSES, Status, as_microseconds
+from store.model.steps import Place, Placer, Row, parse_ref
+from store.model.validation import checked
 from store.repository.arguments import LAST_POSITION
 from store.repository.branching import branch_of
 from store.repository.locating import refuse_taken_ids

@@ -13,10 +13,9 @@ from store.database.session import Session
 from store.database.statuses import marked_errors
 from store.database.tables import CallRecord
 from store.errors import DatabaseError
-from store.model.log import Placer, Row
+from store.model.json import is_strict
 from store.model.message import MESSAGE_OVERHEAD, Message
-from store.model.pairing import Place
-from store.model.values import is_strict
+from store.model.steps import Place, Placer, Row
 from store.repository import children
 from store.repository.arguments import LAST_POSITION
 from store.repository.branch_integrity import branch_faults

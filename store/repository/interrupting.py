@@ -9,9 +9,9 @@ from store.database.conversations import Head
 from store.database.records import Encoded, encoded
 from store.database.session import Session
 from store.errors import InvalidMessage, LimitExceeded, StoreError
-from store.model.checking import checked
 from store.model.message import Envelope, Message
-from store.model.record import ReplyRecord
+from store.model.validation import checked
+from store.model.window import ReplyRecord
 from store.repository.batches import store_as_branch, store_at_the_end
 from store.repository.drafts import StoredDraft
 from store.repository.recording import with_model

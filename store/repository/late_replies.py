@@ -4,9 +4,8 @@ from store.database import ledger
 from store.database.branches import ROOT, Parent
 from store.database.records import encoded
 from store.errors import Conflict
-from store.model.checking import checked
-from store.model.ids import given_id
-from store.model.message import Message
+from store.model.message import Message, given_id
+from store.model.validation import checked
 from store.repository.batches import store_as_branch
 from store.repository.branching import branch_of
 from store.repository.recording import Recording

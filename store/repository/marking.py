@@ -5,8 +5,8 @@ from typing import get_args
 from store.database import calls, conversations, statuses
 from store.database.calls import CallFilter
 from store.errors import InvalidArgument, NotFound
-from store.model.pairing import parse_ref
 from store.model.results import OPEN_STATUSES, Status, ToolExchange
+from store.model.steps import parse_ref
 from store.repository import arguments
 from store.repository.scope import Scope
 

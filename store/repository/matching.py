@@ -15,10 +15,10 @@ from store.database.entries import entries_on
 from store.database.session import Session
 from store.errors import Conflict
 from store.files.transcript import Node, Transcript
+from store.model.json import dumps
 from store.model.message import Message
 from store.model.parts import Part, Reasoning, Text, ToolOutput
 from store.model.results import Entry
-from store.model.values import dumps
 
 _PAGE = 64
 _PRUNED = -1

@@ -17,11 +17,10 @@ from store.database.ledger import Period, Subtotal
 from store.database.overview import CallLink as CallLink
 from store.database.session import Session
 from store.errors import InvalidArgument
-from store.model.log import Summary
 from store.model.message import Message
-from store.model.pairing import Place
-from store.model.record import ReplyRecord
 from store.model.results import ConversationInfo, Entry, Spend, as_microseconds
+from store.model.steps import Place, Summary
+from store.model.window import ReplyRecord
 from store.repository.branching import branch_of
 from store.repository.children import with_call
 from store.repository.conversation import Conversation

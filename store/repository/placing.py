@@ -12,10 +12,9 @@ from store.formats.extras import is_compaction
 from store.formats.registry import READY_BITS, writable
 from store.formats.rules import Rules
 from store.formats.surplus import surplus_tokens
-from store.model.log import Placer, Row
 from store.model.message import Message
-from store.model.pairing import OpenCall
 from store.model.parts import Part, Reasoning, Text, ToolCall, ToolOutput, is_interim
+from store.model.steps import OpenCall, Placer, Row
 from store.pruning.linking import links_in
 
 _LONGEST_WORD = min(min(writable[name].rules.longest_id, writable[name].rules.longest_name) for name in READY_BITS)

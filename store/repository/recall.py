@@ -10,9 +10,9 @@ from store.database.dialect import Mode
 from store.database.reading import read_part, read_rows
 from store.errors import NotFound
 from store.formats.recall_tool import RECALL
-from store.model.pairing import make_ref, parse_ref
+from store.model.json import strict
 from store.model.parts import Reasoning, ToolCall, ToolOutput, readable
-from store.model.values import strict
+from store.model.steps import make_ref, parse_ref
 from store.repository import arguments, reading
 from store.repository.scope import Scope
 from store.tokens import text_tokens

@@ -16,11 +16,10 @@ from store.errors import Conflict, InvalidArgument, NotFound
 from store.formats.converting import write
 from store.formats.extras import RESPONSE_ONLY, note
 from store.formats.registry import writer
+from store.model.json import dumps
 from store.model.message import Message
 from store.model.parts import AnyPart, Citation, InlineData
-from store.model.record import ReplyRecord, digest_of
-from store.model.values import dumps
-from store.model.window import Origin, Window
+from store.model.window import Origin, ReplyRecord, Window, digest_of
 from store.pruning.binding import request_digest
 from store.repository.scope import Scope
 

@@ -8,7 +8,7 @@ from store.database.conversations import Head
 from store.database.dialect import Mode
 from store.database.session import Session
 from store.errors import InvalidArgument
-from store.model.redactor import Redactor
+from store.model.text import Redactor
 from store.repository import arguments
 from store.repository.changing import apply_changes
 from store.repository.redaction_plan import RedactionPlan

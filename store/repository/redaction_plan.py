@@ -15,8 +15,8 @@ from store.database.session import Session
 from store.formats.converting import read, write
 from store.formats.redacting import provider_json, redacted
 from store.formats.unsealing import unsealed
-from store.model.redactor import Redactor
-from store.model.values import dumps, loads
+from store.model.json import dumps, loads
+from store.model.text import Redactor
 from store.repository.changing import Change
 from store.repository.draft_saver import LiveDraft
 from store.repository.drafts import StoredDraft

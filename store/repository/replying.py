@@ -14,10 +14,10 @@ from store.database import conversations, drafts
 from store.database.records import encoded
 from store.errors import Conflict, InvalidArgument, InvalidMessage, LimitExceeded, NotFound, NotOwner
 from store.formats.registry import FormatName, reader
-from store.model.checking import checked
+from store.model.json import MAX_DEPTH, MAX_PART_BYTES, dumps, plain, too_large, utf8_size
 from store.model.message import Message
 from store.model.results import Appended
-from store.model.values import MAX_DEPTH, MAX_PART_BYTES, dumps, plain, too_large, utf8_size
+from store.model.validation import checked
 from store.model.window import Window
 from store.repository.appending import append_reply
 from store.repository.batches import store_at_the_end

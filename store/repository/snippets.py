@@ -2,8 +2,8 @@
 
 import re
 
+from store.model.json import as_text, strict
 from store.model.parts import Part, ToolCall, describe
-from store.model.values import as_text, strict
 
 _BEFORE, _AFTER = 60, 120
 _ESCAPED_SPACE = re.compile(r"\\[nrt]")

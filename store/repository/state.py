@@ -10,7 +10,7 @@ from store.database.dialect import Mode
 from store.database.session import Session
 from store.database.state import Stored, Values
 from store.errors import InvalidArgument, InvalidMessage, LimitExceeded
-from store.model.values import MAX_PART_BYTES, dumps, escaped_size, plain, too_large, utf8_size
+from store.model.json import MAX_PART_BYTES, dumps, escaped_size, plain, too_large, utf8_size
 from store.repository import arguments
 from store.repository.scope import Scope, Shared
 

@@ -14,8 +14,7 @@ from store.database.stats import ToolStats
 from store.database.targets import Target
 from store.errors import InvalidArgument, StoreError
 from store.files.writing.output import File
-from store.model.cursors import make_cursor
-from store.model.results import ConversationInfo, Grouping, SearchHit, Spend, Status, ToolExchange
+from store.model.results import ConversationInfo, Grouping, SearchHit, Spend, Status, ToolExchange, make_cursor
 from store.repository import arguments, integrity, removing, usage
 from store.repository.choosing import choice_of
 from store.repository.conversation import Conversation

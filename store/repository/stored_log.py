@@ -7,9 +7,8 @@ from operator import attrgetter
 from store.database import reading, windows
 from store.database.conversations import Outline
 from store.database.statuses import attach_marks
-from store.model.log import Row, UserText
 from store.model.message import MESSAGE_OVERHEAD
-from store.model.pairing import Place
+from store.model.steps import Place, Row, UserText
 from store.repository.arguments import LAST_POSITION
 from store.repository.reading import Sessions, confirm
 

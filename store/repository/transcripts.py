@@ -14,11 +14,11 @@ from store.database.session import Session
 from store.database.state import Values
 from store.errors import Conflict, NotOwner
 from store.files.transcript import Transcript
-from store.model.checking import checked
-from store.model.ids import given_id
-from store.model.pairing import parse_ref
+from store.model.json import MAX_PART_BYTES, dumps, plain, too_large, utf8_size
+from store.model.message import given_id
 from store.model.results import as_microseconds
-from store.model.values import MAX_PART_BYTES, dumps, plain, too_large, utf8_size
+from store.model.steps import parse_ref
+from store.model.validation import checked
 from store.repository import arguments
 from store.repository.branching import switch
 from store.repository.changing import Change, apply_changes

@@ -10,9 +10,9 @@ from store.database.records import encoded
 from store.database.session import Session
 from store.database.stats import ToolStats
 from store.errors import InvalidArgument, NotFound
-from store.model.checking import checked
 from store.model.message import Message, Usage
 from store.model.results import Grouping, Spend
+from store.model.validation import checked
 from store.repository import arguments
 from store.repository.locating import position_on_the_path
 from store.repository.prices import SLOT, PriceList, price_list

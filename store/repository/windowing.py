@@ -13,10 +13,9 @@ from store.database.ready import read_ready
 from store.database.session import Session
 from store.formats.converting import read
 from store.formats.registry import READY_BITS
-from store.model.log import Log, ReadyMessages
-from store.model.record import ReplyRecord, Settings
-from store.model.values import loads
-from store.model.window import Origin, Window
+from store.model.json import loads
+from store.model.steps import Log, ReadyMessages
+from store.model.window import Origin, ReplyRecord, Settings, Window
 from store.pruning.binding import request_digest
 from store.pruning.fitting import Known, history_of, window_of
 from store.pruning.options import Options, options_of

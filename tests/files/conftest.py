@@ -5,7 +5,7 @@ import pytest
 from store import fit
 from store.files.reading import read_file
 from store.files.transcript import Refusal, Transcript
-from store.model.checking import checked_messages
+from store.model.validation import checked_messages
 from tests.rules import RULEBOOKS, violations
 
 

@@ -13,7 +13,7 @@ from store import InvalidArgument, ToolOutput
 from store.files import records, zips
 from store.files.reading import files_in, kinds, read_file
 from store.files.transcript import Refusal, Transcript
-from store.model.checking import checked_messages
+from store.model.validation import checked_messages
 from tests.files.conftest import assert_is_sound
 from tests.files.samples import NOON, SAMPLES, told
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from harness.scripted import response
 from store import Conflict, InvalidArgument, InvalidMessage, NotFound, Policy, Text, ToolCall, fit, formats, recall_tool
-from store.model.calibration import Calibration
+from store.model.window import Calibration
 from tests.samples import answer, calls, prose, says, system, task, user
 
 POLICY = Policy(2000, "anthropic", system=prose(200), tools=[recall_tool("anthropic")], keep_outputs=5)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from store.model import integers
-from store.model.values import dumps, loads
+from store.model.json import dumps, loads
 
 
 @given(st.sampled_from([2, 7, 10]), st.integers(500, 9000), st.integers(-1, 1), st.sampled_from([1, -1]))

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from store import InvalidArgument, SearchHit
-from store.model.cursors import make_cursor
+from store.model.results import make_cursor
 from tests.samples import task
 
 

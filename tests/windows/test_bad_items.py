@@ -8,7 +8,7 @@ from PIL import Image
 from pypdf import PdfWriter
 
 from store import InlineData, Message, Text, fit, formats
-from store.tokens import inspecting
+from store.tokens import media
 from tests.made_up import anthropic as claude
 from tests.made_up import gemini
 from tests.rules import violations
@@ -181,7 +181,7 @@ def test_a_file_is_opened_only_when_it_is_appended(chat, monkeypatch):
     files = [InlineData("image/png", picture("JPEG")), InlineData("application/pdf", locked_pdf("secret"))]
     chat.append([Message("user", files[:1]), calls("a"), answer("a", files)])
     expected = chat.window(None, format="anthropic")
-    monkeypatch.setattr(inspecting, "_remembered", {})  # As in another process.
-    monkeypatch.delattr(inspecting, "_facts")
+    monkeypatch.setattr(media, "_remembered", {})  # As in another process.
+    monkeypatch.delattr(media, "_facts")
 
     assert chat.window(None, format="anthropic") == expected

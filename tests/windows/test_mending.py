@@ -7,7 +7,7 @@ import pytest
 from store import Message, Reasoning, fit, formats
 from store.formats.anthropic.models import binds_thinking
 from store.formats.registry import writer
-from store.model.sent import SentMessage
+from store.model.window import SentMessage
 from tests.made_up import anthropic as claude
 from tests.made_up import gemini
 from tests.made_up import openai_responses as responses

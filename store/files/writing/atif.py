@@ -11,7 +11,6 @@ from store.formats.crossing import words_in
 from store.formats.extras import Json, field, text_or_none
 from store.formats.files import IMAGE_TYPES, write_url
 from store.model.message import Message
-from store.model.pairing import Place, make_ref
 from store.model.parts import (
     AnyPart,
     FileData,
@@ -27,6 +26,7 @@ from store.model.parts import (
     readable,
 )
 from store.model.results import Entry
+from store.model.steps import Place, make_ref
 
 VERSION = "ATIF-v1.7"
 """The first that can embed a sub-agent's trajectory."""

@@ -9,7 +9,7 @@ from store.formats.crossing import summary_message
 from store.formats.extras import Json
 from store.formats.registry import FormatName
 from store.formats.ui_message.writing import Writer
-from store.model.log import Summary
+from store.model.steps import Summary
 
 
 def _about(source: Source, format: str) -> Json:

@@ -11,7 +11,7 @@ from typing import IO, Any, TypeAlias
 
 from store.database.session_files import SQLITE_HEADER
 from store.errors import InvalidArgument
-from store.model.values import dumps, strict
+from store.model.json import dumps, strict
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes] | IO[str]
 Write: TypeAlias = Callable[[bytes], object]

@@ -7,8 +7,8 @@ import msgspec
 
 from store.formats.extras import Json, field, objects
 from store.model.message import Message
-from store.model.pairing import Place
 from store.model.results import ConversationInfo, Entry
+from store.model.steps import Place
 
 _SCHEMA_KEYS = (
     "parameters", "input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema",

@@ -6,6 +6,7 @@ from typing import Any
 from store.formats.citations import attached, is_attached, write_citation
 from store.formats.extras import RESPONSE_ONLY, Json, lossless, note, noted, objects, restored, text_or_none
 from store.formats.files import PDF, is_image, read_base64, read_url, write_base64
+from store.model.json import as_text, copied
 from store.model.parts import (
     INTERIM,
     AnyPart,
@@ -20,7 +21,6 @@ from store.model.parts import (
     describe,
     output_parts,
 )
-from store.model.values import as_text, copied
 
 
 def read_blocks(blocks: Iterable[Any], as_json: Callable[[Any], Any]) -> list[Part]:

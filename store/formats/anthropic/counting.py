@@ -4,7 +4,7 @@ import math
 import re
 from functools import partial
 
-from store.model.estimate import Rates
+from store.model.rates import Rates
 from store.tokens.media import MediaRates
 
 _VERSION = re.compile(r"claude-(?:[a-z]+-)?(\d)(?:[-.](\d)(?!\d))?")

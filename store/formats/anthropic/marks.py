@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from store.formats.extras import note, objects, without
 from store.model.parts import AnyPart, Part, ToolOutput, output_parts
-from store.model.sent import Edit, SentMessage
+from store.model.window import Edit, SentMessage
 
 MOST_CACHE_MARKS = 4
 

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from store.formats.extras import Json, field, objects
 from store.formats.rules import NO_LINKS, Links
+from store.model.json import dumps
 from store.model.message import Message
 from store.model.parts import AnyPart, Part, ToolOutput, any_type, flattened, output_parts
-from store.model.sent import SentMessage
-from store.model.values import dumps
+from store.model.window import SentMessage
 
 _NONE_LEFT = "[The tools that were found here are no longer available.]"
 

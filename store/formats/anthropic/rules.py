@@ -40,7 +40,7 @@ from store.model.parts import (
     describe,
     output_parts,
 )
-from store.model.sent import Edit, SentMessage
+from store.model.window import Edit, SentMessage
 from store.tokens.media import image_size
 
 _LARGEST_IMAGE_BYTES = 5 * 2**20 * 3 // 4  # The cap is on the base64.

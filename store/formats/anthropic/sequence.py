@@ -14,7 +14,7 @@ from store.formats.extras import RESPONSE_ONLY, is_compaction, note
 from store.formats.links import Named
 from store.formats.rules import Rules
 from store.model.parts import AnyPart, Citation, Part, Reasoning, Text, ToolOutput, any_type
-from store.model.sent import Edit, EditKind, SentMessage, opener
+from store.model.window import Edit, EditKind, SentMessage, opener
 
 
 def in_sequence(

@@ -6,9 +6,9 @@ from store.formats.arguments import parse_arguments
 from store.formats.events import as_event, fields_of
 from store.formats.extras import Json, field, objects, present, text_or_none
 from store.formats.folding import Fold, Reader, built, extend, grow, index_in, update, withheld
+from store.model.json import copied
 from store.model.message import Message
 from store.model.parts import AnyPart, Part, any_type
-from store.model.values import copied
 
 # A ping is empty. The SDK's helper adds the other events, each of which repeats the raw event before it.
 _SAYS_NOTHING = ("ping", "text", "citation", "thinking", "signature", "input_json", "compaction")

@@ -3,7 +3,7 @@
 from store.formats.extras import note
 from store.model.message import Message
 from store.model.parts import any_type
-from store.model.sent import Edit, SentMessage, opener
+from store.model.window import Edit, SentMessage, opener
 
 
 def is_directive(message: Message) -> bool:

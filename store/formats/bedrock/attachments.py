@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from store.formats.bedrock.media import kind_of
 from store.formats.extras import note, noted
 from store.model.parts import FileData, InlineData, Part, Text, ToolOutput, output_parts, readable
-from store.model.sent import Edit, SentMessage
+from store.model.window import Edit, SentMessage
 
 _MOST_IN_A_MESSAGE = {"image": 20, "document": 5}
 _NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_()\[\]-]+")

@@ -6,6 +6,7 @@ from typing import Any
 from store.formats.bedrock.media import KINDS, as_bytes, kind_of, read_file, with_base64, with_bytes, write_file
 from store.formats.citations import attached, is_attached, write_citation
 from store.formats.extras import RESPONSE_ONLY, Json, field, lossless, note, noted, objects, restored, text_or_none
+from store.model.json import as_text, copied, dumps, loads
 from store.model.parts import (
     AnyPart,
     Citation,
@@ -19,7 +20,6 @@ from store.model.parts import (
     describe,
     output_parts,
 )
-from store.model.values import as_text, copied, dumps, loads
 
 CACHE_POINTS = "$cachePoints"
 """The ``cachePoint`` blocks that follow a part, or that a message begins with."""

@@ -9,7 +9,7 @@ from store.formats.caching import LONG_LIFE, MOST_MARKS
 from store.formats.extras import Json, note, objects, without
 from store.model.message import Message
 from store.model.parts import BasePart
-from store.model.sent import Edit, SentMessage
+from store.model.window import Edit, SentMessage
 
 _Holder = TypeVar("_Holder", bound=BasePart | Message)
 

@@ -18,7 +18,7 @@ from store.formats.extras import RESPONSE_ONLY, field, is_signed, note, without
 from store.formats.rules import PLAIN_NAME, Limits, Rules, files_set_aside
 from store.model.message import Message
 from store.model.parts import AnyPart, Citation, FileData, InlineData, Part, Reasoning, Text, ToolCall, ToolOutput
-from store.model.sent import Edit, SentMessage
+from store.model.window import Edit, SentMessage
 from store.tokens.media import image_size
 
 _ID = re.compile(r"[A-Za-z0-9_.:-]{1,64}")

@@ -10,7 +10,7 @@ from store.formats.bedrock.models import maker_of
 from store.formats.bedrock.points import with_newest_points
 from store.formats.extras import JOINS_PREVIOUS, is_signed, note
 from store.model.parts import FileData, InlineData, Part, Reasoning, Text, ToolOutput
-from store.model.sent import Edit, SentMessage, opener
+from store.model.window import Edit, SentMessage, opener
 
 _ONE_SIDE = {("assistant", "assistant"), *((one, other) for one in ("user", "tool") for other in ("user", "tool"))}
 

@@ -6,7 +6,7 @@ from store.formats.arguments import parse_arguments
 from store.formats.bedrock.media import as_bytes
 from store.formats.extras import Json, field, objects, present
 from store.formats.folding import Fold, Reader, built, extend, grow, index_in, update
-from store.model.values import copied
+from store.model.json import copied
 
 
 class _Block:

@@ -4,7 +4,7 @@ from typing import Any
 
 from store.formats.codec import merged
 from store.formats.extras import Json, field, objects
-from store.model.sent import SentMessage
+from store.model.window import SentMessage
 
 _GONE = "No longer available. Do not call it."
 

@@ -14,6 +14,7 @@ from store.formats.files import read_base64, read_url, write_base64, write_url
 from store.formats.frameworks.rules import FrameworkRules
 from store.formats.frameworks.streams import LangChainFold
 from store.formats.rules import Links, plain_name
+from store.model.json import as_text, copied, plain
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
@@ -27,7 +28,6 @@ from store.model.parts import (
     describe,
     output_parts,
 )
-from store.model.values import as_text, copied, plain
 
 _TYPES = {"system": "system", "user": "human", "assistant": "ai", "tool": "tool"}
 _ROLES = {**{kind: role for role, kind in _TYPES.items()}, "function": "tool"}

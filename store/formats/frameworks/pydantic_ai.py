@@ -28,6 +28,7 @@ from store.formats.extras import (
 from store.formats.files import read_base64
 from store.formats.folding import INTERRUPTED
 from store.formats.frameworks.streams import PydanticAIFold
+from store.model.json import copied, dumps
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
@@ -42,7 +43,6 @@ from store.model.parts import (
     describe,
     output_parts,
 )
-from store.model.values import copied, dumps
 
 _JOINED = "$joined"
 _WHOLE = "$whole"

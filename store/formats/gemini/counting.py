@@ -6,8 +6,8 @@ from typing import Any
 
 from store.formats.counting import as_signatures
 from store.formats.extras import note
-from store.model.estimate import Rates
-from store.model.sent import SentMessage
+from store.model.rates import Rates
+from store.model.window import SentMessage
 from store.tokens.media import MediaRates
 
 _VERSION = re.compile(r"gemini-(\d)")

@@ -8,6 +8,7 @@ from typing import Any
 from store.formats.arguments import parse_arguments
 from store.formats.extras import Json, lossless, note, noted, restored, text_or_none
 from store.formats.files import read_base64, write_base64
+from store.model.json import copied, dumps
 from store.model.parts import (
     AnyPart,
     FileData,
@@ -20,7 +21,6 @@ from store.model.parts import (
     describe,
     output_parts,
 )
-from store.model.values import copied, dumps
 
 
 @functools.cache

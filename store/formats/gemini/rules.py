@@ -13,6 +13,7 @@ from store.formats.files import PDF, guess_type, is_public
 from store.formats.gemini import counting
 from store.formats.gemini.parts import SERVER_TOOLS, get
 from store.formats.rules import NO_LINKS, Limits, Links, Rules, files_set_aside
+from store.model.json import dumps
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
@@ -24,8 +25,7 @@ from store.model.parts import (
     ToolOutput,
     output_parts,
 )
-from store.model.sent import Edit, SentMessage, opener
-from store.model.values import dumps
+from store.model.window import Edit, SentMessage, opener
 
 PLACEHOLDER_SIGNATURE = base64.b64encode(b"skip_thought_signature_validator").decode()
 """What Google says to put on a call that Gemini did not sign. A signature is bytes, and so base64 in JSON."""

@@ -6,9 +6,9 @@ from typing import Any
 from store.formats.extras import Json, objects, present, text_or_none
 from store.formats.folding import Fold, Reader, built, extend, grow, index_in, update, withheld
 from store.formats.gemini.parts import SERVER_TOOLS, get
+from store.model.json import copied
 from store.model.message import Message
 from store.model.parts import AnyPart
-from store.model.values import copied
 
 _OF_A_TEXT = frozenset({"text", "thought", "thoughtSignature", "thought_signature"})
 _OF_A_USUAL_CANDIDATE = frozenset({"content", "index"})

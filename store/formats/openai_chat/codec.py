@@ -33,6 +33,7 @@ from store.formats.openai_chat.reasoning import (
     write_keyed,
     write_thinking,
 )
+from store.model.json import copied
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
@@ -48,7 +49,6 @@ from store.model.parts import (
     output_parts,
     output_text,
 )
-from store.model.values import copied
 
 _ROLES = {"developer": "system", "function": "tool"}
 AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from store.formats.counting import as_signatures
-from store.model.estimate import Rates
+from store.model.rates import Rates
 from store.tokens.media import MediaRates, tiled_image
 
 _VERSION = re.compile(r"gpt-(\d)(?:\.(\d+))?")

@@ -31,7 +31,7 @@ from store.model.parts import (
     ToolOutput,
     any_type,
 )
-from store.model.sent import Edit, SentMessage
+from store.model.window import Edit, SentMessage
 
 _NOT_IN_NAMES = re.compile(r"[\s<|\\/>]")
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")

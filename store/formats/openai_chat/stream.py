@@ -11,8 +11,8 @@ from store.formats.files import read_base64
 from store.formats.folding import Fold, Pieces, Reader, built, extend, grow, index_in, update
 from store.formats.openai_chat.reasoning import ENTRY_FIELDS, LIST_KEYS, TEXT_KEYS
 from store.formats.openai_chat.stream_calls import Calls
+from store.model.json import copied
 from store.model.message import Message
-from store.model.values import copied
 
 _HELPERS_OWN = ("content.", "refusal.", "tool_calls.", "logprobs.")
 _TEXTS = ("refusal", *TEXT_KEYS)

@@ -3,7 +3,7 @@
 from store.formats.arguments import parse_arguments
 from store.formats.extras import Json, field, present, text_or_none
 from store.formats.folding import Pieces, built, grow, index_in, update
-from store.model.values import copied
+from store.model.json import copied
 
 _ARGUMENTS = {"function": "arguments", "custom": "input"}
 

@@ -38,6 +38,7 @@ from store.formats.openai_responses.items import (
     write_content,
     write_item,
 )
+from store.model.json import copied
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
@@ -48,7 +49,6 @@ from store.model.parts import (
     ToolOutput,
     describe,
 )
-from store.model.values import copied
 
 _ONLY_A_STYLE = {"$style"}
 _NULL_INSTRUCTIONS = "$null_instructions"

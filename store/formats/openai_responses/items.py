@@ -6,6 +6,7 @@ from store.formats.arguments import read_arguments, write_arguments
 from store.formats.extras import Json, field, is_text, lossless, note, noted, objects, restored, text_or_none
 from store.formats.files import is_image, read_base64, read_url, write_base64, write_url
 from store.formats.openai_chat.common import error_text, read_file, write_file
+from store.model.json import as_text, copied
 from store.model.parts import (
     AnyPart,
     FileData,
@@ -19,7 +20,6 @@ from store.model.parts import (
     output_parts,
     output_text,
 )
-from store.model.values import as_text, copied
 
 ITEM = "$item"
 """Marks a part that is a whole item, where its kind does not say so."""

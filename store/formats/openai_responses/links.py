@@ -6,7 +6,7 @@ from store.formats.openai_responses.items import ITEM
 from store.formats.rules import NO_LINKS, Links, Rules
 from store.model.message import Message
 from store.model.parts import AnyPart, Part, any_type
-from store.model.sent import Edit, SentMessage
+from store.model.window import Edit, SentMessage
 
 _UNDECIDED = "No decision was recorded for this request, so the tool was not run."
 

@@ -28,6 +28,7 @@ from store.formats.openai_responses.items import (
 from store.formats.openai_responses.links import links_of
 from store.formats.openai_responses.sequence import in_sequence, item_id, without_id
 from store.formats.rules import PLAIN_NAME, Links, Rules, plain_name
+from store.model.json import dumps
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
@@ -44,8 +45,7 @@ from store.model.parts import (
     output_parts,
     output_text,
 )
-from store.model.sent import Edit, SentMessage
-from store.model.values import dumps
+from store.model.window import Edit, SentMessage
 
 _ID_PREFIXES: dict[type, str] = {Reasoning: "rs", ToolCall: "fc"}
 _ONE_PIXEL = base64.b64decode(

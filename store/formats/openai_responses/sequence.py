@@ -11,7 +11,7 @@ from store.formats.openai_responses.links import with_links_whole
 from store.formats.rules import Rules
 from store.model.message import Message
 from store.model.parts import AnyPart, Part, Reasoning, ToolCall, ToolOutput, any_type
-from store.model.sent import Edit, SentMessage
+from store.model.window import Edit, SentMessage
 
 _ITEMS_WITH_RULES = {Reasoning, AnyPart}
 _OPENAI_MODEL = re.compile(r"(openai/|ft:)?(gpt-(?!oss)|chatgpt-|o\d|codex-|computer-use-)")

@@ -6,8 +6,8 @@ from typing import Any
 from store.formats.events import as_event, fields_of, is_error
 from store.formats.extras import Json, field, objects, present, text_or_none
 from store.formats.folding import Fold, Reader, built, extend, grow, index_in, update, withheld
+from store.model.json import copied
 from store.model.message import Message
-from store.model.values import copied
 
 _SNAPSHOT = {"snapshot": True}
 _PARSED = {"output": {"__all__": {"parsed_arguments": True, "content": {"__all__": {"parsed"}}}}}

@@ -14,10 +14,9 @@ from store.formats.rules import Rules
 from store.formats.ui_message.parts import read_part
 from store.formats.ui_message.tools import read_tool
 from store.formats.ui_message.writing import MADE_UP_ID, NO_STEP, Writer
-from store.model.ids import LONGEST_ID
-from store.model.message import Message
+from store.model.json import is_strict
+from store.model.message import LONGEST_ID, Message
 from store.model.parts import Part
-from store.model.values import is_strict
 
 
 class UIMessageRules(Rules):

@@ -3,8 +3,8 @@
 from store.formats.crossing import words_in
 from store.formats.extras import Json, is_compaction, lossless, note, restored, text_or_none
 from store.formats.files import read_url, write_url
+from store.model.json import copied
 from store.model.parts import AnyPart, Citation, Data, FileData, InlineData, Part, Reasoning, Text, describe
-from store.model.values import copied
 
 
 def read_part(native: Json) -> Part:

@@ -2,8 +2,8 @@
 
 from store.formats.extras import Json, field, leftover, note, noted, restored, text_or_none, without
 from store.formats.ui_message.parts import write_part
+from store.model.json import copied
 from store.model.parts import INTERIM, Text, ToolCall, ToolOutput, is_interim, output_parts, output_text
-from store.model.values import copied
 
 _DYNAMIC = "$dynamic"
 _DENIED = "Tool call execution denied."

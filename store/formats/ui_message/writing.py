@@ -11,10 +11,10 @@ from store.formats.crossing import compaction_as_text
 from store.formats.extras import Json, note, noted, restored
 from store.formats.ui_message.parts import write_part
 from store.formats.ui_message.tools import write_tool
+from store.model.json import copied, dumps
 from store.model.message import Message
-from store.model.pairing import OpenCall, Pairing
 from store.model.parts import ToolCall, ToolOutput, describe, is_interim
-from store.model.values import copied, dumps
+from store.model.steps import OpenCall, Pairing
 
 NO_STEP = "$no_step"
 MADE_UP_ID = re.compile(r"unnamed-[0-9a-f]{16}")

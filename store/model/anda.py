@@ -1,4 +1,4 @@
-"""Making parts from other values, and getting values out again."""
+"""Anda's conversions: making parts from other values, and getting values out again."""
 
 import unicodedata
 from typing import Any, TypeVar
@@ -6,9 +6,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from store.errors import InvalidMessage
-from store.model.parts import AnyPart, FileData, InlineData, Part, Text, any_type
-from store.model.values import plain
-from store.model.wire import part_from_json
+from store.model.json import plain
+from store.model.parts import AnyPart, FileData, InlineData, Part, Text, any_type, part_from_json
 
 T = TypeVar("T")
 

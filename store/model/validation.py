@@ -7,11 +7,9 @@ from typing import Any, get_args, get_origin
 import msgspec
 
 from store.errors import InvalidMessage
-from store.model.ids import LONGEST_ID
-from store.model.message import Envelope, Message, Usage
-from store.model.parts import BasePart, Part, Text, ToolCall, ToolOutput
-from store.model.principal import principal
-from store.model.values import MAX_PART_BYTES, as_text, flat_copy, is_strict, plain, too_large, utf8_size
+from store.model.json import MAX_PART_BYTES, as_text, flat_copy, is_strict, plain, too_large, utf8_size
+from store.model.message import LONGEST_ID, Envelope, Message, Usage
+from store.model.parts import BasePart, Part, Text, ToolCall, ToolOutput, principal
 
 _Check = Callable[[Any, str], tuple[Any, int]]
 # Most messages have only a role and an origin, and are checked in one comparison.
