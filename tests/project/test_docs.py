@@ -20,7 +20,7 @@ from tests.cli.conftest import Command
 from tests.integrations.test_examples import anthropic_reply
 from tests.mock_provider import mock_provider
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {path.name: path for path in [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]}
 
 
 def text(page):
@@ -110,7 +110,7 @@ def test_every_link_leads_somewhere(page):
 
         assert path.exists(), link
         assert not anchor or anchor in anchors(path), link
-    assert page == "README.md" or f"docs/{page}" in text("README.md")
+    assert page == "README.md" or f"({PAGES[page].relative_to(ROOT)})" in text("README.md")
 
 
 def test_the_reference_has_every_name_and_every_method_with_its_arguments():
