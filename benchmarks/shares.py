@@ -27,10 +27,10 @@ _EDGES = {
     "the provider's format": [
         "repository.appending.read",
         "repository.recording.request_digest",
-        "pruning.fitting.request_of",
+        "window.fit.request_of",
         "formats.write",
     ],
-    "choosing the window": ["repository.windowing.history_of"],
+    "choosing the window": ["loop.history.history_of"],
 }
 _ROWS = ("agent step", "window of 8,000", "window of 100,000", "append", "load everything", "bulk import")
 

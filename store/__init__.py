@@ -20,6 +20,7 @@ from store.errors import (
 from store.formats.overflow import is_overflow
 from store.formats.recall_tool import recall_tool
 from store.formats.registry import FormatName
+from store.loop.summaries import summary_prompt
 from store.model.anda import Attachment, any_from, any_into, to_part
 from store.model.message import Message, Usage
 from store.model.parts import (
@@ -41,9 +42,6 @@ from store.model.parts import (
 from store.model.results import Appended, ConversationInfo, Draft, Entry, Reset, SearchHit, Spend, Status, ToolExchange
 from store.model.steps import Summary
 from store.model.window import Edit, EditKind, Window
-from store.pruning.batches import summary_prompt
-from store.pruning.fitting import fit
-from store.pruning.policy import Policy
 from store.render.html import render_html
 from store.render.slots import Slots
 from store.repository.asynchronous import AsyncConversation, AsyncStore
@@ -52,6 +50,8 @@ from store.repository.replying import Reply
 from store.repository.store import Store
 from store.repository.streaming import AsyncReply
 from store.repository.tally import Imported
+from store.window.fit import fit
+from store.window.policy import Policy
 
 __all__ = [
     "Action",

@@ -13,12 +13,12 @@ from store.cli.terminal import counted, say
 from store.files.writing.output import exact_json, written_to
 from store.formats import FORMATS, FormatName, write
 from store.model.json import loads
-from store.pruning.policy import Policy
 from store.render.html import render_html
 from store.repository.choosing import choice_of, chosen
 from store.repository.conversation import Conversation
 from store.repository.exporting import FILE_FORMATS
 from store.repository.store import Store
+from store.window.policy import Policy
 
 
 def _pairs(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> dict[str, Any] | None:

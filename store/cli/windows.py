@@ -9,7 +9,7 @@ from store.cli.common import NOT_NEGATIVE, confirm, existing, format_option, jso
 from store.cli.terminal import counted, print_json, say
 from store.cli.window_view import print_window, spans
 from store.formats import FormatName
-from store.pruning.policy import Policy
+from store.window.policy import Policy
 
 _budget_option = click.option("--budget", type=NOT_NEGATIVE, required=True, metavar="N", help="In tokens.")
 

@@ -1,8 +1,8 @@
 """The public way to the page. The template engine is slow to import, so that waits for the first use."""
 
 from store.errors import InvalidArgument
-from store.pruning.policy import Policy, checked_policy
 from store.repository.conversation import Conversation
+from store.window.policy import Policy, checked_policy
 
 
 def render_html(chat: Conversation, policy: Policy | None = None) -> str:

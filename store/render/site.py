@@ -10,11 +10,11 @@ import msgspec
 
 from store.errors import BudgetTooSmall, InvalidArgument
 from store.model.results import ConversationInfo
-from store.pruning.policy import Policy, checked_policy
 from store.render.page import Bill, Fitted, Page
 from store.render.templating import template
 from store.repository.conversation import Conversation
 from store.repository.overview import relative
+from store.window.policy import Policy, checked_policy
 
 _LAST = datetime.max.replace(tzinfo=UTC)
 _UNSAFE = re.compile("[^a-z0-9]+")

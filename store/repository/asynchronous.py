@@ -13,11 +13,11 @@ from msgspec import UNSET, UnsetType
 from store.database.targets import Target
 from store.errors import DatabaseError
 from store.formats.registry import FormatName
+from store.loop import errands, send, summaries
 from store.model.results import Draft, Entry, Reset
 from store.model.steps import Summary
 from store.model.window import Window
-from store.pruning.policy import Policy
-from store.repository import arguments, compacting, errands, sending, streaming
+from store.repository import arguments, streaming
 from store.repository.conversation import Conversation
 from store.repository.following import Follower
 from store.repository.replying import DraftWriter
@@ -25,6 +25,7 @@ from store.repository.state import State
 from store.repository.store import Store
 from store.repository.streaming import AsyncReply
 from store.repository.workers import Workers
+from store.window.policy import Policy
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncEngine
@@ -181,12 +182,12 @@ class AsyncConversation:
 
     async def send(self, policy: Policy, call: Callable[..., Awaitable[T] | T], /, **arguments: Any) -> T:
         """`Conversation.send`, with an async client or a blocking one. The latter runs off the event loop."""
-        response: T = await errands.run_awaited(sending.sent(policy, call, arguments), self._in_store)
+        response: T = await errands.run_awaited(send.sent(policy, call, arguments), self._in_store)
         return response
 
     def stream(self, policy: Policy, call: Callable[..., Any], /, **arguments: Any) -> AsyncGenerator[Any, None]:
         """`Conversation.stream`, for ``async for``. A blocking client's stream is read on a thread of its own."""
-        return streaming.streamed_awaited(self._in_store, policy, call, *sending.checked_call(policy, call, arguments))
+        return streaming.streamed_awaited(self._in_store, policy, call, *send.checked_call(policy, call, arguments))
 
     def replying(self, format: FormatName, *, window: Window | None = None) -> AsyncReply:
         """`Conversation.replying`, for ``async with``."""
@@ -198,11 +199,11 @@ class AsyncConversation:
 
     async def prepare(self, policy: Policy) -> Window:
         """`Conversation.prepare`, with an async summarizer or a blocking one."""
-        return await errands.run_awaited(sending.prepared(policy), self._in_store)
+        return await errands.run_awaited(send.prepared(policy), self._in_store)
 
     async def compact(self, policy: Policy) -> Summary | None:
         """`Conversation.compact`, with an async summarizer or a blocking one."""
-        return await errands.run_awaited(compacting.compacted(policy), self._in_store)
+        return await errands.run_awaited(summaries.compacted(policy), self._in_store)
 
     def _in_store(self, errand: errands.InStore) -> Awaitable[Any]:
         done = self._run(lambda chat: errand.work(chat._scope), writes=errand.writes)

@@ -22,8 +22,8 @@ from store.model.parts import ToolOutput
 from store.model.steps import OpenCall, Placer, Row
 from store.model.window import ReplyRecord
 from store.repository.cache import ConversationEnd
-from store.repository.placing import placed
 from store.repository.recording import window_records
+from store.window.ready import placed
 
 _MOST_PENDING_KEPT = 64
 _nonce = attrgetter("nonce")

@@ -14,39 +14,35 @@ from store.database.reading import read_messages
 from store.errors import InvalidArgument
 from store.formats.recall_tool import recall_tool
 from store.formats.registry import FormatName, ReadableName
+from store.loop import errands, history, send, summaries
+from store.loop.recall import recall
 from store.model.json import MAX_PART_BYTES, dumps, plain, too_large, utf8_size
 from store.model.message import Message, Usage
 from store.model.results import Appended, ConversationInfo, Draft, Entry, Reset, Status, ToolExchange
 from store.model.steps import Summary
 from store.model.window import Window
-from store.pruning.options import Counter, Pending, Resolve, System, options_of
-from store.pruning.policy import Policy, checked_policy, options_for
 from store.repository import (
     appending,
     arguments,
     branching,
     changing,
-    compacting,
     drafts,
-    errands,
     interrupting,
     pinning,
     reading,
     redacting,
     removing,
-    sending,
     streaming,
-    windowing,
 )
 from store.repository.children import child, children, with_call
 from store.repository.copying import fork
 from store.repository.following import Follower, followed
 from store.repository.marking import mark
-from store.repository.recall import recall
 from store.repository.replying import DraftWriter, Reply
 from store.repository.scope import Scope
 from store.repository.state import State, StateChanges
 from store.repository.usage import spend
+from store.window.policy import Counter, Pending, Policy, Resolve, System, checked_policy, options_for, options_of
 
 T = TypeVar("T")
 
@@ -173,20 +169,20 @@ class Conversation:
         options = options_for(
             budget, format, system=system, tools=tools, slack=slack, keep_outputs=keep_outputs, **callbacks
         )
-        return windowing.window(self._scope, options)
+        return history.window(self._scope, options)
 
     def prepare(self, policy: Policy) -> Window:
         """The window that `send` would send, for a call that another makes. It compacts first, as `send` does."""
-        return errands.run(sending.prepared(policy), self._scope)
+        return errands.run(send.prepared(policy), self._scope)
 
     def send(self, policy: Policy, call: Callable[..., T], /, **arguments: Any) -> T:
         """Call the SDK's method with the window and the ``arguments``, store the response, and return it untouched."""
-        response: T = errands.run(sending.sent(policy, call, arguments), self._scope)
+        response: T = errands.run(send.sent(policy, call, arguments), self._scope)
         return response
 
     def stream(self, policy: Policy, call: Callable[..., Any], /, **arguments: Any) -> Generator[Any, None, None]:
         """`send`, for a call that returns events. Each is yielded untouched, and saved as by `replying`."""
-        return streaming.streamed(self._scope, policy, call, *sending.checked_call(policy, call, arguments))
+        return streaming.streamed(self._scope, policy, call, *send.checked_call(policy, call, arguments))
 
     def replying(self, format: FormatName, *, window: Window | None = None) -> Reply:
         """A context manager that takes a stream's events, keeps them as a draft, and appends the reply at the end."""
@@ -206,11 +202,11 @@ class Conversation:
 
     def seen(self, where: int | str, policy: Policy | None = None) -> Window | None:
         """The window that a reply answered; ``None`` if it has no record. ``policy`` gives its callbacks."""
-        return windowing.seen(self._scope, where, None if policy is None else checked_policy(policy))
+        return history.seen(self._scope, where, None if policy is None else checked_policy(policy))
 
     def compact(self, policy: Policy) -> Summary | None:
         """Summarise what the policy's window leaves behind. Returns the new summary, or ``None`` if none was due."""
-        return errands.run(compacting.compacted(policy), self._scope)
+        return errands.run(summaries.compacted(policy), self._scope)
 
     def pin(self, where: int | str, *, expect: int | None = None) -> None:
         """Have every window hold this message's step, whole."""
@@ -230,7 +226,7 @@ class Conversation:
 
     def summarize(self, text: str, *, through: int, expect: int | None = None) -> Summary:
         """Let ``text`` stand in windows for the messages up to and including position ``through``."""
-        return compacting.summarize(self._scope, text, through, expect)
+        return summaries.summarize(self._scope, text, through, expect)
 
     def summary(self) -> Summary | None:
         """The newest summary."""

@@ -27,7 +27,7 @@ from store.repository.arguments import LAST_POSITION
 from store.repository.branching import branch_of
 from store.repository.locating import refuse_taken_ids
 from store.repository.matching import Match, Stored, nonce_of
-from store.repository.placing import placed
+from store.window.ready import placed
 
 Statuses = dict[Place | None, Status]
 

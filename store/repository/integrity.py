@@ -20,8 +20,8 @@ from store.repository import children
 from store.repository.arguments import LAST_POSITION
 from store.repository.branch_integrity import branch_faults
 from store.repository.drafts import draft_faults
-from store.repository.placing import placed
 from store.repository.scope import Shared
+from store.window.ready import placed
 
 _PAGE = 500
 

@@ -20,8 +20,8 @@ from store.model.json import dumps
 from store.model.message import Message
 from store.model.parts import AnyPart, Citation, InlineData
 from store.model.window import Origin, ReplyRecord, Window, digest_of
-from store.pruning.binding import request_digest
 from store.repository.scope import Scope
+from store.window.request import request_digest
 
 _FAMILY = re.compile(r"(claude|gpt|gemini)-[a-z0-9.-]+")
 _SNAPSHOT = re.compile(r"(-0)?(-(\d{4}-?\d\d-?\d\d|\d{3,4}|v\d+|preview.*))*$")

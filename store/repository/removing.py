@@ -10,13 +10,13 @@ from store.database import branches, conversations, editing, families, reading, 
 from store.database.conversations import Head
 from store.database.session import Session
 from store.errors import ErasureWarning
+from store.loop.history import made_with
 from store.model.message import Message
-from store.pruning.options import Options
-from store.repository import windowing
 from store.repository.integrity import Inspection
 from store.repository.interrupting import lock_and_interrupt
 from store.repository.reading import within
 from store.repository.scope import Scope, Shared
+from store.window.policy import Options
 
 _BATCH = 100
 
@@ -82,7 +82,7 @@ def pop(scope: Scope, expect: int | None) -> Message | None:
 
 def _spared(session: Session, scope: Scope, options: Options) -> tuple[list[int], int]:
     """The positions before the cut that a window holds all the same, and the cut."""
-    _, history, log = windowing.made_with(within(session), scope, options)
+    _, history, log = made_with(within(session), scope, options)
     cut = min(history.cut, history.gap.start) if options.settings.summarizes and history.gap else history.cut
     words = (edit.position or 0 for edit in history.edits if edit.kind == "earlier-words")
     positions = chain((row.position for row in log.system), words, *(step.span for step in history.steps))

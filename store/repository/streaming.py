@@ -8,18 +8,17 @@ from typing import Any, Self, TypeAlias
 
 from store.errors import DatabaseError
 from store.formats.registry import RegisteredName
+from store.loop import errands
+from store.loop.errands import InStore
+from store.loop.send import answered
 from store.model.message import Message
 from store.model.results import Appended
 from store.model.window import Window
-from store.pruning.options import Options
-from store.pruning.policy import Policy
-from store.repository import errands
-from store.repository.errands import InStore
 from store.repository.event_sources import opened, opened_awaited
 from store.repository.following import Follower, News
 from store.repository.replying import DraftWriter, Reply
 from store.repository.scope import Scope
-from store.repository.sending import answered
+from store.window.policy import Options, Policy
 
 OnWorker: TypeAlias = Callable[[InStore], Awaitable[Any]]
 """Runs an errand on one of the store's threads. One that writes is finished even if its caller is cancelled."""

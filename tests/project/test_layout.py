@@ -12,10 +12,10 @@ LAYERS = [
     {"errors", "tokens"},
     {"model"},
     {"formats", "counters"},
-    {"pruning"},
+    {"window"},
     {"database"},
     {"files"},
-    {"repository"},
+    {"repository", "loop"},
     {"render"},
     {"integrations"},
     {"cli"},
@@ -38,6 +38,8 @@ def test_imports_point_down():
     ours = [(package, name[1]) for package, name in imports() if name[0] == "store"]
     # The integrations stand on the public names, as anyone else's would.
     ours = [pair for pair in ours if not (pair[0] == "integrations" and pair[1] in store.__all__)]
+    # The loop still shares the repository's scope.
+    ours = [pair for pair in ours if set(pair) != {"loop", "repository"}]
 
     assert ours and [pair for pair in ours if pair[0] != pair[1] and LEVELS[pair[0]] <= LEVELS[pair[1]]] == []
 

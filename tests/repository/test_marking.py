@@ -1,7 +1,7 @@
 import pytest
 
 from store import Conflict, InvalidArgument, NotFound
-from store.pruning.repair import NOT_RUN, UNKNOWN_OUTCOME, WAITING
+from store.window.repairs import NOT_RUN, UNKNOWN_OUTCOME, WAITING
 from tests.cli.conftest import Command
 from tests.rules import violations
 from tests.samples import answer, calls, says, task, user

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from store import BudgetTooSmall, Message, Reasoning, Store, Text, ToolCall, ToolOutput, fit, formats
-from store.pruning import tail
+from store.window import tail
 from tests.logs import linked_items, logs
 from tests.samples import answer, calls, png, prose, says, system, task, user
 

@@ -8,7 +8,7 @@ from store.files.writing.output import Items, Write, closing, opening
 from store.files.writing.source import Source, as_functions
 from store.formats.extras import Json, is_compaction
 from store.model.message import Message
-from store.pruning.fitting import fit
+from store.window.fit import fit
 
 _KEYS = ("role", "name", "content", "tool_calls", "tool_call_id", "function_call", "weight")
 """OpenAI refuses a file whose messages have any other key."""

@@ -5,7 +5,11 @@ A set of formats is an integer, with one of the `READY_BITS` for each.
 
 import operator
 import re
+from bisect import bisect_left
 from collections.abc import Callable
+from itertools import accumulate, repeat
+
+import msgspec
 
 from store.formats.crossing import adapted_message, adapted_parts
 from store.formats.extras import is_compaction
@@ -14,8 +18,11 @@ from store.formats.rules import Rules
 from store.formats.surplus import surplus_tokens
 from store.model.message import Message
 from store.model.parts import Part, Reasoning, Text, ToolCall, ToolOutput, is_interim
-from store.model.steps import OpenCall, Placer, Row
-from store.pruning.linking import links_in
+from store.model.steps import OpenCall, Placer, ReadyMessages, Row
+from store.model.window import SentMessage
+from store.window.policy import Options
+from store.window.repairs import SentStep, after_change
+from store.window.steps import links_in
 
 _LONGEST_WORD = min(min(writable[name].rules.longest_id, writable[name].rules.longest_name) for name in READY_BITS)
 _is_plain_word = re.compile(rf"[A-Za-z0-9_-]{{1,{_LONGEST_WORD}}}").fullmatch
@@ -148,3 +155,45 @@ def _needs_no_mending(message: Message, rules: Rules) -> bool:
     unchanged = all(map(operator.is_, adapted_parts(message, rules, True), message.content))
     unchanged = unchanged and not surplus_tokens(message, rules)
     return unchanged and adapted_message(message, message.content, rules, True, False) is message
+
+
+class Direct(msgspec.Struct, frozen=True):
+    """The ready messages as they are sent. The lists are parallel to those of ``ready``."""
+
+    ready: ReadyMessages
+    sent: list[SentMessage]
+    costs_before: list[int]
+    """For each message, the total cost of the messages before it."""
+    costs_before_if_cut: list[int]
+    """The same in a window that is cut, where reasoning may have to be left out."""
+
+    def between(self, start: int, stop: int) -> list[SentStep]:
+        """The whole steps from position ``start`` up to ``stop``, taken as one."""
+        sent = self.sent[bisect_left(self.ready.positions, start) : bisect_left(self.ready.positions, stop)]
+        return [_as_one(sent)] if sent else []
+
+
+def direct_of(ready: ReadyMessages, options: Options) -> Direct:
+    name, rules = options.format.name, options.format.rules
+    messages = ready.messages
+    if not rules.takes_everything:  # Relabel another format's outputs as a tool message of this format.
+        messages = [
+            one
+            if one.origin == name or type(one.content[0]) is not ToolOutput
+            else Message("tool", one.content, origin=name)
+            for one in messages
+        ]
+    costs = rules.rates.costs_of_text(messages, ready.tokens)
+    sent = list(map(SentMessage, ready.positions, messages, repeat(None), ready.tokens, costs))
+    costs_before = if_cut = list(accumulate(costs, initial=0))
+    if rules.binds_thinking and sent and (whole := _as_one(sent)).may_be_bound:
+        kept = {one.position: one.cost or 0 for one in after_change(whole, options).messages}
+        if_cut = list(accumulate(map(kept.get, ready.positions, repeat(0)), initial=0))
+    return Direct(ready, sent, costs_before, if_cut)
+
+
+def _as_one(sent: list[SentMessage]) -> SentStep:
+    replies = [part for one in sent if one.message.role == "assistant" for part in one.message.content]
+    call_ids = [part.call_id for part in replies if type(part) is ToolCall and part.call_id]
+    span = range(sent[0].position or 0, (sent[-1].position or 0) + 1)
+    return SentStep(span, sent, (), call_ids, sum([one.cost or 0 for one in sent]), Reasoning in map(type, replies))

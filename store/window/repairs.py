@@ -1,19 +1,24 @@
 """Making a step whole: every call gets an output, and every output that has no place becomes quoted text."""
 
 import re
+from collections.abc import Collection, Container, Sequence
+from collections.abc import Set as AbstractSet
 
 import msgspec
 from msgspec.structs import replace
 
 from store.errors import InvalidArgument
-from store.formats.arranging import Slot, begins_reply
+from store.formats.arranging import Slot, arrange, begins_reply
+from store.formats.rules import Rules
 from store.formats.void import void_calls, withdrawn
 from store.model.json import as_text, copied, is_strict, strict
 from store.model.message import Message
 from store.model.parts import (
+    Citation,
     FileData,
     InlineData,
     Part,
+    Reasoning,
     Resource,
     Text,
     ToolCall,
@@ -25,7 +30,7 @@ from store.model.parts import (
 from store.model.steps import Place, Row, in_time
 from store.model.validation import checked
 from store.model.window import Edit, SentMessage
-from store.pruning.options import Options, Resolve
+from store.window.policy import Options, Resolve
 
 UNKNOWN_OUTCOME = (
     "No result was recorded for this call, so its outcome is unknown. It may have taken effect: check before a retry."
@@ -169,3 +174,116 @@ def _quoted(output: ToolOutput) -> list[Part]:
         source += f" (call {output.call_id[:64]})"
     heading = " ".join(f"[{'An error' if output.is_error else 'Output'} from {source}, not the user's words:]".split())
     return [Text(f"{heading}\n{fence}\n{text}\n{fence}"), *files]
+
+
+class SentStep(msgspec.Struct, frozen=True, gc=False):
+    span: range
+    """The positions that it covers, which are none for a message that the window adds."""
+    messages: list[SentMessage]
+    edits: Sequence[Edit]
+    call_ids: Collection[str]
+    cost: int
+    may_be_bound: bool
+    """Whether it holds reasoning or a citation."""
+    has_files: bool = False
+    outputs: int = 0
+    source: RepairedStep | None = None
+    """What it was translated from, unless it took the direct path."""
+
+
+def translated(step: RepairedStep, options: Options, taken: AbstractSet[str] = frozenset()) -> SentStep:
+    """``taken`` are the call ids that earlier steps use."""
+    messages = with_strays_quoted(step.messages, step.strays) if step.strays else step.messages
+    done = arrange(messages, options.format.rules, repair=True, taken=taken, leading=step.leads, left_out=step.strays)
+    sent = [options.counted(one) for one in done.messages]
+    kinds = [type(part) for one in step.messages if one.position is not None for part in flattened(one.message.content)]
+    cost, has_files = sum(one.cost or 0 for one in sent), FileData in kinds or InlineData in kinds
+    edits, may_be_bound = step.edits + done.edits, Reasoning in kinds or Citation in kinds
+    return SentStep(step.span, sent, edits, done.call_ids, cost, may_be_bound, has_files, kinds.count(ToolOutput), step)
+
+
+def after_change(step: SentStep, options: Options, recorded: Container[int | None] = ()) -> SentStep:
+    """The step without the parts that the provider refuses once the history before them has changed."""
+    if not step.may_be_bound:
+        return step
+    edits = list(step.edits)
+    sent = [options.counted(one) for one in unbound(step.messages, options.format.rules, edits, recorded)]
+    return msgspec.structs.replace(step, messages=sent, edits=edits, cost=sum(one.cost or 0 for one in sent))
+
+
+def unbound(
+    sent: list[SentMessage], rules: Rules, edits: list[Edit], recorded: Container[int | None]
+) -> list[SentMessage]:
+    """``sent`` less the parts that the provider refuses once the history before them has changed.
+
+    Thinking in a ``recorded`` reply stays for now, since its record tells exactly whether it is still good.
+    """
+    kept = []
+    for one in sent:
+        message = one.message
+        content = [
+            part
+            for part in message.content
+            if message.origin != rules.name
+            or not rules.is_bound(part, message)
+            or (type(part) is Reasoning and one.position in recorded)
+        ]
+        if len(content) == len(message.content):
+            kept.append(one)
+        else:
+            edits.append(Edit("unbound", one.position))
+            kept += [one.holding(content)] if content else []
+    return kept
+
+
+def resumed(steps: list[SentStep], options: Options) -> list[SentStep]:
+    """Undo the quoting of each late output whose call is in the window and is still open."""
+    if not any(step.source and step.source.strays for step in steps):
+        return steps
+    rules, open_ids, taken = options.format.rules, set[str | None](), set[str]()
+    result, last = [], Message("assistant")
+    for step in steps:
+        if open_ids and (source := step.source) and (slots := _awaited(source, open_ids, last, rules)):
+            step = translated(_unquoted(source, slots), options, taken)
+        for one in step.messages:
+            last = one.message
+            for part in last.content if last.origin == rules.name else ():
+                if type(part) is ToolCall or type(part) is ToolOutput:
+                    (open_ids.add if rules.stays_open(part) else open_ids.discard)(part.call_id)
+        taken.update(step.call_ids)
+        result.append(step)
+    return result
+
+
+def _awaited(step: RepairedStep, open_ids: set[str | None], before: Message, rules: Rules) -> dict[Slot, str | None]:
+    """The stray outputs that answer open calls, with their call ids.
+
+    If the format puts all outputs in one message, an output that follows text stays quoted.
+    """
+    found: dict[Slot, str | None] = {}
+    waiting = set(open_ids)
+    follows_words = before.role != "assistant" and any(type(part) is not ToolOutput for part in before.content)
+    for one in step.messages:
+        for index, part in enumerate(one.message.content):
+            if one.message.role == "assistant":
+                follows_words = False
+            elif type(part) is not ToolOutput:
+                follows_words = True
+            elif (one.position, index) in step.strays:
+                is_awaited = one.message.origin == rules.name and part.call_id in waiting
+                if is_awaited and not (follows_words and rules.joins_outputs):
+                    found[one.position, index] = part.call_id
+                    waiting -= set() if rules.stays_open(part) else {part.call_id}
+                else:
+                    follows_words = True
+    return found
+
+
+def _unquoted(step: RepairedStep, slots: dict[Slot, str | None]) -> RepairedStep:
+    outputs = {(position, call_id) for (position, _), call_id in slots.items()}
+    edits = [
+        edit
+        for edit in step.edits
+        if edit.kind not in ("late", "orphan") or (edit.position, edit.call_id) not in outputs
+    ]
+    return replace(step, strays=step.strays - slots.keys(), edits=edits)

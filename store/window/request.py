@@ -1,20 +1,91 @@
-"""Keeping the user and the assistant in turn wherever a window has added or left out a message.
+"""The last stage: joining steps into the history of one request, and mending that as a whole."""
 
-Many chat templates refuse two user messages in a row. Mistral's do not count calls and outputs, so they also refuse
-a user message after an output, and a call after an answer. Where the log itself is like that, it is left so.
-"""
-
+import hashlib
+from collections.abc import Iterable, Mapping
 from itertools import pairwise, takewhile
+from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
+from store.formats.converting import count_apart
 from store.formats.extras import JOINS_PREVIOUS, is_compaction
 from store.formats.registry import Format
+from store.model.json import dumps
 from store.model.message import Message
 from store.model.parts import AnyPart, Reasoning, ToolCall, ToolOutput
 from store.model.steps import Log
-from store.model.window import Edit, SentMessage, opener
-from store.pruning.translate import SentStep
+from store.model.window import Edit, Plan, SentMessage, digest_of, opener
+from store.window.policy import Options
+from store.window.repairs import SentStep, after_change
+from store.window.shortening import within_limits
+from store.window.steps import Summaries
+
+
+class History(msgspec.Struct, frozen=True):
+    """All that a window sends, but for the tools."""
+
+    steps: list[SentStep]
+    messages: list[SentMessage]
+    edits: list[Edit]
+    tokens: int
+    cut: int
+    plan: Plan
+    gap: range
+    """The positions between the summary and the tail."""
+    stand_in_tools: list[Any]
+
+
+def joined(
+    log: Log,
+    system: list[SentStep],
+    steps: list[SentStep],
+    summarised: Summaries,
+    options: Options,
+    plan: Plan,
+    gap: range,
+) -> History:
+    stored, format = log.system, options.format
+    bound = [step.span.start for step in steps if step.may_be_bound and format.rules.binds_thinking]
+    recorded = log.digests(bound[0]) if bound else {}
+    sent = [one for step in system for one in step.messages]
+    edits = [edit for step in system for edit in step.edits]
+    cut, following = (stored[0].position, stored[-1].position + 1) if stored else (0, 0)
+    if summarised.compaction is not None and summarised.compaction > following:
+        cut = following = summarised.compaction
+    changed, has_files = summarised.through is not None and summarised.compaction is None, False
+    for step in steps:
+        if step.span:
+            if step.span.start != following:
+                cut, changed = step.span.start, True
+            following = step.span.stop
+        if changed:
+            step = after_change(step, options, recorded)
+        sent += step.messages
+        has_files = has_files or step.has_files
+        if step.edits:
+            edits += step.edits
+            changed = changed or any(edit.kind in ("masked", "shortened") for edit in step.edits)
+    if has_files:
+        sent = within_limits(sent, format, options.slack, edits, recorded)
+    if stored or steps or sent:
+        sent = format.rules.mend_request(sent, options.tools, edits)
+        sent = alternating(sent, steps, log, format, edits)
+        # No provider takes a request with no history, which is what a log of empty messages comes to.
+        if not format.rules.takes_everything and count_apart((one.message for one in sent), format.codec) == len(sent):
+            sent = [*sent, opener(edits)]
+    if recorded and (valid := with_valid_thinking(sent, recorded, options.tools_json, format, edits)) != sent:
+        sent = format.rules.mend_request(valid, options.tools, edits)
+    sent = [options.counted(one) if one.cost is None else one for one in sent]
+    tokens = options.fixed_cost + sum([one.cost or 0 for one in sent])
+    stand_ins = format.rules.stand_in_tools(sent) if options.is_policy and not options.tools else []
+    if loaded := stand_ins or format.rules.loaded(options.tools, sent):
+        as_json = options.cost(Message("system", dumps(loaded)))
+        tokens += format.rules.tools_cost(stand_ins, as_json) if stand_ins and options.counter is None else as_json
+    if options.is_policy and options.counter is None:
+        tokens += format.rules.billed_differently(sent)
+    return History(steps, sent, edits, tokens, cut, plan, gap, stand_ins)
+
 
 ASSISTANT_BRIDGE = "[No reply is shown here.]"
 USER_BRIDGE = "[Some messages are left out here.]"
@@ -112,3 +183,54 @@ def _joining(one: SentMessage, edits: list[Edit]) -> SentMessage:
 def _bridge(role: str, words: str, edits: list[Edit]) -> SentMessage:
     edits.append(Edit("bridged", None))
     return SentMessage(None, Message(role, words))
+
+
+_encode = msgspec.json.Encoder().encode
+
+
+class _RunningDigest:
+    """The digest of a request as far as it has been written. Like the providers, it ignores cache marks."""
+
+    def __init__(self, apart: list[Message], tools: str | None, format: Format) -> None:
+        self._format, self._hashed = format, hashlib.sha256()
+        self._hashed.update(
+            _encode(format.rules.unmarked(format.codec.write_request(apart, []))) + (tools or "").encode()
+        )
+
+    def add(self, message: Message) -> None:
+        for entry in self._format.codec.write_message(message):
+            self._hashed.update(_encode(self._format.rules.unmarked(entry)))
+
+    def __str__(self) -> str:
+        return digest_of(self._hashed)
+
+
+def request_digest(messages: list[Message], tools: str | None, format: Format) -> str:
+    apart = count_apart(messages, format.codec)
+    digest = _RunningDigest(messages[:apart], tools, format)
+    for message in messages[apart:]:
+        digest.add(message)
+    return str(digest)
+
+
+def with_valid_thinking(
+    sent: list[SentMessage], recorded: Mapping[int, str], tools: str | None, format: Format, edits: list[Edit]
+) -> list[SentMessage]:
+    """Leave out thinking whose history has changed. ``recorded`` maps a reply's position to its request's digest."""
+    messages: Iterable[Message] = (one.message for one in sent)
+    apart, rules = count_apart(messages, format.codec), format.rules
+    digest, kept = _RunningDigest([one.message for one in sent[:apart]], tools, format), sent[:apart]
+    for one in sent[apart:]:
+        message = one.message
+        signed_over = None if one.position is None or message.origin != format.name else recorded.get(one.position)
+        if signed_over is not None and signed_over != str(digest):
+            content = [
+                part for part in message.content if type(part) is not Reasoning or not rules.is_bound(part, message)
+            ]
+            if len(content) < len(message.content):
+                edits.append(Edit("unbound", one.position))
+                one = one.holding(content)
+        if one.message.content or not message.content:
+            digest.add(one.message)
+            kept.append(one)
+    return kept

@@ -11,16 +11,16 @@ from msgspec.structs import replace
 from store.errors import BudgetTooSmall, InvalidArgument
 from store.formats.codec import Codec
 from store.formats.overflow import Overflow, overflow_in
+from store.loop import history
+from store.loop.errands import Errands, InStore, Outside
+from store.loop.summaries import summarised
 from store.model.window import Window
-from store.pruning.fitting import Known
-from store.pruning.options import Options
-from store.pruning.policy import Policy, Summarizer, checked_policy
-from store.repository import appending, windowing
-from store.repository.compacting import summarised
-from store.repository.errands import Errands, InStore, Outside
+from store.repository import appending
 from store.repository.recording import recording_of, with_model
 from store.repository.replying import carrying
 from store.repository.scope import Scope
+from store.window.fit import Known
+from store.window.policy import Options, Policy, Summarizer, checked_policy
 
 _log = logging.getLogger("store")
 _MOST_BATCHES = _MOST_RETRIES = 3
@@ -43,7 +43,7 @@ def answered(
 ) -> Errands[tuple[Any, Window]]:
     """What the call returns, and the window that the provider took."""
     codec, known, is_our_count, retries = options.format.codec, None, False, 0
-    window: Window = yield InStore(lambda scope: windowing.window(scope, options, to_summarise=bool(policy.summarizer)))
+    window: Window = yield InStore(lambda scope: history.window(scope, options, to_summarise=bool(policy.summarizer)))
     while True:
         spelled = codec.call_arguments(window.request, arguments)  # A key given twice fails before any model is paid.
         if policy.summarizer and window._origin.gap:
@@ -64,7 +64,7 @@ def answered(
 
 def prepared(policy: Policy) -> Errands[Window]:
     options = checked_policy(policy)._options
-    window: Window = yield InStore(lambda scope: windowing.window(scope, options, to_summarise=bool(policy.summarizer)))
+    window: Window = yield InStore(lambda scope: history.window(scope, options, to_summarise=bool(policy.summarizer)))
     if policy.summarizer and window._origin.gap:
         return (yield from _after_summaries(window, options, policy.summarizer, None))
     return window
@@ -75,7 +75,7 @@ def _after_summaries(window: Window, options: Options, summarizer: Summarizer, k
         yield from summarised(window, options, summarizer, known, _MOST_BATCHES)
     except Exception:
         _log.exception("The summarizer failed, so the window goes out with a gap.")
-    after: Window = yield InStore(functools.partial(windowing.window, options=options, known=known, to_summarise=True))
+    after: Window = yield InStore(functools.partial(history.window, options=options, known=known, to_summarise=True))
     return after
 
 
@@ -102,7 +102,7 @@ def _shrunk(refused: Window, overflow: Overflow, options: Options, scope: Scope)
     ceiling = int(tokens * (share if share > 0 else 0.75))
     known = Known(record.plan, calibration, ceiling)
     try:
-        smaller = windowing.window(scope, options, known, to_summarise=options.settings.summarizes)
+        smaller = history.window(scope, options, known, to_summarise=options.settings.summarizes)
     except BudgetTooSmall:
         return None
     return (smaller, known, is_our_count) if smaller._record.estimate < record.estimate else None

@@ -1,0 +1,1 @@
+"""What an agent's loop asks of a conversation: windows, sending, replies, summaries and recall."""

@@ -1,1 +1,0 @@
-"""Making a window, with no I/O. `pipeline` runs the stages in order."""
