@@ -49,7 +49,7 @@ from store.repository.conversation import Conversation
 from store.repository.replying import Reply
 from store.repository.store import Store
 from store.repository.streaming import AsyncReply
-from store.repository.tally import Imported
+from store.transfer.transcript import Imported
 from store.window.fit import fit
 from store.window.policy import Policy
 

@@ -10,14 +10,13 @@ from msgspec import UNSET
 
 from store.cli.common import NOT_NEGATIVE, existing, format_option, moment, open_store, owner_option
 from store.cli.terminal import counted, say
-from store.files.writing.output import exact_json, written_to
 from store.formats import FORMATS, FormatName, write
 from store.model.json import loads
 from store.render.html import render_html
-from store.repository.choosing import choice_of, chosen
 from store.repository.conversation import Conversation
-from store.repository.exporting import FILE_FORMATS
 from store.repository.store import Store
+from store.transfer.exporter import FILE_FORMATS, choice_of, chosen
+from store.transfer.output import exact_json, written_to
 from store.window.policy import Policy
 
 

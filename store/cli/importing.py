@@ -10,10 +10,10 @@ from rich.progress import Progress
 from store.cli.common import json_option, open_store, unset_if_missing
 from store.cli.terminal import console, counted, one_line, print_json, say
 from store.database.opening import SchemaMissing
-from store.database.session_files import has_checkpoints
-from store.repository.importing import has_conversations, import_formats
 from store.repository.store import Store
-from store.repository.tally import Imported
+from store.transfer.files import has_checkpoints
+from store.transfer.importer import has_conversations, import_formats
+from store.transfer.transcript import Imported
 
 _MOST_SHOWN = 8
 

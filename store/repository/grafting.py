@@ -16,7 +16,6 @@ from store.database.records import Encoded, call_records, encoded
 from store.database.scanning import PAGE_BYTES
 from store.database.session import Session
 from store.errors import Conflict
-from store.files.transcript import Transcript
 from store.formats.extras import is_compaction
 from store.model.message import Message
 from store.model.parts import ToolOutput
@@ -26,7 +25,8 @@ from store.model.validation import checked
 from store.repository.arguments import LAST_POSITION
 from store.repository.branching import branch_of
 from store.repository.locating import refuse_taken_ids
-from store.repository.matching import Match, Stored, nonce_of
+from store.transfer.match import Match, Stored, nonce_of
+from store.transfer.transcript import Transcript
 from store.window.ready import placed
 
 Statuses = dict[Place | None, Status]

@@ -13,18 +13,17 @@ from store.database.opening import Database
 from store.database.stats import ToolStats
 from store.database.targets import Target
 from store.errors import InvalidArgument, StoreError
-from store.files.writing.output import File
 from store.model.results import ConversationInfo, Grouping, SearchHit, Spend, Status, ToolExchange, make_cursor
 from store.repository import arguments, integrity, removing, usage
-from store.repository.choosing import choice_of
 from store.repository.conversation import Conversation
-from store.repository.exporting import ExportFormat, export
-from store.repository.importing import Importer
 from store.repository.interrupting import interrupt_own
 from store.repository.scope import Scope, Shared
 from store.repository.snippets import snippet
 from store.repository.state import State
-from store.repository.tally import Imported
+from store.transfer.exporter import ExportFormat, choice_of, export
+from store.transfer.importer import Importer
+from store.transfer.output import File
+from store.transfer.transcript import Imported
 
 _MOST_WORDS = 256
 

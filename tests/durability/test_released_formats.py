@@ -7,8 +7,8 @@ from sqlalchemy import inspect
 
 from harness.shared import ROOT
 from store import Store, Summary
-from tests.files.full_store import everything
 from tests.samples import every_kind_of_part, says, user
+from tests.transfer.full_store import everything
 
 
 def restore(revision, engine):
@@ -46,7 +46,7 @@ def test_format_2_0(target, engine, sql, tmp_path):
         assert [(hit.conversation_id, hit.position) for hit in db.search("raining")] == [("streaming", 0)]
         streaming.delete()
 
-        expected.import_file(ROOT / "tests/files/archive_1.jsonl")
+        expected.import_file(ROOT / "tests/transfer/archive_1.jsonl")
         assert everything(db) == everything(expected)
         first = db.conversation("run").messages(stop=8)
         assert db.conversation("run").append([replace(one, pinned=False) for one in first], key="first").replayed

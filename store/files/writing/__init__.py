@@ -1,1 +1,0 @@
-"""Writing conversations to files, a module for each kind."""

@@ -1,0 +1,1 @@
+"""Import and export: archives, histories, and the logs and exports of other tools."""

@@ -1,0 +1,196 @@
+"""The archive: a store's rows as JSON Lines, with checksums.
+
+After a first line with the version come the sections, each a conversation or an owner's state: an object that opens it,
+a list ``[table, columns]`` for each row, and an object with the SHA-256 of all lines so far. One more ends the file.
+What a release has written must be read by every later one, so nothing here may change its meaning.
+"""
+
+import hashlib
+import io
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from store.database import archiving, conversations, state
+from store.database.session import Session
+from store.database.tables import ConversationRecord
+from store.errors import Conflict, InvalidArgument, NotOwner
+from store.formats.extras import Json
+from store.repository import arguments
+from store.repository.children import child_id
+from store.repository.scope import Shared
+from store.repository.state import changes_of
+from store.transfer.output import Write, harmless
+from store.transfer.transcript import Tally
+
+VERSION = 1
+_NAME = "transcript-store-archive"
+_KINDS = ("conversation", "owner")
+_encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder().decode
+
+
+class Damaged(InvalidArgument):
+    """Nothing more can be read from the archive."""
+
+
+class Section(NamedTuple):
+    kind: str
+    about: Json
+    rows: Iterator[tuple[str, Json]]
+    """Raises `Damaged` after the last row if the section does not match its checksum."""
+
+
+class ArchiveWriter:
+    def __init__(self, out: Write) -> None:
+        self._out, self._hashed = out, hashlib.sha256()
+        self._line({_NAME: VERSION})
+
+    def section(self, kind: str, about: Json, rows: Iterator[tuple[str, Json]]) -> None:
+        self._line({kind: about})
+        for row in rows:
+            self._line(row)
+        self._line({"sha256": self._hashed.hexdigest()})
+
+    def end(self) -> None:
+        self._line({"end": self._hashed.hexdigest()})
+
+    def _line(self, value: Any) -> None:
+        line = harmless(_encode(value))
+        self._hashed.update(line)
+        self._out(line + b"\n")
+
+
+def is_archive(path: Path) -> bool:
+    """A pipe never counts as one, since looking at its first bytes would consume them."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(256)
+    return start.decode(json.detect_encoding(start), "replace").lstrip().startswith(f'{{"{_NAME}"')
+
+
+class ArchiveReader:
+    def __init__(self, file: io.BufferedReader) -> None:
+        # The checksums leave out the encoding and the line ends, which a shell may have changed.
+        self._text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)))
+        self._hashed, self._digest, self._number = hashlib.sha256(), "", 0
+
+    def sections(self) -> Iterator[Section]:
+        first = self._next()
+        if not isinstance(first, dict) or type(first.get(_NAME)) is not int:
+            raise Damaged("it is not an archive. `export --format archive` makes one.")
+        if first[_NAME] > VERSION:
+            raise Damaged("a newer release wrote this archive. Upgrade transcript-store.")
+        while (opening := self._next()) != {"end": self._digest}:
+            kind = next((kind for kind in _KINDS if isinstance(opening, dict) and kind in opening), None)
+            if kind is None or not isinstance(opening[kind], dict):
+                raise self._damaged()
+            rows = self._rows()
+            yield Section(kind, opening[kind], rows)
+            for _ in rows:  # Read the rows that the caller skipped, since the checksums cover them too.
+                pass
+        if self._line():
+            raise self._damaged()
+
+    def _rows(self) -> Iterator[tuple[str, Json]]:
+        while type(row := self._next()) is list:
+            if len(row) != 2 or type(row[0]) is not str or type(row[1]) is not dict:
+                raise self._damaged()
+            yield row[0], row[1]
+        if row != {"sha256": self._digest}:
+            raise self._damaged()
+
+    def _next(self) -> Any:
+        if not (line := self._line()):
+            raise Damaged("the archive is cut short. Copy or export it again.")
+        if line[:1] == b"{":
+            self._digest = self._hashed.hexdigest()
+        self._hashed.update(line)
+        try:
+            return _decode(line)
+        except (ValueError, RecursionError):
+            raise self._damaged() from None
+
+    def _line(self) -> bytes:
+        try:
+            for line in self._text:
+                self._number += 1
+                if not line.isspace():
+                    return line.strip().encode()
+        except UnicodeError:
+            raise self._damaged() from None
+        return b""
+
+    def _damaged(self) -> Damaged:
+        return Damaged(f"the archive is damaged or cut short near line {self._number:,}. Copy or export it again.")
+
+
+class Restorer:
+    """Takes the sections of one archive in order. Each is restored whole or not at all."""
+
+    def __init__(self, shared: Shared, id: str | None, owner: str | None) -> None:
+        self._shared, self._id, self._owner = shared, id, owner
+        self._renamed: dict[str, str] = {}
+        self._failed: set[str] = set()
+
+    def restore(self, section: Section) -> Tally:
+        if section.kind == "owner":
+            return self._owners_state(section)
+        record = archiving.conversation_record(section.about)
+        old_id, is_orphan = record.id, record.parent_id in self._failed
+        self._failed.add(old_id)
+        if is_orphan:
+            raise InvalidArgument("its parent could not be imported.")
+        self._name(record)
+        with self._shared.writing() as session:
+            tally = self._conversation(session, record, section)
+        self._shared.forget(record.id)
+        self._failed.remove(old_id)
+        return tally
+
+    def _name(self, record: ConversationRecord) -> None:
+        owner = self._owner or record.owner
+        record.owner = None if owner is None else arguments.name(owner, "Its owner")
+        if record.parent_id is not None and record.id != child_id(record.parent_id, record.child_name or ""):
+            raise InvalidArgument("its id is not that of its parent's child. Export it again.")
+        if self._id is not None:
+            if self._renamed and record.parent_id not in self._renamed:
+                raise InvalidArgument("id names one conversation, and the archive holds several.")
+            record.parent_id = self._renamed.get(record.parent_id or "")
+            new = self._id if record.parent_id is None else child_id(record.parent_id, record.child_name or "")
+            self._renamed[record.id], record.id = new, new
+        arguments.name(record.id, "Its id")
+
+    def _conversation(self, session: Session, record: ConversationRecord, section: Section) -> Tally:
+        tally = Tally()
+        parent = None if record.parent_id is None else conversations.lock(session, record.parent_id)
+        if parent is None:
+            tally.passed_over["links to a parent that is not here"] += record.parent_id is not None
+            record.parent_id = record.child_name = record.parent_call = None
+        stored = conversations.lock(session, record.id)
+        for head in filter(None, (parent, stored)):
+            if head.owner != record.owner:
+                whose = "no owner" if record.owner is None else f"the owner {record.owner!r}"
+                raise NotOwner(f"it has {whose}, and the stored conversation {head.id!r} has not. Give it another id.")
+        if stored is None:
+            tally.conversations, tally.messages = 1, archiving.restore(session, record, section.rows)
+        elif archiving.is_stored(session, record, section.rows):
+            tally.unchanged = 1
+        else:
+            raise Conflict("it exists, and differs from the archive's. Delete it first, or import under another id.")
+        return tally
+
+    def _owners_state(self, section: Section) -> Tally:
+        owner, tally = arguments.name(self._owner or section.about.get("owner"), "The owner"), Tally()
+        with self._shared.writing() as session:
+            values = state.Values(session, owner, of_owner=True)
+            for row in section.rows:
+                one = archiving.owners_value(*row)
+                changes_of({one.namespace: {one.key: None}})  # It refuses names that no index could hold.
+                if not values.put(one.namespace, one.key, (one.body, one.data), if_absent=True):
+                    differs = not archiving.has_owners_value(session, owner, one)
+                    tally.passed_over["values of an owner's state that differ from the stored ones"] += differs
+        return tally

@@ -1,0 +1,120 @@
+"""Claude Code's session logs, and what it prints with ``--output-format stream-json``."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from store.formats.claude_code import ABOUT_THE_SESSION, LINKS, LinkedLines, block_ids, is_message, with_queued_prompt
+from store.formats.extras import Json, field, text_or_none
+from store.transfer.records import lines_naming
+from store.transfer.sources.fields import grow, other_keys
+from store.transfer.transcript import Transcript
+
+_TITLES = {"custom-title": "customTitle", "ai-title": "aiTitle"}
+
+
+def recognises(line: Json) -> bool:
+    has_session = {"sessionId", "type"} <= line.keys() and not isinstance(line.get("message"), str)
+    return "parentUuid" in line or "leafUuid" in line or has_session or is_message(line)
+
+
+def read(lines: Iterable[Json], into: Transcript, path: Path) -> list[Transcript]:
+    kept: list[Json] = []
+    titles: dict[str, str | None] = {}
+    summaries: dict[str, str | None] = {}
+    calls: dict[str, str] = {}
+    for line in map(with_queued_prompt, lines):
+        kind = str(line.get("type"))
+        if is_message(line):
+            calls |= {agent: id for agent, id in _agents_call(line).items() if agent not in calls}
+            line.pop("toolUseResult", None)  # This only repeats the output, for Claude Code's screen.
+            kept.append(line)
+            continue
+        if kind in _TITLES:
+            titles[kind] = text_or_none(line.get(_TITLES[kind]))
+        elif kind == "summary":
+            summaries[str(line.get("leafUuid"))] = text_or_none(line.get("summary"))
+        else:
+            into.pass_over("lines", line.get("type"))
+        if "uuid" in line:
+            kept.append({key: line[key] for key in LINKS if key in line})
+    own, side_chains = _by_agent(kept)
+    _fill(into, own)
+    # A log also holds summaries of other sessions.
+    summed_up = [summaries.pop(uuid) for line in own if (uuid := str(line.get("uuid"))) in summaries]
+    into.title = titles.get("custom-title") or titles.get("ai-title") or next(reversed(summed_up), None)
+    into.passed_over.update("summaries of other sessions" for _ in summaries)
+    if any(line.get("isSidechain") and is_message(line) for line in own):
+        _find_parent(into, path)
+    for name, chain in side_chains.items():
+        child = Transcript(id=name, kind=into.kind, where=into.where)
+        _fill(child, chain)
+        if child.nodes:
+            child.call_id = text_or_none(chain[0].get("parent_tool_use_id")) or calls.get(str(chain[0].get("agentId")))
+            child.call_id = child.call_id or _call_with_prompt(into, child)
+            into.children.append(child)
+    return [into]
+
+
+def _by_agent(lines: list[Json]) -> tuple[list[Json], dict[str, list[Json]]]:
+    """The lines of the file's own agent, and those of each side chain by its name."""
+    if all(line.get("isSidechain") for line in lines if is_message(line)):
+        return lines, {}
+    own: list[Json] = []
+    chains: dict[str, list[Json]] = defaultdict(list)
+    agents: dict[str, str] = {}
+    for line in lines:
+        if not line.get("isSidechain") and not line.get("parent_tool_use_id"):
+            own.append(line)
+            continue
+        # Older versions name no agent, so a chain is known by its first line.
+        named = line.get("agentId") or line.get("parent_tool_use_id")
+        agent = str(named or agents.get(str(line.get("parentUuid"))) or line.get("uuid"))
+        agents[str(line.get("uuid"))] = agent
+        chains[f"agent-{agent}"].append(line)
+    return own, chains
+
+
+def _fill(into: Transcript, lines: list[Json]) -> None:
+    log = LinkedLines(lines)
+    groups: dict[str, list[int]] = {}
+    parents: dict[str, str | None] = {}
+    homes: dict[int | None, str] = {}
+    current = None
+    for hangs_from, branch in log.branches():
+        parent = homes.get(hangs_from)
+        for numbers in branch:
+            key = str(log.lines[numbers[0]].get("uuid") or f"line-{numbers[0]}")
+            groups[key], parents[key], parent = numbers, parent, key
+            homes.update(dict.fromkeys(numbers, key))
+        current = current or parent
+    oldest_first = {key: parents[key] for key in sorted(groups, key=groups.__getitem__)}
+    grow(into, oldest_first, current, lambda key: into.add(log.message(groups[key]), key=key))
+    into.passed_over.update("repeated lines" for _ in range(len(lines) - len(log.lines)))
+    for line in filter(is_message, reversed(lines)):
+        into.metadata |= other_keys({key: line.get(key) for key in ABOUT_THE_SESSION})
+
+
+def _agents_call(line: Json) -> dict[str, str]:
+    """A call's result names the agent that did the work."""
+    agent = text_or_none(field(line, "toolUseResult").get("agentId")) if is_message(line) else None
+    return {agent: min(ids)} if agent and (ids := block_ids(line, "tool_result", "tool_use_id")) else {}
+
+
+def _call_with_prompt(parent: Transcript, child: Transcript) -> str | None:
+    prompt, taken = child.nodes[0].message.text(), {other.call_id for other in parent.children}
+    calls = (call for node in parent.nodes for call in node.message.tool_calls() if isinstance(call.args, dict))
+    fitting = (call.call_id for call in calls if prompt and call.args.get("prompt") == prompt)
+    return next((id for id in fitting if id not in taken), None)
+
+
+def _find_parent(into: Transcript, path: Path) -> None:
+    """The parent's log is beside this one, or in newer versions beside the folder that is named after it."""
+    session, agent = text_or_none(into.metadata.get("sessionId")), text_or_none(into.metadata.get("agentId"))
+    if not session or session == into.id:
+        return
+    into.parent = session
+    folder = next((above.parent for above in path.absolute().parents if above.name == session), path.parent)
+    if agent and Path(session).name == session:
+        found = (_agents_call(line).get(agent) for line in lines_naming(folder / f"{session}.jsonl", agent))
+        into.call_id = next(filter(None, found), None)

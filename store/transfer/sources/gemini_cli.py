@@ -1,0 +1,308 @@
+"""Gemini CLI's sessions, and the code that its forks share. A session is JSON Lines of changes, or one object."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from store.formats.claude_code import is_message
+from store.formats.codec import usage_of
+from store.formats.extras import Json, field, objects, text_or_none
+from store.formats.registry import readable
+from store.model.json import as_text
+from store.model.message import Message, Usage
+from store.model.parts import Part, Reasoning, Text, ToolCall, ToolOutput
+from store.transfer.records import lines_naming
+from store.transfer.sources.fields import grow, listed, other_keys, time_of
+from store.transfer.transcript import Transcript, Unreadable
+
+_REPLIES = ("gemini", "qwen")
+_GEMINI_TYPED = ("id", "timestamp", "type", "content", "thoughts", "tokens", "model", "toolCalls")
+
+
+def is_gemini_cli(line: Json) -> bool:
+    return {"sessionId", "projectHash"} <= line.keys() or "$set" in line
+
+
+def parts_of(content: Any) -> list[Part]:
+    """Gemini's parts, given as text, as one part or as a list."""
+    return readable["gemini"].read_message({"parts": content or None})[0].content
+
+
+def with_status(parts: list[Part], status: Any) -> list[Part]:
+    """A call's status stands beside its result."""
+    failed = status in ("error", "cancelled")
+    return [replace(part, is_error=True) if failed and isinstance(part, ToolOutput) else part for part in parts]
+
+
+def read_gemini_cli(lines: Iterable[Json], into: Transcript, path: Path) -> list[Transcript]:
+    sessions = [_GeminiSession(into)]
+    for line in lines:
+        if "projectHash" in line and sessions[-1].about.get("sessionId") not in (None, line.get("sessionId")):
+            sessions.append(_GeminiSession(Transcript(id=into.id, kind=into.kind, where=into.where)))
+        sessions[-1].read(line)
+    found = [session.finished() for session in sessions]
+    if into.metadata.get("kind") == "subagent" and (folder := path.absolute().parent).name != "chats":
+        into.parent = folder.name
+        logs = (log for log in folder.parent.glob("session-*.jsonl") if log.stem.endswith(folder.name[:8]))
+        calls = (call for log in logs for line in lines_naming(log, into.id) for call in objects(line.get("toolCalls")))
+        into.call_id = next((text_or_none(call.get("id")) for call in calls if call.get("agentId") == into.id), None)
+    return found
+
+
+class _GeminiSession:
+    def __init__(self, into: Transcript) -> None:
+        self.into = into
+        self.about: Json = {}
+        self._records: dict[str, Json] = {}
+        self._parents: dict[str, str | None] = {}
+        self._last: str | None = None
+        self._results: list[Part] = []
+
+    def read(self, line: Json) -> None:
+        if "$rewindTo" in line:
+            self._last = self._parents.get(str(line["$rewindTo"]))
+        elif "$set" in line or "projectHash" in line:
+            about = field(line, "$set") or line
+            self.about |= other_keys(about, "messages", "$set")
+            self._checkpoint(listed(about.get("messages"), "messages"))
+        elif "id" in line:
+            self._record(line)
+        else:
+            self.into.pass_over("lines that are no messages")
+
+    def _record(self, record: Json) -> None:
+        """Add a record, or replace the earlier one that has the same id."""
+        id = str(record.get("id") or f"message-{len(self._records)}")
+        if id not in self._records:
+            self._parents[id], self._last = self._last, id
+        self._records[id] = record
+
+    def _checkpoint(self, records: list[Json]) -> None:
+        """Add the new records of a checkpoint, which repeats the history as the model now has it.
+
+        A compression gives new ids to the messages that it keeps, so records are also compared by content.
+        """
+        known = dict(self._records)
+        said = {gist for record in known.values() for gist in _gists(record)} if records else set()
+        for record in records:
+            if str(record.get("id")) in known or (known and said.issuperset(_gists(record))):
+                self.into.pass_over("repeated messages")
+            else:
+                self._record(record)
+
+    def finished(self) -> Transcript:
+        into = self.into
+        into.id = text_or_none(self.about.get("sessionId")) or into.id
+        into.title = text_or_none(self.about.get("summary"))
+        into.metadata = other_keys(self.about, "sessionId", "summary", "lastUpdated")
+        grow(into, self._parents, self._last, self._add)
+        return into
+
+    def _add(self, id: str) -> None:
+        record = self._records[id]
+        kind, time = record.get("type"), time_of(record.get("timestamp"))
+        message = Message("user", timestamp=time, metadata=other_keys(record, *_GEMINI_TYPED) or None, origin="gemini")
+        if kind in _REPLIES:
+            self._add_reply(id, record, message)
+        elif kind != "user":
+            self.into.pass_over("notices", kind)
+        elif parts := [part for part in parts_of(record.get("content")) if not self._is_repeated(part)]:
+            self.into.add(replace(message, content=parts), key=id)
+        else:
+            self.into.pass_over("repeated messages" if record.get("content") else "empty messages")
+
+    def _is_repeated(self, part: Part) -> bool:
+        """A result is logged with its call, and newer versions repeat it in the next user message."""
+        if isinstance(part, ToolOutput):
+            return any(isinstance(one, ToolOutput) and one.call_id == part.call_id for one in self._results)
+        return part in self._results
+
+    def _add_reply(self, id: str, record: Json, message: Message) -> None:
+        parts, calls = parts_of(record.get("content")), listed(record.get("toolCalls"), "toolCalls")
+        if not any(isinstance(part, Reasoning) for part in parts):
+            parts[:0] = map(_thought, listed(record.get("thoughts"), "thoughts"))
+        if not any(isinstance(part, ToolCall) for part in parts):
+            parts += map(_call, calls)
+        model, usage = text_or_none(record.get("model")), _gemini_usage(field(record, "tokens"))
+        self.into.add(replace(message, role="assistant", content=parts, model=model, usage=usage), key=id)
+        self._results = [part for call in calls for part in with_status(_result(call), call.get("status"))]
+        if self._results:
+            time = max(time_of(call.get("timestamp")) or 0 for call in calls) or message.timestamp
+            self.into.add(Message("user", list(self._results), timestamp=time, origin="gemini"), key=f"{id}/results")
+
+
+def _gists(record: Json) -> list[tuple[str, str | None]]:
+    parts = [*parts_of(record.get("content")), *map(_call, objects(record.get("toolCalls")))]
+    texts = "".join(part.text for part in parts if isinstance(part, Text)).strip()
+    calls = [("call", part.call_id) for part in parts if isinstance(part, (ToolCall, ToolOutput))]
+    return [*calls, (str(record.get("type")), texts)] if texts else calls
+
+
+def _thought(thought: Json) -> Reasoning:
+    heading = f"**{thought['subject']}** " if thought.get("subject") else ""
+    return Reasoning(f"{heading}{thought.get('description') or ''}")
+
+
+def _call(call: Json) -> ToolCall:
+    if not isinstance(call.get("name"), str):
+        raise Unreadable("one of its toolCalls has no name.")
+    return ToolCall(call["name"], call.get("args") or {}, text_or_none(call.get("id")))
+
+
+def _result(record: Json) -> list[Part]:
+    call, result = _call(record), record.get("result")
+    if isinstance(result, str):
+        return [ToolOutput(call.name, {"output": result}, None, call.call_id)]
+    parts = parts_of(result)
+    outputs = [part for part in parts if isinstance(part, ToolOutput)]
+    if not outputs:
+        return [ToolOutput(call.name, parts, None, call.call_id)] if parts else []
+    # Once outputs have been masked, each call holds the results of its whole turn.
+    own = next((output for output in outputs if output.call_id == call.call_id), outputs[0])
+    return [replace(own, call_id=call.call_id), *(part for part in parts if not isinstance(part, ToolOutput))]
+
+
+def _gemini_usage(tokens: Json) -> Usage | None:
+    usual = usage_of(*map(tokens.get, ("input", "output", "cached")))
+    added = usage_of(tokens.get("tool"), tokens.get("thoughts"))
+    sent, made = usual.input_tokens + added.input_tokens, usual.output_tokens + added.output_tokens
+    return Usage(sent, made, usual.cache_read_tokens) if tokens else None
+
+
+_ROLES = {"user": "user", "tool_result": "user", "assistant": "assistant"}
+_ABOUT_THE_SESSION = ("sessionId", "agentId", "agentName", "cwd", "gitBranch", "version")
+_QWEN_TYPED = ("uuid", "parentUuid", "timestamp", "type", "message", "model", "usageMetadata", "toolCallResult")
+
+
+def is_qwen_code(line: Json) -> bool:
+    return "parentUuid" in line and ("parts" in field(line, "message") or "systemPayload" in line)
+
+
+def read_qwen_code(lines: Iterable[Json], into: Transcript, path: Path) -> list[Transcript]:
+    messages: dict[str, Message] = {}
+    parents: dict[str, str | None] = {}
+    last = current = None
+    for number, line in enumerate(lines):
+        uuid, parent = str(line.get("uuid") or f"line-{number}"), text_or_none(line.get("parentUuid"))
+        is_message = str(line.get("type")) in _ROLES and bool(field(line, "message"))
+        is_rewind = line.get("subtype") == "rewind"
+        if not parents:
+            _describe(into, line)
+        if uuid not in parents:
+            # Where a link is broken, the line before is the best guess.
+            parents[uuid] = parent if parent in parents or (is_rewind and parent is None) else last
+            last, current = uuid, uuid if is_message or is_rewind else current
+        if is_message:
+            messages[uuid] = _joined(messages.get(uuid), _qwen_message(line))
+        elif line.get("subtype") == "custom_title":
+            into.title = text_or_none(field(line, "systemPayload").get("customTitle"))
+        elif not is_rewind:
+            into.pass_over("lines", line.get("subtype") or line.get("type"))
+    grow(into, parents, current, lambda uuid: into.extend([messages[uuid]] if uuid in messages else [], uuid))
+    return [into]
+
+
+def _describe(into: Transcript, line: Json) -> None:
+    into.metadata = other_keys({key: line.get(key) for key in _ABOUT_THE_SESSION})
+    session = text_or_none(line.get("sessionId"))
+    if line.get("isSidechain"):
+        into.parent = session
+    else:
+        into.id = session or into.id
+
+
+def _qwen_message(line: Json) -> Message:
+    return Message(
+        _ROLES[line["type"]],
+        with_status(parts_of(line["message"].get("parts")), field(line, "toolCallResult").get("status")),
+        timestamp=time_of(line.get("timestamp")),
+        model=text_or_none(line.get("model")),
+        usage=_qwen_usage(field(line, "usageMetadata")),
+        metadata=other_keys(line, *_QWEN_TYPED, *_ABOUT_THE_SESSION, "isSidechain") or None,
+        origin="gemini",
+    )
+
+
+def _qwen_usage(counts: Json) -> Usage | None:
+    usage = usage_of(*map(counts.get, ("promptTokenCount", "candidatesTokenCount", "cachedContentTokenCount")))
+    # Some servers count thoughts among the candidates' tokens and some beside them, so the total decides.
+    total = usage_of(counts.get("totalTokenCount")).input_tokens
+    return replace(usage, output_tokens=max(usage.output_tokens, total - usage.input_tokens)) if counts else None
+
+
+def _joined(earlier: Message | None, later: Message) -> Message:
+    """Lines that share a uuid are pieces of one message."""
+    if earlier is None or earlier == later:
+        return later
+    return replace(earlier, content=earlier.content + later.content, usage=later.usage or earlier.usage)
+
+
+def is_iflow(line: Json) -> bool:
+    is_its_reply = str(field(line, "message").get("id")).startswith("response-")
+    return "parentUuid" in line and (
+        is_its_reply or "toolName" in field(line, "toolUseResult") or _is_its_session(line)
+    )
+
+
+def _is_its_session(line: Json) -> bool:
+    """iFlow's session ids are ``session-`` and a UUID, whereas Claude Code's are bare UUIDs."""
+    session = str(line.get("sessionId"))
+    return session.startswith("session-") and len(session) == len("session-") + 36
+
+
+def read_iflow(lines: Iterable[Json], into: Transcript, path: Path) -> list[Transcript]:
+    seen: set[str] = set()
+    calls: list[ToolCall] = []
+    for number, line in enumerate(lines):
+        uuid = str(line.get("uuid") or f"line-{number}")
+        if not is_message(line) or line.get("isSidechain") or uuid in seen:
+            why = "repeated lines" if uuid in seen else "sub-agents' lines" if is_message(line) else None
+            into.pass_over(why or "lines", None if why else line.get("type"))
+            continue
+        seen.add(uuid)
+        if not into.nodes:
+            into.id = text_or_none(line.get("sessionId")) or into.id
+            into.metadata = other_keys({key: line.get(key) for key in ("cwd", "gitBranch", "version")})
+        message = _iflow_message(line)
+        parts = [part for part in message.content if part not in calls]
+        into.passed_over.update("repeated calls" for _ in range(len(message.content) - len(parts)))
+        calls = message.tool_calls() or calls
+        last = into.nodes[-1] if into.nodes else None
+        if last and last.message.role == message.role == "assistant":
+            usage = message.usage or last.message.usage
+            last.message = replace(last.message, content=last.message.content + parts, usage=usage)
+        elif parts:
+            into.add(replace(message, content=parts), key=uuid)
+    return [into]
+
+
+def _iflow_message(line: Json) -> Message:
+    anthropic, native = readable["anthropic"], line["message"]
+    if line["type"] == "assistant":
+        [message] = anthropic.read_response(native)
+    else:
+        [message] = anthropic.read_message({"role": "user", "content": native.get("content")})
+    status = field(line, "toolUseResult").get("status")
+    return replace(
+        message,
+        content=[_unwrapped(part, status) for part in message.content],
+        timestamp=time_of(line.get("timestamp")),
+        usage=None if message.usage == Usage() else message.usage,
+    )
+
+
+def _unwrapped(part: Part, status: Any) -> Part:
+    """iFlow logs Gemini CLI's whole record of a result. Keep only the response in it, which is what the model saw."""
+    if not isinstance(part, ToolOutput):
+        return part
+    failed = True if status in ("error", "cancelled") else part.is_error
+    held = part.output.get("responseParts") if isinstance(part.output, dict) else None
+    responses = [field(field(one, "functionResponse"), "response") for one in objects([held]) or objects(held)]
+    if len(responses) == 1 and responses[0].keys() in ({"output"}, {"error"}):
+        [(key, value)] = responses[0].items()
+        return ToolOutput(part.name, as_text(value), key == "error" or failed, part.call_id)
+    if isinstance(part.output, dict):
+        return ToolOutput(part.name, as_text(held or part.output), failed, part.call_id)
+    return replace(part, is_error=failed)

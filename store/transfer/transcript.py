@@ -1,0 +1,137 @@
+"""What reading a file gives: conversations as trees of messages, and refusals."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from store.errors import InvalidArgument
+from store.model.message import Message
+from store.model.results import Status
+from store.model.steps import Summary
+
+
+class Node(msgspec.Struct):
+    """A message with its place in the tree."""
+
+    message: Message
+    parent: int | None
+    """The index of the node before it, which is always lower; ``None`` for a first message."""
+    time: int | None = None
+    """When the file says that it was written, in Unix milliseconds."""
+    key: str | None = None
+    """The file's own unique id for the message. A later import finds a half-written reply by it, and completes it."""
+    statuses: dict[str, Status] = {}
+    """The statuses to give `Conversation.mark`, by each call's ref, once the path down to this node is stored."""
+
+
+class Transcript(msgspec.Struct, kw_only=True):
+    """One conversation of a file."""
+
+    id: str
+    """The same each time that the file is read, however much it has grown."""
+    kind: str
+    """One of `reading.kinds`."""
+    where: str
+    """The file, with the line or item if it holds several conversations."""
+    nodes: list[Node] = []
+    """Alternatives have the same parent, and the older comes first."""
+    leaf: int | None = None
+    """The last node of the current path; ``None`` if there are no nodes."""
+    title: str | None = None
+    metadata: dict[str, Any] = {}
+    tools: list[Any] = []
+    """The definitions of the tools that the model had, as the file spells them."""
+    owner: str | msgspec.UnsetType | None = msgspec.UNSET
+    """``None`` where the file says that it has no owner."""
+    summary: Summary | None = None
+    children: list["Transcript"] = []
+    """Sub-agents' conversations in the same file. The ``id`` of each is its name for `Conversation.child`."""
+    parent: str | None = None
+    """For a sub-agent's log in a file of its own, the id of the conversation that it works for."""
+    call_id: str | None = None
+    """For a sub-agent, the ``call_id`` of the parent's call that it works for, where the logs tell."""
+    is_alone: bool = False
+    """Whether it is the only conversation of its file, so that the user can give it another id."""
+    passed_over: Counter[str] = msgspec.field(default_factory=Counter)
+    """How many records were left out, by reason. Each child has its own."""
+
+    def path(self, leaf: int | None = None) -> list[int]:
+        """The indexes of the nodes from a first message down to ``leaf``, or down to the current one."""
+        at, found = self.leaf if leaf is None else leaf, []
+        while at is not None:
+            found.append(at)
+            at = self.nodes[at].parent
+        return found[::-1]
+
+    def messages(self) -> list[Message]:
+        """Those of the current path."""
+        return [self.nodes[at].message for at in self.path()]
+
+    def leaves(self) -> list[int]:
+        parents = {node.parent for node in self.nodes}
+        return [at for at in range(len(self.nodes)) if at not in parents]
+
+    def add(self, message: Message, time: int | None = None, key: str | None = None) -> None:
+        """Put a message after `leaf`, and make it the leaf. Its time is its timestamp unless another is given."""
+        self.nodes.append(Node(message, self.leaf, message.timestamp if time is None else time, key))
+        self.leaf = len(self.nodes) - 1
+
+    def extend(self, messages: Iterable[Message], key: str | None = None) -> None:
+        """Add the messages that one record of the file became."""
+        for number, message in enumerate(messages):
+            self.add(message, key=f"{key}/{number}" if key and number else key)
+
+    def pass_over(self, what: str, kind: object = None) -> None:
+        self.passed_over[f"{what} of type {kind[:60]}" if isinstance(kind, str) else what] += 1
+
+
+class Refusal(msgspec.Struct, frozen=True):
+    """A file, or one conversation in it, that was not read. It is reported as ``f"{where}: {reason}"``."""
+
+    where: str
+    reason: str
+    is_foreign: bool = False
+    """Whether the file is of no known kind or holds no messages, as opposed to broken. A folder's import skips it."""
+
+
+class Imported(msgspec.Struct, frozen=True):
+    """The result of an import."""
+
+    conversations: int
+    """How many were made or added to, children included."""
+    messages: int
+    unchanged: int
+    """How many conversations had nothing new."""
+    failures: list[str]
+    """For each file or conversation that stayed out: where it is, and why."""
+    skipped: list[str]
+    """The same for each file of a folder that holds no conversation. That is no failure."""
+    passed_over: dict[str, int]
+    """How many records were left out, by reason."""
+
+
+class Tally(msgspec.Struct):
+    conversations: int = 0
+    messages: int = 0
+    unchanged: int = 0
+    passed_over: Counter[str] = msgspec.field(default_factory=Counter)
+
+    def add(self, other: "Tally") -> None:
+        self.conversations += other.conversations
+        self.messages += other.messages
+        self.unchanged += other.unchanged
+        self.passed_over += other.passed_over
+
+
+class Unreadable(InvalidArgument):
+    """Ends the reading of one conversation, and becomes its `Refusal`."""
+
+    def __init__(self, reason: str, where: str | None = None, *, is_foreign: bool = False) -> None:
+        super().__init__(reason)
+        self.where, self.is_foreign = where, is_foreign
+
+
+IMPORTED_TOOLS = ("import", "tools")
+"""The namespace and key in a conversation's state under which the definitions of its tools are kept."""

@@ -1,0 +1,57 @@
+import json
+
+import pytest
+
+from store import fit
+from store.model.validation import checked_messages
+from store.transfer.files import read_file
+from store.transfer.transcript import Refusal, Transcript
+from tests.rules import RULEBOOKS, violations
+
+
+def assert_is_sound(transcript):
+    """Any transcript can be stored, and each of its paths gives a window that every provider accepts."""
+    keys = [node.key for node in transcript.nodes if node.key]
+    assert len(set(keys)) == len(keys)
+    assert all(node.parent is None or node.parent < at for at, node in enumerate(transcript.nodes))
+    for leaf in transcript.leaves():
+        messages = checked_messages([transcript.nodes[at].message for at in transcript.path(leaf)])
+        for format in RULEBOOKS:
+            assert violations(format, fit(messages, None, format=format).request) == []
+    for child in transcript.children:
+        assert_is_sound(child)
+
+
+class Files:
+    """Saves data and reads it back. A list goes into a ``.jsonl`` file one item a line."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def save(self, data, name="run.jsonl"):
+        if not isinstance(data, (str, bytes)):
+            records = data if name.endswith(".jsonl") and isinstance(data, list) else [data]
+            data = "".join(json.dumps(record) + "\n" for record in records)
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data if isinstance(data, bytes) else data.encode())
+        return path
+
+    def all(self, data, name="run.jsonl", **options):
+        return list(read_file(self.save(data, name), **options))
+
+    def one(self, data, name="run.jsonl", **options):
+        [found] = self.all(data, name, **options)
+        assert isinstance(found, Transcript), found
+        assert_is_sound(found)
+        return found
+
+    def refusal(self, data, name="run.jsonl", **options):
+        [found] = self.all(data, name, **options)
+        assert isinstance(found, Refusal)
+        return found
+
+
+@pytest.fixture
+def files(tmp_path):
+    return Files(tmp_path)

@@ -1,0 +1,96 @@
+import pytest
+
+from store import formats
+from tests.transfer.samples import NOON, SAMPLES, at, statuses, told
+
+MESSAGES = SAMPLES["openai-chat"]["messages"]
+
+
+def with_outputs(*texts):
+    calls = [{"id": id, "type": "function", "function": {"name": "find", "arguments": "{}"}} for id in "ab"]
+    outputs = [{"role": "tool", "tool_call_id": id, "content": text} for id, text in zip("ba", texts, strict=True)]
+    return [MESSAGES[0], {"role": "assistant", "tool_calls": calls}, *outputs]
+
+
+@pytest.mark.parametrize("text", ["Error: no bag", "Traceback (most recent call last):"])
+def test_an_output_that_begins_so_fails_its_own_call_and_stays_as_it_was(files, text):
+    messages = with_outputs(text, "No Error here")
+
+    run = files.one(messages)
+
+    assert statuses(run) == {"m1p1": "error"}
+    assert formats.write("openai-chat", run.messages()) == {"messages": messages}
+
+
+def test_a_given_pattern_takes_the_place_of_the_usual_one(files):
+    assert statuses(files.one(with_outputs("Error: none", "It was DENIED"), errors="DENIED")) == {"m1p0": "error"}
+
+
+@pytest.mark.parametrize(("format", "failed"), [("anthropic", False), ("gemini", True), ("openai-responses", True)])
+def test_the_usual_pattern_holds_only_where_a_format_has_no_flag(files, format, failed):
+    request = formats.write(format, formats.read("openai-chat", with_outputs("Error: no bag", "Oslo")))
+
+    assert bool(statuses(files.one(request))) == failed
+    assert len(statuses(files.one(request, errors="^Error"))) == 1
+
+
+def test_a_run_keeps_its_tools_times_and_other_keys(files):
+    messages = [MESSAGES[0], MESSAGES[1] | {"timestamp": NOON / 1000 + 5}, *MESSAGES[2:]]
+    run = {"id": "r", "messages": messages, "tools": [{"name": "find"}], "reward": 0.0, "created_at": at(0)}
+
+    found, _ = files.all([run | {"metadata": {"desk": 3}}, run | {"id": "other"}])
+
+    assert (found.id, found.tools) == ("r", [{"name": "find"}])
+    assert found.metadata == {"reward": 0.0, "created_at": at(0), "desk": 3}
+    assert [node.time - NOON for node in found.nodes] == [0, 5000, 5000, 5000]
+
+
+def test_a_logged_exchange_keeps_its_requests_tools_and_its_responses_time(files):
+    response = {"created": NOON // 1000, "choices": [{"message": MESSAGES[3], "finish_reason": "stop"}]}
+
+    found = files.one({"request": {"model": "m", "messages": MESSAGES[:3], "tools": [{}]}, "response": response})
+
+    assert (found.metadata, found.tools, found.nodes[-1].time) == ({"model": "m"}, [{}], NOON)
+
+
+def test_keys_that_only_another_format_reads_are_metadata(files):
+    others = {
+        "input": "Väskan?",
+        "instructions": "Be brief.",
+        "time": 12.5,
+        "conversations": [{"from": "a", "value": ""}],
+    }
+
+    found = files.one({"messages": MESSAGES, **others})
+
+    assert (found.kind, found.metadata, found.nodes[0].time) == ("openai-chat", others, None)
+
+
+def test_a_benchmarks_name_for_its_messages_is_known(files):
+    found = files.one({"task_id": 4, "reward": 1, "traj": MESSAGES})
+
+    assert (told(found)[-1], found.metadata) == ("In Oslo.", {"task_id": 4, "reward": 1})
+
+
+def test_the_ai_sdks_model_messages_are_not_taken_for_openais(files):
+    call = {"type": "tool-call", "toolCallId": "a", "toolName": "find", "input": {}}
+
+    assert "ModelMessages" in files.refusal([MESSAGES[0], {"role": "assistant", "content": [call]}]).reason
+
+
+def test_a_line_that_is_no_message_is_named(files):
+    assert files.refusal([*MESSAGES[:2], {"role": "user", "content": 7}]).where.endswith("run.jsonl:3")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        [{"role": "admin", "name": "Ann"}],
+        [{"role": "user", "text": "Hi"}],
+        [MESSAGES[0], {"role": "assistant", "content": [{"type": "toolCall", "name": "find"}]}],
+        [MESSAGES[0], {"role": "assistant", "content": "", "tool_calls": '[{"id": "a"}]'}],
+        [{"instruction": "Add.", "input": "1 1", "output": "2"}] * 2,
+    ],
+)
+def test_what_only_looks_like_messages_is_refused_once(files, data):
+    assert files.refusal(data, "run.json").reason
