@@ -18,8 +18,7 @@ from store.errors import (
     StoreError,
 )
 from store.formats.overflow import is_overflow
-from store.formats.recall_tool import recall_tool
-from store.formats.registry import FormatName
+from store.formats.registry import FormatName, recall_tool
 from store.loop.summaries import summary_prompt
 from store.model.anda import Attachment, any_from, any_into, to_part
 from store.model.message import Message, Usage

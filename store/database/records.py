@@ -9,8 +9,7 @@ from store.database.envelopes import encode_envelope
 from store.database.file_facts import encode_facts
 from store.database.marks import new_nonce
 from store.database.tables import CallRecord, MessageRecord, PartRecord
-from store.formats.lasting import outlasts_a_cut
-from store.formats.void import void_calls
+from store.formats.registry import outlasts_a_cut, void_calls
 from store.model.json import is_strict
 from store.model.message import MESSAGE_OVERHEAD, Message
 from store.model.parts import ToolCall, ToolOutput, is_interim, part_tokens

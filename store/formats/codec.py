@@ -6,9 +6,8 @@ from typing import Any, ClassVar
 from msgspec.structs import replace
 
 from store.errors import InvalidArgument, InvalidMessage
-from store.formats.events import as_event, format_of, is_error, is_message
 from store.formats.extras import Json, objects
-from store.formats.folding import Fold
+from store.formats.streams import Fold, as_event, format_of, is_error, is_message
 from store.model.json import plain
 from store.model.message import Message, Usage
 

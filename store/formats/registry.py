@@ -1,10 +1,13 @@
-"""The formats by name."""
+"""The formats by name: reading and writing them, and asking a message's own format about it."""
 
-from typing import Literal, NewType, TypeAlias
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Set as AbstractSet
+from itertools import chain, islice, takewhile
+from typing import Any, Literal, NewType, TypeAlias
 
 import msgspec
 
-from store.errors import InvalidArgument
+from store.errors import InvalidArgument, InvalidMessage
 from store.formats.anda import AndaCodec, AndaRules
 from store.formats.anthropic.codec import AnthropicCodec
 from store.formats.anthropic.rules import AnthropicRules
@@ -12,17 +15,24 @@ from store.formats.bedrock.codec import BedrockCodec
 from store.formats.bedrock.rules import BedrockRules
 from store.formats.claude_code import ClaudeCodeCodec
 from store.formats.codec import Codec
-from store.formats.frameworks.langchain import LangChainCodec, LangChainRules
-from store.formats.frameworks.pydantic_ai import PydanticAICodec
-from store.formats.frameworks.rules import FrameworkRules
+from store.formats.extras import JOINS_PREVIOUS, is_compaction, note
+from store.formats.frameworks import FrameworkRules
 from store.formats.gemini.codec import GeminiCodec
 from store.formats.gemini.rules import GeminiRules
+from store.formats.langchain import LangChainCodec, LangChainRules
 from store.formats.openai_chat.codec import ChatCodec
 from store.formats.openai_chat.rules import ChatRules
 from store.formats.openai_responses.codec import ResponsesCodec
 from store.formats.openai_responses.rules import ResponsesRules
+from store.formats.pydantic_ai import PydanticAICodec
 from store.formats.rules import Rules
-from store.formats.ui_message.codec import UIMessageCodec, UIMessageRules
+from store.formats.translation import adapted_message, adapted_parts, arrange, compaction_as_text
+from store.formats.ui_message import UIMessageCodec, UIMessageRules
+from store.model.message import Message
+from store.model.parts import AnyPart, Text, ToolCall, ToolOutput
+from store.model.steps import Place, Placer, Row, steps_backwards
+from store.model.validation import checked_messages
+from store.model.window import SentMessage
 
 RegisteredName = NewType("RegisteredName", str)
 FormatName: TypeAlias = (
@@ -98,3 +108,154 @@ def writer(name: str) -> Format:
     if not isinstance(name, str) or name not in writable:
         raise InvalidArgument(f"No format {name!r} can be written. Use one of {', '.join(writable)}.")
     return writable[name]
+
+
+def read(format: ReadableName, data: Any) -> list[Message]:
+    """The messages in a request, a response, a stream's events, a list of messages or one, as JSON or SDK objects."""
+    codec = reader(format)
+    try:
+        if type(data) is list and data and type(data[0]) is dict:
+            return codec.read(data.copy())
+        if isinstance(data, (dict, str, bytes)) or hasattr(data, "model_dump") or not isinstance(data, Iterable):
+            return codec.read(data)
+        return codec.read(dict(data)) if hasattr(data, "keys") else _read_many(codec, iter(data))
+    except RecursionError:
+        raise InvalidMessage(f"The {format} input contains itself, or is nested too deep to read.") from None
+
+
+def _read_many(codec: Codec, items: Iterator[Any]) -> list[Message]:
+    """An SDK's events are folded as they come, since each can hold a snapshot of the whole reply so far."""
+    first = list(islice(items, 1))
+    if codec.fold_type and first and hasattr(first[0], "model_dump") and codec.is_stream([codec.as_json(first[0])]):
+        return codec.read_stream(chain(first, items))
+    return codec.read([*first, *items])
+
+
+def write(format: FormatName, messages: Iterable[Message]) -> dict[str, Any]:
+    """The history keys of a request. Messages read from ``format`` come back as they were; others are translated."""
+    target = writer(format)
+    given = checked_messages(messages)
+    if target.rules.takes_everything or all(message.origin == format for message in given):
+        return request_of([_as_it_was(message, target.rules) for message in given], target.codec)
+    return request_of([sent.message for sent in _crossed(given, target.rules)], target.codec)
+
+
+def request_of(messages: list[Message], codec: Codec) -> dict[str, Any]:
+    if [message for message in messages if message.extra and JOINS_PREVIOUS in message.extra]:
+        messages = _with_joins_made(messages, codec)
+    apart = count_apart(messages, codec)
+    return codec.write_request(messages[:apart], list(chain.from_iterable(map(codec.write_message, messages[apart:]))))
+
+
+def _with_joins_made(messages: list[Message], codec: Codec) -> list[Message]:
+    written: list[Message] = []
+    for message in messages:
+        joins = note(message, JOINS_PREVIOUS) and written and _side(written[-1]) == _side(message)
+        written.append(codec.joined(written.pop(), message) if joins else message)
+    return written
+
+
+def _side(message: Message) -> str:
+    return "user" if message.role == "tool" else message.role
+
+
+def count_apart(messages: Iterable[Message], codec: Codec) -> int:
+    return codec.stands_apart(list(takewhile(lambda message: message.role == "system", messages)))
+
+
+def _as_it_was(message: Message, rules: Rules) -> Message:
+    """One of the format's own messages, ready to write. Only parts that the host added to it are translated."""
+    if len(message.content) == 1:
+        only = message.content[0]
+        if type(only) is Text or type(only) is ToolCall or (type(only) is ToolOutput and type(only.output) is str):
+            return message
+    content = [part for part in adapted_parts(message, rules, False) if part is not None]
+    return adapted_message(message, content, rules, False, True) or message
+
+
+def _crossed(messages: list[Message], rules: Rules) -> list[SentMessage]:
+    placer, leading = Placer(), True
+    rows = [placer.place(position, message, 0, is_compaction) for position, message in enumerate(messages)]
+    sent: list[SentMessage] = []
+    taken: set[str] = set()
+    for step in reversed(list(steps_backwards(reversed(rows)))):
+        first = step[0].message
+        if leading and first.role != "system":
+            leading = False
+            if first.origin != rules.name and (summary := compaction_as_text(first)):
+                sent.append(SentMessage(None, summary))
+        given = [SentMessage(row.position, row.message, row.answers) for row in step]
+        arranged = arrange(given, rules, repair=False, taken=taken, leading=leading)
+        sent += arranged.messages
+        taken |= arranged.call_ids
+    return rules.mend_request(sent, [], [])
+
+
+# Messages that change the tools or a setting from their place on. They outlast a cut, as pinned ones do.
+
+
+def settings_of(message: Message) -> AbstractSet[str]:
+    """A name for each thing that the message sets."""
+    may_set = message.role == "system" or (message.content and type(message.content[0]) is AnyPart)
+    origin = writable.get(message.origin or "") if may_set else None
+    return origin.rules.lasting(message) if origin else frozenset()
+
+
+def outlasts_a_cut(message: Message) -> bool:
+    return message.pinned or bool(settings_of(message))
+
+
+# Calls that must not be run, because their reply was refused, cut off or interrupted.
+
+# One list serves every format, since a framework or a compatible server passes on the word of the provider behind it.
+_BROKEN_OFF = frozenset({
+    "interrupted", "cancelled", "error", "failed", "incomplete", "server_timeout", "insufficient_system_resource",
+    "length", "model_length", "max_tokens", "max_output_tokens", "model_context_window_exceeded",
+    "refusal", "content_filter", "content_filtered", "guardrail_intervened", "safety", "recitation", "blocklist",
+    "prohibited_content", "spii", "image_safety", "malformed_function_call", "unexpected_tool_call",
+    "too_many_tool_calls", "malformed_tool_use", "malformed_model_output", "schema_enforcement_failed",
+})  # fmt: skip
+
+
+def withdrawn(message: Message) -> Collection[int]:
+    """The indexes of the parts that the message's own provider has taken back."""
+    origin = writable.get(message.origin or "") if message.role == "assistant" else None
+    return origin.rules.withdrawn(message) if origin else ()
+
+
+def void_calls(rows: Sequence[Row]) -> set[Place]:
+    """The places of the calls that must not be run.
+
+    A reply can be several messages, of which only the last has the stop reason. A call can also be marked incomplete.
+    """
+    replies = [row for row in rows if row.message.role == "assistant" and row.reply is not None]
+    broken_off = {row.reply for row in replies if (row.message.stop_reason or "").lower() in _BROKEN_OFF}
+    return {
+        (row.position, index)
+        for row in replies
+        for taken_back in [withdrawn(row.message)]
+        for index, part in enumerate(row.message.content)
+        if type(part) is ToolCall
+        and (row.reply in broken_off or index in taken_back or note(part, "status") == "incomplete")
+    }
+
+
+# The tool with which a model reads what its window masked, shortened or cut.
+
+RECALL = "recall"
+
+
+def recall_tool(format: FormatName, *, search: bool = False) -> dict[str, Any]:
+    """The definition to put in ``tools``. Answer its calls with ``chat.recall(**call.args)``."""
+    properties = {
+        "ref": {"type": "string", "description": "The ref in the marker, such as m12p0."},
+        "offset": {"type": "integer", "description": "The character to start from. Default 0."},
+    }
+    description = "Read an earlier tool output that was hidden or shortened to save space, one page at a time."
+    schema: dict[str, Any] = {"type": "object", "properties": properties, "required": ["ref"]}
+    if search:
+        properties["query"] = {"type": "string", "description": "Words to find. With a ref, only there."}
+        properties["offset"]["description"] = "Where to go on from, as the last page said. Default 0."
+        description = "Search or read earlier parts of this conversation that you no longer see. Give a query or a ref."
+        del schema["required"]
+    return writer(format).codec.write_tool(RECALL, description, schema)

@@ -7,9 +7,11 @@ from collections.abc import Set as AbstractSet
 from typing import Any, ClassVar
 
 import msgspec
+from msgspec.structs import replace
 
+from store.formats.extras import without
 from store.model.message import Message
-from store.model.parts import FileData, InlineData, Part, Text, ToolCall, ToolOutput, describe, output_parts
+from store.model.parts import AnyPart, FileData, InlineData, Part, Text, ToolCall, ToolOutput, describe, output_parts
 from store.model.rates import Rates
 from store.model.window import Edit, SentMessage
 
@@ -208,3 +210,22 @@ def files_set_aside(outputs: list[ToolOutput]) -> tuple[list[ToolOutput], list[P
             aside += [Text(f"[Files from the tool call {output.call_id or output.name}:]"), *files]
         kept.append(output)
     return kept, aside
+
+
+class Named:
+    """Remembers the names of a request's parts, which are passed to `mended` in order."""
+
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self._names: set[str | None] = set()
+
+    def mended(self, part: Part) -> Part | None:
+        """Repair a part that needs a missing one.
+
+        An `AnyPart` is left out, and a call or an output loses its caller.
+        """
+        links = self._rules.links(part)
+        if self._names.issuperset(links.needs):
+            self._names.add(links.name)
+            return part
+        return None if type(part) is AnyPart else replace(part, extra=without(part.extra, "caller"))

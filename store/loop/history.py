@@ -14,8 +14,7 @@ from store.database.conversations import Outline
 from store.database.ready import read_ready
 from store.database.session import Session
 from store.database.statuses import attach_marks
-from store.formats.converting import read
-from store.formats.registry import READY_BITS
+from store.formats.registry import READY_BITS, read
 from store.model.json import loads
 from store.model.message import MESSAGE_OVERHEAD
 from store.model.steps import Log, Place, ReadyMessages, Row, UserText

@@ -9,7 +9,7 @@ from store.database.calls import CallFilter
 from store.database.dialect import Mode
 from store.database.reading import read_part, read_rows
 from store.errors import NotFound
-from store.formats.recall_tool import RECALL
+from store.formats.registry import RECALL
 from store.model.json import strict
 from store.model.parts import Reasoning, ToolCall, ToolOutput, readable
 from store.model.steps import make_ref, parse_ref

@@ -14,9 +14,8 @@ from store.database.records import Encoded, digest, encoded
 from store.database.redacting import ANY_MESSAGES
 from store.database.session import Session
 from store.errors import Conflict, InvalidArgument, InvalidMessage
-from store.files.recognising import likely_format
-from store.formats.converting import read
-from store.formats.registry import ReadableName
+from store.formats.recognition import likely_format
+from store.formats.registry import ReadableName, read
 from store.model.message import Message
 from store.model.parts import ToolOutput
 from store.model.results import Appended

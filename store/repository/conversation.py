@@ -12,8 +12,7 @@ from store.database.codec import encode_text
 from store.database.entries import read_entries
 from store.database.reading import read_messages
 from store.errors import InvalidArgument
-from store.formats.recall_tool import recall_tool
-from store.formats.registry import FormatName, ReadableName
+from store.formats.registry import FormatName, ReadableName, recall_tool
 from store.loop import errands, history, send, summaries
 from store.loop.recall import recall
 from store.model.json import MAX_PART_BYTES, dumps, plain, too_large, utf8_size

@@ -11,8 +11,8 @@ from store.database.conversations import Head
 from store.database.records import encoded
 from store.database.session import Session
 from store.errors import DatabaseError, InvalidArgument, InvalidMessage, LimitExceeded
-from store.formats.folding import Fold
 from store.formats.registry import reader
+from store.formats.streams import Fold
 from store.model.json import loads
 from store.model.message import Message
 from store.model.validation import checked

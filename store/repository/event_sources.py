@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 
 from store.errors import InvalidArgument, LimitExceeded
 from store.formats.codec import Codec
-from store.formats.events import fields_of
 from store.formats.extras import field
 from store.formats.overflow import is_overflow
+from store.formats.streams import fields_of
 from store.model.json import dumps
 from store.repository.replying import carrying
 

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from store.database import conversations, reading, windows
 from store.database.envelopes import encode_envelope
-from store.formats.lasting import outlasts_a_cut
+from store.formats.registry import outlasts_a_cut
 from store.repository.locating import position_on_the_path
 from store.repository.scope import Scope
 

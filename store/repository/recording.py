@@ -13,9 +13,8 @@ from store.database.records import Encoded
 from store.database.session import Session
 from store.database.tables import WindowRecord
 from store.errors import Conflict, InvalidArgument, NotFound
-from store.formats.converting import write
 from store.formats.extras import RESPONSE_ONLY, note
-from store.formats.registry import writer
+from store.formats.registry import write, writer
 from store.model.json import dumps
 from store.model.message import Message
 from store.model.parts import AnyPart, Citation, InlineData

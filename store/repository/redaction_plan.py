@@ -12,9 +12,8 @@ from store.database.entries import entries_on
 from store.database.locating import Location
 from store.database.redacting import Columns, StoredRow
 from store.database.session import Session
-from store.formats.converting import read, write
-from store.formats.redacting import provider_json, redacted
-from store.formats.unsealing import unsealed
+from store.formats.registry import read, write
+from store.formats.secrets import provider_json, redacted, unsealed
 from store.model.json import dumps, loads
 from store.model.text import Redactor
 from store.repository.changing import Change

@@ -14,8 +14,7 @@ from store.database.entries import entries_on
 from store.database.session import Session
 from store.database.state import Values
 from store.errors import Conflict, DatabaseError, InvalidArgument
-from store.formats.converting import read
-from store.formats.registry import FormatName, writable
+from store.formats.registry import FormatName, read, writable
 from store.model.json import loads, plain
 from store.model.results import ConversationInfo, as_microseconds
 from store.repository import arguments

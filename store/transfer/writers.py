@@ -7,13 +7,12 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from store.formats import converting
-from store.formats.arguments import as_object
-from store.formats.crossing import summary_message, words_in
+from store.formats import registry
+from store.formats.content import IMAGE_TYPES, as_object, write_url
 from store.formats.extras import Json, field, is_compaction, objects, text_or_none
-from store.formats.files import IMAGE_TYPES, write_url
 from store.formats.registry import FormatName
-from store.formats.ui_message.writing import Writer
+from store.formats.translation import summary_message, words_in
+from store.formats.ui_message import Writer
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
@@ -84,7 +83,7 @@ def _about(source: Source, format: str) -> Json:
 def write_history(source: Source, format: FormatName, out: Write) -> int:
     """A provider's request is mended as a whole, so the conversation has to be in memory."""
     messages = [entry.message for page in source.pages for entry in page.entries]
-    out(exact_json(_about(source, format) | converting.write(format, messages)) + b"\n")
+    out(exact_json(_about(source, format) | registry.write(format, messages)) + b"\n")
     return 1
 
 
@@ -97,9 +96,9 @@ def write_anda(source: Source, summary: Summary | None, out: Write) -> int:
         if summary and not covered and not items.count:  # Every message that the summary covers was pruned.
             messages.insert(0, summary_message(summary.text))
         items.begin()
-        out(exact_json(converting.write("anda", messages)["messages"])[1:-1])
+        out(exact_json(registry.write("anda", messages)["messages"])[1:-1])
     if summary and not items.count:
-        items.add(converting.write("anda", [summary_message(summary.text)])["messages"][0])
+        items.add(registry.write("anda", [summary_message(summary.text)])["messages"][0])
     # An import numbers the messages afresh, without the gaps that a prune left.
     rest = {"summary": {"text": summary.text, "through": covered - 1}} if summary and covered else None
     out((b"]," + exact_json(rest)[1:] if rest else b"]}") + b"\n")

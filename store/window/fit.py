@@ -9,8 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from store.errors import BudgetTooSmall
-from store.formats.converting import request_of
-from store.formats.registry import FormatName
+from store.formats.registry import FormatName, request_of
 from store.model.message import Message
 from store.model.steps import Log, ReadyMessages, Row
 from store.model.text import largest_that_fits

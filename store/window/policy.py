@@ -9,9 +9,8 @@ import msgspec
 from msgspec.structs import replace
 
 from store.errors import InvalidArgument, InvalidMessage
-from store.formats.recall_tool import RECALL, recall_tool
-from store.formats.registry import Format, FormatName, writer
-from store.formats.surplus import surplus_tokens
+from store.formats.costs import surplus_tokens
+from store.formats.registry import RECALL, Format, FormatName, recall_tool, writer
 from store.model.json import copied, dumps, plain, strict
 from store.model.message import Message
 from store.model.parts import Part, Resource, ToolCall

@@ -3,7 +3,7 @@
 from collections.abc import Container
 from collections.abc import Set as AbstractSet
 
-from store.formats.lasting import settings_of
+from store.formats.registry import settings_of
 from store.model.json import strict
 from store.model.message import Message
 from store.model.steps import Log, Row, UserText

@@ -8,9 +8,9 @@ import msgspec
 from msgspec.structs import replace
 
 from store.errors import InvalidArgument
-from store.formats.arranging import Slot, arrange, begins_reply
+from store.formats.registry import void_calls, withdrawn
 from store.formats.rules import Rules
-from store.formats.void import void_calls, withdrawn
+from store.formats.translation import Slot, arrange, begins_reply
 from store.model.json import as_text, copied, is_strict, strict
 from store.model.message import Message
 from store.model.parts import (

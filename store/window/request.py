@@ -8,9 +8,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from store.formats.converting import count_apart
 from store.formats.extras import JOINS_PREVIOUS, is_compaction
-from store.formats.registry import Format
+from store.formats.registry import Format, count_apart
 from store.model.json import dumps
 from store.model.message import Message
 from store.model.parts import AnyPart, Reasoning, ToolCall, ToolOutput

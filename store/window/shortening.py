@@ -9,8 +9,8 @@ import msgspec
 from msgspec.json import encode
 from msgspec.structs import replace
 
+from store.formats.content import is_image
 from store.formats.extras import RESPONSE_ONLY, is_signed, note, without
-from store.formats.files import is_image
 from store.formats.registry import Format
 from store.formats.rules import Limits
 from store.model.json import dumps

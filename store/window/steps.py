@@ -8,11 +8,10 @@ from itertools import takewhile
 import msgspec
 from msgspec.structs import replace
 
-from store.formats.crossing import compaction_as_text, summary_message
 from store.formats.extras import RETAINS, is_compaction, note
-from store.formats.lasting import outlasts_a_cut
-from store.formats.registry import writable
+from store.formats.registry import outlasts_a_cut, writable
 from store.formats.rules import Links, Rules
+from store.formats.translation import compaction_as_text, summary_message
 from store.model.message import Message
 from store.model.parts import AnyPart, Text, ToolOutput
 from store.model.steps import Log, Place, Placer, Row, Summary, UserText, in_time, steps_backwards

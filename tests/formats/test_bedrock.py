@@ -24,7 +24,7 @@ from store import (
     formats,
     recall_tool,
 )
-from store.files.recognising import recognised
+from store.formats.recognition import recognised
 from store.model.parts import flattened
 from tests import made_up, samples
 from tests.boto import botocore_errors, decoded

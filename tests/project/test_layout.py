@@ -14,7 +14,6 @@ LAYERS = [
     {"formats", "counters"},
     {"window"},
     {"database"},
-    {"files"},
     {"loop"},
     {"transfer"},
     {"repository"},

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from store import Message, Reasoning, fit, formats
-from store.formats.anthropic.models import binds_thinking
+from store.formats.claude import binds_thinking
 from store.formats.registry import writer
 from store.model.window import SentMessage
 from tests.made_up import anthropic as claude

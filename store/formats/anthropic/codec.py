@@ -1,28 +1,264 @@
 """How Anthropic's Messages API is spelled."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
 from typing import Any
 
 from msgspec.structs import replace
 
 from store.errors import InvalidMessage
-from store.formats.anthropic import stream
-from store.formats.anthropic.blocks import read_blocks, write_blocks
 from store.formats.codec import Codec, role_of, usage_of
-from store.formats.extras import RESPONSE_ONLY, Json, field, note, objects, present, rest, restored, text_or_none
+from store.formats.content import (
+    attached,
+    is_attached,
+    is_image,
+    parse_arguments,
+    read_base64,
+    read_url,
+    write_base64,
+    write_citation,
+)
+from store.formats.extras import (
+    RESPONSE_ONLY,
+    Json,
+    field,
+    lossless,
+    note,
+    noted,
+    objects,
+    present,
+    rest,
+    restored,
+    text_or_none,
+)
+from store.formats.streams import Fold, Reader, as_event, built, extend, fields_of, grow, index_in, update, withheld
+from store.model.json import as_text, copied
 from store.model.message import Message
 from store.model.parts import (
+    INTERIM,
     AnyPart,
+    Citation,
     FileData,
+    InlineData,
     Part,
+    Reasoning,
     Text,
+    ToolCall,
+    ToolOutput,
+    any_type,
     describe,
+    output_parts,
 )
+from store.tokens.media import PDF
+
+# Content blocks.
+
+
+def read_blocks(blocks: Iterable[Any], as_json: Callable[[Any], Any]) -> list[Part]:
+    parts: list[Part] = []
+    for block in map(as_json, blocks):
+        part: Part | None = None
+        cited: list[Json] = []
+        match block:
+            case {"type": "text", "text": str(text)}:
+                part = Text(text)
+                if objects(block.get("citations")) == block.get("citations") != []:
+                    cited = block["citations"]
+                    block = {key: value for key, value in block.items() if key != "citations"}
+            case {"type": "tool_use", "name": str(name)}:
+                args = block.get("input")
+                part = ToolCall(name, {} if args is None else args, text_or_none(block.get("id")))
+            case {"type": "tool_result"}:
+                content = block.get("content") or ""
+                if isinstance(content, (list, tuple)):
+                    content = read_blocks(content, as_json)
+                    block = {**block, "content": write_blocks(content)}
+                failed = block.get("is_error")
+                notes: Json = {} if isinstance(content, (str, list)) else {"$value": True}
+                if block.get("status") == "running":
+                    notes[INTERIM] = True
+                elif block.get("status") == "failed" and "is_error" not in block:
+                    failed = notes["$failed"] = True
+                call_id = text_or_none(block.get("tool_use_id"))
+                part = ToolOutput(
+                    "", content, failed if isinstance(failed, bool) else None, call_id, extra=notes or None
+                )
+            case {"type": "thinking", "thinking": str(text)}:
+                part = Reasoning(text)
+            case {"type": "redacted_thinking"}:
+                part = Reasoning("", extra={"$redacted": True})
+            case {"type": "image" | "document" as kind, "source": dict(source)}:
+                part = _read_source(kind, source)
+        parts.append(lossless(part, block, _block))
+        parts += (attached(_read_citation(citation), citation) for citation in cited)
+    return parts
+
+
+def _read_source(kind: str, source: Json) -> FileData | InlineData | None:
+    usual = "image/*" if kind == "image" else None
+    file: FileData | InlineData | None = None
+    match source:
+        case {"type": "base64"}:
+            file = read_base64(source.get("media_type"), source.get("data"))
+        case {"type": "text", "media_type": str(mime_type), "data": str(text)}:
+            file = InlineData(mime_type, text.encode("utf-8", "replace"), extra={"$text": True})
+        case {"type": "url", "url": str(url)} if not url.startswith("data:"):
+            file = read_url(url, usual) if usual else FileData(url, PDF)
+        case {"type": "file", "file_id": str(file_id)}:
+            file = FileData(file_id, usual, extra={"$id": True})
+    return noted(file, {"$kind": kind}) if file and is_image(file) != (kind == "image") else file
+
+
+def _read_citation(citation: Json) -> Citation:
+    uri = text_or_none(citation.get("url")) or text_or_none(citation.get("source")) or ""
+    resource_id = text_or_none(citation.get("file_id")) or uri or f"document-{citation.get('document_index', 0)}"
+    label = text_or_none(citation.get("title")) or text_or_none(citation.get("document_title")) or resource_id
+    return Citation(resource_id, label, uri, text_or_none(citation.get("cited_text")))
+
+
+def write_blocks(parts: Iterable[Part]) -> list[Any]:
+    blocks: list[Any] = []
+    for part in parts:
+        if type(part) is AnyPart:
+            blocks.append(copied(part.value))
+        elif type(part) is Citation and is_attached(part) and blocks and isinstance(blocks[-1], dict):
+            blocks[-1] = {**blocks[-1], "citations": [*(blocks[-1].get("citations") or ()), write_citation(part)]}
+        elif not note(part, RESPONSE_ONLY):
+            blocks.append(restored(_block(part), part.extra))
+    return blocks
+
+
+def _block(part: Part) -> Json:
+    block: Json
+    if type(part) is Text:
+        return {"type": "text", "text": part.text}
+    if type(part) is ToolCall:
+        block = {"type": "tool_use"} if part.call_id is None else {"type": "tool_use", "id": part.call_id}
+        block.update(name=part.name, input=copied(part.args))
+        return block
+    if type(part) is ToolOutput:
+        block = (
+            {"type": "tool_result"} if part.call_id is None else {"type": "tool_result", "tool_use_id": part.call_id}
+        )
+        if parts := output_parts(part):
+            block["content"] = write_blocks(parts)
+        else:
+            block["content"] = copied(part.output) if note(part, "$value") else as_text(part.output)
+        if part.is_error is not None and not note(part, "$failed"):
+            block["is_error"] = part.is_error
+        return block
+    if type(part) is Reasoning:
+        return {"type": "redacted_thinking"} if note(part, "$redacted") else {"type": "thinking", "thinking": part.text}
+    if isinstance(part, (FileData, InlineData)):
+        return {"type": note(part, "$kind") or ("image" if is_image(part) else "document"), "source": _source(part)}
+    return {"type": "text", "text": describe(part)}
+
+
+def _source(file: FileData | InlineData) -> Json:
+    if isinstance(file, FileData):
+        return (
+            {"type": "file", "file_id": file.file_uri} if note(file, "$id") else {"type": "url", "url": file.file_uri}
+        )
+    if note(file, "$text"):
+        return {"type": "text", "media_type": file.mime_type, "data": file.data.decode("utf-8", "replace")}
+    return {"type": "base64", "media_type": file.mime_type, "data": write_base64(file)}
+
+
+# Streams.
+
+# A ping is empty. The SDK's helper adds the other events, each of which repeats the raw event before it.
+_SAYS_NOTHING = ("ping", "text", "citation", "thinking", "signature", "input_json", "compaction")
+_SNAPSHOTS = {"content_block_stop": {"content_block": True}, "message_stop": {"message": True}}
+_GROWING = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
+_READABLE_IN_PART = ("text", "thinking", "tool_use")
+_OPEN = "(open)"
+"""Marks a block that has not stopped, until the response is built."""
+
+
+def event_of(given: Any) -> Json | None:
+    kind = str(fields_of(given).get("type"))
+    return None if kind in _SAYS_NOTHING else as_event(given, _SNAPSHOTS.get(kind))
+
+
+class AnthropicFold(Fold):
+    def __init__(self, codec: Reader) -> None:
+        super().__init__(codec)
+        self._message: Json = {}
+        self._usage: Json = {}
+        self._blocks: list[Json] = []
+        self._by_index: dict[int | None, Json] = {}
+
+    def take(self, event: Json) -> None:
+        match event.get("type"):
+            case "content_block_delta":
+                self._take_delta(index_in(event, "index"), field(event, "delta"))
+            case "content_block_start" if block := field(event, "content_block"):
+                self._start(index_in(event, "index"), block)
+            case "content_block_stop" if block := self._by_index.get(index_in(event, "index"), {}):
+                block.pop(_OPEN, None)
+                if event.get("incomplete"):  # The unstreamed response leaves such a block out.
+                    block.clear()
+            case "message_start":
+                message = field(event, "message")
+                update(self._message, present(message, "content", "usage"))
+                update(self._usage, field(message, "usage"))
+                self._blocks += copied(objects(message.get("content")))
+            case "message_delta":
+                update(self._message, field(event, "delta"))
+                update(self._usage, field(event, "usage"))
+            case "message_stop":
+                self.has_ended = True
+
+    def _start(self, index: int | None, given: Json) -> Json:
+        block = self._by_index[index] = {**copied(given), _OPEN: True}
+        self._blocks.append(block)
+        if block.get("type") == "fallback":
+            update(self._message, {"model": field(block, "to").get("model")})
+        return block
+
+    def _take_delta(self, index: int | None, delta: Json) -> None:
+        kind, block = text_or_none(delta.get("type")) or "", self._by_index.get(index)
+        if not block:
+            if kind not in ("text_delta", "thinking_delta"):
+                return
+            block = self._start(index, {"type": _GROWING[kind]})
+        if key := _GROWING.get(kind):
+            grow(block, key, delta.get(key))
+        elif kind == "citations_delta":
+            extend(block, "citations", objects([delta.get("citation")]))
+        elif kind in ("signature_delta", "compaction_delta"):
+            update(block, present(delta, "type"))
+
+    def response(self) -> Json:
+        content = []
+        for block in map(built, filter(None, self._blocks)):
+            if block.pop(_OPEN, False) and not self.is_finished:
+                if block.get("type") not in _READABLE_IN_PART or block.get("text") == "":
+                    continue
+                block.pop("signature", None)
+            if arguments := text_or_none(block.pop("partial_json", None)):
+                block["input"] = parse_arguments(arguments)
+            # A server tool whose input was cut off never ran, and could not be sent back.
+            if block.get("type") == "tool_use" or type(block.get("input")) is not str:
+                content.append(block)
+        return {**copied(self._message), "content": content, "usage": copied(self._usage)}
+
+    def broken_off(self, messages: list[Message]) -> list[Message]:
+        """Withhold the use of a server tool that has no result, since sending it back would make Anthropic run it."""
+        answered = {str(block.get("tool_use_id")) for block in self._blocks}
+
+        def is_unanswered(part: Part) -> bool:
+            use = part.value if type(part) is AnyPart and any_type(part).endswith("_tool_use") else None
+            return use is not None and str(use.get("id")) not in answered
+
+        return withheld(super().broken_off(messages), is_unanswered)
+
+
+# Messages, requests and responses.
 
 
 class AnthropicCodec(Codec):
-    fold_type = stream.AnthropicFold
+    fold_type = AnthropicFold
 
     def dump(self, model: Any) -> Any:
         data = super().dump(model)
@@ -32,7 +268,7 @@ class AnthropicCodec(Codec):
         return data.get("role") == "assistant" and ("stop_reason" in data or "usage" in data)
 
     def event_of(self, given: Any) -> Json | None:
-        return stream.event_of(given)
+        return event_of(given)
 
     def read_request(self, request: Json) -> list[Message]:
         system = request.get("system")

@@ -1,30 +1,31 @@
 """What Anthropic's Messages API accepts and counts."""
 
 import re
-from collections.abc import Collection
-from itertools import takewhile
+from collections.abc import Callable, Collection, Iterator
+from itertools import groupby, islice, takewhile
 from typing import Any
 
 from msgspec.structs import replace
 
-from store.formats.anthropic import caching, counting
-from store.formats.anthropic.models import binds_thinking
-from store.formats.anthropic.references import links_of, tools_changed, tools_named
-from store.formats.anthropic.sequence import in_sequence
-from store.formats.anthropic.system_messages import is_directive
-from store.formats.counting import earlier_reasoning
-from store.formats.crossing import words_in
+from store.formats import cache_marks, claude
+from store.formats.cache_marks import within_mark_limits
+from store.formats.claude import binds_thinking
+from store.formats.content import IMAGE_TYPES, is_common_image, is_image, is_pdf
+from store.formats.costs import earlier_reasoning
 from store.formats.extras import (
     RESPONSE_ONLY,
+    Json,
     field,
+    is_compaction,
     is_signed,
     note,
     noted,
     objects,
     without,
 )
-from store.formats.files import IMAGE_TYPES, is_common_image, is_image, is_pdf
-from store.formats.rules import PLAIN_NAME, Limits, Links, Rules
+from store.formats.rules import NO_LINKS, PLAIN_NAME, Limits, Links, Named, Rules
+from store.formats.translation import with_reasoning_apart, words_in
+from store.model.json import dumps
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
@@ -38,9 +39,10 @@ from store.model.parts import (
     ToolOutput,
     any_type,
     describe,
+    flattened,
     output_parts,
 )
-from store.model.window import Edit, SentMessage
+from store.model.window import Edit, EditKind, SentMessage, opener
 from store.tokens.media import image_size
 
 _LARGEST_IMAGE_BYTES = 5 * 2**20 * 3 // 4  # The cap is on the base64.
@@ -50,7 +52,7 @@ _NOT_OPAQUE = re.compile(r"|text|image|tool_use|tool_result|thinking|image_url|f
 
 
 class AnthropicRules(Rules):
-    rates = counting.USUAL_RATES
+    rates = claude.USUAL_RATES
     binds_thinking = True
     takes_plain = (Text, ToolCall, ToolOutput)
     longest_id = 256
@@ -63,13 +65,13 @@ class AnthropicRules(Rules):
 
     def __init__(self, name: str, model: str | None = None) -> None:
         super().__init__(name, model)
-        self.rates = counting.rates_of(model)
+        self.rates = claude.rates_of(model)
 
     def tools_cost(self, tools: list[Any], as_json: int) -> int:
-        return as_json + counting.tool_prompt(self.model)
+        return as_json + claude.tool_prompt(self.model)
 
     def billed_differently(self, sent: list[SentMessage]) -> int:
-        return 0 if counting.counts_earlier_thinking(self.model) else -earlier_reasoning(sent, self.rates)
+        return 0 if claude.counts_earlier_thinking(self.model) else -earlier_reasoning(sent, self.rates)
 
     def takes_file(self, file: FileData | InlineData) -> bool:
         return is_pdf(file) or (is_common_image(file) and _is_small_enough(file))
@@ -173,10 +175,10 @@ class AnthropicRules(Rules):
         return type(part) is Citation and note(part, "type") != "web_search_result_location"
 
     def mark_for_cache(self, request: dict[str, Any]) -> int:
-        return caching.mark_for_cache(request)
+        return cache_marks.mark_for_cache(request)
 
     def unmarked(self, entry: Any) -> Any:
-        return caching.unmarked(entry)
+        return cache_marks.unmarked(entry)
 
     def mend_request(self, sent: list[SentMessage], tools: list[Any], edits: list[Edit]) -> list[SentMessage]:
         leading = [one.message for one in takewhile(lambda one: one.message.role == "system", sent)]
@@ -214,3 +216,232 @@ def _as_error(output: ToolOutput) -> ToolOutput:
     if parts := output_parts(output):
         return replace(output, output=list(map(_as_text, parts)))
     return output if output.output != "" else replace(output, output="The tool failed, and gave no message.")
+
+
+# The request as a whole.
+
+
+def in_sequence(
+    sent: list[SentMessage], apart: int, tools: list[Any], rules: Rules, edits: list[Edit]
+) -> list[SentMessage]:
+    """The first ``apart`` messages of ``sent`` are the system prompt."""
+    body = sent[apart:]
+    # The rules on references, links and marks apply to few messages, so find those in one pass.
+    special = [
+        one
+        for one in sent
+        for part in one.message.content
+        if part.extra is not None or type(part) is AnyPart or (type(part) is ToolOutput and type(part.output) is list)
+    ]
+    if gone := tools_gone(special, tools):
+        body = _changed(body, lambda at, part: without_references(part, gone), edits)
+    if special and "claude" in (rules.model or "") and (foreign := _by_other_servers(body)):
+        body = _changed(body, lambda at, part: None if at in foreign and type(part) is Reasoning else part, edits)
+    if special:
+        body = _server_tools_paired(body, rules, edits)
+    body = with_system_in_place(_well_ended(body, edits), edits)
+    if sent and all(is_directive(one.message) for one in body):
+        body = [*body, opener(edits)]
+    return within_mark_limits(sent[:apart] + body, tools, edits) if special else sent[:apart] + body
+
+
+def _by_other_servers(sent: list[SentMessage]) -> set[int]:
+    """Servers that copy this API sign their thinking in ways that Anthropic refuses."""
+    return {at for at, one in enumerate(sent) if one.message.model and "claude" not in one.message.model}
+
+
+def _keep(one: SentMessage, content: list[Part], kind: EditKind, edits: list[Edit]) -> list[SentMessage]:
+    edits.append(Edit(kind, one.position))
+    shown = any(type(part) is not Citation and not note(part, RESPONSE_ONLY) for part in content)
+    return [one.holding(content)] if shown else []
+
+
+def _changed(
+    sent: list[SentMessage], change: Callable[[int, Part], Part | None], edits: list[Edit]
+) -> list[SentMessage]:
+    """``change`` is given each part in order, with its message's index. Neighbours of one role are one turn."""
+    kept: list[SentMessage] = []
+    for _, run in groupby(enumerate(sent), lambda found: found[1].message.role):
+        turn = list(run)
+        parts = iter(with_reasoning_apart([change(at, part) for at, one in turn for part in one.message.content]))
+        for _, one in turn:
+            old = one.message.content
+            new = [part for part in islice(parts, len(old)) if part is not None]
+            kept += [one] if new == old else _keep(one, new, "dropped" if len(new) < len(old) else "mended", edits)
+    return kept
+
+
+def _server_tools_paired(sent: list[SentMessage], rules: Rules, edits: list[Edit]) -> list[SentMessage]:
+    """Leave out a server tool's result that has no use, and a use that has no result.
+
+    A use may stay until the user speaks again, since Anthropic can still resume it.
+    """
+    linked = [
+        (at, part)
+        for at, one in enumerate(sent)
+        for part in one.message.content
+        if type(part) is AnyPart or (part.extra is not None and "caller" in part.extra and rules.links(part).needs)
+    ]
+    if not linked:
+        return sent
+    spoke = max((at for at, one in enumerate(sent) if _is_users_word(one)), default=-1)
+    answered_at = {rules.links(part).needs[-1]: at for at, part in linked if any_type(part).endswith("_tool_result")}
+    named = Named(rules)
+
+    def paired(at: int, part: Part) -> Part | None:
+        use = rules.links(part).name
+        is_abandoned = use is not None and answered_at.get(use, -1) < at < spoke
+        return None if is_abandoned or (at > 0 and is_compaction(part)) else named.mended(part)
+
+    return _changed(sent, paired, edits)
+
+
+def _is_users_word(one: SentMessage) -> bool:
+    return one.message.role == "user" and any(type(part) is not ToolOutput for part in one.message.content)
+
+
+def _well_ended(sent: list[SentMessage], edits: list[Edit]) -> list[SentMessage]:
+    """No assistant turn ends with thinking, and the request does not end with the assistant's white space."""
+    kept: list[SentMessage] = []  # Newest first.
+    for one in reversed(sent):
+        content = one.message.content
+        if one.message.role == "assistant" and not (kept and kept[-1].message.role == "assistant"):
+            while content and type(content[-1]) is Reasoning:
+                content = content[:-1]
+            if not kept:
+                content = _trimmed(content)
+            if content is not one.message.content:
+                kept += _keep(one, content, "mended", edits)
+                continue
+        kept.append(one)
+    return kept[::-1]
+
+
+def _trimmed(content: list[Part]) -> list[Part]:
+    for at in reversed(range(len(content))):
+        part = content[at]
+        if type(part) is Text and part.text[-1:].isspace():
+            return [*content[:at], replace(part, text=part.text.rstrip()), *content[at + 1 :]]
+        if type(part) is not Citation:
+            break
+    return content
+
+
+# System messages after the conversation has begun.
+
+
+def is_directive(message: Message) -> bool:
+    """Whether it only changes a setting, such as the effort. Such a message may stand anywhere."""
+    return message.role == "system" and not message.content and bool(note(message, "output_config"))
+
+
+def with_system_in_place(sent: list[SentMessage], edits: list[Edit]) -> list[SentMessage]:
+    """Move each misplaced system message on to the next place where Anthropic takes one.
+
+    Such a place comes after the model's input, and is not followed by more input.
+    """
+    if not [one for one in sent if one.message.role == "system"]:
+        return sent
+    kept: list[SentMessage] = []
+    held: list[tuple[int, SentMessage]] = []
+    last_place, follows_input = None, False
+
+    def release(at: int) -> None:
+        edits.extend(Edit("moved", one.position) for was_at, one in held if was_at != at)
+        kept[at:at] = [one for _, one in held]
+        held.clear()
+
+    for one in sent:
+        message = one.message
+        if is_directive(message) and not held:
+            kept.append(one)
+        elif message.role == "system":
+            held.append((len(kept), one))
+        else:
+            if message.role == "assistant" and follows_input:
+                release(len(kept))
+                last_place = len(kept)
+            kept.append(one)
+            follows_input = message.role != "assistant" or any_type(message.content[-1]).endswith("_tool_result")
+    if held and not follows_input and last_place is None:
+        kept.append(opener(edits))
+    release(len(kept) if follows_input or last_place is None else last_place)
+    return kept
+
+
+# Blocks that name something else: a tool that Anthropic ran, or one of the request's tools.
+
+_NONE_LEFT = "[The tools that were found here are no longer available.]"
+
+
+def links_of(part: Part) -> Links:
+    """A server tool's result needs its use, and a call that code made needs the block with that code."""
+    block = part.value if type(part) is AnyPart and type(part.value) is dict else part.extra
+    if not block:
+        return NO_LINKS
+    kind, caller = any_type(part), field(block, "caller").get("tool_id")
+    needs = () if caller is None else (str(caller),)
+    if kind.endswith("_tool_result"):
+        return Links(None, (*needs, str(block.get("tool_use_id"))))
+    return Links(str(block.get("id")) if kind.endswith("_tool_use") else None, needs)
+
+
+def _blocks(sent: list[SentMessage]) -> Iterator[Json]:
+    """The blocks that can refer to a tool or define one."""
+    for one in sent:
+        for part in flattened(one.message.content):
+            if type(part) is AnyPart and any_type(part):
+                yield part.value
+                yield from objects(part.value.get("tool_changes"))
+                yield from objects(field(part.value, "content").get("tool_references"))
+
+
+def _tool_named(block: Json) -> str | None:
+    if block.get("type") == "tool_reference":
+        return str(block.get("tool_name"))
+    tool = field(block, "tool")
+    return str(tool.get("name")) if tool.get("type") == "tool_reference" else None
+
+
+def tools_named(sent: list[SentMessage]) -> set[str]:
+    return {name for block in _blocks(sent) if (name := _tool_named(block)) is not None}
+
+
+def tools_changed(message: Message) -> Iterator[str]:
+    """A name for each tool that the message offers or withdraws, and another for each that it defines."""
+    for part in message.content:
+        if type(part) is AnyPart and any_type(part) in ("tool_addition", "tool_removal"):
+            tool = field(part.value, "tool")
+            named = field(tool, "definition") or tool
+            name = dumps([named.get(key) for key in ("name", "server_name", "mcp_server_name")])
+            yield from [f"tool {name}"] if named is tool else [f"tool {name}", f"definition {name}"]
+
+
+def tools_gone(sent: list[SentMessage], tools: list[Any]) -> set[str]:
+    """The tools that the messages name and that are no longer defined.
+
+    This is empty if the window has no tools, or has a toolset, since a toolset does not list its members.
+    """
+    if not tools or not (named := tools_named(sent)):
+        return set()
+    defined = [*objects(tools), *filter(None, (field(field(block, "tool"), "definition") for block in _blocks(sent)))]
+    return named - {str(tool["name"]) for tool in defined} if all("name" in tool for tool in defined) else set()
+
+
+def without_references(part: Part, gone: set[str]) -> Part | None:
+    if type(part) is ToolOutput and (held := output_parts(part)):
+        kept = [inner for inner in held if without_references(inner, gone) is not None]
+        return part if len(kept) == len(held) else replace(part, output=kept or _NONE_LEFT)
+    if type(part) is not AnyPart or not any_type(part):
+        return part
+    if _tool_named(part.value) in gone:
+        return None
+    value = _less(part.value, "tool_changes", gone)
+    if content := field(value, "content"):
+        value = {**value, "content": _less(content, "tool_references", gone)}
+    return part if value == part.value else replace(part, value=value)
+
+
+def _less(holder: Json, key: str, gone: set[str]) -> Json:
+    blocks = objects(holder.get(key))
+    return {**holder, key: [block for block in blocks if _tool_named(block) not in gone]} if blocks else holder

@@ -1,24 +1,33 @@
 """What Bedrock's Converse API accepts and counts."""
 
 import re
+from itertools import count, groupby, pairwise, takewhile
 from typing import Any
 
 from msgspec.structs import replace
 
-from store.formats.anthropic import counting as claude
-from store.formats.anthropic.models import binds_thinking
-from store.formats.bedrock import caching
-from store.formats.bedrock.blocks import CACHE_POINTS
-from store.formats.bedrock.media import KINDS, File, format_of, kind_of
-from store.formats.bedrock.models import maker_of, takes_cache_points, tool_prompt
-from store.formats.bedrock.sequence import in_sequence
-from store.formats.bedrock.tools import stand_ins
-from store.formats.counting import earlier_reasoning
-from store.formats.extras import RESPONSE_ONLY, field, is_signed, note, without
+from store.formats import cache_marks, claude
+from store.formats.bedrock.codec import KINDS, File, format_of, kind_of, stand_ins
+from store.formats.cache_marks import CACHE_POINTS, with_newest_points
+from store.formats.claude import binds_thinking
+from store.formats.costs import earlier_reasoning
+from store.formats.extras import JOINS_PREVIOUS, RESPONSE_ONLY, field, is_signed, note, noted, without
 from store.formats.rules import PLAIN_NAME, Limits, Rules, files_set_aside
 from store.model.message import Message
-from store.model.parts import AnyPart, Citation, FileData, InlineData, Part, Reasoning, Text, ToolCall, ToolOutput
-from store.model.window import Edit, SentMessage
+from store.model.parts import (
+    AnyPart,
+    Citation,
+    FileData,
+    InlineData,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolOutput,
+    output_parts,
+    readable,
+)
+from store.model.window import Edit, SentMessage, opener
 from store.tokens.media import image_size
 
 _ID = re.compile(r"[A-Za-z0-9_.:-]{1,64}")
@@ -129,10 +138,10 @@ class BedrockRules(Rules):
     def mark_for_cache(self, request: dict[str, Any]) -> int:
         if not takes_cache_points(self.model):
             return 0
-        return caching.mark_for_cache(request, beside_tools=self._maker != "amazon")
+        return cache_marks.add_cache_points(request, beside_tools=self._maker != "amazon")
 
     def unmarked(self, entry: Any) -> Any:
-        return caching.unmarked(entry)
+        return cache_marks.without_cache_points(entry)
 
     def stand_in_tools(self, sent: list[SentMessage]) -> list[Any]:
         return stand_ins(sent)
@@ -182,3 +191,170 @@ def _well_ended(content: list[Part]) -> list[Part]:
     while content and type(content[-1]) is Reasoning and is_signed(content[-1]):
         content = content[:-1]
     return [] if all(type(part) is Reasoning for part in content) else content
+
+
+# The models behind Converse.
+
+_MAKER = re.compile(
+    r"\b(anthropic|amazon|meta|mistral|cohere|ai21|deepseek|writer|qwen|openai|google|moonshot|moonshotai|minimax|zai"
+    r"|nvidia|xai)\.\w"
+)
+_CACHING = re.compile(r"amazon\.nova|anthropic\.claude-(?!v\d|instant|3-(haiku|sonnet|opus|5-sonnet))")
+
+
+def maker_of(model: str | None) -> str | None:
+    """The maker that a model id names. ``None`` if it names none, as with the ARN of an inference profile."""
+    return found[1] if (found := _MAKER.search(model or "")) else None
+
+
+def takes_cache_points(model: str | None) -> bool:
+    """Models that do not cache refuse a request with a cache point. An unknown model is taken to be Claude."""
+    return maker_of(model) is None or bool(_CACHING.search(model or ""))
+
+
+def tool_prompt(model: str | None) -> int:
+    """The tokens of the instructions that Nova gets with its tools, as its recorded usage shows them."""
+    return 0 if "amazon.nova" not in (model or "") else 850 if re.search(r"nova-\d", model or "") else 370
+
+
+# The request as a whole.
+
+_ONE_SIDE = {("assistant", "assistant"), *((one, other) for one in ("user", "tool") for other in ("user", "tool"))}
+
+
+def in_sequence(
+    sent: list[SentMessage], name: str, maker: str | None, tools: list[Any], edits: list[Edit]
+) -> list[SentMessage]:
+    """``name`` is the format's, and ``maker`` is that of the model that the request is for."""
+    prompt = list(takewhile(lambda one: one.message.role == "system" and not note(one.message, "$role"), sent))
+    body = sent[len(prompt) :]
+    parts = [part for one in body for part in one.message.content if type(part) is not Text]
+    if maker and Reasoning in map(type, parts):
+        body = [_with_reasoning_for(maker, one, edits) for one in body]
+    body = _joined(_trimmed(body, edits), name, edits)
+    if any(map(_may_hold_files, parts)):
+        body = with_files_in_order(body, edits)
+    first = body[0].message if body else None
+    # Claude lets the assistant begin, and Nova and Llama do not. With no model named, Bedrock's own log is trusted.
+    may_begin = first is not None and (maker == "anthropic" if maker else first.origin == name)
+    if sent and (first is None or first.role == "system" or (first.role == "assistant" and not may_begin)):
+        body = [opener(edits), *body]
+    return with_newest_points(prompt + body, tools, edits)
+
+
+def _may_hold_files(part: Part) -> bool:
+    return type(part) in (FileData, InlineData) or (type(part) is ToolOutput and type(part.output) is list)
+
+
+def _with_reasoning_for(maker: str, one: SentMessage, edits: list[Edit]) -> SentMessage:
+    """Claude refuses reasoning that it did not sign, and the other models refuse Claude's."""
+    author = maker_of(one.message.model)
+
+    def is_taken(part: Part) -> bool:
+        if maker == "anthropic":
+            return is_signed(part) and author in (None, maker)
+        return author == maker if author else not note(part, "signature")
+
+    content = [part for part in one.message.content if type(part) is not Reasoning or is_taken(part)]
+    if len(content) == len(one.message.content):
+        return one
+    edits.append(Edit("dropped", one.position))
+    return one.holding(content)
+
+
+def _trimmed(body: list[SentMessage], edits: list[Edit]) -> list[SentMessage]:
+    """Claude refuses a request that ends with the assistant's white space."""
+    match body[-1].message.content if body and body[-1].message.role == "assistant" else []:
+        case [*earlier, Text() as last] if last.text[-1:].isspace():
+            edits.append(Edit("mended", body[-1].position))
+            return [*body[:-1], body[-1].holding([*earlier, replace(last, text=last.text.rstrip())])]
+    return body
+
+
+def _joined(body: list[SentMessage], name: str, edits: list[Edit]) -> list[SentMessage]:
+    """Bedrock has refused neighbours of one role in the past, and every model takes them as one message."""
+    joined = list(body)
+    for at, pair in enumerate(pairwise([one.message.role for one in body]), 1):
+        if pair in _ONE_SIDE and not note(body[at].message, JOINS_PREVIOUS):
+            one = body[at]
+            extra = {**(one.message.extra or {}), JOINS_PREVIOUS: True}
+            joined[at] = replace(one, message=replace(one.message, extra=extra))
+            edits += [Edit("joined", one.position)] if one.message.origin == name else []
+    return joined
+
+
+# The files of a request: their number in a message, and the names of documents.
+
+_MOST_IN_A_MESSAGE = {"image": 20, "document": 5}
+_NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_()\[\]-]+")
+_LONGEST_NAME = 200
+_BESIDE_A_DOCUMENT = "[A document is attached.]"
+
+
+def with_files_in_order(body: list[SentMessage], edits: list[Edit]) -> list[SentMessage]:
+    """Neighbouring user and tool messages are counted together, since they are written as one message."""
+    names: set[str] = set()
+    turns = [list(turn) for _, turn in groupby(body, lambda one: one.message.role in ("user", "tool"))]
+    return [_named(one, names, edits) for turn in turns for one in _with_text(_within_caps(turn, edits), edits)]
+
+
+def _kind(part: Part) -> str | None:
+    return kind_of(part) if isinstance(part, (FileData, InlineData)) else None
+
+
+def _within_caps(turn: list[SentMessage], edits: list[Edit]) -> list[SentMessage]:
+    """The oldest files of a kind are given up. A text file is still sent, as text."""
+    kinds = [_kind(part) for one in turn for part in one.message.content]
+    excess = {kind: kinds.count(kind) - most for kind, most in _MOST_IN_A_MESSAGE.items()}
+
+    def kept(part: Part) -> Part:
+        if (kind := _kind(part)) is None or excess.get(kind, 0) <= 0:
+            return part
+        excess[kind] -= 1
+        return Text(readable(part))
+
+    result = []
+    for one in turn:
+        if (content := list(map(kept, one.message.content))) != one.message.content:
+            edits.append(Edit("over-limit", one.position))
+            one = one.holding(content)
+        result.append(one)
+    return result
+
+
+def _with_text(turn: list[SentMessage], edits: list[Edit]) -> list[SentMessage]:
+    """A document needs a text block in its message. Each message gets its own, in case the two are kept apart."""
+    result = []
+    for one in turn:
+        content = one.message.content
+        has_text = any(type(part) is Text and not note(part, "$kind") for part in content)
+        if not has_text and "document" in map(_kind, content):
+            edits.append(Edit("mended", one.position))
+            one = one.holding([*content, Text(_BESIDE_A_DOCUMENT)])
+        result.append(one)
+    return result
+
+
+def _named(one: SentMessage, taken: set[str], edits: list[Edit]) -> SentMessage:
+    """Give each document a legal, unique name.
+
+    It depends only on earlier ones, so a new one does not spoil the cache.
+    """
+
+    def named(part: Part) -> Part:
+        if type(part) is ToolOutput and (held := output_parts(part)):
+            return replace(part, output=list(map(named, held)))
+        if _kind(part) != "document":
+            return part
+        given = note(part, "name")
+        name = _NOT_IN_NAMES.sub(" ", given if isinstance(given, str) else "")[:_LONGEST_NAME].strip() or "Document"
+        if name in taken:
+            numbered = (f"{name[: _LONGEST_NAME - 10].strip()} ({number})" for number in count(2))
+            name = next(other for other in numbered if other not in taken)
+        taken.add(name)
+        if given not in (None, name):
+            edits.append(Edit("mended", one.position))
+        return noted(part, {"name": name})
+
+    content = list(map(named, one.message.content))
+    return one if content == one.message.content else one.holding(content)

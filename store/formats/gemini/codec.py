@@ -1,6 +1,8 @@
 """How Gemini's generateContent API is spelled."""
 
-from collections.abc import Iterator, Sequence
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -8,16 +10,296 @@ from msgspec.structs import replace
 
 from store.errors import InvalidMessage
 from store.formats.codec import Codec, merged, usage_of
-from store.formats.events import as_event, is_message
-from store.formats.extras import RESPONSE_ONLY, Json, note, noted, objects, rest, restored, text_or_none
-from store.formats.gemini.parts import get, read_part, write_part
-from store.formats.gemini.stream import GeminiFold, finish_of
+from store.formats.content import parse_arguments, read_base64, write_base64
+from store.formats.extras import (
+    RESPONSE_ONLY,
+    Json,
+    lossless,
+    note,
+    noted,
+    objects,
+    present,
+    rest,
+    restored,
+    text_or_none,
+)
+from store.formats.streams import Fold, Reader, as_event, built, extend, grow, index_in, is_message, update, withheld
+from store.model.json import copied, dumps
 from store.model.message import Message
 from store.model.parts import (
+    AnyPart,
     Citation,
+    FileData,
+    InlineData,
     Part,
+    Reasoning,
     Text,
+    ToolCall,
+    ToolOutput,
+    describe,
+    output_parts,
 )
+
+# Parts. A key may be in camelCase or in snake_case, and a note records which keys were in snake_case.
+
+
+@functools.cache
+def _snake_case(key: str) -> str:
+    return re.sub("[A-Z]", r"_\g<0>", key).lower()
+
+
+_SNAKE = {
+    _snake_case(key): key
+    for key in ("inlineData", "fileData", "functionCall", "functionResponse", "thoughtSignature", "mimeType", "fileUri")
+}
+_HOLDERS = ("inlineData", "fileData")
+SERVER_TOOLS = (("executableCode", "codeExecutionResult"), ("toolCall", "toolResponse"))
+"""The keys of the use and of the result of a tool that Google runs."""
+
+
+def get(holder: Any, key: str) -> Any:
+    """The value under ``key`` in either spelling."""
+    if not isinstance(holder, dict):
+        return None
+    value = holder.get(key)
+    return holder.get(_snake_case(key)) if value is None else value
+
+
+def _renamed(part: Json, names: dict[str, str]) -> Json:
+    def rename(holder: Json) -> Json:
+        return {key if names.get(key) in holder else names.get(key, key): value for key, value in holder.items()}
+
+    files = {key: rename(part[key]) for key in part if _SNAKE.get(key, key) in _HOLDERS and isinstance(part[key], dict)}
+    return rename({**part, **files})
+
+
+def read_part(given: Any, as_json: Callable[[Any], Any]) -> Part:
+    given = as_json(given)
+    if isinstance(given, str):
+        return Text(given)
+    if not isinstance(given, dict):
+        return AnyPart(given)
+    native = _renamed(given, _SNAKE)
+    files = [holder for key, holder in given.items() if _SNAKE.get(key, key) in _HOLDERS and isinstance(holder, dict)]
+    snake = [key for holder in (given, *files) for key in holder if key in _SNAKE and _SNAKE[key] not in holder]
+    part: Part | None = None
+    match native:
+        case {"text": str(text)}:
+            part = Reasoning(text) if native.get("thought") is True else Text(text)
+        case {"functionCall": {"name": str(name)} as call}:
+            part = ToolCall(name, {} if call.get("args") is None else call["args"], text_or_none(call.get("id")))
+        case {"functionResponse": {"name": str(name)} as result}:
+            part = _read_output(name, result, as_json)
+        case {"inlineData": {"mimeType": str(mime_type), "data": bytes(data)} as body}:
+            part = InlineData(mime_type, data)
+            native = {**native, "inlineData": {**body, "data": write_base64(part)}}
+        case {"inlineData": {"mimeType": mime_type, "data": data}}:
+            part = read_base64(mime_type, data)
+        case {"fileData": {"fileUri": str(uri)} as body}:
+            part = FileData(uri, text_or_none(body.get("mimeType")))
+    part = lossless(part, native, _part)
+    return AnyPart(given) if isinstance(part, AnyPart) else noted(part, {"$snake": snake} if snake else {})
+
+
+def _read_output(name: str, result: Json, as_json: Callable[[Any], Any]) -> ToolOutput:
+    value = {} if result.get("response") is None else result["response"]
+    failed = True if isinstance(value, dict) and value.get("error") else None
+    notes = None if isinstance(value, dict) else {"$value": True}
+    if result.get("parts") and isinstance(result["parts"], list):
+        value = [Text(dumps(value), extra={"$json": True}), *(read_part(part, as_json) for part in result["parts"])]
+    return ToolOutput(name, value, failed, text_or_none(result.get("id")), extra=notes)
+
+
+def write_part(part: Part) -> Any:
+    if isinstance(part, AnyPart):
+        return copied(part.value)
+    native = restored(_part(part), part.extra)
+    snake = note(part, "$snake")
+    return (
+        _renamed(native, {new: old for old, new in _SNAKE.items() if old in snake}) if type(snake) is list else native
+    )
+
+
+def _part(part: Part) -> Json:
+    match part:
+        case Reasoning():
+            return {"text": part.text, "thought": True}
+        case ToolCall():
+            return {"functionCall": {**_identity(part), "args": copied(part.args)}}
+        case ToolOutput():
+            return {"functionResponse": {**_identity(part), **_result(part)}}
+        case InlineData():
+            return {"inlineData": {"mimeType": part.mime_type, "data": write_base64(part)}}
+        case FileData():
+            known = part.mime_type is not None and not part.mime_type.endswith("/*")
+            return {"fileData": {"fileUri": part.file_uri, **({"mimeType": part.mime_type} if known else {})}}
+    return {"text": describe(part)}
+
+
+def _identity(part: ToolCall | ToolOutput) -> Json:
+    return {"name": part.name} if part.call_id is None else {"id": part.call_id, "name": part.name}
+
+
+def _result(output: ToolOutput) -> Json:
+    value, files = output.output, []
+    if parts := output_parts(output):
+        files = [write_part(part) for part in parts if isinstance(part, (FileData, InlineData, AnyPart))]
+        texts = [part for part in parts if not isinstance(part, (FileData, InlineData, AnyPart))]
+        value = "\n".join(map(describe, texts))
+        if len(texts) == 1 and note(texts[0], "$json"):
+            value = parse_arguments(value)
+    value = copied(value)
+    if output.is_error and not (isinstance(value, dict) and value.get("error")):
+        value = {"error": value or "The tool failed, and gave no message."}
+    elif not isinstance(value, dict) and not note(output, "$value"):
+        value = {"output": value}
+    return {"response": value, "parts": files} if files else {"response": value}
+
+
+# Streams. Each chunk has the shape of a whole response.
+
+_OF_A_TEXT = frozenset({"text", "thought", "thoughtSignature", "thought_signature"})
+_OF_A_USUAL_CANDIDATE = frozenset({"content", "index"})
+_SOURCES = {
+    "groundingMetadata": ("groundingChunks", "groundingSupports"),
+    "citationMetadata": ("citationSources", "citations"),
+}
+_STEP = re.compile(r"""\[(\d+)\]|\['([^']*)'\]|\["([^"]*)"\]|\.([^.\[]+)""")
+_OF_A_PIECE = ("partialArgs", "partial_args", "willContinue", "will_continue")
+
+
+def finish_of(chunk: Json) -> str | None:
+    """Why the reply ends with this chunk, if it does."""
+    reason = text_or_none(
+        get(_first_candidate(chunk), "finishReason") or get(get(chunk, "promptFeedback"), "blockReason")
+    )
+    return None if reason is None or reason.endswith("_UNSPECIFIED") else reason
+
+
+def _first_candidate(chunk: Json) -> Json:
+    for candidate in objects(chunk.get("candidates")):
+        if not index_in(candidate, "index"):
+            return candidate
+    return {}
+
+
+class GeminiFold(Fold):
+    def __init__(self, codec: Reader) -> None:
+        super().__init__(codec)
+        self._response: Json = {}
+        self._candidate: Json = {}
+        self._parts: list[Json] = []
+        self._open_call: Json | None = None
+
+    def take(self, event: Json) -> None:
+        if model := text_or_none(get(event, "modelVersion")):
+            self._response["modelVersion"] = model
+        if isinstance(counts := get(event, "usageMetadata"), dict) and counts:
+            self._response["usageMetadata"] = {key: count for key, count in counts.items() if type(count) is int}
+        candidate = _first_candidate(event)
+        parts = objects(get(get(candidate, "content"), "parts"))
+        if not (parts and _OF_A_USUAL_CANDIDATE.issuperset(candidate)):
+            self._take_remarks(event, candidate)
+        if self.has_ended and not self._parts:  # A stream of one chunk is a whole response, and is read as one.
+            self._parts = copied(parts)
+        else:
+            for part in parts:
+                self._take_part(part)
+
+    def _take_remarks(self, event: Json, candidate: Json) -> None:
+        """The sources, and why the reply ends."""
+        for holder, keys in _SOURCES.items():
+            if sources := get(candidate, holder):
+                for key in keys:
+                    _add_new(self._candidate.setdefault(holder, {}), key, objects(get(sources, key)))
+        if finish_of(event):
+            self.has_ended = True
+            update(self._response, {"promptFeedback": get(event, "promptFeedback")})
+            update(self._candidate, {key: get(candidate, key) for key in ("finishReason", "finishMessage")})
+
+    def _take_part(self, part: Json) -> None:
+        part = present(part) if len(part) > 1 else part
+        if type(part.get("text")) is str and _OF_A_TEXT.issuperset(part):
+            self._take_text(part)
+        elif isinstance(call := get(part, "functionCall"), dict) and (
+            any(map(call.get, _OF_A_PIECE)) or (self._open_call is not None and not call.get("name"))
+        ):
+            self._take_piece(part, call)
+        elif part:
+            self._parts.append(copied(part))
+
+    def _take_text(self, part: Json) -> None:
+        """A signature can come on an empty text after the text that it signs. A part can hold only one."""
+        last = self._parts[-1] if self._parts else {}
+        is_signed = len(part) > 1 and get(part, "thoughtSignature")
+        if not part["text"] and not is_signed:
+            return
+        goes_on = "text" in last and bool(last.get("thought")) == bool(part.get("thought"))
+        if not goes_on or (is_signed and get(last, "thoughtSignature")):
+            self._parts.append(last := {})
+        grow(last, "text", part["text"])
+        if len(part) > 1:
+            update(last, present(part, "text"))
+
+    def _take_piece(self, part: Json, call: Json) -> None:
+        """Vertex AI can stream a call's arguments, as values that each name their place."""
+        if call.get("name") or self._open_call is None:
+            self._open_call = {"functionCall": {"args": {}}}
+            self._parts.append(self._open_call)
+        update(self._open_call, present(part, "functionCall", "function_call"))
+        update(body := self._open_call["functionCall"], present(call, *_OF_A_PIECE))
+        for piece in objects(get(call, "partialArgs")):
+            _place(body, piece)
+        if not get(call, "willContinue"):
+            self._open_call = None
+
+    def response(self) -> Json:
+        candidate = {**copied(self._candidate), "content": {"role": "model", "parts": built(self._parts)}}
+        return {**copied(self._response), "candidates": [candidate]}
+
+    def broken_off(self, messages: list[Message]) -> list[Message]:
+        """A tool that Google runs is not sent back without its result."""
+        parts = [part for message in messages for part in message.content if type(part) is AnyPart]
+        unanswered: list[AnyPart] = []
+        for use, result in SERVER_TOOLS:
+            results = sum(get(part.value, result) is not None for part in parts)
+            unanswered += [part for part in parts if get(part.value, use) is not None][results:]
+        return super().broken_off(withheld(messages, lambda part: any(part is one for one in unanswered)))
+
+
+def _add_new(holder: Json, key: str, items: list[Json]) -> None:
+    """Add the sources that are not known yet. A chunk may hold only the new ones, or all of them so far."""
+    known = holder.get(key, [])
+    extend(holder, key, items[len(known) :] if items[: len(known)] == known else items)
+
+
+def _place(call: Json, piece: Json) -> None:
+    holder: Any = call
+    key: Any = "args"
+    for number, *names in _STEP.findall(str(get(piece, "jsonPath"))):
+        step = int(number[:9]) if number else "".join(names)
+        if type(holder[key]) is not (list if number else dict):
+            holder[key] = [] if number else {}
+        holder = holder[key]
+        if isinstance(step, str):
+            holder.setdefault(step, None)
+        elif step >= len(holder):
+            step = len(holder)
+            holder.append(None)
+        key = step
+    if holder is call:
+        return
+    if (text := get(piece, "stringValue")) is not None:
+        grow(growing := {"text": holder[key]}, "text", text)
+        holder[key] = growing["text"]
+    elif (value := get(piece, "numberValue")) is not None:
+        # The SDK makes a float of every number.
+        holder[key] = int(value) if type(value) is float and value.is_integer() else copied(value)
+    elif (value := get(piece, "boolValue")) is not None:
+        holder[key] = copied(value)
+
+
+# Messages, requests and responses.
 
 _ROLES = {"model": "assistant", "function": "tool"}
 

@@ -1,17 +1,17 @@
 """What Gemini's generateContent API accepts and counts."""
 
 import base64
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import replace
 
-from store.formats.arguments import parse_arguments
+from store.formats.content import guess_type, is_public, parse_arguments
+from store.formats.costs import as_signatures
 from store.formats.extras import RESPONSE_ONLY, Json, is_signed, note, noted
-from store.formats.files import PDF, guess_type, is_public
-from store.formats.gemini import counting
-from store.formats.gemini.parts import SERVER_TOOLS, get
+from store.formats.gemini.codec import SERVER_TOOLS, get
 from store.formats.rules import NO_LINKS, Limits, Links, Rules, files_set_aside
 from store.model.json import dumps
 from store.model.message import Message
@@ -25,7 +25,51 @@ from store.model.parts import (
     ToolOutput,
     output_parts,
 )
+from store.model.rates import Rates
 from store.model.window import Edit, SentMessage, opener
+from store.tokens.media import PDF, MediaRates
+
+_VERSION = re.compile(r"gemini-(\d)")
+_SIGNATURE_CHARACTERS_A_TOKEN = 6
+_AROUND_A_TOOL = 12
+
+
+def _tiled_image(width: int, height: int) -> int:
+    if max(width, height) <= 384:
+        return 258
+    scale = min(1, 3072 / max(width, height))
+    tile = min(768, max(256, min(width, height) * scale // 1.5))
+    return 258 * math.ceil(width * scale / tile) * math.ceil(height * scale / tile)
+
+
+USUAL_RATES = Rates(text=1.12, message=1, media=MediaRates(_tiled_image, page=560))
+_BEFORE_3 = Rates(text=1.12, message=1, media=MediaRates(_tiled_image, page=258))
+_FROM_3 = Rates(text=1.12, message=1, media=MediaRates(lambda width, height: 1_100, page=540, video_second=100))
+
+
+def _version(model: str | None) -> int | None:
+    found = _VERSION.search(model or "")
+    return int(found[1]) if found else None
+
+
+def rates_of(model: str | None) -> Rates:
+    version = _version(model)
+    return USUAL_RATES if version is None else _BEFORE_3 if version < 3 else _FROM_3
+
+
+def tools_cost(tools: list[Any], as_json: int, model: str | None) -> int:
+    """From Gemini 3 on, definitions cost about what their JSON does."""
+    if (_version(model) or 3) >= 3:
+        return as_json
+    return min(as_json, round(as_signatures(tools) * USUAL_RATES.text) + _AROUND_A_TOOL * len(tools))
+
+
+def signed_thoughts(sent: list[SentMessage]) -> int:
+    """A signature holds the thinking that led to its part, and Google often counts that again."""
+    replies = (one.message for one in sent if one.message.role == "assistant")
+    signatures = (note(part, "thoughtSignature") for reply in replies for part in reply.content)
+    return sum(len(one) // _SIGNATURE_CHARACTERS_A_TOKEN for one in signatures if isinstance(one, str))
+
 
 PLACEHOLDER_SIGNATURE = base64.b64encode(b"skip_thought_signature_validator").decode()
 """What Google says to put on a call that Gemini did not sign. A signature is bytes, and so base64 in JSON."""
@@ -37,7 +81,7 @@ _USUAL_TYPES = {"image/*": "image/jpeg", "audio/*": "audio/mpeg", "video/*": "vi
 
 
 class GeminiRules(Rules):
-    rates = counting.USUAL_RATES
+    rates = USUAL_RATES
     takes_plain = (Text,)
     needs_ids = False
     needs_output_names = True
@@ -48,13 +92,13 @@ class GeminiRules(Rules):
 
     def __init__(self, name: str, model: str | None = None) -> None:
         super().__init__(name, model)
-        self.rates = counting.rates_of(model)
+        self.rates = rates_of(model)
 
     def tools_cost(self, tools: list[Any], as_json: int) -> int:
-        return counting.tools_cost(tools, as_json, self.model)
+        return tools_cost(tools, as_json, self.model)
 
     def billed_differently(self, sent: list[SentMessage]) -> int:
-        return counting.signed_thoughts(sent)
+        return signed_thoughts(sent)
 
     def takes_file(self, file: FileData | InlineData) -> bool:
         kind = file.mime_type or ""

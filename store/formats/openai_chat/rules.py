@@ -5,18 +5,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from store.formats import openai
+from store.formats.content import is_common_image, is_image, is_pdf
 from store.formats.extras import (
     RESPONSE_ONLY,
     field,
     note,
     without,
 )
-from store.formats.files import is_common_image, is_image, is_pdf
-from store.formats.openai_chat import counting
-from store.formats.openai_chat.codec import AUDIO_FORMATS
-from store.formats.openai_chat.families import author_of, family_of, unnumbered, without_servers_own
-from store.formats.openai_chat.images import original_size_surcharge
-from store.formats.openai_chat.reasoning import is_keyed, is_thinking
+from store.formats.openai import LIST_KEYS, TEXT_KEYS, family_of, original_size_surcharge
+from store.formats.openai_chat.codec import AUDIO_FORMATS, is_keyed, is_thinking
 from store.formats.rules import PLAIN_NAME, Limits, Rules, files_set_aside
 from store.model.message import Message
 from store.model.parts import (
@@ -42,7 +40,7 @@ _THINKING_DEEPSEEK = re.compile(r"deepseek-(?!chat|r1|coder)[\w.-]+")
 
 class ChatRules(Rules):
     longest_id = 40
-    rates = counting.USUAL_RATES
+    rates = openai.USUAL_RATES
     limits = Limits(images=500, request_bytes=50 * 10**6)
     takes_plain = (Text, ToolCall, ToolOutput)
     leftovers = frozenset({"parsed", "parsed_arguments"})
@@ -50,7 +48,7 @@ class ChatRules(Rules):
 
     def __init__(self, name: str, model: str | None = None) -> None:
         super().__init__(name, model)
-        self.rates = counting.rates_of(model)
+        self.rates = openai.rates_of(model)
         self._family = family_of(model)
         self._is_elsewhere = self._family not in (None, "gpt")
         """Whether the model is known not to be OpenAI's. If so, content that only OpenAI refuses can be sent."""
@@ -60,7 +58,7 @@ class ChatRules(Rules):
 
     def tools_cost(self, tools: list[Any], as_json: int) -> int:
         """The templates of other models mostly show the definitions as JSON."""
-        return counting.tools_cost(tools) + counting.tool_prompt(self.model) if self._family == "gpt" else as_json
+        return openai.tools_cost(tools) + openai.tool_prompt(self.model) if self._family == "gpt" else as_json
 
     def takes_id(self, call_id: str) -> bool:
         if self._family == "mistral":
@@ -175,3 +173,32 @@ class ChatRules(Rules):
             given = note(reply, "reasoning_content") is not None
             return reply if given else replace(reply, extra={**(reply.extra or {}), "reasoning_content": ""})
         return reply
+
+
+_SERVERS_KEYS = (*TEXT_KEYS, *LIST_KEYS, "prefix", "extra_content", "thought_signature", "provider_specific_fields")
+
+
+def author_of(message: Message) -> str | None:
+    """The family that wrote a reply. If it names no model, a ``prefix`` or thinking in pieces shows it is Mistral's."""
+    is_mistrals = note(message, "prefix") is not None or any(note(part, "$lengths") for part in message.content)
+    return family_of(message.model) or ("mistral" if is_mistrals else None)
+
+
+def unnumbered(part: Part) -> Part:
+    """Remove the ``index`` that collecting a stream leaves on a call.
+
+    An index on reasoning is the server's, and stays.
+    """
+    return replace(part, extra=without(part.extra, "index")) if type(part) is ToolCall else part
+
+
+def without_servers_own(message: Message) -> Message:
+    """A reply without its reasoning and its server's own keys, so that any server takes it."""
+    content: list[Part] = [
+        replace(part, extra=without(part.extra, *_SERVERS_KEYS, "index")) if part.extra else part
+        for part in message.content
+        if type(part) is not Reasoning
+    ]
+    unwanted = [*_SERVERS_KEYS, *(["tool_calls"] if note(message, "tool_calls") is not None else [])]
+    extra = without(message.extra, *unwanted, *(["$list"] if message.text() is None else []))
+    return replace(message, content=content, extra=extra)

@@ -1,11 +1,14 @@
 """What OpenAI's Responses API accepts and counts."""
 
 import base64
+import re
 from typing import Any
 
 from msgspec.structs import replace
 
-from store.formats.counting import earlier_reasoning
+from store.formats import openai
+from store.formats.content import is_common_image, is_image, is_pdf
+from store.formats.costs import earlier_reasoning
 from store.formats.extras import (
     RESPONSE_ONLY,
     field,
@@ -13,21 +16,10 @@ from store.formats.extras import (
     objects,
     without,
 )
-from store.formats.files import is_common_image, is_image, is_pdf
-from store.formats.openai_chat import counting
-from store.formats.openai_chat.families import family_of
-from store.formats.openai_chat.images import original_size_surcharge
+from store.formats.openai import family_of, original_size_surcharge
 from store.formats.openai_chat.rules import ChatRules
-from store.formats.openai_responses.items import (
-    BUILT_IN,
-    ITEM,
-    KIND,
-    OUTPUT_KINDS,
-    is_item,
-)
-from store.formats.openai_responses.links import links_of
-from store.formats.openai_responses.sequence import in_sequence, item_id, without_id
-from store.formats.rules import PLAIN_NAME, Links, Rules, plain_name
+from store.formats.openai_responses.codec import BUILT_IN, ITEM, KIND, OUTPUT_KINDS, is_item
+from store.formats.rules import NO_LINKS, PLAIN_NAME, Links, Named, Rules, plain_name
 from store.model.json import dumps
 from store.model.message import Message
 from store.model.parts import (
@@ -68,14 +60,14 @@ class ResponsesRules(Rules):
 
     def __init__(self, name: str, model: str | None = None) -> None:
         super().__init__(name, model)
-        self.rates = counting.rates_of(model)
+        self.rates = openai.rates_of(model)
 
     def tools_cost(self, tools: list[Any], as_json: int) -> int:
-        return counting.tools_cost(tools) if family_of(self.model) == "gpt" else as_json
+        return openai.tools_cost(tools) if family_of(self.model) == "gpt" else as_json
 
     def billed_differently(self, sent: list[SentMessage]) -> int:
         """Before GPT-5.6, only the current turn's reasoning is read."""
-        is_dropped = family_of(self.model) == "gpt" and (counting.version_of(self.model) or (0, 0)) < (5, 6)
+        is_dropped = family_of(self.model) == "gpt" and (openai.version_of(self.model) or (0, 0)) < (5, 6)
         return -earlier_reasoning(sent, self.rates) if is_dropped else 0
 
     def takes_file(self, file: FileData | InlineData) -> bool:
@@ -194,3 +186,161 @@ def _lacks_screenshot(part: Part) -> bool:
         return False
     parts = output_parts(part) or []
     return len(parts) != 1 or note(parts[0], "$image") != "computer_screenshot"
+
+
+# The request as a whole: item ids, and what follows reasoning.
+
+_ITEMS_WITH_RULES = {Reasoning, AnyPart}
+_OPENAI_MODEL = re.compile(r"(openai/|ft:)?(gpt-(?!oss)|chatgpt-|o\d|codex-|computer-use-)")
+_PLACEHOLDER_ID = "__fake_id__"  # The Agents SDK gives it to every item that it makes of another API's reply.
+
+
+def item_id(message: Message) -> Any:
+    part = message.content[0] if message.content else None
+    if part is None or not is_item(part):
+        return note(message, "id")
+    if isinstance(part, AnyPart):
+        return part.value.get("id") if any_type(part) not in ("", "item_reference") else None
+    return note(part, "id")
+
+
+def without_id(message: Message) -> Message | None:
+    """``message`` as a new item. ``None`` for one that means nothing without its id."""
+    part = message.content[0] if message.content else None
+    if part is None or not is_item(part):
+        return replace(message, extra=None)
+    if isinstance(part, (ToolCall, ToolOutput)):
+        return replace(message, content=[replace(part, extra=without(part.extra, "id")), *message.content[1:]])
+    if type(part) is Reasoning and note(part, "id") == _PLACEHOLDER_ID:
+        return replace(message, content=[replace(part, extra={**(without(part.extra, "id") or {}), "$made_up": True})])
+    return None
+
+
+def _is_from_elsewhere(reasoning: Part, message: Message, model: str | None, is_current: bool) -> bool:
+    """Whether ``reasoning`` may have come from another server than the one that the request is for.
+
+    OpenAI refuses reasoning in plain text, and no server can decrypt another's. Those that give plain text need it
+    back only within its turn, so that is all that is sent when no ``model`` is named.
+    """
+    is_plain = bool(note(reasoning, "$key") or note(reasoning, "content"))
+    if model is None:
+        return is_plain and not is_current
+    is_for_openai = bool(_OPENAI_MODEL.match(model))
+    if is_plain or note(reasoning, "$made_up"):
+        return is_for_openai
+    return is_for_openai and message.model is not None and not _OPENAI_MODEL.match(message.model)
+
+
+def _can_follow(reasoning: Part, message: Message) -> bool:
+    """Whether ``message`` may follow ``reasoning``. OpenAI looks up reasoning by its id, along with the next item."""
+    if message.role != "assistant" or not message.content:
+        return False
+    part = message.content[0]
+    if not is_item(part):
+        return bool(note(message, "id") or not note(reasoning, "id"))
+    return not any_type(part).endswith("_output") and not isinstance(part, ToolOutput)
+
+
+def in_sequence(sent: list[SentMessage], rules: Rules, edits: list[Edit]) -> list[SentMessage]:
+    """Remove repeated ids, reasoning whose next item is missing, and the ids of items whose reasoning is missing."""
+    if not [
+        part
+        for one in sent
+        for part in one.message.content
+        if type(part) in _ITEMS_WITH_RULES
+        or (part.extra and ("id" in part.extra or "caller" in part.extra))
+        or one.message.extra
+    ]:
+        return sent
+    unique: list[SentMessage] = []
+    seen: set[str] = set()
+    for one in sent:
+        if one.message.origin is not None and (found := item_id(one.message)):
+            if str(found) in seen:
+                renewed = without_id(one.message)
+                edits.append(Edit("mended" if renewed else "dropped", one.position))
+                unique += [SentMessage(one.position, renewed)] if renewed else []
+                continue
+            seen.add(str(found))
+        unique.append(one)
+    kept: list[SentMessage] = []  # Newest first.
+    is_current = True
+    for one in reversed(with_links_whole(unique, rules, edits) if _has_links(unique) else unique):
+        content, is_current = one.message.content, is_current and one.message.role != "user"
+        if (
+            content
+            and type(content[-1]) is Reasoning
+            and (
+                not (kept and _can_follow(content[-1], kept[-1].message))
+                or _is_from_elsewhere(content[-1], one.message, rules.model, is_current)
+            )
+        ):
+            edits.append(Edit("dropped", one.position))
+            _detach(kept, edits)
+            spoken = [part for part in content if type(part) is not Reasoning]
+            kept += [one.holding(list(spoken))] if spoken else []
+        else:
+            kept.append(one)
+    return kept[::-1]
+
+
+def _has_links(sent: list[SentMessage]) -> bool:
+    return any(type(part) is AnyPart or note(part, "caller") for one in sent for part in one.message.content)
+
+
+def _detach(later: list[SentMessage], edits: list[Edit]) -> None:
+    """Take the ids from the rest of a reply, since the provider would look for the reasoning that they came with."""
+    for at in reversed(range(len(later))):
+        message = later[at].message
+        if message.role != "assistant" or not message.content or isinstance(message.content[0], Reasoning):
+            return
+        part = message.content[0]
+        if item_id(message) and not note(part, ITEM) and not note(part, KIND) and (renewed := without_id(message)):
+            later[at] = SentMessage(later[at].position, renewed)
+            edits.append(Edit("mended", later[at].position))
+
+
+# Items that name each other: approvals, programs, and the tools that OpenAI runs itself.
+
+_UNDECIDED = "No decision was recorded for this request, so the tool was not run."
+
+
+def links_of(part: Part) -> Links:
+    item = part.value if type(part) is AnyPart and type(part.value) is dict else part.extra
+    if not item:
+        return NO_LINKS
+    kind, program = any_type(part), field(item, "caller").get("caller_id")
+    needs = () if program is None else (f"program {program}",)
+    if type(part) is not AnyPart:
+        return Links(None, needs)
+    if kind == "mcp_approval_response":
+        return Links(None, (str(item.get("approval_request_id")),))
+    if kind in ("mcp_approval_request", "item_reference", ""):
+        return Links(str(item.get("id")), needs)
+    name = f"{kind.removesuffix('_output').removesuffix('_call')} {item.get('call_id')}"
+    return Links(None, (*needs, name)) if kind.endswith("_output") else Links(name, needs)
+
+
+def with_links_whole(sent: list[SentMessage], rules: Rules, edits: list[Edit]) -> list[SentMessage]:
+    """Repair the items that name a missing one, and add a denial for each request for approval that nobody decided."""
+    named, kept = Named(rules), list[SentMessage]()
+    items = [part.value for one in sent for part in one.message.content if type(part) is AnyPart and any_type(part)]
+    decided = {str(item.get("approval_request_id")) for item in items}
+    denials: list[SentMessage] = []
+    for one in sent:
+        if one.message.role != "assistant":
+            kept += denials
+            denials = []
+        content = [mended for part in one.message.content if (mended := named.mended(part)) is not None]
+        if content == one.message.content:
+            kept.append(one)
+        else:
+            edits.append(Edit("mended" if content else "dropped", one.position))
+            kept += [one.holding(content)] if content else []
+        for part in content:
+            if any_type(part) == "mcp_approval_request" and (id := links_of(part).name) not in decided:
+                denial = {"type": "mcp_approval_response", "approval_request_id": id, "approve": False}
+                answer = AnyPart({**denial, "reason": _UNDECIDED}, extra={ITEM: True})
+                denials.append(SentMessage(None, Message("tool", [answer], origin=rules.name)))
+                edits.append(Edit("stand-in", one.position, id))
+    return kept + denials

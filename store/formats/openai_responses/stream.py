@@ -3,9 +3,20 @@
 from collections.abc import Iterator
 from typing import Any
 
-from store.formats.events import as_event, fields_of, is_error
 from store.formats.extras import Json, field, objects, present, text_or_none
-from store.formats.folding import Fold, Reader, built, extend, grow, index_in, update, withheld
+from store.formats.streams import (
+    Fold,
+    Reader,
+    as_event,
+    built,
+    extend,
+    fields_of,
+    grow,
+    index_in,
+    is_error,
+    update,
+    withheld,
+)
 from store.model.json import copied
 from store.model.message import Message
 

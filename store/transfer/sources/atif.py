@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from store.formats.codec import usage_of
+from store.formats.content import read_url
 from store.formats.extras import Json, field, objects, text_or_none
-from store.formats.files import read_url
 from store.model.message import Message
 from store.model.parts import AnyPart, Part, Reasoning, Text, ToolCall, ToolOutput
 from store.transfer.sources.fields import listed, other_keys, text_of, time_of

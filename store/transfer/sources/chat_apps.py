@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from store.formats.arguments import parse_arguments
+from store.formats.content import parse_arguments
 from store.formats.extras import Json, field, objects, text_or_none
 from store.model.json import strict
 from store.model.message import Message

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
-from store.formats.arguments import parse_arguments
+from store.formats.content import parse_arguments
 from store.formats.extras import Json, objects
 from store.transfer.transcript import Transcript, Unreadable
 

@@ -6,10 +6,10 @@ from typing import Any, cast
 from msgspec import UNSET
 
 from store.errors import InvalidArgument, InvalidMessage
-from store.files.recognising import HISTORY_KEYS, marks_in, recognised
 from store.formats import read as read_format
-from store.formats.arguments import parse_arguments
+from store.formats.content import parse_arguments
 from store.formats.extras import Json, field, objects, text_or_none
+from store.formats.recognition import HISTORY_KEYS, marks_in, recognised
 from store.formats.registry import ReadableName, readable
 from store.model.message import Message
 from store.model.parts import AnyPart, any_type

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from store.formats.arguments import parse_arguments
+from store.formats.content import parse_arguments
 from store.formats.extras import Json, field, objects, text_or_none
 from store.model.message import Message
 from store.model.parts import FileData, Part, Reasoning, Text, ToolCall, ToolOutput

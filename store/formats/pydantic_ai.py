@@ -10,9 +10,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from store.errors import InvalidMessage
-from store.formats.arguments import parse_arguments, read_arguments, write_arguments
 from store.formats.codec import Codec, usage_of
-from store.formats.events import as_event
+from store.formats.content import parse_arguments, read_arguments, read_base64, write_arguments
 from store.formats.extras import (
     RESPONSE_ONLY,
     Json,
@@ -25,9 +24,7 @@ from store.formats.extras import (
     restored,
     text_or_none,
 )
-from store.formats.files import read_base64
-from store.formats.folding import INTERRUPTED
-from store.formats.frameworks.streams import PydanticAIFold
+from store.formats.streams import INTERRUPTED, Fold, Reader, as_event, built, grow, index_in, update
 from store.model.json import copied, dumps
 from store.model.message import Message
 from store.model.parts import (
@@ -49,6 +46,36 @@ _WHOLE = "$whole"
 _URL_KINDS = ("image-url", "audio-url", "video-url", "document-url")
 _DELTAS = ("content_delta", "signature_delta", "tool_name_delta", "args_delta", "tool_call_id")
 _USAGE = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
+
+
+class PydanticAIFold(Fold):
+    """The events have no end mark of their own, so the whole ``ModelResponse`` serves as one."""
+
+    def __init__(self, codec: Reader) -> None:
+        super().__init__(codec)
+        self._parts: dict[int | None, Json] = {}
+        self._whole: Json | None = None
+
+    def take(self, event: Json) -> None:
+        kind, index = event.get("event_kind"), index_in(event, "index")
+        if event.get("kind") == "response":
+            self._whole, self.has_ended = built(event), True
+        elif kind == "part_start" and field(event, "part"):
+            self._parts[index] = built(event["part"])
+        elif kind == "part_delta" and index in self._parts:
+            _apply(field(event, "delta"), self._parts[index])
+
+    def response(self) -> Any:
+        return built(self._whole or {"parts": list(self._parts.values()), "state": "interrupted", "kind": "response"})
+
+
+def _apply(delta: Json, part: Json) -> None:
+    grow(part, "content", delta.get("content_delta"))
+    grow(part, "tool_name", delta.get("tool_name_delta"))
+    grow(part, "args", delta.get("args_delta"))
+    if more := field(delta, "args_delta"):
+        part["args"] = field(part, "args") | built(more)
+    update(part, {"signature": delta.get("signature_delta"), "tool_call_id": delta.get("tool_call_id")})
 
 
 class PydanticAICodec(Codec):

@@ -1,7 +1,7 @@
 """The rules for a framework's messages. Any provider may be behind one, so a window suits the strictest."""
 
-from store.formats.anthropic.models import binds_thinking
-from store.formats.files import is_common_image, is_pdf
+from store.formats.claude import binds_thinking
+from store.formats.content import is_common_image, is_pdf
 from store.formats.rules import PLAIN_NAME, Limits, Rules
 from store.model.message import Message
 from store.model.parts import FileData, InlineData, Part, Reasoning, Text, ToolCall

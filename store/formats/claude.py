@@ -1,4 +1,4 @@
-"""How Claude models count."""
+"""How Claude models count, and which of them bind their thinking."""
 
 import math
 import re
@@ -6,6 +6,15 @@ from functools import partial
 
 from store.model.rates import Rates
 from store.tokens.media import MediaRates
+
+# A date can follow the version, so a minor version is a single digit.
+_UNBOUND = re.compile(r"claude-(3|(opus|sonnet|haiku)-4|((opus|sonnet|fable|mythos)-5|mythos-5[-.]1)(?![-.]?\d(?!\d)))")
+
+
+def binds_thinking(model: str) -> bool:
+    """Whether ``model`` refuses its own thinking once the history before that has changed."""
+    return "claude" in model and not _UNBOUND.search(model)
+
 
 _VERSION = re.compile(r"claude-(?:[a-z]+-)?(\d)(?:[-.](\d)(?!\d))?")
 

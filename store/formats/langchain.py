@@ -5,15 +5,21 @@ from typing import Any
 from msgspec.structs import replace
 
 from store.errors import InvalidMessage
-from store.formats.anthropic.references import links_of
-from store.formats.arguments import as_object, read_arguments, write_arguments
+from store.formats.anthropic.rules import links_of
 from store.formats.codec import Codec, usage_of
-from store.formats.events import as_event
+from store.formats.content import (
+    as_object,
+    read_arguments,
+    read_base64,
+    read_url,
+    write_arguments,
+    write_base64,
+    write_url,
+)
 from store.formats.extras import Json, field, leftover, lossless, note, noted, objects, rest, restored, text_or_none
-from store.formats.files import read_base64, read_url, write_base64, write_url
-from store.formats.frameworks.rules import FrameworkRules
-from store.formats.frameworks.streams import LangChainFold
+from store.formats.frameworks import FrameworkRules
 from store.formats.rules import Links, plain_name
+from store.formats.streams import Fold, Reader, as_event, built, grow, update
 from store.model.json import as_text, copied, plain
 from store.model.message import Message
 from store.model.parts import (
@@ -28,6 +34,63 @@ from store.model.parts import (
     describe,
     output_parts,
 )
+
+_GROWING = ("text", "thinking", "reasoning", "signature", "name", "args")
+_CALL_BLOCKS = ("tool_use", "input_json_delta", "function_call", "tool_call", "tool_call_chunk")
+"""These repeat what ``tool_call_chunks`` has."""
+
+
+class LangChainFold(Fold):
+    """An event is the dump of an ``AIMessageChunk``. The last chunk is marked as the last."""
+
+    def __init__(self, codec: Reader) -> None:
+        super().__init__(codec)
+        self._said: Json = {"content": ""}
+        self._blocks: dict[object, Json] = {}
+        self._calls: dict[object, Json] = {}
+        self._report: Json = {}
+        self._usage: Json = {}
+
+    def take(self, event: Json) -> None:
+        grow(self._said, "content", event.get("content"))
+        for block in objects(event.get("content")):
+            if block.get("type") not in _CALL_BLOCKS:
+                _merge(self._blocks, block)
+        for call in objects(event.get("tool_call_chunks")):
+            _merge(self._calls, call)
+        update(self._report, field(event, "response_metadata"))
+        _add_up(self._usage, field(event, "usage_metadata"))
+        self.has_ended = self.has_ended or event.get("chunk_position") == "last"
+
+    def response(self) -> Json:
+        text, blocks = built(self._said["content"]), built(list(self._blocks.values()))
+        content = [*([{"type": "text", "text": text}] if text else []), *blocks] if blocks else text
+        body: Json = {"type": "ai", "content": content, "response_metadata": built(self._report)}
+        for call in built(list(self._calls.values())):
+            args = read_arguments(call.get("args") or "{}")[0]
+            key, args = ("tool_calls", args) if isinstance(args, dict) else ("invalid_tool_calls", call.get("args"))
+            body.setdefault(key, []).append({"name": call.get("name") or "", "args": args, "id": call.get("id")})
+        return {**body, "usage_metadata": built(self._usage)} if self._usage else body
+
+
+def _merge(known: dict[object, Json], piece: Json) -> None:
+    """Pieces with the same index are one block, and a piece with none stands alone."""
+    index = piece.get("index")
+    whole = known.setdefault(index if isinstance(index, int | str) else (len(known),), {})
+    for key, value in piece.items():
+        if key in _GROWING and type(value) is str:
+            grow(whole, key, value)
+        elif not whole.get(key):
+            update(whole, {key: value})
+
+
+def _add_up(total: Json, counts: Json) -> None:
+    for key, count in counts.items():
+        if type(count) is dict and type(total.setdefault(key, {})) is dict:
+            _add_up(total[key], count)
+        elif type(count) is int and type(total.setdefault(key, 0)) is int:
+            total[key] += count
+
 
 _TYPES = {"system": "system", "user": "human", "assistant": "ai", "tool": "tool"}
 _ROLES = {**{kind: role for role, kind in _TYPES.items()}, "function": "tool"}

@@ -1,1 +1,0 @@
-"""Other tools' files, and telling which format they are in."""

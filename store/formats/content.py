@@ -1,0 +1,210 @@
+"""Content that several providers spell alike: files, citations and a call's arguments."""
+
+import base64
+import json
+import mimetypes
+import re
+from typing import Any
+
+import msgspec
+
+from store.formats.extras import Json, note, noted, rest, restored
+from store.model.json import MAX_DEPTH, copied, dumps, loads, plain
+from store.model.parts import Citation, FileData, InlineData, ToolCall
+from store.tokens.media import PDF
+
+# Files: base64, data URLs and addresses.
+
+IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+
+_DATA_URL = re.compile(r"data:([^,]{0,255}?);base64,")
+_LINE = re.compile(r"[^\r\n]*+(\r?\n)")
+_TYPES = mimetypes.MimeTypes()  # Python's own table, so that every machine guesses alike.
+_TYPES.add_type("image/webp", ".webp")
+# Only Gemini can read what was uploaded to it, although the address looks public.
+_PRIVATE = "https://generativelanguage.googleapis.com/"
+
+
+def read_base64(mime_type: Any, text: Any) -> InlineData | None:
+    if not isinstance(mime_type, str) or not isinstance(text, str):
+        return None
+    notes: Json = {}
+    letters = text
+    if line := _LINE.match(text):
+        notes["$lines"] = [line.start(1), line[1], text.endswith("\n")]
+        letters = text.replace(line[1], "")
+    if "-" in letters or "_" in letters:
+        notes["$urlsafe"] = True
+    if len(letters) % 4:
+        notes["$unpadded"] = True
+    try:
+        data = base64.b64decode(letters + "=" * (-len(letters) % 4), b"-_" if "$urlsafe" in notes else None)
+    except ValueError:
+        return None
+    return InlineData(mime_type, data, extra=notes or None)
+
+
+def write_base64(file: InlineData) -> str:
+    text = base64.b64encode(file.data, b"-_" if note(file, "$urlsafe") else None).decode()
+    if note(file, "$unpadded"):
+        text = text.rstrip("=")
+    match note(file, "$lines"):
+        case [int(width), str(end), closed] if width > 0:
+            return end.join(text[at : at + width] for at in range(0, len(text), width)) + (end if closed else "")
+    return text
+
+
+def read_url(url: Any, otherwise: str | None = None) -> FileData | InlineData | None:
+    """A data URL as its bytes, and any other as an address whose type is guessed, or is ``otherwise``."""
+    if not isinstance(url, str):
+        return None
+    if found := _DATA_URL.match(url):
+        return read_base64(found[1], url[found.end() :])
+    guess = guess_type(re.split("[?#]", url, maxsplit=1)[0])
+    fits = guess and (otherwise is None or guess.split("/")[0] == otherwise.split("/")[0])
+    return FileData(url, guess if fits else otherwise)
+
+
+def guess_type(name: Any) -> str | None:
+    return _TYPES.types_map[True].get("." + name.rpartition(".")[2].lower()) if isinstance(name, str) else None
+
+
+def write_url(file: FileData | InlineData) -> str:
+    return file.file_uri if isinstance(file, FileData) else f"data:{file.mime_type};base64,{write_base64(file)}"
+
+
+def is_image(file: FileData | InlineData) -> bool:
+    return (file.mime_type or "").startswith("image/")
+
+
+def is_public(file: FileData) -> bool:
+    return file.file_uri.startswith(("https://", "http://")) and not file.file_uri.startswith(_PRIVATE)
+
+
+def is_common_image(file: FileData | InlineData) -> bool:
+    """Whether OpenAI and Anthropic can both show ``file`` to a model."""
+    if isinstance(file, FileData):
+        return is_public(file) and file.mime_type in (*IMAGE_TYPES, "image/*")
+    return file.mime_type in IMAGE_TYPES and bool(file.data)
+
+
+def is_pdf(file: FileData | InlineData) -> bool:
+    return file.mime_type == PDF and (is_public(file) if isinstance(file, FileData) else bool(file.data))
+
+
+# Citations. No value is kept both in a typed field and in ``extra``.
+
+_FIELDS = {
+    "uri": ("url", "source"),
+    "resource_id": ("file_id",),
+    "label": ("title", "document_title", "filename"),
+    "excerpt": ("cited_text",),
+}
+
+
+def attached(citation: Citation, native: Json) -> Citation:
+    """``citation``, with the notes that `write_citation` needs to rebuild ``native``."""
+    nest = native.get("type") if isinstance(native.get(str(native.get("type"))), dict) else None
+    body = native[nest] if nest else native
+    keys = {key: name for name, known in _FIELDS.items() for key in known if key in body}
+    keys = {key: name for key, name in keys.items() if body[key] and body[key] == getattr(citation, name)}
+    extra = {**rest(native, [nest]), nest: rest(body, keys), "$nest": nest} if nest else rest(body, keys)
+    return noted(citation, {**extra, "$keys": keys})
+
+
+def is_attached(citation: Citation) -> bool:
+    return isinstance(note(citation, "$keys"), dict)
+
+
+def write_citation(citation: Citation) -> Json:
+    body: dict[str, Any] = {key: getattr(citation, str(name), None) for key, name in note(citation, "$keys").items()}
+    nest = note(citation, "$nest")
+    return restored({str(nest): body} if nest else body, citation.extra)
+
+
+# Arguments that are sent as JSON text. The value is typed, and ``extra`` notes only how it was spelled.
+
+_STYLES: dict[str, dict[str, Any]] = {
+    "ascii": {},
+    "compact-ascii": {"separators": (",", ":")},
+    "indented": {"ensure_ascii": False, "indent": 2},
+}
+_TOKEN = re.compile(r'\s*+(?:"(?:[^"\\]++|\\.)*+"|[\w.+-]++|\S)', re.DOTALL)
+
+
+def parse_arguments(text: str) -> Any:
+    """The value in ``text``. Text that is not JSON, or is JSON for a string, stays as it is."""
+    try:
+        value = loads(text)
+        if text.count("[") + text.count("{") >= MAX_DEPTH:
+            plain(value, "The arguments")
+    except (ValueError, RecursionError):
+        return text
+    return text if isinstance(value, str) else value
+
+
+def read_arguments(given: Any) -> tuple[Any, Json | None]:
+    """The value, and the notes from which `write_arguments` spells it as given."""
+    if not isinstance(given, str):
+        return given, {"$style": "value"}
+    value = parse_arguments(given)
+    if value is given or (compact := dumps(value)) == given:
+        return value, None
+    if _spaced(compact) == given:
+        return value, {"$style": "spaced"}
+    for style in _STYLES:
+        if _styled(value, style) == given:
+            return value, {"$style": style}
+    ours, theirs = _TOKEN.findall(compact), _TOKEN.findall(given.rstrip())
+    if len(ours) != len(theirs):  # The text repeats a key, and the parsed value keeps only its last occurrence.
+        return value, {"$spelling": given}
+    # A token that differs only by the space before it is noted as that space.
+    changes = {
+        str(at): spelled.removesuffix(token) if spelled.lstrip() == token else spelled
+        for at, (token, spelled) in enumerate(zip(ours, theirs, strict=True))
+        if token != spelled
+    }
+    return value, {"$spelling": changes, "$tail": given[len(given.rstrip()) :]}
+
+
+def write_arguments(call: ToolCall) -> Any:
+    style = call.extra.get("$style") if call.extra else None
+    if style == "value" or type(call.args) is str:
+        return copied(call.args)
+    compact = dumps(call.args)
+    if style == "spaced":
+        return _spaced(compact)
+    if not call.extra:
+        return compact
+    if type(style) is str and style in _STYLES:
+        return _styled(call.args, style)
+    spelling = note(call, "$spelling")
+    if isinstance(spelling, dict):
+        tokens = _TOKEN.findall(compact)
+        changes = (str(spelling.get(str(at), "")) for at in range(len(tokens)))
+        spelling = "".join(new if new.strip() else new + old for old, new in zip(tokens, changes, strict=True))
+        spelling += str(note(call, "$tail") or "")
+    # Use the noted spelling only if it still parses to the call's current arguments.
+    return spelling if isinstance(spelling, str) and dumps(parse_arguments(spelling)) == compact else compact
+
+
+def _spaced(compact: str) -> str:
+    try:
+        return msgspec.json.format(compact, indent=0)
+    except ValueError:  # NaN, or half a character.
+        return compact
+
+
+def _styled(value: Any, style: str) -> str:
+    try:
+        return json.dumps(value, **_STYLES[style])
+    except ValueError:  # An integer of thousands of digits.
+        return dumps(value)
+
+
+def as_object(args: Any) -> Json:
+    """Arguments as the JSON object that every provider wants. Any other value goes under the key ``input``."""
+    value = parse_arguments(args) if isinstance(args, str) else args
+    if isinstance(value, dict):
+        return value
+    return {} if value is None or value == "" else {"input": args}

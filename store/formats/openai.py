@@ -1,0 +1,154 @@
+"""What OpenAI's two APIs share: how they spell files, citations, errors and usage, and how the models count."""
+
+import functools
+import math
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from store.formats.codec import usage_of
+from store.formats.content import guess_type, read_base64, read_url, write_base64, write_url
+from store.formats.costs import as_signatures
+from store.formats.extras import Json, field, note, noted, text_or_none
+from store.model.message import Usage
+from store.model.parts import Citation, FileData, InlineData, Part, ToolOutput
+from store.model.rates import Rates
+from store.tokens.media import MediaRates, image_size, tiled_image
+
+_CACHED_ELSEWHERE = ("prompt_cache_hit_tokens", "num_cached_tokens", "cached_tokens")  # DeepSeek, Mistral, Together.
+
+
+def read_file(body: Json) -> FileData | InlineData | None:
+    """The part for ``file_data``, ``file_id`` or ``file_url``."""
+    mime_type = guess_type(body.get("filename"))
+    file: FileData | InlineData | None
+    if isinstance(data := body.get("file_data"), str):
+        if data.startswith("data:"):
+            file = read_url(data)
+        elif file := read_base64(mime_type or "application/octet-stream", data):
+            file = noted(file, {"$bare": True})
+    elif isinstance(body.get("file_id"), str):
+        file = FileData(body["file_id"], mime_type, extra={"$id": True})
+    else:
+        file = read_url(body.get("file_url"))
+    return noted(file, {"$file": True}) if file else None
+
+
+def write_file(file: FileData | InlineData) -> Json:
+    if isinstance(file, FileData):
+        return {"file_id" if note(file, "$id") else "file_url": file.file_uri}
+    body = {"file_data": write_base64(file) if note(file, "$bare") else write_url(file)}
+    return body if note(file, "$file") else {"filename": "document.pdf", **body}
+
+
+def read_annotation(annotation: Json) -> Citation:
+    """Chat nests the fields under the annotation's type, and Responses does not."""
+    body = field(annotation, str(annotation.get("type"))) or annotation
+    uri = text_or_none(body.get("url")) or ""
+    label = text_or_none(body.get("title")) or text_or_none(body.get("filename")) or ""
+    resource_id = text_or_none(body.get("file_id")) or uri
+    return Citation(resource_id, label or resource_id, uri)
+
+
+def read_usage(usage: Json, sent: str, received: str) -> Usage | None:
+    details: Any = field(usage, f"{sent}_details")
+    cached = details.get("cached_tokens") or next(filter(None, map(usage.get, _CACHED_ELSEWHERE)), None)
+    counts = usage.get(sent), usage.get(received), cached, details.get("cache_write_tokens")
+    return usage_of(*counts) if usage else None
+
+
+def error_text(output: ToolOutput, text: str) -> str:
+    """Neither API has a flag for a failed call, so the text says so."""
+    return f"Error: {text}" if output.is_error and text[:5].lower() != "error" else text
+
+
+# The first match wins, since a distilled model's name gives its teacher before its base model.
+_FAMILIES = {
+    "deepseek": "deepseek",
+    "mistral": r"(mi[sx]|minis|magis|devs|codes|pix|vox)tral",
+    "gpt-oss": "gpt-oss",
+    "gpt": r"gpt-?\d|chatgpt|(^|[/:])o\d(-|$)",
+    **{
+        name: name for name in ("claude", "gemini", "gemma", "qwen", "llama", "glm", "kimi", "grok", "sonar", "minimax")
+    },
+}
+
+
+@functools.lru_cache(maxsize=256)
+def family_of(model: str | None) -> str | None:
+    """``None`` for a name that tells nothing, such as that of a deployment."""
+    return next((name for name, pattern in _FAMILIES.items() if re.search(pattern, model or "", re.IGNORECASE)), None)
+
+
+TEXT_KEYS = ("reasoning_content", "reasoning", "reasoning_text")
+
+
+LIST_KEYS = ("reasoning_details", "thinking_blocks")
+"""OpenRouter's and LiteLLM's. Their entries can be signed or encrypted."""
+
+
+ENTRY_FIELDS = ("text", "summary", "thinking")
+
+
+# How OpenAI's models count.
+
+_VERSION = re.compile(r"gpt-(\d)(?:\.(\d+))?")
+_PATCH_SIDE, _MOST_PATCHES = 32, 1_536
+_AROUND_TOOLS, _AROUND_A_TOOL = 12, 6
+_TOOL_INSTRUCTIONS = 80
+_BUILT_IN_TOOLS = {"image_generation": 2_200, "tool_search": 300}
+"""The tokens of OpenAI's own description of each tool. The request holds only the tool's name."""
+
+USUAL_RATES = Rates(request=3)
+
+
+def version_of(model: str | None) -> tuple[int, int] | None:
+    found = _VERSION.search(model or "")
+    return (int(found[1]), int(found[2] or 0)) if found else None
+
+
+def patches(width: int, height: int) -> int:
+    return math.ceil(width / _PATCH_SIDE) * math.ceil(height / _PATCH_SIDE)
+
+
+def _patched_image(tokens_a_patch: float, width: int, height: int) -> int:
+    return math.ceil(min(_MOST_PATCHES, patches(width, height)) * tokens_a_patch)
+
+
+def _image_of_4o_mini(width: int, height: int) -> int:
+    """Its images cost as much as gpt-4o's while its tokens cost a thirty-third, so an image counts 33 times as many."""
+    return round(tiled_image(width, height) * 100 / 3)
+
+
+_IMAGES: dict[str, Callable[[int, int], int]] = {
+    "gpt-4o-mini": _image_of_4o_mini,
+    r"gpt-[\d.]+-mini": partial(_patched_image, 1.62),
+    r"gpt-[\d.]+-nano": partial(_patched_image, 2.46),
+    "o4-mini": partial(_patched_image, 1.72),
+}
+
+
+def rates_of(model: str | None) -> Rates:
+    image = next((cost for pattern, cost in _IMAGES.items() if re.search(pattern, model or "")), None)
+    return USUAL_RATES if image is None else Rates(request=3, media=MediaRates(image))
+
+
+def tools_cost(tools: list[Any]) -> int:
+    undescribed = [tool for tool in tools if isinstance(tool, dict) and "description" not in tool]
+    built_in = sum(_BUILT_IN_TOOLS.get(str(tool.get("type")), 0) for tool in undescribed)
+    return _AROUND_TOOLS + _AROUND_A_TOOL * len(tools) + as_signatures(tools) + built_in
+
+
+def tool_prompt(model: str | None) -> int:
+    """Through the Chat API, models from GPT-5 on get instructions with their tools."""
+    return _TOOL_INSTRUCTIONS if (version_of(model) or (0, 0)) >= (5, 0) else 0
+
+
+_TOKENS_A_PATCH = 1.2
+
+
+def original_size_surcharge(part: Part, detail: object) -> int:
+    if detail != "original" or type(part) is not InlineData or not (size := image_size(part.data)):
+        return 0
+    return max(0, math.ceil(patches(*size) * _TOKENS_A_PATCH) - tiled_image(*size))

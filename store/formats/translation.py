@@ -1,0 +1,478 @@
+"""A step as a format wants it: its own parts mended, others translated, and each reply followed by its outputs."""
+
+import functools
+import hashlib
+import operator
+from collections.abc import Callable, Collection, Iterator
+from collections.abc import Set as AbstractSet
+from itertools import chain, pairwise, repeat
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from store.formats.content import IMAGE_TYPES, as_object, is_attached
+from store.formats.extras import RESPONSE_ONLY, UNSIGNED, Json, field, is_compaction, note, objects
+from store.formats.rules import Rules, plain_name
+from store.model.message import ROLES, Message
+from store.model.parts import (
+    Action,
+    AnyPart,
+    Citation,
+    Data,
+    FileData,
+    InlineData,
+    Part,
+    Reasoning,
+    Resource,
+    Text,
+    ToolCall,
+    ToolOutput,
+    describe,
+    is_text_file,
+    output_parts,
+    readable,
+)
+from store.model.window import Edit, SentMessage
+from store.tokens.media import PDF, inspected
+
+Slot = tuple[int | None, int]
+"""A message's position and a part's index."""
+_Content = list[Part | None]
+"""A message's parts at their stored indexes, with ``None`` for each that is left out."""
+_Found = tuple[int, int]
+"""The number of a message in its step, and a part's index."""
+
+
+class Arranged(msgspec.Struct, gc=False):
+    messages: list[SentMessage]
+    edits: list[Edit]
+    call_ids: set[str]
+
+
+def arrange(
+    step: list[SentMessage],
+    rules: Rules,
+    *,
+    repair: bool,
+    taken: AbstractSet[str] = frozenset(),
+    leading: bool = False,
+    left_out: Collection[Slot] = (),
+) -> Arranged:
+    """``taken`` are the call ids of earlier steps. ``leading`` says that only system messages come before."""
+    done = Arranged([], [], set())
+    # A step has more than one exchange only where links have joined them.
+    starts = [at for at in range(1, len(step)) if begins_reply(step[at - 1].message, step[at].message)]
+    for start, stop in pairwise([0, *starts, len(step)]):
+        _exchange(step[start:stop], rules, repair, taken, leading, left_out, done)
+    return done
+
+
+def begins_reply(before: Message, message: Message) -> bool:
+    return message.role == "assistant" and before.role != "assistant"
+
+
+def _exchange(
+    step: list[SentMessage],
+    rules: Rules,
+    repair: bool,
+    taken: AbstractSet[str],
+    leading: bool,
+    left_out: Collection[Slot],
+    done: Arranged,
+) -> None:
+    contents = [adapted_parts(one.message, rules, repair) for one in step]
+    for one, parts in zip(step, contents, strict=True):
+        done.edits += losses(one, parts, rules)
+        if left_out and one.message.role == "assistant":
+            parts[:] = [None if (one.position, index) in left_out else part for index, part in enumerate(parts)]
+            parts[:] = with_reasoning_apart(parts) if rules.keeps_reasoning_apart else parts
+    outputs = {} if rules.takes_everything else _link(step, contents, rules, taken, done)
+    add = functools.partial(_add, done, rules, repair, leading)
+    if rules.takes_everything or _stays(step, contents, rules):
+        for one, parts in zip(step, contents, strict=True):
+            add(one, [part for part in parts if part is not None], False)
+    else:
+        _reorder(step, contents, outputs, rules, add, done)
+
+
+def _add(
+    done: Arranged, rules: Rules, repair: bool, leading: bool, one: SentMessage, content: list[Part], join_own: bool
+) -> None:
+    """Add a message to ``done``, and join it to the reply before it if it is from another format.
+
+    With ``join_own``, the messages of this format's own replies are joined too.
+    """
+    message = adapted_message(one.message, content, rules, repair, leading)
+    is_own = one.message.origin == rules.name
+    if message is None:
+        if is_own and len(content) == len(one.message.content):
+            done.edits.append(Edit("dropped", one.position))
+        return
+    if is_own and message is not one.message and message != replace(one.message, content=content):
+        done.edits.append(Edit("mended", one.position))
+    continues_reply = done.messages and done.messages[-1].message.role == message.role == "assistant"
+    if continues_reply and rules.joins_replies and (join_own or not is_own):
+        earlier = done.messages.pop()
+        done.edits += [Edit("joined", one.position)] if is_own else []
+        base = earlier.message if earlier.message.origin == rules.name else message
+        joined = replace(base, content=earlier.message.content + message.content)
+        done.messages.append(SentMessage(earlier.position, joined))
+    else:
+        done.messages.append(one if message is one.message else SentMessage(one.position, message))
+
+
+def _reorder(
+    step: list[SentMessage],
+    contents: list[_Content],
+    outputs: dict[Slot, _Found],
+    rules: Rules,
+    add: Callable[[SentMessage, list[Part], bool], None],
+    done: Arranged,
+) -> None:
+    """Send each run of assistant messages, then the outputs for its calls, then whatever stood between the outputs."""
+
+    def answer(due: list[_Found]) -> None:
+        found = [part for number, index in due if isinstance(part := contents[number][index], ToolOutput)]
+        done.messages += _results(found, [step[number].position for number, _ in due], rules) if found else []
+        due.clear()
+
+    linked, waiting, interrupted = set(outputs.values()), list[_Found](), False
+    for number, (one, parts) in enumerate(zip(step, contents, strict=True)):
+        speaking = one.message.role == "assistant"
+        if not speaking:
+            answer(waiting)
+        run: list[Part] = []
+        for index, part in enumerate(parts):
+            if type(part) is ToolOutput:
+                if interrupted and one.position is not None:
+                    done.edits.append(Edit("moved", one.position, getattr(one.message.content[index], "call_id", None)))
+                if speaking or (number, index) not in linked:
+                    if run:
+                        add(one, run, True)
+                    run = []
+                    answer(waiting if (number, index) in linked else [(number, index)])
+            elif part is not None:
+                run.append(part)
+                interrupted = interrupted or not speaking
+                if type(part) is ToolCall and (one.position, index) in outputs:
+                    waiting.append(outputs[one.position, index])
+        if run:
+            add(one, run, True)
+    answer(waiting)
+
+
+def _link(
+    step: list[SentMessage], contents: list[_Content], rules: Rules, taken: AbstractSet[str], done: Arranged
+) -> dict[Slot, _Found]:
+    """Give each call and its output one legal id, in ``contents``. Returns where each call's output is."""
+    calls: dict[Slot, tuple[ToolCall, bool]] = {}
+    outputs: dict[Slot, _Found] = {}
+    for number, (one, parts) in enumerate(zip(step, contents, strict=True)):
+        is_own = one.message.origin == rules.name
+        for index, part in enumerate(parts):
+            if type(part) is ToolCall:
+                given = part.call_id
+                if given or rules.needs_ids:
+                    used = given in done.call_ids or (given in taken and not rules.reuses_ids(one.message))
+                    if used or not given or not rules.takes_id(given):
+                        new_id = _new_id(rules, f"{given}:{one.position}:{index}", taken, done.call_ids)
+                        part = parts[index] = replace(part, call_id=new_id)
+                        done.edits.append(Edit("id", one.position, given))
+                    done.call_ids.add(part.call_id or "")
+                calls[one.position, index] = part, part.call_id != given
+            elif type(part) is ToolOutput:
+                if one.answers and (place := one.answers.get(index)) and place in calls:
+                    parts[index] = _answering(*calls[place], part, is_own, rules)
+                    outputs[place] = number, index
+                elif not is_own:  # Its call is not among the messages, as when the provider holds the history.
+                    if rules.needs_ids and not rules.takes_id(part.call_id or ""):
+                        part = replace(part, call_id=_new_id(rules, f"{part.call_id}:{one.position}:{index}"))
+                    parts[index] = replace(part, name=plain_name(part.name)) if rules.needs_output_names else part
+    return outputs
+
+
+def _answering(call: ToolCall, renamed: bool, output: ToolOutput, is_own: bool, rules: Rules) -> ToolOutput:
+    if output.call_id != call.call_id and (renamed or rules.needs_ids or not is_own):
+        output = replace(output, call_id=call.call_id)
+    if rules.needs_output_names and output.name != call.name and not (is_own and output.name.strip()):
+        output = replace(output, name=call.name)
+    return rules.mend_output(call, output)
+
+
+def _new_id(rules: Rules, seed: str, *taken: AbstractSet[str]) -> str:
+    """The same seed gives the same id in every window, which keeps the prompt cache."""
+    call_id = rules.made_up_id(hashlib.sha256(seed.encode("utf-8", "surrogatepass")).hexdigest())
+    return _new_id(rules, call_id, *taken) if any(call_id in ids for ids in taken) else call_id
+
+
+def _stays(step: list[SentMessage], contents: list[_Content], rules: Rules) -> bool:
+    """Whether the step's messages can be sent one for one, in their stored order."""
+    answering = [any(type(part) is ToolOutput for part in parts) for parts in contents]
+    if not any(answering):
+        return True
+    reply: list[Message] = []
+    answers: list[Message] = []
+    for one, parts, has_outputs in zip(step, contents, answering, strict=True):
+        role = one.message.role
+        if one.message.origin != rules.name and (has_outputs or rules.joins_replies):
+            return False
+        if has_outputs and role in ("assistant", "system"):
+            return False
+        (reply if role == "assistant" else answers).append(Message(role, [part for part in parts if part is not None]))
+    return rules.takes_as_placed(reply, answers)
+
+
+def _results(outputs: list[ToolOutput], positions: list[int | None], rules: Rules) -> list[SentMessage]:
+    """A message that holds several outputs, or that the rules add after them, has the position of the newest."""
+    messages = rules.results(outputs)
+    newest = max((position for position in positions if position is not None), default=None)
+    each = chain(positions if len(messages) >= len(outputs) else (), repeat(newest))
+    return [
+        SentMessage(at, message)
+        for message, at in zip(map(rules.mend_message, messages), each, strict=False)
+        if message
+    ]
+
+
+# One message's content.
+
+_HOST_PARTS = (Data, Action, Resource)
+
+
+def adapted_parts(message: Message, rules: Rules, repair: bool) -> list[Part | None]:
+    """For each part: the part itself, its replacement, or ``None`` to leave it out.
+
+    Parts that were read from this format are changed only with ``repair``.
+    """
+    if rules.takes_everything:
+        return list(message.content)
+    is_own = message.origin == rules.name
+    role = message.role if message.role in ROLES else "user"
+    parts = [_adapted(part, role, rules, is_own, repair) for part in message.content]
+    if is_own:
+        # A citation is written inside the text block before it. If there is no such block, it becomes text.
+        for at, part in enumerate(parts):
+            if type(part) is Citation and is_attached(part) and not (at and type(parts[at - 1]) in (Text, Citation)):
+                parts[at] = Text(describe(part)) if repair else part
+    if is_own and repair and rules.keeps_reasoning_apart and len(parts) > 2:
+        return with_reasoning_apart(parts)
+    return parts
+
+
+def with_reasoning_apart(parts: list[Part | None]) -> list[Part | None]:
+    """Where leaving out a part would join two runs of reasoning, the later run is left out too."""
+    kept: list[Part | None] = []
+    follows_reasoning = follows_gap = False
+    for part in parts:
+        if part is None or (follows_gap and follows_reasoning and type(part) is Reasoning):
+            kept.append(None)
+            follows_gap = True
+        else:
+            kept.append(part)
+            follows_reasoning, follows_gap = type(part) is Reasoning, False
+    return kept
+
+
+def _adapted(part: Part, role: str, rules: Rules, is_own: bool, repair: bool) -> Part | None:
+    if part.extra and UNSIGNED in part.extra:
+        return None
+    kept: Part | None = None
+    if repair and type(part) is InlineData and role != "assistant":
+        part = vetted_file(part, rules)
+    if is_own and not _is_hosts(part):
+        kept = _mended(without_leftovers(part, rules), role, rules) if repair else part
+    if kept is None:
+        kept, is_own = _crossed(part, role, rules), False
+    if (repair or not is_own) and (type(kept) is ToolCall or (type(kept) is ToolOutput and rules.needs_output_names)):
+        kept = with_short_name(kept, rules)
+    if type(kept) is ToolOutput and (held := output_parts(kept)):
+        inner = [_held(one, rules, is_own, repair) for one in held]
+        if any(new is not old for new, old in zip(inner, held, strict=True)):
+            return replace(kept, output=[one for one in inner if one is not None] or "")
+    return kept
+
+
+def _mended(part: Part, role: str, rules: Rules) -> Part | None:
+    if type(part) is not ToolCall:
+        return rules.mend_part(part, role)
+    if role != "assistant":
+        return None
+    if (sound := rules.mend_part(part, role)) is not None:
+        return sound
+    # The call is spelled anew. The provider's own keys stay, since they can hold its signature or its links.
+    kept = {key: value for key, value in (part.extra or {}).items() if not key.startswith("$")}
+    return ToolCall(plain_name(part.name), as_object(part.args), part.call_id, extra=kept or None)
+
+
+def _held(part: Part, rules: Rules, is_own: bool, repair: bool) -> Part | None:
+    if isinstance(part, (ToolCall, Reasoning)) and (repair or not is_own):
+        return Text(describe(part)) if rules.takes_text(describe(part)) else None
+    return _adapted(part, "tool", rules, is_own, repair)
+
+
+def _is_hosts(part: Part) -> bool:
+    """Whether ``part`` can only have been added by the host, whatever its message's origin."""
+    if type(part) is Citation:
+        return not is_attached(part) and not note(part, RESPONSE_ONLY)
+    return type(part) in _HOST_PARTS
+
+
+def _crossed(part: Part, role: str, rules: Rules) -> Part | None:
+    if part.extra is not None:
+        part = replace(part, extra=None)
+    match part:
+        case Text():
+            return part if rules.takes_text(part.text) else None
+        case ToolCall() if role == "assistant":
+            name, args = plain_name(part.name), as_object(part.args)
+            return part if name is part.name and args is part.args else replace(part, name=name, args=args)
+        case ToolOutput():
+            return part
+        case Reasoning():
+            return None
+        case AnyPart(value={"type": "text" | "input_text" | "output_text", "text": str(text)}):
+            return Text(text) if rules.takes_text(text) else None  # A provider's block that was read as anda.
+        case AnyPart():
+            # In a reply, such a block belongs to a server tool, and the reply's text already gives the outcome.
+            if role == "assistant" or is_compaction(part):
+                return None
+            # In a system message, a block with no words changes a setting that only its own provider has.
+            words = words_in(part.value)
+            return (
+                None if role == "system" and not words else Text(words or "[content that this model cannot be shown]")
+            )
+        case InlineData() if is_text_file(part):
+            return Text(readable(part))
+        case FileData() | InlineData() if role in ("user", "tool") and rules.takes_file(part):
+            return part
+    return Text(describe(part))
+
+
+def losses(one: SentMessage, adapted: list[Part | None], rules: Rules) -> Iterator[Edit]:
+    """An edit for each part that lost more than another provider's bookkeeping."""
+    is_own = one.message.origin == rules.name
+    for old, new in zip(one.message.content, adapted, strict=True):
+        if new is old or (not is_own and (isinstance(old, Reasoning) or note(old, RESPONSE_ONLY))):
+            continue
+        if new is None:
+            if is_own or not isinstance(old, Text):
+                yield Edit("dropped", one.position)
+        elif type(new) is not type(old):
+            yield Edit("described", one.position)
+        elif is_own or _differs(old, new):
+            yield Edit("mended", one.position, getattr(old, "call_id", None))
+
+
+def _differs(old: Part, new: Part) -> bool:
+    if isinstance(old, ToolOutput) and isinstance(new, ToolOutput):
+        held = isinstance(old.output, list) and old.output is not new.output
+        return held and list(map(type, old.output)) != list(map(type, new.output))
+    return replace(old, extra=None) != new
+
+
+def words_in(block: object) -> str:
+    """The text of a block that wraps text blocks, such as a search result or a document, under its title."""
+    if not isinstance(block, dict):
+        return ""
+    if len(block) == 1:  # Bedrock names a block's kind by its only key.
+        block = field(block, next(iter(block))) or block
+    content = block.get("content") or field(block, "source").get("content")
+    texts = [content] if isinstance(content, str) else [inner.get("text") for inner in objects(content)]
+    headings = [block.get(key) for key in ("title", "source", "context")] if any(texts) else []
+    return "\n".join(text for text in [*headings, *texts] if isinstance(text, str)).strip()
+
+
+def adapted_message(message: Message, content: list[Part], rules: Rules, repair: bool, leading: bool) -> Message | None:
+    """``message`` with the new ``content``. ``leading`` says that only system messages come before it."""
+    if len(content) != len(message.content) or not all(map(operator.is_, content, message.content)):
+        message = replace(message, content=content)
+    if rules.takes_everything:
+        return message
+    is_own = message.origin == rules.name
+    if is_own and not repair:
+        return message
+    if not is_own and message.extra is not None:
+        message = replace(message, extra=None)
+    elif message.extra is not None and (extra := less_leftovers(message.extra, rules)) is not message.extra:
+        message = replace(message, extra=extra or None)
+    role = message.role
+    if (
+        role not in ROLES
+        or (role == "tool" and not any(type(part) in (ToolOutput, AnyPart) for part in content))
+        or (role == "system" and not (leading or rules.system_in_history or (is_own and note(message, "$role"))))
+    ):
+        message = replace(message, role="user", extra=None)
+    return rules.mend_message(message)
+
+
+def summary_message(text: str) -> Message:
+    return Message("user", f"[Summary of the conversation so far]\n{text}")
+
+
+def compaction_as_text(message: Message) -> Message | None:
+    """What another provider gets for a compaction, where the messages that it stands for are gone."""
+    for part in message.content:
+        if isinstance(part, AnyPart) and is_compaction(part):
+            text = part.value.get("content")
+            readable = isinstance(text, str) and text.strip()
+            return summary_message(text if readable else "[Another provider summarised it in a form only it can read.]")
+    return None
+
+
+# Parts that are not what they claim to be. A provider refuses the whole request over one.
+
+_ALWAYS_RECOGNISED = (*IMAGE_TYPES, "image/jpg", PDF)
+_SOUND_LABELS = {"audio/x-wav": "audio/wav", "audio/mpeg": "audio/mpeg"}
+_SOUND_ALIASES = {"audio/x-wav": "audio/wav", "audio/wave": "audio/wav", "audio/mp3": "audio/mpeg"}
+
+
+def vetted_file(file: InlineData, rules: Rules) -> Part:
+    """``file`` under the type that its bytes have, or a text that says why it cannot be sent."""
+    if is_text_file(file):
+        return file
+    facts, label = inspected(file.data), file.mime_type
+    real, fault = facts.mime_type or "", facts.fault
+    if real in _SOUND_LABELS and _SOUND_ALIASES.get(label, label) in _SOUND_LABELS.values():
+        real = _SOUND_LABELS[real]
+        return file if real == _SOUND_ALIASES.get(label, label) else replace(file, mime_type=real)
+    if label not in _ALWAYS_RECOGNISED and real not in _ALWAYS_RECOGNISED:
+        return file
+    if not fault and real == label:
+        return file
+    if not fault and real:
+        # The notes on how it was spelled hold only for a file of the same family.
+        relabelled = InlineData(real, file.data, extra=file.extra if _family(real) == _family(label) else None)
+        if rules.takes_file(relabelled):
+            return relabelled
+        fault = f"is really {real}"
+    return Text(f"[{label}, {len(file.data):,} bytes, not shown: the file {fault or 'is damaged'}]")
+
+
+def _family(mime_type: str) -> str:
+    return "pdf" if mime_type == PDF else mime_type.partition("/")[0].lower()
+
+
+def with_short_name(part: ToolCall | ToolOutput, rules: Rules) -> Part:
+    """A model can invent a name of any length."""
+    return part if len(part.name) <= rules.longest_name else replace(part, name=part.name[: rules.longest_name])
+
+
+def without_leftovers(part: Part, rules: Rules) -> Part:
+    if type(part) is AnyPart and type(part.value) is dict:
+        value = less_leftovers(part.value, rules)
+        return part if value is part.value else replace(part, value=value)
+    # A citation's ``index`` is its place in the text. It was not left by a stream, so it stays.
+    if part.extra is None or type(part) is Citation or not (rules.leftovers or rules.never_null):
+        return part
+    extra = less_leftovers(part.extra, rules, nested=True)
+    return part if extra is part.extra else replace(part, extra=extra or None)
+
+
+def less_leftovers(keys: Json, rules: Rules, *, nested: bool = False) -> Json:
+    """``keys`` without the leftovers, or the same object if it has none. ``nested`` also cleans the objects in it."""
+    kept: dict[str, Any] = {}
+    for key, value in keys.items():
+        if key not in rules.leftovers and not (value is None and key in rules.never_null):
+            kept[key] = less_leftovers(value, rules) if nested and type(value) is dict else value
+    return keys if kept == keys else kept

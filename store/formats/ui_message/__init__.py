@@ -1,1 +1,0 @@
-"""The Vercel AI SDK's ``UIMessage``, which is what a chat page holds."""
