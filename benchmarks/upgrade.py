@@ -1,10 +1,9 @@
-"""Time and peak memory of `db upgrade` on a database of format 1.0. It needs Linux and the git history.
+"""Time and peak memory of `db upgrade` on a database of format 1.0. It needs Linux.
 
 python -m benchmarks.upgrade [--messages 1000000] [--search] [--only SQLite]
 """
 
 import argparse
-import json
 import re
 import sqlite3
 import subprocess
@@ -12,17 +11,14 @@ import sys
 import time
 from contextlib import closing, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import psycopg
 
 from benchmarks.arena import BACKENDS, databases, print_table
-from benchmarks.workload import FORMAT, conversation
-from harness import first_release
+from harness.shared import ROOT
 from store import Store
 
-_SEEDS, _LENGTH = 100, 10
 _MIB = 2**20
 
 
@@ -33,18 +29,22 @@ def _connect(target: str) -> Any:
 
 
 def fill(target: str, messages: int, search: bool) -> None:
-    """The first release writes a thousand messages, and SQL copies them under other ids and owners."""
-    with TemporaryDirectory() as folder:
-        first_release.extract(Path(folder))
-        with first_release.worker(Path(folder)) as run:
-            run(f"db = Store({target!r})")
-            for seed in range(_SEEDS):
-                items = json.dumps(conversation(_LENGTH, seed))
-                run(f"db.conversation('c{seed}', owner='u{seed}').append(json.loads({items!r}), format={FORMAT!r})")
-            _multiply(target, messages // (_SEEDS * _LENGTH))
-            if search:
-                run("db.enable_search()")
-            run("db.close()")
+    """Restore one of the tests' databases of format 1.0, and copy its conversations under other ids and owners."""
+    with _connect(target) as connection:
+        dialect = "postgresql" if isinstance(connection, psycopg.Connection) else "sqlite"
+        name = f"format_1_0{'_searched' if search else ''}.{dialect}.sql"
+        script = (ROOT / "tests/durability" / name).read_text(encoding="utf-8")
+        if dialect == "postgresql":
+            connection.execute(script)
+        else:
+            connection.executescript(f"PRAGMA journal_mode = WAL; {script}")
+    _multiply(target, messages // _count(target))
+
+
+def _count(target: str) -> int:
+    with _connect(target) as connection:
+        [(count,)] = connection.execute("SELECT count(*) FROM store_messages")
+    return int(count)
 
 
 def _multiply(target: str, copies: int) -> None:
@@ -57,7 +57,6 @@ def _multiply(target: str, copies: int) -> None:
     with _connect(target) as connection:
         on_postgresql = isinstance(connection, psycopg.Connection)
         connection.execute("SET session_replication_role = replica" if on_postgresql else "PRAGMA cache_size = -999999")
-        connection.execute("UPDATE store_messages SET input_tokens = 900, output_tokens = 40 WHERE role = 'assistant'")
         for table in ("store_conversations", "store_messages", "store_parts", "store_tool_calls"):
             names = [column[0] for column in connection.execute(f"SELECT * FROM {table} LIMIT 0").description]
             columns = ", ".join(changed.get(name, name) for name in names)
@@ -83,6 +82,7 @@ def _size(connection: Any, target: str) -> int:
 
 def measure(target: str) -> list[str]:
     """The server's memory leaves out its shared buffers."""
+    messages = _count(target)
     others = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
     with _connect(target) as connection:
         on_postgresql = isinstance(connection, psycopg.Connection)
@@ -100,8 +100,8 @@ def measure(target: str) -> list[str]:
         if command.returncode:
             raise SystemExit("The upgrade failed.")
         sizes = [f"{one / _MIB:,.0f}" for one in (client, server, before, size, _size(connection, target))]
-    with Store(target, migrate=False) as db:
-        assert len(db.conversation("c0").messages()) == _LENGTH
+    Store(target, migrate=False).close()
+    assert _count(target) == messages
     return [f"{seconds:.0f}", *sizes]
 
 

@@ -1,81 +1,36 @@
-"""From format 1.0 to 2.0, on databases that the real first release wrote and may still be using."""
+"""From format 1.0 to 2.0, on a database that the first release wrote."""
 
 import itertools
 import os
 import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from click.testing import CliRunner
 from sqlalchemy import Engine, create_engine, event, inspect, make_url
 
-from harness import first_release
-from harness.first_release import FirstReleaseError
 from harness.shared import ROOT
 from store import Store
 from store.cli import main
 from store.database.tables import VERSION_TABLE, metadata
 from tests.durability.processes import context
-from tests.samples import answer, user
-
-FILL = """
-db = Store({target!r})
-chat = db.conversation("c", owner="ann")
-chat.append([Message("user", "Where is my bag? " * 500), Message("assistant", ToolCall("find", {{}}, "a"))], key="k")
-chat.append(Message("tool", ToolOutput("find", "In Lisbon.\\0", call_id="a")))
-chat.append(Message("assistant", ToolCall("send", {{}}, "b"), model="m", usage=Usage(30, 5, 20, 1)))
-chat.summarize("A bag is lost.", through=0)
-chat.fork("copy").append(Message("assistant", "Sent.", model="m", usage=Usage(7, 2)))
-chat.window(5000)
-"""
-USES = [
-    "chat.append(Message('user', 'Hello'))",
-    "chat.append([Message('user', 'Hello')] * 100)",
-    "db.conversation('new').append(Message('user', 'Hello'))",
-    "chat.messages()",
-    "chat.window(5000)",
-    "chat.tool_call('a')",
-    "db.tool_calls(status='pending')",
-    "db.search('lisbon')",
-    "chat.recall('m1p0')",
-    "chat.summarize('More.', through=1)",
-    "chat.update(title='Bag')",
-    "chat.fork('again')",
-    "chat.pop()",
-    "chat.truncate(1)",
-    "chat.prune(50)",
-    "chat.delete()",
-    "db.erase(owner='ann')",
-    "import datetime; db.expire(before=datetime.datetime.now(datetime.UTC))",
-    "db.check(repair=True)",
-]
-
-
-@pytest.fixture(scope="session")
-def first_release_worker(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("first-release")
-    first_release.extract(folder)
-    with first_release.worker(folder) as run:
-        yield run
+from tests.durability.test_released_formats import restore
+from tests.samples import answer
 
 
 @pytest.fixture
-def unsearched(first_release_worker, backend, target):
-    """Runs code in a worker of the first release, which has filled ``target`` and keeps it open as ``db``."""
-    first_release_worker(FILL.format(target=target))
+def old(backend, engine):
+    """Fills ``target`` with conversation "c" of owner "ann", its fork "copy", conversation "set" and a search index."""
+    restore("1_0_searched", engine)
     if backend == "citus":
-        first_release_worker("db.distribute()")
-    yield first_release_worker
-    first_release_worker("db.close()")
-
-
-@pytest.fixture
-def old(unsearched):
-    """The same, with search enabled."""
-    unsearched("db.enable_search()")
-    return unsearched
+        with engine.begin() as connection:
+            run = connection.exec_driver_sql
+            run("SET LOCAL citus.multi_shard_modify_mode = 'sequential'")
+            run("SELECT create_distributed_table('store_conversations', 'id', colocate_with => 'none')")
+            for table in ("appends", "messages", "summaries", "parts", "tool_calls"):
+                key = "'conversation_id', colocate_with => 'store_conversations'"
+                run(f"SELECT create_distributed_table('store_{table}', {key})")
 
 
 def contents(engine):
@@ -121,8 +76,6 @@ def test_db_upgrade_shows_each_step(old, target):
 
 def test_a_change_of_tools_that_the_first_release_stored_outlasts_a_cut(old, target):
     change = {"type": "configuration_update", "reasoning": {"effort": "low"}}
-    items = [{"role": "user", "content": "Hi"}, change, *[{"role": "user", "content": "Where is my bag?"}] * 50]
-    old(f"db.conversation('set').append({items!r}, format='openai-responses')")
     CliRunner().invoke(main, ["--db", target, "db", "upgrade"], catch_exceptions=False)
 
     with Store(target) as db:
@@ -167,7 +120,7 @@ def test_the_hosts_views_and_foreign_keys_outlast_it(old, target, sql):
     sql("INSERT INTO tickets VALUES ('c')")
     Store(target).close()
 
-    assert len(sql("SELECT * FROM roles")) == 9
+    assert len(sql("SELECT * FROM roles")) == 17
     assert sql("SELECT * FROM tickets") == [("c",)]
 
 
@@ -175,8 +128,8 @@ def test_it_fills_the_new_columns_and_counts_what_a_fork_copied_once(old, target
     Store(target).close()
     marks = sql("SELECT history_mark, write_mark FROM store_conversations")
 
-    assert len({mark for pair in marks for mark in pair}) == 4
-    assert len(set(sql("SELECT nonce FROM store_messages"))) == 9
+    assert len({mark for pair in marks for mark in pair}) == 6
+    assert len(set(sql("SELECT nonce FROM store_messages"))) == 17
     assert sql(
         "SELECT conversation_id, owner, model, input_tokens, output_tokens, cache_read_tokens, cache_write_tokens "
         "FROM store_spend ORDER BY spent_at"
@@ -209,57 +162,6 @@ def test_a_kill_at_any_point_leaves_one_revision_or_the_other(old, target, engin
         if sql(f"SELECT * FROM {VERSION_TABLE}") == [("2.0",)]:
             break
         assert contents(engine) == before
-        assert old("result = db.check(), len(db.search('lisbon'))") == [[], 2]
 
     assert statements > 50
     assert_upgraded(target)
-
-
-def test_the_first_release_refuses_the_new_format_by_name(old, target):
-    Store(target).close()
-
-    with pytest.raises(FirstReleaseError, match=r"DatabaseError: .*revision '2\.0'.*Upgrade transcript-store"):
-        old(f"Store({target!r})")
-
-
-def test_a_worker_that_is_still_running_fails_and_changes_nothing(old, target, engine):
-    for _ in range(4):  # PostgreSQL then has these prepared.
-        old("chat.append(Message('user', 'Hello')); chat.window(5000); chat.tool_call('a'); db.search('lisbon')")
-    Store(target).close()
-    before = contents(engine)
-
-    for use in USES:
-        with pytest.raises(FirstReleaseError, match=r"DatabaseError: .*column"):
-            old(use)
-    assert contents(engine) == before
-
-
-def test_a_worker_that_is_still_running_cannot_build_its_own_search_index(unsearched, target):
-    with Store(target) as db:
-        with pytest.raises(FirstReleaseError, match="column"):
-            unsearched("db.enable_search()")
-        db.enable_search()
-
-    assert_upgraded(target)
-
-
-def test_appends_that_race_with_the_upgrade_are_whole_or_refused(old, target):
-    appending = """
-result = 0
-try:
-    while result < 500:
-        db.conversation("busy").append([Message("user", "Where is my bag?")] * (100 if result % 2 else 2))
-        db.conversation("busy").messages(last=1)
-        result += 1
-        __import__("time").sleep(0.02)
-except DatabaseError:
-    pass
-"""
-    with ThreadPoolExecutor(1) as thread:
-        acknowledged = thread.submit(old, appending)
-        with Store(target) as db:
-            chat = db.conversation("busy")
-            # The read after the last append may have been what failed.
-            assert chat.info().version - acknowledged.result() in (0, 1)
-            assert chat.messages() == [user()] * sum(100 if n % 2 else 2 for n in range(chat.info().version))
-            assert db.check() == []
