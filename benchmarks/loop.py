@@ -18,7 +18,7 @@ from harness.scripted import CountingProvider, response
 from harness.shared import PROVIDERS
 from store import Conversation, Message, Policy, Store, Text, fit, formats, summary_prompt
 from store.database.dialect import Mode
-from store.database.windows import all_records
+from store.database.windows import records
 from store.model.json import dumps
 
 SYSTEM = "You trace lost luggage."
@@ -128,8 +128,10 @@ def _answered(db: Store, length: int, policy: Policy) -> Conversation:
 
 
 def _record_bytes(db: Store) -> int:
+    infos = db.conversations()
     with db._shared.database.session(Mode.SNAPSHOT) as session:
-        return max(len(dumps(record)) for record in all_records(session, None))
+        recorded = (row for info in infos for row in records(session, info.id, 0, info.messages, info.messages))
+        return max(len(dumps(record)) for _, record in recorded)
 
 
 def cost(backend: str, new_target: NewTarget) -> None:

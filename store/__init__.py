@@ -15,6 +15,7 @@ from store.errors import (
     LimitExceeded,
     NotFound,
     NotOwner,
+    SchemaMissing,
     StoreError,
 )
 from store.formats.overflow import is_overflow
@@ -38,16 +39,44 @@ from store.model.parts import (
     ToolCall,
     ToolOutput,
 )
-from store.model.results import Appended, ConversationInfo, Draft, Entry, Reset, SearchHit, Spend, Status, ToolExchange
+from store.model.reports import (
+    Branch,
+    CallLink,
+    LargeOutput,
+    ModelStats,
+    Overview,
+    RedactionPreview,
+    RoleStats,
+    SentWindow,
+    Stats,
+    ToolStats,
+    WindowStats,
+)
+from store.model.results import (
+    Appended,
+    ConversationInfo,
+    Draft,
+    Entry,
+    Grouping,
+    Reset,
+    SearchHit,
+    Spend,
+    Status,
+    ToolExchange,
+)
 from store.model.steps import Summary
 from store.model.window import Edit, EditKind, Window
 from store.render.html import render_html
 from store.render.slots import Slots
-from store.repository.asynchronous import AsyncConversation, AsyncStore
+from store.repository.asynchronous import AsyncConversation, AsyncState, AsyncStore
 from store.repository.conversation import Conversation
 from store.repository.replying import Reply
+from store.repository.state import State
 from store.repository.store import Store
 from store.repository.streaming import AsyncReply
+from store.transfer.exporter import export_formats
+from store.transfer.files import has_checkpoints
+from store.transfer.importer import has_conversations, import_formats
 from store.transfer.transcript import Imported
 from store.window.fit import fit
 from store.window.policy import Policy
@@ -59,9 +88,12 @@ __all__ = [
     "AssistantBlock",
     "AsyncConversation",
     "AsyncReply",
+    "AsyncState",
     "AsyncStore",
     "Attachment",
+    "Branch",
     "BudgetTooSmall",
+    "CallLink",
     "Citation",
     "Conflict",
     "ContentPart",
@@ -76,23 +108,33 @@ __all__ = [
     "ErasureWarning",
     "FileData",
     "FormatName",
+    "Grouping",
     "Imported",
     "InlineData",
     "InvalidArgument",
     "InvalidMessage",
+    "LargeOutput",
     "LimitExceeded",
     "Message",
+    "ModelStats",
     "NotFound",
     "NotOwner",
+    "Overview",
     "Part",
     "Policy",
     "Reasoning",
+    "RedactionPreview",
     "Reply",
     "Reset",
     "Resource",
+    "RoleStats",
+    "SchemaMissing",
     "SearchHit",
+    "SentWindow",
     "Slots",
     "Spend",
+    "State",
+    "Stats",
     "Status",
     "Store",
     "StoreError",
@@ -101,12 +143,18 @@ __all__ = [
     "ToolCall",
     "ToolExchange",
     "ToolOutput",
+    "ToolStats",
     "Usage",
     "Window",
+    "WindowStats",
     "any_from",
     "any_into",
+    "export_formats",
     "fit",
     "formats",
+    "has_checkpoints",
+    "has_conversations",
+    "import_formats",
     "include_name",
     "is_overflow",
     "recall_tool",

@@ -38,6 +38,10 @@ class DatabaseError(StoreError):
     """The database cannot be reached, written or understood. The driver's error is the cause."""
 
 
+class SchemaMissing(DatabaseError):
+    """There is no store here yet, and ``migrate=False`` forbids making one."""
+
+
 class ErasureWarning(UserWarning):
     """`erase` or `redact` changed the rows, but could not remove the old bytes from the SQLite file."""
 

@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 import click
 from msgspec import UNSET
 
-from store.database.opening import SchemaMissing
-from store.errors import NotFound
+from store.errors import NotFound, SchemaMissing
 from store.formats import FORMATS
 from store.model.results import ConversationInfo
 from store.repository.conversation import Conversation

@@ -1,7 +1,6 @@
 """``export``."""
 
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,7 @@ from store.cli.terminal import counted, say
 from store.formats import FORMATS, FormatName, write
 from store.model.json import loads
 from store.render.html import render_html
-from store.repository.conversation import Conversation
-from store.repository.store import Store
-from store.transfer.exporter import FILE_FORMATS, choice_of, chosen
+from store.transfer.exporter import export_formats
 from store.transfer.output import exact_json, written_to
 from store.window.policy import Policy
 
@@ -36,7 +33,7 @@ def _pairs(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -
 @click.argument("ids", nargs=-1, metavar="[ID]...")
 @click.option(
     "--format",
-    type=click.Choice([*FORMATS, *FILE_FORMATS, "html"]),
+    type=click.Choice([*export_formats(), "html"]),
     default="anda",
     show_default=True,
     help="What to write.",
@@ -77,9 +74,10 @@ def export(
     if format == "html" and output and not (is_one and output.suffix.lower() in (".html", ".htm")):
         from store.render.site import write_site  # The template engine is slow to import.
 
-        count = write_site(_chosen(store, wanted), output, policy)
+        chosen = store.preview_export(**wanted, children=False)
+        count = write_site(store, chosen, output, policy, owner=wanted["owner"])
         output /= "index.html"
-    elif is_one and format not in FILE_FORMATS:
+    elif is_one and format in (*FORMATS, "html"):
         [chat], count = chats, 1
         whole = render_html(chat, policy).encode() if format == "html" else exact_json(write(format, chat.messages()))
         with written_to(file) as out:
@@ -89,8 +87,3 @@ def export(
     sys.stdout.buffer.flush()
     if output:
         say(f"Exported {counted(count, 'conversation')} to {output}.", errors=True)
-
-
-def _chosen(store: Store, wanted: dict[str, Any]) -> Iterator[Conversation]:
-    ids = [family[0].id for _, family in chosen(store._shared, choice_of(**wanted, children=False))]
-    return (store.conversation(id, owner=wanted["owner"]) for id in ids)

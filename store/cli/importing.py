@@ -9,7 +9,7 @@ from rich.progress import Progress
 
 from store.cli.common import json_option, open_store, unset_if_missing
 from store.cli.terminal import console, counted, one_line, print_json, say
-from store.database.opening import SchemaMissing
+from store.errors import SchemaMissing
 from store.repository.store import Store
 from store.transfer.files import has_checkpoints
 from store.transfer.importer import has_conversations, import_formats

@@ -8,8 +8,8 @@ import click
 from store.cli.common import confirm, existing, json_option, open_store, yes_option
 from store.cli.terminal import counted, print_json, say
 from store.errors import ErasureWarning
-from store.repository.redacting import REPLACEMENT, preview
-from store.repository.redaction_plan import RedactionPlan
+from store.model.reports import RedactionPreview
+from store.model.text import REPLACEMENT
 
 
 @click.command()
@@ -34,13 +34,13 @@ def redact(id: str, text: str | None, regex: bool, replacement: str, yes: bool, 
         what = re.compile(text) if regex else text
     except re.error as error:
         raise click.ClickException(f"The regular expression has a mistake at character {error.pos}.") from None
-    plans = preview(chat._scope, what, replacement)
+    plans = chat.preview_redact(what, replacement=replacement)
     if any(plan.places for plan in plans):
         _announce(plans, as_json)
         confirm(yes)
     with warnings.catch_warnings(action="error", category=ErasureWarning):
         try:
-            count = chat.redact(what, replacement=replacement, expect=plans[0].head.version if plans else 0)
+            count = chat.redact(what, replacement=replacement, expect=plans[0].version if plans else 0)
         except ErasureWarning as warning:
             raise click.ClickException(str(warning)) from None
     if as_json:
@@ -49,11 +49,12 @@ def redact(id: str, text: str | None, regex: bool, replacement: str, yes: bool, 
         say(f"Redacted {counted(count, 'place')}.")
 
 
-def _announce(plans: list[RedactionPlan], as_json: bool) -> None:
+def _announce(plans: list[RedactionPreview], as_json: bool) -> None:
     """Say what would change, without showing the text that matched."""
     for plan in plans:
         if plan.places:
-            kinds = ", ".join(f"{count:,} in {place}" for place, count in plan.places.most_common())
-            say(f"This changes {counted(plan.places.total(), 'place')} of {plan.head.id!r}: {kinds}.", errors=as_json)
+            kinds = ", ".join(f"{count:,} in {place}" for place, count in plan.places.items())
+            places = counted(sum(plan.places.values()), "place")
+            say(f"This changes {places} of {plan.conversation_id!r}: {kinds}.", errors=as_json)
         if plan.unsealed:
             say(f"It also takes signed or encrypted content from {counted(plan.unsealed, 'message')}.", errors=as_json)

@@ -6,8 +6,7 @@ from msgspec.structs import astuple
 
 from store.cli.common import existing, json_option, open_store
 from store.cli.terminal import print_json, print_table, say
-from store.database.dialect import Mode
-from store.database.stats import ToolStats, gather
+from store.model.reports import ToolStats
 
 
 def _seconds(value: float | None) -> str | None:
@@ -34,8 +33,7 @@ def stats(id: str | None, conversation: str | None, as_json: bool) -> None:
     store, id = open_store(), conversation if id is None else id
     if id is not None:
         existing(store, id)
-    with store._shared.database.session(Mode.SNAPSHOT) as session:
-        found = gather(session, id)
+    found = store.stats(conversation=id)
     if as_json:
         print_json(msgspec.to_builtins(found))
         return

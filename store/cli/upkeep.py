@@ -10,8 +10,6 @@ import click
 
 from store.cli.common import confirm, json_option, open_store, with_children, yes_option
 from store.cli.terminal import counted, local_time, print_json, say
-from store.database import state
-from store.database.migrating import progress
 from store.errors import ErasureWarning
 from store.model.results import ConversationInfo
 from store.repository.store import Store
@@ -51,8 +49,7 @@ def erase(owner: str, yes: bool, as_json: bool) -> None:
     """
     store = open_store()
     going = _families(store, store.conversations(owner=owner))
-    with store._shared.database.session() as session:
-        has_state = state.has_any(session, owner)
+    has_state = bool(store.state(owner=owner).namespaces())
     if going or has_state:
         _announce(going, f"of {owner!r}" + ", and that owner's state" * has_state, yes, as_json)
     with warnings.catch_warnings(action="error", category=ErasureWarning):
@@ -116,6 +113,7 @@ def upgrade() -> None:
     Example:
       transcript-store --db postgresql://app@db.internal/agents db upgrade
     """
+    progress = logging.getLogger("store.upgrade")
     steps, level = _Steps(), progress.level
     progress.addHandler(steps)
     progress.setLevel(logging.INFO)

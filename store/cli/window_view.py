@@ -44,7 +44,7 @@ def _bar(made: Window, budget: int) -> Text:
 
 
 def print_window(chat: Conversation, made: Window) -> None:
-    budget, format = made._record.settings.budget, made._record.settings.format
+    budget, format = made.budget, made.format
     limit = "" if budget is None else f" of {budget:,}"
     say(f"{made.tokens:,}{limit} tokens, for {format}", "bold")
     console().print(_bar(made, budget or 0))

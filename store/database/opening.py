@@ -16,13 +16,9 @@ from store.database.own_engine import OwnEngine
 from store.database.session import Session
 from store.database.sources import Hosted
 from store.database.targets import Target, describe, dialect_of, make_engine, url_of
-from store.errors import DatabaseError
+from store.errors import DatabaseError, SchemaMissing
 
 T = TypeVar("T")
-
-
-class SchemaMissing(DatabaseError):
-    """There is no store here yet."""
 
 
 class Database:

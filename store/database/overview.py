@@ -1,33 +1,30 @@
 """What is kept beside a conversation's messages, read for all of its branches at once."""
 
+from collections import defaultdict
+
 from sqlalchemy import ClauseElement, select
 
 from store.database.codec import decode_text
-from store.database.declaring import Record, columns_of
 from store.database.session import Session, on_any_branch, own, statement
 from store.database.tables import parts, summaries, tool_calls
-from store.model.results import Status
-from store.model.steps import Summary
-
-
-class CallLink(Record):
-    """Where a call is, and where its output is."""
-
-    branch: int
-    position: int
-    part_index: int
-    status: Status
-    output_position: int | None
-    output_index: int | None
+from store.model.reports import CallLink
+from store.model.steps import Place, Summary
 
 
 @statement
 def _call_links() -> ClauseElement:
-    return select(*columns_of(CallLink, tool_calls)).where(on_any_branch(tool_calls))
+    c = tool_calls.c
+    query = select(c.branch, c.position, c.part_index, c.status, c.output_position, c.output_index)
+    return query.where(on_any_branch(tool_calls))
 
 
-def call_links(session: Session, id: str) -> list[CallLink]:
-    return [CallLink(*row) for row in session.rows(_call_links(), conversation=id)]
+def call_links(session: Session, id: str) -> defaultdict[int, dict[Place, CallLink]]:
+    """By branch, and then by the place of the call."""
+    links: defaultdict[int, dict[Place, CallLink]] = defaultdict(dict)
+    for branch, position, index, status, output_position, output_index in session.rows(_call_links(), conversation=id):
+        output = None if output_position is None else (output_position, output_index)
+        links[branch][position, index] = CallLink(status, output)
+    return links
 
 
 @statement
@@ -37,9 +34,12 @@ def _marked_outputs() -> ClauseElement:
     return query.where(on_any_branch(parts), p.marked_error.is_not(None))
 
 
-def marked_outputs(session: Session, id: str) -> list[tuple[int, int, int, bool]]:
-    """The outputs that the host marked: the branch, the position, the index, and whether it failed."""
-    return session.rows(_marked_outputs(), conversation=id)
+def marked_outputs(session: Session, id: str) -> defaultdict[int, dict[Place, bool]]:
+    """Whether each output that the host marked has failed: by branch, and then by its place."""
+    marked: defaultdict[int, dict[Place, bool]] = defaultdict(dict)
+    for branch, position, index, failed in session.rows(_marked_outputs(), conversation=id):
+        marked[branch][position, index] = bool(failed)
+    return marked
 
 
 @statement

@@ -101,6 +101,9 @@ class Values:
         )
         return [(key, self._decoded(body, data)) for key, body, data in rows]
 
+    def namespaces(self) -> list[str]:
+        return [namespace for (namespace,) in self._session.rows(_namespaces(self._table), holder=self._holder)]
+
     def check(self) -> None:
         """Raises `DatabaseError` if a value cannot be read."""
         for body, size in self._session.rows(_sizes(self._table), holder=self._holder):
@@ -114,6 +117,11 @@ class Values:
         raise DatabaseError(
             f"A value in the state of {whose} {self._holder!r} cannot be decoded. Put it again, or delete it."
         )
+
+
+@statement
+def _namespaces(table: Table) -> ClauseElement:
+    return select(table.c.namespace).distinct().where(_holder(table) == given("holder")).order_by(table.c.namespace)
 
 
 @statement

@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from statistics import median
 from typing import Any, TypeVar
 
-import msgspec
 from sqlalchemy import ClauseElement, Select, Table, case, func, literal_column, select
 
 from store.database.calls import has_status, with_parts
@@ -12,79 +11,27 @@ from store.database.codec import decode_text
 from store.database.dialect import looking_up
 from store.database.ledger import Period, within
 from store.database.session import CURRENT_BRANCH, Session, current, given, own, statement
-from store.database.tables import messages, parts, tool_calls
-from store.database.windows import all_records
+from store.database.tables import conversations, messages, parts, tool_calls, windows
+from store.database.windows import decode_record
+from store.model.reports import LargeOutput, ModelStats, RoleStats, Stats, ToolStats, WindowStats
 
 Query = TypeVar("Query", bound="Select[*tuple[Any, ...]]")
 
 _LARGEST = 10
 
 
-class RoleStats(msgspec.Struct, frozen=True):
-    role: str
-    messages: int
-    tokens: int
-
-
-class ToolStats(msgspec.Struct, frozen=True):
-    name: str
-    calls: int
-    errors: int
-    pending: int
-    failure_rate: float | None
-    """Of the calls that were answered."""
-    call_tokens: int
-    output_tokens: int
-    mean_seconds: float | None
-    """From call to output, where those came in separate appends."""
-    longest_seconds: float | None
-    waiting: int
-    void: int
-
-
-class LargeOutput(msgspec.Struct, frozen=True):
-    conversation_id: str
-    position: int
-    name: str | None
-    tokens: int
-
-
-class ModelStats(msgspec.Struct, frozen=True):
-    model: str | None
-    responses: int
-    input_tokens: int
-    output_tokens: int
-    cache_read_tokens: int
-    cache_write_tokens: int
-
-
-class WindowStats(msgspec.Struct, frozen=True):
-    """Of the replies that have both a record of their window and a reported usage."""
-
-    model: str | None
-    """As it was asked for."""
-    requests: int
-    cache_hit_rate: float
-    """The share of the input tokens that was read from the provider's cache."""
-    median_error: float
-    """Of a window's ``tokens``, as a share of the provider's count."""
-    worst_error: float
-
-
-class Stats(msgspec.Struct, frozen=True):
-    roles: list[RoleStats]
-    tools: list[ToolStats]
-    largest_outputs: list[LargeOutput]
-    models: list[ModelStats]
-    windows: list[WindowStats]
-
-
-def _within(query: Query, table: Table, one: bool) -> Query:
-    return query.where(own(table) if one else current(table))
+def _within(query: Query, table: Table, wanted: tuple[str, ...]) -> Query:
+    """``wanted`` names the filters that are given: ``conversation``, ``owner``, both or neither."""
+    if "conversation" in wanted:  # Its owner has been checked.
+        return query.where(own(table))
+    if "owner" in wanted:
+        owned = select(conversations.c.id).where(conversations.c.owner == given("owner"))
+        query = query.where(table.c.conversation_id.in_(owned))
+    return query.where(current(table))
 
 
 @statement
-def _roles(one: bool, dialect: str) -> ClauseElement:
+def _roles(dialect: str, *wanted: str) -> ClauseElement:
     # Anthropic and Gemini carry tool results in the user's messages.
     m = messages.c
     joined, first = looking_up(
@@ -93,7 +40,7 @@ def _roles(one: bool, dialect: str) -> ClauseElement:
     role = case((first.c.type == literal_column("'ToolOutput'"), literal_column("'tool'")), else_=m.role)
     tokens = func.sum(m.tokens)
     query = select(role, func.count(), tokens).select_from(joined).group_by(role)
-    return _within(query, messages, one).order_by(tokens.desc(), role)
+    return _within(query, messages, wanted).order_by(tokens.desc(), role)
 
 
 @statement
@@ -109,21 +56,26 @@ def _tools(dialect: str, *wanted: str) -> ClauseElement:
 
 
 @statement
-def _largest(one: bool, dialect: str) -> ClauseElement:
+def _largest(dialect: str, *wanted: str) -> ClauseElement:
     p = parts.c
     joined, call = looking_up(
         parts, tool_calls, dialect, p.conversation_id, CURRENT_BRANCH, p.call_position, p.call_index
     )
     query = select(p.conversation_id, p.position, call.c.name, p.tokens).select_from(joined)
-    query = _within(query, parts, one).where(p.type == literal_column("'ToolOutput'"))
+    query = _within(query, parts, wanted).where(p.type == literal_column("'ToolOutput'"))
     return query.order_by(p.tokens.desc(), p.conversation_id, p.position).limit(given("limit"))
 
 
 @statement
-def _models(one: bool, dialect: str) -> ClauseElement:
+def _models(dialect: str, *wanted: str) -> ClauseElement:
     sums = [func.sum(messages.c[name]) for name in ModelStats.__struct_fields__[2:]]
     query = select(messages.c.model, func.count(), *sums).where(messages.c.input_tokens.is_not(None))
-    return _within(query, messages, one).group_by(messages.c.model).order_by(sums[0].desc())
+    return _within(query, messages, wanted).group_by(messages.c.model).order_by(sums[0].desc())
+
+
+@statement
+def _records(*wanted: str) -> ClauseElement:
+    return _within(select(windows.c.conversation_id, windows.c.body), windows, wanted)
 
 
 def _tool_stats(row: Any) -> ToolStats:
@@ -140,10 +92,11 @@ def of_tools(session: Session, period: Period) -> list[ToolStats]:
     return list(map(_tool_stats, session.rows(_tools(session.dialect.name, *values), **values)))
 
 
-def _of_windows(session: Session, id: str | None) -> list[WindowStats]:
+def _of_windows(session: Session, filters: dict[str, Any]) -> list[WindowStats]:
     errors: dict[str | None, list[float]] = defaultdict(list)
     cached, reported = Counter[str | None](), Counter[str | None]()
-    for record in all_records(session, id):
+    for id, body in session.rows(_records(*filters), **filters):
+        record = decode_record(body, id)
         if record.reported:
             errors[model := record.settings.model].append(abs(record.tokens / record.reported - 1))
             cached[model] += record.cached or 0
@@ -154,16 +107,16 @@ def _of_windows(session: Session, id: str | None) -> list[WindowStats]:
     ]
 
 
-def gather(session: Session, id: str | None) -> Stats:
-    """For one conversation, or for all."""
+def gather(session: Session, period: Period) -> Stats:
+    filters = period.values()
     roles, largest, models = (
-        session.rows(query(id is not None, session.dialect.name), conversation=id, limit=_LARGEST)
+        session.rows(query(session.dialect.name, *filters), **filters, limit=_LARGEST)
         for query in (_roles, _largest, _models)
     )
     return Stats(
         [RoleStats(decode_text(role), int(count), int(tokens)) for role, count, tokens in roles],
-        of_tools(session, Period(conversation=id)),
+        of_tools(session, period),
         [LargeOutput(*row) for row in largest],
         [ModelStats(model and decode_text(model), *map(int, counts)) for model, *counts in models],
-        _of_windows(session, id),
+        _of_windows(session, filters),
     )

@@ -1,6 +1,5 @@
 """What a window reads beside its tail, and the records that replies keep of their windows."""
 
-from collections.abc import Iterator
 from itertools import starmap
 
 import msgspec
@@ -102,18 +101,6 @@ def records(session: Session, id: str, start: int, stop: int, count: int) -> lis
     """The last ``count`` in a range, newest first, each with the position of its reply."""
     rows = session.rows(_records(), conversation=id, start=start, stop=stop, count=count)
     return [(position, decode_record(body, id)) for position, body in rows]
-
-
-@statement
-def _all_records(one: bool) -> ClauseElement:
-    return select(_w.conversation_id, _w.body).where(own(windows) if one else true())
-
-
-def all_records(session: Session, id: str | None) -> Iterator[ReplyRecord]:
-    """Of one conversation's current path, or of the whole store."""
-    return (
-        decode_record(body, held_by) for held_by, body in session.rows(_all_records(id is not None), conversation=id)
-    )
 
 
 @statement

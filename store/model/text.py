@@ -55,6 +55,9 @@ _SHORT_WORD = re.compile(r"[a-z_]{1,9}|.{1,3}")
 _ID_PREFIX = re.compile(r"[a-z]{1,10}_")
 
 
+REPLACEMENT = "[redacted]"
+
+
 class Redactor:
     """Each method gives its argument without the secret, and adds the places that had it to ``count``."""
 

@@ -226,6 +226,16 @@ class Window:
         return [copied(one.message) for one in self._sent]
 
     @property
+    def budget(self) -> int | None:
+        """The budget that was asked for."""
+        return self._record.settings.budget
+
+    @property
+    def format(self) -> str:
+        """The format that ``request`` is in."""
+        return self._record.settings.format
+
+    @property
     def positions(self) -> list[int | None]:
         """For each of ``messages``, the stored message that it comes from; ``None`` for one that the window added."""
         return [one.position for one in self._sent]

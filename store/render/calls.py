@@ -7,11 +7,11 @@ import msgspec
 
 from store.model.json import as_text, strict
 from store.model.parts import ToolCall, ToolOutput, output_parts, output_text, part_tokens
+from store.model.reports import Branch
 from store.model.results import Entry, Status
 from store.model.steps import Place, make_ref
 from store.render.panes import main_text
 from store.render.terminal import uncoloured
-from store.repository.overview import Branch
 
 _READS_AS_FAILED = re.compile(r"\s*(Error|Traceback)")
 _LOOP_REACH = 10
@@ -65,7 +65,7 @@ class Calls:
     """The calls of one branch. Their anchors all begin with ``prefix``."""
 
     def __init__(self, branch: Branch, prefix: str = "") -> None:
-        self.prefix = prefix
+        self.prefix, self.costs = prefix, branch.costs
         self._entries = {entry.position: entry for entry in branch.entries}
         self.outputs: dict[Place, Output] = {}
         self.calls: dict[Place, Call] = {}
@@ -82,10 +82,10 @@ class Calls:
                 self.outputs[place] = Output(prefix + make_ref(*place), place, part.name, part, flagged)
         for place, part in parts:
             if isinstance(part, ToolCall) and (link := branch.calls.get(place)):
-                self._add(place, part, link.status, (link.output_position, link.output_index))
+                self._add(place, part, link.status, link.output)
 
-    def _add(self, place: Place, part: ToolCall, status: Status, answer: tuple[int | None, int | None]) -> None:
-        output = None if answer[0] is None else self.outputs.get((answer[0], answer[1] or 0))
+    def _add(self, place: Place, part: ToolCall, status: Status, answer: Place | None) -> None:
+        output = self.outputs.get(answer) if answer else None
         if output:
             flagged = True if status == "error" else output.flagged
             output = self.outputs[output.place] = msgspec.structs.replace(output, name=part.name, flagged=flagged)

@@ -7,25 +7,15 @@ from itertools import pairwise, takewhile
 
 import msgspec
 
-from store.formats import FormatName
+from store.model.reports import Branch, SentWindow
 from store.model.results import ConversationInfo, Entry, Spend
 from store.model.steps import Summary
-from store.model.window import ReplyRecord, Window
+from store.model.window import Window
 from store.render.calls import Calls, loops_in
 from store.render.templating import speaker, template
 from store.repository.conversation import Conversation
-from store.repository.overview import Branch, cost_of, overview_of
-from store.repository.prices import price_list
 
 _MAP_ROWS = 4
-
-
-class Fitted(msgspec.Struct, frozen=True):
-    """A window, and what it was made for."""
-
-    window: Window
-    budget: int | None
-    format: FormatName
 
 
 class Bill(msgspec.Struct, frozen=True):
@@ -49,19 +39,18 @@ class Page:
     def __init__(
         self,
         chat: Conversation,
-        fitted: Fitted | None = None,
+        window: Window | None = None,
         file_of: Callable[[str], str] | None = None,
         *,
         links_to_parent: bool = False,
     ) -> None:
-        whole = overview_of(chat)
-        self.info, self.records, self.spend, self.children = whole.info, whole.records, whole.spend, whole.children
+        whole = chat.overview()
+        self.info, self.windows, self.spend, self.children = whole.info, whole.windows, whole.spend, whole.children
         self.entries, self.summaries, self.bill = whole.path.entries, whole.summaries, bill_of(whole.spend)
-        self.fitted, self.file_of, self.links_to_parent = fitted, file_of, links_to_parent
+        self.window, self.file_of, self.links_to_parent = window, file_of, links_to_parent
         self.draft = [part for message in whole.draft for part in message.content]
         self._positions = [entry.position for entry in self.entries]
         self._system_messages = len(list(takewhile(lambda entry: entry.message.role == "system", self.entries)))
-        self._prices = price_list()
 
         self.path = Calls(whole.path)
         self.failures = self.path.failures()
@@ -86,7 +75,7 @@ class Page:
         for summary in self.summaries:
             self.summaries_before[self.position_from(summary.through + 1)].append(summary)
         self._place_branches(whole.set_aside)
-        self._note_the_window(fitted.window if fitted else None)
+        self._note_the_window(window)
 
     def _place_branches(self, set_aside: list[Branch]) -> None:
         """A branch stands where it leaves the current path, followed by those that leave it in turn."""
@@ -114,9 +103,9 @@ class Page:
         at = bisect_right(self._positions, position - 1)
         return self._positions[at] if at < len(self._positions) else None
 
-    def window_start(self, record: ReplyRecord) -> int | None:
+    def window_start(self, sent: SentWindow) -> int | None:
         """``None`` if the window left nothing out."""
-        cut = record.plan.cut
+        cut = sent.cut
         return None if cut is None or cut <= self._system_messages else self.position_from(cut)
 
     def alternative(self, entry: Entry) -> tuple[int, int]:
@@ -126,9 +115,6 @@ class Page:
 
     def calls_of(self, branch: Branch) -> Calls:
         return Calls(branch, f"b{branch.number}")
-
-    def cost(self, entry: Entry) -> float | None:
-        return cost_of(entry, self._prices)
 
     def html(self, note: str = "") -> str:
         return template("page.html").render(page=self, note=note)

@@ -1,20 +1,22 @@
 """Many conversations as a folder of pages, with an index."""
 
+import functools
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from pathlib import Path
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
-from store.errors import BudgetTooSmall, InvalidArgument
+from store.errors import BudgetTooSmall
 from store.model.results import ConversationInfo
-from store.render.page import Bill, Fitted, Page
+from store.render.page import Bill, Page
 from store.render.templating import template
 from store.repository.conversation import Conversation
-from store.repository.overview import relative
-from store.window.policy import Policy, checked_policy
+from store.repository.store import Store
+from store.window.policy import Policy
 
 _LAST = datetime.max.replace(tzinfo=UTC)
 _UNSAFE = re.compile("[^a-z0-9]+")
@@ -38,48 +40,48 @@ def file_name(id: str) -> str:
     return f"{readable}-{hashlib.sha256(id.encode()).hexdigest()[:16]}.html"
 
 
-def write_site(chats: Iterable[Conversation], folder: Path, policy: Policy | None = None) -> int:
+def write_site(
+    store: Store, ids: Iterable[str], folder: Path, policy: Policy | None = None, *, owner: str | UnsetType = UNSET
+) -> int:
     """Write a page for each conversation and each of its children, then ``index.html``. Returns how many pages.
 
     One conversation is in memory at a time, and one that is given twice is written once.
     """
-    site = _Site(Path(folder), None if policy is None else checked_policy(policy))
+    conversation = functools.partial(store.conversation, owner=owner)
+    site = _Site(conversation, folder, policy)
     # A child waits until the end, since its page links to its parent's only if that is written too.
     children = []
-    for chat in chats:
-        if not isinstance(chat, Conversation):
-            raise InvalidArgument(f"write_site takes Conversations, not a value of type {type(chat).__name__}.")
-        if chat.info().parent is None:
-            site.add_family(chat)
+    for id in ids:
+        if (info := conversation(id).info()).parent is None:
+            site.add_family(id)
         else:
-            children.append(chat)
-    for chat in sorted(children, key=lambda child: child.info().created_at or _LAST):  # Parents are older.
-        site.add_family(chat)
+            children.append((info.created_at or _LAST, id))
+    for _, id in sorted(children):  # Parents are older.
+        site.add_family(id)
     site.write("index.html", template("index.html").render(rows=list(site.rows.values()), file_name=file_name))
     return len(site.rows)
 
 
 class _Site:
-    def __init__(self, folder: Path, policy: Policy | None) -> None:
-        self._folder, self._policy = folder, policy
+    def __init__(self, conversation: Callable[[str], Conversation], folder: Path, policy: Policy | None) -> None:
+        self._conversation, self._folder, self._policy = conversation, folder, policy
         self.rows: dict[str, _Row] = {}
         folder.mkdir(parents=True, exist_ok=True)
 
-    def add_family(self, chat: Conversation) -> None:
-        waiting = [(chat, 0)]
+    def add_family(self, id: str) -> None:
+        waiting = [(id, 0)]
         while waiting:
             member, depth = waiting.pop()
-            if member.id not in self.rows:
-                waiting += [(relative(chat, child.id), depth + 1) for child in reversed(self._add(member, depth))]
+            if member not in self.rows:
+                children = self._add(self._conversation(member), depth)
+                waiting += [(child.id, depth + 1) for child in reversed(children)]
 
     def _add(self, chat: Conversation, depth: int) -> list[ConversationInfo]:
-        fitted, note = None, ""
-        if policy := self._policy:
-            try:
-                fitted = Fitted(chat.window(policy), policy.budget, policy.format)
-            except BudgetTooSmall as error:  # One such conversation must not cost the reader all the others.
-                note = str(error)
-        page = Page(chat, fitted, file_name, links_to_parent=depth > 0)
+        try:
+            window, note = chat.window(self._policy) if self._policy else None, ""
+        except BudgetTooSmall as error:  # One such conversation must not cost the reader all the others.
+            window, note = None, str(error)
+        page = Page(chat, window, file_name, links_to_parent=depth > 0)
         self.write(file_name(chat.id), page.html(note))
         said = (entry.message.text() for entry in page.entries if entry.message.role == "user")
         opening = next(filter(None, said), "")[:200]

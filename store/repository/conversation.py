@@ -17,8 +17,10 @@ from store.loop import errands, history, send, summaries
 from store.loop.recall import recall
 from store.model.json import MAX_PART_BYTES, dumps, plain, too_large, utf8_size
 from store.model.message import Message, Usage
+from store.model.reports import Overview, RedactionPreview
 from store.model.results import Appended, ConversationInfo, Draft, Entry, Reset, Status, ToolExchange
 from store.model.steps import Summary
+from store.model.text import REPLACEMENT
 from store.model.window import Window
 from store.repository import (
     appending,
@@ -37,6 +39,7 @@ from store.repository.children import child, children, with_call
 from store.repository.copying import fork
 from store.repository.following import Follower, followed
 from store.repository.marking import mark
+from store.repository.overview import overview_of
 from store.repository.replying import DraftWriter, Reply
 from store.repository.scope import Scope
 from store.repository.state import State, StateChanges
@@ -113,11 +116,13 @@ class Conversation:
         """Rewrite one message for good. It keeps its id, and its calls and outputs are paired again."""
         changing.replace_message(self._scope, where, message, expect)
 
-    def redact(
-        self, what: str | re.Pattern[str], *, replacement: str = redacting.REPLACEMENT, expect: int | None = None
-    ) -> int:
+    def redact(self, what: str | re.Pattern[str], *, replacement: str = REPLACEMENT, expect: int | None = None) -> int:
         """Remove text for good from all that this conversation and its children hold. Returns in how many places."""
         return redacting.redact(self._scope, what, replacement, expect)
+
+    def preview_redact(self, what: str | re.Pattern[str], *, replacement: str = REPLACEMENT) -> list[RedactionPreview]:
+        """What `redact` would change: in this conversation, and then in each of its descendants."""
+        return redacting.preview(self._scope, what, replacement)
 
     def tool_call(self, call_id: str) -> ToolExchange | None:
         """The newest call with this id."""
@@ -274,6 +279,10 @@ class Conversation:
             info = info and with_call(session, info)
         self._scope.permit(info is not None, info.owner if info else None)
         return info or ConversationInfo(self.id, self._scope.owner, None, None, 0, 0, 0, None, None)
+
+    def overview(self) -> Overview:
+        """All that a page shows of the conversation: every branch, how the calls ended, and what it cost."""
+        return overview_of(self._scope)
 
     def update(
         self, *, title: str | UnsetType | None = UNSET, metadata: dict[str, Any] | UnsetType | None = UNSET

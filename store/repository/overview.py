@@ -1,12 +1,7 @@
-"""All of one conversation, for the page.
+"""All of one conversation, in a few statements for each branch."""
 
-The public methods would take a statement for each message of a branch, and `seen` a whole window for each reply.
-"""
-
-from collections import defaultdict
 from contextlib import suppress
 
-import msgspec
 from msgspec.structs import asdict, replace
 
 from store.database import branches, conversations, overview, windows
@@ -14,87 +9,64 @@ from store.database.branches import END
 from store.database.conversations import Head
 from store.database.entries import entries_on
 from store.database.ledger import Period, Subtotal
-from store.database.overview import CallLink as CallLink
 from store.database.session import Session
 from store.errors import InvalidArgument
-from store.model.message import Message
-from store.model.results import ConversationInfo, Entry, Spend, as_microseconds
-from store.model.steps import Place, Summary
-from store.model.window import ReplyRecord
+from store.model.reports import Branch, Overview, SentWindow
+from store.model.results import ConversationInfo, Entry, as_microseconds
 from store.repository.branching import branch_of
-from store.repository.children import with_call
-from store.repository.conversation import Conversation
+from store.repository.children import children, with_call
+from store.repository.drafts import draft
 from store.repository.locating import in_one_state
-from store.repository.prices import PriceList
+from store.repository.prices import PriceList, price_list
+from store.repository.scope import Scope
 from store.repository.usage import usage
 
 
-class Branch(msgspec.Struct):
-    """The current path, whose number is 0, or a tail that was set aside."""
-
-    number: int
-    entries: list[Entry] = []
-    parent_branch: int = 0
-    parent_position: int = -1
-    calls: dict[Place, CallLink] = {}
-    marked: dict[Place, bool] = {}
-    """For each output that the host marked, whether it failed."""
-
-
-class Overview(msgspec.Struct):
-    info: ConversationInfo
-    path: Branch
-    set_aside: list[Branch] = []
-    summaries: list[Summary] = []
-    records: dict[int, ReplyRecord] = {}
-    """By the position of the reply."""
-    children: list[ConversationInfo] = []
-    spend: list[Spend] = []
-    """By model."""
-    draft: list[Message] = []
-
-
-def overview_of(chat: Conversation) -> Overview:
-    scope = chat._scope
-    found = in_one_state(scope, _read) or Overview(chat.info(), Branch(0))
-    found.children = chat.children()
-    found.spend = usage(scope.shared, Period(scope.owner, scope.id), "model")
+def overview_of(scope: Scope) -> Overview:
+    stored = in_one_state(scope, _read)
+    if stored is None:
+        stored = Overview(ConversationInfo(scope.id, scope.owner, None, None, 0, 0, 0, None, None), Branch(0))
+    streamed = []
     with suppress(InvalidArgument):  # A draft can be in a format that only the host's processes have registered.
-        found.draft = chat.draft()
-    return found
+        streamed = draft(scope)
+    spend = usage(scope.shared, Period(scope.owner, scope.id), "model")
+    return replace(stored, children=children(scope), spend=spend, draft=streamed)
 
 
 def _read(session: Session, head: Head | None) -> Overview | None:
     if head is None or (info := conversations.info(session, head.id)) is None:
         return None
-    calls: defaultdict[int, dict[Place, CallLink]] = defaultdict(dict)
-    for link in overview.call_links(session, head.id):
-        calls[link.branch][link.position, link.part_index] = link
-    marked: defaultdict[int, dict[Place, bool]] = defaultdict(dict)
-    for number, position, index, failed in overview.marked_outputs(session, head.id):
-        marked[number][position, index] = bool(failed)
+    calls, marked = overview.call_links(session, head.id), overview.marked_outputs(session, head.id)
+    prices = price_list()
 
     def branch(number: int, parent_branch: int = 0, parent_position: int = -1) -> Branch:
         entries = entries_on(session, head, number, 0, END)
-        return Branch(number, entries, parent_branch, parent_position, calls[number], marked[number])
+        costs = _costs(entries, prices) if prices else {}
+        return Branch(number, entries, parent_branch, parent_position, calls[number], marked[number], costs)
 
     set_aside = [
-        branch(one.branch, branch_of(session, head.id, branches.parent_of(one)) or 0, one.parent_position)
-        for one in branches.records(session, head.id)
+        branch(tail.branch, branch_of(session, head.id, branches.parent_of(tail)) or 0, tail.parent_position)
+        for tail in branches.records(session, head.id)
     ]
-    set_aside = [one for one in set_aside if one.entries]
-    records = dict(windows.records(session, head.id, 0, END, END))
-    return Overview(with_call(session, info), branch(0), set_aside, overview.all_summaries(session, head.id), records)
+    return Overview(
+        info=with_call(session, info),
+        path=branch(0),
+        set_aside=[tail for tail in set_aside if tail.entries],
+        summaries=overview.all_summaries(session, head.id),
+        windows={
+            position: SentWindow(record.plan.cut, record.tokens, record.settings.budget)
+            for position, record in windows.records(session, head.id, 0, END, END)
+        },
+    )
 
 
-def cost_of(entry: Entry, prices: PriceList | None) -> float | None:
-    """What one reply cost, at the prices of its time."""
-    message, at = entry.message, as_microseconds(entry.created_at)
-    if prices is None or message.usage is None:
-        return None
-    return prices.cost(Subtotal(None, message.model, 1, 1, at, at, message.usage.input_tokens, **asdict(message.usage)))
-
-
-def relative(chat: Conversation, id: str) -> Conversation:
-    """A handle on another conversation of the same store, with the same owner's rights."""
-    return Conversation(replace(chat._scope, id=id, create=True))
+def _costs(entries: list[Entry], prices: PriceList) -> dict[int, float]:
+    """What each reply cost, at the prices of its time."""
+    costs = {}
+    for entry in entries:
+        if used := entry.message.usage:
+            at = as_microseconds(entry.created_at)
+            cost = prices.cost(Subtotal(None, entry.message.model, 1, 1, at, at, used.input_tokens, **asdict(used)))
+            if cost is not None:
+                costs[entry.position] = cost
+    return costs

@@ -8,14 +8,13 @@ from store.database.conversations import Head
 from store.database.dialect import Mode
 from store.database.session import Session
 from store.errors import InvalidArgument
+from store.model.reports import RedactionPreview
 from store.model.text import Redactor
 from store.repository import arguments
 from store.repository.changing import apply_changes
 from store.repository.redaction_plan import RedactionPlan
 from store.repository.removing import scrub
 from store.repository.scope import Scope
-
-REPLACEMENT = "[redacted]"
 
 
 def _redactor(what: str | re.Pattern[str], replacement: str) -> Redactor:
@@ -28,12 +27,16 @@ def _plan(scope: Scope, session: Session, head: Head, redactor: Redactor) -> Red
     return RedactionPlan(session, head, redactor, scope.shared.saver.find(head.draft_mark))
 
 
-def preview(scope: Scope, what: str | re.Pattern[str], replacement: str) -> list[RedactionPlan]:
+def preview(scope: Scope, what: str | re.Pattern[str], replacement: str) -> list[RedactionPreview]:
     """What `redact` would change, in the conversation and in each of its descendants."""
     redactor = _redactor(what, replacement)
     with scope.shared.database.session(Mode.SNAPSHOT) as session:
         head = scope.permitted(conversations.head(session, scope.id))
-        return [_plan(scope, session, one, redactor) for one in families.family_of(session, head)] if head else []
+        plans = [_plan(scope, session, one, redactor) for one in families.family_of(session, head)] if head else []
+    return [
+        RedactionPreview(plan.head.id, plan.head.version, dict(plan.places.most_common()), plan.unsealed)
+        for plan in plans
+    ]
 
 
 def redact(scope: Scope, what: str | re.Pattern[str], replacement: str, expect: int | None) -> int:

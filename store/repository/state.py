@@ -106,6 +106,11 @@ class State:
         with self._reading() as values:
             return values.items(namespace, *bounds, limit, bool(reverse)) if values else []
 
+    def namespaces(self) -> builtins.list[str]:
+        """Those that hold a value, in order."""
+        with self._reading() as values:
+            return values.namespaces() if values else []
+
     def delete(self, namespace: str, key: str) -> bool:
         """Remove the value, and say whether there was one."""
         place = _place(namespace, key)

@@ -10,9 +10,9 @@ from msgspec import UNSET, UnsetType
 
 from store.database import calls, citus, conversations, search, search_index
 from store.database.opening import Database
-from store.database.stats import ToolStats
 from store.database.targets import Target
 from store.errors import InvalidArgument, StoreError
+from store.model.reports import Stats, ToolStats
 from store.model.results import ConversationInfo, Grouping, SearchHit, Spend, Status, ToolExchange, make_cursor
 from store.repository import arguments, integrity, removing, usage
 from store.repository.conversation import Conversation
@@ -20,7 +20,7 @@ from store.repository.interrupting import interrupt_own
 from store.repository.scope import Scope, Shared
 from store.repository.snippets import snippet
 from store.repository.state import State
-from store.transfer.exporter import ExportFormat, choice_of, export
+from store.transfer.exporter import ExportFormat, choice_of, chosen, export
 from store.transfer.importer import Importer
 from store.transfer.output import File
 from store.transfer.transcript import Imported
@@ -112,6 +112,10 @@ class Store:
         """For each tool: its calls, failures, tokens and time to answer. Those that took most tokens come first."""
         return usage.tool_stats(self._shared, usage.period_of(owner, conversation, since, until))
 
+    def stats(self, *, owner: str | UnsetType = UNSET, conversation: str | None = None) -> Stats:
+        """Where the stored tokens are, how the tools did, and how well the windows were counted."""
+        return usage.all_stats(self._shared, usage.period_of(owner, conversation))
+
     def enable_search(self) -> None:
         """Build the full-text index, once for the database. Writers wait while it is built."""
         with self._shared.writing() as session:
@@ -178,6 +182,20 @@ class Store:
         ``since`` and ``until`` go by a family's last change. A path gets the whole export, or stays as it was.
         """
         return export(self._shared, file, format, choice_of(owner, ids, since, until, metadata, children))
+
+    def preview_export(
+        self,
+        *,
+        owner: str | UnsetType = UNSET,
+        ids: Iterable[str] | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        children: bool = True,
+    ) -> list[str]:
+        """The ids of the conversations that `export` would choose, in its order."""
+        families = chosen(self._shared, choice_of(owner, ids, since, until, metadata, children))
+        return [info.id for _, family in families for info in family]
 
     def erase(self, *, owner: str) -> int:
         """Delete an owner's conversations and state, and on SQLite their bytes too. Returns how many conversations."""

@@ -8,9 +8,9 @@ from store.database.dialect import Mode
 from store.database.ledger import Period, Subtotal
 from store.database.records import encoded
 from store.database.session import Session
-from store.database.stats import ToolStats
 from store.errors import InvalidArgument, NotFound
 from store.model.message import Message, Usage
+from store.model.reports import Stats, ToolStats
 from store.model.results import Grouping, Spend
 from store.model.validation import checked
 from store.repository import arguments
@@ -21,7 +21,7 @@ from store.repository.scope import Scope, Shared
 _DECIMALS = 10  # Finer than any price, and coarse enough to hide the noise of adding floats.
 
 
-def period_of(owner: Any, conversation: Any, since: Any, until: Any) -> Period:
+def period_of(owner: Any, conversation: Any, since: Any = None, until: Any = None) -> Period:
     return Period(
         arguments.owner_of(owner),
         None if conversation is None else arguments.name(conversation, "The conversation id"),
@@ -77,6 +77,12 @@ def _total(key: str | None, group: list[Subtotal], prices: PriceList | None) -> 
     requests = sum(one.requests for one in group)
     counts = {name: sum(getattr(one, name) for one in group) for name in Usage.__struct_fields__}
     return Spend(key, requests, requests - sum(one.metered for one in group), **counts, cost=cost)
+
+
+def all_stats(shared: Shared, period: Period) -> Stats:
+    with shared.database.session(Mode.SNAPSHOT) as session:
+        _permit(shared, session, period)
+        return stats.gather(session, period)
 
 
 def tool_stats(shared: Shared, period: Period) -> list[ToolStats]:

@@ -27,7 +27,6 @@ from store.transfer.transcript import IMPORTED_TOOLS
 from store.transfer.writers import Call, Page, Source
 
 ExportFormat: TypeAlias = FormatName | Literal["archive", "atif", "fine-tuning"]
-FILE_FORMATS = ("archive", "atif", "fine-tuning")
 
 
 class Choice(msgspec.Struct, frozen=True):
@@ -60,11 +59,14 @@ def choice_of(owner: Any, ids: Any, since: Any, until: Any, metadata: Any, child
     )
 
 
+def export_formats() -> list[str]:
+    """The names that `Store.export` takes as ``format``."""
+    return ["archive", "atif", "fine-tuning", *writable]
+
+
 def export(shared: Shared, file: File, format: ExportFormat, choice: Choice) -> int:
-    if not isinstance(format, str) or format not in (*FILE_FORMATS, *writable):
-        raise InvalidArgument(
-            f"No format {format!r} can be exported. Use one of {', '.join([*FILE_FORMATS, *writable])}."
-        )
+    if not isinstance(format, str) or format not in export_formats():
+        raise InvalidArgument(f"No format {format!r} can be exported. Use one of {', '.join(export_formats())}.")
     with written_to(file) as out:
         if format == "archive":
             return write_archive(shared, choice, out)

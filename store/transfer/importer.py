@@ -31,7 +31,7 @@ def import_formats() -> list[str]:
     return [*kinds(), "archive"]
 
 
-def has_conversations(path: Path, format: str | None) -> bool:
+def has_conversations(path: Path, format: str | None = None) -> bool:
     """Whether an import would try to store anything."""
     for file in files_in(path) if path.is_dir() else [path]:
         if not os.access(file, os.R_OK) or not file.is_file() or format == "archive" or is_archive(file):

@@ -10,6 +10,7 @@ from contextlib import suppress
 from tempfile import TemporaryDirectory
 
 import pytest
+from msgspec.structs import astuple
 
 from store import (
     AsyncConversation,
@@ -48,6 +49,7 @@ STATE = {
     "get": lambda state: state.get("n", "k"),
     "put": lambda state: state.put("n", "k", "bob's"),
     "list": lambda state: state.list("n"),
+    "namespaces": lambda state: state.namespaces(),
     "delete": lambda state: state.delete("n", "k"),
 }
 CONVERSATION = {
@@ -60,6 +62,7 @@ CONVERSATION = {
     "annotate": lambda chat: chat.annotate(0, {"rating": 1}),
     "replace": lambda chat: chat.replace(0, user("Mine.")),
     "redact": lambda chat: chat.redact("bag"),
+    "preview_redact": lambda chat: chat.preview_redact("bag"),
     "tool_call": lambda chat: chat.tool_call("c0"),
     "tool_calls": lambda chat: chat.tool_calls(name="none"),
     "mark": lambda chat: chat.mark("m1p0", "error"),
@@ -87,6 +90,7 @@ CONVERSATION = {
     "children": lambda chat: chat.children(),
     "spend": lambda chat: chat.spend("model", None),
     "info": lambda chat: chat.info(),
+    "overview": lambda chat: chat.overview(),
     "update": lambda chat: chat.update(title="Mine"),
 }
 """Each must raise `NotOwner`."""
@@ -96,7 +100,9 @@ STORE = {
     "search": lambda db, owner: db.search("bag", owner=owner),
     "usage": lambda db, owner: db.usage(owner=owner),
     "tool_stats": lambda db, owner: db.tool_stats(owner=owner),
+    "stats": lambda db, owner: any(astuple(done(db.stats(owner=owner)))),
     "export": lambda db, owner: db.export(io.BytesIO(), owner=owner),
+    "preview_export": lambda db, owner: db.preview_export(owner=owner),
     "import_file": imported_again,
     "erase": lambda db, owner: db.erase(owner=owner),
 }
@@ -167,6 +173,7 @@ def test_no_method_reaches_anothers_conversation_or_its_child(either, everything
     uses["recall by query"] = lambda chat: chat.recall(query="bag")
     uses["usage"] = lambda chat: either.usage(owner="bob", conversation=chat.id)
     uses["tool_stats"] = lambda chat: either.tool_stats(owner="bob", conversation=chat.id)
+    uses["stats"] = lambda chat: either.stats(owner="bob", conversation=chat.id)
     for id in ids:
         for name, use in uses.items():
             with suppress(NotOwner):
@@ -181,7 +188,14 @@ def test_what_spans_conversations_keeps_to_the_owner_and_erase_leaves_nothing(ei
     before = everything()
 
     assert [name for name, use in STORE.items() if done(use(either, "bob"))] == []
-    assert [done(use(either.state(owner="bob"))) for use in STATE.values()] == [None, True, [("k", "bob's")], True]
+    bobs = either.state(owner="bob")
+    assert [done(use(bobs)) for use in STATE.values()] == [
+        None,
+        True,
+        [("k", "bob's")],
+        ["n"],
+        True,
+    ]
     assert everything() == before
     assert [name for name, use in STORE.items() if not done(use(either, "ann"))] == []
     assert [name for name, rows in everything().items() if rows] == []

@@ -146,7 +146,7 @@ def test_it_shows_branches_children_pins_summaries_statuses_windows_and_cost(sho
     assert tab.texts(":target .message > p") == ["Deep down."] and tab.sees(":target .message")
 
 
-def test_stored_text_stays_text_wherever_it_shows(tab, run, tmp_path):
+def test_stored_text_stays_text_wherever_it_shows(tab, run, local_db, tmp_path):
     text = "'\"></title></pre><u id=own>&lt;"
     edit = {"old": f"a\n{text} one", "new": f"a\n{text} two", text: text, "cmd": [text, "-c", text]}
     step = [calls(text, name=text, args=edit), answer(text, f"Error \x1b[31m{text}")]
@@ -156,7 +156,7 @@ def test_stored_text_stays_text_wherever_it_shows(tab, run, tmp_path):
     run.summarize(text, through=0)
     run.update(title=text, metadata={text: {text: text * 9}})
     run.child(text, call="m1p0").append(user(text))
-    write_site([run], tmp_path, Policy(9000, "anthropic"))
+    write_site(local_db, [run.id], tmp_path, Policy(9000, "anthropic"))
 
     for file in tmp_path.iterdir():
         tab.open(file.as_uri())
@@ -188,7 +188,7 @@ def test_a_failure_among_thousands_of_messages_is_one_click_away(show):
 def test_the_index_leads_to_failures_and_a_child_leads_back_to_its_call(tab, run, local_db, tmp_path):
     quiet = local_db.conversation(run.id + " quiet")
     quiet.append(user())
-    write_site([quiet, with_everything(run)], tmp_path)
+    write_site(local_db, [quiet.id, with_everything(run).id], tmp_path)
     tab.open((tmp_path / "index.html").as_uri(), 360)
 
     assert tab.texts("tbody td:nth-child(2)") == ["0", "1", "1"]

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from store import InvalidArgument, NotOwner, Policy
+from store import NotOwner, Policy
 from store.render.site import file_name, write_site
 from tests.page.reading import plain
 from tests.page.runs import with_everything
@@ -26,7 +26,7 @@ def test_any_id_gets_a_safe_file_of_its_own(db, tmp_path):
         db.conversation(id).append(user(f"number {number}."))
     folder = tmp_path / "new" / "site"
 
-    assert write_site(map(db.conversation, ids), folder) == len(ids)
+    assert write_site(db, ids, folder) == len(ids)
     assert names(folder) == links(folder) and len({name.lower() for name in names(folder)}) == len(ids) + 1
     for number, id in enumerate(ids):
         assert re.fullmatch(r"[a-z0-9][a-z0-9-]{1,80}\.html", file_name(id))
@@ -35,44 +35,42 @@ def test_any_id_gets_a_safe_file_of_its_own(db, tmp_path):
 
 
 @pytest.mark.parametrize(("given", "written"), [([0], 3), ([0, 1, 2, 0], 3), ([2, 1, 0], 3), ([2, 1], 2), ([2], 1)])
-def test_children_come_along_once_and_no_link_leads_nowhere(run, tmp_path, given, written):
+def test_children_come_along_once_and_no_link_leads_nowhere(local_db, run, tmp_path, given, written):
     family = [run, run.child("a"), run.child("a").child("b")]
 
-    assert write_site([family[at] for at in given], tmp_path) == written
+    assert write_site(local_db, [family[at].id for at in given], tmp_path) == written
     assert names(tmp_path) == links(tmp_path)
     assert sum('rel="up"' in path.read_text(encoding="utf-8") for path in tmp_path.iterdir()) == written - 1
 
 
-def test_each_page_is_written_before_the_next_conversation_is_asked_for(run, tmp_path):
-    def chats():
-        yield run
+def test_each_page_is_written_before_the_next_conversation_is_asked_for(local_db, run, tmp_path):
+    def ids():
+        yield run.id
         assert names(tmp_path) == {file_name(run.id)}
 
-    assert write_site(chats(), tmp_path) == 1
+    assert write_site(local_db, ids(), tmp_path) == 1
 
 
-def test_the_index_adds_up_failures_tokens_and_cost(run, tmp_path):
-    write_site([with_everything(run)], tmp_path)
+def test_the_index_adds_up_failures_tokens_and_cost(local_db, run, tmp_path):
+    write_site(local_db, [with_everything(run).id], tmp_path)
     tokens = run.info().tokens + run.children()[0].tokens
     index = " ".join(plain((tmp_path / "index.html").read_text(encoding="utf-8")).split())
 
     assert f"2 conversations · 2 failures · 1 loop · {tokens:,} tokens · at least $0.0025" in index
 
 
-def test_a_window_that_cannot_fit_is_named_on_its_page_and_stops_nothing(run, tmp_path):
+def test_a_window_that_cannot_fit_is_named_on_its_page_and_stops_nothing(local_db, run, tmp_path):
     run.append([system(prose(900)), user()])
     (child := run.child("a")).append(task(20))
-    write_site([run], tmp_path, Policy(400, "anthropic"))
+    write_site(local_db, [run.id], tmp_path, Policy(400, "anthropic"))
 
     assert "No window fits" in (tmp_path / file_name(run.id)).read_text(encoding="utf-8")
     assert "of 400 tokens" in (tmp_path / file_name(child.id)).read_text(encoding="utf-8")
 
 
-def test_it_refuses_another_owner_and_what_is_no_conversation(db, tmp_path):
+def test_it_refuses_another_owner(db, tmp_path):
     db.conversation("c", owner="ann").append(user())
 
     with pytest.raises(NotOwner):
-        write_site([db.conversation("c", owner="bob")], tmp_path / "site")
-    with pytest.raises(InvalidArgument, match="type str"):
-        write_site(["c"], tmp_path / "site")
+        write_site(db, ["c"], tmp_path / "site", owner="bob")
     assert names(tmp_path / "site") == set()

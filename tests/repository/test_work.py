@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from store import ErasureWarning, Message, Policy, Store, ToolCall, ToolOutput
+from store.database.ledger import Period
 from store.database.stats import gather
 from store.database.tables import metadata
 from tests.samples import answer, calls, system, task, user
@@ -15,7 +16,7 @@ pytestmark = pytest.mark.parametrize("backend", ["sqlite", "postgresql"], indire
 
 def stats(chat):
     with chat._scope.shared.database.session() as session:
-        gather(session, chat.id)
+        gather(session, Period(conversation=chat.id))
 
 
 FLAT = {

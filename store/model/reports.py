@@ -1,0 +1,123 @@
+"""The larger results: statistics, the overview of a conversation, and the preview of a redaction."""
+
+import msgspec
+
+from store.model.message import Message
+from store.model.results import ConversationInfo, Entry, Spend, Status
+from store.model.steps import Place, Summary
+
+
+class RoleStats(msgspec.Struct, frozen=True):
+    role: str
+    messages: int
+    tokens: int
+
+
+class ToolStats(msgspec.Struct, frozen=True):
+    name: str
+    calls: int
+    errors: int
+    pending: int
+    failure_rate: float | None
+    """Of the calls that were answered."""
+    call_tokens: int
+    output_tokens: int
+    mean_seconds: float | None
+    """From call to output, where those came in separate appends."""
+    longest_seconds: float | None
+    waiting: int
+    void: int
+
+
+class LargeOutput(msgspec.Struct, frozen=True):
+    conversation_id: str
+    position: int
+    name: str | None
+    tokens: int
+
+
+class ModelStats(msgspec.Struct, frozen=True):
+    model: str | None
+    responses: int
+    input_tokens: int
+    output_tokens: int
+    cache_read_tokens: int
+    cache_write_tokens: int
+
+
+class WindowStats(msgspec.Struct, frozen=True):
+    """Of the replies that have both a record of their window and a reported usage."""
+
+    model: str | None
+    """As it was asked for."""
+    requests: int
+    cache_hit_rate: float
+    """The share of the input tokens that was read from the provider's cache."""
+    median_error: float
+    """Of a window's ``tokens``, as a share of the provider's count."""
+    worst_error: float
+
+
+class Stats(msgspec.Struct, frozen=True):
+    roles: list[RoleStats]
+    tools: list[ToolStats]
+    largest_outputs: list[LargeOutput]
+    models: list[ModelStats]
+    windows: list[WindowStats]
+
+
+class CallLink(msgspec.Struct, frozen=True):
+    """A call's status, and where its output is."""
+
+    status: Status
+    output: Place | None
+
+
+class Branch(msgspec.Struct, frozen=True):
+    """The current path, whose number is 0, or a tail that was set aside."""
+
+    number: int
+    entries: list[Entry] = []
+    parent_branch: int = 0
+    parent_position: int = -1
+    """With ``parent_branch``, the message that it follows; -1 if it begins the conversation."""
+    calls: dict[Place, CallLink] = {}
+    marked: dict[Place, bool] = {}
+    """For each output that `Conversation.mark` was used on, whether it failed."""
+    costs: dict[int, float] = {}
+    """In dollars, by position, for each reply that has a usage and a price."""
+
+
+class SentWindow(msgspec.Struct, frozen=True):
+    """The outline of the window that a reply answered. `Conversation.seen` gives all of it."""
+
+    cut: int | None
+    """The position where the unbroken tail starts; ``None`` if there was no tail."""
+    tokens: int
+    budget: int | None
+
+
+class Overview(msgspec.Struct, frozen=True):
+    """All of one conversation, for showing it."""
+
+    info: ConversationInfo
+    path: Branch
+    set_aside: list[Branch] = []
+    summaries: list[Summary] = []
+    windows: dict[int, SentWindow] = {}
+    """By the position of the reply, on the current path."""
+    children: list[ConversationInfo] = []
+    spend: list[Spend] = []
+    """By model."""
+    draft: list[Message] = []
+
+
+class RedactionPreview(msgspec.Struct, frozen=True):
+    """What a redaction would change in one conversation. It holds none of the text that matched."""
+
+    conversation_id: str
+    version: int
+    places: dict[str, int]
+    """How often each kind of place holds the text, the commonest first."""
+    unsealed: int
+    """How many messages would lose signed or encrypted content."""
