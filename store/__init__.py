@@ -66,7 +66,7 @@ from store.model.results import (
 )
 from store.model.steps import Summary
 from store.model.window import Edit, EditKind, Window
-from store.render.html import render_html
+from store.render import render_html
 from store.render.slots import Slots
 from store.repository.asynchronous import AsyncConversation, AsyncState, AsyncStore
 from store.repository.conversation import Conversation

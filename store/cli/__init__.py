@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from store.cli import browsing, exporting, importing, redacting, statistics, upkeep, usage, windows
+from store.cli import conversations, transfer, upkeep, usage, windows
 from store.cli.terminal import visible
 from store.errors import StoreError
 
@@ -51,17 +51,17 @@ def main(ctx: click.Context, target: str) -> None:
 
 
 for _command in (
-    importing.import_,
-    browsing.list_,
-    browsing.show,
-    browsing.calls,
-    browsing.search,
-    statistics.stats,
+    transfer.import_,
+    conversations.list_,
+    conversations.show,
+    conversations.calls,
+    conversations.search,
+    usage.stats,
     usage.usage,
     windows.window,
     windows.prune,
-    exporting.export,
-    redacting.redact,
+    transfer.export,
+    upkeep.redact,
     upkeep.erase,
     upkeep.expire,
     upkeep.db,

@@ -94,3 +94,13 @@ def fields(record: msgspec.Struct, **changed: Any) -> dict[str, Any]:
     """A result as JSON."""
     given = {**msgspec.structs.asdict(record), **changed}
     return {name: value.isoformat() if isinstance(value, datetime) else value for name, value in given.items()}
+
+
+_LINES, _CHARACTERS = 8, 600
+
+
+def folded(text: str, full: bool) -> Text:
+    head = text if full else "\n".join(text[:_CHARACTERS].split("\n")[:_LINES])
+    if len(text) - len(head) < 80:
+        return Text(visible(text))
+    return Text.assemble(visible(head), (f"\n… {len(text) - len(head):,} more characters (--full)", "dim italic"))

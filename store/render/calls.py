@@ -10,8 +10,7 @@ from store.model.parts import ToolCall, ToolOutput, output_parts, output_text, p
 from store.model.reports import Branch
 from store.model.results import Entry, Status
 from store.model.steps import Place, make_ref
-from store.render.panes import main_text
-from store.render.terminal import uncoloured
+from store.render.panes import main_text, uncoloured
 
 _READS_AS_FAILED = re.compile(r"\s*(Error|Traceback)")
 _LOOP_REACH = 10

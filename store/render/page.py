@@ -1,19 +1,48 @@
-"""A conversation as one HTML page that runs no script and loads nothing."""
+"""Conversations as HTML pages that run no script and load nothing: one alone, or a folder with an index."""
 
+import functools
+import hashlib
+import re
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from datetime import UTC, datetime
 from itertools import pairwise, takewhile
+from pathlib import Path
+from typing import Any
 
+import jinja2
 import msgspec
+from markupsafe import Markup
+from msgspec import UNSET, UnsetType
 
+from store.errors import BudgetTooSmall
+from store.model.json import strict
+from store.model.message import ROLES, Message, as_resource
+from store.model.parts import (
+    Citation,
+    Data,
+    FileData,
+    InlineData,
+    Part,
+    Resource,
+    Text,
+    ToolOutput,
+    describe,
+    output_parts,
+)
 from store.model.reports import Branch, SentWindow
 from store.model.results import ConversationInfo, Entry, Spend
 from store.model.steps import Summary
 from store.model.window import Window
-from store.render.calls import Calls, loops_in
-from store.render.templating import speaker, template
+from store.render import panes
+from store.render.calls import Calls, loops_in, one_line
+from store.render.panes import uncoloured
+from store.render.slots import Slots, anchor, embedded, is_safe_link, markdown
+from store.render.words import MEANINGS
 from store.repository.conversation import Conversation
+from store.repository.store import Store
+from store.window.policy import Policy
 
 _MAP_ROWS = 4
 
@@ -118,3 +147,161 @@ class Page:
 
     def html(self, note: str = "") -> str:
         return template("page.html").render(page=self, note=note)
+
+
+_LAST = datetime.max.replace(tzinfo=UTC)
+_UNSAFE = re.compile("[^a-z0-9]+")
+
+
+class _Row(msgspec.Struct, frozen=True):
+    """What the index keeps of a page."""
+
+    info: ConversationInfo
+    depth: int
+    opening: str
+    calls: int
+    failures: int
+    loops: int
+    bill: Bill
+
+
+def file_name(id: str) -> str:
+    """Legal on every file system. The digest tells apart ids that differ only in case or in other characters."""
+    readable = _UNSAFE.sub("-", id.lower())[:60].strip("-") or "conversation"
+    return f"{readable}-{hashlib.sha256(id.encode()).hexdigest()[:16]}.html"
+
+
+def write_site(
+    store: Store, ids: Iterable[str], folder: Path, policy: Policy | None = None, *, owner: str | UnsetType = UNSET
+) -> int:
+    """Write a page for each conversation and each of its children, then ``index.html``. Returns how many pages.
+
+    One conversation is in memory at a time, and one that is given twice is written once.
+    """
+    conversation = functools.partial(store.conversation, owner=owner)
+    site = _Site(conversation, folder, policy)
+    # A child waits until the end, since its page links to its parent's only if that is written too.
+    children = []
+    for id in ids:
+        if (info := conversation(id).info()).parent is None:
+            site.add_family(id)
+        else:
+            children.append((info.created_at or _LAST, id))
+    for _, id in sorted(children):  # Parents are older.
+        site.add_family(id)
+    site.write("index.html", template("index.html").render(rows=list(site.rows.values()), file_name=file_name))
+    return len(site.rows)
+
+
+class _Site:
+    def __init__(self, conversation: Callable[[str], Conversation], folder: Path, policy: Policy | None) -> None:
+        self._conversation, self._folder, self._policy = conversation, folder, policy
+        self.rows: dict[str, _Row] = {}
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def add_family(self, id: str) -> None:
+        waiting = [(id, 0)]
+        while waiting:
+            member, depth = waiting.pop()
+            if member not in self.rows:
+                children = self._add(self._conversation(member), depth)
+                waiting += [(child.id, depth + 1) for child in reversed(children)]
+
+    def _add(self, chat: Conversation, depth: int) -> list[ConversationInfo]:
+        try:
+            window, note = chat.window(self._policy) if self._policy else None, ""
+        except BudgetTooSmall as error:  # One such conversation must not cost the reader all the others.
+            window, note = None, str(error)
+        page = Page(chat, window, file_name, links_to_parent=depth > 0)
+        self.write(file_name(chat.id), page.html(note))
+        said = (entry.message.text() for entry in page.entries if entry.message.role == "user")
+        opening = next(filter(None, said), "")[:200]
+        counts = len(page.path.calls), len(page.failures), len(page.loops)
+        self.rows[chat.id] = _Row(msgspec.structs.replace(page.info, metadata=None), depth, opening, *counts, page.bill)
+        return page.children
+
+    def write(self, name: str, html: str) -> None:
+        """A page is replaced whole or not at all."""
+        unfinished = self._folder / f"{name}.part"
+        try:
+            unfinished.write_bytes(html.encode())
+            unfinished.replace(self._folder / name)
+        finally:
+            unfinished.unlink(missing_ok=True)
+
+
+_OPEN_STATUSES = {
+    "pending": "No output has come, so it is not known whether the tool ran.",
+    "waiting": "It waits for approval, and has not been run.",
+    "void": "It must not be run.",
+}
+_slots = Slots()
+
+
+def speaker(message: Message) -> str:
+    if message.content and all(isinstance(part, ToolOutput) for part in message.content):
+        return "tool"
+    return message.role if message.role in ROLES else "other"
+
+
+def _block(part: Part) -> Markup | None:
+    """The HTML of a part that people see; ``None`` for the model's and the tools' workings."""
+    if isinstance(part, Text):
+        return Markup(markdown(uncoloured(part.text)))
+    if isinstance(part, InlineData):
+        return Markup(embedded(part))
+    if isinstance(part, FileData):  # A link, even for an image: the page fetches nothing.
+        linked = is_safe_link(part.file_uri)
+        return Markup(f"<p>{anchor(part.file_uri, describe(part))}</p>" if linked else _slots.render(as_resource(part)))
+    return Markup(_slots.render(part)) if isinstance(part, (Resource, Data, Citation)) else None
+
+
+def _printable(value: Any) -> Any:
+    return strict(value).replace("\0", "\ufffd") if type(value) is str else value
+
+
+def _counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def _dollars(cost: float) -> str:
+    return "<$0.0001" if 0 < cost < 0.00005 else f"${cost:,.{2 if cost >= 1 else 4}f}"
+
+
+def _time(time: datetime) -> str:
+    return f"{time:%Y-%m-%d %H:%M:%S} UTC"
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("store.render"),
+        autoescape=True,
+        auto_reload=False,
+        finalize=_printable,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        block=_block,
+        speaker=speaker,
+        describe=describe,
+        held=output_parts,
+        kind=lambda part: type(part).__name__,
+        number="{:,}".format,
+        counted=_counted,
+        dollars=_dollars,
+        time=_time,
+        gist=lambda message: one_line(uncoloured(" ".join(map(describe, message.content)))),
+        argument_panes=panes.of_arguments,
+        output_panes=panes.of_output,
+        metadata_panes=panes.of_metadata,
+        text_pane=panes.of_text,
+    )
+    environment.globals.update(meanings=MEANINGS, open_statuses=_OPEN_STATUSES, zip=zip)
+    return environment
+
+
+def template(name: str) -> jinja2.Template:
+    return _environment().get_template(name)

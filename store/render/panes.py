@@ -1,17 +1,21 @@
 """A call's arguments and its output, laid out for reading. Only their shape decides, never the tool's name."""
 
+import difflib
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
 import msgspec
 from markupsafe import Markup
+from rich.ansi import AnsiDecoder
+from rich.color import ColorSystem
+from rich.style import Style
+from rich.text import Text
 
 from store.model.json import as_text, dumps, loads, strict
-from store.render import diffs
-from store.render.terminal import coloured, literal
+from store.render.slots import escape
 
 _DEEPEST = 4
 _LONGEST_VALUE = 100
@@ -83,7 +87,7 @@ def _diff(label: str, rows: list[str], text: str) -> Pane:
 
 
 def _code(label: str, text: str) -> Pane:
-    if rows := diffs.patch(text):
+    if rows := patch(text):
         return _diff(label, rows, text)
     return _pane("text", label, literal(text.replace("\r\n", "\n").rstrip("\n")), text)
 
@@ -146,7 +150,7 @@ def _argument(label: str, value: Any, depth: int) -> Iterator[Pane]:
             yield from _argument(name, item, depth + 1)
         old, new = value.get(edit[0], ""), value[edit[1]]
         keys = " → ".join(filter(None, edit))
-        yield _diff(f"{label}.{keys}" if label else keys, diffs.changed(old, new), max(old, new, key=len))
+        yield _diff(f"{label}.{keys}" if label else keys, changed(old, new), max(old, new, key=len))
     elif isinstance(value, (dict, list)) and ((not depth and isinstance(value, dict)) or _has_text(value, depth)):
         for name, item in _items(label, value):
             yield from _argument(name, item, depth + 1)
@@ -166,10 +170,145 @@ def _command(label: str, words: list[str]) -> Pane:
 
 def _result(label: str, value: Any, depth: int) -> Iterator[Pane]:
     if isinstance(value, str) and value and not (label and _is_short(value)):
-        rows = None if "\x1b" in value else diffs.patch(value)
+        rows = None if "\x1b" in value else patch(value)
         yield _diff(label, rows, value) if rows else of_text(value, label)
     elif isinstance(value, (dict, list)) and _has_text(value, depth):
         for name, item in _items(label, value):
             yield from _result(name, item, depth + 1)
     elif label or value != "":
         yield _json(label, value)
+
+
+_MOST_PAIRS = 250_000
+"""Matching lines takes quadratic time, so above this many pairs the changed middle shows as removed and then added."""
+
+_PATCH = re.compile(r"^(?:@@ -\d+(?:,\d+)? \+\d|@@(?: .*)?\n[-+ ]|\*\*\* (?:Add|Update|Delete) File: )", re.MULTILINE)
+_PATCH_HEADING = re.compile(r"@@|\*\*\* |diff --git |index \w+\.\.")
+_SEARCH = re.compile(r"^[<-]{5,9} SEARCH\r?$", re.MULTILINE)
+_DIVIDER = re.compile(r"^={5,9}\r?\n", re.MULTILINE)
+_REPLACE = re.compile(r"^[>+]{5,9} REPLACE\r?$", re.MULTILINE)
+
+
+def changed(old: str, new: str) -> list[str]:
+    before, after = _lines(old), _lines(new)
+    head = _common(before, after)
+    tail = _common(before[head:][::-1], after[head:][::-1])
+    removed, added = before[head : len(before) - tail], after[head : len(after) - tail]
+    rows = _rows("span", " ", before[:head])
+    if len(removed) * len(added) > _MOST_PAIRS:
+        rows += _replaced(removed, added)
+    else:
+        for kind, start, stop, new_start, new_stop in difflib.SequenceMatcher(None, removed, added).get_opcodes():
+            was = removed[start:stop]
+            rows += _rows("span", " ", was) if kind == "equal" else _replaced(was, added[new_start:new_stop])
+    rows += _rows("span", " ", before[len(before) - tail :])
+    if old != new and before == after:
+        rows.append(_row("b", "Only the line endings differ."))
+    return rows
+
+
+def patch(text: str) -> list[str] | None:
+    """A unified diff, an apply_patch envelope or SEARCH and REPLACE blocks; ``None`` for any other text."""
+    if _SEARCH.search(text):
+        return _blocks(text)
+    if not _PATCH.search(text):
+        return None
+    lines, rows, has_begun = _lines(text), [], False
+    for before, line, after in zip(["", *lines], lines, [*lines[1:], ""], strict=False):
+        names_file = (line[:4], after[:4]) == ("--- ", "+++ ") or (before[:4], line[:4]) == ("--- ", "+++ ")
+        if names_file or _PATCH_HEADING.match(line):
+            tag, has_begun = "b", line != "*** End Patch"
+        else:
+            tag = {"+": "ins", "-": "del"}.get(line[:1], "span") if has_begun else "span"
+        rows.append(_row(tag, literal(line)))
+    return rows
+
+
+def _blocks(text: str) -> list[str] | None:
+    opening, *blocks = _SEARCH.split(text)
+    rows = _rows("b", "", _lines(opening))
+    for block in blocks:
+        body, *rest = _REPLACE.split(block[1:], maxsplit=1)
+        sides = _DIVIDER.split(body, maxsplit=1)
+        if not rest or len(sides) < 2:
+            return None
+        rows += [_row("b", "@@"), *changed(*sides), *_rows("b", "", _lines(rest[0].strip()))]
+    return rows
+
+
+def _lines(text: str) -> list[str]:
+    return text.replace("\r\n", "\n").removesuffix("\n").split("\n") if text else []
+
+
+def _common(one: Sequence[str], other: Sequence[str]) -> int:
+    differing = (at for at, (mine, theirs) in enumerate(zip(one, other, strict=False)) if mine != theirs)
+    return next(differing, min(len(one), len(other)))
+
+
+def _replaced(removed: list[str], added: list[str]) -> list[str]:
+    if len(removed) != len(added):
+        return _rows("del", "-", removed) + _rows("ins", "+", added)
+    pairs = list(zip(removed, added, strict=True))
+    return [_marked("del", "-", old, new) for old, new in pairs] + [_marked("ins", "+", new, old) for old, new in pairs]
+
+
+def _marked(tag: str, sign: str, line: str, other: str) -> str:
+    """A diff line with its changed part highlighted, if most of the line is unchanged."""
+    start = _common(line, other)
+    stop = len(line) - _common(line[start:][::-1], other[start:][::-1])
+    if not 0 < stop - start <= len(line.strip()) * 0.6:
+        return _row(tag, sign + literal(line))
+    return _row(tag, f"{sign}{literal(line[:start])}<mark>{literal(line[start:stop])}</mark>{literal(line[stop:])}")
+
+
+def _rows(tag: str, sign: str, lines: list[str]) -> list[str]:
+    return [_row(tag, sign + literal(line)) for line in lines]
+
+
+def _row(tag: str, html: str) -> str:
+    return f"<{tag}>{html}\n</{tag}>"
+
+
+# Rich leaves these in: titles and links, the choice of a character set, and codes too long to be read as numbers.
+_UNREAD_CODES = re.compile(r"\x1b(?:\](?:[^\x07\x1b\n]*(?:\x07|\x1b\\))?|[()][0-9A-Z]|\[[0-?]{200,}[@-~]?)")
+_LINE_END = re.compile(r"\r*\n|\r+")
+_PICTURES = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n"} | {0x7F: 0x2421}
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f]")
+_COLOURS = {1: "red", 2: "green", 3: "yellow", 4: "blue", 5: "magenta", 6: "cyan"}
+
+
+def literal(text: str) -> str:
+    """HTML in which a control character shows as its symbol, as it should in code."""
+    return escape(text.translate(_PICTURES) if _CONTROL.search(text) else text)
+
+
+def uncoloured(text: str) -> str:
+    return "\n".join(line.plain for line in _decoded(text)) if "\x1b" in text else text
+
+
+def coloured(text: str) -> str:
+    """HTML with the colours as classes, so that they suit light and dark. No line overwrites another."""
+    if "\x1b" not in text:
+        return literal(_LINE_END.sub("\n", text) if "\r" in text else text)
+    return "\n".join(map(_line, _decoded(text)))
+
+
+def _decoded(text: str) -> list[Text]:
+    decoder = AnsiDecoder()
+    return [decoder.decode_line(line) for line in _LINE_END.split(_UNREAD_CODES.sub("", text))]
+
+
+def _line(line: Text) -> str:
+    pieces, done, text = [], 0, line.plain
+    for start, end, style in line.spans:
+        if isinstance(style, Style) and (classes := _classes(style)):
+            pieces += [literal(text[done:start]), f'<span class="{classes}">{literal(text[start:end])}</span>']
+            done = end
+    return "".join([*pieces, literal(text[done:])])
+
+
+def _classes(style: Style) -> str:
+    """Black, white and backgrounds are left out, since they could make text invisible."""
+    number = style.color.downgrade(ColorSystem.STANDARD).number if style.color else None
+    names = [_COLOURS.get((number or 0) % 8), style.bold and "bold", style.dim and "dim"]
+    return " ".join(name for name in names if name)

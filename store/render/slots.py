@@ -1,14 +1,15 @@
-"""The four kinds of block that people see, as HTML."""
+"""Stored text, and the blocks that people see, as HTML that runs nothing and loads nothing."""
 
 import base64
+import functools
+import html
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from store.errors import InvalidArgument
-from store.model.json import dumps
+from store.model.json import dumps, strict
 from store.model.parts import AssistantBlock, Citation, Data, FileData, InlineData, Part, Resource, Text, describe
-from store.render.markup import anchor, escape, is_safe_link, markdown
 
 # SVG is missing on purpose: opened in a tab of its own, it runs its scripts.
 _PICTURE = re.compile(r"image/(png|jpeg|gif|webp|avif|bmp)")
@@ -84,3 +85,42 @@ def _citation(citation: Citation) -> str:
     source = anchor(citation.uri, label) if is_safe_link(citation.uri) else escape(label)
     excerpt = f" <q>{escape(citation.excerpt)}</q>" if citation.excerpt else ""
     return f'<cite class="citation">{source}{excerpt}</cite>'
+
+
+if TYPE_CHECKING:
+    from markdown_it import MarkdownIt
+
+_LINK_SCHEMES = ("http://", "https://", "mailto:")
+_LINK_REL = "noopener noreferrer nofollow"
+
+
+def escape(text: str) -> str:
+    return html.escape(strict(text).replace("\0", "\ufffd"))
+
+
+def is_safe_link(uri: str) -> bool:
+    return uri.lower().startswith(_LINK_SCHEMES)
+
+
+def anchor(uri: str, label: str) -> str:
+    """A link to ``uri``, which the caller has judged safe."""
+    return f'<a href="{escape(uri)}" rel="{_LINK_REL}">{escape(label)}</a>'
+
+
+def markdown(text: str) -> str:
+    rendered: str = _parser().render(strict(text))
+    return rendered
+
+
+@functools.cache
+def _parser() -> "MarkdownIt":
+    from markdown_it import MarkdownIt
+
+    # An image would be fetched on sight, which is how injected prompts carry data out. It shows as a link instead.
+    # Without `reference`, a line such as "[1]: https://example.org" stays visible.
+    parser = MarkdownIt("js-default", {"breaks": True}).disable(["image", "reference"])
+    parser.validateLink = lambda url: is_safe_link(url)  # type: ignore[method-assign]
+    parser.add_render_rule(
+        "link_open", lambda _, tokens, at, *rest: f'<a href="{escape(tokens[at].attrs["href"])}" rel="{_LINK_REL}">'
+    )
+    return parser

@@ -10,7 +10,7 @@ from rich.console import Console
 
 from store import Draft, Message, Store, Usage, formats
 from store.cli import main
-from store.cli.following import print_as_written
+from store.cli.conversations import print_as_written
 from tests.samples import answer, calls, png, prose, says, system, task, user
 from tests.streams.drafting import add, delta, opening
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from harness.prompt_cache import blocks_of
 from harness.scripted import CountingProvider
 from store import BudgetTooSmall, Message, Policy, Store, Text, ToolCall, ToolOutput, fit
-from store.render.edits import MEANINGS
+from store.render.words import MEANINGS
 from tests.logs import logs
 from tests.rules import violations
 from tests.samples import pdf, prose

@@ -3,7 +3,7 @@
 import pytest
 
 from store import Message, Policy, Text, ToolCall, ToolOutput, Usage
-from store.render.site import file_name, write_site
+from store.render.page import file_name, write_site
 from tests.page.runs import TRACEBACK, long_steps, numbered, with_everything
 from tests.samples import answer, calls, says, system, task, user
 

@@ -6,9 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from store.render.diffs import changed
-from store.render.panes import of_arguments, of_output
-from store.render.terminal import coloured
+from store.render.panes import changed, coloured, of_arguments, of_output
 from tests.page.reading import plain
 
 PATCH = "*** Begin Patch\n*** Update File: a.py\n@@ def f():\n keep\n-old\n+new\n*** End Patch"

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from store import NotOwner, Policy
-from store.render.site import file_name, write_site
+from store.render.page import file_name, write_site
 from tests.page.reading import plain
 from tests.page.runs import with_everything
 from tests.samples import prose, system, task, user

@@ -15,7 +15,7 @@ from harness.shared import ROOT
 from harness.vocabulary import cache_directory
 from store.cli import main
 from store.database.tables import metadata
-from store.render.edits import MEANINGS
+from store.render.words import MEANINGS
 from tests.cli.conftest import Command
 from tests.integrations.test_examples import anthropic_reply
 from tests.mock_provider import mock_provider

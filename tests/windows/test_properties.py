@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from harness.shared import PROVIDERS
 from store import BudgetTooSmall, Message, Store, Text, ToolCall, ToolOutput, fit, formats, recall_tool
 from store.formats.registry import writer
-from store.render.edits import MEANINGS
+from store.render.words import MEANINGS
 from tests.logs import logs
 from tests.rules import violations
 from tests.samples import png

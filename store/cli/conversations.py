@@ -1,30 +1,40 @@
-"""``list``, ``show``, ``calls`` and ``search``."""
+"""Reading conversations: ``list``, ``show``, ``calls`` and ``search``."""
 
 import contextlib
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
 from typing import Any, get_args
 
 import click
+from rich.console import Console, Group
+from rich.live import Live
+from rich.padding import Padding
 from rich.text import Text
 
-from store.cli.common import NOT_NEGATIVE, existing, json_option, limit_option, open_store, owner_option, with_children
-from store.cli.following import print_as_written
+from store.cli.options import NOT_NEGATIVE, existing, json_option, limit_option, open_store, owner_option, with_children
 from store.cli.terminal import (
+    ROLE_STYLES,
     STATUS_STYLES,
     console,
     counted,
     fields,
+    folded,
     local_time,
     one_line,
     print_json,
     print_table,
     say,
+    visible,
 )
-from store.cli.transcript import call_notes, child_line, folded, print_entry, which_alternative
-from store.cli.window_view import print_seen
+from store.cli.windows import print_seen
+from store.errors import NotFound
 from store.formats import write
+from store.model import parts
 from store.model.json import as_text
-from store.model.parts import output_text, part_to_json
-from store.model.results import ConversationInfo, Entry, Status, ToolExchange
+from store.model.parts import AnyPart, Part, Reasoning, ToolCall, ToolOutput, describe, output_text, part_to_json
+from store.model.results import ConversationInfo, Draft, Entry, Status, ToolExchange
+from store.model.steps import make_ref
+from store.repository.conversation import Conversation
 from store.repository.store import Store
 
 _TABLE_ROWS = 50
@@ -247,3 +257,129 @@ def search(text: tuple[str, ...], owner: Any, limit: int | None, as_json: bool) 
     for *_, snippet in rows:
         snippet.highlight_words(" ".join(text).split(), "bold yellow", case_sensitive=False)
     _table(["conversation", ">position", "~snippet"], rows, limit, "No message matches.")
+
+
+def _part(part: Part, full: bool) -> Text:
+    match part:
+        case parts.Text():
+            return Text(visible(part.text))
+        case ToolCall():
+            title = (f"→ {one_line(part.name)} ", "bold blue"), (one_line(part.call_id or ""), "dim")
+            return Text.assemble(*title, "\n", folded(as_text(part.args), full))
+        case ToolOutput():
+            name = f"← {one_line(part.name) or 'output'}{' failed' if part.is_error else ''} "
+            title = (name, "bold red" if part.is_error else "bold yellow"), (one_line(part.call_id or ""), "dim")
+            return Text.assemble(*title, "\n", folded(describe(part), full))
+        case Reasoning():
+            return Text.assemble("thinking: ", folded(part.text or "(encrypted)", full), style="dim")
+        case AnyPart():
+            return Text.assemble(folded(describe(part), full), style="dim")
+    return Text(visible(describe(part)), "blue")
+
+
+def call_notes(chat: Conversation) -> dict[str, list[Text]]:
+    """For each call's ref, the lines to show under it: its status unless that is ``ok``, and its children."""
+    notes: dict[str, list[Text]] = {
+        one.ref: [Text(f"status: {status}", STATUS_STYLES[status])]
+        for status in get_args(Status)
+        if status != "ok"
+        for one in chat.tool_calls(status=status)
+    }
+    for child in chat.children():
+        if child.parent_call:
+            notes.setdefault(child.parent_call, []).append(child_line(child))
+    return notes
+
+
+def child_line(child: ConversationInfo) -> Text:
+    return Text(f"↳ child {one_line(child.id)} ({counted(child.messages, 'message')})", "magenta")
+
+
+def which_alternative(chat: Conversation, entry: Entry) -> str | None:
+    """Which of the alternatives at its position an entry is, if there are others."""
+    with suppress(NotFound, ValueError):  # A writer may have removed it since it was read.
+        if entry.branches > 1:
+            times = [other.created_at for other in chat.branches(entry.id)]
+            return f"branch {times.index(entry.created_at) + 1} of {len(times)}"
+    return None
+
+
+def print_entry(
+    console: Console,
+    entry: Entry,
+    *,
+    full: bool,
+    notes: Mapping[str, list[Text]] | None = None,
+    alternative: str | None = None,
+) -> None:
+    message = entry.message
+    details = [message.name, message.model, f"{entry.tokens:,} tokens", local_time(entry.created_at), alternative]
+    details += ["interrupted"] if message.stop_reason == "interrupted" else []
+    role = f"#{entry.position} {one_line(message.role)}", f"bold {ROLE_STYLES.get(message.role, '')}"
+    console.print(Text.assemble(role, (f"  {one_line(' · '.join(filter(None, details)))}", "dim")))
+    for index, part in enumerate(message.content):
+        shown = Text("\n").join([_part(part, full), *(notes or {}).get(make_ref(entry.position, index), ())])
+        if console.is_terminal:
+            console.print(Padding(shown, (0, 0, 0, 2), expand=False))
+        else:  # Lines stay whole, for grep.
+            console.print("  " + shown.plain.replace("\n", "\n  "), soft_wrap=True)
+    console.print()
+
+
+def print_as_written(console: Console, chat: Conversation, start: int, *, full: bool) -> None:
+    """Returns when the conversation is deleted."""
+    with _OnATerminal(console) if console.is_terminal else _InAPipe(console) as writing:
+        for news in chat.follow(start):
+            if isinstance(news, Draft):
+                writing.show(news)
+                continue
+            writing.clear()
+            if isinstance(news, Entry):
+                alternative = which_alternative(chat, news)
+                print_entry(console, news, full=full, notes=call_notes(chat), alternative=alternative)
+            else:
+                console.print(Text(f"The messages from #{news.position} on were taken back.\n", "dim italic"))
+
+
+def _heading(draft: Draft) -> Text:
+    return Text.assemble((f"#{draft.position} assistant", "bold cyan"), ("  writing…", "dim"))
+
+
+class _OnATerminal(Live):
+    """Keeps redrawing the end of the draft in one place, where the finished message is later printed."""
+
+    def __init__(self, console: Console) -> None:
+        super().__init__(console=console, auto_refresh=False, transient=True)
+
+    def show(self, draft: Draft) -> None:
+        width, height = max(1, self.console.width - 2), max(1, self.console.height - 2)
+        text = "\n".join(describe(part) for message in draft.messages for part in message.content)
+        lines = Text(visible(text[-width * height :])).wrap(self.console, width)[-height:]
+        self.update(Group(_heading(draft), Padding(Text("\n").join(lines), (0, 0, 0, 2))), refresh=True)
+
+    def clear(self) -> None:
+        self.update("", refresh=True)
+
+
+class _InAPipe(AbstractContextManager["_InAPipe"]):
+    """A pipe cannot redraw what was printed, so this prints only the text that is new."""
+
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._printed: str | None = None
+
+    def __exit__(self, *error: object) -> None:
+        self.clear()
+
+    def show(self, draft: Draft) -> None:
+        text = "\n".join(filter(None, (message.text() for message in draft.messages)))
+        if self._printed is None or not text.startswith(self._printed):
+            self.clear()
+            self._console.print(_heading(draft), end="\n  ")
+        new, self._printed = text.removeprefix(self._printed or ""), text
+        self._console.print(visible(new).replace("\n", "\n  "), end="", soft_wrap=True)
+
+    def clear(self) -> None:
+        if self._printed is not None:
+            self._console.print("\n")
+        self._printed = None
