@@ -1,7 +1,9 @@
 """One suite for every database: a test that asks for ``target``, ``db`` or ``chat`` runs on each."""
 
+import faulthandler
 import os
 import shutil
+import sys
 import uuid
 from contextlib import contextmanager
 
@@ -31,9 +33,11 @@ providers.is_local_module_file = lambda path: False
 _POSTGRES_URL, _CITUS_URL = "STORE_TEST_POSTGRES_URL", "STORE_TEST_CITUS_URL"
 BACKENDS = ["sqlite", "postgresql", *(["citus"] if os.environ.get(_CITUS_URL) else [])]
 collect_ignore = [] if "citus" in BACKENDS else ["durability/test_citus.py"]
+_STDERR = pytest.StashKey[int]()
 
 
 def pytest_configure(config):
+    config.stash[_STDERR] = os.dup(sys.__stderr__.fileno())  # During a test, the usual one is captured.
     if config.option.markexpr == "not slow":
         return
     # Parallel workers inherit the variable, and so share the server.
@@ -57,6 +61,13 @@ def pytest_collection_modifyitems(items):
         needs = {*item.fixturenames, *(value for value in given if isinstance(value, str))}
         if needs & {"postgresql", "citus", "postgres_target", "own_server", "browser", "recorded"}:
             item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_teardown(item):
+    """A failure cancels both time limits, in case a debugger starts. The fixtures must still end."""
+    if seconds := float(item.config.getini("faulthandler_timeout")):
+        faulthandler.dump_traceback_later(seconds, exit=True, file=item.config.stash[_STDERR])
 
 
 @contextmanager
