@@ -128,7 +128,11 @@ def make_app(db: Store, create: Callable[..., Any], model: str) -> FastAPI:
 
     @app.get("/chats/{id}")
     def show(request: Request, chat: Chat, sidebar: Sidebar) -> HTMLResponse:
-        info, entries, calls = chat.info(), chat.entries(), chat.tool_calls()
+        while True:
+            info, entries, calls = chat.info(), chat.entries(), chat.tool_calls()
+            # A reply can be stored between these reads. The page's forms would then carry a version that is refused.
+            if chat.info().version == info.version:
+                break
         others = {one.id: [other.id for other in chat.branches(one.position)] for one in entries if one.branches > 1}
         return page(request, **sidebar, info=info, entries=entries, calls=calls, others=others, render=slots.render)
 

@@ -1,5 +1,6 @@
 """The web chat in examples/, started by its own command and used in a real browser."""
 
+import re
 import runpy
 import socket
 import subprocess
@@ -8,12 +9,14 @@ import time
 from contextlib import contextmanager, suppress
 
 import pytest
+from fastapi.testclient import TestClient
 
 from harness.servers import free_port
 from harness.shared import ROOT
-from store import Store
+from store import Conversation, Store
 from tests.mock_provider import mock_provider
 from tests.rules import violations
+from tests.samples import says, user
 
 APP = ROOT / "examples/chat_app"
 
@@ -148,6 +151,24 @@ def test_it_talks_to_a_server_at_a_url_and_asks_again_after_a_failure(browser, t
 
         assert texts(page, ".call b, .assistant strong") == ["void", "Lisbon"]
         assert [violations("openai-chat", body) for body in server.bodies] == [[], [], []]
+
+
+def test_a_page_carries_the_version_of_a_reply_that_was_stored_while_it_was_read(tmp_path, monkeypatch):
+    entries, replies = Conversation.entries, [says("In Lisbon.")]
+
+    def entries_after_the_reply(chat, **options):
+        if replies:
+            chat.append(replies.pop())
+        return entries(chat, **options)
+
+    with Store(tmp_path / "chat.db") as db:
+        (chat := db.conversation("c", owner="ann")).append(user())
+        app = runpy.run_path(str(APP / "app.py"))["make_app"](db, None, "model")
+        monkeypatch.setattr(Conversation, "entries", entries_after_the_reply)
+        page = TestClient(app, cookies={"name": "ann"}).get("/chats/c").text
+
+        assert "In Lisbon." in page
+        assert set(re.findall(r'name="version" value="(\d+)"', page)) == {str(chat.info().version)}
 
 
 def test_another_worker_picks_up_a_reply_after_a_reload_and_stops_it(browser, app):

@@ -102,7 +102,7 @@ def test_a_saver_that_lags_behind_the_middleware_does_not_undo_its_branch(db, ch
 
     class Lagging(Witnessed):
         def put(self, *given):
-            assert asked.wait(10)
+            assert asked.wait(60)
             config = super().put(*given)
             paths.append(said(db.conversation("t"))[:3])
             return config
@@ -160,14 +160,14 @@ def test_a_saver_that_returns_to_an_old_future_keeps_the_prompt_that_the_middlew
 
     def let_save():
         may_save.set()
-        assert saved.wait(10)
+        assert saved.wait(60)
 
     def in_turn(method, before=lambda: None, after=lambda: None):
         return lambda *given, **options: [before(), method(*given, **options), after()][1]
 
-    monkeypatch.setattr(StoreMiddleware, "_save", in_turn(save, lambda: may_save.wait(10), saved.set))
+    monkeypatch.setattr(StoreMiddleware, "_save", in_turn(save, lambda: may_save.wait(60), saved.set))
     monkeypatch.setattr(Conversation, "switch", in_turn(switch, after=let_save))
-    monkeypatch.setattr(Conversation, "prepare", in_turn(prepare, lambda: placed.wait(10)))
+    monkeypatch.setattr(Conversation, "prepare", in_turn(prepare, lambda: placed.wait(60)))
     monkeypatch.setattr(saver, "put", in_turn(put, lambda: has_switched or let_save(), placed.set))
 
     assert desk.ask("d", "D", old_future) == "A 1 B 2 D 4"

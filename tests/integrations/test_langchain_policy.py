@@ -1,9 +1,10 @@
 import asyncio
 import threading
+from contextlib import contextmanager
 
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import ModelRetryMiddleware, PIIMiddleware, ToolRetryMiddleware
+from langchain.agents.middleware import AgentMiddleware, ModelRetryMiddleware, PIIMiddleware, ToolRetryMiddleware
 from langchain_core import messages as m
 from langchain_core.language_models import BaseChatModel
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
@@ -122,26 +123,46 @@ def test_a_system_message_in_the_log_is_sent_beside_the_agents(db):
     assert [one.text for one in model.requests[0][0]] == ["Be brief.", "Be kind.", "Go."]
 
 
-def racing(first, failures=1):
-    """Two tools, of which ``first`` ends first. ``scan`` raises as often as ``failures`` says."""
-    ended, left = threading.Event(), [OSError("secret")] * failures
+class InTurn(AgentMiddleware):
+    """Holds other tools back until ``first`` has ended, and the middleware after this one has seen that."""
 
-    def take_turn(name):
-        if name == first:
-            threading.Timer(0.2, ended.set).start()
-        else:
-            ended.wait(10)
+    def __init__(self, first):
+        self.first, self.ended = first, threading.Event()
+
+    @contextmanager
+    def turn(self, request):
+        try:
+            yield
+        finally:
+            if request.tool_call["name"] == self.first:
+                self.ended.set()
+
+    def wait(self, request):
+        assert request.tool_call["name"] == self.first or self.ended.wait(60)
+
+    def wrap_tool_call(self, request, handler):
+        self.wait(request)
+        with self.turn(request):
+            return handler(request)
+
+    async def awrap_tool_call(self, request, handler):
+        await asyncio.to_thread(self.wait, request)
+        with self.turn(request):
+            return await handler(request)
+
+
+def pay_and_scan():
+    """Two tools, of which ``scan`` raises the first time."""
+    left = [OSError("secret")]
 
     @tool
     def pay():
         """Pays."""
-        take_turn("pay")
         return "Paid to ann@example.org."
 
     @tool
     def scan():
         """Scans."""
-        take_turn("scan")
         if left:
             raise left.pop()
         return "SCANNED"
@@ -152,7 +173,7 @@ def racing(first, failures=1):
 @pytest.mark.parametrize("options", [{"budget": 2000}, {"policy": POLICY}])
 def test_a_finished_tools_output_outlives_a_sibling_that_raises(db, invoke, options):
     model = Model(replies=[calling("pay", "scan"), "Done."])
-    agent = create_agent(model, racing("pay"), middleware=[StoreMiddleware(db, **options)])
+    agent = create_agent(model, pay_and_scan(), middleware=[InTurn("pay"), StoreMiddleware(db, **options)])
     with pytest.raises(OSError):
         invoke(agent)
     invoke(agent)
@@ -169,10 +190,11 @@ def test_when_the_failed_call_is_run_again_each_output_is_stored_once_as_others_
     others = [
         PIIMiddleware("email", apply_to_tool_results=True),
         *[ToolRetryMiddleware(initial_delay=0)] * (again == "retry"),
+        InTurn(first),
     ]
     model = Model(replies=[calling("pay", "scan"), "Done."])
     agent = create_agent(
-        model, racing(first), middleware=[*others, StoreMiddleware(db, policy=POLICY)], checkpointer=InMemorySaver()
+        model, pay_and_scan(), middleware=[*others, StoreMiddleware(db, policy=POLICY)], checkpointer=InMemorySaver()
     )
     if again == "checkpointer":
         with pytest.raises(OSError):
