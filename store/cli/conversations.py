@@ -29,9 +29,9 @@ from store.cli.terminal import (
 from store.cli.windows import print_seen
 from store.errors import NotFound
 from store.formats import write
-from store.model import parts
 from store.model.json import as_text
 from store.model.parts import AnyPart, Part, Reasoning, ToolCall, ToolOutput, describe, output_text, part_to_json
+from store.model.parts import Text as TextPart
 from store.model.results import ConversationInfo, Draft, Entry, Status, ToolExchange
 from store.model.steps import make_ref
 from store.repository.conversation import Conversation
@@ -261,7 +261,7 @@ def search(text: tuple[str, ...], owner: Any, limit: int | None, as_json: bool) 
 
 def _part(part: Part, full: bool) -> Text:
     match part:
-        case parts.Text():
+        case TextPart():
             return Text(visible(part.text))
         case ToolCall():
             title = (f"→ {one_line(part.name)} ", "bold blue"), (one_line(part.call_id or ""), "dim")
