@@ -1,9 +1,12 @@
-"""Where a request's cache marks go, for a provider that caches only up to the blocks that are marked."""
+"""The marks for Claude's prompt cache, which holds a request only up to the blocks that are marked.
 
+Anthropic and Bedrock have the same rules for them, and differ in how a mark is spelled and which blocks take one.
+"""
+
+import operator
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
-import msgspec
 from msgspec.structs import replace
 
 from store.formats.extras import Json, field, note, objects, without
@@ -11,90 +14,137 @@ from store.model.message import Message
 from store.model.parts import AnyPart, BasePart, Part, ToolOutput, output_parts
 from store.model.window import Edit, SentMessage
 
-MOST_MARKS = 4
+CACHE_POINTS = "$cachePoints"
+"""Bedrock's ``cachePoint`` blocks that follow a part, or that a message begins with."""
+_MOST_MARKS = 4
 _LOOK_BACK = 18
 """A mark finds an earlier request's entry within about 20 blocks."""
-LONG_LIFE = "1h"
+_HOUR = "1h"
+
+_Address = tuple[Any, Any]
+"""Where a block is: a list and an index. For content that is plain text, its holder and its key."""
+_Change = Callable[[Any], Any]
+"""Takes a mark, and returns the one to send in its place, or ``None``."""
+_Holder = TypeVar("_Holder", bound=BasePart | Message)
 
 
-class Layout(msgspec.Struct, frozen=True):
-    """A request as a row of blocks, numbered in the order in which the provider reads them."""
+class CacheMarks:
+    """The rules. A subclass has one provider's spelling."""
 
-    marks: dict[int, bool]
-    """The blocks that have a mark already, and whether that is one for an hour."""
-    history_start: int
-    """The first block after the tools and the system prompt."""
-    prompt_end: int | None
-    """The last block before that which can take a mark."""
-    end: int | None
-    previous_end: int | None
-    """The last block of the previous request, which is the one that the newest reply answered."""
+    key: ClassVar[str]
+    """The key under which a block has its mark."""
 
+    def within_limits(self, sent: list[SentMessage], tools: list[Any], edits: list[Edit]) -> list[SentMessage]:
+        """Keep only the newest of the log's own marks, and shorten one for an hour that follows a shorter one."""
+        marked = self._maybe_marked(sent)
+        on_tools = [tool[self.key] for tool in tools if self._is_marked(tool)] if marked else []
+        excess, follows_short = len(on_tools) - _MOST_MARKS, not all(map(_lasts_an_hour, on_tools))
 
-def marks_for(layout: Layout) -> tuple[dict[int, bool], list[int]]:
-    """The marks to add, each with whether it must last an hour, and the old marks to take off to make room."""
-    needed = [] if layout.end is None else [layout.end]
-    if needed and layout.previous_end is not None and needed[0] - layout.previous_end > _LOOK_BACK:
-        needed.append(layout.previous_end)
-    new = [block for block in needed if block not in layout.marks]
-    # Without the newest marks nothing new is cached, so the oldest ones in the history make way for them.
-    spare = sorted(block for block in layout.marks if block >= layout.history_start and block not in needed)
-    removed = spare[: max(0, len(layout.marks) + len(new) - MOST_MARKS)]
-    kept = {block: is_long for block, is_long in layout.marks.items() if block not in removed}
-    new += [] if layout.prompt_end is None or layout.prompt_end in kept else [layout.prompt_end]
-    # A mark for an hour may not follow a shorter one.
-    last_long = max((block for block, is_long in kept.items() if is_long), default=None)
-    return {
-        block: last_long is not None and block < last_long for block in new[: max(0, MOST_MARKS - len(kept))]
-    }, removed
+        def counted(mark: Any) -> Any:
+            nonlocal excess
+            excess += 1
+            return mark
 
+        def allowed(mark: Any) -> Any:
+            nonlocal excess, follows_short
+            if (excess := excess - 1) >= 0:
+                return None
+            follows_short = follows_short or not _lasts_an_hour(mark)
+            return self._spelled(mark, for_an_hour=not follows_short)
 
-CACHE_POINTS = "$cachePoints"
-"""The ``cachePoint`` blocks that follow a part, or that a message begins with."""
+        for at in marked:
+            self._changed(sent[at].message, counted)
+        kept = list(sent)
+        for at in marked:
+            if (message := self._changed(sent[at].message, allowed)) is not sent[at].message:
+                kept[at] = SentMessage(sent[at].position, message, sent[at].answers)
+                edits.append(Edit("cache-mark", sent[at].position))
+        return kept
 
+    def add(self, request: Json) -> int:
+        """Mark the ends of the prompt and of the history, in place. Returns how many older marks had to go."""
+        addresses, starts = self._addresses(request)
+        blocks = [holder[key] for holder, key in addresses]
+        marks = {at: _lasts_an_hour(block[self.key]) for at, block in enumerate(blocks) if self._is_marked(block)}
 
-_MARK = "cache_control"
-_TAKE_NO_MARK = ("thinking", "redacted_thinking")
+        def last_markable(start: int, stop: int) -> int | None:
+            return next((at for at in reversed(range(start, stop)) if self._takes_mark(blocks[at])), None)
 
+        history = starts[0] if starts else len(blocks)
+        end = last_markable(history, len(blocks))
+        needed = [] if end is None else [end]
+        if end is not None and (reply := _newest_reply(request["messages"])):
+            previous_end = last_markable(history, starts[reply])
+            if previous_end is not None and end - previous_end > _LOOK_BACK:
+                needed.append(previous_end)
+        new = [at for at in needed if at not in marks]
+        # Without the newest marks nothing new is cached, so the oldest ones in the history make way for them.
+        spare = [at for at in marks if at >= history and at not in needed]
+        removed = spare[: max(0, len(marks) + len(new) - _MOST_MARKS)]
+        kept = {at: is_long for at, is_long in marks.items() if at not in removed}
+        if (prompt_end := last_markable(0, history)) is not None and prompt_end not in kept:
+            new.append(prompt_end)
+        # A mark for an hour may not follow a shorter one.
+        last_long = max((at for at, is_long in kept.items() if is_long), default=-1)
+        for at in sorted([*new[: max(0, _MOST_MARKS - len(kept))], *removed], reverse=True):
+            if at in removed:
+                self._remove(*addresses[at])
+            else:
+                self._put(*addresses[at], {"ttl": _HOUR} if at < last_long else {})
+        return len(removed)
 
-def mark_for_cache(request: Json) -> int:
-    """Marks ``request`` in place. Returns how many of its own marks had to go."""
-    holders: list[tuple[Json, str]] = [(request, "tools"), (request, "system")]
-    holders += [(message, "content") for message in request["messages"]]
-    # Plain text is listed as its holder and key, because it is turned into a block only if it gets a mark.
-    blocks: list[Json | tuple[Json, str]] = []
-    starts: list[int] = []
-    for holder, key in holders:
-        starts.append(len(blocks))
-        content = holder.get(key)
-        if type(content) is str:
-            blocks.append((holder, key))
-        elif content:
-            for block in content:
+    def _addresses(self, request: Json) -> tuple[list[_Address], list[int]]:
+        """The request's blocks in the order in which they are read, and the number of each message's first."""
+        holders = [(self._holder_of_tools(request), "tools"), (request, "system")]
+        holders += [(message, "content") for message in request["messages"]]
+        addresses: list[_Address] = []
+        starts = []
+        for holder, key in holders:
+            starts.append(len(addresses))
+            content = holder.get(key) or ()
+            if type(content) is str:
+                addresses.append((holder, key))
+                continue
+            for index, block in enumerate(content):
                 if type(block) is dict:
-                    if type(block.get("content")) is list:  # A mark inside a result counts too.
-                        blocks += [inner for inner in objects(block["content"]) if inner.get(_MARK)]
-                    blocks.append(block)
+                    if type(inner := block.get("content")) is list:  # A mark inside a result counts too.
+                        addresses += [(inner, at) for at in range(len(inner)) if self._is_marked(inner[at])]
+                    addresses.append((content, index))
+        return addresses, starts[2:]
 
-    def last_markable(start: int, stop: int) -> int | None:
-        return next((at for at in reversed(range(start, stop)) if _takes_mark(blocks[at])), None)
+    def _is_marked(self, block: Any) -> bool:
+        return type(block) is dict and bool(block.get(self.key))
 
-    history_start = starts[2] if request["messages"] else len(blocks)
-    previous = (
-        last_markable(history_start, starts[2 + reply]) if (reply := _newest_reply(request["messages"])) else None
-    )
-    marks = {
-        at: field(one, _MARK).get("ttl") == LONG_LIFE
-        for at, one in enumerate(blocks)
-        if type(one) is dict and one.get(_MARK)
-    }
-    ends = last_markable(0, history_start), last_markable(history_start, len(blocks))
-    added, removed = marks_for(Layout(marks, history_start, *ends, previous))
-    for at in removed:
-        del _as_block(blocks[at])[_MARK]
-    for at, is_long in added.items():
-        _as_block(blocks[at])[_MARK] = {"type": "ephemeral", **({"ttl": LONG_LIFE} if is_long else {})}
-    return len(removed)
+    def _holder_of_tools(self, request: Json) -> Json:
+        return request
+
+    def unmarked(self, entry: Any) -> Any:
+        """A message, or the system prompt under its key, as the provider compares it with an earlier one."""
+        raise NotImplementedError
+
+    def _takes_mark(self, block: Json | str) -> bool:
+        raise NotImplementedError
+
+    def _put(self, holder: Any, key: Any, settings: Json) -> None:
+        raise NotImplementedError
+
+    def _remove(self, blocks: list[Json], index: int) -> None:
+        raise NotImplementedError
+
+    def _maybe_marked(self, sent: list[SentMessage]) -> list[int]:
+        """The indexes of the messages that are worth searching for marks."""
+        raise NotImplementedError
+
+    def _changed(self, message: Message, change: _Change) -> Message:
+        """``message`` with its marks passed through ``change`` in order. The same object if none of them changes."""
+        raise NotImplementedError
+
+    def _spelled(self, mark: Any, *, for_an_hour: bool) -> Any:
+        raise NotImplementedError
+
+
+def _lasts_an_hour(mark: Any) -> bool:
+    return isinstance(mark, dict) and mark.get("ttl") == _HOUR
 
 
 def _newest_reply(messages: list[Json]) -> int | None:
@@ -105,192 +155,124 @@ def _newest_reply(messages: list[Json]) -> int | None:
     return at
 
 
-def _takes_mark(block: Json | tuple[Json, str]) -> bool:
-    if isinstance(block, tuple):
-        return bool(block[0][block[1]])
-    return block.get("type") not in _TAKE_NO_MARK and not block.get("defer_loading")
+class CacheControl(CacheMarks):
+    """Anthropic's mark is a key of the block that it marks."""
+
+    key = "cache_control"
+
+    def unmarked(self, entry: Any) -> Any:
+        """Plain text is compared as a block, since it becomes one when it is marked."""
+        if not isinstance(entry, dict):
+            return entry
+        plain = {key: value for key, value in entry.items() if key != self.key}
+        for key in ("content", "system"):
+            if isinstance(value := plain.get(key), list):
+                plain[key] = list(map(self.unmarked, value))
+            elif isinstance(value, str) and "type" not in plain:
+                plain[key] = [{"type": "text", "text": value}]
+        return plain
+
+    def _takes_mark(self, block: Json | str) -> bool:
+        if isinstance(block, str):
+            return True
+        return block.get("type") not in ("thinking", "redacted_thinking") and not block.get("defer_loading")
+
+    def _put(self, holder: Any, key: Any, settings: Json) -> None:
+        if type(block := holder[key]) is str:
+            block = {"type": "text", "text": block}
+            holder[key] = [block]
+        block[self.key] = {"type": "ephemeral", **settings}
+
+    def _remove(self, blocks: list[Json], index: int) -> None:
+        del blocks[index][self.key]
+
+    def _maybe_marked(self, sent: list[SentMessage]) -> list[int]:
+        indexes = {
+            at
+            for at, one in enumerate(sent)
+            for part in one.message.content
+            if (part.extra is not None and self.key in part.extra)
+            or type(part) is AnyPart
+            or (type(part) is ToolOutput and type(part.output) is list)
+        }
+        return sorted(indexes)
+
+    def _changed(self, message: Message, change: _Change) -> Message:
+        content = self._changed_parts(message.content, change)
+        return message if content is message.content else replace(message, content=content)
+
+    def _changed_parts(self, parts: list[Part], change: _Change) -> list[Part]:
+        new = [self._changed_part(part, change) for part in parts]
+        return parts if all(map(operator.is_, new, parts)) else new
+
+    def _changed_part(self, part: Part, change: _Change) -> Part:
+        if type(part) is ToolOutput and (held := output_parts(part)):
+            inner = self._changed_parts(held, change)
+            part = part if inner is held else replace(part, output=inner)
+        block = part.value if type(part) is AnyPart and type(part.value) is dict else None
+        keys = block or part.extra or {}
+        if not (mark := keys.get(self.key)) or (new := change(mark)) is mark:
+            return part
+        new_keys = {**keys, self.key: new} if new else without(keys, self.key)
+        return replace(part, value=new_keys) if block else replace(part, extra=new_keys)
+
+    def _spelled(self, mark: Any, *, for_an_hour: bool) -> Any:
+        return without(mark, "ttl") if _lasts_an_hour(mark) and not for_an_hour else mark
 
 
-def _as_block(block: Json | tuple[Json, str]) -> Json:
-    if not isinstance(block, tuple):
-        return block
-    holder, key = block
-    made = {"type": "text", "text": holder[key]}
-    holder[key] = [made]
-    return made
+class CachePoints(CacheMarks):
+    """Bedrock's mark is a block of its own, which follows the one that it marks."""
 
+    key = "cachePoint"
 
-def unmarked(entry: Any) -> Any:
-    """A message, or the system prompt under its key, as the provider compares it: in blocks, and with no marks."""
-    if not isinstance(entry, dict):
-        return entry
-    plain = {key: value for key, value in entry.items() if key != _MARK}
-    for key in ("content", "system"):
-        if isinstance(value := plain.get(key), list):
-            plain[key] = list(map(unmarked, value))
-        elif isinstance(value, str) and "type" not in plain:
-            plain[key] = [{"type": "text", "text": value}]
-    return plain
+    def __init__(self, *, beside_tools: bool) -> None:
+        self._beside_tools = beside_tools
+        """Whether the model takes a point after a tool's definition, call or result."""
 
+    def unmarked(self, entry: Any) -> Any:
+        return {
+            key: [block for block in value if not self._is_marked(block)] if isinstance(value, list) else value
+            for key, value in entry.items()
+        }
 
-MOST_CACHE_MARKS = 4
+    def _is_marked(self, block: Any) -> bool:
+        return type(block) is dict and self.key in block
 
+    def _holder_of_tools(self, request: Json) -> Json:
+        return field(request, "toolConfig")
 
-def within_mark_limits(sent: list[SentMessage], tools: list[Any], edits: list[Edit]) -> list[SentMessage]:
-    """Only the newest marks stay, and one for an hour is shortened if one for five minutes comes before it."""
-    places = sorted({at for at, one in enumerate(sent) for part in one.message.content if _may_be_marked(part)})
-    marks: list[Any] = []
+    def _takes_mark(self, block: Json | str) -> bool:
+        """Bedrock refuses a point after reasoning, a video, or a document that it moves to the front of the message."""
+        if isinstance(block, str) or "reasoningContent" in block or "video" in block:
+            return False
+        if document := field(block, "document"):
+            return self._beside_tools and (document.get("format") == "pdf" or "citations" in document)
+        return self._beside_tools or block.keys().isdisjoint(("toolSpec", "systemTool", "toolUse", "toolResult"))
 
-    def noting(mark: Any) -> Any:
-        marks.append(mark)
-        return mark
+    def _put(self, holder: Any, key: Any, settings: Json) -> None:
+        holder.insert(key + 1, {self.key: {"type": "default", **settings}})
 
-    for at in places:
-        _remarked(sent[at].message.content, noting)
-    on_tools = [tool["cache_control"] for tool in objects(tools) if tool.get("cache_control")]
-    excess, follows_short = len(on_tools) + len(marks) - MOST_CACHE_MARKS, not all(map(_is_long, on_tools))
+    def _remove(self, blocks: list[Json], index: int) -> None:
+        del blocks[index]
 
-    def allowed(mark: Any) -> Any:
-        nonlocal excess, follows_short
-        if (excess := excess - 1) >= 0:
-            return None
-        follows_short = follows_short or not _is_long(mark)
-        return without(mark, "ttl") if follows_short and _is_long(mark) else mark
+    def _maybe_marked(self, sent: list[SentMessage]) -> list[int]:
+        indexes = {
+            at
+            for at, one in enumerate(sent)
+            for holder in (one.message, *one.message.content)
+            if holder.extra and CACHE_POINTS in holder.extra
+        }
+        return sorted(indexes)
 
-    kept = list(sent)
-    for at in places:
-        if (content := _remarked(sent[at].message.content, allowed)) is not sent[at].message.content:
-            kept[at] = sent[at].holding(content)
-            edits.append(Edit("cache-mark", sent[at].position))
-    return kept
+    def _changed(self, message: Message, change: _Change) -> Message:
+        def changed(holder: _Holder) -> _Holder:
+            if not (old := objects(note(holder, CACHE_POINTS))):
+                return holder
+            extra = {**(holder.extra or {}), CACHE_POINTS: list(filter(None, map(change, old)))}
+            return replace(holder, extra=extra if extra[CACHE_POINTS] else without(extra, CACHE_POINTS))
 
+        new = replace(changed(message), content=list(map(changed, message.content)))
+        return message if new == message else new
 
-def _is_long(mark: Any) -> bool:
-    return isinstance(mark, dict) and mark.get("ttl") == "1h"
-
-
-def _may_be_marked(part: Part) -> bool:
-    if part.extra is not None and "cache_control" in part.extra:
-        return True
-    return type(part) is AnyPart or (type(part) is ToolOutput and type(part.output) is list)
-
-
-def _remarked(parts: list[Part], change: Callable[[Any], Any]) -> list[Part]:
-    """``parts`` with each mark passed through ``change``, in the order in which Anthropic reads them."""
-    result = [_part_remarked(part, change) for part in parts]
-    return parts if all(new is old for new, old in zip(result, parts, strict=True)) else result
-
-
-def _part_remarked(part: Part, change: Callable[[Any], Any]) -> Part:
-    if type(part) is ToolOutput and (held := output_parts(part)) and (inner := _remarked(held, change)) is not held:
-        part = replace(part, output=inner)
-    block = part.value if type(part) is AnyPart else None
-    mark = block.get("cache_control") if isinstance(block, dict) else note(part, "cache_control")
-    if not mark or (new := change(mark)) is mark:
-        return part
-    holder = block or part.extra or {}
-    changed = {**holder, "cache_control": new} if new else without(holder, "cache_control")
-    return replace(part, value=changed) if block else replace(part, extra=changed)
-
-
-_POINT = "cachePoint"
-
-
-def add_cache_points(request: Json, *, beside_tools: bool) -> int:
-    """Marks ``request`` in place, and returns how many of its own points had to go.
-
-    ``beside_tools`` says whether the model takes a point after a tool's definition, call or result.
-    """
-    messages = request["messages"]
-    lists = [field(request, "toolConfig").get("tools", []), request.get("system", [])]
-    lists += [message["content"] for message in messages]
-    blocks: list[tuple[list[Any], int]] = []
-    """Each block as its list and its index there."""
-    starts = []
-    for one in lists:
-        starts.append(len(blocks))
-        blocks += [(one, index) for index in range(len(one))]
-    points = {at: field(one[index], _POINT) for at, (one, index) in enumerate(blocks) if _is_point(one[index])}
-
-    def last_markable(start: int, stop: int) -> int | None:
-        """A point that is there already stands for the block before it."""
-        found = (at for at in reversed(range(start, stop)) if _takes_point(blocks[at][0][blocks[at][1]], beside_tools))
-        return next(found, None)
-
-    history_start = starts[2] if messages else len(blocks)
-    reply = next((at for at in reversed(range(len(messages))) if messages[at]["role"] == "assistant"), None)
-    previous = last_markable(history_start, starts[2 + reply]) if reply else None
-    marks = {at: point.get("ttl") == LONG_LIFE for at, point in points.items()}
-    ends = last_markable(0, history_start), last_markable(history_start, len(blocks))
-    added, removed = marks_for(Layout(marks, history_start, *ends, previous))
-    for at in sorted([*added, *removed], reverse=True):
-        one, index = blocks[at]
-        if at in added:
-            one.insert(index + 1, {_POINT: {"type": "default", **({"ttl": LONG_LIFE} if added[at] else {})}})
-        else:
-            del one[index]
-    return len(removed)
-
-
-def _is_point(block: Any) -> bool:
-    return isinstance(block, dict) and _POINT in block
-
-
-def _takes_point(block: Any, beside_tools: bool) -> bool:
-    """Bedrock refuses a point after reasoning, a video, or a document that it moves to the front of the message."""
-    if not isinstance(block, dict) or "reasoningContent" in block or "video" in block:
-        return False
-    if document := field(block, "document"):
-        return beside_tools and (document.get("format") == "pdf" or "citations" in document)
-    return beside_tools or block.keys().isdisjoint(("toolSpec", "systemTool", "toolUse", "toolResult"))
-
-
-def without_cache_points(entry: Json) -> Json:
-    """A message, or the system prompt under its key, with no points."""
-    return {
-        key: [block for block in value if not _is_point(block)] if isinstance(value, list) else value
-        for key, value in entry.items()
-    }
-
-
-_Holder = TypeVar("_Holder", bound=BasePart | Message)
-
-
-def with_newest_points(sent: list[SentMessage], tools: list[Any], edits: list[Edit]) -> list[SentMessage]:
-    """Keep only the log's newest cache points, and shorten a one-hour point that follows a shorter one."""
-    marked = [
-        at for at, one in enumerate(sent) for part in one.message.content if part.extra and CACHE_POINTS in part.extra
-    ]
-    marked += [at for at, one in enumerate(sent) if one.message.extra and CACHE_POINTS in one.message.extra]
-    if not marked:
-        return sent
-    kept = [tool["cachePoint"] for tool in objects(tools) if "cachePoint" in tool]
-    holders = [holder for at in set(marked) for holder in (sent[at].message, *sent[at].message.content)]
-    excess = len(kept) + sum(len(objects(note(holder, CACHE_POINTS))) for holder in holders) - MOST_MARKS
-
-    def mended(holder: _Holder) -> _Holder:
-        nonlocal excess
-        if not (given := objects(note(holder, CACHE_POINTS))):
-            return holder
-        points: list[Json] = []
-        for point in given[max(0, excess) :]:
-            is_long = _is_long_point(point) and all(map(_is_long_point, kept))
-            points.append({"type": "default", **({"ttl": LONG_LIFE if is_long else "5m"} if "ttl" in point else {})})
-            kept.append(points[-1])
-        excess -= len(given)
-        return replace(
-            holder, extra=without({**(holder.extra or {}), CACHE_POINTS: points}, *([] if points else [CACHE_POINTS]))
-        )
-
-    result = list(sent)
-    for at in sorted(set(marked)):
-        one = sent[at]
-        message = replace(mended(one.message), content=list(map(mended, one.message.content)))
-        if message != one.message:
-            result[at] = replace(one, message=message)
-            edits.append(Edit("cache-mark", one.position))
-    return result
-
-
-def _is_long_point(point: Any) -> bool:
-    return isinstance(point, dict) and point.get("ttl") == LONG_LIFE
+    def _spelled(self, mark: Any, *, for_an_hour: bool) -> Any:
+        return {"type": "default", **({"ttl": _HOUR if for_an_hour else "5m"} if "ttl" in mark else {})}

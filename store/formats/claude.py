@@ -1,22 +1,26 @@
-"""How Claude models count, and which of them bind their thinking."""
+"""What Claude accepts and counts, whether it is reached through Anthropic or through Bedrock."""
 
 import math
 import re
 from functools import partial
+from typing import Any
 
+from msgspec.structs import replace
+
+from store.formats.cache_marks import CacheMarks
+from store.formats.costs import earlier_reasoning
+from store.formats.extras import says_something
+from store.formats.rules import Rules
+from store.model.message import Message
+from store.model.parts import Citation, InlineData, Part, Reasoning, Text, ToolCall, ToolOutput
 from store.model.rates import Rates
-from store.tokens.media import MediaRates
-
-# A date can follow the version, so a minor version is a single digit.
-_UNBOUND = re.compile(r"claude-(3|(opus|sonnet|haiku)-4|((opus|sonnet|fable|mythos)-5|mythos-5[-.]1)(?![-.]?\d(?!\d)))")
-
-
-def binds_thinking(model: str) -> bool:
-    """Whether ``model`` refuses its own thinking once the history before that has changed."""
-    return "claude" in model and not _UNBOUND.search(model)
-
+from store.model.window import Edit, SentMessage
+from store.tokens.media import MediaRates, image_size
 
 _VERSION = re.compile(r"claude-(?:[a-z]+-)?(\d)(?:[-.](\d)(?!\d))?")
+# A date can follow the version, so a minor version is a single digit.
+_UNBOUND = re.compile(r"claude-(3|(opus|sonnet|haiku)-4|((opus|sonnet|fable|mythos)-5|mythos-5[-.]1)(?![-.]?\d(?!\d)))")
+_LONGEST_IMAGE_SIDE = 8000
 
 
 def _image_tokens(longest_side: int, most: int, width: int, height: int) -> int:
@@ -25,28 +29,86 @@ def _image_tokens(longest_side: int, most: int, width: int, height: int) -> int:
 
 
 USUAL_RATES = Rates(1.15, request=4, message=4, call=30, media=MediaRates(partial(_image_tokens, 1568, 1600), 1_900))
-_NEWER_RATES = Rates(1.4, request=4, message=4, call=20, media=MediaRates(partial(_image_tokens, 2576, 4784), 2_200))
+_FROM_4_7 = Rates(1.4, request=4, message=4, call=20, media=MediaRates(partial(_image_tokens, 2576, 4784), 2_200))
+"""Claude 4.7 brought a tokenizer that makes more tokens of the same text, and larger images."""
 
 
-def _version(model: str | None) -> tuple[int, int] | None:
-    found = _VERSION.search(model or "")
-    return (int(found[1]), int(found[2] or 0)) if found else None
+class ClaudeRules(Rules):
+    rates = USUAL_RATES
+    takes_plain = (Text, ToolCall, ToolOutput)
+    binds_thinking = True
+    keeps_reasoning_apart = True
+    system_in_history = False
+    cache_marks: CacheMarks
+
+    def __init__(self, name: str, model: str | None = None) -> None:
+        super().__init__(name, model)
+        version = _VERSION.search(model or "")
+        self._version = (int(version[1]), int(version[2] or 0)) if version else None
+        self.rates = _FROM_4_7 if self._version and self._version >= (4, 7) else USUAL_RATES
+
+    def tools_cost(self, tools: list[Any], as_json: int) -> int:
+        """Claude gets instructions with its tools. Other models behind the same API get none."""
+        if self.model is not None and "claude" not in self.model.lower():
+            return as_json
+        version = self._version or (4, 5)
+        return as_json + (315 if version < (4, 5) else 495 if version < (4, 7) else 400)
+
+    def billed_differently(self, sent: list[SentMessage]) -> int:
+        """The older models are not shown the thinking of earlier turns."""
+        is_older = self._version is not None and self._version < ((4, 5) if "opus" in (self.model or "") else (4, 6))
+        return -earlier_reasoning(sent, self.rates) if is_older else 0
+
+    def takes_text(self, text: str) -> bool:
+        return bool(text) and not text.isspace()
+
+    def takes_as_placed(self, reply: list[Message], answers: list[Message]) -> bool:
+        return super().takes_as_placed(reply, answers) and all(message.role != "system" for message in answers)
+
+    def mark_for_cache(self, request: dict[str, Any]) -> int:
+        return self.cache_marks.add(request)
+
+    def unmarked(self, entry: Any) -> Any:
+        return self.cache_marks.unmarked(entry)
+
+    def _is_thinking(self, part: Part) -> bool:
+        return type(part) is Reasoning
+
+    def _without_last_thinking(self, content: list[Part]) -> list[Part]:
+        while content and self._is_thinking(content[-1]):
+            content = content[:-1]
+        return content
+
+    def _well_ended(self, sent: list[SentMessage], edits: list[Edit]) -> list[SentMessage]:
+        """No assistant turn ends with thinking, and the request does not end with the assistant's white space."""
+        kept: list[SentMessage] = []  # Newest first.
+        for one in reversed(sent):
+            if one.message.role == "assistant" and not (kept and kept[-1].message.role == "assistant"):
+                content = self._without_last_thinking(one.message.content)
+                content = content if kept else _without_last_space(content)
+                if content is not one.message.content:
+                    edits.append(Edit("mended", one.position))
+                    kept += [one.holding(content)] if says_something(content) else []
+                    continue
+            kept.append(one)
+        return kept[::-1]
 
 
-def rates_of(model: str | None) -> Rates:
-    """Claude 4.7 brought a tokenizer that makes more tokens of the same text, and larger images."""
-    version = _version(model)
-    return _NEWER_RATES if version and version >= (4, 7) else USUAL_RATES
+def _without_last_space(content: list[Part]) -> list[Part]:
+    """Citations are written inside the text before them, so that text still ends the message."""
+    for at in reversed(range(len(content))):
+        part = content[at]
+        if type(part) is Text and part.text[-1:].isspace():
+            return [*content[:at], replace(part, text=part.text.rstrip()), *content[at + 1 :]]
+        if type(part) is not Citation:
+            break
+    return content
 
 
-def tool_prompt(model: str | None) -> int:
-    """The tokens of the instructions that Anthropic adds to a request that has tools. Other servers add none."""
-    if model is not None and "claude" not in model.lower():
-        return 0
-    version = _version(model) or (4, 5)
-    return 315 if version < (4, 5) else 495 if version < (4, 7) else 400
+def binds_thinking(model: str) -> bool:
+    """Whether ``model`` refuses its own thinking once the history before that has changed."""
+    return "claude" in model and not _UNBOUND.search(model)
 
 
-def counts_earlier_thinking(model: str | None) -> bool:
-    version = _version(model)
-    return version is None or version >= ((4, 5) if "opus" in (model or "") else (4, 6))
+def has_allowed_sides(image: InlineData) -> bool:
+    return max(image_size(image.data) or (0,)) <= _LONGEST_IMAGE_SIDE

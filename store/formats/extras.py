@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from store.model.json import copied
 from store.model.message import Message
-from store.model.parts import AnyPart, BasePart, Part, any_type
+from store.model.parts import AnyPart, BasePart, Citation, Part, any_type
 
 Json = dict[str, Any]
 P = TypeVar("P", bound=BasePart)
@@ -97,6 +97,11 @@ def lossless(part: Part | None, native: Any, write: Callable[[Any], Json]) -> Pa
 def is_signed(part: Part) -> bool:
     """Whether ``part`` has a provider's signature, or its encrypted reasoning."""
     return any(text_or_none(note(part, key)) for key in _SIGNATURE_KEYS)
+
+
+def says_something(content: list[Part]) -> bool:
+    """Whether a message with this content would be written as more than an empty one."""
+    return any(type(part) is not Citation and not note(part, RESPONSE_ONLY) for part in content)
 
 
 def is_compaction(part: Part) -> bool:

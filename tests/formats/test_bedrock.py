@@ -240,3 +240,17 @@ def test_a_frameworks_keys_are_kept_but_not_sent():
     stored = formats.read("bedrock", bedrock.CASES["broken"]["a-frameworks-keys"][0])
 
     assert stored[0].extra == {"tracking_id": "t1"} and sent(stored) == [user()]
+
+
+@pytest.mark.parametrize("format", ["anthropic", "bedrock"])
+def test_white_space_before_a_last_citation_is_trimmed(format):
+    cited = {
+        "anthropic": lambda words: {"type": "text", "text": words, "citations": [{"type": "char_location"}]},
+        "bedrock": lambda words: {"citationsContent": {"content": [text(words)], "citations": [{"title": "Log"}]}},
+    }[format]
+    reply = formats.read(format, {"role": "assistant", "content": [cited("The lock is open. ")]})
+
+    window = fit([samples.user(), *reply], None, format=format)
+
+    assert window.request["messages"][-1]["content"] == [cited("The lock is open.")]
+    assert [(edit.kind, edit.position) for edit in window.edits] == [("mended", 1)]

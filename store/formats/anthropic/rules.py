@@ -7,11 +7,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from store.formats import cache_marks, claude
-from store.formats.cache_marks import within_mark_limits
-from store.formats.claude import binds_thinking
+from store.formats.cache_marks import CacheControl
+from store.formats.claude import ClaudeRules, binds_thinking, has_allowed_sides
 from store.formats.content import IMAGE_TYPES, is_common_image, is_image, is_pdf
-from store.formats.costs import earlier_reasoning
 from store.formats.extras import (
     RESPONSE_ONLY,
     Json,
@@ -21,6 +19,7 @@ from store.formats.extras import (
     note,
     noted,
     objects,
+    says_something,
     without,
 )
 from store.formats.rules import NO_LINKS, PLAIN_NAME, Limits, Links, Named, Rules
@@ -42,42 +41,23 @@ from store.model.parts import (
     flattened,
     output_parts,
 )
-from store.model.window import Edit, EditKind, SentMessage, opener
-from store.tokens.media import image_size
+from store.model.window import Edit, SentMessage, opener
 
 _LARGEST_IMAGE_BYTES = 5 * 2**20 * 3 // 4  # The cap is on the base64.
-_LONGEST_IMAGE_SIDE = 8000
 # As an AnyPart, a block of one of these types is damaged, or belongs to another provider.
 _NOT_OPAQUE = re.compile(r"|text|image|tool_use|tool_result|thinking|image_url|file|refusal|reasoning|(in|out)put_\w+")
 
 
-class AnthropicRules(Rules):
-    rates = claude.USUAL_RATES
-    binds_thinking = True
-    takes_plain = (Text, ToolCall, ToolOutput)
+class AnthropicRules(ClaudeRules):
+    cache_marks = CacheControl()
     longest_id = 256
     longest_name = 200
     leftovers = frozenset({"index", "partial_json", "parsed_output", "parsed", "__json_buf", "json_buf"})
     never_null = frozenset({"caller", "status"})
-    keeps_reasoning_apart = True
-    system_in_history = False
     limits = Limits(images=100, request_bytes=32 * 10**6, images_if_large=(20, 2000))
-
-    def __init__(self, name: str, model: str | None = None) -> None:
-        super().__init__(name, model)
-        self.rates = claude.rates_of(model)
-
-    def tools_cost(self, tools: list[Any], as_json: int) -> int:
-        return as_json + claude.tool_prompt(self.model)
-
-    def billed_differently(self, sent: list[SentMessage]) -> int:
-        return 0 if claude.counts_earlier_thinking(self.model) else -earlier_reasoning(sent, self.rates)
 
     def takes_file(self, file: FileData | InlineData) -> bool:
         return is_pdf(file) or (is_common_image(file) and _is_small_enough(file))
-
-    def takes_text(self, text: str) -> bool:
-        return bool(text) and not text.isspace()
 
     def takes_id(self, call_id: str) -> bool:
         return super().takes_id(call_id) and bool(PLAIN_NAME.fullmatch(call_id))
@@ -150,8 +130,7 @@ class AnthropicRules(Rules):
         return part if sound else None
 
     def mend_message(self, message: Message) -> Message | None:
-        is_shown = any(type(part) is not Citation and not note(part, RESPONSE_ONLY) for part in message.content)
-        if not is_shown and not is_directive(message):
+        if not says_something(message.content) and not is_directive(message):
             return None
         extra = message.extra or {}
         allowed = {"$list"} | ({"$role", "$omit", "clear_at", "output_config"} if message.role == "system" else set())
@@ -165,20 +144,11 @@ class AnthropicRules(Rules):
     def _is_only_text(self, message: Message) -> bool:
         return all(type(part) is Text for part in message.content) and not self.lasting(message)
 
-    def takes_as_placed(self, reply: list[Message], answers: list[Message]) -> bool:
-        return super().takes_as_placed(reply, answers) and all(message.role != "system" for message in answers)
-
     def is_bound(self, part: Part, message: Message) -> bool:
         """Thinking is signed over the history before it, and a document is cited by its place among the documents."""
         if type(part) is Reasoning:
             return binds_thinking(message.model or "claude")
         return type(part) is Citation and note(part, "type") != "web_search_result_location"
-
-    def mark_for_cache(self, request: dict[str, Any]) -> int:
-        return cache_marks.mark_for_cache(request)
-
-    def unmarked(self, entry: Any) -> Any:
-        return cache_marks.unmarked(entry)
 
     def mend_request(self, sent: list[SentMessage], tools: list[Any], edits: list[Edit]) -> list[SentMessage]:
         leading = [one.message for one in takewhile(lambda one: one.message.role == "system", sent)]
@@ -187,13 +157,33 @@ class AnthropicRules(Rules):
             edits.append(Edit("mended", sent[0].position))
             sent = [SentMessage(sent[0].position, leading[0]), *sent[1:]]
         apart = len(list(takewhile(lambda one: not note(one, "$role"), leading)))
-        return in_sequence(sent, apart, tools, self, edits)
+        body = sent[apart:]
+        # The rules on references, links and marks apply to few messages, so find those in one pass.
+        special = [
+            one
+            for one in sent
+            for part in one.message.content
+            if part.extra is not None
+            or type(part) is AnyPart
+            or (type(part) is ToolOutput and type(part.output) is list)
+        ]
+        if gone := tools_gone(special, tools):
+            body = _changed(body, lambda at, part: without_references(part, gone), edits)
+        if special and "claude" in (self.model or ""):
+            body = _without_foreign_thinking(body, edits)
+        if special:
+            body = _server_tools_paired(body, self, edits)
+        body = with_system_in_place(self._well_ended(body, edits), edits)
+        if sent and all(is_directive(one.message) for one in body):
+            body = [*body, opener(edits)]
+        sent = sent[:apart] + body
+        return self.cache_marks.within_limits(sent, tools, edits) if special else sent
 
 
 def _is_small_enough(file: FileData | InlineData) -> bool:
     if isinstance(file, FileData):
         return True
-    return len(file.data) <= _LARGEST_IMAGE_BYTES and max(image_size(file.data) or (0,)) <= _LONGEST_IMAGE_SIDE
+    return len(file.data) <= _LARGEST_IMAGE_BYTES and has_allowed_sides(file)
 
 
 def _well_filled(output: ToolOutput) -> ToolOutput:
@@ -221,39 +211,12 @@ def _as_error(output: ToolOutput) -> ToolOutput:
 # The request as a whole.
 
 
-def in_sequence(
-    sent: list[SentMessage], apart: int, tools: list[Any], rules: Rules, edits: list[Edit]
-) -> list[SentMessage]:
-    """The first ``apart`` messages of ``sent`` are the system prompt."""
-    body = sent[apart:]
-    # The rules on references, links and marks apply to few messages, so find those in one pass.
-    special = [
-        one
-        for one in sent
-        for part in one.message.content
-        if part.extra is not None or type(part) is AnyPart or (type(part) is ToolOutput and type(part.output) is list)
-    ]
-    if gone := tools_gone(special, tools):
-        body = _changed(body, lambda at, part: without_references(part, gone), edits)
-    if special and "claude" in (rules.model or "") and (foreign := _by_other_servers(body)):
-        body = _changed(body, lambda at, part: None if at in foreign and type(part) is Reasoning else part, edits)
-    if special:
-        body = _server_tools_paired(body, rules, edits)
-    body = with_system_in_place(_well_ended(body, edits), edits)
-    if sent and all(is_directive(one.message) for one in body):
-        body = [*body, opener(edits)]
-    return within_mark_limits(sent[:apart] + body, tools, edits) if special else sent[:apart] + body
-
-
-def _by_other_servers(sent: list[SentMessage]) -> set[int]:
+def _without_foreign_thinking(sent: list[SentMessage], edits: list[Edit]) -> list[SentMessage]:
     """Servers that copy this API sign their thinking in ways that Anthropic refuses."""
-    return {at for at, one in enumerate(sent) if one.message.model and "claude" not in one.message.model}
-
-
-def _keep(one: SentMessage, content: list[Part], kind: EditKind, edits: list[Edit]) -> list[SentMessage]:
-    edits.append(Edit(kind, one.position))
-    shown = any(type(part) is not Citation and not note(part, RESPONSE_ONLY) for part in content)
-    return [one.holding(content)] if shown else []
+    foreign = {at for at, one in enumerate(sent) if one.message.model and "claude" not in one.message.model}
+    if not foreign:
+        return sent
+    return _changed(sent, lambda at, part: None if at in foreign and type(part) is Reasoning else part, edits)
 
 
 def _changed(
@@ -267,7 +230,11 @@ def _changed(
         for _, one in turn:
             old = one.message.content
             new = [part for part in islice(parts, len(old)) if part is not None]
-            kept += [one] if new == old else _keep(one, new, "dropped" if len(new) < len(old) else "mended", edits)
+            if new == old:
+                kept.append(one)
+            else:
+                edits.append(Edit("dropped" if len(new) < len(old) else "mended", one.position))
+                kept += [one.holding(new)] if says_something(new) else []
     return kept
 
 
@@ -298,33 +265,6 @@ def _server_tools_paired(sent: list[SentMessage], rules: Rules, edits: list[Edit
 
 def _is_users_word(one: SentMessage) -> bool:
     return one.message.role == "user" and any(type(part) is not ToolOutput for part in one.message.content)
-
-
-def _well_ended(sent: list[SentMessage], edits: list[Edit]) -> list[SentMessage]:
-    """No assistant turn ends with thinking, and the request does not end with the assistant's white space."""
-    kept: list[SentMessage] = []  # Newest first.
-    for one in reversed(sent):
-        content = one.message.content
-        if one.message.role == "assistant" and not (kept and kept[-1].message.role == "assistant"):
-            while content and type(content[-1]) is Reasoning:
-                content = content[:-1]
-            if not kept:
-                content = _trimmed(content)
-            if content is not one.message.content:
-                kept += _keep(one, content, "mended", edits)
-                continue
-        kept.append(one)
-    return kept[::-1]
-
-
-def _trimmed(content: list[Part]) -> list[Part]:
-    for at in reversed(range(len(content))):
-        part = content[at]
-        if type(part) is Text and part.text[-1:].isspace():
-            return [*content[:at], replace(part, text=part.text.rstrip()), *content[at + 1 :]]
-        if type(part) is not Citation:
-            break
-    return content
 
 
 # System messages after the conversation has begun.

@@ -6,13 +6,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from store.formats import cache_marks, claude
 from store.formats.bedrock.codec import KINDS, File, format_of, kind_of, stand_ins
-from store.formats.cache_marks import CACHE_POINTS, with_newest_points
-from store.formats.claude import binds_thinking
-from store.formats.costs import earlier_reasoning
-from store.formats.extras import JOINS_PREVIOUS, RESPONSE_ONLY, field, is_signed, note, noted, without
-from store.formats.rules import PLAIN_NAME, Limits, Rules, files_set_aside
+from store.formats.cache_marks import CACHE_POINTS, CachePoints
+from store.formats.claude import USUAL_RATES, ClaudeRules, binds_thinking, has_allowed_sides
+from store.formats.extras import JOINS_PREVIOUS, field, is_signed, note, noted, says_something, without
+from store.formats.rules import PLAIN_NAME, Limits, files_set_aside
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
@@ -28,43 +26,36 @@ from store.model.parts import (
     readable,
 )
 from store.model.window import Edit, SentMessage, opener
-from store.tokens.media import image_size
 
 _ID = re.compile(r"[A-Za-z0-9_.:-]{1,64}")
 _LARGEST_BYTES = {"image": 3_750_000, "document": 4_500_000, "video": 18_000_000, "audio": 18_000_000}
-_LONGEST_IMAGE_SIDE = 8000
 # As an AnyPart, a block with one of these keys is damaged, or belongs to another provider.
 _NOT_OPAQUE = ("type", "text", "json", "cachePoint", "reasoningContent", *KINDS)
-_OTHERS_RATES = replace(claude.USUAL_RATES, text=1.0, call=10)
+_OTHERS_RATES = replace(USUAL_RATES, text=1.0, call=10)
 _TAKE_FILES_IN_OUTPUTS = (None, "anthropic", "amazon")
 _WANT_OUTPUTS_ALONE = ("meta", "mistral", "writer")
 
 
-class BedrockRules(Rules):
-    rates = claude.USUAL_RATES  # Claude's rates are the highest, so they are safe for an unknown model.
+class BedrockRules(ClaudeRules):
+    """A model that is not named is taken to be Claude, whose rules are the strictest and whose rates the highest."""
+
     limits = Limits(images=100, request_bytes=20 * 10**6, images_if_large=(20, 2000))
-    takes_plain = (Text, ToolCall, ToolOutput)
     leftovers = frozenset({"index", "contentBlockIndex"})
-    binds_thinking = True
-    keeps_reasoning_apart = True
-    system_in_history = False
 
     def __init__(self, name: str, model: str | None = None) -> None:
         super().__init__(name, model)
         self._maker = maker_of(model)
         self._is_claude = self._maker in (None, "anthropic")
-        self.rates = claude.rates_of(model) if self._is_claude else _OTHERS_RATES
+        self.rates = self.rates if self._is_claude else _OTHERS_RATES
+        self.cache_marks = CachePoints(beside_tools=self._maker != "amazon")
         self.must_alternate = self._maker in _WANT_OUTPUTS_ALONE
         self.sends_as_stored = self._maker != "writer"
 
     def tools_cost(self, tools: list[Any], as_json: int) -> int:
-        return as_json + (claude.tool_prompt(self.model) if self._is_claude else tool_prompt(self.model))
-
-    def billed_differently(self, sent: list[SentMessage]) -> int:
-        return 0 if claude.counts_earlier_thinking(self.model) else -earlier_reasoning(sent, self.rates)
-
-    def takes_text(self, text: str) -> bool:
-        return bool(text) and not text.isspace()
+        """Nova gets instructions with its tools too, as its recorded usage shows."""
+        if "amazon.nova" in (model := self.model or ""):
+            return as_json + (850 if re.search(r"nova-\d", model) else 370)
+        return super().tools_cost(tools, as_json) if self._is_claude else as_json
 
     def takes_id(self, call_id: str) -> bool:
         return bool(_ID.fullmatch(call_id))
@@ -112,15 +103,18 @@ class BedrockRules(Rules):
         allowed = {CACHE_POINTS, "$role"} if message.role == "system" else {CACHE_POINTS}
         if message.extra and (others := message.extra.keys() - allowed):
             message = replace(message, extra=without(message.extra, *others))
-        if message.role == "assistant" and (content := _well_ended(_paired(message.content))) != message.content:
-            message = replace(message, content=content)
+        if message.role == "assistant":
+            content = self._without_last_thinking(_paired(message.content))
+            if content and all(type(part) is Reasoning for part in content):
+                return None
+            message = message if content == message.content else replace(message, content=content)
         if message.role == "system" and message.origin == self.name and not note(message, "$role"):
             return message  # An empty list is a system prompt that Bedrock takes.
-        says_something = any(type(part) is not Citation and not note(part, RESPONSE_ONLY) for part in message.content)
-        return message if says_something else None
+        return message if says_something(message.content) else None
 
-    def takes_as_placed(self, reply: list[Message], answers: list[Message]) -> bool:
-        return super().takes_as_placed(reply, answers) and all(message.role != "system" for message in answers)
+    def _is_thinking(self, part: Part) -> bool:
+        """Other models' reasoning has no signature, and may end a reply."""
+        return type(part) is Reasoning and is_signed(part)
 
     def results(self, outputs: list[ToolOutput]) -> list[Message]:
         if self._maker in _TAKE_FILES_IN_OUTPUTS:
@@ -136,18 +130,28 @@ class BedrockRules(Rules):
         return type(part) is Citation and "web" not in field(part.extra, "location")
 
     def mark_for_cache(self, request: dict[str, Any]) -> int:
-        if not takes_cache_points(self.model):
-            return 0
-        return cache_marks.add_cache_points(request, beside_tools=self._maker != "amazon")
-
-    def unmarked(self, entry: Any) -> Any:
-        return cache_marks.without_cache_points(entry)
+        """A model that does not cache refuses a request with a cache point."""
+        caches = self._maker is None or _CACHING.search(self.model or "")
+        return super().mark_for_cache(request) if caches else 0
 
     def stand_in_tools(self, sent: list[SentMessage]) -> list[Any]:
         return stand_ins(sent)
 
     def mend_request(self, sent: list[SentMessage], tools: list[Any], edits: list[Edit]) -> list[SentMessage]:
-        return in_sequence(sent, self.name, self._maker, tools, edits)
+        prompt = list(takewhile(lambda one: one.message.role == "system" and not note(one.message, "$role"), sent))
+        body, maker = sent[len(prompt) :], self._maker
+        parts = [part for one in body for part in one.message.content if type(part) is not Text]
+        if maker and Reasoning in map(type, parts):
+            body = [_with_reasoning_for(maker, one, edits) for one in body]
+        body = _joined(self._well_ended(body, edits), self.name, edits)
+        if any(map(_may_hold_files, parts)):
+            body = with_files_in_order(body, edits)
+        first = body[0].message if body else None
+        # Claude lets the assistant begin, and Nova and Llama do not. With no model named, Bedrock's own log is trusted.
+        may_begin = first is not None and (maker == "anthropic" if maker else first.origin == self.name)
+        if sent and (first is None or first.role == "system" or (first.role == "assistant" and not may_begin)):
+            body = [opener(edits), *body]
+        return self.cache_marks.within_limits(prompt + body, tools, edits)
 
 
 def _is_sound(file: File) -> bool:
@@ -160,8 +164,7 @@ def _is_sound(file: File) -> bool:
         return False
     if isinstance(file, FileData):
         return True
-    side = max(image_size(file.data) or (0,)) if kind == "image" else 0
-    return 0 < len(file.data) <= _LARGEST_BYTES[kind] and side <= _LONGEST_IMAGE_SIDE
+    return 0 < len(file.data) <= _LARGEST_BYTES[kind] and (kind != "image" or has_allowed_sides(file))
 
 
 def _is_opaque(block: Any, role: str) -> bool:
@@ -186,13 +189,6 @@ def _paired(content: list[Part]) -> list[Part]:
     return [part for part in content if ids(part, "toolUse") <= results and ids(part, "toolResult") <= uses]
 
 
-def _well_ended(content: list[Part]) -> list[Part]:
-    """Remove trailing thinking, which Claude refuses. A reply that holds only reasoning is removed for every model."""
-    while content and type(content[-1]) is Reasoning and is_signed(content[-1]):
-        content = content[:-1]
-    return [] if all(type(part) is Reasoning for part in content) else content
-
-
 # The models behind Converse.
 
 _MAKER = re.compile(
@@ -207,39 +203,9 @@ def maker_of(model: str | None) -> str | None:
     return found[1] if (found := _MAKER.search(model or "")) else None
 
 
-def takes_cache_points(model: str | None) -> bool:
-    """Models that do not cache refuse a request with a cache point. An unknown model is taken to be Claude."""
-    return maker_of(model) is None or bool(_CACHING.search(model or ""))
-
-
-def tool_prompt(model: str | None) -> int:
-    """The tokens of the instructions that Nova gets with its tools, as its recorded usage shows them."""
-    return 0 if "amazon.nova" not in (model or "") else 850 if re.search(r"nova-\d", model or "") else 370
-
-
 # The request as a whole.
 
 _ONE_SIDE = {("assistant", "assistant"), *((one, other) for one in ("user", "tool") for other in ("user", "tool"))}
-
-
-def in_sequence(
-    sent: list[SentMessage], name: str, maker: str | None, tools: list[Any], edits: list[Edit]
-) -> list[SentMessage]:
-    """``name`` is the format's, and ``maker`` is that of the model that the request is for."""
-    prompt = list(takewhile(lambda one: one.message.role == "system" and not note(one.message, "$role"), sent))
-    body = sent[len(prompt) :]
-    parts = [part for one in body for part in one.message.content if type(part) is not Text]
-    if maker and Reasoning in map(type, parts):
-        body = [_with_reasoning_for(maker, one, edits) for one in body]
-    body = _joined(_trimmed(body, edits), name, edits)
-    if any(map(_may_hold_files, parts)):
-        body = with_files_in_order(body, edits)
-    first = body[0].message if body else None
-    # Claude lets the assistant begin, and Nova and Llama do not. With no model named, Bedrock's own log is trusted.
-    may_begin = first is not None and (maker == "anthropic" if maker else first.origin == name)
-    if sent and (first is None or first.role == "system" or (first.role == "assistant" and not may_begin)):
-        body = [opener(edits), *body]
-    return with_newest_points(prompt + body, tools, edits)
 
 
 def _may_hold_files(part: Part) -> bool:
@@ -260,15 +226,6 @@ def _with_reasoning_for(maker: str, one: SentMessage, edits: list[Edit]) -> Sent
         return one
     edits.append(Edit("dropped", one.position))
     return one.holding(content)
-
-
-def _trimmed(body: list[SentMessage], edits: list[Edit]) -> list[SentMessage]:
-    """Claude refuses a request that ends with the assistant's white space."""
-    match body[-1].message.content if body and body[-1].message.role == "assistant" else []:
-        case [*earlier, Text() as last] if last.text[-1:].isspace():
-            edits.append(Edit("mended", body[-1].position))
-            return [*body[:-1], body[-1].holding([*earlier, replace(last, text=last.text.rstrip())])]
-    return body
 
 
 def _joined(body: list[SentMessage], name: str, edits: list[Edit]) -> list[SentMessage]:
