@@ -3,6 +3,7 @@
 import faulthandler
 import os
 import shutil
+import signal
 import sys
 import uuid
 from contextlib import contextmanager
@@ -20,6 +21,10 @@ from store.database.targets import url_of
 from tests.traffic import traffic_named
 
 go_offline()
+# A suite that is started in the background ignores SIGINT, and so would every program that a test starts. A handler
+# that does nothing is the same to this process, but is not inherited.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, lambda number, frame: None)
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)

@@ -3,6 +3,7 @@ import json
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import click
 import pytest
@@ -176,9 +177,15 @@ def test_every_help_has_an_example(on_sqlite, path):
     assert "transcript-store " in on_sqlite(*path, "--help").partition("Example:\n")[2]
 
 
+@contextmanager
 def _started(target, *arguments):
+    """Kills the command at the end, since `Popen` would wait for ever if a test failed while it still ran."""
     command = [sys.executable, "-m", "store", "--db", target, *arguments]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 @pytest.mark.parametrize("command", [["show", "c", "--full"], ["export", "c"]])
@@ -236,13 +243,11 @@ def test_follow_shows_messages_as_they_come_until_ctrl_c(db, target):
     chat = db.conversation("c")
     chat.append([user("One."), says("Two.")])
     with _started(target, "show", "c", "--follow", "--last", "1", "--json") as process:
-        try:
-            shown = [process.stdout.readline()]
-            for change in ({}, {"at": 1}):
-                chat.append(says(f"New {len(shown)}."), **change)
-                shown.append(process.stdout.readline())
-        finally:
-            process.send_signal(signal.SIGINT)
+        shown = [process.stdout.readline()]
+        for change in ({}, {"at": 1}):
+            chat.append(says(f"New {len(shown)}."), **change)
+            shown.append(process.stdout.readline())
+        process.send_signal(signal.SIGINT)
 
         assert [json.loads(line)["message"]["content"][0]["text"] for line in shown] == ["Two.", "New 1.", "New 2."]
         assert (process.stderr.read(), process.wait()) == ("", 0)
