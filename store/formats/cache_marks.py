@@ -5,13 +5,13 @@ Anthropic and Bedrock have the same rules for them, and differ in how a mark is 
 
 import operator
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
-from store.formats.extras import Json, field, note, objects, without
+from store.formats.extras import Json, field, objects, without
 from store.model.message import Message
-from store.model.parts import AnyPart, BasePart, Part, ToolOutput, output_parts
+from store.model.parts import AnyPart, Part, ToolOutput, output_parts, replace_part
 from store.model.window import Edit, SentMessage
 
 CACHE_POINTS = "$cachePoints"
@@ -25,7 +25,6 @@ _Address = tuple[Any, Any]
 """Where a block is: a list and an index. For content that is plain text, its holder and its key."""
 _Change = Callable[[Any], Any]
 """Takes a mark, and returns the one to send in its place, or ``None``."""
-_Holder = TypeVar("_Holder", bound=BasePart | Message)
 
 
 class CacheMarks:
@@ -214,7 +213,7 @@ class CacheControl(CacheMarks):
         if not (mark := keys.get(self.key)) or (new := change(mark)) is mark:
             return part
         new_keys = {**keys, self.key: new} if new else without(keys, self.key)
-        return replace(part, value=new_keys) if block else replace(part, extra=new_keys)
+        return replace(part, value=new_keys) if block else replace_part(part, extra=new_keys)
 
     def _spelled(self, mark: Any, *, for_an_hour: bool) -> Any:
         return without(mark, "ttl") if _lasts_an_hour(mark) and not for_an_hour else mark
@@ -265,13 +264,15 @@ class CachePoints(CacheMarks):
         return sorted(indexes)
 
     def _changed(self, message: Message, change: _Change) -> Message:
-        def changed(holder: _Holder) -> _Holder:
-            if not (old := objects(note(holder, CACHE_POINTS))):
-                return holder
-            extra = {**(holder.extra or {}), CACHE_POINTS: list(filter(None, map(change, old)))}
-            return replace(holder, extra=extra if extra[CACHE_POINTS] else without(extra, CACHE_POINTS))
+        def changed(extra: Json | None) -> Json | None:
+            if not extra or not (old := objects(extra.get(CACHE_POINTS))):
+                return extra
+            points = list(filter(None, map(change, old)))
+            return {**extra, CACHE_POINTS: points} if points else without(extra, CACHE_POINTS)
 
-        new = replace(changed(message), content=list(map(changed, message.content)))
+        extra = changed(message.extra)
+        content = [replace_part(part, extra=changed(part.extra)) for part in message.content]
+        new = replace(message, content=content, extra=extra)
         return message if new == message else new
 
     def _spelled(self, mark: Any, *, for_an_hour: bool) -> Any:

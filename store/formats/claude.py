@@ -12,10 +12,10 @@ from store.formats.costs import earlier_reasoning
 from store.formats.extras import says_something
 from store.formats.rules import Rules
 from store.model.message import Message
-from store.model.parts import Citation, InlineData, Part, Reasoning, Text, ToolCall, ToolOutput
+from store.model.parts import Citation, InlineData, Part, Reasoning, Text, ToolCall, ToolOutput, facts_of
 from store.model.rates import Rates
 from store.model.window import Edit, SentMessage
-from store.tokens.media import MediaRates, image_size
+from store.tokens.media import MediaRates
 
 _VERSION = re.compile(r"claude-(?:[a-z]+-)?(\d)(?:[-.](\d)(?!\d))?")
 # A date can follow the version, so a minor version is a single digit.
@@ -111,4 +111,4 @@ def binds_thinking(model: str) -> bool:
 
 
 def has_allowed_sides(image: InlineData) -> bool:
-    return max(image_size(image.data) or (0,)) <= _LONGEST_IMAGE_SIDE
+    return max(facts_of(image).size or (0,)) <= _LONGEST_IMAGE_SIDE

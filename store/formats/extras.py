@@ -5,16 +5,13 @@ with ``$``. Neither can override a typed field, so a changed part is always writ
 """
 
 from collections.abc import Callable, Collection
-from typing import Any, TypeVar
-
-from msgspec.structs import replace
+from typing import Any
 
 from store.model.json import copied
 from store.model.message import Message
-from store.model.parts import AnyPart, BasePart, Citation, Part, any_type
+from store.model.parts import AnyPart, BasePart, Citation, P, Part, any_type, replace_part
 
 Json = dict[str, Any]
-P = TypeVar("P", bound=BasePart)
 
 _OMIT = "$omit"
 RESPONSE_ONLY = "$response"
@@ -33,7 +30,7 @@ def note(holder: BasePart | Message, key: str) -> Any:
 
 
 def noted(part: P, notes: Json) -> P:
-    return replace(part, extra={**(part.extra or {}), **notes}) if notes else part
+    return replace_part(part, extra={**(part.extra or {}), **notes}) if notes else part
 
 
 def without(extra: Json | None, *keys: str) -> Json | None:

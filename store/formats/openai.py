@@ -12,9 +12,9 @@ from store.formats.content import guess_type, read_base64, read_url, write_base6
 from store.formats.costs import as_signatures
 from store.formats.extras import Json, field, note, noted, text_or_none
 from store.model.message import Usage
-from store.model.parts import Citation, FileData, InlineData, Part, ToolOutput
+from store.model.parts import Citation, FileData, InlineData, Part, ToolOutput, facts_of
 from store.model.rates import Rates
-from store.tokens.media import MediaRates, image_size, tiled_image
+from store.tokens.media import MediaRates, tiled_image
 
 _CACHED_ELSEWHERE = ("prompt_cache_hit_tokens", "num_cached_tokens", "cached_tokens")  # DeepSeek, Mistral, Together.
 
@@ -149,6 +149,6 @@ _TOKENS_A_PATCH = 1.2
 
 
 def original_size_surcharge(part: Part, detail: object) -> int:
-    if detail != "original" or type(part) is not InlineData or not (size := image_size(part.data)):
+    if detail != "original" or type(part) is not InlineData or not (size := facts_of(part).size):
         return 0
     return max(0, math.ceil(patches(*size) * _TOKENS_A_PATCH) - tiled_image(*size))

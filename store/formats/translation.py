@@ -29,12 +29,14 @@ from store.model.parts import (
     ToolCall,
     ToolOutput,
     describe,
+    facts_of,
     is_text_file,
     output_parts,
     readable,
+    replace_part,
 )
 from store.model.window import Edit, SentMessage
-from store.tokens.media import PDF, inspected
+from store.tokens.media import PDF
 
 Slot = tuple[int | None, int]
 """A message's position and a part's index."""
@@ -320,7 +322,7 @@ def _is_hosts(part: Part) -> bool:
 
 def _crossed(part: Part, role: str, rules: Rules) -> Part | None:
     if part.extra is not None:
-        part = replace(part, extra=None)
+        part = replace_part(part, extra=None)
     match part:
         case Text():
             return part if rules.takes_text(part.text) else None
@@ -431,18 +433,18 @@ def vetted_file(file: InlineData, rules: Rules) -> Part:
     """``file`` under the type that its bytes have, or a text that says why it cannot be sent."""
     if is_text_file(file):
         return file
-    facts, label = inspected(file.data), file.mime_type
+    facts, label = facts_of(file), file.mime_type
     real, fault = facts.mime_type or "", facts.fault
     if real in _SOUND_LABELS and _SOUND_ALIASES.get(label, label) in _SOUND_LABELS.values():
         real = _SOUND_LABELS[real]
-        return file if real == _SOUND_ALIASES.get(label, label) else replace(file, mime_type=real)
+        return file if real == _SOUND_ALIASES.get(label, label) else replace_part(file, mime_type=real)
     if label not in _ALWAYS_RECOGNISED and real not in _ALWAYS_RECOGNISED:
         return file
     if not fault and real == label:
         return file
     if not fault and real:
         # The notes on how it was spelled hold only for a file of the same family.
-        relabelled = InlineData(real, file.data, extra=file.extra if _family(real) == _family(label) else None)
+        relabelled = replace_part(file, mime_type=real, extra=file.extra if _family(real) == _family(label) else None)
         if rules.takes_file(relabelled):
             return relabelled
         fault = f"is really {real}"
@@ -466,7 +468,7 @@ def without_leftovers(part: Part, rules: Rules) -> Part:
     if part.extra is None or type(part) is Citation or not (rules.leftovers or rules.never_null):
         return part
     extra = less_leftovers(part.extra, rules, nested=True)
-    return part if extra is part.extra else replace(part, extra=extra or None)
+    return part if extra is part.extra else replace_part(part, extra=extra or None)
 
 
 def less_leftovers(keys: Json, rules: Rules, *, nested: bool = False) -> Json:

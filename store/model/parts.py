@@ -4,20 +4,24 @@ import base64
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias, get_args
+from typing import Any, TypeAlias, TypeVar, get_args
 
 import msgspec
 
 from store.model.json import as_text, copied, dumps, plain
-from store.tokens import media_tokens, text_tokens
-from store.tokens.media import is_text_type
+from store.tokens import text_tokens
+from store.tokens.media import FileFacts, MediaRates, inspect_file, media_tokens
 
 CALL_OVERHEAD = 8
 """What a provider adds around a call, with its id. An output costs half as much."""
 
 INTERIM = "$interim"
+"""The note on an output that only reports progress."""
 
 CIPHERTEXT = re.compile(r'(?<=")[\w+/=-]{200,}+(?=")', re.ASCII)
+"""In JSON text, a string that is long enough to be encrypted content."""
+_TEXT_TYPES = ("text/", "application/json", "application/xml", "application/yaml")
+_USUAL_RATES = MediaRates()
 
 
 class BasePart(
@@ -50,7 +54,7 @@ class FileData(BasePart, frozen=True):
     mime_type: str | None = None
 
 
-class InlineData(BasePart, frozen=True):
+class InlineData(BasePart, frozen=True, dict=True):
     """A file's bytes."""
 
     mime_type: str
@@ -121,6 +125,41 @@ class Citation(BasePart, frozen=True):
 ContentPart: TypeAlias = Text | Reasoning | FileData | InlineData | ToolCall | ToolOutput | Action | AnyPart
 AssistantBlock: TypeAlias = Text | Resource | Data | Citation
 Part: TypeAlias = ContentPart | Resource | Data | Citation
+P = TypeVar("P", bound=BasePart)
+
+
+class _Inspection:
+    """Holds the facts of a file's bytes, for a part and for the copies that `replace_part` makes of it."""
+
+    facts: FileFacts | None = None
+
+
+def _inspection(file: InlineData) -> _Inspection:
+    """It is no field of the part, so encoding, comparing and printing the part pass over it."""
+    inspection: _Inspection = vars(file).setdefault("_inspection", _Inspection())
+    return inspection
+
+
+def facts_of(file: FileData | InlineData) -> FileFacts:
+    """What the file's bytes are. They are parsed on first use, unless `set_facts` has given the stored answer."""
+    if isinstance(file, FileData):
+        return FileFacts()
+    inspection = _inspection(file)
+    if inspection.facts is None:
+        inspection.facts = inspect_file(file.data)
+    return inspection.facts
+
+
+def set_facts(file: InlineData, facts: FileFacts) -> None:
+    _inspection(file).facts = facts
+
+
+def replace_part(part: P, **changes: Any) -> P:
+    """msgspec's ``replace`` for a part that may be a file, which keeps its facts if it keeps its bytes."""
+    new = msgspec.structs.replace(part, **changes)
+    if isinstance(part, InlineData) and "data" not in changes:
+        vars(new)["_inspection"] = _inspection(part)
+    return new
 
 
 def output_parts(output: ToolOutput) -> list[Part] | None:
@@ -165,7 +204,7 @@ def describe(part: Part) -> str:
 
 
 def is_text_file(part: Part) -> bool:
-    return type(part) is InlineData and is_text_type(part.mime_type)
+    return type(part) is InlineData and (part.mime_type or "").lower().startswith(_TEXT_TYPES)
 
 
 def readable(part: Part) -> str:
@@ -204,10 +243,10 @@ def part_tokens(part: BasePart, count: Callable[[str], int] = text_tokens) -> in
             # Its text may be only a summary of what is encrypted in ``extra``, and the provider counts the latter.
             sealed = (value for value in (part.extra or {}).values() if isinstance(value, str))
             return max([count(part.text), *map(_hidden_tokens, sealed)])
-        case FileData():
-            return media_tokens(part.mime_type, None)
-        case InlineData():
-            return media_tokens(part.mime_type, part.data)
+        case InlineData() if is_text_file(part):
+            return text_tokens(part.data.decode("utf-8", "replace"))
+        case FileData() | InlineData():
+            return media_tokens(part.mime_type, facts_of(part), _USUAL_RATES)
         case Action():
             return count(part.name) + count(_json_text(part.payload))
         case Resource():

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 
 from store.model.message import MESSAGE_OVERHEAD, Message
-from store.model.parts import FileData, InlineData, ToolCall, flattened, is_text_file
+from store.model.parts import FileData, InlineData, ToolCall, facts_of, flattened, is_text_file
 from store.tokens.media import MediaRates, media_tokens
 
 
@@ -29,11 +29,8 @@ class Rates(msgspec.Struct, frozen=True):
             if type(part) is ToolCall:
                 calls += 1
             elif (type(part) is FileData or type(part) is InlineData) and not is_text_file(part):
-                data = part.data if type(part) is InlineData else None
-                text -= media_tokens(part.mime_type, data)
-                files += media_tokens(part.mime_type, data, self.media)
-        if files and tokens is not None:  # An earlier release may have stored another estimate for the files.
-            return self.cost(message)
+                text -= part.estimated_tokens()
+                files += media_tokens(part.mime_type, facts_of(part), self.media)
         return round(max(0, text - MESSAGE_OVERHEAD) * self.text) + self.message + calls * self.call + files
 
     def costs_of_text(self, messages: Sequence[Message], tokens: Sequence[int]) -> list[int]:

@@ -9,7 +9,7 @@ import msgspec
 from store.errors import InvalidMessage
 from store.model.json import MAX_PART_BYTES, as_text, flat_copy, is_strict, plain, too_large, utf8_size
 from store.model.message import LONGEST_ID, Envelope, Message, Usage
-from store.model.parts import BasePart, Part, Text, ToolCall, ToolOutput, principal
+from store.model.parts import BasePart, Part, Text, ToolCall, ToolOutput, principal, replace_part
 
 _Check = Callable[[Any, str], tuple[Any, int]]
 # Most messages have only a role and an origin, and are checked in one comparison.
@@ -79,7 +79,7 @@ def _part(part: Any, holder: str, index: int) -> Part:
     if type(part) not in _CHECKS or not isinstance(part, Part):
         raise _wrong(where, part, "a part; to_part() makes one")
     changes = _changes(part, where + ".")
-    return msgspec.structs.replace(part, **changes) if changes else part
+    return replace_part(part, **changes) if changes else part
 
 
 def _changes(struct: msgspec.Struct, prefix: str) -> dict[str, Any]:

@@ -6,11 +6,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from store.tokens.text import text_tokens
-
 PDF = "application/pdf"
 _IMAGE_FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP")
-_MOST_REMEMBERED = 4096
 _LEAST_KILOBITS = 2
 """The lowest bit rate to assume, in kilobits a second. No encoder in common use goes lower."""
 
@@ -24,31 +21,13 @@ class FileFacts(NamedTuple):
     fault: str | None = None
     """Why no provider could open the file."""
     size: tuple[int, int] | None = None
+    """An image's width and height."""
     pages: int | None = None
     seconds: float | None = None
 
 
-_remembered: dict[tuple[int, int], FileFacts] = {}
-
-
-def inspected(data: bytes) -> FileFacts:
-    if (facts := _remembered.get(_key(data))) is None:
-        remember(data, facts := _facts(data))
-    return facts
-
-
-def remember(data: bytes, facts: FileFacts) -> None:
-    if len(_remembered) >= _MOST_REMEMBERED:
-        _remembered.clear()
-    _remembered[_key(data)] = facts
-
-
-def _key(data: bytes) -> tuple[int, int]:
-    """A cache key that holds no reference to the bytes, so that they can be freed."""
-    return len(data), hash(data)
-
-
-def _facts(data: bytes) -> FileFacts:
+def inspect_file(data: bytes) -> FileFacts:
+    """This parses the file, which is slow. For a part, use `facts_of`, which does so only once."""
     import filetype  # This and the parsers are slow to import, and many conversations have no files.
 
     # PDF readers allow some stray bytes before the header.
@@ -96,11 +75,11 @@ def _seconds(data: bytes) -> float | None:
     from tinytag import TinyTag
 
     try:
-        found = TinyTag.get(file_obj=io.BytesIO(data), tags=False)
+        tag = TinyTag.get(file_obj=io.BytesIO(data), tags=False)
     except Exception:
         return None
     # A file that was written as a stream claims the longest possible duration, so cap that by the file's size.
-    return found.duration and min(found.duration, len(data) * 8 / 1000 / max(found.bitrate or 0, _LEAST_KILOBITS))
+    return tag.duration and min(tag.duration, len(data) * 8 / 1000 / max(tag.bitrate or 0, _LEAST_KILOBITS))
 
 
 # Allowances for what cannot be measured: a file at a URL, or bytes that do not parse.
@@ -108,8 +87,6 @@ UNKNOWN_IMAGE = (1024, 1024)
 UNKNOWN_PAGES = 3
 AUDIO_TOKENS = 2_000
 VIDEO_TOKENS = 18_000
-
-_TEXT_TYPES = ("text/", "application/json", "application/xml", "application/yaml")
 
 
 def tiled_image(width: int, height: int) -> int:
@@ -126,19 +103,9 @@ class MediaRates(NamedTuple):
     video_second: int = 300
 
 
-_USUAL_RATES = MediaRates()
-
-
-def is_text_type(mime_type: str | None) -> bool:
-    return (mime_type or "").lower().startswith(_TEXT_TYPES)
-
-
-def media_tokens(mime_type: str | None, data: bytes | None, rates: MediaRates = _USUAL_RATES) -> int:
-    """``data`` is ``None`` for a file that is kept elsewhere."""
+def media_tokens(mime_type: str | None, facts: FileFacts, rates: MediaRates) -> int:
+    """The tokens of a file that is not text."""
     kind = (mime_type or "").lower()
-    if data is not None and is_text_type(kind):
-        return text_tokens(data.decode("utf-8", "replace"))
-    facts = inspected(data) if data else FileFacts()
     if facts.size or (kind.startswith("image/") and not facts.pages):
         return rates.image(*(facts.size or UNKNOWN_IMAGE))
     if kind.startswith("audio/"):
@@ -146,7 +113,3 @@ def media_tokens(mime_type: str | None, data: bytes | None, rates: MediaRates = 
     if kind.startswith("video/"):
         return math.ceil(facts.seconds * rates.video_second) if facts.seconds else VIDEO_TOKENS
     return rates.page * (facts.pages or UNKNOWN_PAGES)
-
-
-def image_size(data: bytes) -> tuple[int, int] | None:
-    return inspected(data).size

@@ -23,6 +23,7 @@ from store.model.parts import (
     ToolCall,
     ToolOutput,
     describe,
+    facts_of,
     flattened,
     is_text_file,
     output_parts,
@@ -31,7 +32,6 @@ from store.model.parts import (
 from store.model.steps import make_ref
 from store.model.text import head_and_tail, largest_that_fits, with_short_strings
 from store.model.window import Edit, SentMessage
-from store.tokens.media import image_size
 from store.window.policy import Options
 from store.window.repairs import RepairedStep, unbound
 
@@ -227,4 +227,4 @@ def _in_batches(excess: int, batch: float) -> int:
 
 
 def _longest_side(file: _File) -> int:
-    return max(image_size(file.data) or (0,)) if isinstance(file, InlineData) else 0
+    return max(facts_of(file).size or (0,))

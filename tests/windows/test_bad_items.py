@@ -3,12 +3,13 @@
 import io
 import json
 
+import filetype
+import msgspec
 import pytest
 from PIL import Image
 from pypdf import PdfWriter
 
-from store import InlineData, Message, Text, fit, formats
-from store.tokens import media
+from store import InlineData, Message, Policy, Text, fit, formats
 from tests.made_up import anthropic as claude
 from tests.made_up import gemini
 from tests.rules import violations
@@ -177,11 +178,52 @@ def test_a_system_message_moves_to_where_anthropic_takes_one(roles):
     assert [one for one in objects_in(request) if one.get("role") == "system"] == [change] * roles.count("s")
 
 
-def test_a_file_is_opened_only_when_it_is_appended(chat, monkeypatch):
-    files = [InlineData("image/png", picture("JPEG")), InlineData("application/pdf", locked_pdf("secret"))]
-    chat.append([Message("user", files[:1]), calls("a"), answer("a", files)])
-    expected = chat.window(None, format="anthropic")
-    monkeypatch.setattr(media, "_remembered", {})  # As in another process.
-    monkeypatch.delattr(media, "_facts")
+@pytest.fixture
+def parsed(monkeypatch):
+    """The bytes of each file that is parsed. Every parse begins by guessing the type."""
+    files, guess = [], filetype.guess_mime
+    monkeypatch.setattr(filetype, "guess_mime", lambda data: files.append(data) or guess(data))
+    return files
 
-    assert chat.window(None, format="anthropic") == expected
+
+def with_files(origin):
+    """Files that windows copy on the way: to relabel them, name them, and take off their marks and others' keys."""
+    extra = {"index": 0, "cache_control": {"type": "ephemeral"}, "$cachePoints": [{"type": "default"}]}
+    files = [InlineData("image/png", picture("JPEG")), InlineData("application/pdf", locked_pdf("secret")), pdf()]
+    files = [InlineData(file.mime_type, file.data, extra=extra) for file in (*files, png(8, 8), png(9, 9), png(7, 7))]
+    log = [Message("user", files[:-1], origin=origin), calls("a"), answer("a", files[-1:])]
+    return log, sorted(file.data for file in files)
+
+
+each_origin = pytest.mark.parametrize("origin", [None, *PROVIDERS])
+
+
+@each_origin
+def test_a_stored_file_is_parsed_once_when_it_is_appended(chat, parsed, origin):
+    log, files = with_files(origin)
+    chat.append(log)
+    assert sorted(parsed) == files
+
+    for format in formats.FORMATS:
+        assert chat.window(Policy(50_000, format)).tokens > 1_000
+
+    assert sorted(parsed) == files
+
+
+@each_origin
+def test_fit_parses_each_file_once_however_often_it_is_given(parsed, origin):
+    log, files = with_files(origin)
+
+    for format in formats.FORMATS:
+        fit(log, Policy(50_000, format))
+
+    assert sorted(parsed) == files
+
+
+def test_a_file_that_was_read_with_its_facts_is_still_plain(chat):
+    chat.append(Message("user", [png()]))
+
+    [file] = chat.window(None, format="anthropic").messages[0].content
+
+    assert (type(file), type(file.data), file) == (InlineData, bytes, png())
+    assert msgspec.json.encode(file) == msgspec.json.encode(png())

@@ -28,6 +28,7 @@ from store.model.parts import (
     ToolCall,
     ToolOutput,
     any_type,
+    replace_part,
 )
 from store.model.window import Edit, SentMessage
 
@@ -195,7 +196,7 @@ def unnumbered(part: Part) -> Part:
 def without_servers_own(message: Message) -> Message:
     """A reply without its reasoning and its server's own keys, so that any server takes it."""
     content: list[Part] = [
-        replace(part, extra=without(part.extra, *_SERVERS_KEYS, "index")) if part.extra else part
+        replace_part(part, extra=without(part.extra, *_SERVERS_KEYS, "index")) if part.extra else part
         for part in message.content
         if type(part) is not Reasoning
     ]

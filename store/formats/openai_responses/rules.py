@@ -36,6 +36,7 @@ from store.model.parts import (
     describe,
     output_parts,
     output_text,
+    replace_part,
 )
 from store.model.window import Edit, SentMessage
 
@@ -164,7 +165,7 @@ class ResponsesRules(Rules):
                 screen = screens[0] if screens else _BLANK_SCREEN
                 if said := "\n".join(describe(part) for part in parts if part is not screen):
                     remarks.append(Text(f"[From the computer call {output.call_id}:]\n{said}"))
-                output = replace(output, output=[replace(screen, extra={"$image": "computer_screenshot"})])
+                output = replace(output, output=[replace_part(screen, extra={"$image": "computer_screenshot"})])
             messages.append(Message("tool", [output], origin=self.name))
         return [*messages, Message("user", remarks)] if remarks else messages
 
