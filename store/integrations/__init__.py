@@ -1,1 +1,1 @@
-"""One module an agent framework. Importing this package loads none of them."""
+"""A module or a package for each agent framework, and `run` for what they share. This one imports none of them."""

@@ -1,18 +1,40 @@
-"""The Claude Agent SDK's session store."""
+"""A session store for the Claude Agent SDK, which mirrors Claude Code's own log.
+
+A batch of entries is first put in state whole, under the next number that is free. That one write makes it durable, and
+puts the batches of all processes in one order. It is then indexed: one append stores its messages as rows, and takes
+their content out of the batch. If a writer dies in between, the next one indexes the batch.
+"""
 
 import asyncio
+import hashlib
 import threading
-from collections.abc import Iterator
-from typing import Any, cast
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NotRequired, TypedDict, cast
 from urllib.parse import quote
 from weakref import WeakValueDictionary
 
 from msgspec import UNSET, UnsetType
+from msgspec.structs import replace
 
-from store import AsyncStore, Conversation, ConversationInfo, InvalidArgument, Store
-from store.integrations._binding import awaited, needs_extra
-from store.integrations._claude_agent_lines import MARK, digest
-from store.integrations._claude_agent_log import SessionLog
+from store import (
+    AsyncStore,
+    Conflict,
+    Conversation,
+    ConversationInfo,
+    InvalidArgument,
+    InvalidMessage,
+    LimitExceeded,
+    Message,
+    NotFound,
+    Part,
+    Reasoning,
+    Store,
+    Text,
+    Usage,
+    formats,
+)
+from store.integrations.run import awaited, needs_extra
 
 with needs_extra("claude-agent"):
     from claude_agent_sdk import (
@@ -22,10 +44,18 @@ with needs_extra("claude-agent"):
         SessionStoreEntry,
         SessionStoreListEntry,
         SessionSummaryEntry,
+        fold_session_summary,
     )
 
 __all__ = ["StoreSessionStore"]
 
+MARK = "claude_agent"
+"""The key of our notes in metadata, and the namespace of our state."""
+Json = dict[str, Any]
+Path = list[str | int]
+_AS_LETTERS = str.maketrans("0123456789abcdef", "abcdefghijklmnop")
+_WORTH_A_LINK = 100
+_BATCHES, _UUIDS = f"{MARK}/batches", f"{MARK}/uuids"
 _LONGEST_NAME = 256
 _PAGE = 1_000
 
@@ -123,6 +153,282 @@ class StoreSessionStore(SessionStore):
                 page = read(page[-1])
             read(None)  # A session that was written to meanwhile has moved to the first page.
         return list(found.values())
+
+
+class Line(TypedDict):
+    """An entry as it is kept in state."""
+
+    entry: Json
+    row: NotRequired[str]
+    """The id of the message that has the entry's content. Without it, the entry is whole."""
+    parts: NotRequired[list[int]]
+    """Where that content starts and stops among the message's parts, since a reply is spread over lines."""
+    was_text: NotRequired[bool]
+    copies: NotRequired[list[list[Path]]]
+    """The places where the entry repeats a long text of its content, each with the place that has the text."""
+
+
+class _Batch(TypedDict):
+    lines: list[Line]
+    is_indexed: bool
+
+
+class _Head(TypedDict):
+    """A slow writer can put back an older one, so whoever reads it also reads the batches after it."""
+
+    batches: int
+    summary: Json
+    """The SDK's own fold of that many batches."""
+
+
+class SessionLog:
+    def __init__(self, chat: Conversation, key: SessionKey) -> None:
+        self._chat, self._key = chat, key
+
+    def append(self, entries: Sequence[Any]) -> None:
+        while True:
+            number = self._index_all()
+            if not (new := self._unseen(entries)):
+                return
+            batch: _Batch = {"lines": [{"entry": entry} for entry in new], "is_indexed": False}
+            if self._chat.state.put(_BATCHES, _batch_key(number), batch, if_absent=True):
+                self._index_all()
+                return
+
+    def entries(self) -> list[Json] | None:
+        batches = self._batches_from(0)
+        if not batches:
+            return None
+        # A batch is never indexed before its rows are there, so they are read second.
+        rows = {message.id: message for message in self._chat.messages()}
+        return [entry for batch in batches for entry in _entries(batch, rows)]
+
+    def summary(self) -> Json:
+        head = self._head()
+        for batch in self._batches_from(head["batches"]):
+            head = self._after(head, batch)
+        return head["summary"]
+
+    def _head(self) -> _Head:
+        head: _Head = self._chat.state.get(MARK, "head", {"batches": 0, "summary": {}})
+        return head
+
+    def _batches_from(self, number: int) -> list[_Batch]:
+        return [batch for _, batch in self._chat.state.list(_BATCHES, after=_batch_key(number - 1) if number else None)]
+
+    def _after(self, head: _Head, batch: _Batch) -> _Head:
+        summary = head["summary"]
+        if self._key.get("subpath") is None:
+            rows = {line["row"]: self._row(line["row"]) for line in batch["lines"] if "row" in line}
+            previous: Any = {"session_id": self._key["session_id"], "mtime": 0, "data": summary}
+            entries: Any = _entries(batch, rows)
+            summary = fold_session_summary(previous, self._key, entries)["data"]
+        return {"batches": head["batches"] + 1, "summary": summary}
+
+    def _unseen(self, entries: Sequence[Json]) -> list[Json]:
+        """The SDK sends a batch again after a failure, and a resumed session repeats lines."""
+        new, seen = [], set()
+        for entry in entries:
+            name = _uuid_name(entry)
+            if name is None or not (name in seen or self._chat.state.get(_UUIDS, name)):
+                new.append(entry)
+                seen.add(name)
+        return new
+
+    def _index_all(self) -> int:
+        """Returns how many batches there are."""
+        head = self._head()
+        while True:
+            version = self._chat.info().version
+            batch = self._chat.state.get(_BATCHES, _batch_key(head["batches"]))
+            if batch is None:
+                return head["batches"]
+            after = self._after(head, batch)
+            try:
+                if not batch["is_indexed"]:
+                    self._index(_batch_key(head["batches"]), batch, after, version)
+            except Conflict:
+                if self._chat.info().version == version:
+                    raise
+            else:
+                head = after
+
+    def _index(self, name: str, batch: _Batch, head: _Head, version: int) -> None:
+        uuids = dict.fromkeys(filter(None, (_uuid_name(line["entry"]) for line in batch["lines"])), True)
+
+        def write(messages: list[Message], lines: list[Line], expect: int | None) -> None:
+            state = {_BATCHES: {name: {"lines": lines, "is_indexed": True}}, _UUIDS: uuids, MARK: {"head": head}}
+            self._chat.append(messages, expect=expect, state=state)  # type: ignore[arg-type]
+
+        lines, rows, stored = self._split(name, batch)
+        try:
+            for id, before in stored.items():
+                if (row := rows.pop(id)) != before:
+                    self._extend(id, before, row, version)
+                    version += 1
+            write(list(rows.values()), lines, version)
+        except (InvalidMessage, LimitExceeded):
+            # These entries stay whole. Otherwise one that makes no row would stop the session for good.
+            write([], batch["lines"], None)
+
+    def _split(self, name: str, batch: _Batch) -> tuple[list[Line], dict[str, Message], dict[str, Message]]:
+        """The lines without their content, the rows that have it, and those of the rows that are stored already."""
+        lines: list[Line] = []
+        rows: dict[str, Message] = {}
+        stored: dict[str, Message] = {}
+        for index, line in enumerate(batch["lines"]):
+            place = f"{name}.{index}"
+            message = message_in(line["entry"], place)
+            if message is None or (id := message.id) is None:
+                lines.append(line)
+                continue
+            if message.role != "assistant":
+                rows[id], start = message, 0
+            else:
+                if id not in rows and (before := self._row(id)):
+                    rows[id] = stored[id] = before
+                rows[id], start = _joined(rows.get(id), message, place)
+            lines.append(without_content(line["entry"], message, start))
+        return lines, rows, stored
+
+    def _extend(self, id: str, before: Message, row: Message, version: int) -> None:
+        """An earlier batch had the first lines of this reply. A later line can report more tokens than they did."""
+        if row.usage != before.usage and row.model:
+            with suppress(NotFound):
+                self._chat.spend(row.model, row.usage, of=id)
+        self._chat.replace(id, row, expect=version)
+
+    def _row(self, id: str) -> Message | None:
+        try:
+            return self._chat.entry(id).message
+        except NotFound:
+            return None
+
+
+def as_letters(digits: str) -> str:
+    """Our keys have no digits, so that redacting card or phone numbers cannot change them."""
+    return digits.translate(_AS_LETTERS)
+
+
+def digest(text: str) -> str:
+    return as_letters(hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()[:32])
+
+
+def message_in(entry: Json, place: str) -> Message | None:
+    """The lines of one reply give messages with one id. Any other line is named by its ``place`` in the log."""
+    if entry.get("type") not in ("user", "assistant", "attachment"):
+        return None
+    try:
+        found = formats.read("claude-code", [entry])
+    except InvalidMessage:
+        return None
+    if not found:
+        return None
+    reply_id = entry["message"].get("id") if entry["type"] == "assistant" else None
+    message = replace(found[0], id=digest(reply_id if reply_id and isinstance(reply_id, str) else place))
+    if message.model == "<synthetic>":  # Claude Code wrote this one by itself, and no price list knows that model.
+        return replace(message, model=None, usage=None)
+    # The session that this one was forked from has paid for it.
+    return replace(message, usage=Usage()) if message.usage and "forkedFrom" in entry else message
+
+
+def without_content(entry: Json, message: Message, start: int) -> Line:
+    """``message`` was read from ``entry``, and its parts are stored from ``start`` on."""
+    holder, key = _place_of_content(entry)
+    content = entry[holder].get(key)
+    if not message.id or _content(message, isinstance(content, str)) != content:
+        return {"entry": entry}
+    texts = {text: path for path, text in _long_texts(content, [])}
+    rest = _with(entry, [holder, key], None)
+    copies = [[path, texts[text]] for path, text in _long_texts(rest, []) if text in texts]
+    for path, _ in copies:
+        rest = _with(rest, path, "")
+    line: Line = {"entry": rest, "row": message.id, "parts": [start, start + len(message.content)]}
+    if isinstance(content, str):
+        line["was_text"] = True
+    if copies:
+        line["copies"] = copies
+    return line
+
+
+def with_content(line: Line, row: Message) -> Json:
+    start, stop = line["parts"]
+    parts = list(map(_sendable, row.content[start:stop]))
+    content = _content(replace(row, content=parts), line.get("was_text", False))
+    entry: Json = _with(line["entry"], list(_place_of_content(line["entry"])), content)
+    for path, source in line.get("copies", ()):
+        with suppress(LookupError, TypeError):  # A redaction can put a line of text in the place of a file.
+            entry = _with(entry, path, _at(content, source))
+    return entry
+
+
+def _sendable(part: Part) -> Part:
+    """Anthropic refuses thinking whose signature a redaction has taken. Its line stays, as the next one's parent."""
+    return Text("[Thinking removed.]") if type(part) is Reasoning and (part.extra or {}).get("$unsigned") else part
+
+
+def _place_of_content(entry: Json) -> tuple[str, str]:
+    return ("attachment", "prompt") if entry["type"] == "attachment" else ("message", "content")
+
+
+def _content(message: Message, as_text: bool) -> Any:
+    bare = Message(message.role, message.content, origin="anthropic")
+    content = formats.write("anthropic", [bare])["messages"][0]["content"]
+    return [{"type": "text", "text": content}] if isinstance(content, str) and not as_text else content
+
+
+def _long_texts(value: Any, path: Path) -> Iterator[tuple[Path, str]]:
+    if isinstance(value, str) and len(value) >= _WORTH_A_LINK:
+        yield path, value
+    elif isinstance(value, dict | list):
+        for step, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _long_texts(item, [*path, step])
+
+
+def _at(value: Any, path: Path) -> Any:
+    return _at(value[path[0]], path[1:]) if path else value
+
+
+def _with(value: Any, path: Path, new: Any) -> Any:
+    """A copy of ``value`` that has ``new`` at ``path``."""
+    if not path:
+        return new
+    changed = value.copy()
+    changed[path[0]] = _with(value[path[0]], path[1:], new)
+    return changed
+
+
+def _joined(row: Message | None, line: Message, place: str) -> tuple[Message, int]:
+    """The reply with one more line, and where that line's parts start. Joining a line again changes nothing."""
+    if row is None:
+        return replace(line, metadata={MARK: {place: 0}}), 0
+    metadata = row.metadata or {}
+    starts = metadata.get(MARK, {})
+    if place in starts:
+        return row, starts[place]
+    joined = replace(
+        row,
+        content=[*row.content, *line.content],
+        usage=line.usage or row.usage,
+        stop_reason=line.stop_reason or row.stop_reason,
+        metadata={**metadata, MARK: {**starts, place: len(row.content)}},
+        extra=None,
+    )
+    return joined, len(row.content)
+
+
+def _entries(batch: _Batch, rows: dict[Any, Any]) -> list[Json]:
+    """A line whose message has been pruned or truncated goes with it."""
+    lines = (line for line in batch["lines"] if "row" not in line or rows.get(line["row"]))
+    return [with_content(line, rows[line["row"]]) if "row" in line else line["entry"] for line in lines]
+
+
+def _batch_key(number: int) -> str:
+    return as_letters(f"{number:08x}")
+
+
+def _uuid_name(entry: Json) -> str | None:
+    return digest(uuid) if isinstance(uuid := entry.get("uuid"), str) and uuid else None
 
 
 def _link_children(session: Conversation) -> None:

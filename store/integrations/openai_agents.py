@@ -1,36 +1,49 @@
-"""A session for the OpenAI Agents SDK."""
+"""A session for the OpenAI Agents SDK, with the hooks and the input filter that go with it."""
 
 import asyncio
 import dataclasses
+import hashlib
 import json
+import re
 import warnings
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from copy import deepcopy
 from inspect import isawaitable
-from typing import Any
+from typing import Any, Final
 
 from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
-from store import AsyncStore, InvalidArgument, Message, Policy, Store, Usage, Window, fit, formats
-from store.integrations._binding import RECALL, Binding, Counter, needs_extra, recalled
-from store.integrations._calls import child_for, mark_started, mark_waiting
-from store.integrations._openai_agents_items import (
-    FORMAT,
-    definition,
-    digest,
-    identity,
-    items_of,
-    open_calls,
-    substance,
-    with_failure,
+from store import (
+    AsyncConversation,
+    AsyncReply,
+    AsyncStore,
+    InvalidArgument,
+    Message,
+    Policy,
+    Store,
+    ToolOutput,
+    Usage,
+    Window,
+    fit,
+    formats,
 )
-from store.integrations._openai_agents_streams import Drafts
+from store.integrations.run import (
+    RECALL,
+    Binding,
+    Counter,
+    child_for,
+    mark_started,
+    mark_waiting,
+    needs_extra,
+    recalled,
+)
 
 with needs_extra("openai-agents"):
     from agents import (
         FunctionTool,
+        Handoff,
         ModelResponse,
         RunConfig,
         RunHooks,
@@ -45,6 +58,14 @@ with needs_extra("openai-agents"):
 
 __all__ = ["StoreSession", "recall"]
 
+FORMAT: Final = "openai-responses"
+_SAID = ("role", "content", "summary", "call_id", "name", "arguments", "input", "action", "output")
+_FAILURE = re.compile(
+    r"An error occurred while running the tool\.|Tool '.*' timed out after \S+ seconds\.$"
+    r"|Tool execution was not approved\.$"
+)
+"""How the runner words a tool's exception, timeout or rejection. Nothing else on the output tells it from a result."""
+_ENDS = ("response.completed", "response.incomplete")
 _PAUSED = "openai-agents", "paused"
 """Where a run that waits for approval leaves the digest of its input, for the session that resumes it."""
 
@@ -281,3 +302,116 @@ recall = FunctionTool(
     RECALL["name"], RECALL["description"], RECALL["parameters"], _answer_recall, strict_json_schema=False
 )
 """The recall tool, for an agent's ``tools``. The runner has no way for a session to add one."""
+
+
+class Drafts:
+    """The run goes on while its reader lags, so only the events of the reply that is still arriving make a draft."""
+
+    def __init__(self) -> None:
+        self._reply: AsyncReply | None = None
+        self._lock = asyncio.Lock()
+        self._run: object = None
+        self._replies_ended = 0
+
+    async def events(
+        self, result: RunResultStreaming, chat: AsyncConversation, window: Callable[[], Window | None]
+    ) -> AsyncIterator[StreamEvent]:
+        replies_read = 0
+        stream: Any = result.stream_events()
+        try:
+            async for event in stream:
+                if event.type == "raw_response_event" and event.data.type in _ENDS:
+                    replies_read += 1
+                elif event.type == "raw_response_event":
+                    async with self._lock:
+                        if replies_read == (self._replies_ended if self._run is result.context_wrapper else 0):
+                            await self._add(event.data, chat, window())
+                yield event
+        except BaseException:
+            result.cancel()  # Closing the stream would wait for the run to end.
+            raise
+        finally:
+            async with self._lock:
+                reply, self._reply, self._run = self._reply, None, None
+                if reply:  # It broke off, and the runner keeps nothing of it.
+                    await reply.__aexit__(GeneratorExit)
+            await stream.aclose()
+
+    async def _add(self, event: Any, chat: AsyncConversation, window: Window | None) -> None:
+        if event.type == "response.created":  # The runner may be trying again after a failure.
+            await self._discard()
+        self._reply = self._reply or await chat.replying(FORMAT, window=window).__aenter__()
+        await self._reply.add(event)
+
+    async def _discard(self) -> None:
+        reply, self._reply = self._reply, None
+        if reply:
+            reply.discard()
+            await reply.__aexit__(None)
+
+    async def end_reply(self, run: object) -> None:
+        """The runner has the whole reply, and will save it. Raises `Conflict` if another has interrupted it."""
+        async with self._lock:
+            self._replies_ended, self._run = self._replies_ended + 1 if run is self._run else 1, run
+            await self._discard()
+
+
+def with_failure(message: Message) -> Message:
+    match message.content:
+        case [ToolOutput(output=str(text)) as output] if _FAILURE.match(text):
+            failed = replace(output, is_error=True, extra={**(output.extra or {}), "$failed": True})
+            return replace(message, content=[failed])
+    return message
+
+
+def items_of(request: dict[str, Any]) -> list[Any]:
+    """A conversation that was not written by a session can have instructions, or bare text as its input."""
+    items = request["input"]
+    items = [{"role": "user", "content": items}] if isinstance(items, str) else items
+    return [{"role": "system", "content": request["instructions"]}, *items] if "instructions" in request else items
+
+
+def identity(item: Any) -> object:
+    """What stays the same when the runner tidies an item."""
+    if not isinstance(item, dict):
+        return None
+    kind = item.get("type", "message")
+    if kind == "message" and item.get("role") != "assistant":
+        return kind, item.get("content")
+    return kind, item.get("call_id")
+
+
+def open_calls(items: list[Any]) -> set[str]:
+    answered = {item.get("call_id") for item in items if str(item.get("type")).endswith("_output")}
+    return {item["call_id"] for item in items if item.get("call_id") and item["call_id"] not in answered}
+
+
+def digest(items: list[Any]) -> str:
+    return hashlib.sha256(json.dumps(substance(items), sort_keys=True, default=str).encode()).hexdigest()
+
+
+def substance(items: list[Any]) -> list[object]:
+    """All that the items say, less the calls that a crash left open and their reasoning, which the runner drops."""
+    unanswered = open_calls(items)
+    kept: list[object] = []
+    is_open = False
+    for item in reversed(items):
+        kind = item.get("type", "message")
+        if kind != "reasoning":
+            is_open = item.get("call_id") in unanswered
+        if not is_open:
+            kept.append([kind, kind == "reasoning" and item.get("id"), *map(item.get, _SAID)])
+    return kept
+
+
+def definition(tool: Any) -> Any:
+    if isinstance(tool, FunctionTool):
+        return {
+            "type": "function",
+            "name": tool.name,
+            "description": tool.description,
+            "parameters": tool.params_json_schema,
+        }
+    if isinstance(tool, Handoff):
+        return {"name": tool.tool_name, "description": tool.tool_description, "parameters": tool.input_json_schema}
+    return {"name": getattr(tool, "name", ""), "description": getattr(tool, "handoff_description", None)}

@@ -1,8 +1,8 @@
 """A checkpointer for LangGraph, which keeps a thread's messages as the rows of a conversation."""
 
-from store.integrations._binding import needs_extra
+from store.integrations.run import needs_extra
 
 with needs_extra("langgraph"):
-    from store.integrations.langgraph._saver import StoreSaver
+    from store.integrations.langgraph.saver import StoreSaver
 
 __all__ = ["StoreSaver"]

@@ -1,4 +1,4 @@
-"""How a thread lies in its conversation's state.
+"""The records of checkpoints and writes, and their keys in the conversation's state.
 
 A redaction searches the keys and the values of state, and a pattern for a phone number also matches many a UUID. So
 what holds a thread together is spelled in ways that such patterns miss, and holds none of the user's text.
@@ -14,13 +14,11 @@ import msgspec
 from store import DatabaseError
 
 T = TypeVar("T")
-
 CHECKPOINTS: Final = "langgraph/checkpoints"
 WRITES: Final = "langgraph/writes"
 VALUES: Final = "langgraph/values"
 NAMES: Final = "langgraph/names"
 COPIES: Final = "langgraph/copies"
-
 # What most records hold, which halves their size. Stored records cannot be read without it, so it must never change.
 _COMMON: Final = (
     b'"counters_since_delta_snapshot":{"messages":[{"@snapshot":{"@message":[["__interrupt__","__pregel_tasks",'
@@ -30,7 +28,6 @@ _COMMON: Final = (
     b'{"__start__":"00000000000000000000000000000001"},"model":{"}},"updated_channels":["branch:to:agent","messages"]},'
     b'{"source":"loop","step":1,"parents":{}},[false],{"messages":[{"@messages":[["]]},null,null],[null,null,null]},"","'
 )
-
 Changes = dict[str, dict[str, Any]]
 """What one transaction puts, as ``append(state=...)`` takes it."""
 

@@ -1,33 +1,36 @@
-"""Keeping the log level with a LangChain agent's state. The messages' ids tell what it has already."""
+"""Saves a LangChain agent's messages. Their ids tell which of them the log has already.
 
+Beside a checkpointer, a prompt that comes again under its id replaces the old one in place, and the old replies still
+follow it. Middleware sees only that result. Comparing it with the log is not enough, since the log also differs from
+the state after a redaction, so each run leaves a note in the state of what its prompts were.
+"""
+
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import takewhile
-from typing import TYPE_CHECKING, Final, NamedTuple
+from typing import Final, NamedTuple, TypedDict
 
+from langchain_core.messages import BaseMessage, ToolMessage
 from msgspec.structs import replace
 
 from store import Conflict, Conversation, Entry, InvalidMessage, LimitExceeded, Message, Window, formats
-from store.integrations._binding import not_stored
-from store.integrations._calls import position_of
-
-if TYPE_CHECKING:
-    from langchain_core.messages import BaseMessage, ToolMessage
+from store.integrations.run import SaverOnTheLog, not_stored, position_of
 
 FORMAT: Final = "langchain"
 
 
 class _Difference(NamedTuple):
-    new: Sequence["BaseMessage"]
+    new: Sequence[BaseMessage]
     at: int | None = None
     """Where the state leaves the log's path, if it does."""
-    final: Sequence[tuple[int, "BaseMessage"]] = ()
+    final: Sequence[tuple[int, BaseMessage]] = ()
     """The outputs that take the place of those from `save_outputs_early`, each with that place."""
 
 
 def save(
     chat: Conversation,
-    messages: Sequence["BaseMessage"],
+    messages: Sequence[BaseMessage],
     *,
     by_id: bool,
     window: Window | None = None,
@@ -49,7 +52,7 @@ def save(
         by_id = by_id and chat.info().version != version  # Otherwise the conflict was over an id.
 
 
-def save_outputs_early(chat: Conversation, outputs: Sequence["ToolMessage"]) -> None:
+def save_outputs_early(chat: Conversation, outputs: Sequence[ToolMessage]) -> None:
     """For outputs that may never reach the state. They have no id, and `save` replaces them if they do."""
     for output in outputs:
         message = _stored(output.model_copy(update={"id": None}))
@@ -61,7 +64,7 @@ def save_outputs_early(chat: Conversation, outputs: Sequence["ToolMessage"]) -> 
             chat.replace(call.output_position, message)
 
 
-def _difference(chat: Conversation, messages: Sequence["BaseMessage"], by_id: bool, may_branch: bool) -> _Difference:
+def _difference(chat: Conversation, messages: Sequence[BaseMessage], by_id: bool, may_branch: bool) -> _Difference:
     ids = [message.id for message in messages]
     entries = chat.entries(last=1)
     if not entries:
@@ -103,11 +106,11 @@ def id_of(entry: Entry) -> str | None:
     return (entry.message.extra or {}).get("id")
 
 
-def is_edit(message: "BaseMessage", entry: Entry) -> bool:
+def is_edit(message: BaseMessage, entry: Entry) -> bool:
     return message.type == "human" and _stored(message).content != entry.message.content
 
 
-def _stored(message: "BaseMessage", *, by_id: bool = False) -> Message:
+def _stored(message: BaseMessage, *, by_id: bool = False) -> Message:
     try:
         [stored] = formats.read(FORMAT, [message])
     except (InvalidMessage, LimitExceeded):
@@ -115,3 +118,37 @@ def _stored(message: "BaseMessage", *, by_id: bool = False) -> Message:
             raise
         [stored] = formats.read(FORMAT, [message.model_copy(update={"artifact": not_stored(artifact)})])
     return replace(stored, id=message.id) if by_id else stored
+
+
+class Prompts(TypedDict):
+    last_id: str | None
+    checksums: list[int]
+
+
+def note_of(messages: Sequence[BaseMessage], checkpointer: object) -> Prompts:
+    prompts = [message for message in messages if message.type == "human"]
+    # In the store, a checksum would outlive the text that a redaction removes.
+    checksums = [] if isinstance(checkpointer, SaverOnTheLog) else list(map(_checksum, prompts))
+    return {"last_id": prompts[-1].id if prompts else None, "checksums": checksums}
+
+
+def suspects(messages: Sequence[BaseMessage], before: Prompts | None) -> list[int]:
+    """The places of the prompts that may have been edited. There are none if the input has added a prompt."""
+    places = [place for place, message in enumerate(messages) if message.type == "human"]
+    if not (before and places) or messages[places[-1]].id != before["last_id"]:
+        return []
+    known = set(before["checksums"])
+    return [place for place in places if _checksum(messages[place]) not in known]
+
+
+def outdated(chat: Conversation, messages: Sequence[BaseMessage], places: list[int]) -> Sequence[BaseMessage]:
+    """What follows the newest of those prompts that differs from the log's."""
+    stored = {id_of(entry): entry for entry in chat.entries()}
+    for place in reversed(places):
+        if (entry := stored.get(messages[place].id)) and is_edit(messages[place], entry):
+            return messages[place + 1 :]
+    return []
+
+
+def _checksum(prompt: BaseMessage) -> int:
+    return zlib.crc32(ascii((prompt.id, prompt.content)).encode())

@@ -28,16 +28,17 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from msgspec import UNSET
 
 from store import AsyncStore, Imported, InvalidArgument, Message, Policy, Store, Window, fit
-from store.integrations._binding import Binding, Owner
-from store.integrations._calls import tasks_in
-from store.integrations._langchain_edits import SaverOnTheLog
-from store.integrations.langgraph import _copying, _upkeep
-from store.integrations.langgraph._forms import FORMAT
-from store.integrations.langgraph._memory import Memories
-from store.integrations.langgraph._reading import config_of
-from store.integrations.langgraph._sqlite_file import import_sqlite
-from store.integrations.langgraph._threads import Threads
-from store.integrations.langgraph._writing import Writer
+from store.integrations.langgraph.checkpoints import Memories, Writer, config_of
+from store.integrations.langgraph.messages import FORMAT
+from store.integrations.langgraph.threads import (
+    Threads,
+    copy_checkpoints,
+    import_sqlite,
+    keep_latest,
+    others_checkpoints,
+    own_checkpoints,
+)
+from store.integrations.run import Binding, Owner, SaverOnTheLog, tasks_in
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -165,16 +166,16 @@ class StoreSaver(BaseCheckpointSaver[Any], SaverOnTheLog):
             raise InvalidArgument(f"strategy must be 'keep_latest' or 'delete'; it is {strategy!r}.")
         threads = self._threads()
         for id in map(str, thread_ids):
-            threads.delete(id) if strategy == "delete" else _upkeep.keep_latest(threads.chat(id))
+            threads.delete(id) if strategy == "delete" else keep_latest(threads.chat(id))
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         threads = self._threads()
-        checkpoints = _copying.own_checkpoints(threads, str(source_thread_id))
-        _copying.copy(threads, str(target_thread_id), checkpoints, is_paid=True)
+        checkpoints = own_checkpoints(threads, str(source_thread_id))
+        copy_checkpoints(threads, str(target_thread_id), checkpoints, is_paid=True)
 
     def copy_from(self, source: BaseCheckpointSaver[Any], thread_id: str) -> None:
         """Copy a thread, with its whole history, from any other checkpointer."""
-        _copying.copy(self._threads(), str(thread_id), _copying.others_checkpoints(source, str(thread_id)))
+        copy_checkpoints(self._threads(), str(thread_id), others_checkpoints(source, str(thread_id)))
 
     def import_sqlite(self, path: str | os.PathLike[str]) -> Imported:
         """Copy what is new in a ``SqliteSaver``'s file. A thread that cannot be copied is among the ``failures``."""

@@ -1,15 +1,24 @@
-"""Making a checkpoint's messages rows.
+"""Decides which of a checkpoint's messages are new, and where in the conversation they go.
 
 The current path is all that was said on the way to the newest checkpoint. It grows at its end, and branches where a
 graph goes back in time or rewrites its newest messages. A message that the state drops stays on it.
 """
 
 from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import chain
+from operator import attrgetter, is_
+from typing import Any
 
-from store.integrations.langgraph._catalog import Catalog, Known, form_in
-from store.integrations.langgraph._forms import Form
-from store.integrations.langgraph._layout import Changes
-from store.integrations.langgraph._log import Log, Row
+from langchain_core.messages import BaseMessage
+
+from store.integrations.langgraph.catalog import Catalog, Known, Runs, form_in
+from store.integrations.langgraph.messages import Form, Log, Row
+from store.integrations.langgraph.records import Changes
+
+_FIELDS, _SURPLUS = attrgetter("__dict__"), attrgetter("__pydantic_extra__")
+_EMPTY: dict[type, Any] = {dict: {}, list: []}
+"""Most fields are empty. With one object for them all, a comparison has less memory to read."""
 
 
 @dataclass
@@ -162,3 +171,45 @@ class Placing:
             kept = max((row.position for row in rows if row), default=-1) if self.is_whole else at - 2
             at = rewritten[new[0]] if rewritten[new[0]] > kept else at
         return [number for number in new if rewritten.get(number, at) >= at], at
+
+
+class Listed:
+    """Times are spelled as a checkpoint's ``ts`` is, so they compare as text."""
+
+    def __init__(self) -> None:
+        self.messages: list[BaseMessage] = []
+        self.runs: Runs = []
+        self.last: Known | None = None
+        self._values: list[Any] = []
+        """Those of all the messages' fields. One flat list is compared faster than a dict for each message."""
+        self._made_at, self._compared_at = "", _now()
+
+    def begins(self, messages: list[BaseMessage], made_at: str) -> bool:
+        """A node can change any message in place, so all their fields must be compared.
+
+        Where quick nodes run ahead of the saver, one comparison serves all the checkpoints that were made before it.
+        """
+        same = messages[: len(self.messages)]
+        is_covered = self._made_at < made_at < self._compared_at
+        if is_covered and len(same) == len(self.messages) and all(map(is_, same, self.messages)):
+            return True
+        now, values = _now(), list(chain.from_iterable(map(dict.values, map(_FIELDS, same))))
+        if values != self._values or any(map(_SURPLUS, same)):
+            return False
+        self.messages, self._compared_at = same, now
+        return True
+
+    def extend(self, messages: list[BaseMessage], added: list[Known | Form], runs: Runs, made_at: str) -> None:
+        """``added`` stands for the new messages. Their own texts are kept, since the same object compares at once."""
+        for message, one in zip(messages[len(self.messages) :], added, strict=True):
+            fields = form_in(one).fields
+            for name, value in message.__dict__.items():
+                kept = value if type(value) is str and value == fields.get(name) else fields.get(name)
+                self._values.append(kept or _EMPTY.get(type(kept), kept))
+        if added:
+            self.last = added[-1] if isinstance(added[-1], Known) else None
+        self.messages, self.runs, self._made_at = list(messages), runs, made_at
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat()

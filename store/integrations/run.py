@@ -1,4 +1,4 @@
-"""What the integrations share. Like them, it uses public names alone.
+"""What a framework's run needs of the store, whichever framework it is. Like the integrations, it uses public names.
 
 For each request to the model, an integration does this::
 
@@ -9,8 +9,8 @@ For each request to the model, an integration does this::
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from itertools import takewhile
 from typing import Any, Final
 
@@ -37,7 +37,6 @@ Name = str | Callable[[Any], str] | None
 Owner = str | Callable[[Any], str] | UnsetType
 """As `Name`. Only leaving it out means everyone: ``None`` is refused, since that is how a missing user id looks."""
 Counter = Callable[[Message], float]
-
 RECALL: Final[dict[str, Any]] = recall_tool("openai-chat", search=True)["function"]
 """The ``name``, ``description`` and ``parameters`` of the tool that `recalled` answers."""
 
@@ -143,3 +142,52 @@ def _is_recall(tool: Any) -> bool:
 def not_stored(value: Any) -> str:
     """Stands for an object that a tool attached for the application, so that saving cannot fail after it has acted."""
     return f"[{type(value).__name__}, not stored]"
+
+
+def mark_waiting(chat: Conversation, call_ids: Iterable[str]) -> None:
+    for call_id in call_ids:
+        if (found := chat.tool_call(call_id)) and found.status == "pending":
+            chat.mark(found.ref, "waiting")
+
+
+def mark_started(chat: Conversation, call_id: str) -> None:
+    """An approved call is ``pending`` again, so that a crash in its tool is not taken for a wait."""
+    if (found := chat.tool_call(call_id)) and found.status == "waiting":
+        chat.mark(found.ref, "pending")
+
+
+def child_for(chat: Conversation, name: str, call_id: str | None) -> Conversation:
+    found = chat.tool_call(call_id) if call_id else None
+    return chat.child(name, call=found.ref if found else None)
+
+
+def failure(error: BaseException) -> str:
+    """The output of a call whose exception ended the run. Its text was not meant for the model, so it is left out."""
+    return f"The tool raised {type(error).__name__}, which ended the run."
+
+
+def position_of(id: str, chat: Conversation) -> int | None:
+    """On the current path. The id may also be that of a message on another branch."""
+    with suppress(NotFound):
+        position = chat.entry(id).position
+        return position if chat.entry(position).id == id else None
+    return None
+
+
+def tasks_in(namespace: str) -> list[str]:
+    """Those of a LangGraph namespace. A number follows a task that starts a second graph, and tells a tool's apart."""
+    tasks: list[str] = []
+    for task in namespace.split("|"):
+        if not task.isdigit():
+            tasks.append(task)
+        elif tasks and tasks[-1].startswith("tools:"):
+            tasks[-1] += f":{task}"
+    return tasks
+
+
+class SaverOnTheLog:
+    """A checkpointer that reads its messages from the log, so that a redaction changes both alike."""
+
+    def _expect_reply(self, config: Any, db: Store, conversation: str, window: Window) -> None:
+        """It may store a reply before the middleware does, and must then record the middleware's window."""
+        raise NotImplementedError

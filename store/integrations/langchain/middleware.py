@@ -1,48 +1,57 @@
-"""Middleware for LangChain's ``create_agent``."""
+"""The middleware: it saves each step, puts the window in each request, and drafts each streamed reply."""
 
 import asyncio
 import threading
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from itertools import dropwhile
+from itertools import dropwhile, takewhile
 from typing import Annotated, Any, NotRequired, TypeVar
 
+from langchain.agents.middleware import (
+    AgentMiddleware,
+    AgentState,
+    HumanInTheLoopMiddleware,
+    ModelRequest,
+    ModelResponse,
+    ToolCallRequest,
+)
+from langchain.agents.middleware.types import PrivateStateAttr
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import AnyMessage, RemoveMessage, ToolMessage, messages_from_dict
+from langchain_core.runnables.config import merge_configs, var_child_runnable_config
+from langchain_core.tools import StructuredTool
+from langchain_core.utils.function_calling import convert_to_openai_tool
+from langgraph.config import get_config
+from langgraph.errors import GraphBubbleUp, GraphInterrupt
+from langgraph.runtime import get_runtime
 from msgspec import UNSET
 
-from store import AsyncConversation, AsyncStore, InvalidArgument, Policy, Store, Window
-from store.integrations._binding import RECALL, Binding, Counter, Name, Owner, needs_extra, recalled
-from store.integrations._calls import child_for, failure, mark_started, mark_waiting, tasks_in
-from store.integrations._langchain_edits import Prompts, SaverOnTheLog, note_of, outdated, suspects
-from store.integrations._langchain_log import FORMAT, save, save_outputs_early
-from store.integrations._langchain_request import Drafting, policy_of, with_window
-
-with needs_extra("langchain"):
-    from langchain.agents.middleware import (
-        AgentMiddleware,
-        AgentState,
-        HumanInTheLoopMiddleware,
-        ModelRequest,
-        ModelResponse,
-        ToolCallRequest,
-    )
-    from langchain.agents.middleware.types import PrivateStateAttr
-    from langchain_core.messages import RemoveMessage, ToolMessage
-    from langchain_core.tools import StructuredTool
-    from langgraph.config import get_config
-    from langgraph.errors import GraphBubbleUp, GraphInterrupt
-    from langgraph.runtime import get_runtime
-
-__all__ = ["StoreMiddleware"]
+from store import AsyncConversation, AsyncStore, Conversation, InvalidArgument, Policy, Reply, Store, Window
+from store.integrations.langchain.history import FORMAT, Prompts, note_of, outdated, save, save_outputs_early, suspects
+from store.integrations.run import (
+    RECALL,
+    Binding,
+    Counter,
+    Name,
+    Owner,
+    SaverOnTheLog,
+    child_for,
+    failure,
+    mark_started,
+    mark_waiting,
+    recalled,
+    tasks_in,
+)
 
 T = TypeVar("T")
-
 _MOST_STEPS = 1024
 """A run that fails never says so, and its step is forgotten only when this many others have come."""
 _calls_under_way: ContextVar[tuple[tuple[str, str, str], ...]] = ContextVar("calls_under_way", default=())
 """The conversation, the id and the task of each call that the running code is inside."""
+_MARK = {"type": "ephemeral"}
 
 
 class _State(AgentState[Any]):
@@ -325,3 +334,73 @@ def _thread() -> str:
             'No conversation is named. Invoke with {"configurable": {"thread_id": ...}}, or pass conversation=.'
         )
     return str(config["thread_id"])
+
+
+def policy_of(request: ModelRequest[Any], binding: Binding, chat: Conversation) -> Policy:
+    before, after = _added(request)
+    beside: list[Any] = [message.content for message in (*before, *after)]
+    beside += (tool if isinstance(tool, dict) else convert_to_openai_tool(tool) for tool in request.tools)
+    return binding.policy_with(chat, request.system_prompt, beside)
+
+
+def with_window(request: ModelRequest[Any], policy: Policy, window: Window) -> ModelRequest[Any]:
+    before, after = _added(request)
+    history: list[Any] = messages_from_dict(window.request["messages"][1 if policy.system else 0 :])
+    request = request.override(messages=[*before, *history, *after])
+    return _marked_for_cache(request) if policy.cache else request
+
+
+def _added(request: ModelRequest[Any]) -> tuple[list[AnyMessage], list[AnyMessage]]:
+    """What other middleware has put before and after the state's messages, for this request alone."""
+    in_state = {message.id for message in request.state["messages"]}
+    before = list(takewhile(lambda message: message.id not in in_state, request.messages))
+    return before, [message for message in request.messages[len(before) :] if message.id not in in_state]
+
+
+def _marked_for_cache(request: ModelRequest[Any]) -> ModelRequest[Any]:
+    """Anthropic's chat models turn this setting into a mark at the end. Any other model would refuse it."""
+    if "anthropic" not in str(request.model._llm_type) or "cache_control" in request.model_settings:
+        return request
+    request = request.override(model_settings={**request.model_settings, "cache_control": dict(_MARK)})
+    if (system := request.system_message) and system.content and isinstance(system.content, str):
+        blocks = [{"type": "text", "text": system.content, "cache_control": dict(_MARK)}]
+        return request.override(system_message=system.model_copy(update={"content": blocks}))
+    return request
+
+
+class Drafting(BaseCallbackHandler):
+    """Keeps a reply as a draft if the model streams it. In an awaited run, LangChain calls this off the loop."""
+
+    raise_error = True  # Otherwise the run would go on after the Stop button.
+
+    def __init__(self, chat: Conversation, window: Window) -> None:
+        self._chat, self._window = chat, window
+        self._open = ExitStack()
+        self._reply: Reply | None = None
+        self._has_ended = False
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        config = get_config()
+        callbacks = merge_configs({"callbacks": config.get("callbacks")}, {"callbacks": [self]})["callbacks"]
+        token = var_child_runnable_config.set({**config, "callbacks": callbacks})
+        try:
+            yield
+        finally:
+            var_child_runnable_config.reset(token)
+
+    def on_llm_new_token(self, token: Any, *, chunk: Any = None, **others: Any) -> None:
+        if hasattr(chunk, "message") and not self._has_ended:
+            self._reply = self._reply or self._open.enter_context(self._chat.replying(FORMAT, window=self._window))
+            self._reply.add(chunk.message)
+
+    @property
+    def has_begun(self) -> bool:
+        return self._reply is not None
+
+    def end(self, error: BaseException | None) -> None:
+        """A whole reply is saved later, as other middleware has left it. One that broke off is kept as it is."""
+        self._has_ended = True
+        if self._reply and error is None:
+            self._reply.discard()
+        self._open.__exit__(type(error) if error else None, error, None)

@@ -1,0 +1,213 @@
+"""How a session's events and state are stored.
+
+An event is a message: its content is the parts, and all else about it is in the metadata. A rewind sets messages aside
+as a branch, and names them, since ADK expects them to stay in the session's list.
+"""
+
+import hashlib
+import json
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from google.adk.events import Event, EventActions
+from google.adk.sessions import State
+from google.genai import types
+from msgspec.structs import replace
+
+from store import AsyncConversation, AsyncStore, Message, NotFound, formats
+from store.integrations.run import not_stored
+
+EVENT = "adk_event"
+_HELD = "adk_held_parts"
+_NO_CONTENT = "event"
+"""The role of a message with no parts. Unlike ``user`` it opens no turn, and unlike ``assistant`` it is no reply."""
+_QUESTIONS = ("adk_request_confirmation", "adk_request_credential")
+_MAPS = ("stateDelta", "artifactDelta", "requestedAuthConfigs", "requestedToolConfirmations")
+"""The actions that are empty in most events, and by default."""
+_SET_ASIDE = "adk_set_aside"
+SESSION = "adk"
+"""The namespace in a conversation's state. It has the session's record, and a slot for each key that has changed."""
+RECORD = "session"
+_LONGEST = 80
+
+
+def as_json(model: Any, **options: Any) -> dict[str, Any]:
+    """By way of JSON text, so that values come back just as they do from ADK's own databases."""
+    text = model.model_dump_json(by_alias=True, exclude_none=True, fallback=not_stored, **options)
+    found: dict[str, Any] = json.loads(text)
+    return found
+
+
+def is_event(message: Message) -> bool:
+    """Other messages are the host's own, or what came of a stream that broke off."""
+    return EVENT in (message.metadata or ())
+
+
+def waiting_calls(event: Event) -> set[str]:
+    """The ids of the calls that cannot run until the user has confirmed them, or has signed in."""
+    return {*event.actions.requested_tool_confirmations, *event.actions.requested_auth_configs}
+
+
+def _is_held(part: types.Part, event: Event) -> bool:
+    """Whether a part is ADK's question to the user, its answer, or what stands in for a result meanwhile.
+
+    Those are kept out of the rows, so that the call stays open until its real output comes.
+    """
+    if part.function_call:
+        return part.function_call.name in _QUESTIONS
+    response = part.function_response
+    return bool(response and (response.name in _QUESTIONS or response.id in waiting_calls(event)))
+
+
+def message_of(event: Event, model: str | None = None) -> Message:
+    """``model`` is the one that was asked, for a response that does not name its own."""
+    fields = as_json(event, exclude={"id": True, "actions": {"state_delta": _temporary_keys(event)}})
+    fields["actions"] = {name: value for name, value in fields["actions"].items() if value != {} or name not in _MAPS}
+    metadata: dict[str, Any] = {EVENT: fields}
+    parts = fields.get("content", {}).get("parts", [])
+    if held := [at for at, part in enumerate(event.content.parts if parts else ()) if _is_held(part, event)]:
+        metadata[_HELD] = [[at, parts[at]] for at in held]
+        parts[:] = [part for at, part in enumerate(parts) if at not in held]
+    if parts:
+        [message] = formats.read("gemini", [fields.pop("content")])
+    else:
+        message = Message("assistant" if event.usage_metadata else _NO_CONTENT)
+    if message.role == "assistant":
+        message = _as_a_reply(message, event, model)
+    return replace(message, id=event.id, metadata=metadata)
+
+
+def _temporary_keys(event: Event) -> set[str]:
+    return {key for key in event.actions.state_delta if key.startswith(State.TEMP_PREFIX)}
+
+
+def _as_a_reply(message: Message, event: Event, model: str | None) -> Message:
+    counts = event.usage_metadata and as_json(event.usage_metadata)
+    [reported] = formats.read("gemini", {"candidates": [{}], "usageMetadata": counts})
+    usage = reported.usage and replace(reported.usage, cache_write_tokens=event.cache_creation_token_count or 0)
+    reason = "interrupted" if event.interrupted else getattr(event.finish_reason, "value", event.finish_reason)
+    return replace(
+        message, name=event.author or None, model=event.model_version or model, usage=usage, stop_reason=reason
+    )
+
+
+def _written(message: Message) -> Any:
+    # Without its origin, a message that the host has rewritten would be mended as if for a request.
+    return formats.write("gemini", [replace(message, origin="gemini")])["contents"][0]
+
+
+def content_of(message: Message) -> types.Content:
+    """What the rows hold of an event's content."""
+    return types.Content.model_validate_json(json.dumps(_written(message)))
+
+
+def event_of(message: Message) -> Event:
+    metadata = message.metadata or {}
+    fields = {**metadata[EVENT], "id": message.id}
+    if message.content:
+        fields["content"] = _written(message)
+    for at, part in metadata.get(_HELD, ()):
+        fields["content"]["parts"].insert(at, part)
+    return Event.model_validate_json(json.dumps(fields))
+
+
+async def newest_first(chat: AsyncConversation, page: int | None = None) -> AsyncIterator[Message]:
+    """The messages of all events, rewound ones too. With no ``page``, the path is read at once."""
+    stop = None
+    while entries := await chat.entries(stop=stop, last=page):
+        waiting: list[Message | str] = [entry.message for entry in entries if is_event(entry.message)]
+        while waiting:
+            if isinstance(message := waiting.pop(), str):
+                with suppress(NotFound):  # The host has removed that branch.
+                    waiting.append((await chat.entry(message)).message)
+            elif is_event(message):
+                yield message
+                waiting += (message.metadata or {}).get(_SET_ASIDE, ())
+        if page is None or len(entries) < page:
+            return
+        stop, page = entries[0].position, 2 * page
+
+
+async def newest_event(chat: AsyncConversation) -> Message | None:
+    async for message in newest_first(chat, 1):
+        return message
+    return None
+
+
+def time_of(message: Message) -> float:
+    return float((message.metadata or {})[EVENT]["timestamp"])
+
+
+async def as_a_branch(chat: AsyncConversation, rewind: Message, invocation: str) -> tuple[int | None, Message]:
+    """Where a rewind goes, and its message with the ids of the events that it sets aside.
+
+    The position is ``None`` if the invocation does not begin on the current path, as when it is rewound already.
+    """
+    first = None
+    async for message in newest_first(chat):
+        first = message.id if (message.metadata or {})[EVENT].get("invocationId") == invocation else first
+    path = [entry for entry in await chat.entries() if is_event(entry.message)]
+    if first not in (ids := [entry.id for entry in path]):
+        return None, rewind
+    at = ids.index(first)
+    return path[at].position, replace(rewind, metadata={**(rewind.metadata or {}), _SET_ASIDE: ids[at:]})
+
+
+def short(name: str) -> str:
+    """A name with no slash, of which three fit in an id. Different names give different results."""
+    quoted = quote(name, safe="@:", errors="surrogatepass")
+    if len(quoted) <= _LONGEST:
+        return quoted
+    return f"{quoted[: _LONGEST - 33]}#{hashlib.sha256(quoted.encode()).hexdigest()[:32]}"
+
+
+class Delta(NamedTuple):
+    """Values by scope, as JSON and without their prefixes. Temporary ones are in no scope."""
+
+    session: dict[str, Any]
+    user: dict[str, Any]
+    app: dict[str, Any]
+
+    @classmethod
+    def of(cls, values: dict[str, Any]) -> "Delta":
+        lasting = {key: value for key, value in values.items() if not key.startswith(State.TEMP_PREFIX)}
+        delta = cls({}, {}, {})
+        for key, value in as_json(EventActions(state_delta=lasting))["stateDelta"].items() if lasting else ():
+            if key.startswith(State.APP_PREFIX):
+                delta.app[key.removeprefix(State.APP_PREFIX)] = value
+            elif key.startswith(State.USER_PREFIX):
+                delta.user[key.removeprefix(State.USER_PREFIX)] = value
+            else:
+                delta.session[key] = value
+        return delta
+
+
+def slots(values: dict[str, Any]) -> dict[str, Any]:
+    """A key of ADK's may be longer than one of the store's, so it is kept beside its value."""
+    return {f"key/{short(key)}": [key, value] for key, value in values.items()}
+
+
+class SharedState:
+    """What the sessions of one app share. Each key is a row, so writers of different keys never undo each other."""
+
+    def __init__(self, db: AsyncStore, app: str) -> None:
+        self._db, self._app = db, short(app)
+        self._app_values = db.state(owner=f"adk-app/{self._app}")
+
+    async def of_app(self) -> dict[str, Any]:
+        return dict(slot for _, slot in await self._app_values.list("adk-app"))
+
+    async def of_user(self, user: str) -> dict[str, Any]:
+        return dict(slot for _, slot in await self._db.state(owner=user).list(f"adk-user/{self._app}"))
+
+    async def with_prefixes(self, user: str) -> dict[str, Any]:
+        scopes = {State.APP_PREFIX: await self.of_app(), State.USER_PREFIX: await self.of_user(user)}
+        return {prefix + key: value for prefix, values in scopes.items() for key, value in values.items()}
+
+    async def update(self, user: str, delta: Delta) -> None:
+        for key, slot in slots(delta.user).items():
+            await self._db.state(owner=user).put(f"adk-user/{self._app}", key, slot)
+        for key, slot in slots(delta.app).items():
+            await self._app_values.put("adk-app", key, slot)
