@@ -76,8 +76,7 @@ from store.repository.store import Store
 from store.repository.streaming import AsyncReply
 from store.transfer.exporter import export_formats
 from store.transfer.files import has_checkpoints
-from store.transfer.importer import has_conversations, import_formats
-from store.transfer.transcript import Imported
+from store.transfer.importer import Imported, ImportFailure, has_conversations, import_formats
 from store.window.fit import fit
 from store.window.policy import Policy
 
@@ -109,6 +108,7 @@ __all__ = [
     "FileData",
     "FormatName",
     "Grouping",
+    "ImportFailure",
     "Imported",
     "InlineData",
     "InvalidArgument",

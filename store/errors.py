@@ -9,6 +9,22 @@ class StoreError(Exception):
     response: Any = None
     """The model's response, if `Conversation.send` got one and could not store it."""
 
+    def __init__(self, reason: str, *, argument: str | None = None, advice: str | None = None) -> None:
+        super().__init__(f"{reason} {advice}" if advice else reason)
+        self.argument = argument
+        """The name of the argument that would put things right, for a caller who words its own advice."""
+        self.advice = advice
+        """What to do about that argument, in the words of the Python API."""
+
+    @property
+    def reason(self) -> str:
+        """The message without its `advice`."""
+        return str(self).removesuffix(f" {self.advice}") if self.advice else str(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # By default, unpickling passes the message to __init__, which in a subclass may take other arguments.
+        return type(self).__new__, (type(self), *self.args), self.__dict__
+
 
 class NotFound(StoreError):
     """The conversation, or what was asked of it, does not exist."""
@@ -28,6 +44,11 @@ class InvalidArgument(StoreError, ValueError):
 
 class InvalidMessage(StoreError, ValueError):
     """A message cannot be read or stored."""
+
+    def __init__(self, reason: str, *, index: int | None = None) -> None:
+        super().__init__(reason)
+        self.index = index
+        """Which item of a list could not be read in its format, counted from 0."""
 
 
 class LimitExceeded(StoreError, ValueError):
@@ -57,7 +78,3 @@ class BudgetTooSmall(StoreError):
         )
         self.budget = budget
         self.needed = needed
-        self._has_pins = has_pins
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.budget, self.needed, self._has_pins)

@@ -27,12 +27,17 @@ from store.render import render_html
 from store.repository.store import Store
 from store.transfer.exporter import export_formats
 from store.transfer.files import has_checkpoints
-from store.transfer.importer import has_conversations, import_formats
+from store.transfer.importer import Imported, ImportFailure, has_conversations, import_formats
 from store.transfer.output import exact_json, written_to
-from store.transfer.transcript import Imported
 from store.window.policy import Policy
 
 _MOST_SHOWN = 8
+_ADVICE = {
+    "format": "If it holds messages, name its format with --format.",
+    "id": "Import this one under another --id.",
+    "owner": "Give --owner, or another --id.",
+}
+"""By the argument that an error names, what to do about it with this command."""
 
 
 @click.command("import")
@@ -59,6 +64,8 @@ def import_(
     store, stderr, results = _store_for(paths, format), console(errors=True), []
 
     def show_failure(failure: str) -> None:
+        if isinstance(failure, ImportFailure) and failure.error.argument in _ADVICE:
+            failure = f"{failure.error.reason} {_ADVICE[failure.error.argument]}"
         stderr.print(one_line(failure, 2000), style="red", soft_wrap=True)
 
     with Progress(console=stderr, transient=True, disable=not stderr.is_terminal, redirect_stdout=False) as bars:

@@ -168,7 +168,7 @@ class Codec:
             done.extend(map(convert, items))
         except InvalidMessage as error:
             cause = f"Message {len(done)} cannot be read as {self.name}: {str(error).rstrip('.')}."
-            raise InvalidMessage(f"{cause} Check the message, and the format named.") from None
+            raise InvalidMessage(f"{cause} Check the message, and the format named.", index=len(done)) from None
         return done
 
 

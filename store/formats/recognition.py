@@ -50,7 +50,8 @@ def recognised(data: Any) -> str | None:
     """Messages of text alone mean the same in every format, and are read as OpenAI's."""
     found = marks_in(data)
     if len(found) > 1:
-        raise InvalidArgument(f"it has the marks of {' and '.join(sorted(found))}. Name its format with --format.")
+        reason = f"it has the marks of {' and '.join(sorted(found))}."
+        raise InvalidArgument(reason, argument="format", advice="Name its format with format=.")
     if found:
         return found.pop()
     records = [data] if isinstance(data, dict) else objects(data)

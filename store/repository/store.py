@@ -21,9 +21,8 @@ from store.repository.scope import Scope, Shared
 from store.repository.snippets import snippet
 from store.repository.state import State
 from store.transfer.exporter import ExportFormat, choice_of, chosen, export
-from store.transfer.importer import Importer
+from store.transfer.importer import Imported, Importer, ImportFailure
 from store.transfer.output import File
-from store.transfer.transcript import Imported
 
 _MOST_WORDS = 256
 
@@ -155,7 +154,7 @@ class Store:
         owner: str | UnsetType = UNSET,
         errors: str | re.Pattern[str] | None = None,
         progress: Callable[[int, int], object] | None = None,
-        on_failure: Callable[[str], object] | None = None,
+        on_failure: Callable[[ImportFailure], object] | None = None,
     ) -> Imported:
         """Add what is new in a file or a folder: an archive, a history, or another tool's log or export.
 
@@ -163,7 +162,10 @@ class Store:
         of each at once. Without that, a file of which nothing could be imported raises its first error.
         An output with no flag is a failure if ``errors`` is found in it. ``progress`` gets the bytes done and in all.
         """
-        return Importer(self._shared, format, id, arguments.owner_of(owner), errors, on_failure).run(path, progress)
+        importer = Importer(
+            self._shared, format=format, id=id, owner=arguments.owner_of(owner), errors=errors, on_failure=on_failure
+        )
+        return importer.run(path, progress)
 
     def export(
         self,
@@ -181,7 +183,8 @@ class Store:
 
         ``since`` and ``until`` go by a family's last change. A path gets the whole export, or stays as it was.
         """
-        return export(self._shared, file, format, choice_of(owner, ids, since, until, metadata, children))
+        choice = choice_of(owner=owner, ids=ids, since=since, until=until, metadata=metadata, children=children)
+        return export(self._shared, file, format, choice)
 
     def preview_export(
         self,
@@ -194,7 +197,8 @@ class Store:
         children: bool = True,
     ) -> list[str]:
         """The ids of the conversations that `export` would choose, in its order."""
-        families = chosen(self._shared, choice_of(owner, ids, since, until, metadata, children))
+        choice = choice_of(owner=owner, ids=ids, since=since, until=until, metadata=metadata, children=children)
+        families = chosen(self._shared, choice)
         return [info.id for _, family in families for info in family]
 
     def erase(self, *, owner: str) -> int:

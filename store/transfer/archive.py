@@ -1,4 +1,4 @@
-"""The archive: a store's rows as JSON Lines, with checksums.
+"""The archive: a store's rows as JSON Lines with checksums, and restoring a store from one.
 
 After a first line with the version come the sections, each a conversation or an owner's state: an object that opens it,
 a list ``[table, columns]`` for each row, and an object with the SHA-256 of all lines so far. One more ends the file.
@@ -23,7 +23,7 @@ from store.repository import arguments
 from store.repository.children import child_id
 from store.repository.scope import Shared
 from store.repository.state import changes_of
-from store.transfer.output import Write, harmless
+from store.transfer.output import Write, escape_controls
 from store.transfer.transcript import Tally
 
 VERSION = 1
@@ -39,27 +39,28 @@ class Damaged(InvalidArgument):
 class Section(NamedTuple):
     kind: str
     about: Json
+    """The conversation's own row, or the owner's name."""
     rows: Iterator[tuple[str, Json]]
     """Raises `Damaged` after the last row if the section does not match its checksum."""
 
 
 class ArchiveWriter:
     def __init__(self, out: Write) -> None:
-        self._out, self._hashed = out, hashlib.sha256()
+        self._out, self._hash = out, hashlib.sha256()
         self._line({_NAME: VERSION})
 
     def section(self, kind: str, about: Json, rows: Iterator[tuple[str, Json]]) -> None:
         self._line({kind: about})
         for row in rows:
             self._line(row)
-        self._line({"sha256": self._hashed.hexdigest()})
+        self._line({"sha256": self._hash.hexdigest()})
 
     def end(self) -> None:
-        self._line({"end": self._hashed.hexdigest()})
+        self._line({"end": self._hash.hexdigest()})
 
     def _line(self, value: Any) -> None:
-        line = harmless(_encode(value))
-        self._hashed.update(line)
+        line = escape_controls(_encode(value))
+        self._hash.update(line)
         self._out(line + b"\n")
 
 
@@ -76,12 +77,12 @@ class ArchiveReader:
     def __init__(self, file: io.BufferedReader) -> None:
         # The checksums leave out the encoding and the line ends, which a shell may have changed.
         self._text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)))
-        self._hashed, self._digest, self._number = hashlib.sha256(), "", 0
+        self._hash, self._digest, self._line_number = hashlib.sha256(), "", 0
 
     def sections(self) -> Iterator[Section]:
         first = self._next()
         if not isinstance(first, dict) or type(first.get(_NAME)) is not int:
-            raise Damaged("it is not an archive. `export --format archive` makes one.")
+            raise Damaged("it is not an archive. Check the format named.")
         if first[_NAME] > VERSION:
             raise Damaged("a newer release wrote this archive. Upgrade transcript-store.")
         while (opening := self._next()) != {"end": self._digest}:
@@ -107,8 +108,8 @@ class ArchiveReader:
         if not (line := self._line()):
             raise Damaged("the archive is cut short. Copy or export it again.")
         if line[:1] == b"{":
-            self._digest = self._hashed.hexdigest()
-        self._hashed.update(line)
+            self._digest = self._hash.hexdigest()  # If this line is a checksum, it covers the lines before it.
+        self._hash.update(line)
         try:
             return _decode(line)
         except (ValueError, RecursionError):
@@ -117,7 +118,7 @@ class ArchiveReader:
     def _line(self) -> bytes:
         try:
             for line in self._text:
-                self._number += 1
+                self._line_number += 1
                 if not line.isspace():
                     return line.strip().encode()
         except UnicodeError:
@@ -125,46 +126,46 @@ class ArchiveReader:
         return b""
 
     def _damaged(self) -> Damaged:
-        return Damaged(f"the archive is damaged or cut short near line {self._number:,}. Copy or export it again.")
+        return Damaged(f"the archive is damaged or cut short near line {self._line_number:,}. Copy or export it again.")
 
 
 class Restorer:
     """Takes the sections of one archive in order. Each is restored whole or not at all."""
 
-    def __init__(self, shared: Shared, id: str | None, owner: str | None) -> None:
+    def __init__(self, shared: Shared, *, id: str | None, owner: str | None) -> None:
         self._shared, self._id, self._owner = shared, id, owner
         self._renamed: dict[str, str] = {}
         self._failed: set[str] = set()
 
     def restore(self, section: Section) -> Tally:
         if section.kind == "owner":
-            return self._owners_state(section)
+            return self._restore_owners_state(section)
         record = archiving.conversation_record(section.about)
         old_id, is_orphan = record.id, record.parent_id in self._failed
         self._failed.add(old_id)
         if is_orphan:
             raise InvalidArgument("its parent could not be imported.")
-        self._name(record)
+        self._set_id_and_owner(record)
         with self._shared.writing() as session:
-            tally = self._conversation(session, record, section)
+            tally = self._restore_conversation(session, record, section)
         self._shared.forget(record.id)
         self._failed.remove(old_id)
         return tally
 
-    def _name(self, record: ConversationRecord) -> None:
+    def _set_id_and_owner(self, record: ConversationRecord) -> None:
         owner = self._owner or record.owner
         record.owner = None if owner is None else arguments.name(owner, "Its owner")
         if record.parent_id is not None and record.id != child_id(record.parent_id, record.child_name or ""):
             raise InvalidArgument("its id is not that of its parent's child. Export it again.")
         if self._id is not None:
             if self._renamed and record.parent_id not in self._renamed:
-                raise InvalidArgument("id names one conversation, and the archive holds several.")
+                raise InvalidArgument("an id names one conversation, and the archive holds several.")
             record.parent_id = self._renamed.get(record.parent_id or "")
-            new = self._id if record.parent_id is None else child_id(record.parent_id, record.child_name or "")
-            self._renamed[record.id], record.id = new, new
+            new_id = self._id if record.parent_id is None else child_id(record.parent_id, record.child_name or "")
+            self._renamed[record.id], record.id = new_id, new_id
         arguments.name(record.id, "Its id")
 
-    def _conversation(self, session: Session, record: ConversationRecord, section: Section) -> Tally:
+    def _restore_conversation(self, session: Session, record: ConversationRecord, section: Section) -> Tally:
         tally = Tally()
         parent = None if record.parent_id is None else conversations.lock(session, record.parent_id)
         if parent is None:
@@ -183,14 +184,14 @@ class Restorer:
             raise Conflict("it exists, and differs from the archive's. Delete it first, or import under another id.")
         return tally
 
-    def _owners_state(self, section: Section) -> Tally:
+    def _restore_owners_state(self, section: Section) -> Tally:
         owner, tally = arguments.name(self._owner or section.about.get("owner"), "The owner"), Tally()
         with self._shared.writing() as session:
             values = state.Values(session, owner, of_owner=True)
             for row in section.rows:
-                one = archiving.owners_value(*row)
-                changes_of({one.namespace: {one.key: None}})  # It refuses names that no index could hold.
-                if not values.put(one.namespace, one.key, (one.body, one.data), if_absent=True):
-                    differs = not archiving.has_owners_value(session, owner, one)
+                value = archiving.owners_value(*row)
+                changes_of({value.namespace: {value.key: None}})  # It refuses names that no index could hold.
+                if not values.put(value.namespace, value.key, (value.body, value.data), if_absent=True):
+                    differs = not archiving.has_owners_value(session, owner, value)
                     tally.passed_over["values of an owner's state that differ from the stored ones"] += differs
         return tally

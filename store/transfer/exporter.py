@@ -1,19 +1,22 @@
-"""Writing conversations to a file. Each family is read in one snapshot, and a page at a time."""
+"""Exporting: choosing the conversations, and reading each for its writer.
 
-from collections.abc import Generator, Iterable, Iterator, Mapping
+A family is a conversation with its children at any depth. Each is read in one snapshot, and a page at a time.
+"""
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import Any, Literal, TypeAlias
 
 import msgspec
 
-from store.database import archiving, conversations, families, migrating, scanning, state, windows
+from store.database import archiving, conversations, families, scanning, state, windows
 from store.database.branches import END
 from store.database.conversations import Head
 from store.database.dialect import Mode
 from store.database.entries import entries_on
 from store.database.session import Session
 from store.database.state import Values
-from store.errors import Conflict, DatabaseError, InvalidArgument
+from store.errors import Conflict, InvalidArgument
 from store.formats.registry import FormatName, read, writable
 from store.model.json import loads, plain
 from store.model.results import ConversationInfo, as_microseconds
@@ -22,15 +25,16 @@ from store.repository.children import with_call
 from store.repository.scope import Scope, Shared
 from store.transfer import writers
 from store.transfer.archive import ArchiveWriter
-from store.transfer.output import File, Write, written_to
+from store.transfer.output import File, LazyObject, Write, exact_json, strict_json, write_json, written_to
 from store.transfer.transcript import IMPORTED_TOOLS
-from store.transfer.writers import Call, Page, Source
+from store.transfer.writers import CallOutcome, MessagePage, PagedConversation
 
 ExportFormat: TypeAlias = FormatName | Literal["archive", "atif", "fine-tuning"]
+_IDS_PER_QUERY = 500
 
 
 class Choice(msgspec.Struct, frozen=True):
-    """``None`` matches everything. A child goes where its parent goes, unless ``ids`` names it."""
+    """What to export. ``None`` matches everything. A child goes where its parent goes, unless ``ids`` names it."""
 
     owner: str | None
     ids: list[str] | None
@@ -40,22 +44,22 @@ class Choice(msgspec.Struct, frozen=True):
     children: bool
 
     def is_everything(self) -> bool:
-        """Of its owner, if it has one."""
+        """Whether it takes all of the owner's conversations, or with no owner all of the store's."""
         return self.ids is None and self.since is None and self.until is None and not self.metadata
 
 
-def choice_of(owner: Any, ids: Any, since: Any, until: Any, metadata: Any, children: Any) -> Choice:
+def choice_of(*, owner: Any, ids: Any, since: Any, until: Any, metadata: Any, children: Any) -> Choice:
     if ids is not None and (isinstance(ids, (str, bytes)) or not isinstance(ids, Iterable)):
         raise InvalidArgument(f"ids must be a list of conversations' ids, not a value of type {type(ids).__name__}.")
     if metadata is not None and not isinstance(metadata, Mapping):
         raise InvalidArgument(f"metadata must be a dict, not a value of type {type(metadata).__name__}.")
     return Choice(
-        arguments.owner_of(owner),
-        None if ids is None else list(dict.fromkeys(arguments.name(id, "The conversation id") for id in ids)),
-        None if since is None else arguments.moment(since, "since"),
-        None if until is None else arguments.moment(until, "until"),
-        plain(metadata, "metadata")[0],
-        arguments.flag(children, "children"),
+        owner=arguments.owner_of(owner),
+        ids=None if ids is None else list(dict.fromkeys(arguments.name(id, "The conversation id") for id in ids)),
+        since=None if since is None else arguments.moment(since, "since"),
+        until=None if until is None else arguments.moment(until, "until"),
+        metadata=plain(metadata, "metadata")[0],
+        children=arguments.flag(children, "children"),
     )
 
 
@@ -69,51 +73,64 @@ def export(shared: Shared, file: File, format: ExportFormat, choice: Choice) -> 
         raise InvalidArgument(f"No format {format!r} can be exported. Use one of {', '.join(export_formats())}.")
     with written_to(file) as out:
         if format == "archive":
-            return write_archive(shared, choice, out)
+            return _write_archive(shared, choice, out)
         with closing(chosen(shared, choice)) as families:
-            return sum(_write(session, family, format, out) for session, family in families)
+            return sum(_write_family(session, family, format, out) for session, family in families)
 
 
-def _write(session: Session, family: list[ConversationInfo], format: Any, out: Write) -> int:
+def _write_family(session: Session, family: list[ConversationInfo], format: Any, out: Write) -> int:
+    """Returns how many conversations were written."""
+
+    def write_line(members: Iterable[tuple[str, Any]], encode: Callable[[Any], bytes]) -> None:
+        write_json(LazyObject(members), out, encode)
+        out(b"\n")
+
     if format == "atif":
-        return writers.write_atif(_source(session, family[0], family), out)
+        for trajectory in writers.trajectories(_paged(session, family[0], family)):
+            write_line(trajectory, strict_json)
+        return sum(info.messages > 0 for info in family)
     count = 0
     for info in family:
-        source = _source(session, info, family)
+        conversation = _paged(session, info, family)
         if format == "fine-tuning":
-            count += writers.write_example(source, out)
+            if (example := writers.fine_tuning_example(conversation)) is None:
+                continue
+            write_line(example, strict_json)
         elif format == "ui-message":
-            count += writers.write_ui_messages(source, out)
+            write_line(writers.ui_history(conversation), strict_json)
         elif format == "anda":
             outline = conversations.outline(session, info.id)
-            count += writers.write_anda(source, outline.summary if outline else None, out)
+            write_line(writers.anda_history(conversation, outline.summary if outline else None), exact_json)
         else:
-            count += writers.write_history(source, format, out)
+            write_line(writers.history(conversation, format).items(), exact_json)
+        count += 1
     return count
 
 
-def _source(session: Session, info: ConversationInfo, family: list[ConversationInfo]) -> Source:
+def _paged(session: Session, info: ConversationInfo, family: list[ConversationInfo]) -> PagedConversation:
     system = tools = None
     for _, record in windows.records(session, info.id, 0, END, 1):
         bodies = (digest and windows.prompt(session, info.id, digest) for digest in (record.system, record.tools))
         system, tools = (loads(body) if body else None for body in bodies)
     tools = tools or Values(session, info.id).get(*IMPORTED_TOOLS, [])
-    return Source(
+    return PagedConversation(
         info,
         _pages(session, info.id),
         None if system is None else read("anda", system),
         tools if isinstance(tools, list) else [],
-        lambda: [_source(session, one, family) for one in family if one.parent == info.id],
+        lambda: [_paged(session, member, family) for member in family if member.parent == info.id],
     )
 
 
-def _pages(session: Session, id: str) -> Iterator[Page]:
+def _pages(session: Session, id: str) -> Iterator[MessagePage]:
     head = conversations.head(session, id)
-    page, start, reach = Page([], {}), 0, 0
+    page, start, last_output = MessagePage([], {}), 0, 0
     while head and start < head.next_position:
         stop = scanning.page_end(session, id, start, head.next_position)
-        found = scanning.calls(session, id, start, stop)
-        calls = {(at, index): Call(status, None if to is None else (to, part)) for at, index, status, to, part in found}
+        rows = scanning.calls(session, id, start, stop)
+        calls = {
+            (at, index): CallOutcome(status, None if to is None else (to, part)) for at, index, status, to, part in rows
+        }
         entries = entries_on(session, head, 0, start, stop)
         _must_be_unchanged(session, head)
         for entry in entries:
@@ -121,27 +138,24 @@ def _pages(session: Session, id: str) -> Iterator[Page]:
             last = page.entries[-1].message if page.entries else None
             is_in_a_reply = last and last.role == entry.message.role == "assistant" and last.stop_reason is None
             is_full = last and page.entries[0].position < start and last.role != "system"
-            if is_full and entry.position > reach and not is_in_a_reply:
+            if is_full and entry.position > last_output and not is_in_a_reply:
                 yield page
-                page = Page([], {})
+                page = MessagePage([], {})
             page.entries.append(entry)
             for index in range(len(entry.message.content)):
                 if call := calls.get((entry.position, index)):
                     page.calls[entry.position, index] = call
-                    reach = max(reach, call.output[0] if call.output else 0)
+                    last_output = max(last_output, call.output[0] if call.output else 0)
         start = stop
     if page.entries:
         yield page
 
 
 def _must_be_unchanged(session: Session, head: Head) -> None:
-    """A host's transaction need not be a snapshot."""
+    """The caller's own transaction need not be a snapshot."""
     now = conversations.head(session, head.id)
     if now is None or (now.history_mark, now.next_position) != (head.history_mark, head.next_position):
         raise Conflict(f"Conversation {head.id!r} changed while it was being exported. Try again.")
-
-
-_PAGE = 500
 
 
 def chosen(shared: Shared, choice: Choice) -> Generator[tuple[Session, list[ConversationInfo]], None, None]:
@@ -170,15 +184,15 @@ def _candidates(shared: Shared, choice: Choice) -> Iterator[str]:
         ids = [""]
         while ids:
             with database.session() as session:
-                ids = conversations.ids(session, ids[-1], _PAGE)
+                ids = conversations.ids(session, ids[-1], _IDS_PER_QUERY)
             yield from ids
 
 
 def _ancestors(session: Session, id: str) -> list[str]:
-    line = [id]
-    while (info := conversations.info(session, line[-1])) and info.parent and info.parent not in line:
-        line.append(info.parent)
-    return line[1:]
+    lineage = [id]
+    while (info := conversations.info(session, lineage[-1])) and info.parent and info.parent not in lineage:
+        lineage.append(info.parent)
+    return lineage[1:]
 
 
 def _family(session: Session, id: str, choice: Choice) -> list[ConversationInfo]:
@@ -189,24 +203,19 @@ def _family(session: Session, id: str, choice: Choice) -> list[ConversationInfo]
         parent = conversations.head(session, info.parent)
         if parent is not None and parent.owner == info.owner:
             return []
-    has = info.metadata or {}
-    if any(key not in has or has[key] != value for key, value in (choice.metadata or {}).items()):
+    metadata = info.metadata or {}
+    if any(key not in metadata or metadata[key] != value for key, value in (choice.metadata or {}).items()):
         return []
-    below = (conversations.info(session, one.id) for one in families.family_of(session, head)[1:])
-    family = [with_call(session, one) for one in (info, *below) if one and one.owner == info.owner]
-    changed = max(as_microseconds(one.updated_at) for one in family if one.updated_at)
+    descendants = (conversations.info(session, member.id) for member in families.family_of(session, head)[1:])
+    family = [with_call(session, member) for member in (info, *descendants) if member and member.owner == info.owner]
+    changed = max(as_microseconds(member.updated_at) for member in family if member.updated_at)
     if (choice.since is not None and changed < choice.since) or (choice.until is not None and changed >= choice.until):
         return []
     return family if choice.children else family[:1]
 
 
-def write_archive(shared: Shared, choice: Choice, out: Write) -> int:
+def _write_archive(shared: Shared, choice: Choice, out: Write) -> int:
     with shared.database.session() as session:
-        if migrating.is_ahead(session):
-            raise DatabaseError(
-                f"A newer release has added to {shared.database.name}, and an archive from this one would lack that. "
-                "Upgrade transcript-store."
-            )
         owners = state.owners(session) if choice.owner is None else [choice.owner]
     archive, count = ArchiveWriter(out), 0
     with closing(chosen(shared, choice)) as families:
@@ -228,7 +237,7 @@ def _write_conversation(session: Session, id: str, archive: ArchiveWriter) -> in
 
     def rows() -> Iterator[archiving.ArchivedRow]:
         yield from archiving.rows_of_conversation(session, id)
-        if conversations.head(session, id) != head:  # A host's transaction need not be a snapshot.
+        if conversations.head(session, id) != head:  # The caller's own transaction need not be a snapshot.
             raise Conflict(f"Conversation {id!r} changed while it was being exported. Try again.")
 
     archive.section("conversation", about, rows())

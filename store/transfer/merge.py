@@ -27,12 +27,12 @@ from store.repository.removing import cut_off
 from store.repository.scope import Scope, Shared
 from store.repository.state import changes_of
 from store.tokens import text_tokens
-from store.transfer.match import Match, matched, with_hosts_changes
+from store.transfer.match import Match, matched, with_stored_changes
 from store.transfer.transcript import IMPORTED_TOOLS, Tally, Transcript
 
 
 def store_transcript(
-    shared: Shared, transcript: Transcript, id: str, parent: str | None, owner: str | None
+    shared: Shared, transcript: Transcript, id: str, *, parent: str | None, owner: str | None
 ) -> tuple[str, Tally]:
     """With a ``parent``, ``id`` is the child's name. Returns the id that it is stored under."""
     if owner is None and transcript.owner not in (None, UNSET):
@@ -40,17 +40,18 @@ def store_transcript(
     with shared.writing() as session:
         scope = Scope(shared.within(session), arguments.name(id if parent is None else parent, "Its id"), owner, True)
         if owner is None and transcript.owner is None and (head := scope.lock(session)) and head.owner is not None:
-            raise NotOwner(f"its owner is null, and conversation {scope.id!r} has one. Give --owner, or another --id.")
+            reason = f"its owner is null, and conversation {scope.id!r} has one."
+            raise NotOwner(reason, argument="owner", advice="Give owner=, or another id=.")
         scope = scope if parent is None else _child(session, scope, id, transcript.call_id)
         return scope.id, _store(session, scope, transcript)
 
 
 def _child(session: Session, parent: Scope, name: str, call_id: str | None) -> Scope:
-    below = child(parent, name, None)
-    info = conversations.info(session, below.id)
+    scope = child(parent, name, None)
+    info = conversations.info(session, scope.id)
     if call_id and info and info.parent_call is None and (link := importing.link_to_call(session, parent.id, call_id)):
-        importing.set_columns(session, below.id, parent_call=link)
-    return below
+        importing.set_columns(session, scope.id, parent_call=link)
+    return scope
 
 
 def _store(session: Session, scope: Scope, transcript: Transcript) -> Tally:
@@ -58,7 +59,7 @@ def _store(session: Session, scope: Scope, transcript: Transcript) -> Tally:
     head = scope.lock_or_create(session)
     match, tally = matched(session, head, transcript), Tally(passed_over=transcript.passed_over.copy())
     tally.passed_over["messages that differ from the stored ones"] += match.differing
-    tally.passed_over["messages that follow pruned ones"] += match.cut_off
+    tally.passed_over["messages that follow pruned ones"] += match.after_pruned
     tally.messages = len(match.new) + len(match.grown)
     if tally.messages:
         if head.draft_mark is not None:
@@ -73,21 +74,21 @@ def _store(session: Session, scope: Scope, transcript: Transcript) -> Tally:
 
 
 def _add_messages(session: Session, scope: Scope, before: Head, transcript: Transcript, match: Match) -> None:
-    """Whatever the steps, the version rises by one."""
+    """However many branches this writes or switches, the version rises by one."""
     grafter, new = Grafter(session, transcript, match), set(match.new)
     _complete(session, before, transcript, match)
     path = transcript.path()
-    main = [at for at in path if at in new]
+    new_on_path = [at for at in path if at in new]
     tip = branches.message_before(session, scope.id, 0, END)
-    known = {one.as_parent for one in match.stored.values()}
-    # The file's current path becomes the store's, unless the host has gone on from it and the file has not.
-    if main or (new and tip in known and all(at in match.stored for at in path)):
+    matched_messages = {stored.as_parent for stored in match.stored.values()}
+    # The file's current path becomes the store's, unless the stored one has gone on and the file's has not.
+    if new_on_path or (new and tip in matched_messages and all(at in match.stored for at in path)):
         last = [match.stored[at] for at in path if at not in new][-1:]
         _end_with(session, scope, last[0].as_parent if last else ROOT)
     seen = scope.lock_or_create(session)
     head = seen.changed(version=before.version + 1)
-    if main:
-        head = grafter.at_the_end(head, main)
+    if new_on_path:
+        head = grafter.at_the_end(head, new_on_path)
     for run in _runs(transcript, [at for at in match.new if at not in match.stored]):
         grafter.aside(head, run)
     if (summary := transcript.summary) and not before.version and summary.through < head.next_position:
@@ -104,14 +105,14 @@ def _complete(session: Session, head: Head, transcript: Transcript, match: Match
     """Rewrite the messages that were stored while their log was still being written."""
     changes = []
     for at, old in match.grown.items():
-        stored, new = match.stored[at], with_hosts_changes(transcript.nodes[at].message, old.message)
+        stored, new = match.stored[at], with_stored_changes(transcript.nodes[at].message, old.message)
         kept = [index if index < len(old.message.content) else None for index in range(len(new.content))]
         changes.append(Change(Location(stored.branch, stored.position), old, new, kept))
         if new.usage:
-            given = encoded(head.id, checked(new, stored.position))
-            given.record.nonce = stored.nonce
+            row = encoded(head.id, checked(new, stored.position))
+            row.record.nonce = stored.nonce
             importing.unspend(session, head.id, [(stored.created_at, stored.nonce)])
-            session.dialect.insert(session, tables.spend, spend_records([given], head.owner, stored.created_at))
+            session.dialect.insert(session, tables.spend, spend_records([row], head.owner, stored.created_at))
     if changes:
         apply_changes(session, head, changes)
     for at in match.grown:
@@ -148,14 +149,14 @@ def _describe(session: Session, scope: Scope, transcript: Transcript, tally: Tal
     """Add the title, metadata and tools that are not stored yet, and say whether there were any. The times stay."""
     info, columns = conversations.info(session, scope.id), {}
     title, stored = (info.title, info.metadata or {}) if info else (None, {})
-    given = plain(transcript.metadata, "Its metadata")[0]
+    metadata = plain(transcript.metadata, "Its metadata")[0]
     if transcript.title is not None and title is None:
         if utf8_size(transcript.title) > MAX_PART_BYTES:
             raise too_large("Its title")
         columns["title"] = transcript.title and encode_text(transcript.title)
-    if given.keys() - stored.keys():
-        columns["metadata"] = dumps(stored | given | stored)
-    differing = [key for key in given.keys() & stored.keys() if dumps(given[key]) != dumps(stored[key])]
+    if metadata.keys() - stored.keys():
+        columns["metadata"] = dumps(stored | metadata | stored)
+    differing = [key for key in metadata.keys() & stored.keys() if dumps(metadata[key]) != dumps(stored[key])]
     differing += ["title"] if None not in (title, transcript.title) and title != transcript.title else []
     tally.passed_over["titles and values of metadata that differ from the stored ones"] += len(differing)
     has_new_tools = False

@@ -1,13 +1,15 @@
-"""Where an export goes, and its JSON as bytes."""
+"""Where an export goes, and writing its JSON a piece at a time."""
 
 import io
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, TypeAlias
+
+import msgspec
 
 from store.errors import InvalidArgument
 from store.model.json import dumps, strict
@@ -17,18 +19,18 @@ File: TypeAlias = str | os.PathLike[str] | IO[bytes] | IO[str]
 Write: TypeAlias = Callable[[bytes], object]
 
 # JSON lets these stand, but a terminal acts on them, and some readers of JSON Lines take them for line ends.
-_ACTIVE = re.compile(rb"\x7f|\xc2[\x80-\x9f]|\xe2\x80[\xa8-\xae]|\xe2\x81[\xa6-\xa9]")
+_CONTROLS = re.compile(rb"\x7f|\xc2[\x80-\x9f]|\xe2\x80[\xa8-\xae]|\xe2\x81[\xa6-\xa9]")
 
 
-def harmless(json: bytes) -> bytes:
+def escape_controls(json: bytes) -> bytes:
     if json.isascii() and b"\x7f" not in json:
         return json
-    return _ACTIVE.sub(lambda found: b"\\u%04x" % ord(found[0].decode()), json)
+    return _CONTROLS.sub(lambda match: b"\\u%04x" % ord(match[0].decode()), json)
 
 
 def exact_json(value: Any) -> bytes:
-    """NaN and half a character are spelled as Python does, so that nothing is lost."""
-    return harmless(dumps(value).encode())
+    """JSON that loses nothing: NaN and lone surrogates are spelled as Python spells them."""
+    return escape_controls(dumps(value).encode())
 
 
 def strict_json(value: Any) -> bytes:
@@ -36,30 +38,28 @@ def strict_json(value: Any) -> bytes:
     return exact_json(strict(value))
 
 
-class Items:
-    """Writes the items of a JSON list one by one, with commas between them."""
+class LazyObject(msgspec.Struct, frozen=True):
+    """A JSON object whose members are made as they are written, so that a later one can sum up an earlier one."""
 
-    def __init__(self, write: Write) -> None:
-        self._write, self.count = write, 0
-
-    def add(self, value: Any) -> None:
-        self.begin()
-        self._write(strict_json(value))
-
-    def begin(self) -> None:
-        """For an item that the caller writes in pieces."""
-        self._write(b"," if self.count else b"")
-        self.count += 1
+    members: Iterable[tuple[str, Any]]
 
 
-def opening(keys: dict[str, Any], last: str) -> bytes:
-    """The beginning of an object, up to the items of the list under its ``last`` key."""
-    return strict_json({**keys, last: []})[:-2]
-
-
-def closing(keys: dict[str, Any]) -> bytes:
-    """The end of that list, and the object's other keys."""
-    return b"]," + strict_json(keys)[1:] if keys else b"]}"
+def write_json(value: Any, out: Write, encode: Callable[[Any], bytes]) -> None:
+    """Write an iterator as a list, and a `LazyObject` as an object, without holding either in memory."""
+    if isinstance(value, LazyObject):
+        out(b"{")
+        for number, (key, member) in enumerate(value.members):
+            out((b"," if number else b"") + encode(key) + b":")
+            write_json(member, out, encode)
+        out(b"}")
+    elif isinstance(value, Iterator):
+        out(b"[")
+        for number, item in enumerate(value):
+            out(b"," if number else b"")
+            write_json(item, out, encode)
+        out(b"]")
+    else:
+        out(encode(value))
 
 
 @contextmanager

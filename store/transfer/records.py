@@ -1,4 +1,4 @@
-"""From a file as people save it to the JSON values in it."""
+"""The JSON values in a file, whether it was saved as JSON Lines, as one document or as indented objects."""
 
 import io
 import json
@@ -6,14 +6,18 @@ import re
 import secrets
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
-from pathlib import Path
 from typing import IO, Any
 
 import msgspec
 
-from store.formats.extras import Json
 from store.model.json import is_strict, loads
 
+SQLITE_HEADER = b"SQLite format 3\0"
+_OTHER_TEXT = {
+    "HTML or XML": re.compile(r"\s*<"),
+    "a transcript in plain text": re.compile(r"\s*(user|human|system):", re.IGNORECASE),
+    "plain text": re.compile(r"\s*[^\s\[{]"),
+}
 LARGEST_WHOLE = 8 * 2**20
 """The items of a JSON list that has more characters than this are read one at a time."""
 _CHUNK = 2**20
@@ -21,71 +25,78 @@ _NEXT_OBJECT = re.compile(r"(?<=\n\}\n)(?=\s*\{)")
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 
 
-class Record(msgspec.Struct):
+class JsonRecord(msgspec.Struct):
     """A line of JSON Lines, a whole JSON document, or an item of one."""
 
     where: str
     data: Any = None
     fault: str | None = None
+    """Why it could not be parsed, if so."""
     is_cut_off: bool = False
     """Whether it is a last line that its writer has not finished."""
 
 
-def records_in(name: str, file: IO[bytes], start: bytes, is_conversation: Callable[[Any], bool]) -> Iterator[Record]:
-    """Yield each line of JSON Lines.
+def records_in(
+    name: str, file: IO[bytes], start: bytes, *, is_conversation: Callable[[Any], bool]
+) -> Iterator[JsonRecord]:
+    """Each line of JSON Lines. For a JSON document, the document, or its items if they are conversations.
 
-    For a JSON document, yield the document, or its items if they are conversations.
+    ``start`` is the file's first bytes, which tell its encoding.
     """
     # Bytes that do not decode are kept, so that the error can name their line.
     text = io.TextIOWrapper(file, json.detect_encoding(start), errors="surrogateescape")
     lines = enumerate(iter(lambda: text.readline(LARGEST_WHOLE), ""), 1)
-    number, first = next(((number, line) for number, line in lines if line.strip()), (0, ""))
-    if not first:
+    number, first_line = next(((number, line) for number, line in lines if line.strip()), (0, ""))
+    if not first_line:
         return
-    record = parsed(f"{name}:{number}", first)
-    if record.fault and first.lstrip().startswith("["):
-        first += text.read(LARGEST_WHOLE)
-        if len(first) >= LARGEST_WHOLE:
-            yield from _large_list(name, _Source(first, text), is_conversation)
+    record = parse_record(f"{name}:{number}", first_line)
+    if record.fault and first_line.lstrip().startswith("["):
+        first_line += text.read(LARGEST_WHOLE)
+        if len(first_line) >= LARGEST_WHOLE:
+            yield from _large_list_records(name, _ByteStream(first_line, text), is_conversation)
             return
-    records: Iterator[Record] = chain([record], _lines(name, text, number + 1))
+    records: Iterator[JsonRecord] = chain([record], _line_records(name, text, number + 1))
     if record.fault:
-        records = _spread_out(name, "\n" * (number - 1) + first + text.read())
+        records = _multiline_records(name, "\n" * (number - 1) + first_line + text.read())
     record = next(records)
     if isinstance(record.data, list) and record.data and all(map(is_conversation, record.data)):
-        yield from (Record(f"{record.where}, item {at}", item) for at, item in enumerate(record.data, 1))
+        yield from items_of(record.where, record.data)
     else:
         yield record
     yield from records
 
 
-def _lines(name: str, text: IO[str], first: int) -> Iterator[Record]:
-    for number, line in enumerate(text, first):
+def items_of(where: str, items: list[Any]) -> list[JsonRecord]:
+    return [JsonRecord(f"{where}, item {number}", item) for number, item in enumerate(items, 1)]
+
+
+def _line_records(name: str, text: IO[str], first_number: int) -> Iterator[JsonRecord]:
+    for number, line in enumerate(text, first_number):
         if line.strip():
-            record = parsed(f"{name}:{number}", line)
+            record = parse_record(f"{name}:{number}", line)
             record.is_cut_off = bool(record.fault) and line.lstrip().startswith("{") and not line.endswith("\n")
             yield record
 
 
-def _spread_out(name: str, text: str) -> Iterator[Record]:
+def _multiline_records(name: str, text: str) -> Iterator[JsonRecord]:
     """Read a file whose first line is not whole JSON: one document, a series of indented objects, or broken lines."""
-    document = parsed(name, text, is_document=True)
+    document = parse_record(name, text, is_document=True)
     if not document.fault:
         return iter([document])
     objects = _NEXT_OBJECT.split(text)
-    if len(objects) > 1 and not parsed(name, objects[0]).fault:
-        return (parsed(f"{name}, object {at}", one) for at, one in enumerate(objects, 1))
-    leading = list(islice(_lines(name, io.StringIO(text), 1), 2))
+    if len(objects) > 1 and not parse_record(name, objects[0]).fault:
+        return (parse_record(f"{name}, object {number}", piece) for number, piece in enumerate(objects, 1))
+    leading = list(islice(_line_records(name, io.StringIO(text), 1), 2))
     opens_document = text.lstrip().partition("\n")[0].strip() in "[{"
     is_lines = not opens_document and any(not record.fault for record in leading)
-    return _lines(name, io.StringIO(text), 1) if is_lines else iter([document])
+    return _line_records(name, io.StringIO(text), 1) if is_lines else iter([document])
 
 
-class _Source:
+class _ByteStream:
     """Feeds text to ijson as bytes. Escapes are disguised on the way, since ijson corrupts that of a lone surrogate."""
 
     def __init__(self, start: str, text: IO[str]) -> None:
-        # The parser makes all the items of a chunk at once.
+        # ijson builds all the items of a chunk at once, so the text that was already read is cut into chunks too.
         leading = (start[at : at + _CHUNK] for at in range(0, len(start), _CHUNK))
         self._chunks = chain(leading, iter(lambda: text.read(_CHUNK), ""))
         self._disguise = "\\n" + secrets.token_urlsafe(9)
@@ -100,61 +111,48 @@ class _Source:
         return _encode(item).decode().replace(self._disguise, "\\u")
 
 
-def _large_list(name: str, source: _Source, is_conversation: Callable[[Any], bool]) -> Iterator[Record]:
+def _large_list_records(name: str, stream: _ByteStream, is_conversation: Callable[[Any], bool]) -> Iterator[JsonRecord]:
     import ijson  # Seldom needed.
 
-    items = enumerate(ijson.items(source, "item"), 1)
-    records = (parsed(f"{name}, item {at}", source.undisguised(item)) for at, item in items)
+    items = enumerate(ijson.items(stream, "item"), 1)
+    records = (parse_record(f"{name}, item {number}", stream.undisguised(item)) for number, item in items)
     try:
-        first = next(records, Record(name))
+        first = next(records, JsonRecord(name))
         if is_conversation(first.data):
             yield from chain([first], records)
         else:
-            listed = [first, *records]
-            yield next((one for one in listed if one.fault), Record(name, [one.data for one in listed]))
+            messages = [first, *records]
+            yield next(
+                (record for record in messages if record.fault), JsonRecord(name, [record.data for record in messages])
+            )
     except (ijson.JSONError, RecursionError):
-        yield Record(name, fault="it is cut off, or is not valid JSON in UTF-8 or UTF-16, so the rest was not read.")
+        yield JsonRecord(
+            name, fault="it is cut off, or is not valid JSON in UTF-8 or UTF-16, so the rest was not read."
+        )
 
 
-def parsed(where: str, text: str, *, is_document: bool = False) -> Record:
+def parse_record(where: str, text: str, *, is_document: bool = False) -> JsonRecord:
     if not is_strict(text):
         line = next(number for number, line in enumerate(text.split("\n"), 1) if not is_strict(line))
-        return Record(f"{where}:{line}" if is_document else where, fault="it is not UTF-8 or UTF-16. Save it as UTF-8.")
+        return JsonRecord(
+            f"{where}:{line}" if is_document else where, fault="it is not UTF-8 or UTF-16. Save it as UTF-8."
+        )
     try:
         # Files that were joined end to end have a byte order mark on later lines too.
-        return Record(where, loads(text.removeprefix("\ufeff")))
+        return JsonRecord(where, loads(text.removeprefix("\ufeff")))
     except json.JSONDecodeError as error:
         fault = f"it is not valid JSON: {error.msg.removesuffix(' at').lower()} at column {error.colno}."
-        return Record(f"{where}:{error.lineno}" if is_document else where, fault=fault)
+        return JsonRecord(f"{where}:{error.lineno}" if is_document else where, fault=fault)
     except RecursionError:
-        return Record(where, fault="it is nested too deep to read.")
+        return JsonRecord(where, fault="it is nested too deep to read.")
 
 
-def lines_naming(log: Path, word: str) -> Iterator[Json]:
-    """The lines of another log that hold ``word``; none if it is not there."""
-    try:
-        with log.open(encoding="utf-8", errors="replace") as text:
-            found = (parsed("", line).data for line in text if word in line)
-            yield from (line for line in found if isinstance(line, dict))
-    except (OSError, ValueError):
-        return
-
-
-SQLITE_HEADER = b"SQLite format 3\0"
-
-
-_BY_START = {
-    "HTML or XML": re.compile(r"\s*<"),
-    "a transcript in plain text": re.compile(r"\s*(user|human|system):", re.IGNORECASE),
-    "plain text": re.compile(r"\s*[^\s\[{]"),
-}
-
-
-def not_json(start: bytes, text: str) -> str | None:
+def why_not_json(start: bytes) -> str | None:
     """Say what a file with no line of JSON seems to be, from how it starts. ``None`` if it seems to be broken JSON."""
     import filetype  # Slow to import, and seldom needed.
 
-    what = next((name for name, pattern in _BY_START.items() if pattern.match(text)), None)
+    text = start.decode(json.detect_encoding(start), "replace")
+    what = next((name for name, pattern in _OTHER_TEXT.items() if pattern.match(text)), None)
     if what and (mime_type := filetype.guess_mime(start)):
         what = f"a file of type {mime_type}"
     return what and f"it is not valid JSON, and seems to be {what}."

@@ -1,7 +1,7 @@
-"""What reading a file gives: conversations as trees of messages, and refusals."""
+"""What reading a file gives: each conversation as a tree of messages, or the reason why it cannot be read."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -10,6 +10,28 @@ from store.errors import InvalidArgument
 from store.model.message import Message
 from store.model.results import Status
 from store.model.steps import Summary
+
+IMPORTED_TOOLS = ("import", "tools")
+"""The namespace and key in a conversation's state under which the definitions of its tools are kept."""
+
+
+class Unreadable(InvalidArgument):
+    """A file, or one conversation in it, cannot be read. The import reports it, and goes on with the next."""
+
+    def __init__(
+        self,
+        reason: str,
+        *,
+        where: str = "",
+        is_foreign: bool = False,
+        argument: str | None = None,
+        advice: str | None = None,
+    ) -> None:
+        super().__init__(reason, argument=argument, advice=advice)
+        self.where = where
+        """The file, with the line or item if that is known."""
+        self.is_foreign = is_foreign
+        """Whether the file is of no known kind or has no messages, as opposed to broken. A folder's import skips it."""
 
 
 class Node(msgspec.Struct):
@@ -31,8 +53,8 @@ class Transcript(msgspec.Struct, kw_only=True):
 
     id: str
     """The same each time that the file is read, however much it has grown."""
-    kind: str
-    """One of `reading.kinds`."""
+    kind: str = ""
+    """The kind of file, or the format of its messages."""
     where: str
     """The file, with the line or item if it holds several conversations."""
     nodes: list[Node] = []
@@ -59,14 +81,14 @@ class Transcript(msgspec.Struct, kw_only=True):
 
     def path(self, leaf: int | None = None) -> list[int]:
         """The indexes of the nodes from a first message down to ``leaf``, or down to the current one."""
-        at, found = self.leaf if leaf is None else leaf, []
+        at, indexes = self.leaf if leaf is None else leaf, []
         while at is not None:
-            found.append(at)
+            indexes.append(at)
             at = self.nodes[at].parent
-        return found[::-1]
+        return indexes[::-1]
 
     def messages(self) -> list[Message]:
-        """Those of the current path."""
+        """The messages of the current path."""
         return [self.nodes[at].message for at in self.path()]
 
     def leaves(self) -> list[int]:
@@ -83,36 +105,40 @@ class Transcript(msgspec.Struct, kw_only=True):
         for number, message in enumerate(messages):
             self.add(message, key=f"{key}/{number}" if key and number else key)
 
-    def pass_over(self, what: str, kind: object = None) -> None:
-        self.passed_over[f"{what} of type {kind[:60]}" if isinstance(kind, str) else what] += 1
+    def add_tree(self, parents: dict[str, str | None], current: str | None, add: Callable[[str], object]) -> None:
+        """Add records that name their parents. ``parents`` maps each record's key to its parent's, oldest first.
 
+        ``add`` is called with each key, while `leaf` is at that record's parent, and adds any number of messages.
+        Afterwards the current path ends with the record ``current``.
+        """
+        children: dict[str | None, list[str]] = defaultdict(list)
+        for key, parent in parents.items():
+            children[parent if parent in parents else None].append(key)
+        last_nodes: dict[str | None, int | None] = {}
+        stack = children[None][::-1]
+        while stack:
+            key = stack.pop()
+            self.leaf = last_nodes.get(parents[key])
+            add(key)
+            last_nodes[key] = self.leaf
+            stack += children[key][::-1]
+        if len(last_nodes) < len(parents):
+            raise Unreadable("its messages name each other as parents in a circle.")
+        self.leaf = last_nodes.get(current)
 
-class Refusal(msgspec.Struct, frozen=True):
-    """A file, or one conversation in it, that was not read. It is reported as ``f"{where}: {reason}"``."""
+    def another(self, id: str) -> "Transcript":
+        """An empty transcript for another conversation of the same file."""
+        return Transcript(id=id, kind=self.kind, where=self.where)
 
-    where: str
-    reason: str
-    is_foreign: bool = False
-    """Whether the file is of no known kind or holds no messages, as opposed to broken. A folder's import skips it."""
-
-
-class Imported(msgspec.Struct, frozen=True):
-    """The result of an import."""
-
-    conversations: int
-    """How many were made or added to, children included."""
-    messages: int
-    unchanged: int
-    """How many conversations had nothing new."""
-    failures: list[str]
-    """For each file or conversation that stayed out: where it is, and why."""
-    skipped: list[str]
-    """The same for each file of a folder that holds no conversation. That is no failure."""
-    passed_over: dict[str, int]
-    """How many records were left out, by reason."""
+    def pass_over(self, what: str, *, of_type: object = None, count: int = 1) -> None:
+        """Count records that are left out, for the import's report."""
+        if count:
+            self.passed_over[f"{what} of type {of_type[:60]}" if isinstance(of_type, str) else what] += count
 
 
 class Tally(msgspec.Struct):
+    """The running counts of an import. `Imported` says what each means."""
+
     conversations: int = 0
     messages: int = 0
     unchanged: int = 0
@@ -123,15 +149,3 @@ class Tally(msgspec.Struct):
         self.messages += other.messages
         self.unchanged += other.unchanged
         self.passed_over += other.passed_over
-
-
-class Unreadable(InvalidArgument):
-    """Ends the reading of one conversation, and becomes its `Refusal`."""
-
-    def __init__(self, reason: str, where: str | None = None, *, is_foreign: bool = False) -> None:
-        super().__init__(reason)
-        self.where, self.is_foreign = where, is_foreign
-
-
-IMPORTED_TOOLS = ("import", "tools")
-"""The namespace and key in a conversation's state under which the definitions of its tools are kept."""

@@ -5,7 +5,7 @@ import pytest
 from store import fit
 from store.model.validation import checked_messages
 from store.transfer.files import read_file
-from store.transfer.transcript import Refusal, Transcript
+from store.transfer.transcript import Transcript, Unreadable
 from tests.rules import RULEBOOKS, violations
 
 
@@ -48,7 +48,7 @@ class Files:
 
     def refusal(self, data, name="run.jsonl", **options):
         [found] = self.all(data, name, **options)
-        assert isinstance(found, Refusal)
+        assert isinstance(found, Unreadable)
         return found
 
 

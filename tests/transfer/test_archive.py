@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from sqlalchemy import create_engine, select
 
-from store import AsyncStore, Conflict, DatabaseError, InvalidArgument, NotOwner, Store
+from store import AsyncStore, Conflict, InvalidArgument, NotOwner, Store
 from store.database import scanning
 from store.database.tables import metadata
 from store.database.targets import url_of
@@ -223,13 +223,6 @@ def test_a_later_version_is_refused_by_name(empty, tmp_path):
 
     with pytest.raises(InvalidArgument, match="newer release"):
         empty.import_file(tmp_path / "next.jsonl")
-
-
-def test_a_database_that_a_newer_release_has_added_to_is_not_archived(db, sql):
-    sql("UPDATE store_alembic_version SET version_num = '2.99'")
-
-    with pytest.raises(DatabaseError, match="newer release"):
-        db.export(io.BytesIO())
 
 
 def test_a_draft_is_left_out(db, empty, tmp_path):

@@ -35,7 +35,7 @@ def log(*messages, id="run", **fields):
 
 
 def stored(db, transcript, owner=None):
-    tally = store_transcript(db._shared, transcript, transcript.id, transcript.parent, owner)[1]
+    tally = store_transcript(db._shared, transcript, transcript.id, parent=transcript.parent, owner=owner)[1]
     assert db.check() == []
     return tally
 
@@ -96,7 +96,7 @@ def test_a_tree_that_grows_between_imports_is_stored_as_if_it_had_come_whole(com
     for count in sorted({*data.draw(st.lists(st.integers(1, size))), size}):
         leaf = data.draw(st.integers(0, count - 1))
         made = Transcript(id=chat.id, kind="", where="", nodes=nodes[:count], leaf=leaf)
-        added += store_transcript(common_db._shared, made, chat.id, None, None)[1].messages
+        added += store_transcript(common_db._shared, made, chat.id, parent=None, owner=None)[1].messages
 
         assert chat.messages() == made.messages()
 

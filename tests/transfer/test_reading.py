@@ -9,11 +9,12 @@ import zipfile
 import pytest
 
 from harness.shared import shared_path
-from store import InvalidArgument, ToolOutput
+from store import InvalidArgument, Store, ToolOutput
 from store.model.validation import checked_messages
 from store.transfer import records
-from store.transfer.files import files_in, kinds, read_file
-from store.transfer.transcript import Refusal, Transcript
+from store.transfer.files import files_in, read_file
+from store.transfer.sources.kinds import kind_names
+from store.transfer.transcript import Transcript, Unreadable
 from tests.transfer.conftest import assert_is_sound
 from tests.transfer.samples import NOON, SAMPLES, told
 
@@ -56,10 +57,10 @@ def test_a_file_gives_the_same_however_it_was_saved(files, saving):
 
 @pytest.mark.parametrize("kind", SAMPLES)
 def test_every_wrong_format_is_refused(files, kind):
-    for format in set(kinds()) - {kind}:
+    for format in set(kind_names()) - {kind}:
         [found] = files.all(SAMPLES[kind], format=format)
 
-        assert isinstance(found, Refusal), format
+        assert isinstance(found, Unreadable), format
 
 
 def test_a_wrong_format_is_refused_by_naming_the_right_one(files):
@@ -124,8 +125,8 @@ def test_a_file_of_another_kind_is_named(files, content, seeming):
 
 @pytest.mark.parametrize("options", [{"format": "telex"}, {"errors": "("}])
 def test_a_bad_argument_raises(files, options):
-    with pytest.raises(InvalidArgument):
-        files.all(SAMPLES["atif"], **options)
+    with Store(":memory:") as db, pytest.raises(InvalidArgument, match=r"no format 'telex'|not a regular expression"):
+        db.import_file(files.save(SAMPLES["atif"]), on_failure=print, **options)
 
 
 def test_a_folder_gives_logs_before_those_of_their_sub_agents(files):
@@ -200,7 +201,7 @@ def test_a_large_list_is_read_no_further_than_it_is_taken(files, small_chunks):
 def test_a_large_list_that_is_cut_off_gives_what_it_has_and_a_refusal(files, small_chunks):
     found = files.all(json.dumps([SAMPLES["chatgpt"]] * 3)[:-40], "conversations.json")
 
-    assert list(map(type, found)) == [Transcript, Transcript, Refusal]
+    assert list(map(type, found)) == [Transcript, Transcript, Unreadable]
 
 
 def test_a_large_list_of_messages_is_one_conversation(files, small_chunks):

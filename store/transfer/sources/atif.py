@@ -8,20 +8,34 @@ from store.formats.content import read_url
 from store.formats.extras import Json, field, objects, text_or_none
 from store.model.message import Message
 from store.model.parts import AnyPart, Part, Reasoning, Text, ToolCall, ToolOutput
-from store.transfer.sources.fields import listed, other_keys, text_of, time_of
+from store.transfer.sources.fields import listed, other_keys, text_of, text_parts, time_of
 from store.transfer.transcript import Transcript, Unreadable
 
 _ROLES = {"system": "system", "user": "user", "agent": "assistant"}
-_TYPED = ("step_id", "timestamp", "source", "model_name", "message", "reasoning_content", "tool_calls", "observation")
-_COUNTS = ("prompt_tokens", "completion_tokens", "cached_tokens")
-_TOKEN_BY_TOKEN = ("prompt_token_ids", "completion_token_ids", "logprobs")
+_NOT_METADATA = (
+    "step_id",
+    "timestamp",
+    "source",
+    "model_name",
+    "message",
+    "reasoning_content",
+    "tool_calls",
+    "observation",
+)
+TOKEN_COUNTS = ("prompt_tokens", "completion_tokens", "cached_tokens")
+_PER_TOKEN_LISTS = ("prompt_token_ids", "completion_token_ids", "logprobs")
 
 
 def recognises(data: Any) -> bool:
     if not isinstance(data, dict) or "steps" not in data:
         return False
     has_sources = "agent" in data and any("source" in step for step in objects(data["steps"]))
-    return has_sources or str(data.get("schema_version")).startswith("ATIF")
+    return has_sources or is_atif(data)
+
+
+def is_atif(keys: Json) -> bool:
+    """Whether a trajectory, or the metadata that was imported from one, names an ATIF version."""
+    return str(keys.get("schema_version")).startswith("ATIF")
 
 
 def read(data: Json, into: Transcript) -> None:
@@ -33,26 +47,23 @@ def read(data: Json, into: Transcript) -> None:
     session = f"{session}-cont-{continuation}" if session and continuation else session
     into.id = text_or_none(data.get("trajectory_id")) or session or into.id
     into.tools = listed(agent.get("tool_definitions"), "tool_definitions")
-    about = data | {"agent": other_keys(agent, "tool_definitions")}
-    into.metadata = other_keys(field(data, "extra"), "title") | other_keys(
-        about, "steps", "subagent_trajectories", "extra"
-    )
+    about = other_keys(data | {"agent": other_keys(agent, "tool_definitions")}, "steps", "subagent_trajectories")
+    into.metadata = other_keys(field(data, "extra"), "title") | other_keys(about, "extra")
     into.title = text_or_none(field(data, "extra").get("title"))
-    calls: dict[str, str | None] = {}
+    call_ids_by_child: dict[str, str | None] = {}
     for number, step in enumerate(listed(data.get("steps"), "steps"), 1):
         results = listed(field(step, "observation").get("results"), "results")
         message = _message(step, text_or_none(agent.get("model_name")))
         into.extend([message, *_results(results, message)], f"step-{number}")
-        into.passed_over.update(f"lists of {key}" for key in _TOKEN_BY_TOKEN if field(step, "metrics").get(key))
+        into.passed_over.update(f"lists of {key}" for key in _PER_TOKEN_LISTS if field(step, "metrics").get(key))
         for result in results:
             for ref in objects(result.get("subagent_trajectory_ref")):
-                calls[str(ref.get("trajectory_id") or ref.get("session_id"))] = text_or_none(
-                    result.get("source_call_id")
-                )
+                child_id = str(ref.get("trajectory_id") or ref.get("session_id"))
+                call_ids_by_child[child_id] = text_or_none(result.get("source_call_id"))
     for number, embedded in enumerate(listed(data.get("subagent_trajectories"), "subagent_trajectories"), 1):
-        child = Transcript(id=f"agent-{number}", kind=into.kind, where=into.where)
+        child = into.another(f"agent-{number}")
         read(embedded, child)
-        child.call_id = calls.get(child.id)
+        child.call_id = call_ids_by_child.get(child.id)
         into.children.append(child)
 
 
@@ -61,9 +72,9 @@ def _message(step: Json, model: str | None) -> Message:
         raise Unreadable("the source of each step must be system, user or agent.")
     reasoning, metrics = text_of(step.get("reasoning_content"), "reasoning_content"), field(step, "metrics")
     calls = listed(step.get("tool_calls"), "tool_calls")
-    written = field(metrics, "extra").get("cache_creation_input_tokens")
-    kept = step | {
-        "metrics": other_keys(metrics, *_COUNTS, *_TOKEN_BY_TOKEN),
+    cache_writes = field(metrics, "extra").get("cache_creation_input_tokens")
+    about = step | {
+        "metrics": other_keys(metrics, *TOKEN_COUNTS, *_PER_TOKEN_LISTS),
         "tool_call_extras": {str(call.get("tool_call_id")): call["extra"] for call in calls if call.get("extra")},
     }
     return Message(
@@ -71,8 +82,8 @@ def _message(step: Json, model: str | None) -> Message:
         [*([Reasoning(reasoning)] if reasoning else []), *_parts(step.get("message")), *map(_call, calls)],
         timestamp=time_of(step.get("timestamp")),
         model=text_or_none(step.get("model_name")) or model if role == "assistant" else None,
-        usage=usage_of(*map(metrics.get, _COUNTS), written) if any(map(metrics.get, _COUNTS)) else None,
-        metadata=field(step, "extra") | other_keys(kept, *_TYPED, "extra") or None,
+        usage=usage_of(*map(metrics.get, TOKEN_COUNTS), cache_writes) if any(map(metrics.get, TOKEN_COUNTS)) else None,
+        metadata=field(step, "extra") | other_keys(about, *_NOT_METADATA, "extra") or None,
     )
 
 
@@ -84,7 +95,7 @@ def _call(call: Json) -> ToolCall:
 
 def _parts(content: Any) -> list[Part]:
     if isinstance(content, str):
-        return [Text(content)] if content else []
+        return text_parts(content)
     return list(map(_part, listed(content, "content, if it is not text,")))
 
 
@@ -103,10 +114,10 @@ def _results(results: list[Json], step: Message) -> Iterator[Message]:
     Results that name no call answer the last calls that have no result. If no call is left, a result is plain content.
     """
     names = {call.call_id: call.name for call in step.tool_calls()}
-    named = [text_or_none(result.get("source_call_id")) or None for result in results]
-    unanswered = [call for call in step.tool_calls() if not call.call_id or call.call_id not in named]
-    unanswered = unanswered[max(0, len(unanswered) - named.count(None)) :]
-    for result, id in zip(results, named, strict=True):
+    call_ids = [text_or_none(result.get("source_call_id")) or None for result in results]
+    unanswered = [call for call in step.tool_calls() if not call.call_id or call.call_id not in call_ids]
+    unanswered = unanswered[max(0, len(unanswered) - call_ids.count(None)) :]
+    for result, id in zip(results, call_ids, strict=True):
         content, name = result.get("content"), names.get(id, "") if id else None
         if not id and unanswered:
             call = unanswered.pop(0)

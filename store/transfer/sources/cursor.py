@@ -22,26 +22,28 @@ def read(lines: Iterable[Json], into: Transcript, path: Path) -> list[Transcript
     time = None
     for number, line in enumerate(lines):
         if not recognises(line):
-            into.pass_over("lines", line.get("type"))
+            into.pass_over("lines", of_type=line.get("type"))
             continue
         [message] = readable["anthropic"].read_message({"role": line["role"], "content": line["message"]["content"]})
-        stamp = time_of(line.get("timestamp")) or (_stamp(message.text() or "") if message.role == "user" else None)
+        stamp = time_of(line.get("timestamp")) or (
+            _time_in_prompt(message.text() or "") if message.role == "user" else None
+        )
         time = stamp or time
         metadata = other_keys(line, "role", "message", "timestamp") | other_keys(line["message"], "role", "content")
-        # Any model can be behind it, so the blocks are not known to be Anthropic's own.
-        foreign = Message(message.role, message.content, timestamp=stamp, metadata=metadata or None)
-        into.add(foreign, time, f"line-{number}")
+        # Any model can be behind it, so the message is made again without Anthropic as its origin.
+        message = Message(message.role, message.content, timestamp=stamp, metadata=metadata or None)
+        into.add(message, time, f"line-{number}")
     if (folder := path.absolute().parent).name == "subagents":
         into.parent = folder.parent.name
     return [into]
 
 
-def _stamp(prompt: str) -> int | None:
+def _time_in_prompt(prompt: str) -> int | None:
     """The only times are those that Cursor writes into the prompts."""
-    if not (found := _STAMP.search(prompt)):
+    if not (match := _STAMP.search(prompt)):
         return None
-    zone = f"{found[2] or '+'}{found[3] or 0:0>2}{found[4] or '00'}"
+    zone = f"{match[2] or '+'}{match[3] or 0:0>2}{match[4] or '00'}"
     try:
-        return time_of(datetime.strptime(f"{found[1]} {zone}", "%b %d, %Y, %I:%M %p %z").timestamp())
+        return time_of(datetime.strptime(f"{match[1]} {zone}", "%b %d, %Y, %I:%M %p %z").timestamp())
     except ValueError:
         return None

@@ -1,13 +1,15 @@
-"""What the readers of all kinds share."""
+"""Reading the fields of other tools' records, which can be missing or spelled in several ways."""
 
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterator
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 from store.formats.content import parse_arguments
 from store.formats.extras import Json, objects
-from store.transfer.transcript import Transcript, Unreadable
+from store.model.parts import Part, Text
+from store.transfer.records import parse_record
+from store.transfer.transcript import Unreadable
 
 _FIRST_SECOND, _LAST_SECOND = 10**8, 10**10
 """From 1973 to 2286. A smaller number is a duration, and a larger one counts a smaller unit."""
@@ -22,8 +24,8 @@ def time_of(value: Any) -> int | None:
         seconds = float(value)
     except (TypeError, ValueError, OverflowError):
         return None
-    units = (seconds / unit for unit in (1, 1e3, 1e6, 1e9))
-    return next((round(one * 1000) for one in units if _FIRST_SECOND < one < _LAST_SECOND), None)
+    readings = (seconds / unit for unit in (1, 1e3, 1e6, 1e9))
+    return next((round(reading * 1000) for reading in readings if _FIRST_SECOND < reading < _LAST_SECOND), None)
 
 
 def other_keys(record: Json, *taken: str) -> Json:
@@ -31,9 +33,14 @@ def other_keys(record: Json, *taken: str) -> Json:
     return {key: value for key, value in record.items() if key not in taken and value not in (None, "", [], {})}
 
 
+def keys_of(record: Json, *wanted: str) -> Json:
+    """Those of the wanted keys that have a value."""
+    return other_keys({key: record.get(key) for key in wanted})
+
+
 def listed(value: Any, what: str) -> list[Json]:
     """A list of objects, which may be missing, or be given as JSON text."""
-    value = parse_arguments(value) if isinstance(value, str) and value else value or []
+    value = from_json_text(value) if value else []
     if not isinstance(value, list) or len(objects(value)) < len(value):
         raise Unreadable(f"its {what} must be a list of objects.")
     return value
@@ -46,22 +53,20 @@ def text_of(value: Any, what: str) -> str:
     return value or ""
 
 
-def grow(into: Transcript, parents: dict[str, str | None], current: str | None, add: Callable[[str], object]) -> None:
-    """Fill a tree from a file's records, given oldest first with their parents' keys.
+def text_parts(text: str | None) -> list[Part]:
+    return [Text(text)] if text else []
 
-    ``add`` is called for each, with the leaf at its parent, and adds any number of messages.
-    """
-    children: dict[str | None, list[str]] = defaultdict(list)
-    for key, parent in parents.items():
-        children[parent if parent in parents else None].append(key)
-    ends: dict[str | None, int | None] = {}
-    waiting = children[None][::-1]
-    while waiting:
-        key = waiting.pop()
-        into.leaf = ends.get(parents[key])
-        add(key)
-        ends[key] = into.leaf
-        waiting += children[key][::-1]
-    if len(ends) < len(parents):
-        raise Unreadable("its messages name each other as parents in a circle.")
-    into.leaf = ends.get(current)
+
+def from_json_text(value: Any) -> Any:
+    """The value that some JSON text spells. Any other text or value stays as it is."""
+    return parse_arguments(value) if isinstance(value, str) else value
+
+
+def lines_naming(log: Path, word: str) -> Iterator[Json]:
+    """The lines of another log that hold ``word``, as when a parent's log names a sub-agent. It need not exist."""
+    try:
+        with log.open(encoding="utf-8", errors="replace") as text:
+            records = (parse_record(str(log), line).data for line in text if word in line)
+            yield from (line for line in records if isinstance(line, dict))
+    except (OSError, ValueError):
+        return

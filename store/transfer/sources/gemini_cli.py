@@ -1,4 +1,9 @@
-"""Gemini CLI's sessions, and the code that its forks share. A session is JSON Lines of changes, or one object."""
+"""The logs of Gemini CLI, and of its forks Qwen Code and iFlow.
+
+- Gemini CLI writes JSON Lines of changes to a session, or in older versions one object.
+- Qwen Code writes linked lines like Claude Code's, around Gemini's parts.
+- iFlow's lines look like Claude Code's too, but their links do not mean branches, and a call can be logged twice.
+"""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,26 +18,29 @@ from store.formats.registry import readable
 from store.model.json import as_text
 from store.model.message import Message, Usage
 from store.model.parts import Part, Reasoning, Text, ToolCall, ToolOutput
-from store.transfer.records import lines_naming
-from store.transfer.sources.fields import grow, listed, other_keys, time_of
+from store.transfer.sources.fields import keys_of, lines_naming, listed, other_keys, time_of
 from store.transfer.transcript import Transcript, Unreadable
 
-_REPLIES = ("gemini", "qwen")
-_GEMINI_TYPED = ("id", "timestamp", "type", "content", "thoughts", "tokens", "model", "toolCalls")
+_FAILED_STATUSES = ("error", "cancelled")
+_GEMINI_REPLIES = ("gemini", "qwen")
+_GEMINI_NOT_METADATA = ("id", "timestamp", "type", "content", "thoughts", "tokens", "model", "toolCalls")
+_QWEN_ROLES = {"user": "user", "tool_result": "user", "assistant": "assistant"}
+_QWEN_SESSION_KEYS = ("sessionId", "agentId", "agentName", "cwd", "gitBranch", "version")
+_QWEN_NOT_METADATA = ("uuid", "parentUuid", "timestamp", "type", "message", "model", "usageMetadata", "toolCallResult")
 
 
 def is_gemini_cli(line: Json) -> bool:
     return {"sessionId", "projectHash"} <= line.keys() or "$set" in line
 
 
-def parts_of(content: Any) -> list[Part]:
+def _gemini_parts(content: Any) -> list[Part]:
     """Gemini's parts, given as text, as one part or as a list."""
     return readable["gemini"].read_message({"parts": content or None})[0].content
 
 
-def with_status(parts: list[Part], status: Any) -> list[Part]:
-    """A call's status stands beside its result."""
-    failed = status in ("error", "cancelled")
+def _with_status(parts: list[Part], status: Any) -> list[Part]:
+    """Flag the outputs as errors if the status that is logged beside them says so."""
+    failed = status in _FAILED_STATUSES
     return [replace(part, is_error=True) if failed and isinstance(part, ToolOutput) else part for part in parts]
 
 
@@ -40,18 +48,20 @@ def read_gemini_cli(lines: Iterable[Json], into: Transcript, path: Path) -> list
     sessions = [_GeminiSession(into)]
     for line in lines:
         if "projectHash" in line and sessions[-1].about.get("sessionId") not in (None, line.get("sessionId")):
-            sessions.append(_GeminiSession(Transcript(id=into.id, kind=into.kind, where=into.where)))
+            sessions.append(_GeminiSession(into.another(into.id)))
         sessions[-1].read(line)
-    found = [session.finished() for session in sessions]
+    transcripts = [session.finished() for session in sessions]
     if into.metadata.get("kind") == "subagent" and (folder := path.absolute().parent).name != "chats":
         into.parent = folder.name
         logs = (log for log in folder.parent.glob("session-*.jsonl") if log.stem.endswith(folder.name[:8]))
         calls = (call for log in logs for line in lines_naming(log, into.id) for call in objects(line.get("toolCalls")))
         into.call_id = next((text_or_none(call.get("id")) for call in calls if call.get("agentId") == into.id), None)
-    return found
+    return transcripts
 
 
 class _GeminiSession:
+    """Collects the records of one session, since a later line can change an earlier one."""
+
     def __init__(self, into: Transcript) -> None:
         self.into = into
         self.about: Json = {}
@@ -84,10 +94,10 @@ class _GeminiSession:
 
         A compression gives new ids to the messages that it keeps, so records are also compared by content.
         """
-        known = dict(self._records)
-        said = {gist for record in known.values() for gist in _gists(record)} if records else set()
+        earlier = dict(self._records)
+        contents = {key for record in earlier.values() for key in _content_keys(record)} if records else set()
         for record in records:
-            if str(record.get("id")) in known or (known and said.issuperset(_gists(record))):
+            if str(record.get("id")) in earlier or (earlier and contents.issuperset(_content_keys(record))):
                 self.into.pass_over("repeated messages")
             else:
                 self._record(record)
@@ -97,18 +107,20 @@ class _GeminiSession:
         into.id = text_or_none(self.about.get("sessionId")) or into.id
         into.title = text_or_none(self.about.get("summary"))
         into.metadata = other_keys(self.about, "sessionId", "summary", "lastUpdated")
-        grow(into, self._parents, self._last, self._add)
+        into.add_tree(self._parents, self._last, self._add)
         return into
 
     def _add(self, id: str) -> None:
         record = self._records[id]
         kind, time = record.get("type"), time_of(record.get("timestamp"))
-        message = Message("user", timestamp=time, metadata=other_keys(record, *_GEMINI_TYPED) or None, origin="gemini")
-        if kind in _REPLIES:
+        message = Message(
+            "user", timestamp=time, metadata=other_keys(record, *_GEMINI_NOT_METADATA) or None, origin="gemini"
+        )
+        if kind in _GEMINI_REPLIES:
             self._add_reply(id, record, message)
         elif kind != "user":
-            self.into.pass_over("notices", kind)
-        elif parts := [part for part in parts_of(record.get("content")) if not self._is_repeated(part)]:
+            self.into.pass_over("notices", of_type=kind)
+        elif parts := [part for part in _gemini_parts(record.get("content")) if not self._is_repeated(part)]:
             self.into.add(replace(message, content=parts), key=id)
         else:
             self.into.pass_over("repeated messages" if record.get("content") else "empty messages")
@@ -116,25 +128,26 @@ class _GeminiSession:
     def _is_repeated(self, part: Part) -> bool:
         """A result is logged with its call, and newer versions repeat it in the next user message."""
         if isinstance(part, ToolOutput):
-            return any(isinstance(one, ToolOutput) and one.call_id == part.call_id for one in self._results)
+            return any(isinstance(result, ToolOutput) and result.call_id == part.call_id for result in self._results)
         return part in self._results
 
     def _add_reply(self, id: str, record: Json, message: Message) -> None:
-        parts, calls = parts_of(record.get("content")), listed(record.get("toolCalls"), "toolCalls")
+        parts, calls = _gemini_parts(record.get("content")), listed(record.get("toolCalls"), "toolCalls")
         if not any(isinstance(part, Reasoning) for part in parts):
             parts[:0] = map(_thought, listed(record.get("thoughts"), "thoughts"))
         if not any(isinstance(part, ToolCall) for part in parts):
             parts += map(_call, calls)
         model, usage = text_or_none(record.get("model")), _gemini_usage(field(record, "tokens"))
         self.into.add(replace(message, role="assistant", content=parts, model=model, usage=usage), key=id)
-        self._results = [part for call in calls for part in with_status(_result(call), call.get("status"))]
+        self._results = [part for call in calls for part in _with_status(_result(call), call.get("status"))]
         if self._results:
             time = max(time_of(call.get("timestamp")) or 0 for call in calls) or message.timestamp
             self.into.add(Message("user", list(self._results), timestamp=time, origin="gemini"), key=f"{id}/results")
 
 
-def _gists(record: Json) -> list[tuple[str, str | None]]:
-    parts = [*parts_of(record.get("content")), *map(_call, objects(record.get("toolCalls")))]
+def _content_keys(record: Json) -> list[tuple[str, str | None]]:
+    """What identifies a record apart from its id: its text, and the ids of its calls."""
+    parts = [*_gemini_parts(record.get("content")), *map(_call, objects(record.get("toolCalls")))]
     texts = "".join(part.text for part in parts if isinstance(part, Text)).strip()
     calls = [("call", part.call_id) for part in parts if isinstance(part, (ToolCall, ToolOutput))]
     return [*calls, (str(record.get("type")), texts)] if texts else calls
@@ -155,25 +168,23 @@ def _result(record: Json) -> list[Part]:
     call, result = _call(record), record.get("result")
     if isinstance(result, str):
         return [ToolOutput(call.name, {"output": result}, None, call.call_id)]
-    parts = parts_of(result)
+    parts = _gemini_parts(result)
     outputs = [part for part in parts if isinstance(part, ToolOutput)]
     if not outputs:
         return [ToolOutput(call.name, parts, None, call.call_id)] if parts else []
     # Once outputs have been masked, each call holds the results of its whole turn.
-    own = next((output for output in outputs if output.call_id == call.call_id), outputs[0])
-    return [replace(own, call_id=call.call_id), *(part for part in parts if not isinstance(part, ToolOutput))]
+    output_of_call = next((output for output in outputs if output.call_id == call.call_id), outputs[0])
+    return [
+        replace(output_of_call, call_id=call.call_id),
+        *(part for part in parts if not isinstance(part, ToolOutput)),
+    ]
 
 
 def _gemini_usage(tokens: Json) -> Usage | None:
-    usual = usage_of(*map(tokens.get, ("input", "output", "cached")))
-    added = usage_of(tokens.get("tool"), tokens.get("thoughts"))
-    sent, made = usual.input_tokens + added.input_tokens, usual.output_tokens + added.output_tokens
-    return Usage(sent, made, usual.cache_read_tokens) if tokens else None
-
-
-_ROLES = {"user": "user", "tool_result": "user", "assistant": "assistant"}
-_ABOUT_THE_SESSION = ("sessionId", "agentId", "agentName", "cwd", "gitBranch", "version")
-_QWEN_TYPED = ("uuid", "parentUuid", "timestamp", "type", "message", "model", "usageMetadata", "toolCallResult")
+    base = usage_of(*map(tokens.get, ("input", "output", "cached")))
+    extra = usage_of(tokens.get("tool"), tokens.get("thoughts"))
+    input_tokens, output_tokens = base.input_tokens + extra.input_tokens, base.output_tokens + extra.output_tokens
+    return Usage(input_tokens, output_tokens, base.cache_read_tokens) if tokens else None
 
 
 def is_qwen_code(line: Json) -> bool:
@@ -186,26 +197,29 @@ def read_qwen_code(lines: Iterable[Json], into: Transcript, path: Path) -> list[
     last = current = None
     for number, line in enumerate(lines):
         uuid, parent = str(line.get("uuid") or f"line-{number}"), text_or_none(line.get("parentUuid"))
-        is_message = str(line.get("type")) in _ROLES and bool(field(line, "message"))
+        is_message = str(line.get("type")) in _QWEN_ROLES and bool(field(line, "message"))
         is_rewind = line.get("subtype") == "rewind"
         if not parents:
-            _describe(into, line)
+            _describe_qwen_session(into, line)
         if uuid not in parents:
             # Where a link is broken, the line before is the best guess.
             parents[uuid] = parent if parent in parents or (is_rewind and parent is None) else last
             last, current = uuid, uuid if is_message or is_rewind else current
         if is_message:
-            messages[uuid] = _joined(messages.get(uuid), _qwen_message(line))
+            # Lines that share a uuid are pieces of one message, unless they only repeat it.
+            message = _qwen_message(line)
+            earlier = messages.get(uuid, message)
+            messages[uuid] = message if earlier == message else _joined(earlier, message)
         elif line.get("subtype") == "custom_title":
             into.title = text_or_none(field(line, "systemPayload").get("customTitle"))
         elif not is_rewind:
-            into.pass_over("lines", line.get("subtype") or line.get("type"))
-    grow(into, parents, current, lambda uuid: into.extend([messages[uuid]] if uuid in messages else [], uuid))
+            into.pass_over("lines", of_type=line.get("subtype") or line.get("type"))
+    into.add_tree(parents, current, lambda uuid: into.extend([messages[uuid]] if uuid in messages else [], uuid))
     return [into]
 
 
-def _describe(into: Transcript, line: Json) -> None:
-    into.metadata = other_keys({key: line.get(key) for key in _ABOUT_THE_SESSION})
+def _describe_qwen_session(into: Transcript, line: Json) -> None:
+    into.metadata = keys_of(line, *_QWEN_SESSION_KEYS)
     session = text_or_none(line.get("sessionId"))
     if line.get("isSidechain"):
         into.parent = session
@@ -215,12 +229,12 @@ def _describe(into: Transcript, line: Json) -> None:
 
 def _qwen_message(line: Json) -> Message:
     return Message(
-        _ROLES[line["type"]],
-        with_status(parts_of(line["message"].get("parts")), field(line, "toolCallResult").get("status")),
+        _QWEN_ROLES[line["type"]],
+        _with_status(_gemini_parts(line["message"].get("parts")), field(line, "toolCallResult").get("status")),
         timestamp=time_of(line.get("timestamp")),
         model=text_or_none(line.get("model")),
         usage=_qwen_usage(field(line, "usageMetadata")),
-        metadata=other_keys(line, *_QWEN_TYPED, *_ABOUT_THE_SESSION, "isSidechain") or None,
+        metadata=other_keys(line, *_QWEN_NOT_METADATA, *_QWEN_SESSION_KEYS, "isSidechain") or None,
         origin="gemini",
     )
 
@@ -232,24 +246,16 @@ def _qwen_usage(counts: Json) -> Usage | None:
     return replace(usage, output_tokens=max(usage.output_tokens, total - usage.input_tokens)) if counts else None
 
 
-def _joined(earlier: Message | None, later: Message) -> Message:
-    """Lines that share a uuid are pieces of one message."""
-    if earlier is None or earlier == later:
-        return later
+def _joined(earlier: Message, later: Message) -> Message:
     return replace(earlier, content=earlier.content + later.content, usage=later.usage or earlier.usage)
 
 
 def is_iflow(line: Json) -> bool:
-    is_its_reply = str(field(line, "message").get("id")).startswith("response-")
-    return "parentUuid" in line and (
-        is_its_reply or "toolName" in field(line, "toolUseResult") or _is_its_session(line)
-    )
-
-
-def _is_its_session(line: Json) -> bool:
-    """iFlow's session ids are ``session-`` and a UUID, whereas Claude Code's are bare UUIDs."""
     session = str(line.get("sessionId"))
-    return session.startswith("session-") and len(session) == len("session-") + 36
+    # iFlow puts "session-" before the UUID, and Claude Code does not.
+    is_its_session = session.startswith("session-") and len(session) == len("session-") + 36
+    is_its_reply = str(field(line, "message").get("id")).startswith("response-")
+    return "parentUuid" in line and (is_its_session or is_its_reply or "toolName" in field(line, "toolUseResult"))
 
 
 def read_iflow(lines: Iterable[Json], into: Transcript, path: Path) -> list[Transcript]:
@@ -257,25 +263,31 @@ def read_iflow(lines: Iterable[Json], into: Transcript, path: Path) -> list[Tran
     calls: list[ToolCall] = []
     for number, line in enumerate(lines):
         uuid = str(line.get("uuid") or f"line-{number}")
-        if not is_message(line) or line.get("isSidechain") or uuid in seen:
-            why = "repeated lines" if uuid in seen else "sub-agents' lines" if is_message(line) else None
-            into.pass_over(why or "lines", None if why else line.get("type"))
-            continue
-        seen.add(uuid)
-        if not into.nodes:
-            into.id = text_or_none(line.get("sessionId")) or into.id
-            into.metadata = other_keys({key: line.get(key) for key in ("cwd", "gitBranch", "version")})
-        message = _iflow_message(line)
-        parts = [part for part in message.content if part not in calls]
-        into.passed_over.update("repeated calls" for _ in range(len(message.content) - len(parts)))
-        calls = message.tool_calls() or calls
-        last = into.nodes[-1] if into.nodes else None
-        if last and last.message.role == message.role == "assistant":
-            usage = message.usage or last.message.usage
-            last.message = replace(last.message, content=last.message.content + parts, usage=usage)
-        elif parts:
-            into.add(replace(message, content=parts), key=uuid)
+        if uuid in seen:
+            into.pass_over("repeated lines")
+        elif not is_message(line):
+            into.pass_over("lines", of_type=line.get("type"))
+        elif line.get("isSidechain"):
+            into.pass_over("sub-agents' lines")
+        else:
+            seen.add(uuid)
+            calls = _add_iflow_line(into, uuid, line, calls)
     return [into]
+
+
+def _add_iflow_line(into: Transcript, uuid: str, line: Json, calls: list[ToolCall]) -> list[ToolCall]:
+    """``calls`` are the last that were logged, which this line may repeat. Returns those that the next may repeat."""
+    if not into.nodes:
+        into.id = text_or_none(line.get("sessionId")) or into.id
+        into.metadata = keys_of(line, "cwd", "gitBranch", "version")
+    message = _iflow_message(line)
+    parts = [part for part in message.content if part not in calls]
+    into.pass_over("repeated calls", count=len(message.content) - len(parts))
+    if into.nodes and into.nodes[-1].message.role == message.role == "assistant":
+        into.nodes[-1].message = _joined(into.nodes[-1].message, replace(message, content=parts))
+    elif parts:
+        into.add(replace(message, content=parts), key=uuid)
+    return message.tool_calls() or calls
 
 
 def _iflow_message(line: Json) -> Message:
@@ -287,22 +299,25 @@ def _iflow_message(line: Json) -> Message:
     status = field(line, "toolUseResult").get("status")
     return replace(
         message,
-        content=[_unwrapped(part, status) for part in message.content],
+        content=[_iflow_part(part, status) for part in message.content],
         timestamp=time_of(line.get("timestamp")),
         usage=None if message.usage == Usage() else message.usage,
     )
 
 
-def _unwrapped(part: Part, status: Any) -> Part:
+def _iflow_part(part: Part, status: Any) -> Part:
     """iFlow logs Gemini CLI's whole record of a result. Keep only the response in it, which is what the model saw."""
     if not isinstance(part, ToolOutput):
         return part
-    failed = True if status in ("error", "cancelled") else part.is_error
-    held = part.output.get("responseParts") if isinstance(part.output, dict) else None
-    responses = [field(field(one, "functionResponse"), "response") for one in objects([held]) or objects(held)]
+    failed = True if status in _FAILED_STATUSES else part.is_error
+    response_parts = part.output.get("responseParts") if isinstance(part.output, dict) else None
+    responses = [
+        field(field(native, "functionResponse"), "response")
+        for native in objects([response_parts]) or objects(response_parts)
+    ]
     if len(responses) == 1 and responses[0].keys() in ({"output"}, {"error"}):
         [(key, value)] = responses[0].items()
         return ToolOutput(part.name, as_text(value), key == "error" or failed, part.call_id)
     if isinstance(part.output, dict):
-        return ToolOutput(part.name, as_text(held or part.output), failed, part.call_id)
+        return ToolOutput(part.name, as_text(response_parts or part.output), failed, part.call_id)
     return replace(part, is_error=failed)

@@ -7,129 +7,24 @@ from msgspec import UNSET
 
 from store.errors import InvalidArgument, InvalidMessage
 from store.formats import read as read_format
-from store.formats.content import parse_arguments
 from store.formats.extras import Json, field, objects, text_or_none
 from store.formats.recognition import HISTORY_KEYS, marks_in, recognised
 from store.formats.registry import ReadableName, readable
 from store.model.message import Message
 from store.model.parts import AnyPart, any_type
 from store.model.steps import Summary
-from store.transfer.sources.fields import other_keys, time_of
+from store.transfer.sources.fields import from_json_text, other_keys, time_of
 from store.transfer.transcript import Transcript, Unreadable
 
-_OTHER_NAMES = ("traj", "conversation", "conversations")
+_OTHER_HISTORY_KEYS = ("traj", "conversation", "conversations")
 """What benchmarks and data sets call their lists of messages."""
 _TOOL_BLOCK = re.compile(r"(tool|function)[_-]?(call|use|result|response)", re.IGNORECASE)
 _CALL_KEYS = ("tool_calls", "toolCalls", "toolInvocations")
-_TIMES = ("timestamp", "created_at", "createdAt", "created", "started_at", "start_time", "time")
+_TIME_KEYS = ("timestamp", "created_at", "createdAt", "created", "started_at", "start_time", "time")
 _SYSTEM_KEYS = {"openai-responses": ["instructions"], "gemini": ["systemInstruction", "system_instruction"]}
-_TYPED = ("system", "request", "response", "owner", "tools", "toolConfig")
-
-
-def is_history(data: Any) -> bool:
-    if not isinstance(data, dict):
-        return isinstance(data, list)
-    is_item = "role" in data or (("type" in data or isinstance(data.get("output"), str)) and "messages" not in data)
-    has_messages = any(key in _usual_names(data) for key in HISTORY_KEYS)
-    return not is_item and (has_messages or isinstance(data.get("request"), dict))
-
-
-def _usual_names(run: Json) -> Json:
-    name = next((name for name in _OTHER_NAMES if any("role" in one for one in objects(run.get(name)))), None)
-    if name is None or any(key in run for key in HISTORY_KEYS):
-        return run
-    return {"messages" if key == name else key: value for key, value in run.items()}
-
-
-def seeming_format(data: Any) -> str:
-    if not (name := recognised(field(data, "request") or data)):
-        raise stranger(data)
-    return name
-
-
-def read(data: Any, into: Transcript, format: str | None) -> None:
-    run = _usual_names(data) if isinstance(data, dict) else {}
-    history, response = field(run, "request") or run or data, field(run, "response")
-    both = [history, response] if response else history
-    named = run.get("format") if run.get("format") in list(readable) else None
-    if not (name := format or named or recognised(both)):
-        raise stranger(data)
-    into.kind = name
-    messages = _messages(name, history, response)
-    if run.get("response") and not response:
-        raise Unreadable("its response is not a provider's response body. Make it one of the messages.")
-    if isinstance(history, dict) and history.get("system") and messages and messages[0].role != "system":
-        raise Unreadable(f"it has a system prompt where {name} has none. Name its format with --format.")
-    if not messages and not named:
-        raise Unreadable("it holds no messages.", is_foreign=True)
-    if name != named:
-        _must_be_understood(name, messages, history, response, marks_in(both) | ({named} if named else set()))
-    _add(messages, into, _time(run), _time(response))
-    _describe(into, run, field(run, "request"), bool(named))
-
-
-def _messages(format: str, history: Any, response: Json) -> list[Message]:
-    name = cast(ReadableName, format)
-    return read_format(name, history) + (read_format(name, response) if response else [])
-
-
-def _must_be_understood(name: str, messages: list[Message], history: Any, response: Json, marks: set[str]) -> None:
-    """Refuse a file that seems to have been read in the wrong format.
-
-    A codec keeps whatever it does not know, so the wrong codec raises nothing. It only finds fewer calls and texts.
-    """
-    parts = [part for message in messages for part in message.content]
-    if any(any_type(part) in ("tool-call", "tool-result") for part in parts) and name != "anda":
-        raise Unreadable("it seems to be the AI SDK's ModelMessages, which are not read. Save its UIMessages.")
-    for other in sorted(marks - {name}):
-        try:
-            better = _messages(other, history, response)
-        except (InvalidMessage, InvalidArgument):
-            continue
-        if _understood(better) > _understood(messages):
-            raise Unreadable(f"it seems to be {other}, and not {name}. Check the format named.")
-    if name not in marks and (kind := next(filter(_TOOL_BLOCK.fullmatch, map(any_type, parts)), None)):
-        raise Unreadable(f"it has blocks of type {kind}, which {name} does not have. Check its format.")
-    callless = (message.extra or {} for message in messages if not message.tool_calls())
-    if key := next((key for extra in callless for key in _CALL_KEYS if extra.get(key)), None):
-        raise Unreadable(f"a message has {key} that are not spelled as {name} spells its calls.")
-    if name not in marks and not _understood(messages):
-        raise Unreadable(f"nothing in it is text or a call, as {name} spells them. Check its format.", is_foreign=True)
-
-
-def _understood(messages: list[Message]) -> int:
-    return sum(not isinstance(part, AnyPart) for message in messages for part in message.content)
-
-
-def _time(holder: Json | None) -> int | None:
-    return next(filter(None, (time_of(holder.get(key)) for key in _TIMES)), None) if holder else None
-
-
-def _add(messages: list[Message], into: Transcript, began: int | None, answered: int | None) -> None:
-    """A message with no time of its own takes the time of the message before it."""
-    time = began
-    for number, message in enumerate(messages, 1):
-        own = message.timestamp or _time(message.extra) or _time(message.metadata)
-        time = own or (answered if number == len(messages) else None) or time
-        into.add(message, time)
-
-
-def _describe(into: Transcript, run: Json, request: Json, is_export: bool) -> None:
-    match run.get("summary"):
-        case {"text": str(text), "through": int(through)} if 0 <= through < len(into.nodes) and text.strip():
-            into.summary = Summary(text, through)
-    typed = [*_TYPED, readable[into.kind].history_key, *_SYSTEM_KEYS.get(into.kind, ())]
-    taken = [*typed, *(["format"] if is_export else []), *(["summary"] if into.summary else [])]
-    taken += [key for key, kind in (("title", str), ("metadata", dict)) if isinstance(run.get(key), kind)]
-    taken += ["id"] if str(run.get("id")) == into.id or is_export else []
-    into.title, into.owner = text_or_none(run.get("title")), run.get("owner", UNSET)
-    into.metadata = other_keys(request, *typed) | other_keys(run, *taken) | field(run, "metadata")
-    tools = (request | run).get("tools") or field(request | run, "toolConfig").get("tools")
-    tools = parse_arguments(tools) if isinstance(tools, str) else tools
-    into.tools = tools if isinstance(tools, list) else [tools] if tools else []
-
-
-_BY_KEYS = {
+_NOT_METADATA = ("system", "request", "response", "owner", "tools", "toolConfig")
+_NAME_THE_FORMAT = "If it holds messages, name its format with format=."
+_UNREAD_KINDS = {
     "Alpaca instruction data": {"instruction", "output"},
     "pairs of a prompt and a completion": {"prompt", "completion"},
     "preference pairs": {"chosen", "rejected"},
@@ -145,14 +40,126 @@ _BY_KEYS = {
     "the results of a provider's batch": {"custom_id"},
     "a Jupyter notebook": {"cells", "nbformat"},
 }
+"""Files that people mistake for conversations, by their keys, so that the error can say what they are."""
 
 
-def stranger(data: Any) -> Unreadable:
+def is_history(data: Any) -> bool:
+    """Whether a value is a whole conversation, as opposed to one message."""
+    if not isinstance(data, dict):
+        return isinstance(data, list)
+    is_item = "role" in data or (("type" in data or isinstance(data.get("output"), str)) and "messages" not in data)
+    has_messages = any(key in _with_usual_key(data) for key in HISTORY_KEYS)
+    return not is_item and (has_messages or isinstance(data.get("request"), dict))
+
+
+def _with_usual_key(run: Json) -> Json:
+    name = next(
+        (name for name in _OTHER_HISTORY_KEYS if any("role" in message for message in objects(run.get(name)))), None
+    )
+    if name is None or any(key in run for key in HISTORY_KEYS):
+        return run
+    return {"messages" if key == name else key: value for key, value in run.items()}
+
+
+def seeming_format(data: Any) -> str:
+    if not (name := recognised(field(data, "request") or data)):
+        raise _unrecognised(data)
+    return name
+
+
+def read(data: Any, into: Transcript, format: str | None) -> None:
+    """Read a list of messages, a request, or a run: an object with either of those and perhaps a response."""
+    run = _with_usual_key(data) if isinstance(data, dict) else {}
+    history, response = field(run, "request") or run or data, field(run, "response")
+    exchange = [history, response] if response else history
+    declared = run.get("format") if run.get("format") in list(readable) else None
+    if not (name := format or declared or recognised(exchange)):
+        raise _unrecognised(data)
+    into.kind = name
+    messages = _messages(name, history, response)
+    if run.get("response") and not response:
+        raise Unreadable("its response is not a provider's response body. Make it one of the messages.")
+    if isinstance(history, dict) and history.get("system") and messages and messages[0].role != "system":
+        reason = f"it has a system prompt where {name} has none."
+        raise Unreadable(reason, argument="format", advice=_NAME_THE_FORMAT)
+    if not messages and not declared:
+        raise Unreadable("it holds no messages.", is_foreign=True)
+    if name != declared:  # Our own exports declare their format, and need no check.
+        _refuse_wrong_format(
+            name, messages, history, response, marks_in(exchange) | ({declared} if declared else set())
+        )
+    _add(messages, into, _time(run), _time(response))
+    _describe(into, run, field(run, "request"), is_export=bool(declared))
+
+
+def _messages(format: str, history: Any, response: Json) -> list[Message]:
+    name = cast(ReadableName, format)
+    return read_format(name, history) + (read_format(name, response) if response else [])
+
+
+def _refuse_wrong_format(name: str, messages: list[Message], history: Any, response: Json, marks: set[str]) -> None:
+    """Refuse a file that seems to have been read in the wrong format.
+
+    A codec keeps whatever it does not know, so the wrong codec raises nothing. It only finds fewer calls and texts.
+    """
+    parts = [part for message in messages for part in message.content]
+    if any(any_type(part) in ("tool-call", "tool-result") for part in parts) and name != "anda":
+        raise Unreadable("it seems to be the AI SDK's ModelMessages, which are not read. Save its UIMessages.")
+    for other in sorted(marks - {name}):
+        try:
+            other_reading = _messages(other, history, response)
+        except (InvalidMessage, InvalidArgument):
+            continue
+        if _count_known_parts(other_reading) > _count_known_parts(messages):
+            raise Unreadable(f"it seems to be {other}, and not {name}. Check the format named.")
+    if name not in marks and (kind := next(filter(_TOOL_BLOCK.fullmatch, map(any_type, parts)), None)):
+        raise Unreadable(f"it has blocks of type {kind}, which {name} does not have. Check its format.")
+    extras = (message.extra or {} for message in messages if not message.tool_calls())
+    if key := next((key for extra in extras for key in _CALL_KEYS if extra.get(key)), None):
+        raise Unreadable(f"a message has {key} that are not spelled as {name} spells its calls.")
+    if name not in marks and not _count_known_parts(messages):
+        raise Unreadable(f"nothing in it is text or a call, as {name} spells them. Check its format.", is_foreign=True)
+
+
+def _count_known_parts(messages: list[Message]) -> int:
+    return sum(not isinstance(part, AnyPart) for message in messages for part in message.content)
+
+
+def _time(holder: Json | None) -> int | None:
+    return next(filter(None, (time_of(holder.get(key)) for key in _TIME_KEYS)), None) if holder else None
+
+
+def _add(messages: list[Message], into: Transcript, began: int | None, answered: int | None) -> None:
+    """A message with no time of its own takes the time of the message before it."""
+    time = began
+    for number, message in enumerate(messages, 1):
+        message_time = message.timestamp or _time(message.extra) or _time(message.metadata)
+        time = message_time or (answered if number == len(messages) else None) or time
+        into.add(message, time)
+
+
+def _describe(into: Transcript, run: Json, request: Json, *, is_export: bool) -> None:
+    """Take the run's summary, title, owner and tools. Its other keys become metadata."""
+    match run.get("summary"):
+        case {"text": str(text), "through": int(through)} if 0 <= through < len(into.nodes) and text.strip():
+            into.summary = Summary(text, through)
+    request_keys = [*_NOT_METADATA, readable[into.kind].history_key, *_SYSTEM_KEYS.get(into.kind, ())]
+    run_keys = [*request_keys, *(["format"] if is_export else []), *(["summary"] if into.summary else [])]
+    run_keys += [key for key, kind in (("title", str), ("metadata", dict)) if isinstance(run.get(key), kind)]
+    run_keys += ["id"] if str(run.get("id")) == into.id or is_export else []
+    into.title, into.owner = text_or_none(run.get("title")), run.get("owner", UNSET)
+    into.metadata = other_keys(request, *request_keys) | other_keys(run, *run_keys) | field(run, "metadata")
+    tools = (request | run).get("tools") or field(request | run, "toolConfig").get("tools")
+    tools = from_json_text(tools)
+    into.tools = tools if isinstance(tools, list) else [tools] if tools else []
+
+
+def _unrecognised(data: Any) -> Unreadable:
     first = data if isinstance(data, dict) else next(iter(objects(data)), {})
-    what = next((name for name, keys in _BY_KEYS.items() if keys <= first.keys()), None)
+    what = next((name for name, keys in _UNREAD_KINDS.items() if keys <= first.keys()), None)
     if what:
         return Unreadable(f"it seems to be {what}, which is not read.", is_foreign=True)
     keys = ", ".join(key[:30] for key in list(first)[:8])
     what = f"JSON with the keys {keys}" if keys else "JSON that holds no objects"
     reason = f"it is in no format that can be recognised, and seems to be other {what}."
-    return Unreadable(f"{reason} If it does hold messages, name its format with --format.", is_foreign=True)
+    return Unreadable(reason, is_foreign=True, argument="format", advice=_NAME_THE_FORMAT)

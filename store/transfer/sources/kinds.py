@@ -1,4 +1,4 @@
-"""The kinds of file that other tools write, and telling them apart."""
+"""The kinds of file that other tools write: how each is recognised and read, and how it shows a failed call."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -8,88 +8,96 @@ from typing import Any
 import msgspec
 
 from store.formats.extras import Json, is_compaction, objects
+from store.formats.registry import readable
 from store.model.message import Message
 from store.model.parts import ToolOutput, is_interim, output_text
 from store.model.steps import Placer, make_ref
 from store.transfer.sources import atif, chat_apps, claude_code, codex, cursor, gemini_cli, otel, sharegpt
-from store.transfer.sources.gemini_cli import is_iflow, is_qwen_code, read_iflow, read_qwen_code
-from store.transfer.sources.otel import is_span, read_spans
-from store.transfer.transcript import Refusal, Transcript
+from store.transfer.transcript import Transcript, Unreadable
 
 LINES_TO_TELL = 20
+"""A log is recognised if one of this many first lines is."""
+_FAILED = re.compile(r"\A(?:\s|\x1b\[[0-9;]*m)*(Error|Traceback)")  # A terminal's colour codes can come first.
+_FORMATS_WITH_A_FLAG = ("anthropic", "bedrock", "pydantic-ai", "ui-message")
 
 
-class Log(msgspec.Struct, frozen=True):
-    """A kind whose lines only make sense together. Reading fills the transcript given, and returns all it found."""
+class LogKind(msgspec.Struct, frozen=True):
+    """A kind whose lines only make sense together."""
 
     name: str
     recognises: Callable[[Json], bool]
-    read: Callable[[Iterable[Json], Transcript, Path], Sequence[Transcript | Refusal]]
+    read: Callable[[Iterable[Json], Transcript, Path], Sequence[Transcript | Unreadable]]
+    """Fills the transcript that it is given, and returns it with any other conversations of the file."""
+    failed: re.Pattern[str] | None = _FAILED
+    """What shows that an output with no flag is a failure. ``None`` if the file flags every failure."""
 
 
-class Document(msgspec.Struct, frozen=True):
-    """A kind in which one JSON value is one conversation."""
+class DocumentKind(msgspec.Struct, frozen=True):
+    """A kind in which one JSON value is one conversation. The fields mean what those of `LogKind` do."""
 
     name: str
     recognises: Callable[[Any], bool]
     read: Callable[[Any, Transcript], None]
+    failed: re.Pattern[str] | None = _FAILED
 
 
 # Qwen Code and iFlow come before Claude Code, since their lines also have its keys.
 LOGS = (
-    Log("qwen-code", is_qwen_code, read_qwen_code),
-    Log("iflow", is_iflow, read_iflow),
-    Log("claude-code", claude_code.recognises, claude_code.read),
-    Log("codex-cli", codex.recognises, codex.read),
-    Log("gemini-cli", gemini_cli.is_gemini_cli, gemini_cli.read_gemini_cli),
-    Log("cursor", cursor.recognises, cursor.read),
-    Log("otel", is_span, read_spans),
+    LogKind("qwen-code", gemini_cli.is_qwen_code, gemini_cli.read_qwen_code, failed=None),
+    LogKind("iflow", gemini_cli.is_iflow, gemini_cli.read_iflow, failed=None),
+    LogKind("claude-code", claude_code.recognises, claude_code.read, failed=None),
+    LogKind("codex-cli", codex.recognises, codex.read, failed=codex.FAILED),
+    LogKind("gemini-cli", gemini_cli.is_gemini_cli, gemini_cli.read_gemini_cli, failed=None),
+    LogKind("cursor", cursor.recognises, cursor.read),
+    LogKind("otel", otel.is_span, otel.read_spans),
 )
 DOCUMENTS = (
-    Document("atif", atif.recognises, atif.read),
-    Document("chatgpt", chat_apps.is_chatgpt, chat_apps.read_chatgpt),
-    Document("claude-ai", chat_apps.is_claude_ai, chat_apps.read_claude_ai),
-    Document("sharegpt", sharegpt.recognises, sharegpt.read),
-    Document("otel", otel.is_messages, otel.read_messages),
+    DocumentKind("atif", atif.recognises, atif.read),
+    DocumentKind("chatgpt", chat_apps.is_chatgpt, chat_apps.read_chatgpt),
+    DocumentKind("claude-ai", chat_apps.is_claude_ai, chat_apps.read_claude_ai, failed=None),
+    DocumentKind("sharegpt", sharegpt.recognises, sharegpt.read),
+    DocumentKind("otel", otel.is_messages, otel.read_messages),
 )
-
-_USUAL = re.compile(r"\A(?:\s|\x1b\[[0-9;]*m)*(Error|Traceback)")  # A terminal's colour codes can come first.
-_HAVE_A_FLAG = (
-    *("anthropic", "bedrock", "pydantic-ai", "ui-message"),
-    *("claude-code", "claude-ai", "gemini-cli", "qwen-code", "iflow"),
-)
+_KINDS: tuple[LogKind | DocumentKind, ...] = (*LOGS, *DOCUMENTS)
+_FAILED_BY_KIND = dict.fromkeys(_FORMATS_WITH_A_FLAG) | {kind.name: kind.failed for kind in _KINDS}
 
 
-def log_kind(lines: list[Any]) -> Log | None:
+def kind_names() -> list[str]:
+    """The names of the formats of messages, and of the kinds of file."""
+    return list(dict.fromkeys([*readable, *(kind.name for kind in _KINDS)]))
+
+
+def log_kind(lines: list[Any]) -> LogKind | None:
     leading = objects(lines[:LINES_TO_TELL])
     return next((kind for kind in LOGS if any(map(kind.recognises, leading))), None)
 
 
-def document_kind(data: Any) -> Document | None:
+def document_kind(data: Any) -> DocumentKind | None:
     return next((kind for kind in DOCUMENTS if kind.recognises(data)), None)
 
 
-def usual_errors(kind: str) -> re.Pattern[str] | None:
-    """What shows an output to be a failure; ``None`` where the file has a flag for that."""
-    return None if kind in _HAVE_A_FLAG else codex.FAILED if kind == "codex-cli" else _USUAL
-
-
-def mark_failures(transcript: Transcript, errors: re.Pattern[str] | None) -> None:
+def mark_failures(transcript: Transcript, errors: str | re.Pattern[str] | None) -> None:
+    """Give the status ``error`` to each call whose output has no flag, but matches ``errors`` or its kind's pattern."""
     for child in transcript.children:
         mark_failures(child, errors)
-    nodes, pattern = transcript.nodes, errors or usual_errors(transcript.kind)
-    failed = {at: found for at, node in enumerate(nodes) if pattern and (found := _failed(node.message, pattern))}
+    pattern = _FAILED_BY_KIND.get(transcript.kind, _FAILED) if errors is None else re.compile(errors)
+    if pattern is None:
+        return
+    nodes = transcript.nodes
+    failed = {at: outputs for at, node in enumerate(nodes) if (outputs := _failed_outputs(node.message, pattern))}
+    # Outputs are paired with their calls along a path, so each path that has a failure is walked.
     for leaf in transcript.leaves() if failed else ():
         path = transcript.path(leaf)
         if failed.keys().isdisjoint(path):
             continue
         placer = Placer()
         for position, at in enumerate(path):
-            answers = placer.place(position, nodes[at].message, 0, is_compaction).answers or {}
-            nodes[at].statuses |= {make_ref(*answers[one]): "error" for one in failed.pop(at, ()) if one in answers}
+            calls = placer.place(position, nodes[at].message, 0, is_compaction).answers or {}
+            nodes[at].statuses |= {make_ref(*calls[index]): "error" for index in failed.pop(at, ()) if index in calls}
 
 
-def _failed(message: Message, pattern: re.Pattern[str]) -> list[int]:
+def _failed_outputs(message: Message, pattern: re.Pattern[str]) -> list[int]:
+    """Their indexes among the message's parts."""
     return [
         index
         for index, part in enumerate(message.content)

@@ -1,4 +1,7 @@
-"""OpenTelemetry's GenAI messages, as its semantic conventions spell them since 1.37."""
+"""OpenTelemetry's GenAI messages, as its semantic conventions spell them since 1.37: in a bare list, or in spans.
+
+The span of each model call repeats the history so far, so the spans of a conversation are merged.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -16,16 +19,34 @@ from store.formats.extras import Json, field, objects, text_or_none
 from store.formats.registry import readable
 from store.model.message import Message
 from store.model.parts import AnyPart, FileData, Part, Reasoning, Text, ToolCall, ToolOutput, describe
-from store.transfer.sources.fields import listed, other_keys, time_of
-from store.transfer.transcript import Refusal, Transcript, Unreadable
+from store.transfer.sources.fields import from_json_text, listed, other_keys, time_of
+from store.transfer.transcript import Transcript, Unreadable
+
+_INPUT, _OUTPUT, _CONVERSATION = "gen_ai.input.messages", "gen_ai.output.messages", "gen_ai.conversation.id"
+_SYSTEM, _TOOLS = "gen_ai.system_instructions", "gen_ai.tool.definitions"
+_COUNTS = ("input_tokens", "output_tokens", "cache_read.input_tokens", "cache_creation.input_tokens")
+_SESSION_PREFIXES = ("gen_ai.agent.", "gen_ai.provider.", "service.", "user.", "session.")
+_NESTING = {"resourceSpans": ("scopeSpans", "spans"), "resourceLogs": ("scopeLogs", "logRecords")}
+
+
+class _Span(msgspec.Struct):
+    trace: str | None
+    start: int | None
+    end: int | None
+    attributes: Json
+    has_failed: bool
 
 
 def is_messages(data: Any) -> bool:
     messages = objects(data.get("messages") if isinstance(data, dict) else data)
-    return any(map(_is_its_part, (part for one in messages if "role" in one for part in objects(one.get("parts")))))
+    return any(
+        map(
+            _is_otel_part, (part for message in messages if "role" in message for part in objects(message.get("parts")))
+        )
+    )
 
 
-def _is_its_part(part: Json) -> bool:
+def _is_otel_part(part: Json) -> bool:
     kind = part.get("type")
     return kind in ("tool_call", "tool_call_response") or (kind in ("text", "reasoning", "blob") and "content" in part)
 
@@ -33,16 +54,18 @@ def _is_its_part(part: Json) -> bool:
 def read_messages(data: Any, into: Transcript) -> None:
     if isinstance(data, dict):
         into.metadata, data = other_keys(data, "messages", "id"), data["messages"]
-    into.extend(messages_in(data))
+    into.extend(_messages(data))
 
 
-def messages_in(value: Any) -> list[Message]:
+def _messages(value: Any) -> list[Message]:
     """Many instrumentations put OpenAI's messages where the conventions want their own."""
     natives = listed(value, "messages")
-    return [_message(one) if "parts" in one else readable["openai-chat"].read_message(one)[0] for one in natives]
+    return [
+        _message(native) if "parts" in native else readable["openai-chat"].read_message(native)[0] for native in natives
+    ]
 
 
-def parts_in(value: Any) -> list[Part]:
+def _parts(value: Any) -> list[Part]:
     return list(map(_part, listed(value, "parts")))
 
 
@@ -50,7 +73,7 @@ def _message(native: Json) -> Message:
     role = role_of(native)
     return Message(
         {"developer": "system", "model": "assistant"}.get(role, role),
-        parts_in(native["parts"]),
+        _parts(native["parts"]),
         name=text_or_none(native.get("name")),
         stop_reason=text_or_none(native.get("finish_reason")) or None,
         metadata=other_keys(native, "role", "parts", "name", "finish_reason") or None,
@@ -67,7 +90,7 @@ def _part(native: Json) -> Part:
             return Reasoning(text)
         case {"type": "tool_call", "name": str(name)}:
             args = native.get("arguments") or {}
-            return ToolCall(name, parse_arguments(args) if isinstance(args, str) else args, id)
+            return ToolCall(name, from_json_text(args), id)
         case {"type": "tool_call_response"}:
             # pydantic-ai, and the conventions' own first examples, call it a result.
             output = native.get("response", native.get("result", ""))
@@ -79,95 +102,83 @@ def _part(native: Json) -> Part:
     return AnyPart(native)
 
 
-_INPUT, _OUTPUT, _CONVERSATION = "gen_ai.input.messages", "gen_ai.output.messages", "gen_ai.conversation.id"
-_SYSTEM, _TOOLS = "gen_ai.system_instructions", "gen_ai.tool.definitions"
-_COUNTS = ("input_tokens", "output_tokens", "cache_read.input_tokens", "cache_creation.input_tokens")
-_ABOUT_THE_SESSION = ("gen_ai.agent.", "gen_ai.provider.", "service.", "user.", "session.")
-_NESTING = {"resourceSpans": ("scopeSpans", "spans"), "resourceLogs": ("scopeLogs", "logRecords")}
-
-
-class _Span(msgspec.Struct):
-    trace: str | None
-    start: int | None
-    end: int | None
-    attributes: Json
-    has_failed: bool
-
-
 def is_span(line: Json) -> bool:
     attributes = _attributes(line.get("attributes")) or line
     is_span = "trace_id" in field(line, "context") and "attributes" in line
     return is_span or any(key in line for key in _NESTING) or _INPUT in attributes or _OUTPUT in attributes
 
 
-def read_spans(lines: Iterable[Json], into: Transcript, path: Path) -> list[Transcript | Refusal]:
+def read_spans(lines: Iterable[Json], into: Transcript, path: Path) -> list[Transcript | Unreadable]:
     spans = sorted((span for line in lines for span in _spans(line)), key=lambda span: span.start or 0)
-    named = {span.trace: span.attributes[_CONVERSATION] for span in spans if span.attributes.get(_CONVERSATION)}
+    ids_by_trace = {span.trace: span.attributes[_CONVERSATION] for span in spans if span.attributes.get(_CONVERSATION)}
     groups: dict[str, list[_Span]] = defaultdict(list)
     for span in spans:
-        groups[str(span.attributes.get(_CONVERSATION) or named.get(span.trace) or span.trace or into.id)].append(span)
-    found: list[Transcript | Refusal] = []
+        groups[str(span.attributes.get(_CONVERSATION) or ids_by_trace.get(span.trace) or span.trace or into.id)].append(
+            span
+        )
+    results: list[Transcript | Unreadable] = []
     for id, group in groups.items():
         calls = _model_calls(group)
-        into.passed_over.update("spans with no messages of their own" for _ in range(len(group) - len(calls)))
-        failed = {str(span.attributes.get("gen_ai.tool.call.id")) for span in group if span.has_failed}
+        into.pass_over("spans with no messages of their own", count=len(group) - len(calls))
+        failed_calls = {str(span.attributes.get("gen_ai.tool.call.id")) for span in group if span.has_failed}
         conversation = Transcript(id=id, kind=into.kind, where=f"{into.where}, conversation {id[:100]!r}")
         try:
             for call in calls:
-                _lay_over(conversation, call, failed)
+                _add_model_call(conversation, call, failed_calls)
         except (Unreadable, InvalidMessage) as error:
-            found.append(Refusal(conversation.where, f"a span cannot be read: {str(error).rstrip('.')}."))
+            results.append(Unreadable(f"a span cannot be read: {str(error).rstrip('.')}.", where=conversation.where))
         else:
-            found += [conversation] if conversation.nodes else []
-    if not found:
+            results += [conversation] if conversation.nodes else []
+    if not results:
         raise Unreadable(f"it is OpenTelemetry data in which nothing has {_INPUT} or {_OUTPUT}.", is_foreign=True)
-    next((one for one in found if isinstance(one, Transcript)), into).passed_over = into.passed_over
-    return found
+    next((result for result in results if isinstance(result, Transcript)), into).passed_over = into.passed_over
+    return results
 
 
 def _model_calls(spans: list[_Span]) -> list[_Span]:
     """The spans to read. An agent's span repeats its model calls, so it is read only if those have no spans."""
-    spoken = [span for span in spans if span.attributes.get(_INPUT) or span.attributes.get(_OUTPUT)]
-    named = [(str(span.attributes.get("gen_ai.operation.name")), span) for span in spoken]
-    agents = [span for name, span in named if name.startswith("invoke_")]
-    return [span for name, span in named if not name.startswith(("invoke_", "execute_"))] or agents
+    with_messages = [span for span in spans if span.attributes.get(_INPUT) or span.attributes.get(_OUTPUT)]
+    operations = [(str(span.attributes.get("gen_ai.operation.name")), span) for span in with_messages]
+    agents = [span for operation, span in operations if operation.startswith("invoke_")]
+    return [span for operation, span in operations if not operation.startswith(("invoke_", "execute_"))] or agents
 
 
 def _spans(line: Json) -> Iterator[_Span]:
     """OTLP's JSON, one span as an exporter prints it, or a span's attributes alone."""
     if not any(key in line for key in _NESTING):
-        yield _span(line, _attributes(field(line, "resource").get("attributes")))
-    for outer, (middle, inner) in _NESTING.items():
-        for resource in objects(line.get(outer)):
-            shared = _attributes(field(resource, "resource").get("attributes"))
-            yield from (
-                _span(one, shared) for scope in objects(resource.get(middle)) for one in objects(scope.get(inner))
-            )
+        yield _span(line, field(line, "resource"))
+    for resources_key, (scopes_key, spans_key) in _NESTING.items():
+        for group in objects(line.get(resources_key)):
+            for scope in objects(group.get(scopes_key)):
+                yield from (_span(native, field(group, "resource")) for native in objects(scope.get(spans_key)))
 
 
-def _span(native: Json, shared: Json) -> _Span:
+def _span(native: Json, resource: Json) -> _Span:
+    shared = _attributes(resource.get("attributes"))
     attributes = shared | (_attributes(native["attributes"]) if "attributes" in native else native)
     for event in objects(native.get("events")):
         attributes = _attributes(event.get("attributes")) | attributes
     status = field(native, "status")
     start = next(filter(None, map(native.get, ("startTimeUnixNano", "timeUnixNano", "start_time", "timestamp"))), None)
+    has_error_status = status.get("code", status.get("status_code")) in (2, "STATUS_CODE_ERROR", "ERROR")
     return _Span(
-        text_or_none(native.get("traceId") or native.get("trace_id") or field(native, "context").get("trace_id")),
-        time_of(start),
-        time_of(native.get("endTimeUnixNano") or native.get("end_time") or start),
-        attributes,
-        "error.type" in attributes
-        or status.get("code", status.get("status_code")) in (2, "STATUS_CODE_ERROR", "ERROR"),
+        trace=text_or_none(native.get("traceId") or native.get("trace_id") or field(native, "context").get("trace_id")),
+        start=time_of(start),
+        end=time_of(native.get("endTimeUnixNano") or native.get("end_time") or start),
+        attributes=attributes,
+        has_failed=has_error_status or "error.type" in attributes,
     )
 
 
-def _attributes(given: Any) -> Json:
-    return (
-        given if isinstance(given, dict) else {str(one.get("key")): _value(one.get("value")) for one in objects(given)}
-    )
+def _attributes(native: Any) -> Json:
+    """Attributes as an object, or as OTLP's list of keys and values."""
+    if isinstance(native, dict):
+        return native
+    return {str(pair.get("key")): _value(pair.get("value")) for pair in objects(native)}
 
 
 def _value(typed: Any) -> Any:
+    """OTLP wraps each value in an object that names its type."""
     match typed:
         case {"arrayValue": array}:
             return [_value(item) for item in objects(array.get("values"))] if isinstance(array, dict) else []
@@ -178,52 +189,53 @@ def _value(typed: Any) -> Any:
     return next(iter(typed.values()), None) if isinstance(typed, dict) else typed
 
 
-def _lay_over(conversation: Transcript, span: _Span, failed: set[str]) -> None:
+def _add_model_call(conversation: Transcript, span: _Span, failed_calls: set[str]) -> None:
+    """Add what is new in a call's request, and then its answers. Several choices become branches."""
     attributes = span.attributes
-    system = parts_in(attributes.get(_SYSTEM))
-    given = ([Message("system", system)] if system else []) + messages_in(attributes.get(_INPUT))
-    into = _speaker(conversation, given)
+    system = _parts(attributes.get(_SYSTEM))
+    request = ([Message("system", system)] if system else []) + _messages(attributes.get(_INPUT))
+    into = _agent_of(conversation, request)
     into.tools = listed(attributes.get(_TOOLS), _TOOLS) or into.tools
-    into.metadata |= other_keys({key: one for key, one in attributes.items() if key.startswith(_ABOUT_THE_SESSION)})
-    for message in _continued(into, given):
+    into.metadata |= other_keys({key: value for key, value in attributes.items() if key.startswith(_SESSION_PREFIXES)})
+    for message in _unseen_messages(into, request):
         parts = [
-            replace(part, is_error=True) if isinstance(part, ToolOutput) and part.call_id in failed else part
+            replace(part, is_error=True) if isinstance(part, ToolOutput) and part.call_id in failed_calls else part
             for part in message.content
         ]
         into.add(replace(message, content=parts, timestamp=span.start))
-    answers = messages_in(attributes.get(_OUTPUT))
+    answers = _messages(attributes.get(_OUTPUT))
     model = text_or_none(attributes.get("gen_ai.response.model") or attributes.get("gen_ai.request.model"))
     counts = [attributes.get(f"gen_ai.usage.{name}") for name in _COUNTS]
     are_choices = all(answer.role == "assistant" and answer.stop_reason for answer in answers)
-    prompt, first = into.leaf, len(into.nodes)
+    prompt, first_answer = into.leaf, len(into.nodes)
     for number, answer in enumerate(answers):
         is_billed = any(counts) and number == (0 if are_choices else len(answers) - 1)
-        usage, by = usage_of(*counts) if is_billed else None, model if answer.role == "assistant" else None
-        into.leaf = prompt if are_choices else into.leaf
-        into.add(replace(answer, timestamp=span.end, model=by, usage=usage))
+        usage = usage_of(*counts) if is_billed else None
+        if are_choices:
+            into.leaf = prompt
+        into.add(replace(answer, timestamp=span.end, model=model if answer.role == "assistant" else None, usage=usage))
     if answers and are_choices:
-        into.leaf = first
+        into.leaf = first_answer
 
 
-def _speaker(conversation: Transcript, given: list[Message]) -> Transcript:
+def _agent_of(conversation: Transcript, request: list[Message]) -> Transcript:
     """The conversation that a request belongs to. One with a new system prompt and no known message starts a child."""
-    if not conversation.nodes or not given or given[0].role != "system":
+    if not conversation.nodes or not request or request[0].role != "system":
         return conversation
-    gists = set(_gists(given))
-    for known in (conversation, *conversation.children):
-        if not gists.isdisjoint(_gists(known.messages())):
-            return known
+    keys = set(_content_keys(request))
+    for agent in (conversation, *conversation.children):
+        if not keys.isdisjoint(_content_keys(agent.messages())):
+            return agent
     name = f"agent-{len(conversation.children) + 1}"
-    conversation.children.append(Transcript(id=name, kind=conversation.kind, where=conversation.where))
+    conversation.children.append(conversation.another(name))
     return conversation.children[-1]
 
 
-def _continued(into: Transcript, given: list[Message]) -> list[Message]:
-    """Move the leaf to the last known message that ``given`` shares, and return the messages that follow it."""
-    path = into.path()
-    known = [into.nodes[at].message for at in path]
-    old, new = _gists(known), _gists(given)
-    old_start, new_start = (len(list(takewhile(lambda one: one.role == "system", some))) for some in (known, given))
+def _unseen_messages(into: Transcript, request: list[Message]) -> list[Message]:
+    """Move the leaf to the last message that the request shares with the current path, and return those after it."""
+    path, history = into.path(), into.messages()
+    old, new = _content_keys(history), _content_keys(request)
+    old_start, new_start = _system_length(history), _system_length(request)
     shared = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(old[old_start:], new[new_start:], strict=False))))
     if shared:
         into.leaf = path[old_start + shared - 1]
@@ -231,23 +243,23 @@ def _continued(into: Transcript, given: list[Message]) -> list[Message]:
         # The oldest messages were cut from this request, or its server keeps the history.
         sizes = range(min(len(old) - old_start, len(new) - new_start), 0, -1)
         shared = next((size for size in sizes if old[-size:] == new[new_start : new_start + size]), 0)
-    known_gists = set(old)
-    prompts = [message for message, gist in zip(given[:new_start], new, strict=False) if gist not in known_gists]
-    rest = given[new_start + shared :]
+    prompts = [request[index] for index in range(new_start) if new[index] not in old]
+    rest = request[new_start + shared :]
     # A changed system prompt must not come between a call and its result.
-    return prompts + rest if not path else rest + prompts
+    return rest + prompts if path else prompts + rest
 
 
-def _gists(messages: list[Message]) -> list[tuple[str, ...]]:
+def _system_length(messages: list[Message]) -> int:
+    return len(list(takewhile(lambda message: message.role == "system", messages)))
+
+
+def _content_keys(messages: list[Message]) -> list[tuple[str, ...]]:
     """A key for each message, made of what stays the same when an answer is sent back as input."""
+
+    def key_of(part: Part) -> str:
+        return part.call_id or part.name if isinstance(part, (ToolCall, ToolOutput)) else describe(part)
+
     return [
-        (
-            message.role,
-            *(
-                part.call_id or part.name if isinstance(part, (ToolCall, ToolOutput)) else describe(part)
-                for part in message.content
-                if not isinstance(part, Reasoning)
-            ),
-        )
+        (message.role, *(key_of(part) for part in message.content if not isinstance(part, Reasoning)))
         for message in messages
     ]

@@ -3,36 +3,35 @@
 import re
 from typing import Any
 
-from store.formats.content import parse_arguments
 from store.formats.extras import Json, field, objects, text_or_none
 from store.model.message import Message
 from store.model.parts import FileData, Part, Reasoning, Text, ToolCall, ToolOutput
-from store.transfer.sources.fields import listed, other_keys, text_of
+from store.transfer.sources.fields import from_json_text, listed, other_keys, text_of, text_parts
 from store.transfer.transcript import Transcript, Unreadable
 
-_KEYS = ("conversations", "conversation", "items")
-_CALLERS = ("function_call", "tool_call")
+_TURNS_KEYS = ("conversations", "conversation", "items")
+_CALL_ROLES = ("function_call", "tool_call")
 _ROLES = {
     "system": "system",
     **dict.fromkeys(("human", "user"), "user"),
-    **dict.fromkeys(("gpt", "assistant", "chatgpt", "bing", "bard", "model", *_CALLERS), "assistant"),
+    **dict.fromkeys(("gpt", "assistant", "chatgpt", "bing", "bard", "model", *_CALL_ROLES), "assistant"),
     **dict.fromkeys(("observation", "tool", "function", "function_response", "tool_response"), "tool"),
 }
-_BLOCKS = ("text", "reasoning", "tool_call", "image_url", "video_url", "audio_url")
+_BLOCK_TYPES = ("text", "reasoning", "tool_call", "image_url", "video_url", "audio_url")
 _THOUGHT = re.compile(r"\A\s*<think>(.*?)</think>", re.DOTALL)
 
 
 def recognises(data: Any) -> bool:
-    return _key(data) is not None
+    return _turns_key(data) is not None
 
 
-def _key(data: Any) -> str | None:
+def _turns_key(data: Any) -> str | None:
     """The key of the ShareGPT turns. Turns with roles are OpenAI's messages, unless they look like LLaMA-Factory's."""
     if not isinstance(data, dict):
         return None
-    for key in ("messages",) if data.get("messages") else _KEYS:
+    for key in ("messages",) if data.get("messages") else _TURNS_KEYS:
         turns = objects(data.get(key))
-        if any({"from", "value"} <= turn.keys() or turn.get("role") in (*_CALLERS, "observation") for turn in turns):
+        if any({"from", "value"} <= turn.keys() or turn.get("role") in (*_CALL_ROLES, "observation") for turn in turns):
             return key
         are_texts = turns and all(isinstance(turn.get("content"), str) for turn in turns)
         if any(map(_blocks, turns)) or (are_texts and field(data, "chosen") and field(data, "rejected")):
@@ -41,7 +40,7 @@ def _key(data: Any) -> str | None:
 
 
 def read(data: Json, into: Transcript) -> None:
-    key = _key(data) or ""
+    key = _turns_key(data) or ""
     into.title = text_or_none(data.get("title"))
     into.tools = listed(data.get("tools"), "tools")
     turns, system = listed(data[key], key), text_of(data.get("system"), "system")
@@ -51,15 +50,15 @@ def read(data: Json, into: Transcript) -> None:
     for number, turn in enumerate(turns):
         if _role(turn) == "tool":
             is_last = all(_role(after) != "tool" for after in turns[number + 1 : number + 2])
-            into.add(_message(turn, _results(_value(turn), waiting, is_last)))
+            into.add(_message(turn, _results(_value(turn), waiting, is_last=is_last)))
         else:
-            into.add(message := _message(turn, _said(turn)))
+            into.add(message := _message(turn, _parts(turn)))
             waiting = message.tool_calls()
     answers = [answer for name in ("rejected", "chosen") if (answer := field(data, name))]
     prompt = into.leaf
     for answer in answers:
         into.leaf = prompt
-        into.add(_message(answer, _said(answer)))
+        into.add(_message(answer, _parts(answer)))
     into.metadata = other_keys(data, key, "title", "tools", "system", *(("rejected", "chosen") if answers else ()))
     if str(data.get("id")) == into.id:
         into.metadata.pop("id", None)
@@ -75,14 +74,13 @@ def _role(turn: Json) -> str:
 def _blocks(turn: Json) -> list[Json]:
     """The content of a turn in LLaMA-Factory's newer format."""
     blocks = objects(turn.get("content"))
-    return (
-        blocks if all(isinstance(block.get("value"), str) and block.get("type") in _BLOCKS for block in blocks) else []
-    )
+    are_blocks = all(isinstance(block.get("value"), str) and block.get("type") in _BLOCK_TYPES for block in blocks)
+    return blocks if are_blocks else []
 
 
 def _block(kind: str, value: str) -> list[Part]:
     if kind == "tool_call":
-        return _said({"from": kind, "value": value})
+        return _parts({"from": kind, "value": value})
     if kind.endswith("_url"):
         return [FileData(value, kind.replace("_url", "/*"))]
     return [Reasoning(value) if kind == "reasoning" else Text(value)]
@@ -97,20 +95,20 @@ def _value(turn: Json) -> Any:
 
 
 def _message(turn: Json, parts: list[Part]) -> Message:
-    return Message(
-        _role(turn), parts, metadata=other_keys(turn, "from", "value", "role", "content", "tool_calls") or None
-    )
+    metadata = other_keys(turn, "from", "value", "role", "content", "tool_calls")
+    return Message(_role(turn), parts, metadata=metadata or None)
 
 
-def _said(turn: Json) -> list[Part]:
+def _parts(turn: Json) -> list[Part]:
+    """The parts of a turn that is not a tool's. Its calls can be blocks, a list, its whole value, or in tags."""
     if blocks := _blocks(turn):
         return [part for block in blocks for part in _block(block["type"], block["value"])]
     if calls := [_calls(field(call, "function") or call) for call in listed(turn.get("tool_calls"), "tool_calls")]:
         if not all(calls):
             raise Unreadable("one of its tool_calls has no name.")
         words = text_of(turn.get("value", turn.get("content")), "turns' values")
-        return [*([Text(words)] if words else []), *(call for some in calls for call in some)]
-    value, is_call = _value(turn), turn.get("from", turn.get("role")) in _CALLERS
+        return [*text_parts(words), *(call for group in calls for call in group)]
+    value, is_call = _value(turn), turn.get("from", turn.get("role")) in _CALL_ROLES
     if is_call and not isinstance(value, str) and _calls(value):
         return _calls(value)
     text = text_of(value, "turns' values")
@@ -122,8 +120,8 @@ def _said(turn: Json) -> list[Part]:
     words, spelled = (words, tagged) if tagged else ("", [words])
     if not all(map(_calls, spelled)):
         raise Unreadable("one of its function_call turns is not JSON with a name and arguments.")
-    said: list[Part] = [*([Reasoning(thought[1].strip())] if thought else []), *([Text(words)] if words else [])]
-    return said + [call for one in spelled for call in _calls(one)]
+    parts: list[Part] = [*([Reasoning(thought[1].strip())] if thought else []), *text_parts(words)]
+    return parts + [call for call_text in spelled for call in _calls(call_text)]
 
 
 def _untagged(text: str, tag: str) -> tuple[str, list[str]]:
@@ -134,24 +132,26 @@ def _untagged(text: str, tag: str) -> tuple[str, list[str]]:
 
 
 def _calls(spelled: Any) -> list[Part]:
-    value = parse_arguments(spelled) if isinstance(spelled, str) else spelled
+    """A call or a list of calls, as a value or as JSON text. Empty if it is anything else."""
+    value = from_json_text(spelled)
     natives = value if isinstance(value, list) else [value]
     if not all(isinstance(native, dict) and text_or_none(native.get("name")) for native in natives):
         return []
-    given = [(native["name"], native.get("arguments", native.get("parameters")) or {}) for native in natives]
-    return [ToolCall(name, parse_arguments(args) if isinstance(args, str) else args) for name, args in given]
+    return [
+        ToolCall(native["name"], from_json_text(native.get("arguments", native.get("parameters")) or {}))
+        for native in natives
+    ]
 
 
-def _results(value: Any, waiting: list[ToolCall], is_last: bool) -> list[Part]:
+def _results(value: Any, waiting: list[ToolCall], *, is_last: bool) -> list[Part]:
     """The results in one turn, which can hold several in tags or as a list. Removes their calls from ``waiting``."""
     values: list[Any] = [value]
     if isinstance(value, str) and "</tool_response>" in value:
         # LLaMA-Factory leaves the outermost tags to the model's template.
-        outside, inside = _untagged(
-            value if value.lstrip().startswith("<") else f"<tool_response>{value}", "tool_response"
-        )
+        tagged = value if value.lstrip().startswith("<") else f"<tool_response>{value}"
+        outside, inside = _untagged(tagged, "tool_response")
         values = values if outside.strip() else list(inside)
     elif len(waiting) > 1 and is_last:
-        several = parse_arguments(value) if isinstance(value, str) else value
+        several = from_json_text(value)
         values = several if isinstance(several, list) and len(several) == len(waiting) else values
-    return [ToolOutput(waiting.pop(0).name if waiting else "", one) for one in values]
+    return [ToolOutput(waiting.pop(0).name if waiting else "", output) for output in values]
