@@ -86,7 +86,8 @@ def test_a_grown_file_adds_its_new_messages_and_a_changed_one_is_refused(on_sqli
     on_sqlite("import", saved(as_lines(MESSAGES[:2])), "--id", "mine")
 
     assert on_sqlite.json("import", saved(as_lines(MESSAGES)), "--id", "mine")["messages"] == len(MESSAGES) - 2
-    assert "position 0" in on_sqlite.error("import", saved(as_lines(MESSAGES[::-1])), "--id", "mine")
+    said = on_sqlite.error("import", saved(as_lines(MESSAGES[::-1])), "--id", "mine")
+    assert "position 0. Import this one under another --id." in said
     assert stored(on_sqlite, "mine") == {"messages": MESSAGES}
 
 
@@ -109,7 +110,9 @@ def test_a_broken_conversation_does_not_keep_the_others_out(on_sqlite, saved):
     "data", [{"rows": 1}, [MESSAGES[1], {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a"}]}]]
 )
 def test_where_the_format_is_in_doubt_the_error_names_the_flag(on_sqlite, saved, data):
-    assert "--format" in on_sqlite.error("import", saved(json.dumps(data)))
+    said = on_sqlite.error("import", saved(json.dumps(data)))
+
+    assert "--format" in said and "format=" not in said
 
 
 def test_an_owners_export_is_imported_whole(db, cli, saved, tmp_path):
