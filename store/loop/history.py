@@ -4,6 +4,7 @@ import bisect
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from operator import attrgetter
 from typing import Any
 
@@ -14,17 +15,17 @@ from store.database.conversations import Outline
 from store.database.ready import read_ready
 from store.database.session import Session
 from store.database.statuses import attach_marks
-from store.formats.registry import READY_BITS, read
-from store.model.json import loads
+from store.formats.registry import READY_BITS, Format, read
+from store.model.json import dumps, loads
 from store.model.message import MESSAGE_OVERHEAD
 from store.model.steps import Log, Place, ReadyMessages, Row, UserText
-from store.model.window import Origin, ReplyRecord, Settings, Window
+from store.model.window import NO_PLAN, Plan, ReplyRecord, Window, digest_of
 from store.repository.arguments import LAST_POSITION
 from store.repository.locating import position_on_the_path
-from store.repository.reading import Sessions, confirm, consistently, outline
+from store.repository.reading import Sessions, confirm, consistently, outline, within
 from store.repository.scope import Scope
-from store.window.fit import Histories, Known, history_of, window_of
-from store.window.policy import Options, Policy, options_of
+from store.window.fit import Histories, history_of, window_of
+from store.window.policy import Policy, recorded_policy
 from store.window.request import History, request_digest
 from store.window.steps import ListedLog
 
@@ -113,38 +114,56 @@ class StoredLog:
 _MOST_RECORDS_SEARCHED = 100
 
 
-def window(scope: Scope, options: Options, known: Known | None = None, *, to_summarise: bool = False) -> Window:
-    """``known`` stands in for what the records tell, as after a refusal that no record has yet."""
+def window(scope: Scope, policy: Policy, last: ReplyRecord | None = None, *, to_summarise: bool = False) -> Window:
+    """``last`` stands in for the stored records, as after a refusal that none of them has yet."""
 
     def make(sessions: Sessions) -> Window:
-        return made_with(sessions, scope, options, known, to_summarise)[0]
+        return _window(sessions, scope, policy, last, to_summarise=to_summarise)[0]
 
     return consistently(scope, make)
 
 
-def made_with(
-    sessions: Sessions, scope: Scope, options: Options, known: Known | None = None, to_summarise: bool = False
+def spared(session: Session, scope: Scope, policy: Policy) -> tuple[list[int], int]:
+    """What a prune must leave: the positions before the cut that the policy's window sends, and the cut."""
+    made, history, log = _window(within(session), scope, policy)
+    cut = min(made.cut, history.gap.start) if policy.summarizer and history.gap else made.cut
+    words = (edit.position or 0 for edit in made.edits if edit.kind == "earlier-words")
+    positions = chain((row.position for row in log.system), words, *(step.span for step in history.steps))
+    return sorted({position for position in positions if position < cut}), cut
+
+
+def _window(
+    sessions: Sessions, scope: Scope, policy: Policy, last: ReplyRecord | None = None, *, to_summarise: bool = False
 ) -> tuple[Window, History, Log]:
-    log: Log = ListedLog([])
-    ready, origin, recorded, answered_by = ReadyMessages(), Origin(scope.id), Known(), None
+    ready, newest = ReadyMessages(), None
     with sessions() as session:
-        if found := outline(scope, session):
-            newest = windows.decode_record(found.record, scope.id) if found.record else None
-            if newest and options.is_policy:
-                options, recorded, answered_by = _from_the_records(_records(session, found, newest), options)
-            stored = frozenset(filter(None, (newest.system, newest.tools, newest.pins) if newest else ()))
-            origin = Origin(
-                scope.id, found.head.write_mark, found.last_nonce, stored, answered_by, found.head.created_at
-            )
-            known = known or recorded
-            room = known.room(options.settings.budget)
-            tokens = replace(options, room=room).reach / options.format.rules.rates.text
-            ready = _ready(session, found, tokens, known, options)
-    known = known or recorded
-    if found:
-        log = StoredLog(sessions, found, SMALL_PAGE_TOKENS if ready.positions else tokens)
-    history = history_of(log, ready, options, known, to_summarise=to_summarise)
-    return window_of(history, log, options, known, origin, found.head.version if found else 0), history, log
+        found = outline(scope, session)
+        if found and found.record:
+            newest = windows.decode_record(found.record, scope.id)
+            policy, recorded = _from_the_records(_records(session, found, newest), policy)
+            last = last or recorded
+        last = last or ReplyRecord(policy.settings)
+        tokens = Plan(room=last.room).reach / policy.rules.rates.text
+        if found:
+            ready = _ready(session, found, tokens, last.plan, policy)
+    log: Log = StoredLog(sessions, found, SMALL_PAGE_TOKENS if ready.positions else tokens) if found else ListedLog([])
+    history = history_of(log, ready, policy, last, to_summarise=to_summarise)
+    made = window_of(history, log, policy, last, found.head.version if found else 0)
+    prompts = dict(policy.prompts)
+    if log.pins:
+        pins = dumps(list(log.pins))
+        prompts["pins"] = digest_of(pins.encode()), pins
+    stored = (newest.system, newest.tools, newest.pins) if newest else ()
+    made = dataclasses.replace(
+        made,
+        _record=replace(made._record, **{name: digest for name, (digest, _) in prompts.items()}),
+        _prompts={digest: text for digest, text in prompts.values() if digest not in stored},
+        _conversation_id=scope.id,
+        _created_at=found.head.created_at if found else None,
+        _write_mark=found.head.write_mark if found else None,
+        _last_nonce=found.last_nonce if found else None,
+    )
+    return made, history, log
 
 
 def _records(session: Session, found: Outline, newest: ReplyRecord) -> Iterator[ReplyRecord]:
@@ -154,33 +173,35 @@ def _records(session: Session, found: Outline, newest: ReplyRecord) -> Iterator[
         yield record
 
 
-def _from_the_records(records: Iterator[ReplyRecord], options: Options) -> tuple[Options, Known, str | None]:
-    """A policy that names no model follows the newest record in its format."""
-    plan, ceiling, latest = None, None, None
+def _from_the_records(records: Iterator[ReplyRecord], policy: Policy) -> tuple[Policy, ReplyRecord]:
+    """What earlier replies have shown, as one record. A policy that names no model follows the newest in its format."""
+    plan, ceiling, latest = NO_PLAN, None, None
     for age, record in enumerate(records):
         theirs = record.settings
-        if theirs.keep_user is None or theirs.format != options.format.name:
+        if theirs.keep_user is None or theirs.format != policy.format:
             continue
-        if latest is None and options.settings.model is None:
-            options = options.for_model(theirs.model)
-        if theirs.model != options.settings.model or theirs.has_counter != options.settings.has_counter:
+        if latest is None and policy.model is None:
+            policy = policy.for_model(theirs.model)
+        if theirs.model != policy.model or theirs.has_counter != policy.settings.has_counter:
             continue
         latest = latest or record
-        if theirs.budget == options.settings.budget:
-            plan, ceiling = record.plan if not age and theirs.slack == options.slack else None, record.ceiling
+        if theirs.budget == policy.settings.budget:
+            plan, ceiling = record.plan if not age and theirs.slack == policy.slack else NO_PLAN, record.ceiling
             break
     if latest is None:
-        return options, Known(), None
-    return options, Known(plan, latest.calibration, ceiling), latest.answered_by
+        return policy, ReplyRecord(policy.settings)
+    return policy, ReplyRecord(
+        policy.settings, plan, calibration=latest.calibration, ceiling=ceiling, answered_by=latest.answered_by
+    )
 
 
-def _ready(session: Session, found: Outline, tokens: float, known: Known, options: Options) -> ReadyMessages:
+def _ready(session: Session, found: Outline, tokens: float, plan: Plan, policy: Policy) -> ReadyMessages:
     """Masks and a counter have to look at every message, so with those none takes the direct path."""
-    bit = READY_BITS.get(options.format.name) if options.format.rules.sends_as_stored else None
-    if bit is None or found.first is None or options.settings.keep_outputs is not None or options.counter is not None:
+    bit = READY_BITS.get(policy.format) if policy.rules.sends_as_stored else None
+    if bit is None or found.first is None or policy.keep_outputs is not None or policy.counter is not None:
         return ReadyMessages()
     # The message that opened the turn of a recorded cut is sent too, and is often just before it.
-    recorded = ((known.plan and known.plan.cut) or 0) - reading.SPARE_ROWS
+    recorded = (plan.cut or 0) - reading.SPARE_ROWS
     start = max(found.first, found.summary.through if found.summary else 0, recorded)
     most = int(min(tokens, LARGEST_PAGE_TOKENS))
     return read_ready(session, found.head, no_further_than(most, start, found.head.next_position), most, bit)
@@ -204,8 +225,9 @@ def seen(scope: Scope, where: int | str, policy: Policy | None) -> Window | None
         then = replace(found, head=replace(found.head, next_position=record.end), summary=summary, has_pins=False)
         log = StoredLog(sessions, replace(then, compaction=last[0].compaction if last else None), record.estimate + 100)
         log.pins = [pin for pin in pins or () if log.rows(pin, pin + 1)]
-        options = _as_it_was_asked(record.settings, None if system is None else read("anda", system), tools, policy)
-        return _rebuilt(log, replace(options, room=record.plan.room), record, last[0].version if last else 0)
+        system = None if system is None else read("anda", system)
+        asked = recorded_policy(record.settings, system=system, tools=tools, functions_from=policy)
+        return _rebuilt(log, asked, record, last[0].version if last else 0)
 
     return consistently(scope, make)
 
@@ -215,19 +237,14 @@ def _prompt(session: Session, id: str, digest: str | None) -> Any:
     return None if body is None else loads(body)
 
 
-def _as_it_was_asked(settings: Settings, system: Any, tools: Any, policy: Policy | None) -> Options:
-    callbacks = (policy.counter, policy.pending, policy.resolve) if policy else (None, None, None)
-    options = options_of(settings.budget, settings.format, system, tools, 0, None, *callbacks, settings.model)
-    return options.with_settings(settings)
-
-
-def _rebuilt(log: Log, options: Options, record: ReplyRecord, version: int) -> Window:
+def _rebuilt(log: Log, policy: Policy, record: ReplyRecord, version: int) -> Window:
     """Where a prune has taken the message at the recorded cut, the window begins with whatever is left."""
-    histories = Histories(log, ReadyMessages(), options, math.inf, record.plan.cut)
+    histories = Histories(log, ReadyMessages(), policy, record.plan, reach=math.inf, summary=log.summary)
     history = histories.following(replace(record.plan, cut=histories.oldest_cut))
     assert history is not None
-    made = window_of(history, log, options, Known(ceiling=record.ceiling), Origin(), version)
-    is_exact = (
-        request_digest([one.message for one in history.messages], options.tools_json, options.format) == record.digest
-    )
+    made = window_of(history, log, policy, ReplyRecord(record.settings, ceiling=record.ceiling), version)
+    format = Format(policy.format, policy.codec, policy.rules)
+    is_exact = request_digest([one.message for one in history.messages], policy.tools_json, format) == record.digest
+    # The digest leaves out stand-in tools, and the second release sent none under a plain budget.
+    is_exact = is_exact and not (history.stand_in_tools and record.settings.keep_user is None)
     return dataclasses.replace(made, tokens=record.tokens if is_exact else made.tokens, exact=is_exact)

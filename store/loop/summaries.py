@@ -18,13 +18,12 @@ from store.model.message import Message
 from store.model.parts import Part, Reasoning, Text, ToolCall, ToolOutput, describe, readable
 from store.model.steps import Row, Summary, make_ref
 from store.model.text import head_and_tail, largest_that_fits
-from store.model.window import Window
+from store.model.window import ReplyRecord, Window
 from store.repository import arguments
 from store.repository.reading import Sessions, confirm, consistently, outline
 from store.repository.scope import Scope
 from store.tokens import text_tokens
-from store.window.fit import Known
-from store.window.policy import Options, Policy, Summarizer, checked_policy
+from store.window.policy import Policy, Summarizer, checked_policy
 from store.window.preamble import SUMMARY_SHARE, within
 from store.window.steps import linked_steps
 
@@ -40,21 +39,21 @@ class _Batch(msgspec.Struct, frozen=True):
 
 
 def compacted(policy: Policy) -> Errands[Summary | None]:
-    options = checked_policy(policy)._options
+    policy = checked_policy(policy)
     if policy.summarizer is None:
         raise InvalidArgument("compact needs a Policy that has a summarizer.")
-    window = yield InStore(lambda scope: history.window(scope, options, to_summarise=True))
-    return (yield from summarised(window, options, policy.summarizer))
+    window = yield InStore(lambda scope: history.window(scope, policy, to_summarise=True))
+    return (yield from summarised(window, policy, policy.summarizer))
 
 
 def summarised(
-    window: Window, options: Options, summarizer: Summarizer, known: Known | None = None, most: float = math.inf
+    window: Window, policy: Policy, summarizer: Summarizer, last: ReplyRecord | None = None, *, most: float = math.inf
 ) -> Errands[Summary | None]:
     """Close the gap of ``window`` in up to ``most`` batches. Returns the last summary that this stored."""
-    stored, gap, batches, halvings = None, window._origin.gap, 0, 0
+    stored, gap, batches, halvings = None, window._gap, 0, 0
     while gap and batches < most:
         room = window._record.plan.room or 0
-        batch: _Batch | None = yield InStore(functools.partial(_next_batch, gap.stop, room, halvings, options))
+        batch: _Batch | None = yield InStore(functools.partial(_next_batch, gap.stop, room, halvings, policy))
         if batch is not None:
             previous = batch.before.summary.text if batch.before.summary else None
             try:
@@ -68,18 +67,18 @@ def summarised(
             if not isinstance(text, str) or not text.strip():
                 given = "empty text" if isinstance(text, str) else f"a value of type {type(text).__name__}"
                 raise InvalidArgument(f"The summarizer must return the summary as text, and returned {given}.")
-            summary = Summary(within(text, int(SUMMARY_SHARE * room) - _HEADING_TOKENS, options), batch.through)
+            summary = Summary(within(text, int(SUMMARY_SHARE * room) - _HEADING_TOKENS, policy), batch.through)
             has_won = yield InStore(functools.partial(_commit, batch.before, summary), writes=True)
             stored, batches = summary if has_won else stored, batches + 1
             if has_won and summary.through + 1 < gap.stop:
                 continue
         # The summary takes room too, and another worker may have written, so the window is looked at again.
-        window = yield InStore(lambda scope: history.window(scope, options, known, to_summarise=True))
-        gap = range(0) if batch is None and window._origin.gap == gap else window._origin.gap
+        window = yield InStore(lambda scope: history.window(scope, policy, last, to_summarise=True))
+        gap = range(0) if batch is None and window._gap == gap else window._gap
     return stored
 
 
-def _next_batch(stop: int, room: int, halvings: int, options: Options, scope: Scope) -> _Batch | None:
+def _next_batch(stop: int, room: int, halvings: int, policy: Policy, scope: Scope) -> _Batch | None:
     def read(sessions: Sessions) -> _Batch | None:
         with sessions() as session:
             if (found := outline(scope, session)) is None or found.first is None:
@@ -88,11 +87,11 @@ def _next_batch(stop: int, room: int, halvings: int, options: Options, scope: Sc
             end = reading.reached_by(session, scope.id, start, stop, room)
             rows = reading.read_rows(session, found.head, start, end)
             confirm(session, found.head)
-        taken = PROMPT_TOKENS + (options.cost(Message("user", found.summary.text)) if found.summary else 0)
+        taken = PROMPT_TOKENS + (policy.cost(Message("user", found.summary.text)) if found.summary else 0)
         left = max(room // 4, int(room * (1 - _REPLY_SHARE)) - taken) // 2**halvings
         if not rows:
             return None
-        messages, through = first_batch(rows, left, options)
+        messages, through = first_batch(rows, left, policy)
         return _Batch(found, messages, stop - 1 if end == stop and len(messages) == len(rows) else through)
 
     return consistently(scope, read)
@@ -152,7 +151,7 @@ def summary_prompt(previous: str | None, messages: Iterable[Message]) -> str:
     return prompt
 
 
-def first_batch(rows: list[Row], room: int, options: Options) -> tuple[list[Message], int]:
+def first_batch(rows: list[Row], room: int, policy: Policy) -> tuple[list[Message], int]:
     """The first messages of ``rows`` that fit in ``room``, and the last one's position.
 
     Steps stay whole if possible.
@@ -160,8 +159,8 @@ def first_batch(rows: list[Row], room: int, options: Options) -> tuple[list[Mess
     batch: list[Message] = []
     cost = 0
     for row in rows:
-        message = _within(row, room // 2, options)
-        cost += options.cost(message, row.tokens if message is row.message else None)
+        message = _within(row, room // 2, policy)
+        cost += policy.cost(message, row.tokens if message is row.message else None)
         if batch and cost > room:
             starts = {step[0].position for step in linked_steps(reversed(rows))}
             count = max((at for at in range(1, len(batch) + 1) if rows[at].position in starts), default=len(batch))
@@ -170,9 +169,9 @@ def first_batch(rows: list[Row], room: int, options: Options) -> tuple[list[Mess
     return batch, rows[-1].position
 
 
-def _within(row: Row, cap: int, options: Options) -> Message:
+def _within(row: Row, cap: int, policy: Policy) -> Message:
     message = row.message
-    if options.cost(message, row.tokens) <= cap:
+    if policy.cost(message, row.tokens) <= cap:
         return message
 
     def shortened(keep: int) -> Message:
@@ -181,7 +180,7 @@ def _within(row: Row, cap: int, options: Options) -> Message:
             message, content=[_cut(part, keep, make_ref(*at)) for part, at in zip(message.content, places, strict=True)]
         )
 
-    return largest_that_fits(shortened, lambda tried: options.cost(tried) <= cap, 40 * cap)
+    return largest_that_fits(shortened, lambda tried: policy.cost(tried) <= cap, 40 * cap)
 
 
 def _cut(part: Part, keep: int, ref: str) -> Part:

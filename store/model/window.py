@@ -3,8 +3,8 @@
 import base64
 import functools
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import math
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, TypeAlias
 
 import msgspec
@@ -116,7 +116,7 @@ class _Stored(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
 
 
 class Settings(_Stored, frozen=True):
-    """What was asked for, but for the system prompt, the tools and the callbacks."""
+    """The part of a record that says what the policy was, but for its system prompt, tools and functions."""
 
     budget: int | None
     format: str
@@ -125,7 +125,7 @@ class Settings(_Stored, frozen=True):
     keep_outputs: int | None
     has_counter: bool
     keep_user: float | None = None
-    """``None`` for a window that was asked for without a `Policy`."""
+    """``None`` in the second release's records of plain budgets, which kept no words and counted no hidden costs."""
     cache: bool = False
     names_recall: bool = True
     summarizes: bool = False
@@ -136,9 +136,9 @@ class Settings(_Stored, frozen=True):
 class Plan(_Stored, frozen=True):
     """The choices that made a window. The same plan on a longer log gives a request that extends the first."""
 
-    cut: int | None
+    cut: int | None = None
     """Where the tail starts; ``None`` if there is no tail."""
-    room: int | None
+    room: int | None = None
     """The budget in estimated tokens when the cut was chosen. Caps and shares follow from it."""
     is_uncapped: bool = False
     """Whether the whole history fitted with nothing shortened."""
@@ -147,16 +147,31 @@ class Plan(_Stored, frozen=True):
     extras: float = 1.0
     """How much of their usual room the summary and the user's earlier words were given."""
 
+    @property
+    def cap(self) -> int | None:
+        """The most that one part may take, once the history does not fit whole."""
+        return None if self.room is None else self.room // 2
+
+    @property
+    def reach(self) -> float:
+        """How many tokens to read. It exceeds the room, since repairs can make a history that nearly fits smaller."""
+        return math.inf if self.room is None else self.room * 1.03 + 100
+
+
+NO_PLAN = Plan()
+
 
 class ReplyRecord(_Stored, frozen=True):
+    """How a window was made, and what its reply showed. The next window starts from the last record."""
+
     settings: Settings
-    plan: Plan
-    end: int
+    plan: Plan = NO_PLAN
+    end: int = 0
     """The length of the log when the window was made."""
-    tokens: int
-    estimate: int
+    tokens: int = 0
+    estimate: int = 0
     """``tokens`` before any correction."""
-    calibration: Calibration
+    calibration: Calibration = msgspec.field(default_factory=Calibration)
     """Once the reply is stored, this includes what its usage has shown."""
     ceiling: int | None = None
     """A lower budget, after the provider refused a request as too long."""
@@ -178,28 +193,16 @@ class ReplyRecord(_Stored, frozen=True):
     is_ceiling_estimated: bool = False
     """Whether ``ceiling`` is in our estimated tokens, as the refusal gave no figures and no usage has come since."""
 
+    @property
+    def room(self) -> int | None:
+        """How many estimated tokens the next window may take."""
+        limits = [limit for limit in (self.settings.budget, self.ceiling) if limit is not None]
+        return max(-1, self.calibration.room(min(limits))) if limits else None
+
 
 def digest_of(hashed: "bytes | hashlib._Hash") -> str:
     hashed = hashlib.sha256(hashed) if isinstance(hashed, bytes) else hashed
     return base64.urlsafe_b64encode(hashed.digest()[:12]).decode()
-
-
-class Origin(msgspec.Struct, frozen=True):
-    """What a window was made from, beyond what its record says."""
-
-    conversation_id: str | None = None
-    write_mark: int | None = None
-    last_nonce: int | None = None
-    """Identifies the newest message, so that an append can check that a reply follows the history that it answered."""
-    stored_prompts: frozenset[str] = frozenset()
-    answered_by: str | None = None
-    created_at: int | None = None
-    """Distinguishes the conversation from a later one with the same id."""
-    system: list[Message] | None = None
-    tools: str | None = None
-    pins: Sequence[int] = ()
-    gap: range = range(0)
-    """The positions between the summary and the tail."""
 
 
 @dataclass(frozen=True)
@@ -214,11 +217,26 @@ class Window:
     edits: list[Edit]
     version: int
     """The version of the conversation that was read: pass it to ``append(expect=...)``."""
-    _sent: list[SentMessage] = field(repr=False, compare=False)
-    _record: ReplyRecord = field(repr=False, compare=False)
-    _origin: Origin = field(repr=False, compare=False)
     exact: bool = True
     """From `Conversation.seen`: whether this is the very request that was sent."""
+
+    _: KW_ONLY
+    _sent: list[SentMessage] = field(repr=False, compare=False)
+    _gap: range = field(repr=False, compare=False)
+    """The positions between the summary and the tail."""
+    _record: ReplyRecord = field(repr=False, compare=False)
+    """It still lacks what only the reply can tell."""
+    _tools_json: str | None = field(repr=False, compare=False)
+
+    # The rest is for storing the reply, so only a window of a stored conversation has it.
+    _conversation_id: str | None = field(default=None, repr=False, compare=False)
+    _created_at: int | None = field(default=None, repr=False, compare=False)
+    """Distinguishes the conversation from a later one with the same id."""
+    _write_mark: int | None = field(default=None, repr=False, compare=False)
+    _last_nonce: int | None = field(default=None, repr=False, compare=False)
+    """Identifies the newest message, so that an append can check that a reply follows the history that it answered."""
+    _prompts: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
+    """By digest, the texts that the record names and that may not be stored yet."""
 
     @functools.cached_property
     def messages(self) -> list[Message]:

@@ -4,8 +4,6 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from msgspec.structs import replace
-
 from store.database import appending
 from store.database.appending import Batch
 from store.database.dialect import Mode
@@ -27,7 +25,7 @@ from store.repository.cache import ConversationEnd
 from store.repository.interrupting import with_draft_appended, with_draft_set_aside
 from store.repository.late_replies import keep_late_reply
 from store.repository.locating import refuse_taken_ids, taken_id
-from store.repository.recording import Recording, recording_of, with_model
+from store.repository.recording import existing, prepare_reply, to_record, with_model
 from store.repository.removing import cut_off
 from store.repository.scope import Scope
 from store.repository.state import StateChanges
@@ -45,20 +43,19 @@ def append(
     window: Window | None = None,
 ) -> Appended:
     messages = _read(data, format)
-    recording = None if window is None else recording_of(window, scope.id)
-    if recording and not any(message.role == "assistant" for message in messages):
+    window = None if window is None else to_record(window, scope.id)
+    if window and not any(message.role == "assistant" for message in messages):
         raise InvalidMessage("A window is recorded with the model's reply, and these messages hold none. Leave it out.")
-    messages = with_model(messages, recording.record) if recording else messages
-    return _append(scope, messages, expect, key, at, keep, values, recording)
+    messages = with_model(messages, window._record) if window else messages
+    return _append(scope, messages, expect, key, at, keep, values, window)
 
 
-def append_reply(scope: Scope, reply: list[Message], recording: Recording) -> Appended:
+def append_reply(scope: Scope, reply: list[Message], window: Window) -> Appended:
     """Unless the reply can go straight after what its window held, this keeps it as a branch and raises `Conflict`."""
-    recording = replace(recording, must_follow=True)
     try:
-        return _append(scope, reply, None, None, None, False, None, recording)
+        return _append(scope, reply, None, None, None, False, None, window, must_follow=True)
     except Conflict as error:
-        raise (keep_late_reply(scope, reply, recording) or error) from None
+        raise (keep_late_reply(scope, reply, window) or error) from None
 
 
 def _append(
@@ -69,7 +66,8 @@ def _append(
     at: int | None,
     keep: bool,
     values: StateChanges | None,
-    recording: Recording | None,
+    window: Window | None,
+    must_follow: bool = False,
 ) -> Appended:
     if expect is not None:
         arguments.number(expect, "expect")
@@ -79,16 +77,16 @@ def _append(
     changes = state.changes_of(values)
     end = None
     if given and at is None and not changes:
-        end = _after(scope.shared.ends.get(scope.id), scope, given, expect, keyed, recording)
+        end = _after(scope.shared.ends.get(scope.id), scope, given, expect, keyed, window)
         if end is None and _writes_in_one_trip(scope.shared.database):
             # Reading the end and writing after it are two trips to the server, where taking the lock makes six.
             with scope.shared.database.session() as session:
                 stored = current_end(session, scope.id)
-            end = _after(stored, scope, given, expect, keyed, recording)
+            end = _after(stored, scope, given, expect, keyed, window)
     if end is None:
 
         def write(session: Session) -> ConversationEnd | Appended:
-            outcome = _under_lock(scope, session, given, expect, keyed, at, keep, recording)
+            outcome = _under_lock(scope, session, given, expect, keyed, at, keep, window, must_follow)
             if changes and not (isinstance(outcome, Appended) and outcome.replayed):
                 state.write(scope, session, changes, alone=isinstance(outcome, Appended))
             return outcome
@@ -115,21 +113,21 @@ def _after(
     given: list[Encoded],
     expect: int | None,
     keyed: tuple[str, str] | None,
-    recording: Recording | None,
+    window: Window | None,
 ) -> ConversationEnd | None:
     """The new end; or ``None`` if nothing was written, since ``end`` is missing or out of date."""
     if end is None or end.open_calls is None or end.head.draft_mark is not None:
         return None
     if scope.owner not in (None, end.head.owner) or expect not in (None, end.head.version):
         return None
-    if recording and (recording.prompts or recording.origin.write_mark != end.head.write_mark):
+    if window and (window._prompts or window._write_mark != end.head.write_mark):
         return None
     if any(one.record.id for one in given):
         # The write happens only if nothing has changed, so what is read here still holds then.
         with scope.shared.database.session() as session:
             if taken_id(session, scope.id, given):
                 return None
-    batch, end = planned(end.head, end, end.open_calls, given, keyed, recording and recording.record)
+    batch, end = planned(end.head, end, end.open_calls, given, keyed, window._record if window else None)
     return end if _written_unless_changed(scope, batch) else None
 
 
@@ -153,14 +151,11 @@ def _under_lock(
     keyed: tuple[str, str] | None,
     at: int | None,
     keep: bool,
-    recording: Recording | None,
+    window: Window | None,
+    must_follow: bool,
 ) -> ConversationEnd | Appended:
     """The new end; or the result, where nothing was written."""
-    head = (
-        scope.lock_or_create(session)
-        if given and not (recording and recording.origin.write_mark)
-        else scope.lock(session)
-    )
+    head = scope.lock_or_create(session) if given and not (window and window._write_mark) else scope.lock(session)
     if head and keyed and (earlier := appending.earlier_append(session, scope.id, keyed[0])):
         if earlier.digest not in (keyed[1], ANY_MESSAGES):
             raise Conflict(
@@ -169,8 +164,8 @@ def _under_lock(
             )
         return Appended(earlier.version, earlier.position, True)
     scope.hold_to(head, expect)
-    if recording:
-        recording.prepare(scope, session, head, at)
+    if window:
+        prepare_reply(window, session, existing(scope, head), at=at, must_follow=must_follow)
     stop = head.next_position if head else 0
     if at is not None and at > stop:
         raise InvalidArgument(f"Conversation {scope.id!r} ends before position {at}. Give at={stop} or less.")
@@ -179,11 +174,11 @@ def _under_lock(
         return Appended(head.version if head else 0, stop)
     if head.draft_mark is not None and (removes or not all(map(_has_outputs_alone, given))):
         # The reply to a window answers what the draft did, so it takes the draft's place.
-        ending = with_draft_set_aside if recording and recording.must_follow else with_draft_appended
+        ending = with_draft_set_aside if must_follow else with_draft_appended
         head = ending(scope, session, head)
     base = cut_off(session, head, at, keep) if at is not None and at < head.next_position else head
     refuse_taken_ids(session, scope.id, given)
-    return store_at_the_end(session, head, base, given, keyed, recording and recording.record)
+    return store_at_the_end(session, head, base, given, keyed, window._record if window else None)
 
 
 def _has_outputs_alone(one: Encoded) -> bool:

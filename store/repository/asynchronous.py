@@ -190,7 +190,8 @@ class AsyncConversation:
 
     def stream(self, policy: Policy, call: Callable[..., Any], /, **arguments: Any) -> AsyncGenerator[Any, None]:
         """`Conversation.stream`, for ``async for``. A blocking client's stream is read on a thread of its own."""
-        return streaming.streamed_awaited(self._in_store, policy, call, *send.checked_call(policy, call, arguments))
+        policy, arguments = send.checked_call(policy, call, arguments)
+        return streaming.streamed_awaited(self._in_store, policy, call, arguments)
 
     def replying(self, format: FormatName, *, window: Window | None = None) -> AsyncReply:
         """`Conversation.replying`, for ``async with``."""

@@ -1,8 +1,8 @@
 """The handle on one conversation."""
 
 import re
-from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, TypeVar, Unpack
 
 from msgspec import UNSET, UnsetType
 
@@ -44,7 +44,7 @@ from store.repository.replying import DraftWriter, Reply
 from store.repository.scope import Scope
 from store.repository.state import State, StateChanges
 from store.repository.usage import spend
-from store.window.policy import Counter, Pending, Policy, Resolve, System, checked_policy, options_for, options_of
+from store.window.policy import Policy, PolicyOptions, checked_policy, policy_of
 
 T = TypeVar("T")
 
@@ -155,25 +155,12 @@ class Conversation:
                 scope.permitted(conversations.head(session, scope.id))
         return found
 
-    def window(
-        self,
-        budget: int | Policy | None,
-        *,
-        format: FormatName = "anda",
-        system: System | None = None,
-        tools: Sequence[Any] | None = None,
-        slack: float = 0.25,
-        keep_outputs: int | None = None,
-        counter: Counter | None = None,
-        pending: Pending | None = None,
-        resolve: Resolve | None = None,
-    ) -> Window:
-        """History that fits a `Policy`, or ``budget`` tokens, and that the provider accepts. The log is not changed."""
-        callbacks = {"counter": counter, "pending": pending, "resolve": resolve}
-        options = options_for(
-            budget, format, system=system, tools=tools, slack=slack, keep_outputs=keep_outputs, **callbacks
-        )
-        return history.window(self._scope, options)
+    def window(self, budget: int | Policy | None, **options: Unpack[PolicyOptions]) -> Window:
+        """History that fits a `Policy`, and that the provider accepts. The log is not changed.
+
+        A plain budget is short for ``Policy(budget, **options, cache=False)``.
+        """
+        return history.window(self._scope, policy_of(budget, options))
 
     def prepare(self, policy: Policy) -> Window:
         """The window that `send` would send, for a call that another makes. It compacts first, as `send` does."""
@@ -186,7 +173,8 @@ class Conversation:
 
     def stream(self, policy: Policy, call: Callable[..., Any], /, **arguments: Any) -> Generator[Any, None, None]:
         """`send`, for a call that returns events. Each is yielded untouched, and saved as by `replying`."""
-        return streaming.streamed(self._scope, policy, call, *send.checked_call(policy, call, arguments))
+        policy, arguments = send.checked_call(policy, call, arguments)
+        return streaming.streamed(self._scope, policy, call, arguments)
 
     def replying(self, format: FormatName, *, window: Window | None = None) -> Reply:
         """A context manager that takes a stream's events, keeps them as a draft, and appends the reply at the end."""
@@ -239,10 +227,12 @@ class Conversation:
         return found.summary if found else None
 
     def prune(self, budget: int | Policy, *, expect: int | None = None) -> int:
-        """Delete for good what ``window(budget, slack=0)``, or a policy's window, leaves out. Returns how many."""
-        is_policy = isinstance(budget, Policy)
-        options = options_for(budget) if is_policy else options_of(arguments.number(budget, "budget"), "anda", slack=0)
-        return removing.prune(self._scope, options, expect)
+        """Delete for good what a policy's window leaves out. Returns how many messages.
+
+        A plain budget is short for ``Policy(budget, slack=0)``.
+        """
+        policy = budget if isinstance(budget, Policy) else Policy(arguments.number(budget, "budget"), slack=0)
+        return removing.prune(self._scope, policy, expect)
 
     def truncate(self, stop: int, *, keep: bool = False, expect: int | None = None) -> int:
         """Delete the messages from position ``stop`` on, or ``keep`` them as a branch. Returns how many."""

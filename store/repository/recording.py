@@ -2,7 +2,6 @@
 
 import re
 from itertools import dropwhile, takewhile
-from typing import final
 
 import msgspec
 from msgspec.structs import replace
@@ -14,84 +13,64 @@ from store.database.session import Session
 from store.database.tables import WindowRecord
 from store.errors import Conflict, InvalidArgument, NotFound
 from store.formats.extras import RESPONSE_ONLY, note
-from store.formats.registry import write, writer
-from store.model.json import dumps
 from store.model.message import Message
 from store.model.parts import AnyPart, Citation, InlineData
-from store.model.window import Origin, ReplyRecord, Window, digest_of
+from store.model.window import ReplyRecord, Window, digest_of
 from store.repository.scope import Scope
-from store.window.request import request_digest
+from store.window.request import with_digest
 
 _FAMILY = re.compile(r"(claude|gpt|gemini)-[a-z0-9.-]+")
 _SNAPSHOT = re.compile(r"(-0)?(-(\d{4}-?\d\d-?\d\d|\d{3,4}|v\d+|preview.*))*$")
 
 
-@final
-class Recording(msgspec.Struct, frozen=True):
-    """What a window leaves for the append of its reply."""
-
-    origin: Origin
-    version: int
-    record: ReplyRecord
-    """It still lacks what only the reply can tell."""
-    prompts: dict[str, str]
-    """By digest, the texts that the record names and that may not be stored yet."""
-    must_follow: bool = False
-    """Whether the reply may go only straight after what the window held."""
-
-    def existing(self, scope: Scope, head: Head | None) -> Head:
-        if head is None:
-            raise NotFound(f"Conversation {scope.id!r} was deleted after the window was made, so nothing was stored.")
-        return head
-
-    def is_redacted(self, session: Session, head: Head) -> bool:
-        """Whether the window may have shown the model a secret that has been removed since. The reply can repeat it."""
-        has_changed = head.version != self.version
-        return has_changed and conversations.redacted_version(session, head.id) > self.version
-
-    def is_stored(self, session: Session, head: Head) -> bool:
-        """Whether the history that the window was made from is still on the current path."""
-        end = self.record.end
-        if self.is_redacted(session, head):
-            return False
-        return head.next_position >= end and windows.nonce_at(session, head.id, end - 1) == self.origin.last_nonce
-
-    def is_newest(self, session: Session, head: Head) -> bool:
-        return head.next_position == self.record.end and self.is_stored(session, head)
-
-    def store_prompts(self, session: Session, head: Head) -> None:
-        windows.add_prompts(session, head.id, self.prompts)
-
-    def prepare(self, scope: Scope, session: Session, head: Head | None, at: int | None) -> None:
-        """Under the lock: check that the history which the reply answered is still there, and store the prompts."""
-        head = self.existing(scope, head)
-        if at is not None and at < self.record.end:
-            raise InvalidArgument(
-                f"The window holds messages that at={at} would remove. Truncate, then make the window."
-            )
-        if not (self.is_newest if self.must_follow else self.is_stored)(session, head):
-            raise Conflict(
-                f"Conversation {scope.id!r} has changed since the window was made, so the reply was not appended. "
-                "Read the new messages, then send again."
-            )
-        self.store_prompts(session, head)
-
-
-def recording_of(window: object, id: str) -> Recording:
+def to_record(window: object, id: str) -> Window:
+    """The window that a reply of conversation ``id`` is to be stored with. Its record has the request's digest."""
     if not isinstance(window, Window):
         raise InvalidArgument(
             f"window must be a Window from chat.window(), not a value of type {type(window).__name__}."
         )
-    record, origin = window._record, window._origin
-    if origin.conversation_id != id:
-        made = "by fit()" if origin.conversation_id is None else f"for {origin.conversation_id!r}"
+    if window._conversation_id != id:
+        made = "by fit()" if window._conversation_id is None else f"for {window._conversation_id!r}"
         raise InvalidArgument(f"This window was made {made}, not for conversation {id!r}, so nothing was appended.")
-    system = None if origin.system is None else dumps(write("anda", origin.system)["messages"])
-    texts = {"system": system, "tools": origin.tools, "pins": dumps(list(origin.pins)) if origin.pins else None}
-    digests = {name: digest_of(text.encode()) for name, text in texts.items() if text is not None}
-    sent = request_digest([one.message for one in window._sent], origin.tools, writer(record.settings.format))
-    prompts = {digest: texts[name] or "" for name, digest in digests.items() if digest not in origin.stored_prompts}
-    return Recording(origin, window.version, replace(record, digest=sent, **digests), prompts)
+    return with_digest(window)
+
+
+def existing(scope: Scope, head: Head | None) -> Head:
+    if head is None:
+        raise NotFound(f"Conversation {scope.id!r} was deleted after the window was made, so nothing was stored.")
+    return head
+
+
+def is_redacted(window: Window, session: Session, head: Head) -> bool:
+    """Whether the window may have shown the model a secret that has been removed since. The reply can repeat it."""
+    return head.version != window.version and conversations.redacted_version(session, head.id) > window.version
+
+
+def is_stored(window: Window, session: Session, head: Head) -> bool:
+    """Whether the history that the window was made from is still on the current path."""
+    end = window._record.end
+    if is_redacted(window, session, head):
+        return False
+    return head.next_position >= end and windows.nonce_at(session, head.id, end - 1) == window._last_nonce
+
+
+def is_newest(window: Window, session: Session, head: Head) -> bool:
+    return head.next_position == window._record.end and is_stored(window, session, head)
+
+
+def prepare_reply(window: Window, session: Session, head: Head, *, at: int | None, must_follow: bool) -> None:
+    """Under the lock: check that the history which the reply answered is still there, and store the prompts.
+
+    With ``must_follow``, the reply may go only straight after that history.
+    """
+    if at is not None and at < window._record.end:
+        raise InvalidArgument(f"The window holds messages that at={at} would remove. Truncate, then make the window.")
+    if not (is_newest if must_follow else is_stored)(window, session, head):
+        raise Conflict(
+            f"Conversation {head.id!r} has changed since the window was made, so the reply was not appended. "
+            "Read the new messages, then send again."
+        )
+    windows.add_prompts(session, head.id, window._prompts)
 
 
 def window_records(record: ReplyRecord | None, given: list[Encoded]) -> list[WindowRecord]:
@@ -121,7 +100,7 @@ def _taught(record: ReplyRecord, reply: list[Message]) -> ReplyRecord:
     earlier, answered_by = record.answered_by, name and digest_of(_plain(name).encode("utf-8", "replace"))[:6]
     record = replace(record, answered_by=answered_by, reported=usage.input_tokens, cached=usage.cache_read_tokens)
     settings, calibration = record.settings, record.calibration
-    if settings.keep_user is None or settings.has_counter:
+    if settings.has_counter:
         return record
     if record.ceiling and record.is_ceiling_estimated:
         # From now on windows are counted as the provider counts, so the ceiling must be too.

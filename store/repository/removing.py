@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from itertools import chain
 
 from msgspec.structs import replace
 
@@ -10,13 +9,12 @@ from store.database import branches, conversations, editing, families, reading, 
 from store.database.conversations import Head
 from store.database.session import Session
 from store.errors import ErasureWarning
-from store.loop.history import made_with
+from store.loop.history import spared
 from store.model.message import Message
 from store.repository.integrity import Inspection
 from store.repository.interrupting import lock_and_interrupt
-from store.repository.reading import within
 from store.repository.scope import Scope, Shared
-from store.window.policy import Options
+from store.window.policy import Policy
 
 _BATCH = 100
 
@@ -80,21 +78,12 @@ def pop(scope: Scope, expect: int | None) -> Message | None:
     return message
 
 
-def _spared(session: Session, scope: Scope, options: Options) -> tuple[list[int], int]:
-    """The positions before the cut that a window holds all the same, and the cut."""
-    _, history, log = made_with(within(session), scope, options)
-    cut = min(history.cut, history.gap.start) if options.settings.summarizes and history.gap else history.cut
-    words = (edit.position or 0 for edit in history.edits if edit.kind == "earlier-words")
-    positions = chain((row.position for row in log.system), words, *(step.span for step in history.steps))
-    return [position for position in positions if position < cut], cut
-
-
-def prune(scope: Scope, options: Options, expect: int | None) -> int:
+def prune(scope: Scope, policy: Policy, expect: int | None) -> int:
     with scope.shared.writing() as session:
         if (head := scope.lock(session, expect)) is None:
             return 0
-        ahead, cut = _spared(session, scope, options)
-        stops = [*sorted(set(ahead)), cut]
+        ahead, cut = spared(session, scope, policy)
+        stops = [*ahead, cut]
         starts = [0, *(stop + 1 for stop in stops[:-1])]
         gaps = [(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]
         removed = [_prune_range(session, scope.id, start, stop) for start, stop in gaps]

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import msgspec
 
-from store.database import conversations, drafts
+from store.database import conversations, drafts, windows
 from store.database.records import encoded
 from store.errors import Conflict, InvalidArgument, InvalidMessage, LimitExceeded, NotFound, NotOwner
 from store.formats.registry import FormatName, reader
@@ -24,7 +24,7 @@ from store.repository.batches import store_at_the_end
 from store.repository.draft_saver import SAVE_SECONDS, LiveDraft
 from store.repository.drafts import remove_and_bill
 from store.repository.interrupting import interrupt, with_draft_set_aside
-from store.repository.recording import recording_of, with_model
+from store.repository.recording import existing, is_newest, to_record, with_model
 from store.repository.scope import Scope
 
 _encode = msgspec.json.Encoder().encode
@@ -36,7 +36,7 @@ class DraftWriter:
     def __init__(self, id: str, format: FormatName, window: Window | None) -> None:
         self._codec = reader(format)
         self._fold = self._codec.fold()
-        self._recording = None if window is None else recording_of(window, id)
+        self._window = None if window is None else to_record(window, id)
         self._live = LiveDraft(id)
         self._room = MAX_PART_BYTES
         self._is_open = self._has_ended = self._is_late = self._was_told = False
@@ -58,17 +58,17 @@ class DraftWriter:
 
     def _began_draft(self, scope: Scope) -> bool:
         """False if the conversation has moved on since the window was made. The reply will then become a branch."""
-        recording = self._recording
+        window = self._window
         with scope.shared.writing() as session:
-            if recording and recording.origin.write_mark:
-                head = recording.existing(scope, scope.lock(session))
+            if window and window._write_mark:
+                head = existing(scope, scope.lock(session))
             else:
                 head = scope.lock_or_create(session)
-            if recording and not recording.is_newest(session, head):
+            if window and not is_newest(window, session, head):
                 return False
-            if recording:
-                recording.store_prompts(session, head)
-            body = recording and _encode(recording.record).decode()
+            if window:
+                windows.add_prompts(session, head.id, window._prompts)
+            body = _encode(window._record).decode() if window else None
             drafts.begin(session, with_draft_set_aside(scope, session, head), self._live.mark, self._codec.name, body)
         return True
 
@@ -100,7 +100,7 @@ class DraftWriter:
         scope.shared.saver.save([self._live])
 
     def messages(self) -> list[Message]:
-        return with_model(self._fold.messages(), self._recording and self._recording.record)
+        return with_model(self._fold.messages(), self._window._record if self._window else None)
 
     def end(self, scope: Scope, *, is_leaving: bool) -> None:
         """``is_leaving`` says that an exception is on its way out, which news of a change must not replace."""
@@ -125,8 +125,8 @@ class DraftWriter:
         self._live.ending = functools.partial(self.end, scope, is_leaving=True)
 
     def _store(self, scope: Scope, messages: list[Message]) -> None:
-        if self._is_late and self._recording:
-            self.appended = append_reply(scope, messages, self._recording) if messages else None
+        if self._is_late and self._window:
+            self.appended = append_reply(scope, messages, self._window) if messages else None
             return
         if self._live.is_over:
             raise self._ended_by_another()
@@ -135,7 +135,7 @@ class DraftWriter:
             # The draft's mark shows whose it is, so a deletion is the same news through any kind of handle.
             if (head := conversations.lock(session, scope.id)) is None or head.draft_mark != self._live.mark:
                 raise self._ended_by_another()
-            record = self._recording and self._recording.record
+            record = self._window._record if self._window else None
             if not (given or self.is_discarded):  # Whoever discards a reply will store it, with its usage.
                 remove_and_bill(session, head, self._fold, record)
                 return

@@ -7,7 +7,6 @@ from contextlib import AsyncExitStack, ExitStack
 from typing import Any, Self, TypeAlias
 
 from store.errors import DatabaseError
-from store.formats.registry import RegisteredName
 from store.loop import errands
 from store.loop.errands import InStore
 from store.loop.send import answered
@@ -18,37 +17,37 @@ from store.repository.event_sources import opened, opened_awaited
 from store.repository.following import Follower, News
 from store.repository.replying import DraftWriter, Reply
 from store.repository.scope import Scope
-from store.window.policy import Options, Policy
+from store.window.policy import Policy
 
 OnWorker: TypeAlias = Callable[[InStore], Awaitable[Any]]
 """Runs an errand on one of the store's threads. One that writes is finished even if its caller is cancelled."""
 
 
-def _writer(options: Options, window: Window) -> DraftWriter:
-    return DraftWriter(window._origin.conversation_id or "", RegisteredName(options.format.name), window)
+def _writer(policy: Policy, window: Window) -> DraftWriter:
+    return DraftWriter(window._conversation_id or "", policy.format, window)
 
 
 def streamed(
-    scope: Scope, policy: Policy, call: Callable[..., Any], options: Options, arguments: dict[str, Any]
+    scope: Scope, policy: Policy, call: Callable[..., Any], arguments: dict[str, Any]
 ) -> Generator[Any, None, None]:
-    options.format.codec.fold()  # A format that has no streams is refused before any model is paid.
+    policy.codec.fold()  # A format that has no streams is refused before any model is paid.
     with ExitStack() as closing:
-        opening = functools.partial(opened, call, options.format.codec, closing)
-        events, window = errands.run(answered(policy, options, opening, arguments), scope)
-        with Reply(_writer(options, window), scope) as reply:
+        opening = functools.partial(opened, call, policy.codec, closing)
+        events, window = errands.run(answered(policy, opening, arguments), scope)
+        with Reply(_writer(policy, window), scope) as reply:
             for event in events:
                 reply.add(event)
                 yield event
 
 
 async def streamed_awaited(
-    on_worker: OnWorker, policy: Policy, call: Callable[..., Any], options: Options, arguments: dict[str, Any]
+    on_worker: OnWorker, policy: Policy, call: Callable[..., Any], arguments: dict[str, Any]
 ) -> AsyncGenerator[Any, None]:
-    options.format.codec.fold()
+    policy.codec.fold()
     async with AsyncExitStack() as closing:
-        opening = functools.partial(opened_awaited, call, options.format.codec, closing)
-        events, window = await errands.run_awaited(answered(policy, options, opening, arguments), on_worker)
-        async with AsyncReply(_writer(options, window), on_worker) as reply:
+        opening = functools.partial(opened_awaited, call, policy.codec, closing)
+        events, window = await errands.run_awaited(answered(policy, opening, arguments), on_worker)
+        async with AsyncReply(_writer(policy, window), on_worker) as reply:
             async for event in events:
                 await reply.add(event)
                 yield event

@@ -1,5 +1,6 @@
 """What goes between the system prompt and the tail: summaries, earlier words, pins, and the turn's opening message."""
 
+from bisect import bisect_left
 from collections.abc import Container
 from collections.abc import Set as AbstractSet
 
@@ -8,8 +9,8 @@ from store.model.json import strict
 from store.model.message import Message
 from store.model.steps import Log, Row, UserText
 from store.model.text import head_and_tail, largest_that_fits
-from store.model.window import Edit, SentMessage
-from store.window.policy import Options
+from store.model.window import Edit, Plan, SentMessage
+from store.window.policy import Policy
 from store.window.ready import Direct
 from store.window.repairs import SentStep
 from store.window.steps import Summaries, step_holding
@@ -20,26 +21,29 @@ _Placed = tuple[float, SentStep]
 """A step, with where it stands in the log's order."""
 
 
-class Ahead:
+class Preamble:
     """Makes the steps that go before the tail of one window. It caches them, since many cuts share a turn."""
 
-    def __init__(self, log: Log, direct: Direct, summarised: Summaries, options: Options) -> None:
-        self._log, self._direct, self._summarised, self._options = log, direct, summarised, options
+    def __init__(self, log: Log, direct: Direct, summarised: Summaries, plan: Plan, policy: Policy) -> None:
+        self._room = plan.room
+        self._log, self._direct, self._summarised, self._policy = log, direct, summarised, policy
         self._pins: list[SentStep] = []
         self._settings: dict[int, AbstractSet[str]] = {}
         """For each pin that is kept only because it changes settings, the names of those settings."""
         for position in log.pins:
             if position >= (self._pins[-1].span.stop if self._pins else log.start):
                 self._add_pin(step_holding(position, log), position)
+        stored = [at for at, content in summarised.ahead if not isinstance(content, Message)]
+        self._starts = sorted([*stored, *(pin.span.start for pin in self._pins)])
         self._by_turn: dict[tuple[int | None, int, float], list[SentStep]] = {}
 
     def _add_pin(self, step: list[Row], position: int) -> None:
-        rules, [row] = self._options.format.rules, [row for row in step if row.position == position]
+        rules, [row] = self._policy.rules, [row for row in step if row.position == position]
         if (settings := settings_of(row.message)) and not any(one.message.pinned for one in step):
             if row.message.origin != rules.name and not rules.takes_everything:
                 return
             step, self._settings[position] = [row], settings
-        self._pins.append(whole_step(step, self._log, self._options))
+        self._pins.append(whole_step(step, self._log, self._policy))
 
     def _pins_before(self, cut: Cut) -> list[SentStep]:
         """The pins before ``cut``, except changes of settings that later changes have fully overridden."""
@@ -53,14 +57,13 @@ class Ahead:
 
     def of(self, cut: Cut, extras: float = 1) -> list[SentStep]:
         """The steps before a tail that begins at ``cut``."""
-        stored = [at for at, content in self._summarised.ahead if not isinstance(content, Message)]
-        passed = sum(at < cut.position for at in [*stored, *(pin.span.start for pin in self._pins), cut.turn or 0])
+        passed = bisect_left(self._starts, cut.position) + ((cut.turn or 0) < cut.position)
         if (key := (cut.turn, passed, extras)) not in self._by_turn:
             self._by_turn[key] = self._made(cut, extras)
         return self._by_turn[key]
 
     def _made(self, cut: Cut, extras: float) -> list[SentStep]:
-        log, options, turn, compaction = self._log, self._options, cut.turn, self._summarised.compaction
+        log, policy, turn, compaction = self._log, self._policy, cut.turn, self._summarised.compaction
         pins = self._pins_before(cut)
         # The provider's own compaction must come first, so what is pinned before it moves to just after it.
         placed: list[_Placed] = [(max(pin.span.start, (compaction or -1) + 0.5), pin) for pin in pins]
@@ -73,28 +76,28 @@ class Ahead:
         needs_opener = turn is not None and turn < cut.position and self._summarised.needs_opener(turn)
         if turn is not None and needs_opener and not any(turn in pin.span for pin in pins):
             placed += [(turn, step) for step in self._direct.between(turn, turn + 1) or self._opener(turn)]
-        room = int((options.settings.keep_user or 0) * (options.room or 0) * extras)
+        room = int(policy.keep_user * (self._room or 0) * extras)
         if room and turn is not None and turn > log.start and compaction is None:
             sent = {position for pin in pins for position in pin.span}
-            if words := earlier_words(log.user_texts(turn, MOST_WORDS + len(pins), room), sent, room, options):
+            if words := earlier_words(log.user_texts(turn, MOST_WORDS + len(pins), room), sent, room, policy):
                 placed.append((words.edits[0].position or 0, words))
         return [step for _, step in sorted(placed, key=lambda one: one[0])]
 
     def _opener(self, turn: int) -> list[SentStep]:
-        return [whole_step([row], self._log, self._options) for row in self._log.rows(turn, turn + 1)]
+        return [whole_step([row], self._log, self._policy) for row in self._log.rows(turn, turn + 1)]
 
     def _standing(self, content: list[Row] | Message, extras: float) -> SentStep:
-        options = self._options
-        if isinstance(content, Message) and options.is_policy and options.room is not None:
-            content = Message("user", within(content.text() or "", int(SUMMARY_SHARE * options.room * extras), options))
-        return whole_step(content, self._log, options)
+        policy = self._policy
+        if isinstance(content, Message) and self._room is not None:
+            content = Message("user", within(content.text() or "", int(SUMMARY_SHARE * self._room * extras), policy))
+        return whole_step(content, self._log, policy)
 
 
-def within(text: str, room: int, options: Options) -> str:
+def within(text: str, room: int, policy: Policy) -> str:
     """``text``, cut to its head and tail if it would cost more than ``room``."""
 
     def fits(tried: str) -> bool:
-        return options.cost(Message("user", tried)) <= room
+        return policy.cost(Message("user", tried)) <= room
 
     return text if fits(text) else largest_that_fits(lambda keep: head_and_tail(text, keep), fits, len(text))
 
@@ -109,27 +112,27 @@ _NO_FILES = Message("user")
 _SEPARATOR, _SEPARATOR_TOKENS = "\n---\n", 3
 
 
-def earlier_words(said: list[UserText], sent: Container[int], room: int, options: Options) -> SentStep | None:
+def earlier_words(said: list[UserText], sent: Container[int], room: int, policy: Policy) -> SentStep | None:
     """``said`` is the first user message and then the newest. Those at ``sent`` are in the window already.
 
     The step holds those that fit in ``room``, and has an edit for each.
     """
     first = [one for one in said[:1] if one.position not in sent and one.text.strip()]
     newest = [one for one in reversed(said[1:]) if one.position not in sent and one.text.strip()][:MOST_WORDS]
-    if first and _cost(first, options) > room:
+    if first and _cost(first, policy) > room:
         [whole] = first
         shorter = largest_that_fits(
             lambda keep: [_shortened(whole, keep)],
-            lambda tried: _cost(tried, options) <= room,
+            lambda tried: _cost(tried, policy) <= room,
             min(len(whole.text), 40 * room),
         )
-        first = shorter if _cost(shorter, options) <= room else []
+        first = shorter if _cost(shorter, policy) <= room else []
     kept = [*first, *newest[::-1]]
-    if (cost := _cost(kept, options)) > room:
+    if (cost := _cost(kept, policy)) > room:
         kept = first
         for one in newest:
-            kept = tried if _cost(tried := sorted([*kept, one]), options) <= room else kept
-        cost = _cost(kept, options)
+            kept = tried if _cost(tried := sorted([*kept, one]), policy) <= room else kept
+        cost = _cost(kept, policy)
     if not kept:
         return None
     edits = [Edit("earlier-words", one.position) for one in kept]
@@ -146,8 +149,8 @@ def _message(kept: list[UserText]) -> Message:
     return Message("user", text if text.isascii() else strict(text))
 
 
-def _cost(kept: list[UserText], options: Options) -> int:
+def _cost(kept: list[UserText], policy: Policy) -> int:
     """The message's cost. It uses the stored estimates, so that the text is not counted again for every window."""
-    if options.counter is not None:
-        return options.cost(_message(kept))
-    return options.cost(_NO_FILES, _FRAME_TOKENS + sum([one.tokens + _SEPARATOR_TOKENS for one in kept]))
+    if policy.counter is not None:
+        return policy.cost(_message(kept))
+    return policy.cost(_NO_FILES, _FRAME_TOKENS + sum([one.tokens + _SEPARATOR_TOKENS for one in kept]))

@@ -20,7 +20,7 @@ from store.model.message import Message
 from store.model.parts import Part, Reasoning, Text, ToolCall, ToolOutput, is_interim
 from store.model.steps import OpenCall, Placer, ReadyMessages, Row
 from store.model.window import SentMessage
-from store.window.policy import Options
+from store.window.policy import Policy
 from store.window.repairs import SentStep, after_change
 from store.window.steps import links_in
 
@@ -173,8 +173,8 @@ class Direct(msgspec.Struct, frozen=True):
         return [_as_one(sent)] if sent else []
 
 
-def direct_of(ready: ReadyMessages, options: Options) -> Direct:
-    name, rules = options.format.name, options.format.rules
+def direct_of(ready: ReadyMessages, policy: Policy) -> Direct:
+    name, rules = policy.format, policy.rules
     messages = ready.messages
     if not rules.takes_everything:  # Relabel another format's outputs as a tool message of this format.
         messages = [
@@ -187,7 +187,7 @@ def direct_of(ready: ReadyMessages, options: Options) -> Direct:
     sent = list(map(SentMessage, ready.positions, messages, repeat(None), ready.tokens, costs))
     costs_before = if_cut = list(accumulate(costs, initial=0))
     if rules.binds_thinking and sent and (whole := _as_one(sent)).may_be_bound:
-        kept = {one.position: one.cost or 0 for one in after_change(whole, options).messages}
+        kept = {one.position: one.cost or 0 for one in after_change(whole, policy).messages}
         if_cut = list(accumulate(map(kept.get, ready.positions, repeat(0)), initial=0))
     return Direct(ready, sent, costs_before, if_cut)
 

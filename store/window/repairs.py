@@ -30,7 +30,7 @@ from store.model.parts import (
 from store.model.steps import Place, Row, in_time
 from store.model.validation import checked
 from store.model.window import Edit, SentMessage
-from store.window.policy import Options, Resolve
+from store.window.policy import Policy, Resolve
 
 UNKNOWN_OUTCOME = (
     "No result was recorded for this call, so its outcome is unknown. It may have taken effect: check before a retry."
@@ -50,7 +50,7 @@ class RepairedStep(msgspec.Struct, frozen=True, gc=False):
     """Whether it is part of the system prompt."""
 
 
-def repaired(step: list[Row] | Message, names: dict[Place, str], options: Options, leads: bool = False) -> RepairedStep:
+def repaired(step: list[Row] | Message, names: dict[Place, str], policy: Policy, leads: bool = False) -> RepairedStep:
     """``step`` is stored rows, or a message that the window adds.
 
     ``names`` has the tool's name for each late output.
@@ -65,9 +65,9 @@ def repaired(step: list[Row] | Message, names: dict[Place, str], options: Option
     waiting: dict[Place, ToolCall] = {}
     for one in [SentMessage(None, step)] if isinstance(step, Message) else given:
         if done.messages and begins_reply(done.messages[-1].message, one.message):
-            _stand_in_for(waiting, marks, done, options)
-        if options.resolve and any(type(part) is Resource for part in flattened(one.message.content)):
-            one = _resolved(one, options.resolve)
+            _stand_in_for(waiting, marks, done, policy)
+        if policy.resolve and any(type(part) is Resource for part in flattened(one.message.content)):
+            one = _resolved(one, policy.resolve)
         if one.position not in known_strict and not is_strict(one.message):
             one = SentMessage(one.position, strict(one.message), one.answers)
             done.edits.append(Edit("encoding", one.position))
@@ -93,20 +93,18 @@ def repaired(step: list[Row] | Message, names: dict[Place, str], options: Option
         if changes:
             one = one.holding([changes.get(index, part) for index, part in enumerate(one.message.content)])
         done.messages.append(one)
-    _stand_in_for(waiting, marks, done, options)
+    _stand_in_for(waiting, marks, done, policy)
     return done
 
 
-def _stand_in_for(
-    waiting: dict[Place, ToolCall], marks: dict[Place, str], done: RepairedStep, options: Options
-) -> None:
+def _stand_in_for(waiting: dict[Place, ToolCall], marks: dict[Place, str], done: RepairedStep, policy: Policy) -> None:
     """Add a stand-in output for each call in ``waiting``, unless the provider lets that call stay open."""
-    rules = options.format.rules
+    rules = policy.rules
     own = {one.position for one in done.messages if one.message.origin == rules.name} if waiting else ()
     for place, call in waiting.items():
         status = marks.get(place, "pending")
         if status == "void" or place[0] not in own or not rules.stays_open(call):
-            output = _stand_in(call, status, options)
+            output = _stand_in(call, status, policy)
             done.messages.append(SentMessage(None, Message("tool", [output]), {0: place}))
             done.edits.append(Edit("stand-in", place[0], call.call_id))
     waiting.clear()
@@ -125,10 +123,10 @@ def _resolved(one: SentMessage, resolve: Resolve) -> SentMessage:
     return SentMessage(one.position, checked(message, one.position or 0), one.answers)
 
 
-def _stand_in(call: ToolCall, status: str, options: Options) -> ToolOutput:
+def _stand_in(call: ToolCall, status: str, policy: Policy) -> ToolOutput:
     if status == "void":
         return ToolOutput(call.name, NOT_RUN, True, call.call_id)
-    text = options.pending(copied(call)) if options.pending else None
+    text = policy.pending(copied(call)) if policy.pending else None
     if text is None and status == "waiting":
         return ToolOutput(call.name, WAITING, None, call.call_id)
     if text is None:
@@ -191,23 +189,23 @@ class SentStep(msgspec.Struct, frozen=True, gc=False):
     """What it was translated from, unless it took the direct path."""
 
 
-def translated(step: RepairedStep, options: Options, taken: AbstractSet[str] = frozenset()) -> SentStep:
+def translated(step: RepairedStep, policy: Policy, taken: AbstractSet[str] = frozenset()) -> SentStep:
     """``taken`` are the call ids that earlier steps use."""
     messages = with_strays_quoted(step.messages, step.strays) if step.strays else step.messages
-    done = arrange(messages, options.format.rules, repair=True, taken=taken, leading=step.leads, left_out=step.strays)
-    sent = [options.counted(one) for one in done.messages]
+    done = arrange(messages, policy.rules, repair=True, taken=taken, leading=step.leads, left_out=step.strays)
+    sent = [policy.counted(one) for one in done.messages]
     kinds = [type(part) for one in step.messages if one.position is not None for part in flattened(one.message.content)]
     cost, has_files = sum(one.cost or 0 for one in sent), FileData in kinds or InlineData in kinds
     edits, may_be_bound = step.edits + done.edits, Reasoning in kinds or Citation in kinds
     return SentStep(step.span, sent, edits, done.call_ids, cost, may_be_bound, has_files, kinds.count(ToolOutput), step)
 
 
-def after_change(step: SentStep, options: Options, recorded: Container[int | None] = ()) -> SentStep:
+def after_change(step: SentStep, policy: Policy, recorded: Container[int | None] = ()) -> SentStep:
     """The step without the parts that the provider refuses once the history before them has changed."""
     if not step.may_be_bound:
         return step
     edits = list(step.edits)
-    sent = [options.counted(one) for one in unbound(step.messages, options.format.rules, edits, recorded)]
+    sent = [policy.counted(one) for one in unbound(step.messages, policy.rules, edits, recorded)]
     return msgspec.structs.replace(step, messages=sent, edits=edits, cost=sum(one.cost or 0 for one in sent))
 
 
@@ -236,15 +234,15 @@ def unbound(
     return kept
 
 
-def resumed(steps: list[SentStep], options: Options) -> list[SentStep]:
+def resumed(steps: list[SentStep], policy: Policy) -> list[SentStep]:
     """Undo the quoting of each late output whose call is in the window and is still open."""
     if not any(step.source and step.source.strays for step in steps):
         return steps
-    rules, open_ids, taken = options.format.rules, set[str | None](), set[str]()
+    rules, open_ids, taken = policy.rules, set[str | None](), set[str]()
     result, last = [], Message("assistant")
     for step in steps:
         if open_ids and (source := step.source) and (slots := _awaited(source, open_ids, last, rules)):
-            step = translated(_unquoted(source, slots), options, taken)
+            step = translated(_unquoted(source, slots), policy, taken)
         for one in step.messages:
             last = one.message
             for part in last.content if last.origin == rules.name else ():

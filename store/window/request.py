@@ -1,5 +1,6 @@
 """The last stage: joining steps into the history of one request, and mending that as a whole."""
 
+import dataclasses
 import hashlib
 from collections.abc import Iterable, Mapping
 from itertools import pairwise, takewhile
@@ -9,13 +10,13 @@ import msgspec
 from msgspec.structs import replace
 
 from store.formats.extras import JOINS_PREVIOUS, is_compaction
-from store.formats.registry import Format, count_apart
+from store.formats.registry import Format, count_apart, writer
 from store.model.json import dumps
 from store.model.message import Message
 from store.model.parts import AnyPart, Reasoning, ToolCall, ToolOutput
-from store.model.steps import Log
-from store.model.window import Edit, Plan, SentMessage, digest_of, opener
-from store.window.policy import Options
+from store.model.steps import Log, Summary
+from store.model.window import Edit, Plan, SentMessage, Window, digest_of, opener
+from store.window.policy import Policy
 from store.window.repairs import SentStep, after_change
 from store.window.shortening import within_limits
 from store.window.steps import Summaries
@@ -33,6 +34,7 @@ class History(msgspec.Struct, frozen=True):
     gap: range
     """The positions between the summary and the tail."""
     stand_in_tools: list[Any]
+    summary: Summary | None = None
 
 
 def joined(
@@ -40,11 +42,11 @@ def joined(
     system: list[SentStep],
     steps: list[SentStep],
     summarised: Summaries,
-    options: Options,
+    policy: Policy,
     plan: Plan,
     gap: range,
 ) -> History:
-    stored, format = log.system, options.format
+    stored, format = log.system, Format(policy.format, policy.codec, policy.rules)
     bound = [step.span.start for step in steps if step.may_be_bound and format.rules.binds_thinking]
     recorded = log.digests(bound[0]) if bound else {}
     sent = [one for step in system for one in step.messages]
@@ -59,29 +61,29 @@ def joined(
                 cut, changed = step.span.start, True
             following = step.span.stop
         if changed:
-            step = after_change(step, options, recorded)
+            step = after_change(step, policy, recorded)
         sent += step.messages
         has_files = has_files or step.has_files
         if step.edits:
             edits += step.edits
             changed = changed or any(edit.kind in ("masked", "shortened") for edit in step.edits)
     if has_files:
-        sent = within_limits(sent, format, options.slack, edits, recorded)
+        sent = within_limits(sent, format, policy.settings.slack, edits, recorded)
     if stored or steps or sent:
-        sent = format.rules.mend_request(sent, options.tools, edits)
+        sent = format.rules.mend_request(sent, policy.definitions, edits)
         sent = alternating(sent, steps, log, format, edits)
         # No provider takes a request with no history, which is what a log of empty messages comes to.
         if not format.rules.takes_everything and count_apart((one.message for one in sent), format.codec) == len(sent):
             sent = [*sent, opener(edits)]
-    if recorded and (valid := with_valid_thinking(sent, recorded, options.tools_json, format, edits)) != sent:
-        sent = format.rules.mend_request(valid, options.tools, edits)
-    sent = [options.counted(one) if one.cost is None else one for one in sent]
-    tokens = options.fixed_cost + sum([one.cost or 0 for one in sent])
-    stand_ins = format.rules.stand_in_tools(sent) if options.is_policy and not options.tools else []
-    if loaded := stand_ins or format.rules.loaded(options.tools, sent):
-        as_json = options.cost(Message("system", dumps(loaded)))
-        tokens += format.rules.tools_cost(stand_ins, as_json) if stand_ins and options.counter is None else as_json
-    if options.is_policy and options.counter is None:
+    if recorded and (valid := with_valid_thinking(sent, recorded, policy.tools_json, format, edits)) != sent:
+        sent = format.rules.mend_request(valid, policy.definitions, edits)
+    sent = [policy.counted(one) if one.cost is None else one for one in sent]
+    tokens = policy.fixed_cost + sum([one.cost or 0 for one in sent])
+    stand_ins = format.rules.stand_in_tools(sent) if not policy.definitions else []
+    if loaded := stand_ins or format.rules.loaded(policy.definitions, sent):
+        as_json = policy.cost(Message("system", dumps(loaded)))
+        tokens += format.rules.tools_cost(stand_ins, as_json) if stand_ins and policy.counter is None else as_json
+    if policy.counter is None:
         tokens += format.rules.billed_differently(sent)
     return History(steps, sent, edits, tokens, cut, plan, gap, stand_ins)
 
@@ -122,7 +124,7 @@ class _Seams:
 
     def __init__(self, sent: list[SentMessage], steps: list[SentStep], edits: list[Edit], everywhere: bool) -> None:
         self._sent, self._everywhere = sent, everywhere
-        self._spans = [step.span for step in steps if step.messages]
+        self._covered = {position for step in steps if step.messages for position in step.span}
         self._quoted = {edit.position for edit in edits if edit.kind in ("late", "orphan")}
         # Where a reply's text was joined to its earlier calls, the step now ends with outputs and not with that text.
         self._unended = {step.span.stop for step in steps if any(edit.kind == "joined" for edit in step.edits)}
@@ -130,8 +132,7 @@ class _Seams:
 
     def lost_a_step_before(self, at: int) -> bool:
         """Whether a whole step is missing before ``at``. A reply that lost only some of its messages does not count."""
-        between = self._between(at)
-        return any(not any(position in span for span in self._spans) for position in between)
+        return not all(map(self._covered.__contains__, self._between(at)))
 
     def changed_before(self, at: int) -> bool:
         before, one = self._sent[at - 1 : at + 1]
@@ -210,6 +211,13 @@ def request_digest(messages: list[Message], tools: str | None, format: Format) -
     for message in messages[apart:]:
         digest.add(message)
     return str(digest)
+
+
+def with_digest(window: Window) -> Window:
+    """``window``, with the digest of its request in its record."""
+    record = window._record
+    digest = request_digest([sent.message for sent in window._sent], window._tools_json, writer(record.settings.format))
+    return dataclasses.replace(window, _record=replace(record, digest=digest))
 
 
 def with_valid_thinking(

@@ -32,7 +32,7 @@ from store.model.parts import (
 from store.model.steps import make_ref
 from store.model.text import head_and_tail, largest_that_fits, with_short_strings
 from store.model.window import Edit, SentMessage
-from store.window.policy import Options
+from store.window.policy import Policy
 from store.window.repairs import RepairedStep, unbound
 
 _MOST_CHARACTERS_A_TOKEN = 40
@@ -49,26 +49,26 @@ class Shortening(msgspec.Struct, frozen=True, gc=False):
     mask: bool = False
 
 
-def shortened(step: RepairedStep, how: Shortening, options: Options) -> RepairedStep:
+def shortened(step: RepairedStep, how: Shortening, policy: Policy) -> RepairedStep:
     cap, kinds = how.cap, how.kinds
     if cap and kinds != EVERYTHING:
-        cap, kinds = _cap_for_each(step.messages, cap, how, options)
+        cap, kinds = _cap_for_each(step.messages, cap, how, policy)
     if cap and step.strays:
         cap = max(0, cap - _QUOTING_TOKENS)
     messages, edits = [], list(step.edits)
     for one in step.messages:
-        changes, cost = {}, functools.partial(_cost, one, options)
+        changes, cost = {}, functools.partial(_cost, one, policy)
         for index, part in enumerate(one.message.content):
             # Never shorten what the window added, such as a stand-in output, since recall could not show it.
-            if one.position is None or type(part) not in kinds or not _may_shorten(part, one.message, options):
+            if one.position is None or type(part) not in kinds or not _may_shorten(part, one.message, policy):
                 continue
             ref = make_ref(*(one.answers or {}).get(index, (one.position, index)))
             is_masked = how.mask and type(part) is ToolOutput
             if is_masked:
-                where = f' recall(ref="{ref}") shows it.' if options.settings.names_recall else ""
+                where = f' recall(ref="{ref}") shows it.' if policy.settings.names_recall else ""
                 smaller = _as_text(cast(ToolOutput, part), f"[Output hidden.{where}]")
             else:
-                smaller = part if cap is None or cost(part) <= cap else _within(cap, part, ref, cost, options)
+                smaller = part if cap is None or cost(part) <= cap else _within(cap, part, ref, cost, policy)
             if smaller is not part and cost(smaller) < cost(part):
                 changes[index] = smaller
                 edits.append(Edit("masked" if is_masked else "shortened", one.position, getattr(part, "call_id", None)))
@@ -78,13 +78,13 @@ def shortened(step: RepairedStep, how: Shortening, options: Options) -> Repaired
     return replace(step, messages=messages, edits=edits)
 
 
-def _cost(one: SentMessage, options: Options, part: Part) -> int:
+def _cost(one: SentMessage, policy: Policy, part: Part) -> int:
     """What ``part`` would cost as a message of its own. If it is the only part, the stored estimate is used."""
     is_all = len(one.message.content) == 1 and part is one.message.content[0]
-    return options.cost(Message(one.message.role, [part], origin=one.message.origin), one.tokens if is_all else None)
+    return policy.cost(Message(one.message.role, [part], origin=one.message.origin), one.tokens if is_all else None)
 
 
-def _cap_for_each(step: list[SentMessage], cap: int, how: Shortening, options: Options) -> tuple[int, tuple[type, ...]]:
+def _cap_for_each(step: list[SentMessage], cap: int, how: Shortening, policy: Policy) -> tuple[int, tuple[type, ...]]:
     """The cap for each part of the step, and the kinds of part that it applies to.
 
     A reply that exceeds the cap shares it with its outputs. Parallel outputs share it if they exceed the budget
@@ -96,13 +96,13 @@ def _cap_for_each(step: list[SentMessage], cap: int, how: Shortening, options: O
     for one in step:
         for part in one.message.content:
             if type(part) is ToolOutput:
-                outputs += [] if how.mask else [options.cost(Message("tool", [part]))]
-            elif type(part) in how.kinds and _may_shorten(part, one.message, options):
-                reply.append(options.cost(Message("assistant", [part])))
+                outputs += [] if how.mask else [policy.cost(Message("tool", [part]))]
+            elif type(part) in how.kinds and _may_shorten(part, one.message, policy):
+                reply.append(policy.cost(Message("assistant", [part])))
                 emptied = replace(part, args={}) if type(part) is ToolCall else Text("")
-                unavoidable += options.cost(Message("assistant", [emptied]))
-    # A policy also promises a full window, which an older step of nearly the whole budget would empty.
-    crowds_out = options.is_policy and how.kinds != OUTPUTS and sum(reply + outputs) > cap
+                unavoidable += policy.cost(Message("assistant", [emptied]))
+    # An older step of nearly the whole budget would leave the window empty once it was cut.
+    crowds_out = how.kinds != OUTPUTS and sum(reply + outputs) > cap
     if crowds_out or sum(reply) - unavoidable > cap:
         return _share(cap, reply + outputs), how.kinds
     stored = sum(type(part) is ToolOutput for one in step if one.position is not None for part in one.message.content)
@@ -117,10 +117,10 @@ def _share(cap: int, costs: list[int]) -> int:
     return cap // len(costs)
 
 
-def _may_shorten(part: Part, message: Message, options: Options) -> bool:
+def _may_shorten(part: Part, message: Message, policy: Policy) -> bool:
     if type(part) is ToolOutput:
         return True
-    goes_back = message.origin == options.format.name or options.format.rules.takes_everything
+    goes_back = message.origin == policy.format or policy.rules.takes_everything
     if note(part, RESPONSE_ONLY) or (goes_back and is_signed(part)):
         return False
     return message.role != "system" if isinstance(part, (FileData, InlineData)) else message.role == "assistant"
@@ -132,12 +132,12 @@ def _as_text(output: ToolOutput, text: str, files: list[Part] | None = None) -> 
     )
 
 
-def _within(cap: int, part: Part, ref: str, cost: Callable[[Part], int], options: Options) -> Part:
+def _within(cap: int, part: Part, ref: str, cost: Callable[[Part], int], policy: Policy) -> Part:
     def largest(make: Callable[[int], Part], length: int) -> Part:
         return largest_that_fits(make, lambda tried: cost(tried) <= cap, min(length, cap * _MOST_CHARACTERS_A_TOKEN))
 
     reads_on, of_call = f'; recall(ref="{ref}", offset={{offset}}) reads on', f" of call {ref}"
-    reads_on = reads_on if options.settings.names_recall else ""
+    reads_on = reads_on if policy.settings.names_recall else ""
     match part:
         case ToolOutput():
             files: list[Part] = []
@@ -156,7 +156,7 @@ def _within(cap: int, part: Part, ref: str, cost: Callable[[Part], int], options
                 return call
             text = dumps(part.args)
             trimmed = largest(lambda keep: replace(call, args=with_short_strings(call.args, keep, of_call)), len(text))
-            if cost(trimmed) <= cap or isinstance(part.args, str) or not options.format.rules.takes_any_arguments(part):
+            if cost(trimmed) <= cap or isinstance(part.args, str) or not policy.rules.takes_any_arguments(part):
                 return trimmed
             whole = largest(lambda keep: replace(call, args={"input": head_and_tail(text, keep, of_call)}), len(text))
             return min(trimmed, whole, key=cost)

@@ -1,6 +1,7 @@
 """The first stage: the rows that must go together, and what stands for the oldest messages."""
 
 import math
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
@@ -115,9 +116,9 @@ class Summaries(msgspec.Struct, frozen=True):
         return not is_sent and (self.compaction is None or turn > self.compaction)
 
 
-def summaries(log: Log, rules: Rules, cap: int | None) -> Summaries:
-    """Use the newest compaction or the newest summary, whichever is later. ``cap`` is `Options.cap`."""
-    summary, compacted = log.summary, log.compaction if log.start < log.end else None
+def summaries(log: Log, summary: Summary | None, rules: Rules, cap: int | None) -> Summaries:
+    """Use the newest compaction or ``summary``, whichever is later. ``cap`` is `Plan.cap`."""
+    compacted = log.compaction if log.start < log.end else None
     row = None if compacted is None or (summary and summary.through >= compacted) else _row(log, compacted)
     retained: list[tuple[int, list[Row] | Message]] = []
     if row is not None:
@@ -171,6 +172,10 @@ def step_holding(position: int, log: Log) -> list[Row]:
         return step
     linked = linked_steps(log.backwards(min(log.end, position + FARTHEST_LINK)))
     return next(step for step in linked if step[0].position <= position)
+
+
+def is_pinned(span: range, log: Log) -> bool:
+    return bisect_left(log.pins, span.start) < bisect_left(log.pins, span.stop)
 
 
 def _retold(log: Log, compaction: Row) -> Message | None:

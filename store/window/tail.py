@@ -10,11 +10,12 @@ import msgspec
 
 from store.model.message import Message
 from store.model.steps import Log, Row
-from store.window.policy import Options
+from store.model.window import Plan
+from store.window.policy import Policy
 from store.window.ready import Direct
 from store.window.repairs import SentStep, after_change, repaired, translated
 from store.window.shortening import OUTPUTS, OUTPUTS_AND_REPLIES, Shortening, shortened
-from store.window.steps import linked_steps, names_of_late_outputs
+from store.window.steps import is_pinned, linked_steps, names_of_late_outputs
 
 
 class Cut(msgspec.Struct, frozen=True, gc=False):
@@ -27,6 +28,11 @@ class Cut(msgspec.Struct, frozen=True, gc=False):
     """The position of the user message that opened its turn."""
     cost: int
     """The cost of the tail that begins here."""
+
+
+def grid_of(plan: Plan, policy: Policy) -> float:
+    """How far the cut moves at a time, in the tokens of the log's running total."""
+    return policy.settings.slack * (plan.room or 0) / (1 if policy.counter else policy.rules.rates.text)
 
 
 def best_first(cuts: list[Cut], room: float, grid: float) -> Iterator[Cut]:
@@ -77,48 +83,47 @@ class Tail(msgspec.Struct, frozen=True):
     """Whether the history ran out before the budget did."""
 
 
-def newest_steps(log: Log, direct: Direct, oldest: int, room: float, options: Options) -> Tail:
+def newest_steps(log: Log, direct: Direct, plan: Plan, policy: Policy, *, oldest: int, room: float) -> Tail:
     cuts: list[Cut] = []
     slow: list[SizedStep] = []
     stop, cost, masked_to = log.end, 0, None
-    to_spare = math.inf if options.settings.keep_outputs is None else options.settings.keep_outputs
+    to_spare = math.inf if policy.settings.keep_outputs is None else policy.settings.keep_outputs
     # The newest step is sent even if a summary stands for it.
     while stop > (oldest if cuts else log.start):
         if cuts and cost > room:
             return Tail(cuts, slow, False)
-        if found := _direct_cuts(direct, stop, oldest, cost, room, options):
+        if found := _direct_cuts(direct, range(oldest, stop), cost, room, plan):
             cuts += found
-        elif (rows := next(linked_steps(log.backwards(stop)), None)) and (
-            not cuts or _goes_on(rows, stop, oldest, options)
-        ):
+        elif (rows := next(linked_steps(log.backwards(stop)), None)) and (not cuts or _goes_on(rows, stop, oldest)):
             # Keep the newest reply whole if possible. Shorten older replies, so that one cannot fill the window.
             kinds = OUTPUTS_AND_REPLIES if cuts else OUTPUTS
-            how = Shortening(options.cap, kinds, mask=masked_to is not None and rows[-1].total <= masked_to)
-            how = Shortening() if any(rows[0].position <= pin <= rows[-1].position for pin in log.pins) else how
-            slow.append(step := sized(whole_step(rows, log, options), how, options))
-            cost += after_change(step.sent, options).cost
+            how = Shortening(plan.cap, kinds, mask=masked_to is not None and rows[-1].total <= masked_to)
+            how = Shortening() if is_pinned(range(rows[0].position, rows[-1].position + 1), log) else how
+            slow.append(step := sized(whole_step(rows, log, policy), how, policy))
+            cost += after_change(step.sent, policy).cost
             cuts.append(Cut(rows[0].position, rows[0].total - rows[0].tokens, rows[0].turn, cost))
             to_spare -= step.whole.outputs
             if to_spare <= 0 and masked_to is None:
-                masked_to = masked_through(cuts[-1].total, options.grid)
+                masked_to = masked_through(cuts[-1].total, grid_of(plan, policy))
         else:
             break
         stop, cost = cuts[-1].position, cuts[-1].cost
     return Tail(cuts, slow, True)
 
 
-def _goes_on(step: list[Row], stop: int, oldest: int, options: Options) -> bool:
+def _goes_on(step: list[Row], stop: int, oldest: int) -> bool:
     """Whether the tail may extend back to ``step``.
 
-    Under a policy, the tail stops at the gap that a prune left. What the prune spared is sent as pins or earlier words.
+    The tail stops at the gap that a prune left. What the prune spared is sent as pins or earlier words.
     """
-    return step[-1].position >= oldest and not (options.is_policy and step[-1].position + 1 < stop)
+    return step[-1].position >= oldest and step[-1].position + 1 >= stop
 
 
-def _direct_cuts(direct: Direct, stop: int, oldest: int, cost: int, room: float, options: Options) -> list[Cut]:
-    """The cuts before ``stop``, for as long as the steps are ready and need no shortening."""
+def _direct_cuts(direct: Direct, span: range, cost: int, room: float, plan: Plan) -> list[Cut]:
+    """The cuts back from the end of ``span``, for as long as the steps are ready and need no shortening."""
+    oldest, stop = span.start, span.stop
     ready, before, if_cut = direct.ready, direct.costs_before, direct.costs_before_if_cut
-    positions, cap, cuts = ready.positions, math.inf if options.cap is None else options.cap, []
+    positions, cap, cuts = ready.positions, math.inf if plan.cap is None else plan.cap, []
     end, starts, totals, tokens = bisect_left(positions, stop), ready.step_starts, ready.totals, ready.tokens
     while end and positions[end - 1] == stop - 1 >= oldest and (start := starts[end - 1]) is not None:
         at = end - (stop - start)
@@ -132,15 +137,15 @@ def _direct_cuts(direct: Direct, stop: int, oldest: int, cost: int, room: float,
     return cuts
 
 
-def whole_step(step: list[Row] | Message, log: Log, options: Options) -> SentStep:
+def whole_step(step: list[Row] | Message, log: Log, policy: Policy) -> SentStep:
     names = {} if isinstance(step, Message) else names_of_late_outputs(step, log)
-    return translated(repaired(step, names, options), options)
+    return translated(repaired(step, names, policy), policy)
 
 
-def sized(whole: SentStep, how: Shortening, options: Options, taken: AbstractSet[str] = frozenset()) -> SizedStep:
+def sized(whole: SentStep, how: Shortening, policy: Policy, taken: AbstractSet[str] = frozenset()) -> SizedStep:
     """``taken`` are the call ids of earlier steps."""
     stays_whole = not how.mask and (how.cap is None or whole.cost <= how.cap)
     if whole.source is None or (stays_whole and not taken):
         return SizedStep(whole, how, whole)
-    step = whole.source if stays_whole else shortened(whole.source, how, options)
-    return SizedStep(whole, how, translated(step, options, taken))
+    step = whole.source if stays_whole else shortened(whole.source, how, policy)
+    return SizedStep(whole, how, translated(step, policy, taken))

@@ -27,7 +27,8 @@ def chat(db):
 def test_window_takes_a_policys_options(cli, chat, flags, fields):
     given = "window", "c", "--budget", 1500, "--format", "anthropic"
 
-    assert cli.json(*given, *flags) == chat.window(Policy(1500, "anthropic", **fields)).request != cli.json(*given)
+    assert cli.json(*given, *flags) == chat.window(Policy(1500, "anthropic", **fields)).request
+    assert (cli.json(*given, *flags) == cli.json(*given)) == (flags == ["--no-cache"])
 
 
 def test_window_reads_tools_from_a_file_as_an_editor_saves_it(cli, chat, tmp_path):

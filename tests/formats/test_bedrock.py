@@ -69,7 +69,8 @@ def test_every_request_comes_back_equal_and_a_sound_one_is_sent_as_stored(new_ch
         assert formats.write("bedrock", chat.messages()) == expected, case["id"]
         assert_accepted(window.request, id=case["id"])
         if not violations("bedrock", expected):
-            assert (window.request, window.edits) == (expected, []), case["id"]
+            history = {key: value for key, value in window.request.items() if key != "toolConfig"}
+            assert (history, window.edits) == (expected, []), case["id"]
             named = window_for(chat.messages(), "bedrock", case.get("model")).request
             assert {key: named[key] for key in named.keys() - {"toolConfig"}} == expected, case["id"]
 

@@ -24,12 +24,12 @@ def test_the_count_is_near_what_providers_billed():
 
 
 @pytest.mark.parametrize(("model", "prompt"), [("claude-sonnet-4-0", 315), ("claude-haiku-4-5-20251001", 495)])
-def test_anthropics_prompt_for_tools_counts_under_a_policy_alone(model, prompt):
+def test_anthropics_prompt_for_tools_is_counted(model, prompt):
     asked, tools = [Message("user", "Is it raining?")], [WEATHER | {"input_schema": SCHEMA}]
 
-    released = fit(asked, None, format="anthropic", tools=tools).tokens
+    elsewhere = count(asked, "anthropic", "a-model-of-another-server", tools=tools)
 
-    assert count(asked, "anthropic", model, tools=tools) == released + prompt
+    assert count(asked, "anthropic", model, tools=tools) == elsewhere + prompt
 
 
 def test_a_description_counts_in_full_where_the_schemas_keywords_do_not():

@@ -60,7 +60,7 @@ def test_a_cut_window_has_the_first_user_message_and_the_twenty_newest_in_order(
         numbers_in(window.messages[0]) == [0, *range(turn - 20, turn)] and "Do not answer" in window.messages[0].text()
     )
     assert [edit.position for edit in window.edits if edit.kind == "earlier-words"][:2] == [0, 2 * turn - 40]
-    assert "<0>" not in str(chat.window(2000).request) + str(chat.window(Policy(2000, "anda", keep_user=0)).request)
+    assert "<0>" not in str(chat.window(2000, keep_user=0).request)
 
 
 def test_earlier_words_stay_within_their_share_and_a_long_first_message_keeps_its_ends(chat):

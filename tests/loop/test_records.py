@@ -101,7 +101,7 @@ def test_tokens_are_the_reported_count_plus_what_has_changed(chat):
     chat.append(user(prose(100)))
 
     assert chat.window(policy).tokens == pytest.approx(700 + fit(chat.messages(), policy).tokens - first.tokens, abs=1)
-    assert chat.window(9000, format="anthropic").tokens == fit(chat.messages(), 9000, format="anthropic").tokens
+    assert chat.window(9000, format="anthropic").tokens == chat.window(policy).tokens
 
 
 SEARCHED = [

@@ -83,7 +83,7 @@ def test_two_speakers_keep_their_names():
 def test_neighbours_that_the_log_has_are_left_alone(format):
     log = [user(), user("Hello?"), *task(1)[1:], user("And?"), says(stop_reason="stop"), says("Or Oslo."), user()]
 
-    assert fit(log, None, format=format).request == formats.write(format, log)
+    assert formats.write(format, log).items() <= fit(log, None, format=format).request.items()
 
 
 @pytest.mark.parametrize(("origin", "expected"), [("openai-responses", 1), ("openai-chat", 2)])

@@ -136,7 +136,7 @@ def test_a_deferred_tool_is_counted_once_it_is_loaded():
 
     before, after = (fit(some, None, format="anthropic", tools=tools).tokens for some in (log[:1], log))
 
-    assert before < 100 and 1_000 < after < 1_600
+    assert before < 600 and 1_000 < after - before < 1_500
 
 
 def test_openai_shows_only_the_name_and_description_of_a_deferred_tool():

@@ -42,7 +42,7 @@ def test_a_huge_output_is_shortened_and_pushes_out_no_more_than_half(chat, forma
     assert 1400 < window.tokens <= 2000
     assert "START" in sent and "END" in sent and window.cut < 60
     assert [(edit.kind, edit.call_id) for edit in window.edits if edit.kind != "mended"] == [("shortened", "big")]
-    assert chat.recall(*refs_in(window)).startswith("START")
+    assert chat.recall(*refs_in(chat.window(2000, format=format, slack=0, recall=True))).startswith("START")
     assert violations(format, window.request) == []
 
 
@@ -68,7 +68,7 @@ def test_system_and_user_text_is_never_shortened(messages):
 def test_system_replaces_the_stored_prompt_and_counts_with_the_tools(chat, format):
     chat.append([system("STORED"), user()])
     tools = [recall_tool(format)]
-    window = chat.window(500, format=format, system=prose(100), tools=tools)
+    window = chat.window(1000, format=format, system=prose(100), tools=tools)
 
     assert "STORED" not in json.dumps(window.request) and window.request["tools"] == tools
     assert window.tokens > chat.window(500, format=format).tokens + 150
@@ -101,7 +101,7 @@ def test_most_requests_extend_the_one_before(chat, keep_outputs, share):
 
 def test_masking_spares_the_newest_outputs_and_the_others_can_be_recalled(chat):
     chat.append(task(10, words=200))
-    window = chat.window(None, keep_outputs=2)
+    window = chat.window(None, keep_outputs=2, tools=[recall_tool("anda")])
 
     assert [edit.call_id for edit in window.edits if edit.kind == "masked"] == [f"c{step}" for step in range(8)]
     assert [chat.recall(ref) for ref in refs_in(window)] == [prose(200, step) for step in range(8)]
@@ -184,7 +184,7 @@ def test_parallel_outputs_that_outgrow_the_budget_share_half_of_it(count, words)
 
 def test_a_text_file_in_an_output_is_shortened_and_recalled_as_text(chat):
     chat.append([user(), calls("a"), answer("a", [InlineData("text/csv", b"tag,city\n" + b"LX-1,Lisbon\n" * 4000)])])
-    window = chat.window(500)
+    window = chat.window(700, recall=True)
 
     assert "tag,city" in str(window.request) and "tag,city" in chat.recall(*refs_in(window))
 

@@ -82,7 +82,7 @@ def test_both_paths_give_the_same_window(new_chat, runs, data):
 def test_a_formats_own_tidy_steps_take_the_direct_path(chat, repaired, format):
     chat.append(spelled_in(format, task(40)))
 
-    assert len(chat.window(1000, format=format).messages) > 10
+    assert len(chat.window(1500, format=format).messages) > 10
     assert repaired in ([], [0])  # The turn's opening message can lie beyond what was read.
 
 

@@ -48,7 +48,8 @@ def test_a_change_outlasts_a_cut_an_unpin_and_a_prune(chat, name, before):
     chat.unpin(len(before))
     assert chat.prune(500) > 0
 
-    assert change in history(chat, format)
+    pruned = chat.window(500, format=format).request
+    assert change in (pruned.get("input") or pruned["messages"]) and violations(format, pruned) == []
 
 
 @each_change
@@ -103,4 +104,4 @@ def test_a_pin_keeps_what_is_linked_to_its_message(chat, position):
     chat.append([user(), APPROVAL_REQUEST, APPROVAL, *TALK], format=RESPONSES)
     chat.pin(position)
 
-    assert history(chat, RESPONSES)[:2] == [APPROVAL_REQUEST, APPROVAL]
+    assert history(chat, RESPONSES, keep_user=0)[:2] == [APPROVAL_REQUEST, APPROVAL]

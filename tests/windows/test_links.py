@@ -162,7 +162,7 @@ def test_what_a_compaction_retained_outlasts_a_cut_and_a_prune(chat):
     chat.prune(600)
 
     assert window.cut > 4 and window.request["input"][:2] == kept
-    assert formats.write(RESPONSES, chat.messages())["input"][:2] == kept
+    assert formats.write(RESPONSES, chat.messages())["input"][:3] == [user(), *kept]
 
 
 def test_a_compaction_replaces_the_reply_that_it_directly_follows():
