@@ -34,7 +34,7 @@ from store import (
     Usage,
     formats,
 )
-from store.integrations.run import awaited, needs_extra
+from store.integrations.run import as_async, needs_extra
 
 with needs_extra("claude-agent"):
     from claude_agent_sdk import (
@@ -49,13 +49,13 @@ with needs_extra("claude-agent"):
 
 __all__ = ["StoreSessionStore"]
 
-MARK = "claude_agent"
+_NAMESPACE = "claude_agent"
 """The key of our notes in metadata, and the namespace of our state."""
 Json = dict[str, Any]
-Path = list[str | int]
+_JsonPath = list[str | int]
 _AS_LETTERS = str.maketrans("0123456789abcdef", "abcdefghijklmnop")
-_WORTH_A_LINK = 100
-_BATCHES, _UUIDS = f"{MARK}/batches", f"{MARK}/uuids"
+_SHORTEST_SHARED_TEXT = 100
+_BATCHES, _UUIDS = f"{_NAMESPACE}/batches", f"{_NAMESPACE}/uuids"
 _LONGEST_NAME = 256
 _PAGE = 1_000
 
@@ -64,7 +64,7 @@ class StoreSessionStore(SessionStore):
     """Give it as ``ClaudeAgentOptions(session_store=...)``. A session is a conversation, and a sub-agent its child."""
 
     def __init__(self, db: Store | AsyncStore, *, owner: str | UnsetType = UNSET) -> None:
-        self._db, self._owner = awaited(db), owner
+        self._db, self._owner = as_async(db), owner
         self._db.conversation("any", owner=owner)  # The SDK only logs a failed append, so a wrong owner must fail now.
         self._queues: WeakValueDictionary[tuple[int, str], asyncio.Lock] = WeakValueDictionary()
 
@@ -74,7 +74,7 @@ class StoreSessionStore(SessionStore):
         parts = key.get("project_key"), key.get("session_id")
         if not all(isinstance(part, str) and part for part in parts):
             raise InvalidArgument("A session's key needs a project_key and a session_id, both text.")
-        return _name("/".join(quote(str(part), safe="", errors="surrogatepass") for part in parts))
+        return _shortened("/".join(quote(str(part), safe="", errors="surrogatepass") for part in parts))
 
     async def append(self, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
         if not all(isinstance(entry, dict) for entry in entries):
@@ -88,7 +88,7 @@ class StoreSessionStore(SessionStore):
     async def load(self, key: SessionKey) -> list[SessionStoreEntry] | None:
         def load(db: Store) -> Any:
             chat = self._find(db, key)
-            return chat and SessionLog(chat, key).entries()
+            return chat and _SessionLog(chat, key).entries()
 
         return cast("list[SessionStoreEntry] | None", await self._db.run(load, writes=False))
 
@@ -100,7 +100,7 @@ class StoreSessionStore(SessionStore):
         def summaries(db: Store) -> Iterator[SessionSummaryEntry]:
             for info in self._sessions(db, project_key):
                 key: SessionKey = {"project_key": project_key, "session_id": _notes(info)["session_id"]}
-                data = SessionLog(db.conversation(info.id, owner=self._owner), key).summary()
+                data = _SessionLog(db.conversation(info.id, owner=self._owner), key).summary()
                 yield {"session_id": key["session_id"], "mtime": _mtime(info), "data": data}
 
         return await self._db.run(lambda db: list(summaries(db)), writes=False)
@@ -119,15 +119,15 @@ class StoreSessionStore(SessionStore):
     def _append(self, db: Store, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
         session = db.conversation(self.conversation_id(key), owner=self._owner)
         subpath = _subpath(key)
-        chat = session if subpath is None else session.child(_name(subpath))
-        SessionLog(chat, key).append(entries)
+        chat = session if subpath is None else session.child(_shortened(subpath))
+        _SessionLog(chat, key).append(entries)
         notes: dict[str, Any] = dict(key)
         for entry in cast("list[dict[str, Any]]", entries):
             if entry.get("type") == "agent_metadata" and isinstance(entry.get("toolUseId"), str):
                 notes["call_id"] = entry["toolUseId"]
         info = chat.info()
         if not notes.items() <= _notes(info).items():
-            chat.update(metadata={**(info.metadata or {}), MARK: _notes(info) | notes})
+            chat.update(metadata={**(info.metadata or {}), _NAMESPACE: _notes(info) | notes})
         _link_children(session)
 
     def _find(self, db: Store, key: SessionKey) -> Conversation | None:
@@ -135,27 +135,27 @@ class StoreSessionStore(SessionStore):
         session = db.conversation(self.conversation_id(key), owner=self._owner)
         if (subpath := _subpath(key)) is None:
             return session
-        ids = (info.id for info in session.children() if info.child_name == _name(subpath))
+        ids = (info.id for info in session.children() if info.child_name == _shortened(subpath))
         return next((db.conversation(id, owner=self._owner) for id in ids), None)
 
     def _sessions(self, db: Store, project_key: str) -> list[ConversationInfo]:
-        found: dict[str, ConversationInfo] = {}
+        sessions: dict[str, ConversationInfo] = {}
 
         def read(after: ConversationInfo | None) -> list[ConversationInfo]:
             page = db.conversations(owner=self._owner, limit=_PAGE, after=after)
-            ours = (info for info in page if _notes(info).get("project_key") == project_key)
+            in_project = (info for info in page if _notes(info).get("project_key") == project_key)
             # A conversation's fork has its metadata too, and is not that session.
-            found.update({info.id: info for info in ours if info.id == self.conversation_id(_notes(info))})
+            sessions.update({info.id: info for info in in_project if info.id == self.conversation_id(_notes(info))})
             return page
 
         if len(page := read(None)) == _PAGE:
             while len(page) == _PAGE:
                 page = read(page[-1])
             read(None)  # A session that was written to meanwhile has moved to the first page.
-        return list(found.values())
+        return list(sessions.values())
 
 
-class Line(TypedDict):
+class _StoredLine(TypedDict):
     """An entry as it is kept in state."""
 
     entry: Json
@@ -164,24 +164,26 @@ class Line(TypedDict):
     parts: NotRequired[list[int]]
     """Where that content starts and stops among the message's parts, since a reply is spread over lines."""
     was_text: NotRequired[bool]
-    copies: NotRequired[list[list[Path]]]
+    copies: NotRequired[list[list[_JsonPath]]]
     """The places where the entry repeats a long text of its content, each with the place that has the text."""
 
 
-class _Batch(TypedDict):
-    lines: list[Line]
+class _EntryBatch(TypedDict):
+    lines: list[_StoredLine]
     is_indexed: bool
 
 
-class _Head(TypedDict):
-    """A slow writer can put back an older one, so whoever reads it also reads the batches after it."""
+class _SessionHead(TypedDict):
+    """How many batches are indexed. A slow writer can put back an older count, so a reader goes on past it."""
 
     batches: int
     summary: Json
     """The SDK's own fold of that many batches."""
 
 
-class SessionLog:
+class _SessionLog:
+    """The transcript of a session or of one of its sub-agents, in one conversation."""
+
     def __init__(self, chat: Conversation, key: SessionKey) -> None:
         self._chat, self._key = chat, key
 
@@ -190,7 +192,7 @@ class SessionLog:
             number = self._index_all()
             if not (new := self._unseen(entries)):
                 return
-            batch: _Batch = {"lines": [{"entry": entry} for entry in new], "is_indexed": False}
+            batch: _EntryBatch = {"lines": [{"entry": entry} for entry in new], "is_indexed": False}
             if self._chat.state.put(_BATCHES, _batch_key(number), batch, if_absent=True):
                 self._index_all()
                 return
@@ -206,17 +208,17 @@ class SessionLog:
     def summary(self) -> Json:
         head = self._head()
         for batch in self._batches_from(head["batches"]):
-            head = self._after(head, batch)
+            head = self._head_after(head, batch)
         return head["summary"]
 
-    def _head(self) -> _Head:
-        head: _Head = self._chat.state.get(MARK, "head", {"batches": 0, "summary": {}})
+    def _head(self) -> _SessionHead:
+        head: _SessionHead = self._chat.state.get(_NAMESPACE, "head", {"batches": 0, "summary": {}})
         return head
 
-    def _batches_from(self, number: int) -> list[_Batch]:
+    def _batches_from(self, number: int) -> list[_EntryBatch]:
         return [batch for _, batch in self._chat.state.list(_BATCHES, after=_batch_key(number - 1) if number else None)]
 
-    def _after(self, head: _Head, batch: _Batch) -> _Head:
+    def _head_after(self, head: _SessionHead, batch: _EntryBatch) -> _SessionHead:
         summary = head["summary"]
         if self._key.get("subpath") is None:
             rows = {line["row"]: self._row(line["row"]) for line in batch["lines"] if "row" in line}
@@ -243,7 +245,7 @@ class SessionLog:
             batch = self._chat.state.get(_BATCHES, _batch_key(head["batches"]))
             if batch is None:
                 return head["batches"]
-            after = self._after(head, batch)
+            after = self._head_after(head, batch)
             try:
                 if not batch["is_indexed"]:
                     self._index(_batch_key(head["batches"]), batch, after, version)
@@ -253,11 +255,11 @@ class SessionLog:
             else:
                 head = after
 
-    def _index(self, name: str, batch: _Batch, head: _Head, version: int) -> None:
+    def _index(self, name: str, batch: _EntryBatch, head: _SessionHead, version: int) -> None:
         uuids = dict.fromkeys(filter(None, (_uuid_name(line["entry"]) for line in batch["lines"])), True)
 
-        def write(messages: list[Message], lines: list[Line], expect: int | None) -> None:
-            state = {_BATCHES: {name: {"lines": lines, "is_indexed": True}}, _UUIDS: uuids, MARK: {"head": head}}
+        def write(messages: list[Message], lines: list[_StoredLine], *, expect: int | None = None) -> None:
+            state = {_BATCHES: {name: {"lines": lines, "is_indexed": True}}, _UUIDS: uuids, _NAMESPACE: {"head": head}}
             self._chat.append(messages, expect=expect, state=state)  # type: ignore[arg-type]
 
         lines, rows, stored = self._split(name, batch)
@@ -266,19 +268,19 @@ class SessionLog:
                 if (row := rows.pop(id)) != before:
                     self._extend(id, before, row, version)
                     version += 1
-            write(list(rows.values()), lines, version)
+            write(list(rows.values()), lines, expect=version)
         except (InvalidMessage, LimitExceeded):
             # These entries stay whole. Otherwise one that makes no row would stop the session for good.
-            write([], batch["lines"], None)
+            write([], batch["lines"])
 
-    def _split(self, name: str, batch: _Batch) -> tuple[list[Line], dict[str, Message], dict[str, Message]]:
+    def _split(self, name: str, batch: _EntryBatch) -> tuple[list[_StoredLine], dict[str, Message], dict[str, Message]]:
         """The lines without their content, the rows that have it, and those of the rows that are stored already."""
-        lines: list[Line] = []
+        lines: list[_StoredLine] = []
         rows: dict[str, Message] = {}
         stored: dict[str, Message] = {}
         for index, line in enumerate(batch["lines"]):
             place = f"{name}.{index}"
-            message = message_in(line["entry"], place)
+            message = _message_in(line["entry"], place)
             if message is None or (id := message.id) is None:
                 lines.append(line)
                 continue
@@ -288,7 +290,7 @@ class SessionLog:
                 if id not in rows and (before := self._row(id)):
                     rows[id] = stored[id] = before
                 rows[id], start = _joined(rows.get(id), message, place)
-            lines.append(without_content(line["entry"], message, start))
+            lines.append(_without_content(line["entry"], message, start))
         return lines, rows, stored
 
     def _extend(self, id: str, before: Message, row: Message, version: int) -> None:
@@ -305,45 +307,45 @@ class SessionLog:
             return None
 
 
-def as_letters(digits: str) -> str:
+def _as_letters(digits: str) -> str:
     """Our keys have no digits, so that redacting card or phone numbers cannot change them."""
     return digits.translate(_AS_LETTERS)
 
 
-def digest(text: str) -> str:
-    return as_letters(hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()[:32])
+def _digest(text: str) -> str:
+    return _as_letters(hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()[:32])
 
 
-def message_in(entry: Json, place: str) -> Message | None:
+def _message_in(entry: Json, place: str) -> Message | None:
     """The lines of one reply give messages with one id. Any other line is named by its ``place`` in the log."""
     if entry.get("type") not in ("user", "assistant", "attachment"):
         return None
     try:
-        found = formats.read("claude-code", [entry])
+        messages = formats.read("claude-code", [entry])
     except InvalidMessage:
         return None
-    if not found:
+    if not messages:
         return None
     reply_id = entry["message"].get("id") if entry["type"] == "assistant" else None
-    message = replace(found[0], id=digest(reply_id if reply_id and isinstance(reply_id, str) else place))
+    message = replace(messages[0], id=_digest(reply_id if reply_id and isinstance(reply_id, str) else place))
     if message.model == "<synthetic>":  # Claude Code wrote this one by itself, and no price list knows that model.
         return replace(message, model=None, usage=None)
     # The session that this one was forked from has paid for it.
     return replace(message, usage=Usage()) if message.usage and "forkedFrom" in entry else message
 
 
-def without_content(entry: Json, message: Message, start: int) -> Line:
+def _without_content(entry: Json, message: Message, start: int) -> _StoredLine:
     """``message`` was read from ``entry``, and its parts are stored from ``start`` on."""
     holder, key = _place_of_content(entry)
     content = entry[holder].get(key)
-    if not message.id or _content(message, isinstance(content, str)) != content:
+    if not message.id or _content(message, as_text=isinstance(content, str)) != content:
         return {"entry": entry}
     texts = {text: path for path, text in _long_texts(content, [])}
-    rest = _with(entry, [holder, key], None)
+    rest = _replaced(entry, [holder, key], None)
     copies = [[path, texts[text]] for path, text in _long_texts(rest, []) if text in texts]
     for path, _ in copies:
-        rest = _with(rest, path, "")
-    line: Line = {"entry": rest, "row": message.id, "parts": [start, start + len(message.content)]}
+        rest = _replaced(rest, path, "")
+    line: _StoredLine = {"entry": rest, "row": message.id, "parts": [start, start + len(message.content)]}
     if isinstance(content, str):
         line["was_text"] = True
     if copies:
@@ -351,14 +353,14 @@ def without_content(entry: Json, message: Message, start: int) -> Line:
     return line
 
 
-def with_content(line: Line, row: Message) -> Json:
+def _with_content(line: _StoredLine, row: Message) -> Json:
     start, stop = line["parts"]
     parts = list(map(_sendable, row.content[start:stop]))
-    content = _content(replace(row, content=parts), line.get("was_text", False))
-    entry: Json = _with(line["entry"], list(_place_of_content(line["entry"])), content)
+    content = _content(replace(row, content=parts), as_text=line.get("was_text", False))
+    entry: Json = _replaced(line["entry"], list(_place_of_content(line["entry"])), content)
     for path, source in line.get("copies", ()):
         with suppress(LookupError, TypeError):  # A redaction can put a line of text in the place of a file.
-            entry = _with(entry, path, _at(content, source))
+            entry = _replaced(entry, path, _value_at(content, source))
     return entry
 
 
@@ -371,39 +373,39 @@ def _place_of_content(entry: Json) -> tuple[str, str]:
     return ("attachment", "prompt") if entry["type"] == "attachment" else ("message", "content")
 
 
-def _content(message: Message, as_text: bool) -> Any:
+def _content(message: Message, *, as_text: bool) -> Any:
     bare = Message(message.role, message.content, origin="anthropic")
     content = formats.write("anthropic", [bare])["messages"][0]["content"]
     return [{"type": "text", "text": content}] if isinstance(content, str) and not as_text else content
 
 
-def _long_texts(value: Any, path: Path) -> Iterator[tuple[Path, str]]:
-    if isinstance(value, str) and len(value) >= _WORTH_A_LINK:
+def _long_texts(value: Any, path: _JsonPath) -> Iterator[tuple[_JsonPath, str]]:
+    if isinstance(value, str) and len(value) >= _SHORTEST_SHARED_TEXT:
         yield path, value
     elif isinstance(value, dict | list):
         for step, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _long_texts(item, [*path, step])
 
 
-def _at(value: Any, path: Path) -> Any:
-    return _at(value[path[0]], path[1:]) if path else value
+def _value_at(value: Any, path: _JsonPath) -> Any:
+    return _value_at(value[path[0]], path[1:]) if path else value
 
 
-def _with(value: Any, path: Path, new: Any) -> Any:
+def _replaced(value: Any, path: _JsonPath, new: Any) -> Any:
     """A copy of ``value`` that has ``new`` at ``path``."""
     if not path:
         return new
     changed = value.copy()
-    changed[path[0]] = _with(value[path[0]], path[1:], new)
+    changed[path[0]] = _replaced(value[path[0]], path[1:], new)
     return changed
 
 
 def _joined(row: Message | None, line: Message, place: str) -> tuple[Message, int]:
     """The reply with one more line, and where that line's parts start. Joining a line again changes nothing."""
     if row is None:
-        return replace(line, metadata={MARK: {place: 0}}), 0
+        return replace(line, metadata={_NAMESPACE: {place: 0}}), 0
     metadata = row.metadata or {}
-    starts = metadata.get(MARK, {})
+    starts = metadata.get(_NAMESPACE, {})
     if place in starts:
         return row, starts[place]
     joined = replace(
@@ -411,24 +413,24 @@ def _joined(row: Message | None, line: Message, place: str) -> tuple[Message, in
         content=[*row.content, *line.content],
         usage=line.usage or row.usage,
         stop_reason=line.stop_reason or row.stop_reason,
-        metadata={**metadata, MARK: {**starts, place: len(row.content)}},
+        metadata={**metadata, _NAMESPACE: {**starts, place: len(row.content)}},
         extra=None,
     )
     return joined, len(row.content)
 
 
-def _entries(batch: _Batch, rows: dict[Any, Any]) -> list[Json]:
+def _entries(batch: _EntryBatch, rows: dict[Any, Any]) -> list[Json]:
     """A line whose message has been pruned or truncated goes with it."""
     lines = (line for line in batch["lines"] if "row" not in line or rows.get(line["row"]))
-    return [with_content(line, rows[line["row"]]) if "row" in line else line["entry"] for line in lines]
+    return [_with_content(line, rows[line["row"]]) if "row" in line else line["entry"] for line in lines]
 
 
 def _batch_key(number: int) -> str:
-    return as_letters(f"{number:08x}")
+    return _as_letters(f"{number:08x}")
 
 
 def _uuid_name(entry: Json) -> str | None:
-    return digest(uuid) if isinstance(uuid := entry.get("uuid"), str) and uuid else None
+    return _digest(uuid) if isinstance(uuid := entry.get("uuid"), str) and uuid else None
 
 
 def _link_children(session: Conversation) -> None:
@@ -446,12 +448,12 @@ def _subpath(key: SessionKey) -> str | None:
     return subpath
 
 
-def _name(text: str) -> str:
-    return text if len(text) <= _LONGEST_NAME else f"{text[:100]}~{digest(text)}~{text[-100:]}"
+def _shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_NAME else f"{text[:100]}~{_digest(text)}~{text[-100:]}"
 
 
 def _notes(info: ConversationInfo) -> Any:
-    notes = (info.metadata or {}).get(MARK)
+    notes = (info.metadata or {}).get(_NAMESPACE)
     return notes if isinstance(notes, dict) else {}
 
 

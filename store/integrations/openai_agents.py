@@ -33,11 +33,11 @@ from store.integrations.run import (
     RECALL,
     Binding,
     Counter,
+    answer_recall,
     child_for,
     mark_started,
     mark_waiting,
     needs_extra,
-    recalled,
 )
 
 with needs_extra("openai-agents"):
@@ -59,7 +59,7 @@ with needs_extra("openai-agents"):
 __all__ = ["StoreSession", "recall"]
 
 FORMAT: Final = "openai-responses"
-_SAID = ("role", "content", "summary", "call_id", "name", "arguments", "input", "action", "output")
+_CONTENT_KEYS = ("role", "content", "summary", "call_id", "name", "arguments", "input", "action", "output")
 _FAILURE = re.compile(
     r"An error occurred while running the tool\.|Tool '.*' timed out after \S+ seconds\.$"
     r"|Tool execution was not approved\.$"
@@ -87,32 +87,32 @@ class StoreSession:
     ) -> None:
         self.session_id = session_id
         self.session_settings: SessionSettings | None = coerce_session_settings(session_settings or SessionSettings())
-        self.hooks: RunHooks[Any] = _Hooks(self)
+        self.hooks: RunHooks[Any] = _SessionHooks(self)
         """Saves a call before its tool runs, which the runner does not, so that a crash leaves it pending."""
         self._binding = Binding(db, FORMAT, owner, policy, budget=budget, keep_outputs=keep_outputs, counter=counter)
         self._chat = self._binding.handle(session_id)
-        self._given: list[Any] = []
-        """What the runner has loaded and saved: its model's input, unless something else rewrites that."""
+        self._expected_input: list[Any] = []
+        """What the runner has loaded and saved. That is its model's input, unless something else rewrites that."""
         self._has_loaded = False
         self._is_starting = False
         """Whether the runner has loaded the history, and has saved nothing since."""
         self._saved_input: list[Any] = []
         self._unsaved: list[Any] = []
-        """The last response, until a tool starts."""
+        """The items of the last response, until a tool starts and they are saved."""
         self._usage: tuple[object, Usage, str | None] | None = None
         """The identity of the last response's last item, and that response's usage and model, until they are saved."""
         self._saved_early: list[object] = []
         self._saving: asyncio.Future[Any] | None = None
         self._window: Window | None = None
-        """The one to record with the next reply."""
-        self._asked: set[str] = set()
+        """The window to record with the next reply."""
+        self._new_call_ids: set[str] = set()
         """The ids of the last response's calls, until the runner has saved it."""
-        self._drafts = Drafts()
+        self._drafts = _StreamDrafts()
 
     def options(self, run_config: RunConfig | None = None) -> dict[str, Any]:
         """The runner's ``session``, ``hooks`` and ``run_config`` arguments, the last based on yours."""
-        given = run_config or RunConfig()
-        config = dataclasses.replace(given, call_model_input_filter=_Filter(given, self))
+        base = run_config or RunConfig()
+        config = dataclasses.replace(base, call_model_input_filter=_InputFilter(base, self))
         return {"session": self, "hooks": self.hooks, "run_config": config}
 
     def stream_events(self, result: RunResultStreaming) -> AsyncIterator[StreamEvent]:
@@ -121,91 +121,93 @@ class StoreSession:
 
     async def child(self, name: str, *, call_id: str | None = None) -> "StoreSession":
         """The session of a sub-agent, under the same policy. ``call_id`` is that of the call that it works for."""
-        below = await self._chat.run(lambda chat: child_for(chat, name, call_id))
-        session = StoreSession(below.id, self._binding.db, session_settings=self.session_settings)
-        session._binding, session._chat = self._binding, self._binding.db.conversation(below.id, create=False)
+        child = await self._chat.run(lambda chat: child_for(chat, name, call_id))
+        session = StoreSession(child.id, self._binding.db, session_settings=self.session_settings)
+        session._binding, session._chat = self._binding, self._binding.db.conversation(child.id, create=False)
         return session
 
     async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
         """With a limit, the newest items exactly as stored. Without one, the window, or everything if no budget."""
         limit = resolve_session_limit(limit, self.session_settings)
         if limit is not None:
-            return items_of(formats.write(FORMAT, await self._chat.messages(last=limit)))[-limit:] if limit > 0 else []
+            return _items_of(formats.write(FORMAT, await self._chat.messages(last=limit)))[-limit:] if limit > 0 else []
         if self._binding.policy.budget is None:
-            items = items_of(formats.write(FORMAT, await self._chat.messages()))
+            items = _items_of(formats.write(FORMAT, await self._chat.messages()))
         else:
-            items = items_of(await self._chat.run(self._binding.history))
-        self._given, self._saved_input = deepcopy(items), []
+            items = _items_of(await self._chat.run(self._binding.history))
+        self._expected_input, self._saved_input = deepcopy(items), []
         self._has_loaded = self._is_starting = True
         return items
 
     async def add_items(self, items: list[TResponseInputItem]) -> None:
         saved, self._saved_input, self._is_starting = self._saved_input, [], False
-        if substance(items[: len(saved)]) == substance(saved):
+        if _comparable(items[: len(saved)]) == _comparable(saved):
             items = items[len(saved) :]
         early, new = list(self._saved_early), []
         for item in items:
-            if (key := identity(item)) in early:
+            if (key := _identity(item)) in early:
                 early.remove(key)
             else:
                 new.append(item)
         if new:
             await await_session_mutation(self._append(new))
-        self._given += deepcopy(list(items))
+        self._expected_input += deepcopy(list(items))
         self._unsaved, self._saved_early = [], []
         # The runner saves a call without its output only when it pauses for approval.
-        if self._binding.has_policy and (waiting := self._asked & open_calls(items)):
+        if self._binding.has_policy and (waiting := self._new_call_ids & _open_calls(items)):
             await await_session_mutation(self._pause(waiting))
 
     async def _save_input(self, items: list[Any]) -> None:
         """A streamed run saves its input just after the filter, which is too late for the log's window to hold it."""
         if self._is_starting and self._binding.has_policy:
-            history, new = items[: len(self._given)], items[len(self._given) :]
-            if substance(history) == substance(self._given):
+            history, new = items[: len(self._expected_input)], items[len(self._expected_input) :]
+            if _comparable(history) == _comparable(self._expected_input):
                 await self.add_items(new)
                 self._saved_input = deepcopy(new)
 
     async def _pause(self, waiting: set[str]) -> None:
         await self._chat.run(lambda chat: mark_waiting(chat, sorted(waiting)))
-        await self._chat.state.put(*_PAUSED, [len(self._given), digest(self._given)])
+        await self._chat.state.put(*_PAUSED, [len(self._expected_input), _digest(self._expected_input)])
 
     async def _resume(self, items: list[Any]) -> None:
         """A resumed run loads no history. Its input is the log's if it begins as that of the run which paused."""
         count, paused = await self._chat.state.get(*_PAUSED, (0, None))
-        if digest(items[:count]) == paused:
+        if _digest(items[:count]) == paused:
             # If the calls were decided one by one, other sessions have stored some of their outputs since.
             since = items[count:]
-            if len(since) > len(self._given) and substance(since) == substance(await self.get_items(len(since))):
-                self._given = deepcopy(since)
-            self._given[:0] = deepcopy(items[:count])
+            if len(since) > len(self._expected_input) and _comparable(since) == _comparable(
+                await self.get_items(len(since))
+            ):
+                self._expected_input = deepcopy(since)
+            self._expected_input[:0] = deepcopy(items[:count])
 
     async def pop_item(self) -> TResponseInputItem | None:
         message = await await_session_mutation(self._chat.pop())
-        del self._given[-1:]
+        del self._expected_input[-1:]
         self._window = None
-        return next(reversed(items_of(formats.write(FORMAT, [message]))), None) if message else None
+        return next(reversed(_items_of(formats.write(FORMAT, [message]))), None) if message else None
 
     async def clear_session(self) -> None:
         await await_session_mutation(self._chat.delete())
-        self._given = []
+        self._expected_input = []
 
     async def input_filter(self, data: CallModelData[Any]) -> ModelInputData:
         """A ``call_model_input_filter`` that holds every request of a run to the budget, instructions and tools too."""
-        given, binding = data.model_data, self._binding
-        tools = list(map(definition, [*data.agent.tools, *data.agent.handoffs]))
+        request, binding = data.model_data, self._binding
+        tools = list(map(_definition, [*data.agent.tools, *data.agent.handoffs]))
         has_recall = any(tool["name"] == RECALL["name"] for tool in tools)
         # While a tool runs, a request is that of an agent which the tool has started.
         is_nested = bool(self._saved_early)
         if binding.has_policy and not (self._has_loaded or is_nested):
             self._has_loaded = True
-            await self._resume(given.input)
-        if is_nested or substance(given.input) != substance(self._given):
+            await self._resume(request.input)
+        if is_nested or _comparable(request.input) != _comparable(self._expected_input):
             # A handoff's filter or a callback has chosen what the model may see, and the log must not undo that.
-            policy = dataclasses.replace(binding.policy_for(None, [given.instructions, *tools]), recall=False)
-            window = await asyncio.to_thread(fit, formats.read(FORMAT, given.input), policy)
+            policy = dataclasses.replace(binding.policy_for(None, [request.instructions, *tools]), recall=False)
+            window = await asyncio.to_thread(fit, formats.read(FORMAT, request.input), policy)
             self._window = None
-            return ModelInputData(items_of(window.request), given.instructions)
-        policy = await self._chat.run(lambda chat: binding.policy_with(chat, given.instructions, tools), writes=False)
+            return ModelInputData(_items_of(window.request), request.instructions)
+        policy = await self._chat.run(lambda chat: binding.policy_with(chat, request.instructions, tools), writes=False)
         if policy.recall and not has_recall:
             remedy = "Add store.integrations.openai_agents.recall to its tools."
             warnings.warn(f"The policy has recall, and agent {data.agent.name!r} has not. {remedy}", stacklevel=2)
@@ -214,7 +216,7 @@ class StoreSession:
         window = await self._chat.prepare(policy)
         self._window = binding.recorded(window)
         history = {"input": window.request["input"]} if policy.system else window.request
-        return ModelInputData(items_of(history), given.instructions)
+        return ModelInputData(_items_of(history), request.instructions)
 
     async def _append(self, items: list[Any]) -> None:
         messages, window = self._to_store(items), None
@@ -224,18 +226,18 @@ class StoreSession:
 
     def _to_store(self, items: list[Any]) -> list[Message]:
         """With what the items do not say themselves: a response's usage, and that a tool failed."""
-        messages = [list(map(with_failure, formats.read(FORMAT, [item]))) for item in items]
+        messages = [list(map(_with_failure_flag, formats.read(FORMAT, [item]))) for item in items]
         if self._usage is not None:
             last_item, usage, model = self._usage
-            if found := [at for at, item in enumerate(items) if identity(item) == last_item]:
-                messages[found[-1]][-1] = replace(messages[found[-1]][-1], usage=usage, model=model)
+            if matches := [index for index, item in enumerate(items) if _identity(item) == last_item]:
+                messages[matches[-1]][-1] = replace(messages[matches[-1]][-1], usage=usage, model=model)
                 self._usage = None
-        return [message for some in messages for message in some]
+        return [message for group in messages for message in group]
 
     async def _save_early(self) -> None:
         if self._unsaved:
             items, self._unsaved = self._unsaved, []
-            self._saved_early = list(map(identity, items))
+            self._saved_early = list(map(_identity, items))
             self._saving = asyncio.ensure_future(self._append(items))
         if saving := self._saving:  # Tools that run in parallel all wait for the one write.
             try:
@@ -247,20 +249,20 @@ class StoreSession:
                 self._saving = None
 
 
-class _Hooks(RunHooks[Any]):
+class _SessionHooks(RunHooks[Any]):
     def __init__(self, session: StoreSession) -> None:
         self._session = session
 
     async def on_llm_end(self, context: Any, agent: Any, response: ModelResponse) -> None:
         await self._session._drafts.end_reply(context)
         items = self._session._unsaved = list(response.to_input_items())
-        self._session._asked = open_calls(items)
-        counts, sent = response.usage, response.usage.input_tokens_details
+        self._session._new_call_ids = _open_calls(items)
+        counts, details = response.usage, response.usage.input_tokens_details
         model = agent.model if isinstance(agent.model, str) else getattr(agent.model, "model", None)
-        written = getattr(sent, "cache_write_tokens", None) or 0
-        usage = Usage(counts.input_tokens, counts.output_tokens, sent.cached_tokens or 0, written)
+        written = getattr(details, "cache_write_tokens", None) or 0
+        usage = Usage(counts.input_tokens, counts.output_tokens, details.cached_tokens or 0, written)
         name = model if isinstance(model, str) else self._session._binding.policy.model
-        report = (identity(items[-1]), usage, name) if items else None
+        report = (_identity(items[-1]), usage, name) if items else None
         self._session._usage = report if usage != Usage() else None
 
     async def on_tool_start(self, context: Any, agent: Any, tool: Any) -> None:
@@ -271,7 +273,7 @@ class _Hooks(RunHooks[Any]):
 
 
 @dataclasses.dataclass
-class _Filter:
+class _InputFilter:
     """The user's filter, and then the session's."""
 
     config: RunConfig
@@ -286,26 +288,33 @@ class _Filter:
         return await self.session.input_filter(data)
 
 
-async def _answer_recall(context: ToolContext[Any], arguments: str) -> str:
+async def _run_recall_tool(context: ToolContext[Any], arguments: str) -> str:
     """An agent serves many sessions, and only the run's filter tells which this is."""
-    chosen = context.run_config and context.run_config.call_model_input_filter
-    session = chosen.session if isinstance(chosen, _Filter) else getattr(chosen, "__self__", None)
+    input_filter = context.run_config and context.run_config.call_model_input_filter
+    session = (
+        input_filter.session if isinstance(input_filter, _InputFilter) else getattr(input_filter, "__self__", None)
+    )
     if not isinstance(session, StoreSession):
         raise InvalidArgument("The recall tool needs a StoreSession. Run the agent with **session.options().")
-    asked = None
+    parsed = None
     with suppress(ValueError):
-        asked = json.loads(arguments)
-    return await session._chat.run(lambda chat: recalled(chat, asked if isinstance(asked, dict) else {}), writes=False)
+        parsed = json.loads(arguments)
+    return await session._chat.run(
+        lambda chat: answer_recall(chat, parsed if isinstance(parsed, dict) else {}), writes=False
+    )
 
 
 recall = FunctionTool(
-    RECALL["name"], RECALL["description"], RECALL["parameters"], _answer_recall, strict_json_schema=False
+    RECALL["name"], RECALL["description"], RECALL["parameters"], _run_recall_tool, strict_json_schema=False
 )
 """The recall tool, for an agent's ``tools``. The runner has no way for a session to add one."""
 
 
-class Drafts:
-    """The run goes on while its reader lags, so only the events of the reply that is still arriving make a draft."""
+class _StreamDrafts:
+    """Keeps streamed replies as drafts, which the hooks cannot do, since they never see a stream's events.
+
+    The run goes on while its reader lags, so only the events of the reply that is still arriving make a draft.
+    """
 
     def __init__(self) -> None:
         self._reply: AsyncReply | None = None
@@ -350,13 +359,13 @@ class Drafts:
             await reply.__aexit__(None)
 
     async def end_reply(self, run: object) -> None:
-        """The runner has the whole reply, and will save it. Raises `Conflict` if another has interrupted it."""
+        """The runner has the whole reply, and will save it. Raises `Conflict` if it was interrupted."""
         async with self._lock:
             self._replies_ended, self._run = self._replies_ended + 1 if run is self._run else 1, run
             await self._discard()
 
 
-def with_failure(message: Message) -> Message:
+def _with_failure_flag(message: Message) -> Message:
     match message.content:
         case [ToolOutput(output=str(text)) as output] if _FAILURE.match(text):
             failed = replace(output, is_error=True, extra={**(output.extra or {}), "$failed": True})
@@ -364,14 +373,14 @@ def with_failure(message: Message) -> Message:
     return message
 
 
-def items_of(request: dict[str, Any]) -> list[Any]:
+def _items_of(request: dict[str, Any]) -> list[Any]:
     """A conversation that was not written by a session can have instructions, or bare text as its input."""
     items = request["input"]
     items = [{"role": "user", "content": items}] if isinstance(items, str) else items
     return [{"role": "system", "content": request["instructions"]}, *items] if "instructions" in request else items
 
 
-def identity(item: Any) -> object:
+def _identity(item: Any) -> object:
     """What stays the same when the runner tidies an item."""
     if not isinstance(item, dict):
         return None
@@ -381,18 +390,18 @@ def identity(item: Any) -> object:
     return kind, item.get("call_id")
 
 
-def open_calls(items: list[Any]) -> set[str]:
+def _open_calls(items: list[Any]) -> set[str]:
     answered = {item.get("call_id") for item in items if str(item.get("type")).endswith("_output")}
     return {item["call_id"] for item in items if item.get("call_id") and item["call_id"] not in answered}
 
 
-def digest(items: list[Any]) -> str:
-    return hashlib.sha256(json.dumps(substance(items), sort_keys=True, default=str).encode()).hexdigest()
+def _digest(items: list[Any]) -> str:
+    return hashlib.sha256(json.dumps(_comparable(items), sort_keys=True, default=str).encode()).hexdigest()
 
 
-def substance(items: list[Any]) -> list[object]:
+def _comparable(items: list[Any]) -> list[object]:
     """All that the items say, less the calls that a crash left open and their reasoning, which the runner drops."""
-    unanswered = open_calls(items)
+    unanswered = _open_calls(items)
     kept: list[object] = []
     is_open = False
     for item in reversed(items):
@@ -400,11 +409,11 @@ def substance(items: list[Any]) -> list[object]:
         if kind != "reasoning":
             is_open = item.get("call_id") in unanswered
         if not is_open:
-            kept.append([kind, kind == "reasoning" and item.get("id"), *map(item.get, _SAID)])
+            kept.append([kind, kind == "reasoning" and item.get("id"), *map(item.get, _CONTENT_KEYS)])
     return kept
 
 
-def definition(tool: Any) -> Any:
+def _definition(tool: Any) -> Any:
     if isinstance(tool, FunctionTool):
         return {
             "type": "function",

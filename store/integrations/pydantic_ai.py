@@ -31,14 +31,14 @@ from store.integrations.run import (
     Counter,
     Name,
     Owner,
+    answer_recall,
     child_for,
-    failure,
+    failure_text,
     mark_started,
     mark_waiting,
     needs_extra,
     not_stored,
     position_of,
-    recalled,
 )
 
 with needs_extra("pydantic-ai"):
@@ -71,7 +71,7 @@ _CACHE_BY_MARKS = ("anthropic", "bedrock")
 _RESULT_TAKEN = "Final result processed."
 """How pydantic-ai answers the call of an output tool."""
 _call_under_way: ContextVar[tuple[str, str, ToolCallPart] | None] = ContextVar("call_under_way", default=None)
-"""The call that the running code is inside, after its conversation and the one that its run named."""
+"""For the call that the running code is inside: its conversation, the conversation that its run named, and the call."""
 
 
 class StoreCapability(AbstractCapability[Any]):
@@ -96,18 +96,18 @@ class StoreCapability(AbstractCapability[Any]):
         self._conversation = conversation
         self._child: AsyncConversation | None = None
         self._window: Window | None = None
-        """The one to record with the next reply."""
+        """The window to record with the next reply."""
         self._was_stopped = False
-        """Whether another has ended the draft, and so stored the reply."""
+        """Whether another writer has ended the draft, and so stored the reply."""
         self._failures: dict[str, ToolOutput] = {}
         self._returns: list[ToolReturnPart] = []
-        """Those of the last response's calls."""
+        """What the last response's calls have returned."""
         self._ends_in_stream = False
         """Whether ``run_stream`` has ended the run. It keeps the last step's outputs out of the run's history."""
-        self._known: set[object] = set()
+        self._saved_fingerprints: set[object] = set()
         self._saved_changes: dict[object, list[ModelRequestPart]] = {}
         """For each request that this run saved, the changes of settings at its end that are in the log."""
-        self._live: Sequence[ModelMessage] = ()
+        self._run_messages: Sequence[ModelMessage] = ()
 
     @classmethod
     def get_serialization_name(cls) -> None:
@@ -120,7 +120,7 @@ class StoreCapability(AbstractCapability[Any]):
         async def recall(ctx: RunContext[Any], **arguments: Any) -> str:
             # The toolset can outlive a run, so only the call says whose conversation this is.
             id, *_ = _call_under_way.get() or (self._chat(ctx).id,)
-            return await self._binding.handle(id, ctx).run(lambda chat: recalled(chat, arguments), writes=False)
+            return await self._binding.handle(id, ctx).run(lambda chat: answer_recall(chat, arguments), writes=False)
 
         definition = RECALL["name"], RECALL["description"], RECALL["parameters"]
         return FunctionToolset([Tool.from_schema(recall, *definition, takes_ctx=True)])
@@ -131,7 +131,7 @@ class StoreCapability(AbstractCapability[Any]):
 
     async def for_run(self, ctx: RunContext[Any]) -> "StoreCapability":
         run = copy.copy(self)
-        run._known, run._saved_changes, run._failures, run._returns = set(), {}, {}, []
+        run._saved_fingerprints, run._saved_changes, run._failures, run._returns = set(), {}, {}, []
         if self._binding.has_policy and (outer := _call_under_way.get()):
             parent, named, call = outer
             if self._named(ctx).id in (parent, named, self.get_default_conversation_id(ctx.run_id or "")):
@@ -148,16 +148,16 @@ class StoreCapability(AbstractCapability[Any]):
     def _chat(self, ctx: RunContext[Any]) -> AsyncConversation:
         return self._child or self._named(ctx)
 
-    def _load(self, chat: Conversation, given: list[ModelMessage], resumes: bool) -> list[ModelMessage] | None:
+    def _load(self, chat: Conversation, passed: list[ModelMessage], *, resumes: bool) -> list[ModelMessage] | None:
         """The run's history; ``None`` if the log has none."""
-        if not (newest := from_the_last_response(chat)):
+        if not (newest := _from_the_last_response(chat)):
             return None
         # A user interface sends the new prompt as the end of its own copy of the history.
         stored = [part for message in newest for part in message.parts]
-        unanswered = [*chat.tool_calls(status="pending"), *chat.tool_calls(status="waiting")] if given else []
-        waiting = {one.call.call_id for one in unanswered}
+        unanswered = [*chat.tool_calls(status="pending"), *chat.tool_calls(status="waiting")] if passed else []
+        waiting = {exchange.call.call_id for exchange in unanswered}
         requests = []
-        for request in given[after_the_last_response(given) :]:
+        for request in passed[_after_the_last_response(passed) :]:
             parts = [
                 part
                 for part in request.parts
@@ -165,33 +165,36 @@ class StoreCapability(AbstractCapability[Any]):
                 or (isinstance(part, ToolReturnPart) and part.tool_call_id in waiting)
             ]
             requests += [ModelRequest(parts, metadata=request.metadata)] if parts else []
-        if new := to_store(requests):
+        if new := _to_store(requests):
             # A prompt that is sent again, to regenerate its answer or as an edit, replaces its turn and what followed.
-            places = [place for one in new if one.id and (place := position_of(one.id, chat)) is not None]
+            places = [place for prompt in new if prompt.id and (place := position_of(prompt.id, chat)) is not None]
             chat.append(new, at=min(places, default=None), keep=bool(places))
-        history = loaded(self._binding.history(chat))
+        history = _loaded(self._binding.history(chat))
         if resumes:  # The run takes the calls to make from here, so they must not be shortened, renamed or answered.
-            return history[: max(0, after_the_last_response(history) - 1)] + from_the_last_response(chat)
+            return history[: max(0, _after_the_last_response(history) - 1)] + _from_the_last_response(chat)
         return history
 
     async def _save(self, ctx: RunContext[Any], messages: Sequence[ModelMessage]) -> None:
         start = len(messages)
-        while start and mark_of(messages, start - 1) not in self._known:
+        while start and _fingerprint(messages, start - 1) not in self._saved_fingerprints:
             start -= 1
-        new, before = list(messages[start:]), (self._known, self._saved_changes)
-        changes = {mark_of(messages, at): changes_in(messages[at]) for at in range(start, len(messages))}
+        new, before = list(messages[start:]), (self._saved_fingerprints, self._saved_changes)
+        changes = {_fingerprint(messages, index): _changes_in(messages[index]) for index in range(start, len(messages))}
         # The run adds changes of settings to a request after the hooks have seen it.
-        if start and (mark := mark_of(messages, start - 1)) in self._saved_changes:
-            changes[mark] = changes_in(messages[start - 1])
-            added = [part for part in changes[mark] if part not in self._saved_changes[mark]]
+        if start and (fingerprint := _fingerprint(messages, start - 1)) in self._saved_changes:
+            changes[fingerprint] = _changes_in(messages[start - 1])
+            added = [part for part in changes[fingerprint] if part not in self._saved_changes[fingerprint]]
             new[:0] = [ModelRequest(added)] if added else []
         if new:
             # Marked first: a cancelled append still lands, and must not be repeated.
-            self._known, self._saved_changes = self._known | changes.keys(), self._saved_changes | changes
+            self._saved_fingerprints, self._saved_changes = (
+                self._saved_fingerprints | changes.keys(),
+                self._saved_changes | changes,
+            )
             try:
                 await asyncio.shield(self._append(self._chat(ctx), new))
             except Exception:
-                self._known, self._saved_changes = before
+                self._saved_fingerprints, self._saved_changes = before
                 raise
 
     async def _append(self, chat: AsyncConversation, new: list[ModelMessage]) -> None:
@@ -199,11 +202,11 @@ class StoreCapability(AbstractCapability[Any]):
         if any(message.kind == "response" for message in new):
             window, self._window = self._window, None
             new = [message for message in new if message.kind != "response"] if self._was_stopped else new
-        await chat.append(to_store(new), window=None if self._was_stopped else window)
+        await chat.append(_to_store(new), window=None if self._was_stopped else window)
 
     async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
         if not isinstance(node, UserPromptNode):
-            self._live = ctx.messages
+            self._run_messages = ctx.messages
             if final := getattr(node, "final_result", None):
                 self._ends_in_stream = True
                 if final.tool_name and final.tool_call_id:
@@ -215,32 +218,34 @@ class StoreCapability(AbstractCapability[Any]):
         resumes = node.deferred_tool_results is not None
         # Loading also saves what is new in a history that the caller gave.
         history = await self._chat(ctx).run(
-            lambda chat: self._load(chat, ctx.messages, resumes), writes=bool(ctx.messages)
+            lambda chat: self._load(chat, ctx.messages, resumes=resumes), writes=bool(ctx.messages)
         )
         if history is not None:
             ctx.messages[:] = history
-            self._known = {mark_of(ctx.messages, at) for at in range(len(ctx.messages))}
+            self._saved_fingerprints = {_fingerprint(ctx.messages, index) for index in range(len(ctx.messages))}
         return node
 
     async def before_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
         await self._save(ctx, ctx.messages)
-        given = request_context.model_request_parameters
-        instructions = "\n\n".join(part.content for part in given.instruction_parts or ())
+        parameters = request_context.model_request_parameters
+        instructions = "\n\n".join(part.content for part in parameters.instruction_parts or ())
         tools = [
             {"name": tool.name, "description": tool.description, "parameters": tool.parameters_json_schema}
-            for tool in (*given.function_tools, *given.output_tools)
+            for tool in (*parameters.function_tools, *parameters.output_tools)
         ]
         binding, chat = self._binding, self._chat(ctx)
         # The run has evaluated its dynamic system prompts afresh.
-        if system := list(takewhile(lambda one: one.role == "system", formats.read(FORMAT, dumped(ctx.messages[:1])))):
+        if system := list(
+            takewhile(lambda message: message.role == "system", formats.read(FORMAT, _dumped(ctx.messages[:1])))
+        ):
             policy = binding.policy_for(system, [instructions, *tools])
         else:
             policy = await chat.run(lambda chat: binding.policy_with(chat, instructions, tools), writes=False)
         window = await chat.prepare(policy)
         self._window = binding.recorded(window)
-        messages = loaded(window.request)[1 if isinstance(policy.system, str) else 0 :]
+        messages = _loaded(window.request)[1 if isinstance(policy.system, str) else 0 :]
         settings = request_context.model_settings
         if (
             policy.cache
@@ -297,15 +302,17 @@ class StoreCapability(AbstractCapability[Any]):
     async def on_tool_execute_error(
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any, error: Exception
     ) -> Any:
-        self._failures[call.tool_call_id] = ToolOutput(call.tool_name, failure(error), True, call.tool_call_id)
+        self._failures[call.tool_call_id] = ToolOutput(
+            call.tool_name, failure_text(error), is_error=True, call_id=call.tool_call_id
+        )
         raise error
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> AgentRunResult[Any]:
         try:
             result: AgentRunResult[Any] = await handler()
-            self._live = result.all_messages()
+            self._run_messages = result.all_messages()
         finally:
-            await self._save(ctx, self._live)
+            await self._save(ctx, self._run_messages)
             if self._ends_in_stream and self._returns:
                 await asyncio.shield(self._chat(ctx).run(self._save_returns))
             if self._failures:
@@ -316,22 +323,21 @@ class StoreCapability(AbstractCapability[Any]):
         return result
 
     def _save_returns(self, chat: Conversation) -> None:
-        if parts := [one for one in self._returns if _is_unanswered(chat, one.tool_call_id)]:
-            chat.append(to_store([ModelRequest(parts)]))
+        if parts := [part for part in self._returns if _is_unanswered(chat, part.tool_call_id)]:
+            chat.append(_to_store([ModelRequest(parts)]))
 
     def _save_failures(self, chat: Conversation) -> None:
-        """Those that no other capability has turned into an output."""
-        unanswered = [one for id, one in self._failures.items() if _is_unanswered(chat, id)]
+        """Store the failures that no other capability has turned into an output."""
+        unanswered = [failed for id, failed in self._failures.items() if _is_unanswered(chat, id)]
         chat.append([Message("tool", [output]) for output in unanswered])
 
 
-def mark_of(messages: Sequence[ModelMessage], at: int) -> object:
+def _fingerprint(messages: Sequence[ModelMessage], index: int) -> object:
     """Tells a message from the others of a run, although the run copies it, or merges earlier requests into it."""
-    message = messages[at]
+    message = messages[index]
     if not isinstance(message, ModelRequest):
-        return message.timestamp, mark_of(messages, at - 1) if at and isinstance(
-            messages[at - 1], ModelRequest
-        ) else None
+        follows_a_request = index > 0 and isinstance(messages[index - 1], ModelRequest)
+        return message.timestamp, _fingerprint(messages, index - 1) if follows_a_request else None
     last = next((part for part in reversed(message.parts) if not _is_change(part)), message)
     return type(last), getattr(last, "timestamp", None) or message.timestamp, getattr(last, "tool_call_id", None)
 
@@ -340,44 +346,46 @@ def _is_change(part: ModelRequestPart) -> bool:
     return part.part_kind.endswith("-delta")
 
 
-def changes_in(message: ModelMessage) -> list[ModelRequestPart]:
+def _changes_in(message: ModelMessage) -> list[ModelRequestPart]:
     return list(takewhile(_is_change, reversed(message.parts)))[::-1] if isinstance(message, ModelRequest) else []
 
 
-def to_store(messages: Sequence[ModelMessage]) -> list[Message]:
+def _to_store(messages: Sequence[ModelMessage]) -> list[Message]:
     """A prompt gets the id that a user interface gave it, by which it is known if it is sent again."""
     stored: list[Message] = []
     ids: set[str] = set()
-    for message, as_json in zip(messages, dumped(messages), strict=True):
-        ours = (message.metadata or {}).get("__pydantic_ai__")
-        id = ours.get("ui_message_id") if isinstance(ours, dict) else None
-        for one in formats.read(FORMAT, as_json):
-            if one.role == "user" and isinstance(id, str) and id and id not in ids:
-                one = replace(one, id=id)
+    for message, as_json in zip(messages, _dumped(messages), strict=True):
+        notes = (message.metadata or {}).get("__pydantic_ai__")
+        id = notes.get("ui_message_id") if isinstance(notes, dict) else None
+        for converted in formats.read(FORMAT, as_json):
+            if converted.role == "user" and isinstance(id, str) and id and id not in ids:
+                converted = replace(converted, id=id)
                 ids.add(id)
-            stored.append(one)
+            stored.append(converted)
     return stored
 
 
-def dumped(messages: Sequence[ModelMessage]) -> Any:
+def _dumped(messages: Sequence[ModelMessage]) -> Any:
     return ModelMessagesTypeAdapter.dump_python(list(messages), mode="json", fallback=not_stored)
 
 
-def loaded(request: dict[str, Any]) -> list[ModelMessage]:
+def _loaded(request: dict[str, Any]) -> list[ModelMessage]:
     return ModelMessagesTypeAdapter.validate_python(request["messages"])
 
 
-def after_the_last_response(messages: Sequence[ModelMessage]) -> int:
-    return max((at for at, message in enumerate(messages, 1) if message.kind == "response"), default=0)
+def _after_the_last_response(messages: Sequence[ModelMessage]) -> int:
+    return max((count for count, message in enumerate(messages, 1) if message.kind == "response"), default=0)
 
 
-def from_the_last_response(chat: Conversation) -> list[ModelMessage]:
+def _from_the_last_response(chat: Conversation) -> list[ModelMessage]:
     """The end of the log, as it is stored."""
     count = 16
-    while len(found := chat.messages(last=count)) == count and all(one.role != "assistant" for one in found):
+    while len(messages := chat.messages(last=count)) == count and all(
+        stored.role != "assistant" for stored in messages
+    ):
         count *= 4
-    start = max((at for at, message in enumerate(found) if message.role == "assistant"), default=0)
-    return loaded(formats.write(FORMAT, found[start:]))
+    start = max((at for at, message in enumerate(messages) if message.role == "assistant"), default=0)
+    return _loaded(formats.write(FORMAT, messages[start:]))
 
 
 def _is_unanswered(chat: Conversation, call_id: str) -> bool:

@@ -38,7 +38,7 @@ Owner = str | Callable[[Any], str] | UnsetType
 """As `Name`. Only leaving it out means everyone: ``None`` is refused, since that is how a missing user id looks."""
 Counter = Callable[[Message], float]
 RECALL: Final[dict[str, Any]] = recall_tool("openai-chat", search=True)["function"]
-"""The ``name``, ``description`` and ``parameters`` of the tool that `recalled` answers."""
+"""The ``name``, ``description`` and ``parameters`` of the tool that `answer_recall` answers."""
 
 
 @contextmanager
@@ -49,8 +49,8 @@ def needs_extra(extra: str) -> Iterator[None]:
         raise ImportError(f"This integration needs transcript-store's {extra} extra. Install that.") from error
 
 
-def awaited(db: Store | AsyncStore) -> AsyncStore:
-    """Its ``blocking()`` is the other kind, so an integration needs to keep only this."""
+def as_async(db: Store | AsyncStore) -> AsyncStore:
+    """The store as an `AsyncStore`. An integration keeps only that, since its ``blocking()`` gives the `Store`."""
     if not isinstance(db, Store | AsyncStore):
         raise InvalidArgument(f"db must be a Store or an AsyncStore, not a value of type {type(db).__name__}.")
     return db if isinstance(db, AsyncStore) else AsyncStore(db)
@@ -73,7 +73,7 @@ class Binding:
         keep_outputs: int | None = None,
         counter: Counter | None = None,
     ) -> None:
-        self.db, self.format, self._owner = awaited(db), format, owner
+        self.db, self.format, self._owner = as_async(db), format, owner
         if not callable(owner):
             self.db.conversation("any", owner=owner)  # A wrong owner fails now, and not in the first run.
         if not isinstance(policy, Policy | None):
@@ -86,10 +86,10 @@ class Binding:
         )
 
     def handle(self, id: Name, context: Any = None) -> AsyncConversation:
-        whose = self._owner(context) if callable(self._owner) else self._owner
-        if callable(self._owner) and not isinstance(whose, str):
-            raise InvalidArgument(f"The run's owner must be text, not a value of type {type(whose).__name__}.")
-        return self.db.conversation(id(context) if callable(id) else id or "", owner=whose)
+        owner = self._owner(context) if callable(self._owner) else self._owner
+        if callable(self._owner) and not isinstance(owner, str):
+            raise InvalidArgument(f"The run's owner must be text, not a value of type {type(owner).__name__}.")
+        return self.db.conversation(id(context) if callable(id) else id or "", owner=owner)
 
     def policy_for(self, system: str | Sequence[Message] | None = None, tools: Sequence[Any] = ()) -> Policy:
         """The policy for one request: in the framework's format, and counted as the provider counts.
@@ -109,7 +109,7 @@ class Binding:
 
         They become the policy's ``system`` if that displaces nothing, and the caller takes them off the window again.
         """
-        if self.has_policy and instructions and all(one.role != "system" for one in chat.messages(stop=1)):
+        if self.has_policy and instructions and all(first.role != "system" for first in chat.messages(stop=1)):
             return self.policy_for(instructions.strip() or None, tools)
         return self.policy_for(None, [instructions, *tools])
 
@@ -127,7 +127,7 @@ class Binding:
             return formats.write(self.format, takewhile(lambda message: message.role == "system", messages))
 
 
-def recalled(chat: Conversation, arguments: Mapping[str, Any]) -> str:
+def answer_recall(chat: Conversation, arguments: Mapping[str, Any]) -> str:
     """The answer to a call of `RECALL`. A model's mistake is told to the model, and does not end the run."""
     try:
         return chat.recall(arguments.get("ref"), query=arguments.get("query"), offset=arguments.get("offset") or 0)
@@ -146,28 +146,28 @@ def not_stored(value: Any) -> str:
 
 def mark_waiting(chat: Conversation, call_ids: Iterable[str]) -> None:
     for call_id in call_ids:
-        if (found := chat.tool_call(call_id)) and found.status == "pending":
-            chat.mark(found.ref, "waiting")
+        if (exchange := chat.tool_call(call_id)) and exchange.status == "pending":
+            chat.mark(exchange.ref, "waiting")
 
 
 def mark_started(chat: Conversation, call_id: str) -> None:
     """An approved call is ``pending`` again, so that a crash in its tool is not taken for a wait."""
-    if (found := chat.tool_call(call_id)) and found.status == "waiting":
-        chat.mark(found.ref, "pending")
+    if (exchange := chat.tool_call(call_id)) and exchange.status == "waiting":
+        chat.mark(exchange.ref, "pending")
 
 
 def child_for(chat: Conversation, name: str, call_id: str | None) -> Conversation:
-    found = chat.tool_call(call_id) if call_id else None
-    return chat.child(name, call=found.ref if found else None)
+    exchange = chat.tool_call(call_id) if call_id else None
+    return chat.child(name, call=exchange.ref if exchange else None)
 
 
-def failure(error: BaseException) -> str:
+def failure_text(error: BaseException) -> str:
     """The output of a call whose exception ended the run. Its text was not meant for the model, so it is left out."""
     return f"The tool raised {type(error).__name__}, which ended the run."
 
 
 def position_of(id: str, chat: Conversation) -> int | None:
-    """On the current path. The id may also be that of a message on another branch."""
+    """Where the message is on the current path; ``None`` if it is on another branch, or on none."""
     with suppress(NotFound):
         position = chat.entry(id).position
         return position if chat.entry(position).id == id else None
@@ -175,7 +175,10 @@ def position_of(id: str, chat: Conversation) -> int | None:
 
 
 def tasks_in(namespace: str) -> list[str]:
-    """Those of a LangGraph namespace. A number follows a task that starts a second graph, and tells a tool's apart."""
+    """The tasks in a namespace of LangGraph, on which LangChain's agents run too.
+
+    A number follows a task that starts a second graph. It is kept for a tool, whose graphs are separate sub-agents.
+    """
     tasks: list[str] = []
     for task in namespace.split("|"):
         if not task.isdigit():
@@ -185,7 +188,7 @@ def tasks_in(namespace: str) -> list[str]:
     return tasks
 
 
-class SaverOnTheLog:
+class LogBackedSaver:
     """A checkpointer that reads its messages from the log, so that a redaction changes both alike."""
 
     def _expect_reply(self, config: Any, db: Store, conversation: str, window: Window) -> None:

@@ -20,11 +20,11 @@ from store import AsyncConversation, AsyncStore, Message, NotFound, formats
 from store.integrations.run import not_stored
 
 EVENT = "adk_event"
-_HELD = "adk_held_parts"
+_HELD_PARTS = "adk_held_parts"
 _NO_CONTENT = "event"
 """The role of a message with no parts. Unlike ``user`` it opens no turn, and unlike ``assistant`` it is no reply."""
 _QUESTIONS = ("adk_request_confirmation", "adk_request_credential")
-_MAPS = ("stateDelta", "artifactDelta", "requestedAuthConfigs", "requestedToolConfirmations")
+_USUALLY_EMPTY = ("stateDelta", "artifactDelta", "requestedAuthConfigs", "requestedToolConfirmations")
 """The actions that are empty in most events, and by default."""
 _SET_ASIDE = "adk_set_aside"
 SESSION = "adk"
@@ -36,8 +36,8 @@ _LONGEST = 80
 def as_json(model: Any, **options: Any) -> dict[str, Any]:
     """By way of JSON text, so that values come back just as they do from ADK's own databases."""
     text = model.model_dump_json(by_alias=True, exclude_none=True, fallback=not_stored, **options)
-    found: dict[str, Any] = json.loads(text)
-    return found
+    fields: dict[str, Any] = json.loads(text)
+    return fields
 
 
 def is_event(message: Message) -> bool:
@@ -64,12 +64,13 @@ def _is_held(part: types.Part, event: Event) -> bool:
 def message_of(event: Event, model: str | None = None) -> Message:
     """``model`` is the one that was asked, for a response that does not name its own."""
     fields = as_json(event, exclude={"id": True, "actions": {"state_delta": _temporary_keys(event)}})
-    fields["actions"] = {name: value for name, value in fields["actions"].items() if value != {} or name not in _MAPS}
+    actions = fields["actions"].items()
+    fields["actions"] = {name: value for name, value in actions if value != {} or name not in _USUALLY_EMPTY}
     metadata: dict[str, Any] = {EVENT: fields}
     parts = fields.get("content", {}).get("parts", [])
-    if held := [at for at, part in enumerate(event.content.parts if parts else ()) if _is_held(part, event)]:
-        metadata[_HELD] = [[at, parts[at]] for at in held]
-        parts[:] = [part for at, part in enumerate(parts) if at not in held]
+    if held := [index for index, part in enumerate(event.content.parts if parts else ()) if _is_held(part, event)]:
+        metadata[_HELD_PARTS] = [[index, parts[index]] for index in held]
+        parts[:] = [part for index, part in enumerate(parts) if index not in held]
     if parts:
         [message] = formats.read("gemini", [fields.pop("content")])
     else:
@@ -108,8 +109,8 @@ def event_of(message: Message) -> Event:
     fields = {**metadata[EVENT], "id": message.id}
     if message.content:
         fields["content"] = _written(message)
-    for at, part in metadata.get(_HELD, ()):
-        fields["content"]["parts"].insert(at, part)
+    for index, part in metadata.get(_HELD_PARTS, ()):
+        fields["content"]["parts"].insert(index, part)
     return Event.model_validate_json(json.dumps(fields))
 
 
@@ -117,14 +118,14 @@ async def newest_first(chat: AsyncConversation, page: int | None = None) -> Asyn
     """The messages of all events, rewound ones too. With no ``page``, the path is read at once."""
     stop = None
     while entries := await chat.entries(stop=stop, last=page):
-        waiting: list[Message | str] = [entry.message for entry in entries if is_event(entry.message)]
-        while waiting:
-            if isinstance(message := waiting.pop(), str):
+        stack: list[Message | str] = [entry.message for entry in entries if is_event(entry.message)]
+        while stack:
+            if isinstance(message := stack.pop(), str):
                 with suppress(NotFound):  # The host has removed that branch.
-                    waiting.append((await chat.entry(message)).message)
+                    stack.append((await chat.entry(message)).message)
             elif is_event(message):
                 yield message
-                waiting += (message.metadata or {}).get(_SET_ASIDE, ())
+                stack += (message.metadata or {}).get(_SET_ASIDE, ())
         if page is None or len(entries) < page:
             return
         stop, page = entries[0].position, 2 * page
@@ -151,11 +152,11 @@ async def as_a_branch(chat: AsyncConversation, rewind: Message, invocation: str)
     path = [entry for entry in await chat.entries() if is_event(entry.message)]
     if first not in (ids := [entry.id for entry in path]):
         return None, rewind
-    at = ids.index(first)
-    return path[at].position, replace(rewind, metadata={**(rewind.metadata or {}), _SET_ASIDE: ids[at:]})
+    index = ids.index(first)
+    return path[index].position, replace(rewind, metadata={**(rewind.metadata or {}), _SET_ASIDE: ids[index:]})
 
 
-def short(name: str) -> str:
+def short_name(name: str) -> str:
     """A name with no slash, of which three fit in an id. Different names give different results."""
     quoted = quote(name, safe="@:", errors="surrogatepass")
     if len(quoted) <= _LONGEST:
@@ -163,7 +164,7 @@ def short(name: str) -> str:
     return f"{quoted[: _LONGEST - 33]}#{hashlib.sha256(quoted.encode()).hexdigest()[:32]}"
 
 
-class Delta(NamedTuple):
+class StateDelta(NamedTuple):
     """Values by scope, as JSON and without their prefixes. Temporary ones are in no scope."""
 
     session: dict[str, Any]
@@ -171,7 +172,7 @@ class Delta(NamedTuple):
     app: dict[str, Any]
 
     @classmethod
-    def of(cls, values: dict[str, Any]) -> "Delta":
+    def of(cls, values: dict[str, Any]) -> "StateDelta":
         lasting = {key: value for key, value in values.items() if not key.startswith(State.TEMP_PREFIX)}
         delta = cls({}, {}, {})
         for key, value in as_json(EventActions(state_delta=lasting))["stateDelta"].items() if lasting else ():
@@ -186,14 +187,14 @@ class Delta(NamedTuple):
 
 def slots(values: dict[str, Any]) -> dict[str, Any]:
     """A key of ADK's may be longer than one of the store's, so it is kept beside its value."""
-    return {f"key/{short(key)}": [key, value] for key, value in values.items()}
+    return {f"key/{short_name(key)}": [key, value] for key, value in values.items()}
 
 
 class SharedState:
     """What the sessions of one app share. Each key is a row, so writers of different keys never undo each other."""
 
     def __init__(self, db: AsyncStore, app: str) -> None:
-        self._db, self._app = db, short(app)
+        self._db, self._app = db, short_name(app)
         self._app_values = db.state(owner=f"adk-app/{self._app}")
 
     async def of_app(self) -> dict[str, Any]:
@@ -206,7 +207,7 @@ class SharedState:
         scopes = {State.APP_PREFIX: await self.of_app(), State.USER_PREFIX: await self.of_user(user)}
         return {prefix + key: value for prefix, values in scopes.items() for key, value in values.items()}
 
-    async def update(self, user: str, delta: Delta) -> None:
+    async def update(self, user: str, delta: StateDelta) -> None:
         for key, slot in slots(delta.user).items():
             await self._db.state(owner=user).put(f"adk-user/{self._app}", key, slot)
         for key, slot in slots(delta.app).items():

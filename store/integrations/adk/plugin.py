@@ -21,9 +21,15 @@ from google.genai import types
 from msgspec.structs import replace
 
 from store import AsyncConversation, AsyncStore, InvalidArgument, Message, Policy, Text, Window, fit, formats
-from store.integrations.adk.events import as_json, short
-from store.integrations.adk.service import Journal, Journals, Request, Revision, StoreSessionService
-from store.integrations.run import RECALL, recalled
+from store.integrations.adk.events import as_json, short_name
+from store.integrations.adk.service import (
+    LastRequest,
+    SessionRevision,
+    SessionWriter,
+    SessionWriters,
+    StoreSessionService,
+)
+from store.integrations.run import RECALL, answer_recall
 
 _MADE_UP_ID = "adk-"
 _IDS = {"function_call": {"id"}, "function_response": {"id"}}
@@ -50,97 +56,99 @@ class StorePlugin(BasePlugin):  # type: ignore[misc]
         if policy and (policy.system or policy.tools):
             raise InvalidArgument("Give instructions and tools to the agent, and not to the Policy. Those are counted.")
         super().__init__(name)
-        self._policy, self._views, self._children = policy, Views(), Journals()
+        self._policy, self._views, self._children = policy, _AgentViews(), SessionWriters()
 
-    def _journal(self, run: InvocationContext) -> Journal | None:
+    def _writer(self, run: InvocationContext) -> SessionWriter | None:
         if isinstance(run.session_service, StoreSessionService):
-            return run.session_service._journal(run.session)
+            return run.session_service._writer(run.session)
         return self._children.get(run.session)
 
     async def before_run_callback(self, *, invocation_context: InvocationContext) -> None:
         """An `AgentTool` runs its agent in a session that is thrown away. That is kept as a child of the call."""
         run, session = invocation_context, invocation_context.session
-        if self._journal(run) is None and (running := _running_call.get()) and running.user == session.user_id:
+        if self._writer(run) is None and (running := _running_call.get()) and running.user == session.user_id:
             call = await running.chat.tool_call(running.id)
-            name = f"{short(run.agent.name)}/{short(session.id)}"
+            name = f"{short_name(run.agent.name)}/{short_name(session.id)}"
             chat = await running.chat.child(name, call=call.ref if call else None)
-            Revision(0, None).put_on(session)
-            journal = self._children.open(session, chat)
+            SessionRevision(version=0, newest=None).put_on(session)
+            writer = self._children.open(session, chat)
             if session.events:
-                await journal.append(session, session.events)
+                await writer.append(session, session.events)
 
     async def before_model_callback(self, *, callback_context: CallbackContext, llm_request: LlmRequest) -> None:
         run = callback_context.get_invocation_context()
-        journal, window = self._journal(run), None
+        writer, window = self._writer(run), None
         # With a previous interaction the provider holds the history, and the request has only what is new.
         if self._policy and not llm_request.previous_interaction_id:
-            window = await self._send_window(self._policy, llm_request, callback_context, journal)
-        if journal:
-            journal.requests[callback_context.agent_name] = Request(llm_request.model or None, window)
+            window = await self._send_window(self._policy, llm_request, callback_context, writer)
+        if writer:
+            writer.requests[callback_context.agent_name] = LastRequest(llm_request.model or None, window)
 
     async def _send_window(
-        self, policy: Policy, request: LlmRequest, context: CallbackContext, journal: Journal | None
+        self, policy: Policy, request: LlmRequest, context: CallbackContext, writer: SessionWriter | None
     ) -> Window | None:
         """Returns the window if it is one of the stored rows, and so can be recorded."""
-        opened, provider = OpenedRequest(request, context), policy.provider or policy.format
+        split, provider = _SplitRequest(request, context), policy.provider or policy.format
         recalls = policy.recall and RECALL["name"] not in request.tools_dict
         # A run that asks for only some events must not pay for reading them all.
         reads_all = context.run_config.get_session_config is None
-        if journal and reads_all and says_the_same(opened.history, await journal.contents()):
-            request.append_tools([RecallTool(lambda: nullcontext(journal.chat))] if recalls else [])
-            opened.send(window := await journal.chat.prepare(opened.policy(policy)), provider)
+        if writer and reads_all and _is_stored_history(split.history, await writer.contents()):
+            request.append_tools([_RecallTool(lambda: nullcontext(writer.chat))] if recalls else [])
+            split.send(window := await writer.chat.prepare(split.policy(policy)), provider)
             return window
-        view = await asyncio.to_thread(view_of, opened.history, journal.pinned if journal else [])
-        request.append_tools([RecallTool(lambda: self._views.opened(view))] if recalls else [])
-        whose = "/".join(short(name or "") for name in (context.agent_name, context.branch, context.isolation_scope))
-        home = journal.chat if journal else None
-        opened.send(await self._views.window(view, opened.policy(policy), home, whose), provider)
+        view = await asyncio.to_thread(_view_of, split.history, writer.pinned if writer else [])
+        request.append_tools([_RecallTool(lambda: self._views.as_conversation(view))] if recalls else [])
+        view_key = "/".join(
+            short_name(name or "") for name in (context.agent_name, context.branch, context.isolation_scope)
+        )
+        session_chat = writer.chat if writer else None
+        split.send(await self._views.window(view, split.policy(policy), session_chat, view_key), provider)
         return None
 
     async def on_event_callback(self, *, invocation_context: InvocationContext, event: Event) -> None:
         run = invocation_context
-        if (journal := self._journal(run)) is None:
+        if (writer := self._writer(run)) is None:
             return
         if not event.partial:
             if self._children.get(run.session):
-                await journal.append(run.session, [event])
+                await writer.append(run.session, [event])
         # A conversation has one draft, which agents on parallel branches cannot share.
         elif event.content and event.content.role == "model" and not event.branch and not run.live_request_queue:
-            await journal.add_to_draft(event)
+            await writer.add_to_draft(event)
 
     async def before_tool_callback(
         self, *, tool: BaseTool, tool_args: dict[str, Any], tool_context: ToolContext
     ) -> None:
-        journal = self._journal(tool_context.get_invocation_context())
+        writer = self._writer(tool_context.get_invocation_context())
         user, id = tool_context.user_id, tool_context.function_call_id
-        _running_call.set(_RunningCall(journal.chat, user, id) if journal else None)
+        _running_call.set(_RunningCall(writer.chat, user, id) if writer else None)
 
     async def on_tool_error_callback(
         self, *, tool: BaseTool, tool_args: dict[str, Any], tool_context: ToolContext, error: BaseException
     ) -> None:
         """A call that was cancelled has not failed: its outcome is unknown."""
-        if isinstance(error, Exception) and (journal := self._journal(tool_context.get_invocation_context())):
-            journal.failures[tool_context.function_call_id] = f"{type(error).__name__}: {error}"
+        if isinstance(error, Exception) and (writer := self._writer(tool_context.get_invocation_context())):
+            writer.failures[tool_context.function_call_id] = f"{type(error).__name__}: {error}"
 
     async def on_model_error_callback(
         self, *, callback_context: CallbackContext, llm_request: LlmRequest, error: BaseException
     ) -> None:
-        if journal := self._journal(callback_context.get_invocation_context()):
-            await journal.keep_draft()
-            journal.requests.pop(callback_context.agent_name, None)
+        if writer := self._writer(callback_context.get_invocation_context()):
+            await writer.keep_draft()
+            writer.requests.pop(callback_context.agent_name, None)
 
     async def after_run_callback(self, *, invocation_context: InvocationContext) -> None:
-        if journal := self._journal(invocation_context):
-            await journal.keep_draft()
+        if writer := self._writer(invocation_context):
+            await writer.keep_draft()
 
     async def on_run_error_callback(self, *, invocation_context: InvocationContext, error: Exception) -> None:
         """ADK stores no output for a tool that raised. A resumable app runs the call again, so there it stays open."""
         run = invocation_context
-        if (journal := self._journal(run)) is None:
+        if (writer := self._writer(run)) is None:
             return
-        await journal.keep_draft()
-        if not run.is_resumable and (outputs := _outputs_of(journal.failures, run.session.events)):
-            store = journal.append if self._children.get(run.session) else run.session_service.append_events
+        await writer.keep_draft()
+        if not run.is_resumable and (outputs := _outputs_of(writer.failures, run.session.events)):
+            store = writer.append if self._children.get(run.session) else run.session_service.append_events
             await store(run.session, outputs)
 
     async def close(self) -> None:
@@ -162,19 +170,22 @@ def _outputs_of(failures: dict[str, str], events: list[Event]) -> list[Event]:
     return outputs
 
 
-class OpenedRequest:
-    """ADK adds contents for one request alone, such as instructions and memories. Those are always sent."""
+class _SplitRequest:
+    """A request, taken apart into its history and what ADK has added for this request alone.
+
+    The additions, such as instructions and memories, are always sent.
+    """
 
     def __init__(self, request: LlmRequest, context: CallbackContext) -> None:
         self._request = request
         contents, prefix = request.contents, request._static_instruction_prefix_end_index or 0
-        passing = [*request._transient_user_contents, *(context.run_config.model_input_context or ())]
+        transient = [*request._transient_user_contents, *(context.run_config.model_input_context or ())]
         self._prefix: list[types.Content] = contents[:prefix]
         self._added: list[tuple[int, types.Content]] = []
         """Each with how many contents of the history follow it, the last first."""
         self.history: list[types.Content] = []
         for content in reversed(contents[prefix:]):
-            if content in passing:
+            if content in transient:
                 self._added.append((len(self.history), content))
             else:
                 self.history.append(content)
@@ -221,7 +232,7 @@ def _messages_of(contents: list[types.Content]) -> list[Message]:
     return formats.read("gemini", {"contents": [as_json(content) for content in contents]})
 
 
-def view_of(history: list[types.Content], pinned: list[types.Content]) -> list[Message]:
+def _view_of(history: list[types.Content], pinned: list[types.Content]) -> list[Message]:
     """ADK's history has no ids, so a pinned message is known by what it says. Of several alike, the first is taken."""
     view = _messages_of(history)
     for pin in pinned:
@@ -238,14 +249,14 @@ def _parts(contents: list[types.Content]) -> list[types.Part]:
 
 def _with_made_up_ids(contents: list[types.Content]) -> list[Any]:
     calls_and_results = (part.function_call or part.function_response for part in _parts(contents))
-    return [one for one in calls_and_results if one and str(one.id).startswith(_MADE_UP_ID)]
+    return [item for item in calls_and_results if item and str(item.id).startswith(_MADE_UP_ID)]
 
 
 def _has_results(content: types.Content) -> bool:
     return any(part.function_response for part in content.parts or ())
 
 
-def says_the_same(history: list[types.Content], stored: list[types.Content]) -> bool:
+def _is_stored_history(history: list[types.Content], stored: list[types.Content]) -> bool:
     """Whether ADK's history is the stored one, so that a window of the rows can take its place.
 
     It is not once ADK has hidden a branch, reworded another agent or compacted, or a callback has changed a part.
@@ -253,7 +264,7 @@ def says_the_same(history: list[types.Content], stored: list[types.Content]) -> 
     """
     answered = {part.function_response.id for part in _parts(stored) if part.function_response}
     results = [part for part in _parts(history) if part.function_response]
-    others = [(one.role, part) for one in history for part in one.parts or () if not part.function_response][::-1]
+    others = [(sent.role, part) for sent in history for part in sent.parts or () if not part.function_response][::-1]
     for role, part in ((content.role, part) for content in stored for part in content.parts):
         if part.function_response:
             if (at := next((at for at, result in enumerate(results) if _is_same(result, part)), None)) is None:
@@ -268,10 +279,12 @@ def says_the_same(history: list[types.Content], stored: list[types.Content]) -> 
 
 def _is_same(sent: types.Part, stored: types.Part) -> bool:
     """A date or a tuple that a tool has just returned is the same as its stored form only as JSON."""
-    return bool(_said(sent) == _said(stored) or as_json(sent, exclude=_IDS) == as_json(stored, exclude=_IDS))
+    return bool(
+        _without_id(sent) == _without_id(stored) or as_json(sent, exclude=_IDS) == as_json(stored, exclude=_IDS)
+    )
 
 
-def _said(part: types.Part) -> Any:
+def _without_id(part: types.Part) -> Any:
     """A part, but for the id of its call."""
     if call := part.function_call:
         return call.name, call.args
@@ -280,7 +293,12 @@ def _said(part: types.Part) -> Any:
     return part
 
 
-class Views:
+class _AgentViews:
+    """Windows of a history that is one agent's view of a session, and so is in no conversation.
+
+    For a summary or a recall the view is put in a store in memory, so that both work just as they do on stored rows.
+    """
+
     def __init__(self) -> None:
         self._memory = AsyncStore(":memory:")
 
@@ -290,7 +308,7 @@ class Views:
         await closing.close()
 
     @asynccontextmanager
-    async def opened(self, view: list[Message]) -> AsyncIterator[AsyncConversation]:
+    async def as_conversation(self, view: list[Message]) -> AsyncIterator[AsyncConversation]:
         chat = self._memory.conversation(uuid.uuid4().hex)
         try:
             await chat.append(view)
@@ -298,12 +316,14 @@ class Views:
         finally:
             await chat.delete()
 
-    async def window(self, view: list[Message], policy: Policy, home: AsyncConversation | None, whose: str) -> Window:
-        """The summary is kept in the state of ``home``, and holds for as long as the view begins as it did."""
-        if policy.summarizer is None or home is None:
+    async def window(
+        self, view: list[Message], policy: Policy, session_chat: AsyncConversation | None, view_key: str
+    ) -> Window:
+        """The summary is kept in the state of ``session_chat``, and holds for as long as the view begins as it did."""
+        if policy.summarizer is None or session_chat is None:
             return await asyncio.to_thread(fit, view, policy)
-        kept = await home.state.get(_SUMMARIES, whose)
-        async with self.opened(view) as chat:
+        kept = await session_chat.state.get(_SUMMARIES, view_key)
+        async with self.as_conversation(view) as chat:
             if kept and kept["digest"] == _digest(view[: kept["through"] + 1]):
                 await chat.summarize(kept["text"], through=kept["through"])
             before = await chat.summary()
@@ -314,7 +334,7 @@ class Views:
                     "through": summary.through,
                     "digest": _digest(view[: summary.through + 1]),
                 }
-                await home.state.put(_SUMMARIES, whose, kept)
+                await session_chat.state.put(_SUMMARIES, view_key, kept)
         return window
 
 
@@ -322,16 +342,16 @@ def _digest(messages: list[Message]) -> str:
     return hashlib.sha256(msgspec.json.encode(formats.write("gemini", messages), order="sorted")).hexdigest()
 
 
-class RecallTool(BaseTool):  # type: ignore[misc]
+class _RecallTool(BaseTool):  # type: ignore[misc]
     """It serves one request, and reads the conversation that the request's markers point into."""
 
-    def __init__(self, opened: Callable[[], AbstractAsyncContextManager[AsyncConversation]]) -> None:
+    def __init__(self, open_chat: Callable[[], AbstractAsyncContextManager[AsyncConversation]]) -> None:
         super().__init__(name=RECALL["name"], description=RECALL["description"])
-        self._opened = opened
+        self._open_chat = open_chat
 
     def _get_declaration(self) -> types.FunctionDeclaration:
         return types.FunctionDeclaration.model_validate(RECALL)
 
     async def run_async(self, *, args: dict[str, Any], tool_context: ToolContext) -> dict[str, str]:
-        async with self._opened() as chat:
-            return {"result": await chat.run(lambda plain: recalled(plain, args), writes=False)}
+        async with self._open_chat() as chat:
+            return {"result": await chat.run(lambda blocking: answer_recall(blocking, args), writes=False)}

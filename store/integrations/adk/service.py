@@ -22,8 +22,8 @@ from store import AsyncConversation, AsyncReply, AsyncStore, Conflict, InvalidAr
 from store.integrations.adk.events import (
     RECORD,
     SESSION,
-    Delta,
     SharedState,
+    StateDelta,
     as_a_branch,
     as_json,
     content_of,
@@ -32,17 +32,17 @@ from store.integrations.adk.events import (
     message_of,
     newest_event,
     newest_first,
-    short,
+    short_name,
     slots,
     time_of,
     waiting_calls,
 )
-from store.integrations.run import awaited
+from store.integrations.run import as_async
 
 _PAGE = 500
 
 
-class Revision(NamedTuple):
+class SessionRevision(NamedTuple):
     """What a `Session` object was read at. It is kept in the field that ADK has for this, and so survives copying."""
 
     version: int
@@ -50,7 +50,7 @@ class Revision(NamedTuple):
     """The id of the newest event."""
 
     @classmethod
-    def of(cls, session: Session) -> "Revision | None":
+    def of(cls, session: Session) -> "SessionRevision | None":
         with suppress(TypeError, ValueError):  # It has no marker, or that of another service.
             return cls(*json.loads(session._storage_update_marker))
         return None
@@ -59,19 +59,19 @@ class Revision(NamedTuple):
         session._storage_update_marker = json.dumps(self)
 
 
-class Request(NamedTuple):
+class LastRequest(NamedTuple):
     """What an agent last sent. Only a window of the session's own rows can be recorded."""
 
     model: str | None = None
     window: Window | None = None
 
 
-class Journal:
-    """It serves one `Session` object, and so one run."""
+class SessionWriter:
+    """Stores the events of one `Session` object, and so of one run, with what the plugin has learned about them."""
 
     def __init__(self, chat: AsyncConversation) -> None:
         self.chat = chat
-        self.requests: dict[str, Request] = {}
+        self.requests: dict[str, LastRequest] = {}
         """By the agent's name, until its reply is stored."""
         self.failures: dict[str, str] = {}
         """What tools have raised, by the id of the call, until its output is stored."""
@@ -87,15 +87,15 @@ class Journal:
         """What the events on the current path say. Each row is read once."""
         async with self._lock:
             if entries := await self.chat.entries(start=self._unread):
-                said = [entry.message for entry in entries if is_event(entry.message) and entry.message.content]
-                self._contents += await asyncio.to_thread(list, map(content_of, said))
-                self.pinned += [content_of(message) for message in said if message.pinned]
+                messages = [entry.message for entry in entries if is_event(entry.message) and entry.message.content]
+                self._contents += await asyncio.to_thread(list, map(content_of, messages))
+                self.pinned += [content_of(message) for message in messages if message.pinned]
                 self._unread = entries[-1].position + 1
             return self._contents
 
     async def append(self, session: Session, events: list[Event], state: dict[str, Any] | None = None) -> None:
         """Store the events and the conversation's ``state``, all or nothing."""
-        asked = [self.requests.get(event.author, Request()) for event in events]
+        asked = [self.requests.get(event.author, LastRequest()) for event in events]
         messages = [message_of(event, request.model) for event, request in zip(events, asked, strict=True)]
         replies = [at for at, message in enumerate(messages) if message.role == "assistant"]
         options: dict[str, Any] = {"state": state, "window": asked[replies[0]].window if replies else None}
@@ -103,19 +103,19 @@ class Journal:
             if self._draft:
                 self._draft.discard()
                 await self._end_draft()
-            revision = Revision.of(session) or await self._revision_by_time(session)
+            revision = SessionRevision.of(session) or await self._revision_by_time(session)
             if invocation := events[0].actions.rewind_before_invocation_id:
                 at, messages[0] = await as_a_branch(self.chat, messages[0], invocation)
                 options |= {} if at is None else {"at": at, "keep": True}
                 self.pinned, self._contents, self._unread = [], [], 0
             version = await self._append_at(revision, messages, options)
-            Revision(version, events[-1].id).put_on(session)
+            SessionRevision(version, events[-1].id).put_on(session)
         for at in replies:
             self.requests.pop(events[at].author, None)
         for event in events:
             await self._mark_calls(event)
 
-    async def _append_at(self, revision: Revision, messages: list[Message], options: dict[str, Any]) -> int:
+    async def _append_at(self, revision: SessionRevision, messages: list[Message], options: dict[str, Any]) -> int:
         """A mark or a pin raises the version too, but only another event makes a session stale."""
         version = revision.version
         while True:
@@ -130,12 +130,12 @@ class Journal:
                 if version == refused and options.pop("window", None) is None:
                     raise
 
-    async def _revision_by_time(self, session: Session) -> Revision:
+    async def _revision_by_time(self, session: Session) -> SessionRevision:
         """For a session that was built by hand, or has been through JSON."""
         version, newest = (await self.chat.info()).version, await newest_event(self.chat)
         if newest and time_of(newest) > session.last_update_time:
             raise self._stale()
-        return Revision(version, newest.id if newest else None)
+        return SessionRevision(version, newest.id if newest else None)
 
     def _stale(self) -> StaleSessionError:
         return StaleSessionError(
@@ -144,17 +144,22 @@ class Journal:
 
     async def _mark_calls(self, event: Event) -> None:
         for call_id in waiting_calls(event):
-            if (found := await self.chat.tool_call(call_id)) and found.status == "pending":
-                await self.chat.mark(found.ref, "waiting")
+            if (exchange := await self.chat.tool_call(call_id)) and exchange.status == "pending":
+                await self.chat.mark(exchange.ref, "waiting")
         for result in event.get_function_responses():
             # An "error" key needs no mark, since the format reads it. MCP's tools have a flag of their own.
             has_failed = self.failures.pop(result.id, None) or (result.response or {}).get("isError") is True
-            if has_failed and result.id and (found := await self.chat.tool_call(result.id)) and found.status == "ok":
-                await self.chat.mark(found.ref, "error")
+            if (
+                has_failed
+                and result.id
+                and (exchange := await self.chat.tool_call(result.id))
+                and exchange.status == "ok"
+            ):
+                await self.chat.mark(exchange.ref, "error")
 
     async def add_to_draft(self, partial: Event) -> None:
         """The draft is discarded when the whole event comes, since that repeats it."""
-        request = self.requests.get(partial.author, Request())
+        request = self.requests.get(partial.author, LastRequest())
         async with self._lock:
             if self._draft is None:
                 self._draft = await self._drafting.enter_async_context(
@@ -174,18 +179,18 @@ class Journal:
             await self._drafting.aclose()
 
 
-class Journals:
-    """Each is kept for as long as its `Session` object lives. Those cannot be hashed."""
+class SessionWriters:
+    """A writer for each live `Session` object. Those cannot be hashed, so a weak dictionary will not do."""
 
     def __init__(self) -> None:
-        self._by_identity: dict[int, Journal] = {}
+        self._by_identity: dict[int, SessionWriter] = {}
 
-    def get(self, session: Session) -> Journal | None:
+    def get(self, session: Session) -> SessionWriter | None:
         return self._by_identity.get(id(session))
 
-    def open(self, session: Session, chat: AsyncConversation) -> Journal:
+    def open(self, session: Session, chat: AsyncConversation) -> SessionWriter:
         if id(session) not in self._by_identity:
-            self._by_identity[id(session)] = Journal(chat)
+            self._by_identity[id(session)] = SessionWriter(chat)
             weakref.finalize(session, self._by_identity.pop, id(session))
         return self._by_identity[id(session)]
 
@@ -194,13 +199,13 @@ class StoreSessionService(BaseSessionService):  # type: ignore[misc]
     """Pass it as ``Runner(session_service=...)``. ``db`` is a `Store` or an `AsyncStore`, and stays yours to close."""
 
     def __init__(self, db: Store | AsyncStore) -> None:
-        self._db = awaited(db)
-        self._journals = Journals()
+        self._db = as_async(db)
+        self._writers = SessionWriters()
 
     @staticmethod
     def conversation_id(*, app_name: str, user_id: str, session_id: str) -> str:
         """The id of a session's conversation: the three names with slashes between, quoted and shortened."""
-        return "/".join(short(name) for name in (app_name, user_id, session_id.strip()))
+        return "/".join(short_name(name) for name in (app_name, user_id, session_id.strip()))
 
     def _chat(self, app: str, user: str, session: str, *, create: bool = False) -> AsyncConversation:
         for what, name in {"app_name": app, "user_id": user, "session_id": session}.items():
@@ -209,22 +214,22 @@ class StoreSessionService(BaseSessionService):  # type: ignore[misc]
         id = self.conversation_id(app_name=app, user_id=user, session_id=session)
         return self._db.conversation(id, owner=user, create=create)
 
-    def _journal(self, session: Session) -> Journal:
-        return self._journals.get(session) or self._journals.open(
+    def _writer(self, session: Session) -> SessionWriter:
+        return self._writers.get(session) or self._writers.open(
             session, self._chat(session.app_name, session.user_id, session.id)
         )
 
     async def create_session(
         self, *, app_name: str, user_id: str, state: dict[str, Any] | None = None, session_id: str | None = None
     ) -> Session:
-        id, now, delta = (session_id or "").strip() or new_uuid(), get_time(), Delta.of(state or {})
+        id, now, delta = (session_id or "").strip() or new_uuid(), get_time(), StateDelta.of(state or {})
         chat, shared = self._chat(app_name, user_id, id, create=True), SharedState(self._db, app_name)
         if not await chat.state.put(SESSION, RECORD, {"id": id, "time": now, "state": delta.session}, if_absent=True):
             raise AlreadyExistsError(f"Session with id {id} already exists.")
         await shared.update(user_id, delta)
         values = delta.session | await shared.with_prefixes(user_id)
         session = Session(app_name=app_name, user_id=user_id, id=id, state=values, last_update_time=now)
-        Revision(0, None).put_on(session)
+        SessionRevision(version=0, newest=None).put_on(session)
         return session
 
     async def get_session(
@@ -243,7 +248,7 @@ class StoreSessionService(BaseSessionService):  # type: ignore[misc]
         of_user: dict[str, dict[str, Any]] = {}
         while page := await self._db.conversations(owner=user_id, limit=_PAGE, after=after):
             for info in page:
-                if info.owner is None or not info.id.startswith(f"{short(app_name)}/{short(info.owner)}/"):
+                if info.owner is None or not info.id.startswith(f"{short_name(app_name)}/{short_name(info.owner)}/"):
                     continue
                 chat = self._db.conversation(info.id, owner=info.owner, create=False)
                 session = await _read(chat, app_name, info.owner, GetSessionConfig(num_recent_events=0))
@@ -254,7 +259,9 @@ class StoreSessionService(BaseSessionService):  # type: ignore[misc]
                     session.state |= copy.deepcopy(of_user[info.owner])
                     sessions.append(session)
             after = page[-1]
-        return ListSessionsResponse(sessions=sorted(sessions, key=lambda s: (s.last_update_time, s.user_id, s.id)))
+        return ListSessionsResponse(
+            sessions=sorted(sessions, key=lambda listed: (listed.last_update_time, listed.user_id, listed.id))
+        )
 
     async def delete_session(self, *, app_name: str, user_id: str, session_id: str) -> None:
         await self._chat(app_name, user_id, session_id, create=True).delete()
@@ -281,9 +288,9 @@ class StoreSessionService(BaseSessionService):  # type: ignore[misc]
                 raise
 
     async def _store(self, session: Session, events: list[Event]) -> None:
-        delta = Delta.of({key: value for event in events for key, value in event.actions.state_delta.items()})
+        delta = StateDelta.of({key: value for event in events for key, value in event.actions.state_delta.items()})
         try:
-            await self._journal(session).append(session, events, {SESSION: slots(delta.session)})
+            await self._writer(session).append(session, events, {SESSION: slots(delta.session)})
         except NotFound:
             raise SessionNotFoundError(f"Session {session.id} not found.") from None
         for event in events:
@@ -319,5 +326,5 @@ async def _read(chat: AsyncConversation, app: str, user: str, config: GetSession
         events=await asyncio.to_thread(lambda: [event_of(message) for message in reversed(messages)]),
         last_update_time=time_of(newest) if newest else record["time"],
     )
-    Revision(version, newest.id if newest else None).put_on(session)
+    SessionRevision(version, newest.id if newest else None).put_on(session)
     return session

@@ -15,7 +15,7 @@ from langchain_core.messages import BaseMessage, ToolMessage
 from msgspec.structs import replace
 
 from store import Conflict, Conversation, Entry, InvalidMessage, LimitExceeded, Message, Window, formats
-from store.integrations.run import SaverOnTheLog, not_stored, position_of
+from store.integrations.run import LogBackedSaver, not_stored, position_of
 
 FORMAT: Final = "langchain"
 
@@ -40,7 +40,7 @@ def save(
     while True:
         version = chat.info().version
         with suppress(Conflict):  # Tools that run in parallel all try to save their reply.
-            new, at, final = _difference(chat, messages, by_id, may_branch)
+            new, at, final = _difference(chat, messages, by_id=by_id, may_branch=may_branch)
             if final:
                 chat.replace(final[0][0], _stored(final[0][1]), expect=version)
                 continue
@@ -64,7 +64,7 @@ def save_outputs_early(chat: Conversation, outputs: Sequence[ToolMessage]) -> No
             chat.replace(call.output_position, message)
 
 
-def _difference(chat: Conversation, messages: Sequence[BaseMessage], by_id: bool, may_branch: bool) -> _Difference:
+def _difference(chat: Conversation, messages: Sequence[BaseMessage], *, by_id: bool, may_branch: bool) -> _Difference:
     ids = [message.id for message in messages]
     entries = chat.entries(last=1)
     if not entries:
@@ -87,16 +87,21 @@ def _difference(chat: Conversation, messages: Sequence[BaseMessage], by_id: bool
         if id_of(entry) is None
         for part in entry.message.content
     }
-    outputs = [(getattr(one, "tool_call_id", ""), one) for one in takewhile(lambda one: one.type == "tool", new)]
-    if final := [(early[call_id], output) for call_id, output in outputs if call_id in early]:
+    outputs = takewhile(lambda message: message.type == "tool", new)
+    answers = [(getattr(output, "tool_call_id", ""), output) for output in outputs]
+    if final := [(early[call_id], output) for call_id, output in answers if call_id in early]:
         return _Difference(new, final=final)
-    known = [(stored[one.id], one) for one in messages if one.id in stored and one.id and one.type != "system"]
-    if not (may_branch and known):
+    already_stored = [
+        (stored[message.id], message)
+        for message in messages
+        if message.id in stored and message.id and message.type != "system"
+    ]
+    if not (may_branch and already_stored):
         return _Difference(new)
-    entry, last = max(known, key=lambda pair: pair[0].position)
+    entry, last = max(already_stored, key=lambda pair: pair[0].position)
     if is_edit(last, entry):
         return _Difference([last, *new], entry.position)
-    later = [one for one in entries if one.position > entry.position]
+    later = [other for other in entries if other.position > entry.position]
     # New input goes after what the host appended, after an interrupted reply, and after a prompt that is always sent.
     goes_back = later and (not new or (last.type != "human" and any(map(id_of, later))))
     return _Difference(new, entry.position + 1 if goes_back else None)
@@ -120,28 +125,30 @@ def _stored(message: BaseMessage, *, by_id: bool = False) -> Message:
     return replace(stored, id=message.id) if by_id else stored
 
 
-class Prompts(TypedDict):
+class PromptNote(TypedDict):
+    """What the state's prompts were when a run last saw them."""
+
     last_id: str | None
     checksums: list[int]
 
 
-def note_of(messages: Sequence[BaseMessage], checkpointer: object) -> Prompts:
+def note_of(messages: Sequence[BaseMessage], checkpointer: object) -> PromptNote:
     prompts = [message for message in messages if message.type == "human"]
     # In the store, a checksum would outlive the text that a redaction removes.
-    checksums = [] if isinstance(checkpointer, SaverOnTheLog) else list(map(_checksum, prompts))
+    checksums = [] if isinstance(checkpointer, LogBackedSaver) else list(map(_checksum, prompts))
     return {"last_id": prompts[-1].id if prompts else None, "checksums": checksums}
 
 
-def suspects(messages: Sequence[BaseMessage], before: Prompts | None) -> list[int]:
+def possibly_edited(messages: Sequence[BaseMessage], before: PromptNote | None) -> list[int]:
     """The places of the prompts that may have been edited. There are none if the input has added a prompt."""
     places = [place for place, message in enumerate(messages) if message.type == "human"]
     if not (before and places) or messages[places[-1]].id != before["last_id"]:
         return []
-    known = set(before["checksums"])
-    return [place for place in places if _checksum(messages[place]) not in known]
+    checksums = set(before["checksums"])
+    return [place for place in places if _checksum(messages[place]) not in checksums]
 
 
-def outdated(chat: Conversation, messages: Sequence[BaseMessage], places: list[int]) -> Sequence[BaseMessage]:
+def after_the_edit(chat: Conversation, messages: Sequence[BaseMessage], places: list[int]) -> Sequence[BaseMessage]:
     """What follows the newest of those prompts that differs from the log's."""
     stored = {id_of(entry): entry for entry in chat.entries()}
     for place in reversed(places):

@@ -30,19 +30,27 @@ from langgraph.runtime import get_runtime
 from msgspec import UNSET
 
 from store import AsyncConversation, AsyncStore, Conversation, InvalidArgument, Policy, Reply, Store, Window
-from store.integrations.langchain.history import FORMAT, Prompts, note_of, outdated, save, save_outputs_early, suspects
+from store.integrations.langchain.history import (
+    FORMAT,
+    PromptNote,
+    after_the_edit,
+    note_of,
+    possibly_edited,
+    save,
+    save_outputs_early,
+)
 from store.integrations.run import (
     RECALL,
     Binding,
     Counter,
+    LogBackedSaver,
     Name,
     Owner,
-    SaverOnTheLog,
+    answer_recall,
     child_for,
-    failure,
+    failure_text,
     mark_started,
     mark_waiting,
-    recalled,
     tasks_in,
 )
 
@@ -51,20 +59,20 @@ _MOST_STEPS = 1024
 """A run that fails never says so, and its step is forgotten only when this many others have come."""
 _calls_under_way: ContextVar[tuple[tuple[str, str, str], ...]] = ContextVar("calls_under_way", default=())
 """The conversation, the id and the task of each call that the running code is inside."""
-_MARK = {"type": "ephemeral"}
+_CACHE_MARK = {"type": "ephemeral"}
 
 
-class _State(AgentState[Any]):
-    store_prompts: NotRequired[Annotated[Prompts, PrivateStateAttr]]
+class _AgentStateWithNote(AgentState[Any]):
+    store_prompts: NotRequired[Annotated[PromptNote, PrivateStateAttr]]
 
 
 @dataclass
-class _Step:
+class _StepInProgress:
     """What is known of a reply and its calls, and is not in the agent's state."""
 
     window: Window | None = None
     outputs: list[ToolMessage] = field(default_factory=list)
-    is_broken_off: bool = False
+    was_left_early: bool = False
     """Whether a tool has left the graph, so that the outputs of its siblings may never reach the state."""
     lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -90,13 +98,13 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
         self._binding = Binding(db, FORMAT, owner, policy, budget=budget, keep_outputs=keep_outputs, counter=counter)
         self._conversation = conversation
         if policy:
-            self.state_schema = _State
-        self._steps: OrderedDict[str, _Step] = OrderedDict()
+            self.state_schema = _AgentStateWithNote
+        self._steps: OrderedDict[str, _StepInProgress] = OrderedDict()
         recall = StructuredTool(
             name=RECALL["name"],
             description=RECALL["description"],
             args_schema=RECALL["parameters"],
-            func=lambda **arguments: recalled(self._chat().blocking(), arguments),
+            func=lambda **arguments: answer_recall(self._chat().blocking(), arguments),
         )
         self.tools = [recall] if self._binding.policy.recall else []
 
@@ -110,8 +118,8 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
         tasks = [task for task in _tasks()[:-1] if task.startswith("tools:")]
         if self._conversation:
             named = binding.handle(self._conversation, runtime)
-            own = tuple(task for id, _, task in _calls_under_way.get() if id == named.id)
-            tasks = list(dropwhile(lambda task: not task.startswith(own), tasks))
+            outer_tasks = tuple(task for id, _, task in _calls_under_way.get() if id == named.id)
+            tasks = list(dropwhile(lambda task: not task.startswith(outer_tasks), tasks))
         else:
             named = binding.handle("/".join([_thread(), *([] if binding.has_policy else tasks)]), runtime)
         if not (binding.has_policy and tasks):
@@ -124,10 +132,10 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
     async def _off_the_loop(self, work: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.shield(self._binding.db.run(lambda db: work(*arguments)))
 
-    def _step(self, id: str) -> _Step:
+    def _step(self, id: str) -> _StepInProgress:
         if len(self._steps) > _MOST_STEPS:
             self._steps.popitem(last=False)
-        return self._steps.setdefault(id, _Step())
+        return self._steps.setdefault(id, _StepInProgress())
 
     def _save(self, state: Any, *, may_branch: bool = False) -> AsyncConversation:
         chat, has_policy = self._chat(), self._binding.has_policy
@@ -140,16 +148,16 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
     def before_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
         """What followed an edited prompt leaves the state, and saving that state then makes the branch."""
         messages = state["messages"]
-        places = suspects(messages, state.get("store_prompts"))
-        if places and (old := outdated(self._chat().blocking(), messages, places)):
+        places = possibly_edited(messages, state.get("store_prompts"))
+        if places and (old := after_the_edit(self._chat().blocking(), messages, places)):
             removals = [RemoveMessage(message.id or "") for message in old]
-            return {"messages": removals, **(self._noted(state, messages[: -len(old)]) or {})}
-        return self._noted(state, messages)
+            return {"messages": removals, **(self._note_update(state, messages[: -len(old)]) or {})}
+        return self._note_update(state, messages)
 
     async def abefore_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
         return await self._off_the_loop(self.before_agent, state, runtime)
 
-    def _noted(self, state: Any, messages: list[Any]) -> dict[str, Any] | None:
+    def _note_update(self, state: Any, messages: list[Any]) -> dict[str, Any] | None:
         if not self._binding.has_policy:
             return None
         note = note_of(messages, _checkpointer())
@@ -158,7 +166,7 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
     def _before_request(self, request: ModelRequest[Any]) -> tuple[AsyncConversation, Policy]:
         chat = self._save(request.state, may_branch=self._binding.has_policy)
         self._steps.pop(chat.id, None)
-        return chat, policy_of(request, self._binding, chat.blocking())
+        return chat, _policy_for(request, self._binding, chat.blocking())
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
@@ -166,17 +174,17 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
         chat, policy = self._before_request(request)
         window = chat.blocking().prepare(policy)
         if not self._binding.has_policy:
-            return handler(with_window(request, policy, window))
-        draft = Drafting(chat.blocking(), window)
+            return handler(_with_window(request, policy, window))
+        draft = _DraftCallback(chat.blocking(), window)
         try:
             with draft.listening():
-                response = handler(with_window(request, policy, window))
+                response = handler(_with_window(request, policy, window))
         except BaseException as error:
             draft.end(error)
             raise
         draft.end(None)
         self._step(chat.id).window = window
-        if isinstance(saver := _checkpointer(), SaverOnTheLog):
+        if isinstance(saver := _checkpointer(), LogBackedSaver):
             saver._expect_reply(get_config(), self._binding.db.blocking(), chat.id, window)
         return response
 
@@ -186,18 +194,18 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
         chat, policy = await self._off_the_loop(self._before_request, request)
         window = await chat.prepare(policy)
         if not self._binding.has_policy:
-            return await handler(with_window(request, policy, window))
-        draft = Drafting(chat.blocking(), window)
+            return await handler(_with_window(request, policy, window))
+        draft = _DraftCallback(chat.blocking(), window)
         try:
             with draft.listening():
-                response = await handler(with_window(request, policy, window))
+                response = await handler(_with_window(request, policy, window))
         except BaseException as error:
             await self._off_the_loop(draft.end, error)
             raise
         if draft.has_begun:
             await self._off_the_loop(draft.end, None)
         self._step(chat.id).window = window
-        if isinstance(saver := _checkpointer(), SaverOnTheLog):
+        if isinstance(saver := _checkpointer(), LogBackedSaver):
             await self._off_the_loop(saver._expect_reply, get_config(), self._binding.db.blocking(), chat.id, window)
         return response
 
@@ -211,19 +219,21 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
     def _tool_raised(self, request: ToolCallRequest, error: Exception) -> None:
         name, call_id = request.tool_call["name"], request.tool_call["id"] or ""
         if not isinstance(error, GraphBubbleUp):
-            self._break_off([ToolMessage(failure(error), tool_call_id=call_id, name=name, status="error")])
+            self._save_outputs_early(
+                [ToolMessage(failure_text(error), tool_call_id=call_id, name=name, status="error")]
+            )
         elif isinstance(error, GraphInterrupt) and self._binding.has_policy:
             self._pause(request.state, [call_id])
 
     def _pause(self, state: Any, call_ids: list[str]) -> None:
         mark_waiting(self._save(state).blocking(), call_ids)
-        self._break_off([])
+        self._save_outputs_early([])
 
-    def _break_off(self, failed: list[ToolMessage]) -> None:
+    def _save_outputs_early(self, failed: list[ToolMessage]) -> None:
         chat = self._chat()
         step = self._step(chat.id)
         with step.lock:
-            step.is_broken_off = True
+            step.was_left_early = True
             step.outputs += failed
             while step.outputs:
                 save_outputs_early(chat.blocking(), [step.outputs.pop(0)])
@@ -231,8 +241,8 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
     def _note_output(self, chat: AsyncConversation, request: ToolCallRequest, result: Any) -> bool:
         """Returns whether it must be saved now. Otherwise it is saved from the state, once others have redacted it."""
         step = self._step(chat.id)
-        step.outputs += (one for one in _outputs_in(result) if one.tool_call_id == request.tool_call["id"])
-        return step.is_broken_off
+        step.outputs += (output for output in _outputs_in(result) if output.tool_call_id == request.tool_call["id"])
+        return step.was_left_early
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
         chat = self._before_tool(request)
@@ -243,7 +253,7 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
             self._tool_raised(request, error)
             raise
         if self._note_output(chat, request, result):
-            self._break_off([])
+            self._save_outputs_early([])
         return result
 
     async def awrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
@@ -255,12 +265,12 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
             await self._off_the_loop(self._tool_raised, request, error)
             raise
         if self._note_output(chat, request, result):
-            await self._off_the_loop(self._break_off, [])
+            await self._off_the_loop(self._save_outputs_early, [])
         return result
 
     def after_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
         self._steps.pop(self._save(state).id, None)
-        return self._noted(state, state["messages"])
+        return self._note_update(state, state["messages"])
 
     async def aafter_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
         return await self._off_the_loop(self.after_agent, state, runtime)
@@ -277,8 +287,8 @@ class _Approvals(HumanInTheLoopMiddleware[Any, Any, Any]):
         try:
             return super().after_model(state, runtime)
         except GraphInterrupt as pause:
-            asked = [(one["name"], one["args"]) for one in pause.args[0][0].value["action_requests"]]
-            calls = next(one for one in reversed(state["messages"]) if one.type == "ai").tool_calls
+            asked = [(action["name"], action["args"]) for action in pause.args[0][0].value["action_requests"]]
+            calls = next(message for message in reversed(state["messages"]) if message.type == "ai").tool_calls
             self._store._pause(state, [call["id"] for call in calls if (call["name"], call["args"]) in asked])
             raise
 
@@ -312,7 +322,7 @@ def _inside(chat: AsyncConversation, request: ToolCallRequest) -> Iterator[None]
 def _outputs_in(result: Any) -> list[ToolMessage]:
     """A tool gives a message, a ``Command`` that holds some, or a list of those."""
     if isinstance(result, list):
-        return [output for one in result for output in _outputs_in(one)]
+        return [output for item in result for output in _outputs_in(item)]
     if isinstance(update := getattr(result, "update", None), dict):
         return _outputs_in(update.get("messages"))
     return [result] if isinstance(result, ToolMessage) else []
@@ -323,7 +333,7 @@ def _checkpointer() -> object:
 
 
 def _tasks() -> list[str]:
-    """The one that is running, after those that it is inside."""
+    """The graph's tasks that the running code is inside, outermost first."""
     return tasks_in(get_config().get("configurable", {}).get("checkpoint_ns", ""))
 
 
@@ -336,14 +346,14 @@ def _thread() -> str:
     return str(config["thread_id"])
 
 
-def policy_of(request: ModelRequest[Any], binding: Binding, chat: Conversation) -> Policy:
+def _policy_for(request: ModelRequest[Any], binding: Binding, chat: Conversation) -> Policy:
     before, after = _added(request)
     beside: list[Any] = [message.content for message in (*before, *after)]
     beside += (tool if isinstance(tool, dict) else convert_to_openai_tool(tool) for tool in request.tools)
     return binding.policy_with(chat, request.system_prompt, beside)
 
 
-def with_window(request: ModelRequest[Any], policy: Policy, window: Window) -> ModelRequest[Any]:
+def _with_window(request: ModelRequest[Any], policy: Policy, window: Window) -> ModelRequest[Any]:
     before, after = _added(request)
     history: list[Any] = messages_from_dict(window.request["messages"][1 if policy.system else 0 :])
     request = request.override(messages=[*before, *history, *after])
@@ -361,14 +371,14 @@ def _marked_for_cache(request: ModelRequest[Any]) -> ModelRequest[Any]:
     """Anthropic's chat models turn this setting into a mark at the end. Any other model would refuse it."""
     if "anthropic" not in str(request.model._llm_type) or "cache_control" in request.model_settings:
         return request
-    request = request.override(model_settings={**request.model_settings, "cache_control": dict(_MARK)})
+    request = request.override(model_settings={**request.model_settings, "cache_control": dict(_CACHE_MARK)})
     if (system := request.system_message) and system.content and isinstance(system.content, str):
-        blocks = [{"type": "text", "text": system.content, "cache_control": dict(_MARK)}]
+        blocks = [{"type": "text", "text": system.content, "cache_control": dict(_CACHE_MARK)}]
         return request.override(system_message=system.model_copy(update={"content": blocks}))
     return request
 
 
-class Drafting(BaseCallbackHandler):
+class _DraftCallback(BaseCallbackHandler):
     """Keeps a reply as a draft if the model streams it. In an awaited run, LangChain calls this off the loop."""
 
     raise_error = True  # Otherwise the run would go on after the Stop button.

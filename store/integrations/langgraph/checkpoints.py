@@ -29,9 +29,9 @@ from langgraph.checkpoint.serde.types import _DeltaSnapshot
 from langgraph.types import Overwrite
 
 from store import Conflict, Conversation
-from store.integrations.langgraph.catalog import GONE, Catalog, Known, Values, is_messages
-from store.integrations.langgraph.messages import Form, Log
-from store.integrations.langgraph.placement import Listed, Placing
+from store.integrations.langgraph.catalog import GONE, Catalog, ChannelValues, NamedMessage, is_messages
+from store.integrations.langgraph.messages import MessageDump, ThreadLog
+from store.integrations.langgraph.placement import LastMessages, Placement
 from store.integrations.langgraph.records import (
     CHECKPOINTS,
     WRITES,
@@ -49,12 +49,12 @@ _MOST_TOKENS = 8_000_000
 Opener = Callable[[str], Conversation]
 """Gives the handle on a conversation, for the owner of the call that is under way."""
 _PAGE = 100
-_OF_CHECKPOINT = {"v", "id", "ts", "channel_versions", "versions_seen", "updated_channels"}
-_OF_METADATA = {"source", "step", "parents", "counters_since_delta_snapshot"}
+_CHECKPOINT_KEYS = {"v", "id", "ts", "channel_versions", "versions_seen", "updated_channels"}
+_METADATA_KEYS = {"source", "step", "parents", "counters_since_delta_snapshot"}
 _LONGEST_NAME = 256
 
 
-class Memory:
+class ThreadCache:
     """One thread's rows and names. Every use begins by checking them against the conversation's version."""
 
     def __init__(self, id: str, opener: Opener) -> None:
@@ -64,14 +64,14 @@ class Memory:
         self._clear()
 
     def _clear(self) -> None:
-        self.root = Log("", self._opener(self._id))
+        self.root = ThreadLog("", self._opener(self._id))
         self.catalog = Catalog(lambda: self.chat, self.log)
         self.read_namespaces: set[str] = set()
         """Those of which a checkpoint has been read, so that the catalog knows their messages."""
-        self.listed: tuple[Log, int, Listed] | None = None
+        self.last_messages: tuple[ThreadLog, int, LastMessages] | None = None
         """The messages of the checkpoint that was stored last, after their log and its number of reloads then."""
-        self._children: dict[str, Log] = {}
-        self._checked: dict[str, Log | None] = {}
+        self._children: dict[str, ThreadLog] = {}
+        self._checked: dict[str, ThreadLog | None] = {}
         self._created_at: datetime | None = None
         self._reloads = 0
 
@@ -101,42 +101,42 @@ class Memory:
                 self._clear()  # The catalog may have names that were never stored.
                 raise
 
-    def log(self, name: str, *, create: bool = False) -> Log | None:
+    def log(self, name: str, *, create: bool = False) -> ThreadLog | None:
         """The thread's own for ``""``, or a child's for its ancestors' names and its own, with ``|`` between them."""
         if name not in self._checked or (create and self._checked[name] is None):
-            above, _, own = name.rpartition("|")
-            parent, log = self.log(above, create=create), None
+            parent_name, _, child_name = name.rpartition("|")
+            parent, log = self.log(parent_name, create=create), None
             siblings = parent.chat.children() if parent else []
-            info = next((info for info in siblings if info.child_name == own), None)
+            info = next((info for info in siblings if info.child_name == child_name), None)
             if parent and (info or create):
-                chat = self._opener(info.id) if info else parent.chat.child(own)
-                log = self._children[name] = (info and self._children.get(name)) or Log(name, chat)
+                chat = self._opener(info.id) if info else parent.chat.child(child_name)
+                log = self._children[name] = (info and self._children.get(name)) or ThreadLog(name, chat)
                 log.chat = chat
                 log.sync(info)
             self._checked[name] = log
         return self._checked[name]
 
 
-class Memories:
+class ThreadCaches:
     """The threads that were used last."""
 
     def __init__(self) -> None:
         self._start()
 
     def _start(self) -> None:
-        self._threads: OrderedDict[str, tuple[Memory, int]] = OrderedDict()
+        self._threads: OrderedDict[str, tuple[ThreadCache, int]] = OrderedDict()
         self._tokens, self._lock, self._pid = 0, threading.Lock(), os.getpid()
 
-    def of(self, id: str, opener: Opener) -> Memory:
+    def of(self, id: str, opener: Opener) -> ThreadCache:
         if self._pid != os.getpid():  # A fork can copy a lock that is held.
             self._start()
         with self._lock:
-            memory, counted = self._threads.pop(id) if id in self._threads else (Memory(id, opener), 0)
-            self._threads[id] = memory, (tokens := memory.tokens)
+            cache, counted = self._threads.pop(id) if id in self._threads else (ThreadCache(id, opener), 0)
+            self._threads[id] = cache, (tokens := cache.tokens)
             self._tokens += tokens - counted
             while len(self._threads) > _MOST_THREADS or (self._tokens > _MOST_TOKENS and len(self._threads) > 1):
                 self._tokens -= self._threads.popitem(last=False)[1][1]
-            return memory
+            return cache
 
     def forget(self, id: str) -> None:
         with self._lock:
@@ -147,7 +147,7 @@ def config_of(thread_id: str, ns: str, checkpoint_id: str) -> RunnableConfig:
     return {"configurable": {"thread_id": thread_id, "checkpoint_ns": ns, "checkpoint_id": checkpoint_id}}
 
 
-def record_of(chat: Conversation, ns: str, id: str | None) -> CheckpointRecord | None:
+def record_of(chat: Conversation, ns: str, id: str | None = None) -> CheckpointRecord | None:
     """Without ``id``, the newest."""
     if id:
         data = chat.state.get(CHECKPOINTS, checkpoint_key(ns, id))
@@ -159,8 +159,10 @@ def record_of(chat: Conversation, ns: str, id: str | None) -> CheckpointRecord |
 def records_of(chat: Conversation, ns: str | None = None, before: str | None = None) -> Iterator[CheckpointRecord]:
     """Newest first. Without ``ns``, those of all namespaces."""
     if ns is None:
-        found = [decoded(data, CheckpointRecord) for _, data in chat.state.list(CHECKPOINTS)]
-        yield from sorted((one for one in found if not before or one.id < before), key=lambda one: one.id)[::-1]
+        records = [decoded(data, CheckpointRecord) for _, data in chat.state.list(CHECKPOINTS)]
+        yield from sorted(
+            (record for record in records if not before or record.id < before), key=lambda record: record.id
+        )[::-1]
         return
     after = checkpoint_key(ns, before) if before else None
     while page := chat.state.list(CHECKPOINTS, prefix=checkpoint_key(ns), after=after, limit=_PAGE, reverse=True):
@@ -172,12 +174,12 @@ def tasks_of(chat: Conversation, ns: str, id: str) -> list[TaskRecord]:
     return [decoded(data, TaskRecord) for _, data in chat.state.list(WRITES, prefix=task_key(ns, id))]
 
 
-class Reader:
-    """For one use of a `Memory`."""
+class CheckpointReader:
+    """It lasts for one use of a `ThreadCache`."""
 
-    def __init__(self, memory: Memory, serde: SerializerProtocol) -> None:
-        self.memory, self.chat, self.serde = memory, memory.chat, serde
-        self.values = Values(memory.chat, memory.catalog, serde)
+    def __init__(self, cache: ThreadCache, serde: SerializerProtocol) -> None:
+        self.cache, self.chat, self.serde = cache, cache.chat, serde
+        self.values = ChannelValues(cache.chat, cache.catalog, serde)
 
     def _rest(self, record: CheckpointRecord) -> list[dict[str, Any]]:
         rest = self.values.load(record.rest)
@@ -193,7 +195,7 @@ class Reader:
         if any(metadata.get(key) != value for key, value in (filter or {}).items()):
             return None
         values = {name: value for name, slot in record.values.items() if (value := self.values.load(slot)) is not GONE}
-        self.memory.read_namespaces.add(record.ns)
+        self.cache.read_namespaces.add(record.ns)
         return CheckpointTuple(
             config_of(self.chat.id, record.ns, record.id),
             cast(Checkpoint, {**record.checkpoint, **checkpoint, "channel_values": values}),
@@ -203,34 +205,36 @@ class Reader:
         )
 
     def writes(self, ns: str, id: str, channels: Collection[str] | None = None) -> list[PendingWrite]:
-        found = [
+        writes = [
             (writes_sort_key(task.path, task.id, index), task.id, channel, value)
             for task in tasks_of(self.chat, ns, id)
             for index, (channel, slot) in task.writes.items()
             if (channels is None or channel in channels) and (value := self.values.load(slot)) is not GONE
         ]
-        return [write[1:] for write in sorted(found, key=lambda write: write[0])]
+        return [write[1:] for write in sorted(writes, key=lambda write: write[0])]
 
     def delta_history(self, ns: str, id: str | None, channels: Sequence[str]) -> dict[str, DeltaChannelHistory]:
         """For each channel, its last stored value among the checkpoint's ancestors, and the writes since."""
-        found: dict[str, DeltaChannelHistory] = {channel: {"writes": []} for channel in channels}
+        histories: dict[str, DeltaChannelHistory] = {channel: {"writes": []} for channel in channels}
         remaining, record = set(channels), record_of(self.chat, ns, id)
         while remaining and record and record.parent and (record := record_of(self.chat, ns, record.parent)):
             for write in reversed(self.writes(ns, record.id, remaining)):
-                found[write[1]]["writes"].append(write)
+                histories[write[1]]["writes"].append(write)
             for channel in remaining & record.values.keys():
                 remaining.remove(channel)
                 if (seed := self.values.load(record.values[channel])) is not GONE:
-                    found[channel]["seed"] = seed
-        for history in found.values():
+                    histories[channel]["seed"] = seed
+        for history in histories.values():
             history["writes"].reverse()
-        return found
+        return histories
 
 
-class Writer(Reader):
+class CheckpointWriter(CheckpointReader):
+    """It reads too, since a checkpoint is stored as what it adds to its parent."""
+
     def put_writes(self, ns: str, id: str, writes: Sequence[tuple[str, Any]], task_id: str, path: str) -> None:
-        if ns not in self.memory.read_namespaces:
-            self._recall(record_of(self.chat, ns, None))
+        if ns not in self.cache.read_namespaces:
+            self._load_names(record_of(self.chat, ns))
         key = task_key(ns, id, task_id)
         data = self.chat.state.get(WRITES, key)
         task = TaskRecord(task_id, path, {}) if data is None else decoded(data, TaskRecord)
@@ -242,9 +246,9 @@ class Writer(Reader):
 
     def _commit(self, namespace: str, key: str, record: TaskRecord | CheckpointRecord) -> None:
         self.chat.append([], format="anda", state={**self.values.changes, namespace: {key: encoded(record)}})
-        self.memory.catalog.copies.finish(self.chat)
+        self.cache.catalog.copies.finish(self.chat)
 
-    def _recall(self, record: CheckpointRecord | None) -> None:
+    def _load_names(self, record: CheckpointRecord | None) -> None:
         """Have the catalog know the messages that are already stored."""
         if record:
             self.whole(record)
@@ -256,28 +260,39 @@ class Writer(Reader):
         checkpoint: Checkpoint,
         metadata: Mapping[str, Any],
         new_versions: ChannelVersions,
+        *,
         channel: str,
-        is_paid: bool = False,
+        is_billed: bool = False,
     ) -> None:
-        newest = record_of(self.chat, ns, None)
+        newest = record_of(self.chat, ns)
         is_newest = newest is not None and newest.id == parent_id
         parent = newest if is_newest else record_of(self.chat, ns, parent_id) if parent_id else None
-        if ns not in self.memory.read_namespaces:
-            self._recall(parent)
-            self.memory.read_namespaces.add(ns)
-        own = {key: value for key, value in checkpoint.items() if key in _OF_CHECKPOINT}
-        rest = [_without(checkpoint, {*_OF_CHECKPOINT, "channel_values"}), _without(metadata, _OF_METADATA)]
-        versions, before = checkpoint["channel_versions"], parent.checkpoint["channel_versions"] if parent else {}
-        unchanged = {name for name in versions if name not in new_versions and versions[name] == before.get(name)}
+        if ns not in self.cache.read_namespaces:
+            self._load_names(parent)
+            self.cache.read_namespaces.add(ns)
+        bookkeeping = {key: value for key, value in checkpoint.items() if key in _CHECKPOINT_KEYS}
+        rest = [_without(checkpoint, {*_CHECKPOINT_KEYS, "channel_values"}), _without(metadata, _METADATA_KEYS)]
+        versions, old_versions = checkpoint["channel_versions"], parent.checkpoint["channel_versions"] if parent else {}
+        unchanged = {name for name in versions if name not in new_versions and versions[name] == old_versions.get(name)}
 
         messages, is_whole = self._messages(checkpoint, channel, None if channel in unchanged else parent)
         is_rewound = bool(parent and newest and not is_newest and newest.id != checkpoint["id"])
         old_end = None
         if is_rewound and parent and newest and parent.log == newest.log == "":
-            # Checkpoints are stored in the background, so middleware may have begun the new future already.
-            is_rewound, old_end = not self.memory.root.has_branched(parent.tip, newest.tip), newest.tip
-        made_at = str(own.get("ts"))
-        log, tip = self._place(ns, parent, messages, made_at, metadata, is_whole, is_rewound, is_paid, old_end)
+            # Checkpoints are stored in the background, so middleware may have begun the new branch already.
+            is_rewound, old_end = not self.cache.root.has_branched(parent.tip, newest.tip), newest.tip
+        made_at = str(bookkeeping.get("ts"))
+        log, tip = self._place(
+            ns,
+            parent,
+            messages,
+            metadata,
+            made_at=made_at,
+            is_whole=is_whole,
+            is_rewound=is_rewound,
+            is_billed=is_billed,
+            old_end=old_end,
+        )
 
         slots = {
             name: parent.values[name]
@@ -285,8 +300,17 @@ class Writer(Reader):
             else self.values.store(value)
             for name, value in checkpoint["channel_values"].items()
         }
-        known = {key: value for key, value in metadata.items() if key in _OF_METADATA}
-        record = CheckpointRecord(ns, parent_id, own, known, self.values.store(any(rest) and rest), slots, log, tip)
+        kept_metadata = {key: value for key, value in metadata.items() if key in _METADATA_KEYS}
+        record = CheckpointRecord(
+            ns=ns,
+            parent=parent_id,
+            checkpoint=bookkeeping,
+            metadata=kept_metadata,
+            rest=self.values.store(any(rest) and rest),
+            values=slots,
+            log=log,
+            tip=tip,
+        )
         self._commit(CHECKPOINTS, record.key, record)
 
     def _place(
@@ -294,42 +318,54 @@ class Writer(Reader):
         ns: str,
         parent: CheckpointRecord | None,
         messages: list[BaseMessage],
-        made_at: str,
         metadata: Mapping[str, Any],
+        *,
+        made_at: str,
         is_whole: bool,
         is_rewound: bool,
-        is_paid: bool,
+        is_billed: bool,
         old_end: str | None,
     ) -> tuple[str | None, str | None]:
         """Make the new messages rows. Returns the checkpoint's log and tip."""
-        memory, changes = self.memory, self.values.changes
+        cache, changes = self.cache, self.values.changes
         name, tip = (parent.log, parent.tip) if parent else (None if ns else "", None)
         # Of the messages that the checkpoint before had too, only the last needs to be looked at.
-        listed = self._listed(name, tip) if is_whole and not is_rewound else Listed()
-        listed = listed if listed.last and listed.begins(messages, made_at) else Listed()
-        before = [listed.last] if listed.last else []
-        found = [*before, *memory.catalog.identify(messages[len(listed.messages) :], self.serde)]
-        if name is None and found:
-            name = self._log_for(ns, found, metadata)
-        if name is None or not (found or is_rewound) or (log := memory.log(name, create=True)) is None:
+        last_messages = self._last_messages(name, tip) if is_whole and not is_rewound else LastMessages()
+        last_messages = (
+            last_messages if last_messages.last and last_messages.begins(messages, made_at) else LastMessages()
+        )
+        before = [last_messages.last] if last_messages.last else []
+        identified = [*before, *cache.catalog.identify(messages[len(last_messages.messages) :], self.serde)]
+        if name is None and identified:
+            name = self._log_for(ns, identified, metadata)
+        if name is None or not (identified or is_rewound) or (log := cache.log(name, create=True)) is None:
             return name, tip
-        placing = Placing(log, found, tip, is_whole, is_rewound, name != _child_name(ns), is_paid, old_end)
-        tip = placing.place(memory.catalog, changes)
-        if is_whole and found:
-            added = found[len(before) :]
-            self.values.named = messages, (runs := memory.catalog.runs(added, changes, listed.runs))
-            listed.extend(messages, added, runs, made_at)
-            memory.listed = log, log.reloads, listed
+        placement = Placement(
+            log,
+            identified,
+            tip,
+            is_whole=is_whole,
+            is_rewound=is_rewound,
+            is_shared=name != _child_name(ns),
+            is_billed=is_billed,
+            old_end=old_end,
+        )
+        tip = placement.place(cache.catalog, changes)
+        if is_whole and identified:
+            added = identified[len(before) :]
+            self.values.placed = messages, (spans := cache.catalog.spans(added, changes, last_messages.spans))
+            last_messages.extend(messages, added, spans, made_at)
+            cache.last_messages = log, log.reloads, last_messages
         return name, tip
 
-    def _listed(self, name: str | None, tip: str | None) -> Listed:
+    def _last_messages(self, name: str | None, tip: str | None) -> LastMessages:
         """The one that is remembered, if it ends at ``tip`` and its rows still hold. Otherwise an empty one."""
-        if self.memory.listed and name is not None:
-            log, reloads, listed = self.memory.listed
-            pointer = listed.last.pointer if listed.last else None
-            if self.memory.log(name) is log and log.reloads == reloads and pointer and pointer.id == tip:
-                return listed
-        return Listed()
+        if self.cache.last_messages and name is not None:
+            log, reloads, last_messages = self.cache.last_messages
+            pointer = last_messages.last.pointer if last_messages.last else None
+            if self.cache.log(name) is log and log.reloads == reloads and pointer and pointer.id == tip:
+                return last_messages
+        return LastMessages()
 
     def _messages(
         self, checkpoint: Checkpoint, channel: str, parent: CheckpointRecord | None
@@ -343,15 +379,19 @@ class Writer(Reader):
             return [], False
         written = [value for _, _, value in self.writes(parent.ns, parent.id, [channel])]
         # A subgraph writes back the messages that it was given, and one checkpoint can cover both writes.
-        messages = [one for value in written for one in _messages_in(value)]
-        return list({(one.id or number, one.type): one for number, one in enumerate(messages)}.values()), False
+        messages = [message for value in written for message in _messages_in(value)]
+        return list(
+            {(message.id or number, message.type): message for number, message in enumerate(messages)}.values()
+        ), False
 
-    def _log_for(self, ns: str, found: list[Known | Form], metadata: Mapping[str, Any]) -> str | None:
+    def _log_for(self, ns: str, messages: list[NamedMessage | MessageDump], metadata: Mapping[str, Any]) -> str | None:
         """A subgraph goes on with the log whose messages it was given. Otherwise, or in a tool, it has its own."""
         is_in_tool = any(task.startswith("tools:") for task in ns.split("|"))
-        given = next((one.pointer.log for one in found if isinstance(one, Known) and one.pointer), None)
-        if given or (given is not None and not is_in_tool):
-            return given
+        source_log = next(
+            (message.pointer.log for message in messages if isinstance(message, NamedMessage) and message.pointer), None
+        )
+        if source_log or (source_log is not None and not is_in_tool):
+            return source_log
         # Checkpoints are stored in the background. Until its parents' are, their messages cannot be told from its own.
         parents = metadata.get("parents", {}).items()
         is_sure = is_in_tool or all(record_of(self.chat, *parent) for parent in parents)
@@ -360,8 +400,10 @@ class Writer(Reader):
 
 def _child_name(ns: str) -> str:
     """A sub-agent's is that of its tool's task, which is also the name that `StoreMiddleware` gives it."""
-    *outer, own = tasks_in(ns) or [ns]
-    return "|".join(task[-_LONGEST_NAME:] for task in [*(task for task in outer if task.startswith("tools:")), own])
+    *outer, innermost = tasks_in(ns) or [ns]
+    return "|".join(
+        task[-_LONGEST_NAME:] for task in [*(task for task in outer if task.startswith("tools:")), innermost]
+    )
 
 
 def _without(holder: Mapping[str, Any], keys: set[str]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from store.integrations.langgraph.records import damaged
 from store.integrations.run import not_stored
 
 FORMAT: Final = "langchain"
-DEEPEST: Final = 60
+DEEPEST_FIELD: Final = 60
 """Anything deeper is left to the serializer, since the store limits how deep JSON may be."""
 _KINDS: Final[dict[str, tuple[type[BaseMessage], dict[str, None]]]] = {
     kind.model_fields["type"].default: (kind, dict.fromkeys(kind.model_fields))
@@ -25,10 +25,12 @@ _KINDS: Final[dict[str, tuple[type[BaseMessage], dict[str, None]]]] = {
 _LONGEST_ID = 256
 
 
-class Form(msgspec.Struct, frozen=True):
+class MessageDump(msgspec.Struct, frozen=True):
+    """What a message was at one moment. The message itself cannot say, since it can be changed in place."""
+
     fields: dict[str, Any]
     """The message as JSON, with stand-ins for what JSON cannot hold."""
-    sealed: tuple[str, bytes] | None = None
+    serialized: tuple[str, bytes] | None = None
     """What the serializer made of it, if ``fields`` are not the whole of it."""
 
     @property
@@ -37,12 +39,12 @@ class Form(msgspec.Struct, frozen=True):
 
     @property
     def key(self) -> Hashable:
-        """Equal forms have equal keys."""
+        """Equal dumps have equal keys."""
         return self.id or str(self.fields.get("content"))
 
     def message(self, serde: SerializerProtocol) -> Any:
-        if self.sealed:
-            return serde.loads_typed(self.sealed)
+        if self.serialized:
+            return serde.loads_typed(self.serialized)
         fields = msgspec.to_builtins(self.fields)  # A deep copy.
         kind, names = _KINDS.get(fields.get("type"), (None, {}))
         if kind and fields.keys() == names.keys():
@@ -50,7 +52,7 @@ class Form(msgspec.Struct, frozen=True):
             message = kind.__new__(kind)
             message.__setstate__(
                 {
-                    "__dict__": names | fields,  # In the class's order, which `Listed` relies on.
+                    "__dict__": names | fields,  # In the class's order, which `LastMessages` relies on.
                     "__pydantic_fields_set__": set(fields),
                     "__pydantic_extra__": {},
                     "__pydantic_private__": None,
@@ -69,56 +71,62 @@ def is_scalar(value: Any) -> bool:
     return value is None or kind in (str, bool, int) or (kind is float and math.isfinite(value))
 
 
-def _as_json(value: Any, lost: list[Any], depth: int = 0) -> Any:
-    """A tuple becomes a list, as it does in LangGraph's serializer. What has no JSON form is added to ``lost``."""
+def _as_json(value: Any, not_json: list[Any], depth: int = 0) -> Any:
+    """A tuple becomes a list, as it does in LangGraph's serializer. What has no JSON form is added to ``not_json``."""
     if is_scalar(value):
         return value
-    if depth < DEEPEST and type(value) in (list, tuple):
-        return [_as_json(item, lost, depth + 1) for item in value]
-    if depth < DEEPEST and type(value) is dict and all(type(key) is str for key in value):
-        return {key: _as_json(item, lost, depth + 1) for key, item in value.items()}
-    lost.append(value)
+    if depth < DEEPEST_FIELD and type(value) in (list, tuple):
+        return [_as_json(item, not_json, depth + 1) for item in value]
+    if depth < DEEPEST_FIELD and type(value) is dict and all(type(key) is str for key in value):
+        return {key: _as_json(item, not_json, depth + 1) for key, item in value.items()}
+    not_json.append(value)
     return not_stored(value)
 
 
-def form_of(message: BaseMessage, serde: SerializerProtocol) -> Form:
-    lost: list[Any] = []
-    fields = _as_json(message.model_dump(), lost)
+def dump_of(message: BaseMessage, serde: SerializerProtocol) -> MessageDump:
+    not_json: list[Any] = []
+    fields = _as_json(message.model_dump(), not_json)
     if type(message).__module__.startswith("langchain_core.messages."):
-        return Form(fields, serde.dumps_typed(message) if lost else None)
+        return MessageDump(fields, serde.dumps_typed(message) if not_json else None)
     base = next(kind for kind in type(message).__mro__ if kind.__module__.startswith("langchain_core.messages."))
     kind = base.model_fields["type"].default  # type: ignore[attr-defined]
-    return Form({**fields, "type": kind if isinstance(kind, str) else "human"}, serde.dumps_typed(message))
+    return MessageDump({**fields, "type": kind if isinstance(kind, str) else "human"}, serde.dumps_typed(message))
 
 
-def as_row(form: Form) -> Message:
-    return formats.read(FORMAT, [{"type": form.fields["type"], "data": msgspec.to_builtins(form.fields)}])[0]
+def as_row(dump: MessageDump) -> Message:
+    return formats.read(FORMAT, [{"type": dump.fields["type"], "data": msgspec.to_builtins(dump.fields)}])[0]
 
 
-def forms_of_rows(messages: list[Message]) -> list[Form]:
+def dumps_of_rows(messages: list[Message]) -> list[MessageDump]:
     written = formats.write(FORMAT, messages)["messages"]
     if len(written) > len(messages) > 1:  # A row from another format can be several of LangChain's messages.
-        return [forms_of_rows([message])[0] for message in messages]
-    return [Form({**one["data"], "type": one["type"]}) for one in written]
+        return [dumps_of_rows([message])[0] for message in messages]
+    return [MessageDump({**item["data"], "type": item["type"]}) for item in written]
 
 
-class Row(msgspec.Struct, frozen=True):
+class MessageRow(msgspec.Struct, frozen=True):
+    """A message that is stored in the conversation itself, and not in its state."""
+
     id: str
     position: int
     version: int
-    form: Form
+    dump: MessageDump
 
 
-def _rows(entries: list[Entry]) -> list[Row]:
-    forms = forms_of_rows([entry.message for entry in entries])
-    return [Row(entry.id, entry.position, entry.version, form) for entry, form in zip(entries, forms, strict=False)]
+def _rows(entries: list[Entry]) -> list[MessageRow]:
+    dumps = dumps_of_rows([entry.message for entry in entries])
+    return [
+        MessageRow(entry.id, entry.position, entry.version, dump) for entry, dump in zip(entries, dumps, strict=False)
+    ]
 
 
 def _branch_in(entries: list[Entry]) -> bool:
     return any(entry.branches > 1 for entry in entries)
 
 
-class Log:
+class ThreadLog:
+    """The rows of one conversation, kept in memory for as long as its version shows that they hold."""
+
     def __init__(self, name: str, chat: Conversation) -> None:
         self.name, self.chat = name, chat
         self.version = -1
@@ -129,18 +137,18 @@ class Log:
         self._has_branches = False
         self._reset([])
 
-    def _reset(self, rows: list[Row]) -> None:
-        self.path: list[Row] = []
-        self.on_path: dict[str, Row] = {}
-        self._by_key: dict[Hashable, list[Row]] = {}
-        self._aside: dict[tuple[str, int], Row | None] = {}
+    def _reset(self, rows: list[MessageRow]) -> None:
+        self.path: list[MessageRow] = []
+        self.on_path: dict[str, MessageRow] = {}
+        self._by_key: dict[Hashable, list[MessageRow]] = {}
+        self._aside: dict[tuple[str, int], MessageRow | None] = {}
         self._extend(rows)
 
-    def _extend(self, rows: list[Row]) -> None:
+    def _extend(self, rows: list[MessageRow]) -> None:
         self.path += rows
         for row in rows:
             self.on_path[row.id] = row
-            self._by_key.setdefault(row.form.key, []).append(row)
+            self._by_key.setdefault(row.dump.key, []).append(row)
 
     @property
     def end(self) -> int:
@@ -170,17 +178,19 @@ class Log:
         self._has_branches |= _branch_in(entries)
         return True
 
-    def with_key(self, key: Hashable) -> Sequence[Row]:
+    def with_key(self, key: Hashable) -> Sequence[MessageRow]:
         return self._by_key.get(key, ())
 
-    def row(self, id: str, version: int) -> Row | None:
+    def row(self, id: str, version: int) -> MessageRow | None:
         """On any branch; ``None`` if it was deleted. The version tells alternatives apart that have one id."""
         if (row := self.on_path.get(id)) and row.version == version:
             return row
         if (id, version) not in self._aside:
             entry = self._entry(id)
             if entry and entry.version != version and entry.branches > 1:
-                entry = next((one for one in self.chat.branches(id) if (one.id, one.version) == (id, version)), entry)
+                entry = next(
+                    (other for other in self.chat.branches(id) if (other.id, other.version) == (id, version)), entry
+                )
             self._aside[id, version] = _rows([entry])[0] if entry else None
         return self._aside[id, version]
 
@@ -199,30 +209,30 @@ class Log:
         row = self.on_path.get(tip or "")
         if old_end is None or old_end in self.on_path or (tip and row is None):
             return False
-        following = next((one for one in self.path if row is None or one.position > row.position), None)
-        return bool(following and (old := self._entry(old_end)) and following.version > old.version)
+        following = next((later for later in self.path if row is None or later.position > row.position), None)
+        return bool(following and (old_entry := self._entry(old_end)) and following.version > old_entry.version)
 
     def set_aside(self, start: int) -> None:
         if start < self.end:
             self.chat.truncate(start, keep=True, expect=self.version)
             self.sync()
 
-    def alternative(self, form: Form, at: int) -> str | None:
+    def alternative(self, dump: MessageDump, at: int) -> str | None:
         """The id of an equal message that was set aside from this very place."""
         others = _rows([entry for entry in self._alternatives(at) if entry.id not in self.on_path])
-        return next((row.id for row in others if row.form.fields == form.fields), None)
+        return next((row.id for row in others if row.dump.fields == dump.fields), None)
 
     def _alternatives(self, at: int) -> list[Entry]:
         with suppress(NotFound):
             return self.chat.branches(at)
         return []
 
-    def complete(self, output: Form) -> Row | None:
+    def complete(self, output: MessageDump) -> MessageRow | None:
         """Middleware stores an output without its id when a step breaks off. The state's own takes its place."""
         if not (output.id and (call_id := output.fields.get("tool_call_id"))):
             return None
-        for row in takewhile(lambda row: row.form.fields["type"] == "tool", reversed(self.path)):
-            if row.form.id is None and row.form.fields.get("tool_call_id") == call_id:
+        for row in takewhile(lambda row: row.dump.fields["type"] == "tool", reversed(self.path)):
+            if row.dump.id is None and row.dump.fields.get("tool_call_id") == call_id:
                 self.chat.replace(row.id, as_row(output), expect=self.version)
                 self.sync()
                 return self.on_path.get(row.id)
@@ -234,13 +244,16 @@ class Log:
             return False
         return not self._has_branches or self._entry(id) is None
 
-    def append(self, forms: list[Form], ids: list[str | None], paid: list[bool], at: int) -> list[Row]:
-        """``paid`` says of each message whether the ledger has its tokens already."""
-        read = [replace(as_row(form), id=id) for form, id in zip(forms, ids, strict=True)]
-        messages = [replace(one, usage=None) if again else one for one, again in zip(read, paid, strict=True)]
+    def append(self, dumps: list[MessageDump], ids: list[str | None], billed: list[bool], at: int) -> list[MessageRow]:
+        """``billed`` says of each message whether the ledger has its tokens already."""
+        converted = [replace(as_row(dump), id=id) for dump, id in zip(dumps, ids, strict=True)]
+        messages = [
+            replace(message, usage=None) if is_billed else message
+            for message, is_billed in zip(converted, billed, strict=True)
+        ]
         window, self.window, is_at_end = self.window, None, at == self.end
         is_reply = window and window.version == self.version and is_at_end and messages[0].role == "assistant"
-        done = self.chat.append(
+        appended = self.chat.append(
             messages,
             format="anda",
             expect=self.version,
@@ -248,11 +261,13 @@ class Log:
             keep=not is_at_end,
             window=window if is_reply else None,
         )
-        if is_at_end and all(ids) and (done.position, done.version) == (at, self.version + 1):
-            stored = zip(ids, forms_of_rows(messages), strict=True)
-            rows = [Row(id or "", position, done.version, form) for position, (id, form) in enumerate(stored, at)]
+        if is_at_end and all(ids) and (appended.position, appended.version) == (at, self.version + 1):
+            stored = zip(ids, dumps_of_rows(messages), strict=True)
+            rows = [
+                MessageRow(id or "", position, appended.version, dump) for position, (id, dump) in enumerate(stored, at)
+            ]
             self._extend(rows)
-            self.version = done.version
+            self.version = appended.version
             return rows
         self.sync()
-        return [row for row in self.path if row.version == done.version and row.position >= done.position]
+        return [row for row in self.path if row.version == appended.version and row.position >= appended.position]

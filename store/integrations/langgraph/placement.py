@@ -4,7 +4,7 @@ The current path is all that was said on the way to the newest checkpoint. It gr
 graph goes back in time or rewrites its newest messages. A message that the state drops stays on it.
 """
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from datetime import UTC, datetime
 from itertools import chain
 from operator import attrgetter, is_
@@ -12,55 +12,65 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 
-from store.integrations.langgraph.catalog import Catalog, Known, Runs, form_in
-from store.integrations.langgraph.messages import Form, Log, Row
+from store.integrations.langgraph.catalog import Catalog, NamedMessage, Spans, dump_in
+from store.integrations.langgraph.messages import MessageDump, MessageRow, ThreadLog
 from store.integrations.langgraph.records import Changes
 
-_FIELDS, _SURPLUS = attrgetter("__dict__"), attrgetter("__pydantic_extra__")
+_FIELDS, _EXTRA_FIELDS = attrgetter("__dict__"), attrgetter("__pydantic_extra__")
 _EMPTY: dict[type, Any] = {dict: {}, list: []}
 """Most fields are empty. With one object for them all, a comparison has less memory to read."""
 
 
 @dataclass
-class Placing:
-    log: Log
-    found: list[Known | Form]
+class Placement:
+    """One checkpoint's messages, on their way into a log. A checkpoint's tip is the newest row that leads to it."""
+
+    log: ThreadLog
+    messages: list[NamedMessage | MessageDump]
     """The messages, from `Catalog.identify`."""
     tip: str | None
-    """That of the checkpoint before."""
+    """That of the parent checkpoint."""
+    _: KW_ONLY
     is_whole: bool = True
     """Whether these are all of the channel's messages, or only what a step wrote to it."""
     is_rewound: bool = False
-    """Whether the checkpoint before is not the newest, so that what follows its tip is another future."""
-    is_guest: bool = False
+    """Whether the parent checkpoint is not the newest, so that what follows its tip must become a branch."""
+    is_shared: bool = False
     """Whether others may be writing this log too, so that it may only be continued from its very end."""
-    is_paid: bool = False
+    is_billed: bool = False
     """Whether the ledger has these messages' tokens already."""
     old_end: str | None = None
-    """The tip of the future that a rewound thread is leaving."""
+    """The tip of the branch that a rewound thread is leaving."""
 
     def place(self, catalog: Catalog, changes: Changes) -> str | None:
-        """Append what is new, put names for the rows in ``found``, and return the new tip."""
+        """Append what is new, put names for the rows in ``messages``, and return the new tip."""
         log = self.log
         rows = self._rows()
         is_aside = bool(self.tip) and self.tip not in log.on_path
         if self.tip and is_aside and self._has_left_the_path(rows):
-            if not self.is_rewound and self.found and isinstance(last := self.found[-1], Known) and last.pointer:
+            if (
+                not self.is_rewound
+                and self.messages
+                and isinstance(last := self.messages[-1], NamedMessage)
+                and last.pointer
+            ):
                 return self.tip  # Nothing is new. Middleware may be some steps ahead, on a branch that it has made.
             version = log.version
             log.switch(self.tip)
             rows = self._rows()
             if log.path and log.path[-1].version > version:
-                self.is_rewound = False  # Middleware has begun the new future since the switch.
+                self.is_rewound = False  # Middleware has begun the new branch since the switch.
         elif is_aside and (newest := self._newest(rows)) and log.has_branched(newest.id, self.old_end):
-            self.is_rewound = False  # Middleware has stored the old future again, and gone on from it.
+            self.is_rewound = False  # Middleware has stored the old branch again, and gone on from it.
         while self._add(rows):
             self.is_rewound, rows = True, self._rows()
         previous = None
-        for number, (one, row) in enumerate(zip(self.found, rows, strict=True)):
-            if row and not (isinstance(one, Known) and (own := self._own_row(one)) and own.id == row.id):
-                one = self.found[number] = catalog.point(form_in(one), log, row, previous, changes)
-            previous = one if isinstance(one, Known) else None
+        for number, (message, row) in enumerate(zip(self.messages, rows, strict=True)):
+            if row and not (
+                isinstance(message, NamedMessage) and (named_row := self._named_row(message)) and named_row.id == row.id
+            ):
+                message = self.messages[number] = catalog.point(dump_in(message), log, row, previous, changes)
+            previous = message if isinstance(message, NamedMessage) else None
         newest = self._newest(rows)
         return newest.id if newest else self.tip
 
@@ -72,17 +82,17 @@ class Placing:
         self._add(rows)
         return [row and row.id for row in rows] == list(self.log.on_path)
 
-    def _has_left_the_path(self, rows: list[Row | None]) -> bool:
+    def _has_left_the_path(self, rows: list[MessageRow | None]) -> bool:
         """Middleware may have made the same branch already. The newest message that has a row tells."""
-        if self.is_guest and not self.is_rewound:
+        if self.is_shared and not self.is_rewound:
             return False
-        for one, row in zip(reversed(self.found), reversed(rows), strict=True):
-            if row or (isinstance(one, Known) and one.pointer):
+        for message, row in zip(reversed(self.messages), reversed(rows), strict=True):
+            if row or (isinstance(message, NamedMessage) and message.pointer):
                 return row is None
         return True
 
-    def _own_row(self, known: Known) -> Row | None:
-        pointer = known.pointer
+    def _named_row(self, named: NamedMessage) -> MessageRow | None:
+        pointer = named.pointer
         row = self.log.on_path.get(pointer.id) if pointer and pointer.log == self.log.name else None
         return row if row and pointer and row.version == pointer.version else None
 
@@ -90,65 +100,67 @@ class Placing:
         row = self.log.on_path.get(self.tip or "")
         return row.position if row else -1
 
-    def _newest(self, rows: list[Row | None]) -> Row | None:
+    def _newest(self, rows: list[MessageRow | None]) -> MessageRow | None:
         candidates = filter(None, [*rows, self.log.on_path.get(self.tip or "")])
         return max(candidates, key=lambda row: row.position, default=None)
 
-    def _rows(self) -> list[Row | None]:
+    def _rows(self) -> list[MessageRow | None]:
         """For each message, its row on the current path."""
-        rows: list[Row | None] = []
+        rows: list[MessageRow | None] = []
         tip = self._tip_position()
         last = -1 if self.is_whole else tip
-        for one in self.found:
-            row, form = self._own_row(one) if isinstance(one, Known) else None, form_in(one)
-            if row is None or (row.position <= last and not form.id):
+        for message in self.messages:
+            row, dump = self._named_row(message) if isinstance(message, NamedMessage) else None, dump_in(message)
+            if row is None or (row.position <= last and not dump.id):
                 # Messages without ids can repeat, so only their order tells them apart.
-                similar = [row for row in self.log.with_key(form.key) if form.id or row.position > last]
-                row = next((row for row in similar if row.form.fields == form.fields), None)
-                if row is None and form.id and not self.is_rewound:
+                similar = [row for row in self.log.with_key(dump.key) if dump.id or row.position > last]
+                row = next((row for row in similar if row.dump.fields == dump.fields), None)
+                if row is None and dump.id and not self.is_rewound:
                     # Middleware has stored its own version of this message since the checkpoint before.
                     row = next((row for row in similar if row.position > tip >= 0), None)
             rows.append(row)
             last = row.position if row else last
         return rows
 
-    def _add(self, rows: list[Row | None]) -> bool:
+    def _add(self, rows: list[MessageRow | None]) -> bool:
         """Put the new messages' rows in ``rows``; or return ``True`` after switching to a branch that has the first."""
-        for number, one in enumerate(self.found):
+        for number, message in enumerate(self.messages):
             if rows[number] is None:
-                rows[number] = self.log.complete(form_in(one))
+                rows[number] = self.log.complete(dump_in(message))
         log, newest = self.log, self._newest(rows)
         stop = newest.position + 1 if newest else 0
-        if self.is_rewound and (newest or not (self.tip or self.is_guest)):
+        if self.is_rewound and (newest or not (self.tip or self.is_shared)):
             log.set_aside(stop)
-        if self.is_guest and stop != log.end:
+        if self.is_shared and stop != log.end:
             return False
         new, at = self._new(rows)
         if not new:
             return False
-        forms = [form_in(self.found[number]) for number in new]
+        dumps = [dump_in(self.messages[number]) for number in new]
         ids: list[str | None] = []
         taken: set[str | None] = set()
-        for form in forms:
-            ids.append(form.id if form.id not in taken and log.is_free(form.id) else None)
-            taken.add(form.id)
-        if forms[0].id and not ids[0] and (alternative := log.alternative(forms[0], at)):
+        for dump in dumps:
+            ids.append(dump.id if dump.id not in taken and log.is_free(dump.id) else None)
+            taken.add(dump.id)
+        if dumps[0].id and not ids[0] and (alternative := log.alternative(dumps[0], at)):
             version = log.version
             log.switch(alternative)
             return log.version != version
-        paid = [
-            self.is_paid or self._is_elsewhere(number) or bool(form.id and not id)
-            for number, form, id in zip(new, forms, ids, strict=True)
+        billed = [
+            self.is_billed or self._is_elsewhere(number) or bool(dump.id and not id)
+            for number, dump, id in zip(new, dumps, ids, strict=True)
         ]
-        for number, row in zip(new, log.append(forms, ids, paid, at), strict=False):
+        for number, row in zip(new, log.append(dumps, ids, billed, at), strict=False):
             rows[number] = row
         return False
 
     def _is_elsewhere(self, number: int) -> bool:
-        one = self.found[number]
-        return isinstance(one, Known) and one.pointer is not None and one.pointer.log != self.log.name
+        message = self.messages[number]
+        return (
+            isinstance(message, NamedMessage) and message.pointer is not None and message.pointer.log != self.log.name
+        )
 
-    def _new(self, rows: list[Row | None]) -> tuple[list[int], int]:
+    def _new(self, rows: list[MessageRow | None]) -> tuple[list[int], int]:
         """Which messages to append, and at which position. One that stands before older rows cannot be a row."""
         log, tip = self.log, self._tip_position()
         start = len(rows) if self.is_whole else 0
@@ -158,13 +170,13 @@ class Placing:
             number
             for number in range(start, len(rows))
             if rows[number] is None
-            and form_in(self.found[number]).fields["type"] != "remove"
+            and dump_in(self.messages[number]).fields["type"] != "remove"
             and not (log.name and self._is_elsewhere(number))
         ]
         rewritten = {
             number: earlier[-1].position
             for number in new
-            if (id := form_in(self.found[number]).id) and (earlier := log.with_key(id))
+            if (id := dump_in(self.messages[number]).id) and (earlier := log.with_key(id))
         }
         at = log.end
         if new and new[0] in rewritten:
@@ -173,13 +185,16 @@ class Placing:
         return [number for number in new if rewritten.get(number, at) >= at], at
 
 
-class Listed:
-    """Times are spelled as a checkpoint's ``ts`` is, so they compare as text."""
+class LastMessages:
+    """The messages of the checkpoint that was stored last. The next one mostly begins with them, and only adds to them.
+
+    Times are spelled as a checkpoint's ``ts`` is, so they compare as text.
+    """
 
     def __init__(self) -> None:
         self.messages: list[BaseMessage] = []
-        self.runs: Runs = []
-        self.last: Known | None = None
+        self.spans: Spans = []
+        self.last: NamedMessage | None = None
         self._values: list[Any] = []
         """Those of all the messages' fields. One flat list is compared faster than a dict for each message."""
         self._made_at, self._compared_at = "", _now()
@@ -194,21 +209,23 @@ class Listed:
         if is_covered and len(same) == len(self.messages) and all(map(is_, same, self.messages)):
             return True
         now, values = _now(), list(chain.from_iterable(map(dict.values, map(_FIELDS, same))))
-        if values != self._values or any(map(_SURPLUS, same)):
+        if values != self._values or any(map(_EXTRA_FIELDS, same)):
             return False
         self.messages, self._compared_at = same, now
         return True
 
-    def extend(self, messages: list[BaseMessage], added: list[Known | Form], runs: Runs, made_at: str) -> None:
+    def extend(
+        self, messages: list[BaseMessage], added: list[NamedMessage | MessageDump], spans: Spans, made_at: str
+    ) -> None:
         """``added`` stands for the new messages. Their own texts are kept, since the same object compares at once."""
-        for message, one in zip(messages[len(self.messages) :], added, strict=True):
-            fields = form_in(one).fields
+        for message, identified in zip(messages[len(self.messages) :], added, strict=True):
+            fields = dump_in(identified).fields
             for name, value in message.__dict__.items():
                 kept = value if type(value) is str and value == fields.get(name) else fields.get(name)
                 self._values.append(kept or _EMPTY.get(type(kept), kept))
         if added:
-            self.last = added[-1] if isinstance(added[-1], Known) else None
-        self.messages, self.runs, self._made_at = list(messages), runs, made_at
+            self.last = added[-1] if isinstance(added[-1], NamedMessage) else None
+        self.messages, self.spans, self._made_at = list(messages), spans, made_at
 
 
 def _now() -> str:

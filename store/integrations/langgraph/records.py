@@ -32,7 +32,7 @@ Changes = dict[str, dict[str, Any]]
 """What one transaction puts, as ``append(state=...)`` takes it."""
 
 
-class Slot(msgspec.Struct, array_like=True, omit_defaults=True):
+class ValueSlot(msgspec.Struct, array_like=True, omit_defaults=True):
     """A value, or where it is."""
 
     inline: Any = None
@@ -47,9 +47,9 @@ class CheckpointRecord(msgspec.Struct, array_like=True):
     parent: str | None
     checkpoint: dict[str, Any]
     metadata: dict[str, Any]
-    rest: Slot
+    rest: ValueSlot
     """The keys of the checkpoint and of its metadata that are not LangGraph's bookkeeping."""
-    values: dict[str, Slot]
+    values: dict[str, ValueSlot]
     log: str | None
     """Whose rows its messages are: ``""`` for the thread's, or a child's name. ``None`` until that is known."""
     tip: str | None
@@ -69,7 +69,7 @@ class TaskRecord(msgspec.Struct, array_like=True):
 
     id: str
     path: str
-    writes: dict[int, tuple[str, Slot]]
+    writes: dict[int, tuple[str, ValueSlot]]
 
 
 def _spaced(text: str) -> str:

@@ -28,17 +28,17 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from msgspec import UNSET
 
 from store import AsyncStore, Imported, InvalidArgument, Message, Policy, Store, Window, fit
-from store.integrations.langgraph.checkpoints import Memories, Writer, config_of
+from store.integrations.langgraph.checkpoints import CheckpointWriter, ThreadCaches, config_of
 from store.integrations.langgraph.messages import FORMAT
 from store.integrations.langgraph.threads import (
     Threads,
     copy_checkpoints,
+    foreign_checkpoints,
     import_sqlite,
     keep_latest,
-    others_checkpoints,
-    own_checkpoints,
+    stored_checkpoints,
 )
-from store.integrations.run import Binding, Owner, SaverOnTheLog, tasks_in
+from store.integrations.run import Binding, LogBackedSaver, Owner, tasks_in
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -55,7 +55,7 @@ def _awaited(
     return call
 
 
-class StoreSaver(BaseCheckpointSaver[Any], SaverOnTheLog):
+class StoreSaver(BaseCheckpointSaver[Any], LogBackedSaver):
     """A checkpointer whose threads are conversations. The messages in ``channel`` are their rows.
 
     ``owner`` is text, or a function of the config. Only leaving it out means everyone.
@@ -76,7 +76,7 @@ class StoreSaver(BaseCheckpointSaver[Any], SaverOnTheLog):
             )
         super().__init__(serde=serde)
         self._db = Binding(db, FORMAT, owner).db
-        self._owner, self._channel, self._memories = owner, channel, Memories()
+        self._owner, self._channel, self._caches = owner, channel, ThreadCaches()
 
     def for_owner(self, owner: str) -> Self:
         """This saver, for one owner's threads alone."""
@@ -92,10 +92,10 @@ class StoreSaver(BaseCheckpointSaver[Any], SaverOnTheLog):
                 raise InvalidArgument("This call has no config to find the owner in. Use saver.for_owner(owner).")
             if not isinstance(owner := owner(config), str):
                 raise InvalidArgument(f"The run's owner must be text, not a value of type {type(owner).__name__}.")
-        return Threads(self._db.blocking(), owner, self._memories, self.serde, self._channel)
+        return Threads(self._db.blocking(), owner, self._caches, self.serde, self._channel)
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        return self._threads(config).get(*_place(config), get_checkpoint_id(config))
+        return self._threads(config).get(*_thread_and_namespace(config), get_checkpoint_id(config))
 
     def list(
         self,
@@ -105,10 +105,16 @@ class StoreSaver(BaseCheckpointSaver[Any], SaverOnTheLog):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
-        given = (config or {}).get("configurable", {})
-        id = None if given.get("thread_id") is None else str(given["thread_id"])
-        wanted = given.get("checkpoint_ns"), given.get("checkpoint_id") or None, filter
-        yield from islice(self._threads(config).list(id, *wanted, get_checkpoint_id(before) if before else None), limit)
+        settings = (config or {}).get("configurable", {})
+        id = None if settings.get("thread_id") is None else str(settings["thread_id"])
+        checkpoints = self._threads(config).list(
+            id,
+            ns=settings.get("checkpoint_ns"),
+            checkpoint_id=settings.get("checkpoint_id") or None,
+            filter=filter,
+            before=get_checkpoint_id(before) if before else None,
+        )
+        yield from islice(checkpoints, limit)
 
     async def alist(
         self,
@@ -118,8 +124,8 @@ class StoreSaver(BaseCheckpointSaver[Any], SaverOnTheLog):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> AsyncIterator[CheckpointTuple]:
-        found = self.list(config, filter=filter, before=before, limit=limit)
-        while saved := await self._db.run(lambda _: next(found, None), writes=False):
+        checkpoints = self.list(config, filter=filter, before=before, limit=limit)
+        while saved := await self._db.run(lambda _: next(checkpoints, None), writes=False):
             yield saved
 
     def put(
@@ -129,22 +135,26 @@ class StoreSaver(BaseCheckpointSaver[Any], SaverOnTheLog):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        (id, ns), parent, whole = _place(config), get_checkpoint_id(config), get_checkpoint_metadata(config, metadata)
+        (id, ns), parent, all_metadata = (
+            _thread_and_namespace(config),
+            get_checkpoint_id(config),
+            get_checkpoint_metadata(config, metadata),
+        )
         self._threads(config).use(
-            id, lambda writer: writer.put(ns, parent, checkpoint, whole, new_versions, self._channel)
+            id, lambda writer: writer.put(ns, parent, checkpoint, all_metadata, new_versions, channel=self._channel)
         )
         return config_of(id, ns, checkpoint["id"])
 
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
-        (id, ns), checkpoint_id = _place(config), config["configurable"]["checkpoint_id"]
+        (id, ns), checkpoint_id = _thread_and_namespace(config), config["configurable"]["checkpoint_id"]
         self._threads(config).use(id, lambda writer: writer.put_writes(ns, checkpoint_id, writes, task_id, task_path))
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        id, ns = _place(config)
+        id, ns = _thread_and_namespace(config)
         threads = self._threads(config)
         return threads.use(id, lambda reader: reader.delta_history(ns, get_checkpoint_id(config), channels))
 
@@ -166,16 +176,19 @@ class StoreSaver(BaseCheckpointSaver[Any], SaverOnTheLog):
             raise InvalidArgument(f"strategy must be 'keep_latest' or 'delete'; it is {strategy!r}.")
         threads = self._threads()
         for id in map(str, thread_ids):
-            threads.delete(id) if strategy == "delete" else keep_latest(threads.chat(id))
+            if strategy == "delete":
+                threads.delete(id)
+            else:
+                keep_latest(threads.chat(id))
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         threads = self._threads()
-        checkpoints = own_checkpoints(threads, str(source_thread_id))
-        copy_checkpoints(threads, str(target_thread_id), checkpoints, is_paid=True)
+        checkpoints = stored_checkpoints(threads, str(source_thread_id))
+        copy_checkpoints(threads, str(target_thread_id), checkpoints, is_billed=True)
 
     def copy_from(self, source: BaseCheckpointSaver[Any], thread_id: str) -> None:
         """Copy a thread, with its whole history, from any other checkpointer."""
-        copy_checkpoints(self._threads(), str(thread_id), others_checkpoints(source, str(thread_id)))
+        copy_checkpoints(self._threads(), str(thread_id), foreign_checkpoints(source, str(thread_id)))
 
     def import_sqlite(self, path: str | os.PathLike[str]) -> Imported:
         """Copy what is new in a ``SqliteSaver``'s file. A thread that cannot be copied is among the ``failures``."""
@@ -185,9 +198,9 @@ class StoreSaver(BaseCheckpointSaver[Any], SaverOnTheLog):
         self, messages: Sequence[Any], config: RunnableConfig, policy: Policy, *, tools: Sequence[Any] = ()
     ) -> builtins.list[AnyMessage]:
         """What a node may send its model of the state's ``messages``. ``tools`` are those that the model has."""
-        (id, _), threads, policy = _place(config), self._threads(config), self._policy(policy, tools)
-        if (apart := threads.unless_logged(id, convert_to_messages(messages))) is not None:
-            return _sent(_fitted(apart, policy))
+        (id, _), threads, policy = _thread_and_namespace(config), self._threads(config), self._policy(policy, tools)
+        if (unlogged := threads.unless_logged(id, convert_to_messages(messages))) is not None:
+            return _sent(_fitted(unlogged, policy))
         window = threads.chat(id).prepare(policy)
         threads.expect_reply(id, window)
         return _sent(window)
@@ -196,11 +209,11 @@ class StoreSaver(BaseCheckpointSaver[Any], SaverOnTheLog):
         self, messages: Sequence[Any], config: RunnableConfig, policy: Policy, *, tools: Sequence[Any] = ()
     ) -> builtins.list[AnyMessage]:
         """`window`, with an async summarizer or a blocking one."""
-        (id, _), policy = _place(config), self._policy(policy, tools)
+        (id, _), policy = _thread_and_namespace(config), self._policy(policy, tools)
         threads = await self._db.run(lambda _: self._threads(config), writes=False)
-        apart = await self._db.run(lambda _: threads.unless_logged(id, convert_to_messages(messages)))
-        if apart is not None:
-            return _sent(await self._db.run(lambda _: _fitted(apart, policy), writes=False))
+        unlogged = await self._db.run(lambda _: threads.unless_logged(id, convert_to_messages(messages)))
+        if unlogged is not None:
+            return _sent(await self._db.run(lambda _: _fitted(unlogged, policy), writes=False))
         window = await self._db.conversation(id, owner=threads.owner).prepare(policy)
         await self._db.run(lambda _: threads.expect_reply(id, window), writes=False)
         return _sent(window)
@@ -208,11 +221,11 @@ class StoreSaver(BaseCheckpointSaver[Any], SaverOnTheLog):
     def _expect_reply(self, config: RunnableConfig, db: Store, conversation: str, window: Window) -> None:
         if db is not self._db.blocking():
             return
-        id, ns = _place(config)
+        id, ns = _thread_and_namespace(config)
         name = "|".join(task for task in tasks_in(ns) if task.startswith("tools:"))
 
-        def expect(writer: Writer) -> None:
-            if (log := writer.memory.log(name)) and log.chat.id == conversation:
+        def expect(writer: CheckpointWriter) -> None:
+            if (log := writer.cache.log(name)) and log.chat.id == conversation:
                 log.window = window
 
         self._threads(config).use(id, expect)
@@ -235,11 +248,11 @@ class StoreSaver(BaseCheckpointSaver[Any], SaverOnTheLog):
     acopy_thread = _awaited(copy_thread)
 
 
-def _place(config: RunnableConfig) -> tuple[str, str]:
-    given = config.get("configurable", {})
-    if given.get("thread_id") is None:
+def _thread_and_namespace(config: RunnableConfig) -> tuple[str, str]:
+    settings = config.get("configurable", {})
+    if settings.get("thread_id") is None:
         raise InvalidArgument('No thread is named. Invoke with {"configurable": {"thread_id": ...}}.')
-    return str(given["thread_id"]), given.get("checkpoint_ns") or ""
+    return str(settings["thread_id"]), settings.get("checkpoint_ns") or ""
 
 
 def _fitted(messages: list[Message], policy: Policy) -> Window:

@@ -37,16 +37,16 @@ from store import (
     Window,
 )
 from store.integrations.langgraph.checkpoints import (
-    Memories,
-    Reader,
-    Writer,
+    CheckpointReader,
+    CheckpointWriter,
+    ThreadCaches,
     config_of,
     record_of,
     records_of,
     tasks_of,
 )
-from store.integrations.langgraph.messages import as_row, form_of
-from store.integrations.langgraph.placement import Placing
+from store.integrations.langgraph.messages import as_row, dump_of
+from store.integrations.langgraph.placement import Placement
 from store.integrations.langgraph.records import (
     CHECKPOINTS,
     VALUES,
@@ -63,17 +63,19 @@ Saved = tuple[CheckpointTuple, dict[str, str]]
 """A checkpoint, and the path of each task that wrote after it."""
 _KINDS = ("HumanMessage", "AIMessage", "SystemMessage", "ToolMessage", "ChatMessage", "FunctionMessage")
 _MESSAGES = [getattr(message_types, name + chunk) for name in _KINDS for chunk in ("", "Chunk")]
-_BUILT = {(kind.__module__, kind.__name__): kind for kind in (*_MESSAGES, message_types.RemoveMessage, Overwrite, Send)}
+_ALLOWED_CLASSES = {
+    (kind.__module__, kind.__name__): kind for kind in (*_MESSAGES, message_types.RemoveMessage, Overwrite, Send)
+}
 _BY_KEYWORDS = (jsonplus.EXT_PYDANTIC_V1, jsonplus.EXT_PYDANTIC_V2, jsonplus.EXT_CONSTRUCTOR_KW_ARGS)
 
 
 @dataclass(frozen=True)
 class Threads:
-    """Those that one owner may use."""
+    """The threads that one owner may use, on a blocking store."""
 
     db: Store
     owner: str | UnsetType
-    memories: Memories
+    caches: ThreadCaches
     serde: SerializerProtocol
     channel: str
 
@@ -83,25 +85,26 @@ class Threads:
     def ids(self) -> builtins.list[str]:
         return [info.id for info in self.db.conversations(owner=self.owner)]
 
-    def use(self, id: str, work: Callable[[Writer], T]) -> T:
-        memory = self.memories.of(id, self.chat)
+    def use(self, id: str, work: Callable[[CheckpointWriter], T]) -> T:
+        cache = self.caches.of(id, self.chat)
         for _ in range(_RETRIES):
-            with suppress(Conflict), memory.in_use(self.chat):  # Middleware or another process appended first.
-                return work(Writer(memory, self.serde))
-        with memory.in_use(self.chat):
-            return work(Writer(memory, self.serde))
+            with suppress(Conflict), cache.in_use(self.chat):  # Middleware or another process appended first.
+                return work(CheckpointWriter(cache, self.serde))
+        with cache.in_use(self.chat):
+            return work(CheckpointWriter(cache, self.serde))
 
     def get(self, id: str, ns: str, checkpoint_id: str | None) -> CheckpointTuple | None:
         # The record is read before the rows are checked, so that they are at least as new as it is.
         record = record_of(self.chat(id), ns, checkpoint_id)
-        return self.whole(id, record, None) if record else None
+        return self.whole(id, record) if record else None
 
-    def whole(self, id: str, record: CheckpointRecord, filter: dict[str, Any] | None) -> CheckpointTuple | None:
+    def whole(self, id: str, record: CheckpointRecord, filter: dict[str, Any] | None = None) -> CheckpointTuple | None:
         return self.use(id, lambda reader: reader.whole(record, filter))
 
     def list(
         self,
         id: str | None,
+        *,
         ns: str | None,
         checkpoint_id: str | None,
         filter: dict[str, Any] | None,
@@ -111,13 +114,13 @@ class Threads:
             return ((id, record) for record in records_of(self.chat(id), ns, before))
 
         ids = self.ids() if id is None else [id]
-        for thread, record in heapq.merge(*map(records, ids), key=lambda found: found[1].id, reverse=True):
+        for thread, record in heapq.merge(*map(records, ids), key=lambda pair: pair[1].id, reverse=True):
             if checkpoint_id in (None, record.id) and (saved := self.whole(thread, record, filter)):
                 yield saved
 
     def delete(self, id: str) -> None:
         self.chat(id).delete()
-        self.memories.forget(id)
+        self.caches.forget(id)
 
     def delete_runs(self, id: str, run_ids: set[str]) -> None:
         if self.chat(id).state.list(CHECKPOINTS, limit=1):
@@ -126,39 +129,39 @@ class Threads:
     def unless_logged(self, id: str, messages: builtins.list[BaseMessage]) -> builtins.list[Message] | None:
         """The messages; or ``None`` if they are the thread's current path, once those still on their way are on it."""
 
-        def are_the_path(writer: Writer) -> bool:
-            root, catalog = writer.memory.root, writer.memory.catalog
-            found = catalog.identify(messages, self.serde)
-            return Placing(root, found, None, is_guest=True).becomes_the_path()
+        def are_the_path(writer: CheckpointWriter) -> bool:
+            root, catalog = writer.cache.root, writer.cache.catalog
+            identified = catalog.identify(messages, self.serde)
+            return Placement(root, identified, None, is_shared=True).becomes_the_path()
 
-        return None if self.use(id, are_the_path) else [as_row(form_of(one, self.serde)) for one in messages]
+        return None if self.use(id, are_the_path) else [as_row(dump_of(message, self.serde)) for message in messages]
 
     def expect_reply(self, id: str, window: Window) -> None:
-        self.use(id, lambda writer: setattr(writer.memory.root, "window", window))
+        self.use(id, lambda writer: setattr(writer.cache.root, "window", window))
 
 
 def keep_latest(chat: Conversation) -> None:
     """A `DeltaChannel` is rebuilt from its ancestors' writes, so those stay too, back to its last snapshot."""
     records = {(record.ns, record.id): record for record in records_of(chat)}
     newest = {record.ns: record for record in reversed(records.values())}
-    going = dict(records)
+    doomed = dict(records)
     for record in newest.values():
-        del going[record.ns, record.id]
+        del doomed[record.ns, record.id]
         rebuilt = record.metadata.get("counters_since_delta_snapshot", {}).keys() - record.values.keys()
-        while rebuilt and (parent := going.pop((record.ns, record.parent or ""), None)):
+        while rebuilt and (parent := doomed.pop((record.ns, record.parent or ""), None)):
             record, rebuilt = parent, rebuilt - parent.values.keys()
-    _delete(chat, going.values())
+    _delete(chat, doomed.values())
 
 
-def delete_runs(reader: Reader, run_ids: Collection[str]) -> None:
+def delete_runs(reader: CheckpointReader, run_ids: Collection[str]) -> None:
     """What the runs said at the end of the conversation is set aside as a branch."""
     records = list(records_of(reader.chat))
-    going = {record.key: record for record in records if reader.metadata(record).get("run_id") in run_ids}
-    _delete(reader.chat, going.values())
-    own = [record for record in records if not record.ns]
-    if own and own[0].key in going:
-        tip = next((record.tip for record in own if record.key not in going), None)
-        Placing(reader.memory.root, [], tip, is_rewound=True).place(reader.memory.catalog, {})
+    doomed = {record.key: record for record in records if reader.metadata(record).get("run_id") in run_ids}
+    _delete(reader.chat, doomed.values())
+    top_level = [record for record in records if not record.ns]
+    if top_level and top_level[0].key in doomed:
+        tip = next((record.tip for record in top_level if record.key not in doomed), None)
+        Placement(reader.cache.root, [], tip, is_rewound=True).place(reader.cache.catalog, {})
 
 
 def _delete(chat: Conversation, records: Collection[CheckpointRecord]) -> None:
@@ -178,23 +181,23 @@ def _delete(chat: Conversation, records: Collection[CheckpointRecord]) -> None:
         chat.state.delete(VALUES, key)
 
 
-def own_checkpoints(threads: Threads, id: str) -> Iterator[Saved]:
+def stored_checkpoints(threads: Threads, id: str) -> Iterator[Saved]:
     chat = threads.chat(id)
     for record in reversed([*records_of(chat)]):
-        if saved := threads.whole(id, record, None):
+        if saved := threads.whole(id, record):
             yield saved, {task.id: task.path for task in tasks_of(chat, record.ns, record.id)}
 
 
-def others_checkpoints(source: BaseCheckpointSaver[Any], id: str) -> Iterator[Saved]:
+def foreign_checkpoints(source: BaseCheckpointSaver[Any], id: str) -> Iterator[Saved]:
     """Each is read twice, since a long thread's checkpoints do not fit in memory together."""
-    places = [saved.config for saved in source.list({"configurable": {"thread_id": id}})]
-    if not places:
+    configs = [saved.config for saved in source.list({"configurable": {"thread_id": id}})]
+    if not configs:
         raise NotFound(f"That checkpointer has no thread {id!r}. Check the id.")
-    found = map(source.get_tuple, sorted(places, key=lambda config: config["configurable"]["checkpoint_id"]))
-    return ((saved, {}) for saved in found if saved)
+    checkpoints = map(source.get_tuple, sorted(configs, key=lambda config: config["configurable"]["checkpoint_id"]))
+    return ((saved, {}) for saved in checkpoints if saved)
 
 
-def copy_checkpoints(threads: Threads, id: str, checkpoints: Iterable[Saved], *, is_paid: bool = False) -> int:
+def copy_checkpoints(threads: Threads, id: str, checkpoints: Iterable[Saved], *, is_billed: bool = False) -> int:
     """Store those that the thread lacks, and return how many. If the thread is new and this fails, none of it stays."""
     chat, copied = threads.chat(id), 0
     is_new = chat.info().created_at is None
@@ -204,7 +207,12 @@ def copy_checkpoints(threads: Threads, id: str, checkpoints: Iterable[Saved], *,
             if is_new or record_of(chat, _ns(saved), saved.checkpoint["id"]) is None:
                 if not is_new and before is None:
                     raise Conflict(f"There is already another conversation {id!r}, so nothing was copied into it.")
-                threads.use(id, partial(_put, saved, _changed(threads, saved, before), threads.channel, is_paid))
+                threads.use(
+                    id,
+                    partial(
+                        _put, saved, _changed(threads, saved, before), channel=threads.channel, is_billed=is_billed
+                    ),
+                )
                 copied += 1
             for number, (task, writes) in enumerate(groupby(saved.pending_writes or (), lambda write: write[0])):
                 # Only the ordinary writes are numbered. Where the paths are not known, the tasks keep their order.
@@ -229,19 +237,28 @@ def _parent(saved: CheckpointTuple) -> str | None:
 def _changed(threads: Threads, saved: CheckpointTuple, before: CheckpointTuple | None) -> dict[str, Any]:
     """Stands for the ``new_versions`` that the checkpoint was first stored with."""
     is_parent = before is not None and (_ns(before), before.checkpoint["id"]) == (_ns(saved), _parent(saved))
-    old, dumps = before.checkpoint["channel_values"] if before and is_parent else {}, threads.serde.dumps_typed
+    old_values, serialize = (
+        before.checkpoint["channel_values"] if before and is_parent else {},
+        threads.serde.dumps_typed,
+    )
     return {
         name: saved.checkpoint["channel_versions"].get(name)
         for name, value in saved.checkpoint["channel_values"].items()
-        if name == threads.channel or name not in old or dumps(value) != dumps(old[name])
+        if name == threads.channel or name not in old_values or serialize(value) != serialize(old_values[name])
     }
 
 
-def _put(saved: CheckpointTuple, changed: dict[str, Any], channel: str, is_paid: bool, writer: Writer) -> None:
-    writer.put(_ns(saved), _parent(saved), saved.checkpoint, saved.metadata, changed, channel, is_paid)
+def _put(
+    saved: CheckpointTuple, changed: dict[str, Any], writer: CheckpointWriter, *, channel: str, is_billed: bool
+) -> None:
+    writer.put(
+        _ns(saved), _parent(saved), saved.checkpoint, saved.metadata, changed, channel=channel, is_billed=is_billed
+    )
 
 
-def _put_writes(saved: CheckpointTuple, writes: list[tuple[str, Any]], task: str, path: str, writer: Writer) -> None:
+def _put_writes(
+    saved: CheckpointTuple, writes: list[tuple[str, Any]], task: str, path: str, writer: CheckpointWriter
+) -> None:
     writer.put_writes(_ns(saved), saved.checkpoint["id"], writes, task, path)
 
 
@@ -256,7 +273,7 @@ def _built(code: int, data: bytes) -> Any:
     if code in (*_BY_KEYWORDS, jsonplus.EXT_CONSTRUCTOR_POS_ARGS):
         with suppress(KeyError, TypeError, ValueError):
             module, name, arguments, *_ = _unpacked(data)
-            kind = _BUILT[module, name]
+            kind = _ALLOWED_CLASSES[module, name]
             return kind(**arguments) if code in _BY_KEYWORDS else kind(*arguments)
     return ormsgpack.Ext(code, data)
 
@@ -264,7 +281,9 @@ def _built(code: int, data: bytes) -> Any:
 _SERDE = jsonplus.JsonPlusSerializer(allowed_msgpack_modules=None, __unpack_ext_hook__=_built)
 
 
-class _File:
+class _SaverFile:
+    """The file of a ``SqliteSaver``, read without building the classes that it names."""
+
     def __init__(self, saver: SqliteSaver, path: Path) -> None:
         self._saver, self._path = saver, path
 
@@ -299,23 +318,23 @@ class _File:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[_File]:
+def _opened(path: Path) -> Iterator[_SaverFile]:
     """A ``SqliteSaver`` upgrades the file that it opens, so it is given a copy."""
     with TemporaryDirectory() as folder:
-        spare = Path(folder, "checkpoints")
+        duplicate = Path(folder, "checkpoints")
         try:
-            shutil.copyfile(path, spare)
+            shutil.copyfile(path, duplicate)
             with suppress(FileNotFoundError):
-                shutil.copyfile(f"{path.resolve()}-wal", f"{spare}-wal")
+                shutil.copyfile(f"{path.resolve()}-wal", f"{duplicate}-wal")
         except OSError as error:
             raise InvalidArgument(f"{path} cannot be read: {error.strerror}.") from error
-        with SqliteSaver.from_conn_string(str(spare)) as saver:
+        with SqliteSaver.from_conn_string(str(duplicate)) as saver:
             saver.serde = _SERDE
-            yield _File(saver, path)
+            yield _SaverFile(saver, path)
 
 
 def import_sqlite(threads: Threads, path: Path) -> Imported:
-    threads = dataclasses.replace(threads, serde=_SERDE, memories=Memories())
+    threads = dataclasses.replace(threads, serde=_SERDE, caches=ThreadCaches())
     conversations = messages = unchanged = 0
     failures: list[str] = []
     with _opened(path) as file:
@@ -330,4 +349,4 @@ def import_sqlite(threads: Threads, path: Path) -> Imported:
                 continue
             conversations, unchanged = conversations + bool(copied), unchanged + (not copied)
             messages += max(0, threads.chat(id).info().messages - before)
-    return Imported(conversations, messages, unchanged, failures, [], {})
+    return Imported(conversations, messages, unchanged, failures, skipped=[], passed_over={})

@@ -12,48 +12,54 @@ from strands.types.session import decode_bytes_values, encode_bytes_values
 
 from store import AsyncConversation, Conversation, Entry, Message, Status, Usage, formats
 
-MARK = "strands"
+NAMESPACE = "strands"
 """The key of our notes in metadata, and the namespace of our state."""
 UNFINISHED = "strands_unfinished"
 """In metadata, says that a row has the outputs of only those parallel calls that have finished so far."""
 Json = dict[str, Any]
-Placed = tuple[int, Json]
-"""A message of Strands, after the position of its row. One that has no row has the position of the next."""
-_BEDROCKS_OWN = ({"text"}, {"toolUse"}, {"toolResult"})
+PositionedMessage = tuple[int, Json]
+"""The position of a message's row, and the message as Strands has it. With no row, it takes the next one's position."""
+_PLAIN_BLOCKS = ({"text"}, {"toolUse"}, {"toolResult"})
 
 
 def row_of(message: Json) -> Message:
-    blocks = [block if _survives(block, message["role"]) else {MARK: block} for block in message["content"]]
+    blocks = [block if _survives(block, message["role"]) else {NAMESPACE: block} for block in message["content"]]
     [row] = formats.read("bedrock", [{"role": message["role"], "content": blocks}])
     rest = {key: value for key, value in message.items() if key not in ("role", "content")}
-    return replace(row, metadata={MARK: rest})
+    return replace(row, metadata={NAMESPACE: rest})
 
 
 def _survives(block: Json, role: str) -> bool:
     """A block with more than Converse has, such as another provider's sealed reasoning, is kept as an opaque one."""
-    given = [{"role": role, "content": [block]}]
-    return set(block) in _BEDROCKS_OWN or formats.write("bedrock", formats.read("bedrock", given))["messages"] == given
+    messages = [{"role": role, "content": [block]}]
+    return (
+        set(block) in _PLAIN_BLOCKS
+        or formats.write("bedrock", formats.read("bedrock", messages))["messages"] == messages
+    )
 
 
 def message_of(row: Message) -> Json:
     [message] = messages_in(formats.write("bedrock", [row]))
-    return {**message, **(row.metadata or {})[MARK]}
+    return {**message, **(row.metadata or {})[NAMESPACE]}
 
 
 def messages_in(request: Json) -> list[Json]:
-    return [{**one, "content": [block.get(MARK, block) for block in one["content"]]} for one in request["messages"]]
+    return [
+        {**message, "content": [block.get(NAMESPACE, block) for block in message["content"]]}
+        for message in request["messages"]
+    ]
 
 
 def usage_of(counts: Json) -> Usage:
     """Some of Strands' models count cached tokens in the input, and some beside it. Only the total tells which."""
-    given, output = counts.get("inputTokens", 0), counts.get("outputTokens", 0)
+    sent, output = counts.get("inputTokens", 0), counts.get("outputTokens", 0)
     read, written = counts.get("cacheReadInputTokens") or 0, counts.get("cacheWriteInputTokens") or 0
-    are_inside = given + output == counts.get("totalTokens") and given >= read + written
-    return Usage(given if are_inside else given + read + written, output, read, written)
+    are_inside = sent + output == counts.get("totalTokens") and sent >= read + written
+    return Usage(sent if are_inside else sent + read + written, output, read, written)
 
 
 def ids_in(message: Json | None, kind: str) -> list[str]:
-    """Those of the calls in a message, for ``toolUse``, or of the calls that it answers, for ``toolResult``."""
+    """The ids of the calls in a message, for ``toolUse``, or of those that it answers, for ``toolResult``."""
     return [block[kind]["toolUseId"] for block in (message or {}).get("content", ()) if kind in block]
 
 
@@ -63,13 +69,13 @@ def stand_ins(call_ids: Sequence[str]) -> list[Json]:
     return [{"toolResult": {"toolUseId": id, "status": "error", "content": [{"text": said}]}} for id in call_ids]
 
 
-def history_of(entries: Sequence[Entry]) -> list[Placed]:
+def history_of(entries: Sequence[Entry]) -> list[PositionedMessage]:
     """The messages with each call answered straight after it, as models want. Calls at the very end stay open."""
-    history: list[Placed] = []
+    history: list[PositionedMessage] = []
     for position, message in _written(entries):
         calls = ids_in(history[-1][1], "toolUse") if history else []
         if ids_in(message, "toolResult"):
-            blocks = [one for one in message["content"] if "toolResult" not in one or _answers(one, calls)]
+            blocks = [block for block in message["content"] if "toolResult" not in block or _answers(block, calls)]
             missing = [id for id in calls if id not in ids_in(message, "toolResult")]
             message = {**message, "content": stand_ins(missing) + blocks}
             if not message["content"]:
@@ -84,34 +90,39 @@ def _answers(block: Json, calls: list[str]) -> bool:
     return block["toolResult"]["toolUseId"] in calls
 
 
-def _written(entries: Sequence[Entry]) -> Iterator[Placed]:
-    """Rows that another wrote are translated together, since their calls and outputs may be laid out another way."""
+def _written(entries: Sequence[Entry]) -> Iterator[PositionedMessage]:
+    """Rows that Strands did not write are translated together, since their calls and outputs may lie differently."""
     spoken = (entry for entry in entries if entry.message.role != "system")
-    for are_ours, group in groupby(spoken, lambda entry: MARK in (entry.message.metadata or {})):
+    for is_from_strands, group in groupby(spoken, lambda entry: NAMESPACE in (entry.message.metadata or {})):
         run = list(group)
-        if not are_ours:
+        if not is_from_strands:
             written = messages_in(formats.write("bedrock", [entry.message for entry in run]))
             # Translation can join rows. The newest matter most, so positions are matched from the end.
-            yield from ((run[max(0, at)].position, one) for at, one in enumerate(written, len(run) - len(written)))
+            yield from (
+                (run[max(0, index)].position, message) for index, message in enumerate(written, len(run) - len(written))
+            )
         else:
             yield from ((entry.position, message_of(entry.message)) for entry in run)
 
 
-class History:
-    """Its methods block. Parallel tools can reach them at once, so they are called through `run` or `call`."""
+class AgentHistory:
+    """Keeps one agent's conversation in step with it.
+
+    Its methods block. Parallel tools can reach them at once, so they are called through `run` or `call`.
+    """
 
     def __init__(self, chat: AsyncConversation) -> None:
         self.chat = chat
         self._lock = threading.Lock()
-        self._copies: list[Placed] = []
+        self._live_messages: list[PositionedMessage] = []
         """The messages that the agent should now have, as they were stored."""
         self._removed = 0
         """How many messages the agent's conversation manager had dropped ahead of those."""
         self._end = 0
-        self._saved: Json | None = None
+        self._saved_state: Json | None = None
         self._reply: Entry | None = None
         """A streamed reply that is stored, and that Strands has yet to accept."""
-        self._unfinished: Placed | None = None
+        self._unfinished: PositionedMessage | None = None
 
     def call(self, method: Callable[..., None], *arguments: Any) -> None:
         with self._lock:
@@ -121,34 +132,34 @@ class History:
         await self.chat.run(lambda _: self.call(method, *arguments))
 
     @property
-    def _plain(self) -> Conversation:
+    def _blocking(self) -> Conversation:
         return self.chat.blocking()
 
     def restore(self, agent: Agent) -> None:
-        chat = self._plain
-        version, self._saved = chat.info().version, chat.state.get(MARK, "agent")
+        chat = self._blocking
+        version, self._saved_state = chat.info().version, chat.state.get(NAMESPACE, "agent")
         last = chat.entries(last=1)
         self._end = last[0].position + 1 if last else 0
-        if self._saved is None and not last:
+        if self._saved_state is None and not last:
             self._begin(agent, version)
             return
-        start, ahead = self._load(agent, decode_bytes_values(self._saved)) if self._saved else (0, [])
+        start, ahead = self._load(agent, decode_bytes_values(self._saved_state)) if self._saved_state else (0, [])
         entries = [] if agent.model.stateful else chat.entries(start=start if start <= self._end else 0)
         if self.is_paused() and entries and UNFINISHED in (entries[-1].message.metadata or {}):
             # Strands has these outputs in its state too, and gives them again with the rest.
             outputs = entries.pop()
             self._unfinished = outputs.position, message_of(outputs.message)
-        self._copies = history_of(entries)
+        self._live_messages = history_of(entries)
         self._removed = agent.conversation_manager.removed_message_count
-        restored: list[Any] = [copy.deepcopy(message) for _, message in self._copies]
+        restored: list[Any] = [copy.deepcopy(message) for _, message in self._live_messages]
         agent.messages = ahead + restored
 
     def _begin(self, agent: Agent, version: int) -> None:
         """Messages that were given to the agent's constructor are announced by no event."""
         messages: Any = agent.messages
         if messages:
-            self._plain.append([row_of(message) for message in messages], expect=version)
-            self._copies, self._end = list(enumerate(copy.deepcopy(messages))), len(messages)
+            self._blocking.append([row_of(message) for message in messages], expect=version)
+            self._live_messages, self._end = list(enumerate(copy.deepcopy(messages))), len(messages)
         self.save_state(agent)
 
     def _load(self, agent: Agent, saved: Json) -> tuple[int, list[Any]]:
@@ -164,16 +175,16 @@ class History:
     def _state(self, agent: Agent) -> Json:
         dropped = agent.conversation_manager.removed_message_count - self._removed
         if dropped > 0:
-            del self._copies[:dropped]
+            del self._live_messages[:dropped]
         self._removed += dropped
         snapshot = agent.take_snapshot(preset="session", exclude=["messages"])
-        start = self._copies[0][0] if self._copies else self._end
+        start = self._live_messages[0][0] if self._live_messages else self._end
         return {"schema_version": snapshot.schema_version, "data": encode_bytes_values(snapshot.data), "start": start}
 
     def save_state(self, agent: Agent) -> None:
-        if (state := self._state(agent)) != self._saved:
-            self._plain.state.put(MARK, "agent", state)
-            self._saved = state
+        if (state := self._state(agent)) != self._saved_state:
+            self._blocking.state.put(NAMESPACE, "agent", state)
+            self._saved_state = state
 
     def end_run(self, agent: Agent) -> None:
         self.discard_reply()
@@ -192,28 +203,30 @@ class History:
             position = self._end
         elif unfinished and answered:
             position = unfinished[0]
-            self._plain.replace(position, row_of(message))
+            self._blocking.replace(position, row_of(message))
         elif self._continues_the_last(message, agent):
-            position = self._rewrite(self._plain.entry(self._copies.pop()[0]), message).position
+            position = self._rewrite(self._blocking.entry(self._live_messages.pop()[0]), message).position
         else:
             position = self._append(row_of(message), message, agent)
-        self._copies.append((position, copy.deepcopy(message)))
+        self._live_messages.append((position, copy.deepcopy(message)))
         self.save_state(agent)
 
     def _continues_the_last(self, message: Json, agent: Agent) -> bool:
         """Strands joins a hook's input to a last message of the same role, and announces the whole again."""
         id, before = message.get("tracking_id"), agent.messages[-2:-1]
         is_repeat = bool(before) and before[0].get("tracking_id") == id
-        return bool(id and self._copies) and self._copies[-1][1].get("tracking_id") == id and not is_repeat
+        return (
+            bool(id and self._live_messages) and self._live_messages[-1][1].get("tracking_id") == id and not is_repeat
+        )
 
     def _append(self, row: Message, message: Json, agent: Agent) -> int:
         self.discard_reply()
         if counts := message.get("metadata", {}).get("usage"):
             row = replace(row, usage=usage_of(counts), model=model_id(agent.model))
         state = self._state(agent)
-        changes = None if state == self._saved else {MARK: {"agent": state}}
-        position = self._plain.append(row, state=changes).position
-        self._saved, self._end = state, position + 1
+        changes = None if state == self._saved_state else {NAMESPACE: {"agent": state}}
+        position = self._blocking.append(row, state=changes).position
+        self._saved_state, self._end = state, position + 1
         return position
 
     def _rewrite(self, entry: Entry, message: Json) -> Entry:
@@ -221,29 +234,33 @@ class History:
         row, old = row_of(message), entry.message
         new = replace(old, content=row.content, extra=row.extra, metadata=(old.metadata or {}) | (row.metadata or {}))
         if (old.content, old.extra) == (row.content, row.extra):
-            self._plain.annotate(entry.id, row.metadata or {})
+            self._blocking.annotate(entry.id, row.metadata or {})
         else:
-            self._plain.replace(entry.id, new)
+            self._blocking.replace(entry.id, new)
         return replace(entry, message=new)
 
     def redact(self, message: Json) -> None:
         """The message can be stored more than once, if a prompt was tried again."""
         id = message.get("tracking_id")
-        places = [at for at, (_, one) in enumerate(self._copies) if id and one.get("tracking_id") == id]
+        places = [
+            index for index, (_, stored) in enumerate(self._live_messages) if id and stored.get("tracking_id") == id
+        ]
         # A message that was restored with no id has been given one since.
-        places = places or [at for at, (_, one) in enumerate(self._copies) if one["role"] == "user"][-1:]
-        for at in places:
-            position = self._copies[at][0]
-            self._copies[at] = position, copy.deepcopy(message)
-            for entry in self._plain.entries(start=position, stop=position + 1):
-                is_stand_in = at + 1 < len(self._copies) and self._copies[at + 1][0] == position
+        places = (
+            places or [index for index, (_, stored) in enumerate(self._live_messages) if stored["role"] == "user"][-1:]
+        )
+        for index in places:
+            position = self._live_messages[index][0]
+            self._live_messages[index] = position, copy.deepcopy(message)
+            for entry in self._blocking.entries(start=position, stop=position + 1):
+                is_stand_in = index + 1 < len(self._live_messages) and self._live_messages[index + 1][0] == position
                 if entry.message.role != "assistant" and not is_stand_in:
                     self._rewrite(entry, message)
 
     def hold_reply(self, final: Json | None) -> None:
         """After a stream. ``final`` is what Strands made of it, which a guardrail may have put in its place."""
-        for entry in self._plain.entries(start=self._end, last=1):
-            if entry.message.role == "assistant" and MARK not in (entry.message.metadata or {}):
+        for entry in self._blocking.entries(start=self._end, last=1):
+            if entry.message.role == "assistant" and NAMESPACE not in (entry.message.metadata or {}):
                 is_changed = final is not None and row_of(final).content != entry.message.content
                 self._reply = self._rewrite(entry, final) if final and is_changed else entry
                 self._end = entry.position + 1
@@ -252,9 +269,9 @@ class History:
         """Strands drops a reply that failed, or that a hook has retried. It was paid for, so it stays as a branch."""
         reply, self._reply = self._reply, None
         if reply:
-            version = self._plain.info().version
-            if [entry.id for entry in self._plain.entries(last=1)] == [reply.id]:
-                self._plain.truncate(reply.position, keep=True, expect=version)
+            version = self._blocking.info().version
+            if [entry.id for entry in self._blocking.entries(last=1)] == [reply.id]:
+                self._blocking.truncate(reply.position, keep=True, expect=version)
                 self._end = reply.position
 
     def add_output(self, result: Json) -> None:
@@ -262,41 +279,41 @@ class History:
         position, before = self._unfinished or (None, {"content": []})
         others = [block for block in before["content"] if block["toolResult"]["toolUseId"] != result["toolUseId"]]
         message = {"role": "user", "content": [*others, {"toolResult": copy.deepcopy(result)}]}
-        row = replace(row_of(message), metadata={MARK: {}, UNFINISHED: True})
+        row = replace(row_of(message), metadata={NAMESPACE: {}, UNFINISHED: True})
         if position is None:
-            position = self._plain.append(row).position
+            position = self._blocking.append(row).position
             self._end = position + 1
         else:
-            self._plain.replace(position, row)
+            self._blocking.replace(position, row)
         self._unfinished = position, message
 
     def open_calls(self) -> list[str]:
-        return ids_in(self._copies[-1][1], "toolUse") if self._copies else []
+        return ids_in(self._live_messages[-1][1], "toolUse") if self._live_messages else []
 
     def mark_open_calls(self, were: Status, status: Status) -> None:
         for id in self.open_calls():
-            if (exchange := self._plain.tool_call(id)) and exchange.status == were:
-                self._plain.mark(exchange.ref, status)
+            if (exchange := self._blocking.tool_call(id)) and exchange.status == were:
+                self._blocking.mark(exchange.ref, status)
 
     def is_paused(self) -> bool:
         """Whether an interrupt had stopped the agent's tools, when its state was last saved."""
-        return bool(self._saved and self._saved["data"]["interrupt_state"].get("pending_tool_execution"))
+        return bool(self._saved_state and self._saved_state["data"]["interrupt_state"].get("pending_tool_execution"))
 
     def added_to(self, messages: list[Json], agent: Agent) -> list[Json] | None:
         """The blocks that middleware has put after the last message; ``None`` if it has changed more than that."""
         dropped = max(0, agent.conversation_manager.removed_message_count - self._removed)
-        stored = [message["content"] for _, message in self._copies[dropped:]]
+        stored = [message["content"] for _, message in self._live_messages[dropped:]]
         if not stored or len(messages) != len(stored):
             return None
         # Strands sends an injected block only while its message is the last.
-        earlier = [[block for block in one["content"] if "injected" not in block] for one in messages[:-1]]
+        earlier = [[block for block in message["content"] if "injected" not in block] for message in messages[:-1]]
         last, length = messages[-1]["content"], len(stored[-1])
         return last[length:] if [*earlier, last[:length]] == stored else None
 
 
 def model_id(model: Any) -> str | None:
-    found = setting(model, "model_id")
-    return found if isinstance(found, str) and found else None
+    name = setting(model, "model_id")
+    return name if isinstance(name, str) and name else None
 
 
 def setting(model: Any, name: str) -> Any:

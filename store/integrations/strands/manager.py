@@ -19,11 +19,20 @@ from strands.types.session import decode_bytes_values, encode_bytes_values
 from strands.types.tools import ToolResult, ToolSpec, ToolUse
 
 from store import AsyncStore, Conflict, InvalidArgument, Policy, Store, fit, formats, is_overflow
-from store.integrations.run import RECALL, Binding, recalled
-from store.integrations.strands.history import MARK, History, Json, messages_in, model_id, row_of, setting, usage_of
+from store.integrations.run import RECALL, Binding, answer_recall
+from store.integrations.strands.history import (
+    NAMESPACE,
+    AgentHistory,
+    Json,
+    messages_in,
+    model_id,
+    row_of,
+    setting,
+    usage_of,
+)
 
 _MAIN_AGENT = "default"
-_MULTI_AGENTS = f"{MARK}/multi_agents"
+_MULTI_AGENTS = f"{NAMESPACE}/multi_agents"
 _running_call: ContextVar[tuple[str, str] | None] = ContextVar("running_call", default=None)
 """The session and the id of the main agent's call whose tool is running here."""
 Events = AsyncGenerator[Any, None]
@@ -41,7 +50,7 @@ class StoreSessionManager(SessionManager):
         self.session_id, self._owner = session_id, owner
         self._binding = Binding(db, "bedrock", owner, policy)
         self._session = self._binding.db.conversation(session_id, owner=owner)
-        self._histories: dict[str, History] = {}
+        self._histories: dict[str, AgentHistory] = {}
 
     def register_hooks(self, registry: hooks.HookRegistry, **kwargs: Any) -> None:
         """Strands' own hooks would block its event loop on the database, so those of a run are awaited here."""
@@ -71,7 +80,7 @@ class StoreSessionManager(SessionManager):
         if agent.agent_id != _MAIN_AGENT:
             child = chat.blocking().child(agent.agent_id)
             chat = self._binding.db.conversation(child.id, owner=self._owner, create=False)
-        history = History(chat)
+        history = AgentHistory(chat)
         history.restore(agent)
         self._histories[agent.agent_id] = history
         agent.add_middleware(
@@ -133,10 +142,10 @@ class StoreSessionManager(SessionManager):
         await history.run(history.end_run, event.agent)
 
 
-def _recall_tool(history: History) -> PythonAgentTool:
+def _recall_tool(history: AgentHistory) -> PythonAgentTool:
     async def recall(tool_use: ToolUse, **state: Any) -> ToolResult:
         arguments = tool_use["input"] if isinstance(tool_use["input"], dict) else {}
-        text = await history.chat.run(lambda chat: recalled(chat, arguments), writes=False)
+        text = await history.chat.run(lambda chat: answer_recall(chat, arguments), writes=False)
         return {"toolUseId": tool_use["toolUseId"], "status": "success", "content": [{"text": text}]}
 
     name, schema = RECALL["name"], {"json": RECALL["parameters"]}
@@ -148,10 +157,10 @@ class ModelCall:
     """One request. The store reads the model's Converse events, and Strands gets its own events as they were."""
 
     def __init__(
-        self, binding: Binding, history: History, context: InvokeModelContext, proceed: Callable[[Any], Events]
+        self, binding: Binding, history: AgentHistory, context: InvokeModelContext, proceed: Callable[[Any], Events]
     ) -> None:
         self._binding, self._history, self._context, self._proceed = binding, history, context, proceed
-        self._passing: deque[Any] = deque()
+        self._held_events: deque[Any] = deque()
         self._stop: ModelStopReason | None = None
         self._has_begun = False
 
@@ -159,20 +168,20 @@ class ModelCall:
         history = self._history
         await history.run(history.discard_reply)
         try:
-            async with aclosing(self._saved()) as steps:
+            async with aclosing(self._stored_steps()) as steps:
                 async for _ in steps:
-                    while self._passing:
-                        yield self._passing.popleft()
+                    while self._held_events:
+                        yield self._held_events.popleft()
         except Conflict:
-            self._has_begun = False  # Another has stopped or overtaken the reply, and has decided what becomes of it.
+            self._has_begun = False  # Another writer has ended the reply, and has decided what becomes of it.
             raise
         finally:
             if self._has_begun:
                 await history.run(history.hold_reply, self._stop and self._stop.message)
-        for event in [*self._passing, *([self._stop] if self._stop else [])]:
+        for event in [*self._held_events, *([self._stop] if self._stop else [])]:
             yield event
 
-    def _saved(self) -> Events:
+    def _stored_steps(self) -> Events:
         context: Any = self._context
         if not self._binding.has_policy or context.model.stateful:
             return self._drafted(context)
@@ -180,7 +189,7 @@ class ModelCall:
         if added is None:
             # A window of the log would undo what the host has changed, such as a secret that it has masked.
             window = fit(map(row_of, context.messages), dataclasses.replace(self._policy([]), summarizer=None))
-            return self._drafted(self._with(window.request, []))
+            return self._drafted(self._context_with(window.request, []))
         return self._history.chat.stream(self._policy(added), lambda **request: self._sent(request, added))
 
     def _policy(self, added: list[Json]) -> Policy:
@@ -194,7 +203,7 @@ class ModelCall:
         cache = policy.cache and takes_marks and not setting(model, "cache_config")
         return dataclasses.replace(policy, model=policy.model or model_id(model), cache=cache)
 
-    def _with(self, request: Json, added: list[Json]) -> InvokeModelContext:
+    def _context_with(self, request: Json, added: list[Json]) -> InvokeModelContext:
         messages: Any = messages_in(request)
         if added:
             messages[-1]["content"] += added
@@ -204,7 +213,7 @@ class ModelCall:
 
     async def _sent(self, request: Json, added: list[Json]) -> Events:
         try:
-            async with aclosing(self._chunks(self._with(request, added))) as chunks:
+            async with aclosing(self._chunks(self._context_with(request, added))) as chunks:
                 async for chunk in chunks:
                     yield chunk
         except ContextWindowOverflowException as error:
@@ -231,7 +240,7 @@ class ModelCall:
                 if isinstance(event, ModelStopReason):
                     self._stop = event  # Strands acts on this one, so it waits until the reply is stored.
                     continue
-                self._passing.append(event)
+                self._held_events.append(event)
                 chunk = event.get("event")
                 if isinstance(chunk, dict):
                     self._has_begun = True
