@@ -154,12 +154,12 @@ class StoreSession:
         self._expected_input += deepcopy(list(items))
         self._unsaved, self._saved_early = [], []
         # The runner saves a call without its output only when it pauses for approval.
-        if self._binding.has_policy and (waiting := self._new_call_ids & _open_calls(items)):
+        if waiting := self._new_call_ids & _open_calls(items):
             await await_session_mutation(self._pause(waiting))
 
     async def _save_input(self, items: list[Any]) -> None:
         """A streamed run saves its input just after the filter, which is too late for the log's window to hold it."""
-        if self._is_starting and self._binding.has_policy:
+        if self._is_starting:
             history, new = items[: len(self._expected_input)], items[len(self._expected_input) :]
             if _comparable(history) == _comparable(self._expected_input):
                 await self.add_items(new)
@@ -198,7 +198,7 @@ class StoreSession:
         has_recall = any(tool["name"] == RECALL["name"] for tool in tools)
         # While a tool runs, a request is that of an agent which the tool has started.
         is_nested = bool(self._saved_early)
-        if binding.has_policy and not (self._has_loaded or is_nested):
+        if not (self._has_loaded or is_nested):
             self._has_loaded = True
             await self._resume(request.input)
         if is_nested or _comparable(request.input) != _comparable(self._expected_input):
@@ -213,8 +213,7 @@ class StoreSession:
             warnings.warn(f"The policy has recall, and agent {data.agent.name!r} has not. {remedy}", stacklevel=2)
         if policy.recall != has_recall:
             policy = dataclasses.replace(policy, recall=has_recall)
-        window = await self._chat.prepare(policy)
-        self._window = binding.recorded(window)
+        window = self._window = await self._chat.prepare(policy)
         history = {"input": window.request["input"]} if policy.system else window.request
         return ModelInputData(_items_of(history), request.instructions)
 
@@ -268,7 +267,7 @@ class _SessionHooks(RunHooks[Any]):
     async def on_tool_start(self, context: Any, agent: Any, tool: Any) -> None:
         session = self._session
         await session._save_early()
-        if session._binding.has_policy and not session._saved_early and isinstance(context, ToolContext):
+        if not session._saved_early and isinstance(context, ToolContext):
             await session._chat.run(lambda chat: mark_started(chat, context.tool_call_id))
 
 

@@ -127,12 +127,12 @@ class StoreCapability(AbstractCapability[Any]):
 
     def get_default_conversation_id(self, run_id: str) -> str | None:
         """By this id `for_run` knows a run that a tool has started, and that names no conversation of its own."""
-        return f"sub-agent-{run_id}" if self._binding.has_policy and _call_under_way.get() else None
+        return f"sub-agent-{run_id}" if _call_under_way.get() else None
 
     async def for_run(self, ctx: RunContext[Any]) -> "StoreCapability":
         run = copy.copy(self)
         run._saved_fingerprints, run._saved_changes, run._failures, run._returns = set(), {}, {}, []
-        if self._binding.has_policy and (outer := _call_under_way.get()):
+        if outer := _call_under_way.get():
             parent, named, call = outer
             if self._named(ctx).id in (parent, named, self.get_default_conversation_id(ctx.run_id or "")):
                 name = f"{call.tool_name[:64]}:{ctx.run_id}"
@@ -243,8 +243,7 @@ class StoreCapability(AbstractCapability[Any]):
             policy = binding.policy_for(system, [instructions, *tools])
         else:
             policy = await chat.run(lambda chat: binding.policy_with(chat, instructions, tools), writes=False)
-        window = await chat.prepare(policy)
-        self._window = binding.recorded(window)
+        window = self._window = await chat.prepare(policy)
         messages = _loaded(window.request)[1 if isinstance(policy.system, str) else 0 :]
         settings = request_context.model_settings
         if (
@@ -317,7 +316,7 @@ class StoreCapability(AbstractCapability[Any]):
                 await asyncio.shield(self._chat(ctx).run(self._save_returns))
             if self._failures:
                 await asyncio.shield(self._chat(ctx).run(self._save_failures))
-        if self._binding.has_policy and isinstance(result.output, DeferredToolRequests):
+        if isinstance(result.output, DeferredToolRequests):
             asked = [call.tool_call_id for call in result.output.approvals]
             await self._chat(ctx).run(lambda chat: mark_waiting(chat, asked))
         return result

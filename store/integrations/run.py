@@ -5,7 +5,7 @@ For each request to the model, an integration does this::
     chat = binding.handle(conversation, context)
     window = await chat.prepare(binding.policy_for(system, tools))  # Or chat.blocking().prepare(...).
     ...  # The framework sends the history in window.request.
-    await chat.append(reply, format=..., window=binding.recorded(window))
+    await chat.append(reply, format=..., window=window)
 """
 
 import dataclasses
@@ -59,7 +59,8 @@ def as_async(db: Store | AsyncStore) -> AsyncStore:
 class Binding:
     """A store of either kind, whose conversations may be used, and how its windows are cut.
 
-    ``format`` is the framework's, and that of ``policy`` is the provider's. The keywords are the form without a policy.
+    ``format`` is the framework's, and that of ``policy`` is the provider's. The keywords are a short way to write
+    a policy, as they are in `Conversation.window`.
     """
 
     def __init__(
@@ -80,10 +81,7 @@ class Binding:
             raise InvalidArgument(f"policy must be a Policy, not a value of type {type(policy).__name__}.")
         if policy and (budget, keep_outputs, counter) != (None, None, None):
             raise InvalidArgument("With a Policy, give budget, keep_outputs and counter to the Policy, not beside it.")
-        self.has_policy = policy is not None
-        self.policy = policy or Policy(
-            budget, format, keep_outputs=keep_outputs, counter=counter, keep_user=0, cache=False
-        )
+        self.policy = policy or Policy(budget, format, keep_outputs=keep_outputs, counter=counter, cache=False)
 
     def handle(self, id: Name, context: Any = None) -> AsyncConversation:
         owner = self._owner(context) if callable(self._owner) else self._owner
@@ -95,27 +93,19 @@ class Binding:
         """The policy for one request: in the framework's format, and counted as the provider counts.
 
         ``system`` takes the place of the log's own system prompt. ``tools`` is only counted, so it can hold any JSON
-        that the framework adds to the request. Markers name the recall tool only if the model has one.
+        that the framework adds to the request.
         """
-        policy, tools = self.policy, list(filter(None, tools))
-        recall = policy.recall if self.has_policy else any(map(_is_recall, tools))
-        provider = policy.provider or policy.format
-        return dataclasses.replace(
-            policy, format=self.format, provider=provider, system=system, tools=tools, recall=recall
-        )
+        provider, tools = self.policy.provider or self.policy.format, list(filter(None, tools))
+        return dataclasses.replace(self.policy, format=self.format, provider=provider, system=system, tools=tools)
 
     def policy_with(self, chat: Conversation, instructions: str | None, tools: Sequence[Any]) -> Policy:
         """`policy_for`, where the framework sends ``instructions`` beside any system prompt that the log has.
 
         They become the policy's ``system`` if that displaces nothing, and the caller takes them off the window again.
         """
-        if self.has_policy and instructions and all(first.role != "system" for first in chat.messages(stop=1)):
+        if instructions and all(first.role != "system" for first in chat.messages(stop=1)):
             return self.policy_for(instructions.strip() or None, tools)
         return self.policy_for(None, [instructions, *tools])
-
-    def recorded(self, window: Window | None) -> Window | None:
-        """What to append a reply with. Only a policy's windows are recorded."""
-        return window if self.has_policy else None
 
     def history(self, chat: Conversation) -> dict[str, Any]:
         """The request that a run's new input will follow."""
@@ -133,10 +123,6 @@ def answer_recall(chat: Conversation, arguments: Mapping[str, Any]) -> str:
         return chat.recall(arguments.get("ref"), query=arguments.get("query"), offset=arguments.get("offset") or 0)
     except (NotFound, InvalidArgument) as error:
         return f"[{error}]"
-
-
-def _is_recall(tool: Any) -> bool:
-    return isinstance(tool, dict) and (tool.get("name") == RECALL["name"] or _is_recall(tool.get("function")))
 
 
 def not_stored(value: Any) -> str:

@@ -11,7 +11,7 @@ from tests.durability.processes import context
 from tests.integrations.agents import INSTRUCTIONS, Run, assert_accepted, texts
 from tests.integrations.agents import converse as converse_with
 from tests.rules import violations
-from tests.samples import calls, prose, user
+from tests.samples import calls, prose, says, user
 
 FRAMEWORKS = {"openai-responses": "openai_agents", "pydantic-ai": "pydantic_ai", "langchain": "langchain"}
 
@@ -55,7 +55,7 @@ def test_a_long_run_stays_in_its_budget_and_every_step_is_stored_once(db, target
         messages = formats.read(format, request)
         apart = 0 if messages[0].role == "system" else len(INSTRUCTIONS.split())
         assert apart + sum(message.estimated_tokens() for message in messages) <= 1000
-        assert "Where is my bag?" in texts(format, request)
+        assert any(text.endswith("Where is my bag?") for text in texts(format, request))
         assert not number or messages[-1].content[0].output == f"Scan {number}: {prose(60, number)}"
         assert_accepted(format, request, [PROVIDERS[number % 4]])
     assert history(format, db.conversation("c").messages(start=4)) == run.written
@@ -81,7 +81,26 @@ def test_a_message_too_large_for_the_budget_fails_only_its_own_run(db, target, f
     with pytest.raises(BudgetTooSmall):
         converse(format, target, prose(3000), Run(0, budget=1000))
 
-    assert texts(format, converse(format, target, "Sorry.", Run(0, budget=1000)).requests[0])[-1] == "Sorry."
+    [request] = converse(format, target, "Sorry.", Run(0, budget=1000)).requests
+
+    assert texts(format, request)[-1].endswith("\n\nSorry.") and prose(3000) not in str(request)
+
+
+@pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_budget_is_a_policy_with_no_cache_marks_and_so_keeps_the_task(db, target, format, streamed):
+    later = [message for number in range(30) for message in (says(prose(60, number)), user(f"Go on, {number}."))]
+    sent = []
+    for options in ({"budget": 1000}, {"policy": Policy(1000, format, cache=False)}):
+        (chat := db.conversation("c")).delete()
+        chat.append([user("Find bag LX-4711."), *later, says("Still looking.")])
+        [request] = converse(format, target, "Well?", Run(0, streamed=streamed, **options)).requests
+        sent.append(texts(format, request))
+
+        window = chat.seen(chat.info().messages - 1)
+        assert window.exact and window.cut > 1
+        assert str(request).count("Find bag LX-4711.") == 1 and "cache_control" not in str(request)
+    assert sent[0] == sent[1]
 
 
 @pytest.mark.parametrize("streamed", [False, True])

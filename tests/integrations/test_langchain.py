@@ -65,8 +65,10 @@ def test_beside_a_checkpointer_that_comes_and_goes_nothing_is_stored_twice(db, b
         langchain(db, prompt, run := Run(1, budget), checkpointer)
 
     assert texts("langchain", run.requests[0])[-1] == "e"
-    assert [one.text() for one in db.conversation("c").messages() if one.role == "user"] == list("abcde")
-    assert db.conversation("c").info().messages == 20
+    assert [one.text() for one in db.conversation("c").messages() if one.role == "user"] == list("abce")
+    assert db.conversation("c").info().messages == 16
+    # The last run went on from a checkpoint that was made before "d".
+    assert [one.message.text() for one in db.conversation("c").branches(12)] == ["d", "e"]
 
 
 def test_what_other_middleware_redacts_reaches_neither_the_log_nor_the_model(db):
@@ -109,7 +111,8 @@ def test_parallel_tools_with_artifacts_and_agents_of_their_own_are_stored_once(d
     agent(db, calling("ask", *"abcd"), "Done.", tools=[ask]).invoke(ASKED, THREAD)
 
     assert [one.output.output for one in db.conversation("c").tool_calls()] == ["Inner."] * 4
-    assert sorted(info.messages for info in db.conversations()) == [2, 2, 2, 2, 7]
+    assert [info.messages for info in db.conversations()] == [7]
+    assert [info.messages for info in db.conversation("c").children()] == [2] * 4
 
 
 def test_what_earlier_middleware_adds_to_a_request_is_sent_and_counted(db):

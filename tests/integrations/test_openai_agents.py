@@ -73,7 +73,7 @@ def test_parallel_calls_and_an_approval_are_stored_once(db, budget):
 
     async def main():
         paused = await Runner.run(agent, "Refund it.", **StoreSession("c", db, budget=budget).options())
-        assert [one.call.call_id for one in db.tool_calls(status="pending")] == ["c"]
+        assert [one.call.call_id for one in db.tool_calls(status="waiting")] == ["c"]
         state = paused.to_state()
         state.approve(paused.interruptions[0])
         await Runner.run(agent, state, **StoreSession("c", db, budget=budget).options())

@@ -84,7 +84,7 @@ def test_retries_a_system_prompt_and_structured_output_are_stored_once(db):
     assert formats.write("pydantic-ai", db.conversation("c").messages())["messages"] == dumped(written)
 
 
-def test_a_deferred_call_is_pending_until_it_is_approved(db):
+def test_a_deferred_call_waits_until_it_is_approved(db):
     def reply(messages, info):
         seen.append(messages)
         made = [m.ToolCallPart("find", {}, "a"), m.ToolCallPart("refund", {}, "b")]
@@ -96,7 +96,7 @@ def test_a_deferred_call_is_pending_until_it_is_approved(db):
     agent.tool_plain(name="find")(lambda: "FOUND")
     agent.tool_plain(name="refund", requires_approval=True)(lambda: "REFUNDED")
     asyncio.run(agent.run("Refund it.", deps="ann"))
-    assert [one.call.call_id for one in db.tool_calls(status="pending", owner="ann")] == ["b"]
+    assert [one.call.call_id for one in db.tool_calls(status="waiting", owner="ann")] == ["b"]
 
     asyncio.run(agent.run(deferred_tool_results=DeferredToolResults(approvals={"b": True}), deps="ann"))
 

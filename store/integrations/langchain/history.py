@@ -32,11 +32,11 @@ def save(
     chat: Conversation,
     messages: Sequence[BaseMessage],
     *,
-    by_id: bool,
     window: Window | None = None,
     may_branch: bool = False,
 ) -> None:
-    """With ``by_id``, a prompt is stored under its id, and known by it if it comes again with no history."""
+    """Append what is new. A prompt is stored under its id, and known by it if it comes again with no history."""
+    by_id = True
     while True:
         version = chat.info().version
         with suppress(Conflict):  # Tools that run in parallel all try to save their reply.
@@ -49,7 +49,8 @@ def save(
                 stored = [_stored(message, by_id=by_id and message.type == "human") for message in new]
                 chat.append(stored, expect=version, at=at, keep=at is not None, window=answered)
             return
-        by_id = by_id and chat.info().version != version  # Otherwise the conflict was over an id.
+        # If nobody has written, the conflict was over an id that is taken. The prompt is then stored without it.
+        by_id = by_id and chat.info().version != version
 
 
 def save_outputs_early(chat: Conversation, outputs: Sequence[ToolMessage]) -> None:

@@ -84,6 +84,8 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
     ``thread_id`` of the invocation's config.
     """
 
+    state_schema = _AgentStateWithNote
+
     def __init__(
         self,
         db: Store | AsyncStore,
@@ -97,8 +99,6 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
     ) -> None:
         self._binding = Binding(db, FORMAT, owner, policy, budget=budget, keep_outputs=keep_outputs, counter=counter)
         self._conversation = conversation
-        if policy:
-            self.state_schema = _AgentStateWithNote
         self._steps: OrderedDict[str, _StepInProgress] = OrderedDict()
         recall = StructuredTool(
             name=RECALL["name"],
@@ -113,7 +113,7 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
         return _Approvals(self, interrupt_on, **options)
 
     def _chat(self) -> AsyncConversation:
-        """An agent that a tool started inherits the thread, and gets a conversation of its own. That can block."""
+        """An agent that a tool started inherits the thread, and gets a child of the call. Making that blocks."""
         binding, runtime = self._binding, get_runtime()
         tasks = [task for task in _tasks()[:-1] if task.startswith("tools:")]
         if self._conversation:
@@ -121,8 +121,8 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
             outer_tasks = tuple(task for id, _, task in _calls_under_way.get() if id == named.id)
             tasks = list(dropwhile(lambda task: not task.startswith(outer_tasks), tasks))
         else:
-            named = binding.handle("/".join([_thread(), *([] if binding.has_policy else tasks)]), runtime)
-        if not (binding.has_policy and tasks):
+            named = binding.handle(_thread(), runtime)
+        if not tasks:
             return named
         chat, calls = named.blocking(), {id: call_id for id, call_id, _ in _calls_under_way.get()}
         for task in tasks:
@@ -138,11 +138,11 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
         return self._steps.setdefault(id, _StepInProgress())
 
     def _save(self, state: Any, *, may_branch: bool = False) -> AsyncConversation:
-        chat, has_policy = self._chat(), self._binding.has_policy
+        chat = self._chat()
         step = self._step(chat.id)
         with step.lock:
             window, step.window = step.window, None
-            save(chat.blocking(), state["messages"], by_id=has_policy, window=window, may_branch=may_branch)
+            save(chat.blocking(), state["messages"], window=window, may_branch=may_branch)
         return chat
 
     def before_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
@@ -158,13 +158,11 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
         return await self._off_the_loop(self.before_agent, state, runtime)
 
     def _note_update(self, state: Any, messages: list[Any]) -> dict[str, Any] | None:
-        if not self._binding.has_policy:
-            return None
         note = note_of(messages, _checkpointer())
         return None if note == state.get("store_prompts") else {"store_prompts": note}
 
     def _before_request(self, request: ModelRequest[Any]) -> tuple[AsyncConversation, Policy]:
-        chat = self._save(request.state, may_branch=self._binding.has_policy)
+        chat = self._save(request.state, may_branch=True)
         self._steps.pop(chat.id, None)
         return chat, _policy_for(request, self._binding, chat.blocking())
 
@@ -173,8 +171,6 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
     ) -> ModelResponse[Any]:
         chat, policy = self._before_request(request)
         window = chat.blocking().prepare(policy)
-        if not self._binding.has_policy:
-            return handler(_with_window(request, policy, window))
         draft = _DraftCallback(chat.blocking(), window)
         try:
             with draft.listening():
@@ -193,8 +189,6 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
     ) -> ModelResponse[Any]:
         chat, policy = await self._off_the_loop(self._before_request, request)
         window = await chat.prepare(policy)
-        if not self._binding.has_policy:
-            return await handler(_with_window(request, policy, window))
         draft = _DraftCallback(chat.blocking(), window)
         try:
             with draft.listening():
@@ -212,8 +206,7 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
     def _before_tool(self, request: ToolCallRequest) -> AsyncConversation:
         """A reply is saved as late as can be, so that whatever redacts or edits it has done so."""
         chat = self._save(request.state)
-        if self._binding.has_policy:
-            mark_started(chat.blocking(), request.tool_call["id"] or "")
+        mark_started(chat.blocking(), request.tool_call["id"] or "")
         return chat
 
     def _tool_raised(self, request: ToolCallRequest, error: Exception) -> None:
@@ -222,7 +215,7 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
             self._save_outputs_early(
                 [ToolMessage(failure_text(error), tool_call_id=call_id, name=name, status="error")]
             )
-        elif isinstance(error, GraphInterrupt) and self._binding.has_policy:
+        elif isinstance(error, GraphInterrupt):
             self._pause(request.state, [call_id])
 
     def _pause(self, state: Any, call_ids: list[str]) -> None:

@@ -51,6 +51,8 @@ class StoreSessionManager(SessionManager):
         self._binding = Binding(db, "bedrock", owner, policy)
         self._session = self._binding.db.conversation(session_id, owner=owner)
         self._histories: dict[str, AgentHistory] = {}
+        self._cuts_requests = policy is not None
+        """Otherwise Strands' conversation manager alone decides what the model is sent."""
 
     def register_hooks(self, registry: hooks.HookRegistry, **kwargs: Any) -> None:
         """Strands' own hooks would block its event loop on the database, so those of a run are awaited here."""
@@ -83,8 +85,9 @@ class StoreSessionManager(SessionManager):
         history = AgentHistory(chat)
         history.restore(agent)
         self._histories[agent.agent_id] = history
+        binding = self._binding if self._cuts_requests else None
         agent.add_middleware(
-            InvokeModelStage, lambda context, proceed: ModelCall(self._binding, history, context, proceed).events()
+            InvokeModelStage, lambda context, proceed: ModelCall(binding, history, context, proceed).events()
         )
         if self._binding.policy.recall and RECALL["name"] not in agent.tool_names:
             agent.tool_registry.register_tool(_recall_tool(history))
@@ -154,10 +157,17 @@ def _recall_tool(history: AgentHistory) -> PythonAgentTool:
 
 
 class ModelCall:
-    """One request. The store reads the model's Converse events, and Strands gets its own events as they were."""
+    """One request. The store reads the model's Converse events, and Strands gets its own events as they were.
+
+    Without a ``binding`` the request is left as it is, and only the reply is saved.
+    """
 
     def __init__(
-        self, binding: Binding, history: AgentHistory, context: InvokeModelContext, proceed: Callable[[Any], Events]
+        self,
+        binding: Binding | None,
+        history: AgentHistory,
+        context: InvokeModelContext,
+        proceed: Callable[[Any], Events],
     ) -> None:
         self._binding, self._history, self._context, self._proceed = binding, history, context, proceed
         self._held_events: deque[Any] = deque()
@@ -183,21 +193,25 @@ class ModelCall:
 
     def _stored_steps(self) -> Events:
         context: Any = self._context
-        if not self._binding.has_policy or context.model.stateful:
+        if self._binding is None or context.model.stateful:
             return self._drafted(context)
         added = self._history.added_to(context.messages, context.agent)
         if added is None:
             # A window of the log would undo what the host has changed, such as a secret that it has masked.
-            window = fit(map(row_of, context.messages), dataclasses.replace(self._policy([]), summarizer=None))
+            window = fit(
+                map(row_of, context.messages), dataclasses.replace(self._policy(self._binding, []), summarizer=None)
+            )
             return self._drafted(self._context_with(window.request, []))
-        return self._history.chat.stream(self._policy(added), lambda **request: self._sent(request, added))
+        return self._history.chat.stream(
+            self._policy(self._binding, added), lambda **request: self._sent(request, added)
+        )
 
-    def _policy(self, added: list[Json]) -> Policy:
+    def _policy(self, binding: Binding, added: list[Json]) -> Policy:
         model, prompt = self._context.model, self._context.system_prompt
         blocks = [{"text": prompt}] if isinstance(prompt, str) else prompt
         system = formats.read("bedrock", {"system": blocks, "messages": []}) if prompt else None
         tools = [*({"toolSpec": spec} for spec in self._context.tool_specs), *added]
-        policy = self._binding.policy_for(system, tools)
+        policy = binding.policy_for(system, tools)
         # A model that has a `cache_config` places its own marks.
         takes_marks = model.model_info.capabilities.prompt_caching == "cache_points"
         cache = policy.cache and takes_marks and not setting(model, "cache_config")
