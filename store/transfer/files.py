@@ -247,7 +247,6 @@ def _conversation_members(archive: ZipFile) -> list[ZipInfo]:
         raise Unreadable("it is a zip file with no conversations.json. Unpack it, and import that.", is_foreign=True)
     if any(member.flag_bits & 1 for member in members):
         raise Unreadable("it is a zip file with a password. Unpack it, and import that.")
-    # The sizes that a zip states can be trusted, since zipfile reads no further.
     size, packed = sum(member.file_size for member in members), sum(member.compress_size for member in members)
     if size > min(LARGEST_UNPACKED, max(_ALWAYS_SAFE, LARGEST_RATIO * packed)):
         raise Unreadable(

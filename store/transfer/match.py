@@ -168,9 +168,8 @@ def _compare(match: Match, index: int, stored: Entry, new: Message) -> None:
     old = stored.message
     if _same(old.content, new.content):
         late = [(getattr(old, name), getattr(new, name)) for name in _LATE_FIELDS]
-        has_grown = any(was is None and now is not None for was, now in late) or _output_tokens(new) > _output_tokens(
-            old
-        )
+        has_new_field = any(was is None and now is not None for was, now in late)
+        has_grown = has_new_field or _output_tokens(new) > _output_tokens(old)
     elif not (has_grown := _grows(old, new, within_a_part=True)) and not _grows(new, old, within_a_part=True):
         match.differing += 1
     if has_grown:
@@ -198,9 +197,7 @@ def _continues(old: Part, new: Part) -> bool:
 
 def _same(old: list[Part], new: list[Part]) -> bool:
     # NaN does not equal itself, so parts that seem to differ are compared again as JSON.
-    return old == new or (
-        len(old) == len(new) and len({dumps(msgspec.to_builtins(parts)) for parts in (old, new)}) == 1
-    )
+    return old == new or (len(old) == len(new) and dumps(msgspec.to_builtins(old)) == dumps(msgspec.to_builtins(new)))
 
 
 def with_stored_changes(new: Message, stored: Message) -> Message:

@@ -178,9 +178,8 @@ def _trajectory(conversation: PagedConversation, id: str) -> Members:
         nonlocal step_count, model
         for step_count, step in enumerate(_steps(conversation, sub_agents), 1):
             yield {"step_id": step_count, **(_with_imported_metrics(step) if was_atif else step)}
-            totals.update(
-                {f"total_{key}": count for key, count in field(step, "metrics").items() if key in TOKEN_COUNTS}
-            )
+            counts = field(step, "metrics")
+            totals.update({f"total_{key}": counts[key] for key in TOKEN_COUNTS if key in counts})
             model = model or step.get("model_name")
 
     yield from {"schema_version": _ATIF_VERSION, "session_id": info.id, "trajectory_id": id}.items()
@@ -223,9 +222,8 @@ def _agent(conversation: PagedConversation, model: str | None) -> Json:
     imported = field(conversation.info.metadata, "agent")
     name, version = (text_or_none(imported.get(key)) for key in ("name", "version"))
     agent = {"name": name or conversation.info.child_name or "unknown", "version": version or "unknown"}
-    return agent | _filled(
-        model_name=model, tool_definitions=as_functions(conversation.tools), extra=field(imported, "extra")
-    )
+    tools = as_functions(conversation.tools)
+    return agent | _filled(model_name=model, tool_definitions=tools, extra=field(imported, "extra"))
 
 
 def _steps(conversation: PagedConversation, sub_agents: dict[str | None, list[Json]]) -> Iterator[Json]:
@@ -278,17 +276,15 @@ def _step(entries: list[Entry], source: str, parts: list[Part]) -> Json:
 def _reply(entries: list[Entry]) -> Json:
     messages = [entry.message for entry in entries]
     hidden = (ToolCall, ToolOutput, Reasoning, AnyPart)
-    step = _step(
-        entries, "agent", [part for message in messages for part in message.content if not isinstance(part, hidden)]
-    )
+    parts = [part for message in messages for part in message.content]
+    step = _step(entries, "agent", [part for part in parts if not isinstance(part, hidden)])
     if usage := messages[-1].usage:
         counts = usage.input_tokens, usage.output_tokens, usage.cache_read_tokens
         cache_writes = _filled(cache_creation_input_tokens=usage.cache_write_tokens)
         step["metrics"] = dict(zip(TOKEN_COUNTS, counts, strict=True)) | _filled(extra=cache_writes)
     model = next(filter(None, (message.model for message in messages)), None)
-    return step | _filled(
-        model_name=model, reasoning_content="\n\n".join(filter(None, map(Message.thoughts, messages)))
-    )
+    thoughts = "\n\n".join(filter(None, map(Message.thoughts, messages)))
+    return step | _filled(model_name=model, reasoning_content=thoughts)
 
 
 def _exchanges(
@@ -335,9 +331,8 @@ def as_functions(tools: list[Any]) -> list[Json]:
         declared = objects(tool.get("functionDeclarations") or tool.get("function_declarations"))
         for definition in declared or [field(tool, "function") or field(tool, "toolSpec") or tool]:
             schema = next((field(definition, key) for key in _SCHEMA_KEYS if key in definition), None)
-            if isinstance(definition.get("name"), str) and (
-                schema is not None or definition.get("type", "function") == "function"
-            ):
+            is_function = schema is not None or definition.get("type", "function") == "function"
+            if is_function and isinstance(definition.get("name"), str):
                 function = {
                     key: definition[key] for key in ("name", "description", "strict") if definition.get(key) is not None
                 }

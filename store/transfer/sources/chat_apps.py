@@ -113,8 +113,7 @@ def _chatgpt_parts(content: Json) -> list[Part]:
         thoughts = [(thought.get("summary"), thought.get("content")) for thought in objects(content["thoughts"])]
         return [Reasoning("\n\n".join(str(text) for text in thought if text)) for thought in thoughts]
     if any(key in content for key in _CHATGPT_TEXT_KEYS):
-        words = "\n".join(filter(None, (text_or_none(content.get(key)) for key in _CHATGPT_TEXT_KEYS)))
-        return text_parts(words)
+        return text_parts("\n".join(filter(None, (text_or_none(content.get(key)) for key in _CHATGPT_TEXT_KEYS))))
     return [AnyPart(content)] if other_keys(content, "content_type") else []
 
 
@@ -162,9 +161,8 @@ def _claude_messages(native: Json, into: Transcript) -> list[Message]:
     parts[:0] = (InlineData("text/plain", strict(text).encode()) for text in texts)
     time = time_of(native.get("created_at"))
     runs = groupby(parts, lambda part: "tool" if isinstance(part, ToolOutput) else role)
-    first, *others = [Message(speaker, list(run), timestamp=time) for speaker, run in runs] or [
-        Message(role, timestamp=time)
-    ]
+    messages = [Message(speaker, list(run), timestamp=time) for speaker, run in runs]
+    first, *others = messages or [Message(role, timestamp=time)]
     about = native | {"attachments": [other_keys(attachment, "extracted_content") for attachment in attachments]}
     return [replace(first, metadata=other_keys(about, *_CLAUDE_NOT_METADATA) or None), *others]
 
@@ -172,10 +170,8 @@ def _claude_messages(native: Json, into: Transcript) -> list[Message]:
 def _claude_parts(block: Json, into: Transcript) -> list[Part]:
     match block:
         case {"type": "text" | "voice_note", "text": str(text)}:
-            cited = (
-                citation.get("url") or field(citation, "details").get("url")
-                for citation in objects(block.get("citations"))
-            )
+            citations = objects(block.get("citations"))
+            cited = (citation.get("url") or field(citation, "details").get("url") for citation in citations)
             urls = dict.fromkeys(filter(None, map(text_or_none, cited)))
             return [Text(text), *(Citation(url, url, url) for url in urls)] if text else []
         case {"type": "thinking", "thinking": str(text)}:

@@ -51,10 +51,9 @@ def read(lines: Iterable[Json], into: Transcript, path: Path) -> list[Transcript
         child = into.another(name)
         _add_lines(child, chain)
         if child.nodes:
-            child.call_id = text_or_none(chain[0].get("parent_tool_use_id")) or call_ids_by_agent.get(
-                str(chain[0].get("agentId"))
-            )
-            child.call_id = child.call_id or _call_with_prompt(into, child)
+            call_id = text_or_none(chain[0].get("parent_tool_use_id"))
+            call_id = call_id or call_ids_by_agent.get(str(chain[0].get("agentId")))
+            child.call_id = call_id or _call_with_prompt(into, child)
             into.children.append(child)
     return [into]
 

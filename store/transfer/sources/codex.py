@@ -103,9 +103,8 @@ class _Rollout:
             native["output"] = item["output"]["content"]
         [message] = readable["openai-responses"].read_message(native)
         model = self._model if message.role == "assistant" else None
-        self.into.add(
-            replace(message, timestamp=time, model=model, metadata=field(item, _METADATA_KEY) or None), key=key
-        )
+        metadata = field(item, _METADATA_KEY) or None
+        self.into.add(replace(message, timestamp=time, model=model, metadata=metadata), key=key)
         if message.role == "assistant":
             self._reply_without_usage = self.into.nodes[-1]
 

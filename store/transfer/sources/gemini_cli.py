@@ -113,9 +113,8 @@ class _GeminiSession:
     def _add(self, id: str) -> None:
         record = self._records[id]
         kind, time = record.get("type"), time_of(record.get("timestamp"))
-        message = Message(
-            "user", timestamp=time, metadata=other_keys(record, *_GEMINI_NOT_METADATA) or None, origin="gemini"
-        )
+        metadata = other_keys(record, *_GEMINI_NOT_METADATA)
+        message = Message("user", timestamp=time, metadata=metadata or None, origin="gemini")
         if kind in _GEMINI_REPLIES:
             self._add_reply(id, record, message)
         elif kind != "user":

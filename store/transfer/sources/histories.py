@@ -53,12 +53,12 @@ def is_history(data: Any) -> bool:
 
 
 def _with_usual_key(run: Json) -> Json:
-    name = next(
-        (name for name in _OTHER_HISTORY_KEYS if any("role" in message for message in objects(run.get(name)))), None
-    )
-    if name is None or any(key in run for key in HISTORY_KEYS):
-        return run
-    return {"messages" if key == name else key: value for key, value in run.items()}
+    """The run with its messages under ``messages``, if it has them under another name."""
+    if run.keys().isdisjoint(HISTORY_KEYS):
+        for name in _OTHER_HISTORY_KEYS:
+            if any("role" in message for message in objects(run.get(name))):
+                return {"messages" if key == name else key: value for key, value in run.items()}
+    return run
 
 
 def seeming_format(data: Any) -> str:
@@ -85,9 +85,8 @@ def read(data: Any, into: Transcript, format: str | None) -> None:
     if not messages and not declared:
         raise Unreadable("it holds no messages.", is_foreign=True)
     if name != declared:  # Our own exports declare their format, and need no check.
-        _refuse_wrong_format(
-            name, messages, history, response, marks_in(exchange) | ({declared} if declared else set())
-        )
+        marks = marks_in(exchange) | ({declared} if declared else set())
+        _refuse_wrong_format(name, messages, history, response, marks)
     _add(messages, into, _time(run), _time(response))
     _describe(into, run, field(run, "request"), is_export=bool(declared))
 

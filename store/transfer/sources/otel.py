@@ -39,11 +39,8 @@ class _Span(msgspec.Struct):
 
 def is_messages(data: Any) -> bool:
     messages = objects(data.get("messages") if isinstance(data, dict) else data)
-    return any(
-        map(
-            _is_otel_part, (part for message in messages if "role" in message for part in objects(message.get("parts")))
-        )
-    )
+    parts = (part for message in messages if "role" in message for part in objects(message.get("parts")))
+    return any(map(_is_otel_part, parts))
 
 
 def _is_otel_part(part: Json) -> bool:
@@ -58,11 +55,7 @@ def read_messages(data: Any, into: Transcript) -> None:
 
 
 def _messages(value: Any) -> list[Message]:
-    """Many instrumentations put OpenAI's messages where the conventions want their own."""
-    natives = listed(value, "messages")
-    return [
-        _message(native) if "parts" in native else readable["openai-chat"].read_message(native)[0] for native in natives
-    ]
+    return list(map(_message, listed(value, "messages")))
 
 
 def _parts(value: Any) -> list[Part]:
@@ -70,6 +63,8 @@ def _parts(value: Any) -> list[Part]:
 
 
 def _message(native: Json) -> Message:
+    if "parts" not in native:  # Many instrumentations put OpenAI's messages where the conventions want their own.
+        return readable["openai-chat"].read_message(native)[0]
     role = role_of(native)
     return Message(
         {"developer": "system", "model": "assistant"}.get(role, role),
@@ -113,9 +108,8 @@ def read_spans(lines: Iterable[Json], into: Transcript, path: Path) -> list[Tran
     ids_by_trace = {span.trace: span.attributes[_CONVERSATION] for span in spans if span.attributes.get(_CONVERSATION)}
     groups: dict[str, list[_Span]] = defaultdict(list)
     for span in spans:
-        groups[str(span.attributes.get(_CONVERSATION) or ids_by_trace.get(span.trace) or span.trace or into.id)].append(
-            span
-        )
+        id = str(span.attributes.get(_CONVERSATION) or ids_by_trace.get(span.trace) or span.trace or into.id)
+        groups[id].append(span)
     results: list[Transcript | Unreadable] = []
     for id, group in groups.items():
         calls = _model_calls(group)
