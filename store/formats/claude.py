@@ -8,16 +8,17 @@ from typing import Any
 from msgspec.structs import replace
 
 from store.formats.cache_marks import CacheMarks
-from store.formats.costs import earlier_reasoning
-from store.formats.extras import says_something
+from store.formats.codec import usage_of
+from store.formats.costs import earlier_reasoning, version_in
+from store.formats.extras import Json, says_something
 from store.formats.rules import Rules
-from store.model.message import Message
+from store.model.message import Message, Usage
 from store.model.parts import Citation, InlineData, Part, Reasoning, Text, ToolCall, ToolOutput, facts_of
 from store.model.rates import Rates
 from store.model.window import Edit, SentMessage
 from store.tokens.media import MediaRates
 
-_VERSION = re.compile(r"claude-(?:[a-z]+-)?(\d)(?:[-.](\d)(?!\d))?")
+_VERSION = r"claude-(?:[a-z]+-)?(\d)(?:[-.](\d)(?!\d))?"
 # A date can follow the version, so a minor version is a single digit.
 _UNBOUND = re.compile(r"claude-(3|(opus|sonnet|haiku)-4|((opus|sonnet|fable|mythos)-5|mythos-5[-.]1)(?![-.]?\d(?!\d)))")
 _LONGEST_IMAGE_SIDE = 8000
@@ -43,8 +44,7 @@ class ClaudeRules(Rules):
 
     def __init__(self, name: str, model: str | None = None) -> None:
         super().__init__(name, model)
-        version = _VERSION.search(model or "")
-        self._version = (int(version[1]), int(version[2] or 0)) if version else None
+        self._version = version_in(model, _VERSION)
         self.rates = _FROM_4_7 if self._version and self._version >= (4, 7) else USUAL_RATES
 
     def tools_cost(self, tools: list[Any], as_json: int) -> int:
@@ -112,3 +112,10 @@ def binds_thinking(model: str) -> bool:
 
 def has_allowed_sides(image: InlineData) -> bool:
     return max(facts_of(image).size or (0,)) <= _LONGEST_IMAGE_SIDE
+
+
+def read_usage(counts: Json, *keys: str) -> Usage | None:
+    """``keys`` name the fields of `Usage`. Both providers leave the cached tokens out of the input's count."""
+    usage = usage_of(*map(counts.get, keys))
+    cached = usage.cache_read_tokens + usage.cache_write_tokens
+    return replace(usage, input_tokens=usage.input_tokens + cached) if counts else None

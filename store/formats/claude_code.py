@@ -130,7 +130,7 @@ def _message(lines: list[Json]) -> Message:
         [message] = anthropic.read({"role": "user", "content": last.get("content")})
     else:
         contents = [line["message"].get("content") for line in lines]
-        blocks = [[{"type": "text", "text": one}] if isinstance(one, str) else objects(one) for one in contents]
+        blocks = [[{"type": "text", "text": part}] if isinstance(part, str) else objects(part) for part in contents]
         [message] = anthropic.read_response({**last, "content": [block for some in blocks for block in some]})
     about = {key: value for key, value in lines[0].items() if value and key not in _NOT_ABOUT_THE_MESSAGE}
     message = replace(message, metadata=about or None)

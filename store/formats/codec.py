@@ -1,12 +1,13 @@
 """How a format is spelled: reading its JSON into messages, and writing them out again."""
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import takewhile
 from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
 from store.errors import InvalidArgument, InvalidMessage
-from store.formats.extras import Json, objects
+from store.formats.extras import Json, note, objects
 from store.formats.streams import Fold, as_event, format_of, is_error, is_message
 from store.model.json import plain
 from store.model.message import Message, Usage
@@ -19,6 +20,8 @@ class Codec:
     """The key of a request that holds the history."""
     model_key: ClassVar[str] = "model"
     """The argument of the SDK's method that names the model."""
+    has_system_key: ClassVar[bool] = False
+    """Whether the system prompt goes under a key of its own. One that was read from the history stays there."""
     fold_type: ClassVar[type[Fold] | None] = None
     """What folds the format's streams, if it has any."""
 
@@ -51,7 +54,7 @@ class Codec:
 
     def stands_apart(self, system: Sequence[Message]) -> int:
         """How many of the leading ``system`` messages go under a key of their own."""
-        return 0
+        return len(list(takewhile(lambda message: not note(message, "$role"), system))) if self.has_system_key else 0
 
     def write_request(self, apart: list[Message], entries: list[Any]) -> Json:
         return {self.history_key: entries}
@@ -66,9 +69,9 @@ class Codec:
     def add_tools(self, request: Json, tools: list[Any]) -> None:
         request["tools"] = tools
 
-    def call_arguments(self, request: Json, given: Json) -> Json:
-        """The keyword arguments for the SDK's method: a window's request, and what the caller has ``given``."""
-        return merged(request, given)
+    def call_arguments(self, request: Json, arguments: Json) -> Json:
+        """The keyword arguments for the SDK's method: a window's request, and the caller's own ``arguments``."""
+        return merged(request, arguments)
 
     def read_reply(self, response: Any) -> list[Message]:
         """Read what the SDK's method returned.
@@ -95,11 +98,11 @@ class Codec:
         """Whether ``items`` are the events of a streamed response."""
         return self.fold_type is not None and any(map(self.is_event, objects(items)))
 
-    def event_of(self, given: Any) -> Json | None:
+    def event_of(self, event: Any) -> Json | None:
         """A copy of one event, or of an SDK's object for one, as strict JSON. ``None`` if it adds nothing."""
-        return as_event(given)
+        return as_event(event)
 
-    def is_prelude(self, given: Any) -> bool:
+    def is_prelude(self, event: Any) -> bool:
         """Whether an event only acknowledges the request, which the provider may then still refuse."""
         return False
 
@@ -115,10 +118,10 @@ class Codec:
 
     def read_stream(self, events: Iterable[Any]) -> list[Message]:
         fold = self.fold()
-        for at, given in enumerate(events):
-            if is_message(given):
+        for at, item in enumerate(events):
+            if is_message(item):
                 raise InvalidMessage(f"Item {at} is a message among the events of a stream. Append it on its own.")
-            if (event := self.event_of(given)) is not None:
+            if (event := self.event_of(item)) is not None:
                 fold.add(event)
         return fold.messages()
 
@@ -163,21 +166,21 @@ class Codec:
 
     def _each(self, convert: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
         """Convert each item. An error names the item that caused it."""
-        done: list[Any] = []
+        converted: list[Any] = []
         try:
-            done.extend(map(convert, items))
+            converted.extend(map(convert, items))
         except InvalidMessage as error:
-            cause = f"Message {len(done)} cannot be read as {self.name}: {str(error).rstrip('.')}."
-            raise InvalidMessage(f"{cause} Check the message, and the format named.", index=len(done)) from None
-        return done
+            cause = f"Message {len(converted)} cannot be read as {self.name}: {str(error).rstrip('.')}."
+            raise InvalidMessage(f"{cause} Check the message, and the format named.", index=len(converted)) from None
+        return converted
 
 
-def merged(request: Json, given: Json) -> Json:
-    if twice := sorted(request.keys() & given.keys()):
+def merged(request: Json, arguments: Json) -> Json:
+    if twice := sorted(request.keys() & arguments.keys()):
         raise InvalidArgument(
             f"The window has {' and '.join(twice)} already. Give that to the Policy alone, or append it."
         )
-    return request | given
+    return request | arguments
 
 
 def role_of(data: Json) -> str:

@@ -10,7 +10,7 @@ import msgspec
 
 from store.formats.extras import Json, note, noted, rest, restored
 from store.model.json import MAX_DEPTH, copied, dumps, loads, plain
-from store.model.parts import Citation, FileData, InlineData, ToolCall
+from store.model.parts import Citation, File, FileData, InlineData, ToolCall
 from store.tokens.media import PDF
 
 # Files: base64, data URLs and addresses.
@@ -22,7 +22,7 @@ _LINE = re.compile(r"[^\r\n]*+(\r?\n)")
 _TYPES = mimetypes.MimeTypes()  # Python's own table, so that every machine guesses alike.
 _TYPES.add_type("image/webp", ".webp")
 # Only Gemini can read what was uploaded to it, although the address looks public.
-_PRIVATE = "https://generativelanguage.googleapis.com/"
+_GEMINI_UPLOADS = "https://generativelanguage.googleapis.com/"
 
 
 def read_base64(mime_type: Any, text: Any) -> InlineData | None:
@@ -54,13 +54,13 @@ def write_base64(file: InlineData) -> str:
     return text
 
 
-def read_url(url: Any, otherwise: str | None = None) -> FileData | InlineData | None:
+def read_url(url: Any, otherwise: str | None = None) -> File | None:
     """A data URL as its bytes, and any other as an address whose type is guessed, or is ``otherwise``."""
     if not isinstance(url, str):
         return None
-    if found := _DATA_URL.match(url):
-        return read_base64(found[1], url[found.end() :])
-    guess = guess_type(re.split("[?#]", url, maxsplit=1)[0])
+    if data_url := _DATA_URL.match(url):
+        return read_base64(data_url[1], url[data_url.end() :])
+    guess = guess_type_of_url(url)
     fits = guess and (otherwise is None or guess.split("/")[0] == otherwise.split("/")[0])
     return FileData(url, guess if fits else otherwise)
 
@@ -69,26 +69,30 @@ def guess_type(name: Any) -> str | None:
     return _TYPES.types_map[True].get("." + name.rpartition(".")[2].lower()) if isinstance(name, str) else None
 
 
-def write_url(file: FileData | InlineData) -> str:
+def guess_type_of_url(url: str) -> str | None:
+    return guess_type(re.split("[?#]", url, maxsplit=1)[0])
+
+
+def write_url(file: File) -> str:
     return file.file_uri if isinstance(file, FileData) else f"data:{file.mime_type};base64,{write_base64(file)}"
 
 
-def is_image(file: FileData | InlineData) -> bool:
+def is_image(file: File) -> bool:
     return (file.mime_type or "").startswith("image/")
 
 
 def is_public(file: FileData) -> bool:
-    return file.file_uri.startswith(("https://", "http://")) and not file.file_uri.startswith(_PRIVATE)
+    return file.file_uri.startswith(("https://", "http://")) and not file.file_uri.startswith(_GEMINI_UPLOADS)
 
 
-def is_common_image(file: FileData | InlineData) -> bool:
+def is_common_image(file: File) -> bool:
     """Whether OpenAI and Anthropic can both show ``file`` to a model."""
     if isinstance(file, FileData):
         return is_public(file) and file.mime_type in (*IMAGE_TYPES, "image/*")
     return file.mime_type in IMAGE_TYPES and bool(file.data)
 
 
-def is_pdf(file: FileData | InlineData) -> bool:
+def is_pdf(file: File) -> bool:
     return file.mime_type == PDF and (is_public(file) if isinstance(file, FileData) else bool(file.data))
 
 
@@ -106,7 +110,7 @@ def attached(citation: Citation, native: Json) -> Citation:
     """``citation``, with the notes that `write_citation` needs to rebuild ``native``."""
     nest = native.get("type") if isinstance(native.get(str(native.get("type"))), dict) else None
     body = native[nest] if nest else native
-    keys = {key: name for name, known in _FIELDS.items() for key in known if key in body}
+    keys = {key: name for name, spellings in _FIELDS.items() for key in spellings if key in body}
     keys = {key: name for key, name in keys.items() if body[key] and body[key] == getattr(citation, name)}
     extra = {**rest(native, [nest]), nest: rest(body, keys), "$nest": nest} if nest else rest(body, keys)
     return noted(citation, {**extra, "$keys": keys})
@@ -143,28 +147,29 @@ def parse_arguments(text: str) -> Any:
     return text if isinstance(value, str) else value
 
 
-def read_arguments(given: Any) -> tuple[Any, Json | None]:
-    """The value, and the notes from which `write_arguments` spells it as given."""
-    if not isinstance(given, str):
-        return given, {"$style": "value"}
-    value = parse_arguments(given)
-    if value is given or (compact := dumps(value)) == given:
+def read_arguments(native: Any) -> tuple[Any, Json | None]:
+    """The value, and the notes from which `write_arguments` spells it as it came."""
+    if not isinstance(native, str):
+        return native, {"$style": "value"}
+    value = parse_arguments(native)
+    if value is native or (compact := dumps(value)) == native:
         return value, None
-    if _spaced(compact) == given:
+    if _spaced(compact) == native:
         return value, {"$style": "spaced"}
     for style in _STYLES:
-        if _styled(value, style) == given:
+        if _styled(value, style) == native:
             return value, {"$style": style}
-    ours, theirs = _TOKEN.findall(compact), _TOKEN.findall(given.rstrip())
-    if len(ours) != len(theirs):  # The text repeats a key, and the parsed value keeps only its last occurrence.
-        return value, {"$spelling": given}
+    compact_tokens, native_tokens = _TOKEN.findall(compact), _TOKEN.findall(native.rstrip())
+    # They differ if the text repeats a key, since the parsed value keeps only its last occurrence.
+    if len(compact_tokens) != len(native_tokens):
+        return value, {"$spelling": native}
     # A token that differs only by the space before it is noted as that space.
     changes = {
         str(at): spelled.removesuffix(token) if spelled.lstrip() == token else spelled
-        for at, (token, spelled) in enumerate(zip(ours, theirs, strict=True))
+        for at, (token, spelled) in enumerate(zip(compact_tokens, native_tokens, strict=True))
         if token != spelled
     }
-    return value, {"$spelling": changes, "$tail": given[len(given.rstrip()) :]}
+    return value, {"$spelling": changes, "$tail": native[len(native.rstrip()) :]}
 
 
 def write_arguments(call: ToolCall) -> Any:

@@ -5,13 +5,14 @@ with ``$``. Neither can override a typed field, so a changed part is always writ
 """
 
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, TypeVar
 
 from store.model.json import copied
 from store.model.message import Message
-from store.model.parts import AnyPart, BasePart, Citation, P, Part, any_type, replace_part
+from store.model.parts import AnyPart, BasePart, Citation, Part, any_type, replace_part
 
 Json = dict[str, Any]
+Holder = TypeVar("Holder", bound=BasePart | Message)
 
 _OMIT = "$omit"
 RESPONSE_ONLY = "$response"
@@ -29,8 +30,14 @@ def note(holder: BasePart | Message, key: str) -> Any:
     return holder.extra.get(key) if holder.extra else None
 
 
-def noted(part: P, notes: Json) -> P:
-    return replace_part(part, extra={**(part.extra or {}), **notes}) if notes else part
+def noted(holder: Holder, notes: Json) -> Holder:
+    """``holder`` with ``notes`` added to its ``extra``."""
+    return replace_part(holder, extra={**(holder.extra or {}), **notes}) if notes else holder
+
+
+def unnoted(holder: Holder, *keys: str) -> Holder:
+    """``holder`` without those keys in its ``extra``."""
+    return replace_part(holder, extra=without(holder.extra, *keys))
 
 
 def without(extra: Json | None, *keys: str) -> Json | None:
@@ -63,6 +70,7 @@ def restored(written: Json, extra: Json | None) -> Json:
 
 
 def leftover(native: Json, written: Json) -> Json:
+    """The ``extra`` with which `restored` makes ``native`` of ``written``."""
     extra = rest(native, written)
     for key, value in written.items():
         if key in native and (native[key] is value or native[key] == value):
@@ -77,7 +85,7 @@ def leftover(native: Json, written: Json) -> Json:
 
 
 def lossless(part: Part | None, native: Any, write: Callable[[Any], Json]) -> Part:
-    """Add to ``part`` the notes that make ``restored(write(part), part.extra)`` equal ``native``.
+    """Add to ``part`` the notes that make ``as_read(part, write)`` equal ``native``.
 
     If no notes can do that, return ``native`` as an `AnyPart`.
     """
@@ -89,6 +97,11 @@ def lossless(part: Part | None, native: Any, write: Callable[[Any], Json]) -> Pa
         if restored(write(part), part.extra) == native:
             return part
     return AnyPart(native)
+
+
+def as_read(part: Part, write: Callable[[Any], Json]) -> Any:
+    """The provider's JSON for a part that came from `lossless`."""
+    return copied(part.value) if type(part) is AnyPart else restored(write(part), part.extra)
 
 
 def is_signed(part: Part) -> bool:

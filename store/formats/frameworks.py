@@ -4,7 +4,7 @@ from store.formats.claude import binds_thinking
 from store.formats.content import is_common_image, is_pdf
 from store.formats.rules import PLAIN_NAME, Limits, Rules
 from store.model.message import Message
-from store.model.parts import FileData, InlineData, Part, Reasoning, Text, ToolCall
+from store.model.parts import File, Part, Reasoning, Text, ToolCall
 
 
 class FrameworkRules(Rules):
@@ -15,7 +15,7 @@ class FrameworkRules(Rules):
     sends_extra = False
     limits = Limits(images=100, request_bytes=20 * 10**6, images_if_large=(20, 2000))
 
-    def takes_file(self, file: FileData | InlineData) -> bool:
+    def takes_file(self, file: File) -> bool:
         return is_common_image(file) or is_pdf(file)
 
     def takes_text(self, text: str) -> bool:

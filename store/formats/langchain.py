@@ -16,16 +16,28 @@ from store.formats.content import (
     write_base64,
     write_url,
 )
-from store.formats.extras import Json, field, leftover, lossless, note, noted, objects, rest, restored, text_or_none
+from store.formats.extras import (
+    Json,
+    as_read,
+    field,
+    leftover,
+    lossless,
+    note,
+    noted,
+    objects,
+    rest,
+    restored,
+    text_or_none,
+)
 from store.formats.frameworks import FrameworkRules
 from store.formats.rules import Links, plain_name
-from store.formats.streams import Fold, Reader, as_event, built, grow, update
+from store.formats.streams import Fold, ResponseReader, as_event, built, grow, update
 from store.model.json import as_text, copied, plain
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
+    File,
     FileData,
-    InlineData,
     Part,
     Reasoning,
     Text,
@@ -43,29 +55,29 @@ _CALL_BLOCKS = ("tool_use", "input_json_delta", "function_call", "tool_call", "t
 class LangChainFold(Fold):
     """An event is the dump of an ``AIMessageChunk``. The last chunk is marked as the last."""
 
-    def __init__(self, codec: Reader) -> None:
+    def __init__(self, codec: ResponseReader) -> None:
         super().__init__(codec)
-        self._said: Json = {"content": ""}
+        self._text: Json = {"content": ""}
         self._blocks: dict[object, Json] = {}
         self._calls: dict[object, Json] = {}
-        self._report: Json = {}
+        self._metadata: Json = {}
         self._usage: Json = {}
 
     def take(self, event: Json) -> None:
-        grow(self._said, "content", event.get("content"))
+        grow(self._text, "content", event.get("content"))
         for block in objects(event.get("content")):
             if block.get("type") not in _CALL_BLOCKS:
                 _merge(self._blocks, block)
         for call in objects(event.get("tool_call_chunks")):
             _merge(self._calls, call)
-        update(self._report, field(event, "response_metadata"))
+        update(self._metadata, field(event, "response_metadata"))
         _add_up(self._usage, field(event, "usage_metadata"))
         self.has_ended = self.has_ended or event.get("chunk_position") == "last"
 
     def response(self) -> Json:
-        text, blocks = built(self._said["content"]), built(list(self._blocks.values()))
+        text, blocks = built(self._text["content"]), built(list(self._blocks.values()))
         content = [*([{"type": "text", "text": text}] if text else []), *blocks] if blocks else text
-        body: Json = {"type": "ai", "content": content, "response_metadata": built(self._report)}
+        body: Json = {"type": "ai", "content": content, "response_metadata": built(self._metadata)}
         for call in built(list(self._calls.values())):
             args = read_arguments(call.get("args") or "{}")[0]
             key, args = ("tool_calls", args) if isinstance(args, dict) else ("invalid_tool_calls", call.get("args"))
@@ -73,10 +85,10 @@ class LangChainFold(Fold):
         return {**body, "usage_metadata": built(self._usage)} if self._usage else body
 
 
-def _merge(known: dict[object, Json], piece: Json) -> None:
+def _merge(blocks: dict[object, Json], piece: Json) -> None:
     """Pieces with the same index are one block, and a piece with none stands alone."""
     index = piece.get("index")
-    whole = known.setdefault(index if isinstance(index, int | str) else (len(known),), {})
+    whole = blocks.setdefault(index if isinstance(index, int | str) else (len(blocks),), {})
     for key, value in piece.items():
         if key in _GROWING and type(value) is str:
             grow(whole, key, value)
@@ -107,11 +119,11 @@ _MIRRORS = {
 class LangChainCodec(Codec):
     fold_type = LangChainFold
 
-    def event_of(self, given: Any) -> Json | None:
+    def event_of(self, event: Any) -> Json | None:
         """Most of a chunk's fields are empty, or say the same as its ``tool_call_chunks``."""
-        if not hasattr(given, "tool_call_chunks"):
-            return as_event(given)
-        return as_event({key: value for key in _STREAMED if (value := getattr(given, key))})
+        if not hasattr(event, "tool_call_chunks"):
+            return as_event(event)
+        return as_event({key: value for key in _STREAMED if (value := getattr(event, key))})
 
     def read_response(self, data: Json) -> list[Message]:
         return self.read_message(data)
@@ -147,7 +159,7 @@ class LangChainCodec(Codec):
         if role != "tool":
             message = replace(message, name=text_or_none(body.get("name")))
         if role == "assistant":
-            message = _with_report(message, body)
+            message = _with_response_fields(message, body)
         written = self.write_message(message)[0]["data"]
         return [replace(message, extra={**leftover(body, written), **notes} or None)]
 
@@ -155,13 +167,14 @@ class LangChainCodec(Codec):
         kind = note(message, "$type") or _TYPES.get(message.role, "human")
         outputs = [part for part in message.content if isinstance(part, ToolOutput)]
         others: list[Part] = [part for part in message.content if not isinstance(part, ToolOutput)]
+        if message.role == "tool" and len(outputs) == 1 and not others:
+            return [_entry(kind, _result(outputs[0]), message.extra)]
+        results = [_entry("tool", _result(output)) for output in outputs]
         if outputs and not others:
-            own = message.role == "tool" and len(outputs) == 1
-            return [_entry(kind if own else "tool", _result(one), message.extra if own else None) for one in outputs]
-        results = [_entry("tool", _result(output), None) for output in outputs]
+            return results
         if kind == "tool":
             kind = "human"
-        return [*results, _entry(kind, _said(message, others), message.extra)]
+        return [*results, _entry(kind, _message_body(message, others), message.extra)]
 
     def write_tool(self, name: str, description: str, schema: Json) -> Json:
         return {"type": "function", "function": super().write_tool(name, description, schema)}
@@ -178,23 +191,18 @@ class LangChainRules(FrameworkRules):
         return links_of(part)
 
 
-def _entry(kind: str, body: Json, extra: Json | None) -> Json:
+def _entry(kind: str, body: Json, extra: Json | None = None) -> Json:
     return {"type": kind, "data": restored(body, extra)}
 
 
-def _with_report(message: Message, body: Json) -> Message:
+def _with_response_fields(message: Message, body: Json) -> Message:
     counts, report = field(body, "usage_metadata"), field(body, "response_metadata")
     cache = field(counts, "input_token_details")
-    given = (
-        counts.get("input_tokens"),
-        counts.get("output_tokens"),
-        cache.get("cache_read"),
-        cache.get("cache_creation"),
-    )
+    cached = cache.get("cache_read"), cache.get("cache_creation")
     return replace(
         message,
         model=text_or_none(report.get("model_name") or report.get("model")),
-        usage=usage_of(*given) if counts else None,
+        usage=usage_of(counts.get("input_tokens"), counts.get("output_tokens"), *cached) if counts else None,
         stop_reason=text_or_none(report.get("finish_reason") or report.get("stop_reason")),
     )
 
@@ -226,24 +234,22 @@ def _block(part: Part) -> Json:
     if isinstance(part, Reasoning):
         key = str(note(part, "$key") or "reasoning")
         return {"type": key, key: part.text}
-    if not isinstance(part, (FileData, InlineData)):
+    if not isinstance(part, File):
         return {"type": "text", "text": describe(part)}
     family = (part.mime_type or "").partition("/")[0]
     kind = note(part, "$kind") or (family if family in _FILE_KINDS else "file")
     if kind == "image_url":
         return {"type": kind, kind: {"url": write_url(part)}}
     if isinstance(part, FileData):
-        known = part.mime_type and not part.mime_type.endswith("/*") and not note(part, "$guessed")
-        return {"type": kind, "url": part.file_uri, **({"mime_type": part.mime_type} if known else {})}
+        has_type = part.mime_type and not part.mime_type.endswith("/*") and not note(part, "$guessed")
+        return {"type": kind, "url": part.file_uri, **({"mime_type": part.mime_type} if has_type else {})}
     if note(part, "$source"):
         return {"type": kind, "source": {"media_type": part.mime_type, "data": write_base64(part)}}
     return {"type": kind, note(part, "$key") or "base64": write_base64(part), "mime_type": part.mime_type}
 
 
 def _write_block(part: Part) -> Any:
-    if isinstance(part, AnyPart):
-        return copied(part.value)
-    return describe(part) if note(part, "$bare") else restored(_block(part), part.extra)
+    return part.text if type(part) is Text and note(part, "$bare") else as_read(part, _block)
 
 
 def _with_calls(parts: list[Part], body: Json) -> list[Part]:
@@ -259,13 +265,14 @@ def _with_calls(parts: list[Part], body: Json) -> list[Part]:
         block = part.value if isinstance(part, AnyPart) and isinstance(part.value, dict) else {}
         keys = _MIRRORS.get(str(block.get("type")), {})
         call_id = block.get(next(iter(keys))) if keys else None
-        found = [n for n, call in enumerate(calls) if call_id and call.call_id == call_id and not note(call, "$block")]
-        if not found:
+        with_that_id = (index for index, call in enumerate(calls) if call_id and call.call_id == call_id)
+        repeated = [index for index in with_that_id if not note(calls[index], "$block")]
+        if not repeated:
             kept.append(part)
             continue
-        call = noted(calls[found[0]], read_arguments(block.get("arguments", ""))[1] or {})
+        call = noted(calls[repeated[0]], read_arguments(block.get("arguments", ""))[1] or {})
         same = {key: name for key, name in keys.items() if key in block and block[key] == _mirrored(call, name)}
-        calls[found[0]] = noted(call, {"$block": [at, same, rest(block, same)]})
+        calls[repeated[0]] = noted(call, {"$block": [at, same, rest(block, same)]})
     return [*kept, *calls]
 
 
@@ -277,7 +284,7 @@ def _call(call: ToolCall) -> Json:
     return {"name": call.name, "args": copied(call.args), "id": call.call_id}
 
 
-def _said(message: Message, parts: list[Part]) -> Json:
+def _message_body(message: Message, parts: list[Part]) -> Json:
     calls = [part for part in parts if isinstance(part, ToolCall)]
     shown = [part for part in parts if not isinstance(part, ToolCall)]
     content: Any = [_write_block(part) for part in shown]

@@ -7,22 +7,25 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from store.formats.codec import usage_of
 from store.formats.content import guess_type, read_base64, read_url, write_base64, write_url
-from store.formats.costs import as_signatures
-from store.formats.extras import Json, field, note, noted, text_or_none
+from store.formats.costs import as_signatures, version_in
+from store.formats.extras import Json, field, note, noted, objects, text_or_none
+from store.formats.rules import Limits, Rules
 from store.model.message import Usage
-from store.model.parts import Citation, FileData, InlineData, Part, ToolOutput, facts_of
+from store.model.parts import Citation, File, FileData, InlineData, Part, Text, ToolCall, ToolOutput, facts_of
 from store.model.rates import Rates
 from store.tokens.media import MediaRates, tiled_image
 
 _CACHED_ELSEWHERE = ("prompt_cache_hit_tokens", "num_cached_tokens", "cached_tokens")  # DeepSeek, Mistral, Together.
 
 
-def read_file(body: Json) -> FileData | InlineData | None:
+def read_file(body: Json) -> File | None:
     """The part for ``file_data``, ``file_id`` or ``file_url``."""
     mime_type = guess_type(body.get("filename"))
-    file: FileData | InlineData | None
+    file: File | None
     if isinstance(data := body.get("file_data"), str):
         if data.startswith("data:"):
             file = read_url(data)
@@ -35,7 +38,7 @@ def read_file(body: Json) -> FileData | InlineData | None:
     return noted(file, {"$file": True}) if file else None
 
 
-def write_file(file: FileData | InlineData) -> Json:
+def write_file(file: File) -> Json:
     if isinstance(file, FileData):
         return {"file_id" if note(file, "$id") else "file_url": file.file_uri}
     body = {"file_data": write_base64(file) if note(file, "$bare") else write_url(file)}
@@ -81,39 +84,32 @@ def family_of(model: str | None) -> str | None:
     return next((name for name, pattern in _FAMILIES.items() if re.search(pattern, model or "", re.IGNORECASE)), None)
 
 
-TEXT_KEYS = ("reasoning_content", "reasoning", "reasoning_text")
+REASONING_TEXTS = ("reasoning_content", "reasoning", "reasoning_text")
+"""The keys under which the servers that copy the Chat API give reasoning as text."""
 
 
-LIST_KEYS = ("reasoning_details", "thinking_blocks")
-"""OpenRouter's and LiteLLM's. Their entries can be signed or encrypted."""
+REASONING_LISTS = ("reasoning_details", "thinking_blocks")
+"""The keys under which OpenRouter and LiteLLM list it. Their entries can be signed or encrypted."""
 
 
-ENTRY_FIELDS = ("text", "summary", "thinking")
+REASONING_FIELDS = ("text", "summary", "thinking")
 
 
 # How OpenAI's models count.
 
-_VERSION = re.compile(r"gpt-(\d)(?:\.(\d+))?")
 _PATCH_SIDE, _MOST_PATCHES = 32, 1_536
+_TOKENS_A_PATCH = 1.2
 _AROUND_TOOLS, _AROUND_A_TOOL = 12, 6
-_TOOL_INSTRUCTIONS = 80
 _BUILT_IN_TOOLS = {"image_generation": 2_200, "tool_search": 300}
 """The tokens of OpenAI's own description of each tool. The request holds only the tool's name."""
 
-USUAL_RATES = Rates(request=3)
 
-
-def version_of(model: str | None) -> tuple[int, int] | None:
-    found = _VERSION.search(model or "")
-    return (int(found[1]), int(found[2] or 0)) if found else None
-
-
-def patches(width: int, height: int) -> int:
+def _patches(width: int, height: int) -> int:
     return math.ceil(width / _PATCH_SIDE) * math.ceil(height / _PATCH_SIDE)
 
 
 def _patched_image(tokens_a_patch: float, width: int, height: int) -> int:
-    return math.ceil(min(_MOST_PATCHES, patches(width, height)) * tokens_a_patch)
+    return math.ceil(min(_MOST_PATCHES, _patches(width, height)) * tokens_a_patch)
 
 
 def _image_of_4o_mini(width: int, height: int) -> int:
@@ -129,26 +125,31 @@ _IMAGES: dict[str, Callable[[int, int], int]] = {
 }
 
 
-def rates_of(model: str | None) -> Rates:
-    image = next((cost for pattern, cost in _IMAGES.items() if re.search(pattern, model or "")), None)
-    return USUAL_RATES if image is None else Rates(request=3, media=MediaRates(image))
+class OpenAIRules(Rules):
+    """What holds for both APIs."""
 
+    rates = Rates(request=3)
+    limits = Limits(images=500, request_bytes=50 * 10**6)
+    takes_plain = (Text, ToolCall, ToolOutput)
+    joins_outputs = False
 
-def tools_cost(tools: list[Any]) -> int:
-    undescribed = [tool for tool in tools if isinstance(tool, dict) and "description" not in tool]
-    built_in = sum(_BUILT_IN_TOOLS.get(str(tool.get("type")), 0) for tool in undescribed)
-    return _AROUND_TOOLS + _AROUND_A_TOOL * len(tools) + as_signatures(tools) + built_in
+    def __init__(self, name: str, model: str | None = None) -> None:
+        super().__init__(name, model)
+        self._family = family_of(model)
+        self._version = version_in(model, r"gpt-(\d)(?:\.(\d+))?") or (0, 0)
+        if image := next((cost for pattern, cost in _IMAGES.items() if re.search(pattern, model or "")), None):
+            self.rates = replace(self.rates, media=MediaRates(image))
 
+    def tools_cost(self, tools: list[Any], as_json: int) -> int:
+        if self._family != "gpt":  # The templates of other models mostly show the definitions as JSON.
+            return as_json
+        undescribed = [tool for tool in objects(tools) if "description" not in tool]
+        built_in = sum(_BUILT_IN_TOOLS.get(str(tool.get("type")), 0) for tool in undescribed)
+        return _AROUND_TOOLS + _AROUND_A_TOOL * len(tools) + as_signatures(tools) + built_in
 
-def tool_prompt(model: str | None) -> int:
-    """Through the Chat API, models from GPT-5 on get instructions with their tools."""
-    return _TOOL_INSTRUCTIONS if (version_of(model) or (0, 0)) >= (5, 0) else 0
-
-
-_TOKENS_A_PATCH = 1.2
-
-
-def original_size_surcharge(part: Part, detail: object) -> int:
-    if detail != "original" or type(part) is not InlineData or not (size := facts_of(part).size):
-        return 0
-    return max(0, math.ceil(patches(*size) * _TOKENS_A_PATCH) - tiled_image(*size))
+    def surcharge(self, part: Part) -> int:
+        """An image costs more if OpenAI is told not to scale it down. Chat nests that setting."""
+        detail = field(part.extra, "image_url").get("detail") or note(part, "detail")
+        if detail != "original" or type(part) is not InlineData or not (size := facts_of(part).size):
+            return 0
+        return max(0, math.ceil(_patches(*size) * _TOKENS_A_PATCH) - tiled_image(*size))

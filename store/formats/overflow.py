@@ -45,8 +45,8 @@ def overflow_in(error: object) -> Overflow | None:
     if not _SAYS_TOO_LONG.search(text) or _status_of(error) not in _REFUSED_REQUEST:
         return None
     text = re.sub(r"(?<=\d),(?=\d{3})", "", text)
-    found = next(filter(None, (pattern.search(text) for pattern in _FIGURES)), None)
-    figures = {name: int(value) for name, value in (found.groupdict() if found else {}).items() if value}
+    match = next(filter(None, (pattern.search(text) for pattern in _FIGURES)), None)
+    figures = {name: int(value) for name, value in (match.groupdict() if match else {}).items() if value}
     if "limit" in figures:
         figures["excess"] = figures["sent"] + figures.get("reply", 0) - figures["limit"]
     return Overflow(figures.get("sent"), figures["excess"]) if figures.get("excess", 0) > 0 else Overflow()

@@ -15,6 +15,7 @@ from store.formats.content import parse_arguments, read_arguments, read_base64, 
 from store.formats.extras import (
     RESPONSE_ONLY,
     Json,
+    as_read,
     field,
     lossless,
     note,
@@ -24,12 +25,13 @@ from store.formats.extras import (
     restored,
     text_or_none,
 )
-from store.formats.streams import INTERRUPTED, Fold, Reader, as_event, built, grow, index_in, update
+from store.formats.streams import INTERRUPTED, Fold, ResponseReader, as_event, built, grow, index_in, update
 from store.model.json import copied, dumps
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
     Citation,
+    File,
     FileData,
     InlineData,
     Part,
@@ -51,7 +53,7 @@ _USAGE = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tok
 class PydanticAIFold(Fold):
     """The events have no end mark of their own, so the whole ``ModelResponse`` serves as one."""
 
-    def __init__(self, codec: Reader) -> None:
+    def __init__(self, codec: ResponseReader) -> None:
         super().__init__(codec)
         self._parts: dict[int | None, Json] = {}
         self._whole: Json | None = None
@@ -81,17 +83,17 @@ def _apply(delta: Json, part: Json) -> None:
 class PydanticAICodec(Codec):
     fold_type = PydanticAIFold
 
-    def event_of(self, given: Any) -> Json | None:
-        kind = getattr(given, "event_kind", None)
+    def event_of(self, event: Any) -> Json | None:
+        kind = getattr(event, "event_kind", None)
         if kind == "part_start":
             from pydantic_ai.messages import ModelResponse
 
-            part = self.as_json(ModelResponse([given.part]))["parts"][0]
-            return as_event({"event_kind": kind, "index": given.index, "part": part})
+            part = self.as_json(ModelResponse([event.part]))["parts"][0]
+            return as_event({"event_kind": kind, "index": event.index, "part": part})
         if kind == "part_delta":
-            delta = {key: value for key in _DELTAS if (value := getattr(given.delta, key, None))}
-            return as_event({"event_kind": kind, "index": given.index, "delta": delta})
-        return None if kind else as_event(self.as_json(given))
+            delta = {key: value for key in _DELTAS if (value := getattr(event.delta, key, None))}
+            return as_event({"event_kind": kind, "index": event.index, "delta": delta})
+        return None if kind else as_event(self.as_json(event))
 
     def read_response(self, data: Json) -> list[Message]:
         return self.read_message(data)
@@ -113,31 +115,27 @@ class PydanticAICodec(Codec):
         envelope = rest(data, ("kind", "parts"))
         if data["kind"] == "response":
             counts = field(data, "usage")
+            is_interrupted = data.get("state") == INTERRUPTED
             message = Message(
                 "assistant",
-                [one for part in objects(parts) for one in _read_said(part)],
+                [part for native in objects(parts) for part in _read_response_part(native)],
                 model=text_or_none(data.get("model_name")),
                 usage=usage_of(*map(counts.get, _USAGE)) if counts else None,
-                stop_reason=INTERRUPTED
-                if data.get("state") == INTERRUPTED
-                else text_or_none(data.get("finish_reason")),
+                stop_reason=INTERRUPTED if is_interrupted else text_or_none(data.get("finish_reason")),
             )
             return [replace(message, origin=self.name, extra=envelope or None)]
-        messages = [_read_asked(part) for part in objects(parts)] or [Message("user")]
+        messages = [_read_request_part(part) for part in objects(parts)] or [Message("user")]
         notes = [envelope, *({_JOINED: True} for _ in messages[1:])]
-        return [
-            replace(message, origin=self.name, extra={**(message.extra or {}), **own} or None)
-            for message, own in zip(messages, notes, strict=True)
-        ]
+        return [replace(message, origin=self.name) for message in map(noted, messages, notes)]
 
     def write_message(self, message: Message) -> list[Any]:
         if message.role == "assistant":
-            said = [part for part in message.content if not note(part, RESPONSE_ONLY)]
-            return [restored({"parts": [_written(part, _said) for part in said], "kind": "response"}, message.extra)]
+            response = [as_read(part, _response_part) for part in message.content if not note(part, RESPONSE_ONLY)]
+            return [restored({"parts": response, "kind": "response"}, message.extra)]
         parts: list[Any] = []
         for alone, run in groupby(message.content, lambda part: type(part) is ToolOutput or bool(note(part, _WHOLE))):
             held = list(run)
-            parts += [_written(part, _return) for part in held] if alone else [_prompt(message, held)]
+            parts += [as_read(part, _tool_return) for part in held] if alone else [_prompt(message, held)]
         if not message.content and note(message, "$part") is not None:
             parts.append(_prompt(message, []))
         entry = restored({"parts": parts, "kind": "request"}, message.extra)
@@ -154,10 +152,6 @@ class PydanticAICodec(Codec):
 
     def write_tool(self, name: str, description: str, schema: Json) -> Json:
         return {"name": name, "description": description, "parameters_json_schema": schema}
-
-
-def _written(part: Part, write: Any) -> Any:
-    return copied(part.value) if isinstance(part, AnyPart) else restored(write(part), part.extra)
 
 
 def _read_item(item: Any) -> Part:
@@ -189,14 +183,14 @@ def _item(part: Part) -> Json:
 def _write_item(part: Part) -> Any:
     if type(part) is Text and not note(part, "$object"):
         return parse_arguments(part.text) if note(part, "$json") else part.text
-    return _written(part, _item)
+    return as_read(part, _item)
 
 
 def _is_file(value: Any) -> bool:
-    return isinstance(value, dict) and isinstance(_read_item(value), FileData | InlineData)
+    return isinstance(value, dict) and isinstance(_read_item(value), File)
 
 
-def _read_asked(native: Json) -> Message:
+def _read_request_part(native: Json) -> Message:
     kind, content = native.get("part_kind"), native.get("content")
     notes = {"$part": rest(native, ("part_kind", "content"))}
     if kind in ("system-prompt", "user-prompt") and isinstance(content, str):
@@ -204,7 +198,7 @@ def _read_asked(native: Json) -> Message:
     if kind == "user-prompt" and isinstance(content, list):
         return Message("user", [_read_item(item) for item in content], extra={**notes, "$list": True})
     answers = kind in ("tool-return", "retry-prompt") and isinstance(native.get("tool_name"), str)
-    part = lossless(_read_return(native) if answers else None, native, _return)
+    part = lossless(_read_tool_return(native) if answers else None, native, _tool_return)
     # Whatever else is in a request is the framework's doing, and so opens no turn.
     role = "system" if str(kind).startswith("instruction") else "tool"
     return Message(role, [noted(part, {_WHOLE: True}) if isinstance(part, AnyPart) else part])
@@ -220,7 +214,7 @@ def _prompt(message: Message, parts: list[Part]) -> Json:
     return restored({"content": content, "part_kind": kind}, note(message, "$part"))
 
 
-def _read_return(native: Json) -> ToolOutput:
+def _read_tool_return(native: Json) -> ToolOutput:
     value, outcome = native.get("content"), native.get("outcome")
     notes: Json = {"$outcome": outcome} if outcome != "success" else {}
     if native["part_kind"] == "retry-prompt":
@@ -236,7 +230,7 @@ def _read_return(native: Json) -> ToolOutput:
     return ToolOutput(native["tool_name"], value, failed, text_or_none(native.get("tool_call_id")), extra=notes or None)
 
 
-def _return(output: ToolOutput) -> Json:
+def _tool_return(output: ToolOutput) -> Json:
     if not (parts := output_parts(output)):
         content = copied(output.output)
     else:
@@ -254,7 +248,7 @@ def _return(output: ToolOutput) -> Json:
     return entry
 
 
-def _read_said(native: Json) -> list[Part]:
+def _read_response_part(native: Json) -> list[Part]:
     part: Part | None = None
     match native:
         case {"part_kind": "text", "content": str(text)}:
@@ -270,7 +264,7 @@ def _read_said(native: Json) -> list[Part]:
         case {"part_kind": "file", "content": {"media_type": mime_type, "data": data}}:
             part = read_base64(mime_type, data)
     sources = [source for cited in objects(native.get("citations")) for source in objects(cited.get("sources"))]
-    return [lossless(part, native, _said), *map(_read_source, sources)]
+    return [lossless(part, native, _response_part), *map(_read_source, sources)]
 
 
 def _read_source(source: Json) -> Citation:
@@ -279,7 +273,7 @@ def _read_source(source: Json) -> Citation:
     return Citation(resource_id, text_or_none(source.get("title")) or resource_id, uri, extra={RESPONSE_ONLY: True})
 
 
-def _said(part: Part) -> Json:
+def _response_part(part: Part) -> Json:
     if isinstance(part, ToolCall):
         args = write_arguments(part) if note(part, "$text") else copied(part.args)
         call = {"tool_name": part.name, "args": args, "part_kind": "tool-call"}

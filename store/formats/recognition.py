@@ -36,10 +36,11 @@ _LANGCHAIN_TYPES = ("human", "ai", "system", "tool", "chat", "function", "AIMess
 
 
 def marks_in(data: Any) -> set[str]:
+    """The formats of which ``data`` has a key or a type that no other format has."""
     records = [data] if isinstance(data, dict) else objects(data)
-    found = {format for message in _messages(records) for format in _signs(message)}
+    formats = {format for message in _messages(records) for format in _marks_of(message)}
     systems = [record["system"] for record in records if "messages" in record and record.get("system")]
-    return found | {"anthropic" for system in systems if all("type" in block for block in objects(system))}
+    return formats | {"anthropic" for system in systems if all("type" in block for block in objects(system))}
 
 
 def _messages(records: list[Json]) -> list[Json]:
@@ -48,12 +49,12 @@ def _messages(records: list[Json]) -> list[Json]:
 
 def recognised(data: Any) -> str | None:
     """Messages of text alone mean the same in every format, and are read as OpenAI's."""
-    found = marks_in(data)
-    if len(found) > 1:
-        reason = f"it has the marks of {' and '.join(sorted(found))}."
+    formats = marks_in(data)
+    if len(formats) > 1:
+        reason = f"it has the marks of {' and '.join(sorted(formats))}."
         raise InvalidArgument(reason, argument="format", advice="Name its format with format=.")
-    if found:
-        return found.pop()
+    if formats:
+        return formats.pop()
     records = [data] if isinstance(data, dict) else objects(data)
     messages = _messages(records)
     blocks = [block for message in messages for block in objects(message.get("content"))]
@@ -67,15 +68,15 @@ def recognised(data: Any) -> str | None:
 
 def likely_format(data: Any) -> str | None:
     """The format of a provider's JSON, objects or events; ``None`` for messages of ours, and for plain text."""
-    given = [item for item in (data if isinstance(data, (list, tuple)) else [data]) if not isinstance(item, Message)]
-    if not (records := objects(list(map(readable["anda"].as_json, given)))):
+    items = [item for item in (data if isinstance(data, (list, tuple)) else [data]) if not isinstance(item, Message)]
+    if not (records := objects(list(map(readable["anda"].as_json, items)))):
         return None
-    found = {name for name, codec in readable.items() if codec.is_stream(records)}
-    found = found or {format for message in _messages(records) for format in _signs(message)}
-    return None if "anda" in found else min(found, default=None)
+    formats = {name for name, codec in readable.items() if codec.is_stream(records)}
+    formats = formats or {format for message in _messages(records) for format in _marks_of(message)}
+    return None if "anda" in formats else min(formats, default=None)
 
 
-def _signs(record: Json) -> Iterator[str]:
+def _marks_of(record: Json) -> Iterator[str]:
     kind = record.get("type")
     if "lc" in record or (kind in _LANGCHAIN_TYPES and (field(record, "data") or "content" in record)):
         yield "langchain"
@@ -89,13 +90,13 @@ def _signs(record: Json) -> Iterator[str]:
         yield from (format for key, format in _BY_KEY.items() if record.get(key))
         kinds = (block.get("type") for block in objects(record.get("content")))
         yield from (_BY_BLOCK[kind] for kind in kinds if isinstance(kind, str) and kind in _BY_BLOCK)
-        if field(record, "output").get("message") or any(map(_is_bedrocks, objects(record.get("content")))):
+        if field(record, "output").get("message") or any(map(_is_bedrock_block, objects(record.get("content")))):
             yield "bedrock"
         if kind == "message" and "stop_reason" in record:
             yield "anthropic"
 
 
-def _is_bedrocks(block: Json) -> bool:
+def _is_bedrock_block(block: Json) -> bool:
     return len(block) == 1 and not _BEDROCK_BLOCKS.isdisjoint(block)
 
 

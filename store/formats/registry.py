@@ -67,9 +67,9 @@ readable: dict[str, Codec] = {"claude-code": ClaudeCodeCodec("claude-code")}
 
 def register(name: str, codec: type[Codec], rules: type[Rules] = Rules) -> RegisteredName:
     """Add a format for this process. Returns its name, in a type that ``format=`` takes."""
-    for given, base in ((codec, Codec), (rules, Rules)):
-        if not (isinstance(given, type) and issubclass(given, base)):
-            raise InvalidArgument(f"A format needs a subclass of formats.{base.__name__}, not {given!r}.")
+    for subclass, base in ((codec, Codec), (rules, Rules)):
+        if not (isinstance(subclass, type) and issubclass(subclass, base)):
+            raise InvalidArgument(f"A format needs a subclass of formats.{base.__name__}, not {subclass!r}.")
     if not isinstance(name, str) or not name or name in readable:
         raise InvalidArgument(f"A format's name must be text that no other format has, and {name!r} is not.")
     readable[name] = codec(name)
@@ -134,10 +134,10 @@ def _read_many(codec: Codec, items: Iterator[Any]) -> list[Message]:
 def write(format: FormatName, messages: Iterable[Message]) -> dict[str, Any]:
     """The history keys of a request. Messages read from ``format`` come back as they were; others are translated."""
     target = writer(format)
-    given = checked_messages(messages)
-    if target.rules.takes_everything or all(message.origin == format for message in given):
-        return request_of([_as_it_was(message, target.rules) for message in given], target.codec)
-    return request_of([sent.message for sent in _crossed(given, target.rules)], target.codec)
+    checked = checked_messages(messages)
+    if target.rules.takes_everything or all(message.origin == format for message in checked):
+        return request_of([_as_it_was(message, target.rules) for message in checked], target.codec)
+    return request_of([sent.message for sent in _crossed(checked, target.rules)], target.codec)
 
 
 def request_of(messages: list[Message], codec: Codec) -> dict[str, Any]:
@@ -169,8 +169,8 @@ def _as_it_was(message: Message, rules: Rules) -> Message:
         only = message.content[0]
         if type(only) is Text or type(only) is ToolCall or (type(only) is ToolOutput and type(only.output) is str):
             return message
-    content = [part for part in adapted_parts(message, rules, False) if part is not None]
-    return adapted_message(message, content, rules, False, True) or message
+    content = [part for part in adapted_parts(message, rules, repair=False) if part is not None]
+    return adapted_message(message, content, rules, repair=False, leading=True) or message
 
 
 def _crossed(messages: list[Message], rules: Rules) -> list[SentMessage]:

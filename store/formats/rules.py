@@ -7,15 +7,15 @@ from collections.abc import Set as AbstractSet
 from typing import Any, ClassVar
 
 import msgspec
-from msgspec.structs import replace
 
-from store.formats.extras import without
+from store.formats.extras import unnoted
 from store.model.message import Message
-from store.model.parts import AnyPart, FileData, InlineData, Part, Text, ToolCall, ToolOutput, describe, output_parts
+from store.model.parts import AnyPart, File, Part, Text, ToolCall, ToolOutput, describe, output_parts
 from store.model.rates import Rates
 from store.model.window import Edit, SentMessage
 
 PLAIN_NAME = re.compile(r"[A-Za-z0-9_-]+")
+NO_ERROR_MESSAGE = "The tool failed, and gave no message."
 
 
 class Limits(msgspec.Struct, frozen=True):
@@ -66,6 +66,8 @@ class Rules:
     """Whether a reply is one message."""
     joins_outputs: ClassVar[bool] = True
     """Whether the outputs for a reply are one message."""
+    takes_files_in_outputs = True
+    """If not, the files of a reply's outputs follow them in a user message."""
     binds_thinking: ClassVar[bool] = False
     """Whether `is_bound` is ever true."""
     sends_as_stored = True
@@ -87,7 +89,7 @@ class Rules:
     def takes_text(self, text: str) -> bool:
         return bool(text)
 
-    def takes_file(self, file: FileData | InlineData) -> bool:
+    def takes_file(self, file: File) -> bool:
         """Whether a user's or a tool's file from another format can be sent."""
         return False
 
@@ -109,7 +111,7 @@ class Rules:
     def takes_as_placed(self, reply: list[Message], answers: list[Message]) -> bool:
         """Whether a reply and the messages up to its last output can go in their stored order."""
         parts = [part for message in answers for part in message.content]
-        return all(type(part) is ToolOutput for part in parts[: sum(len(one.tool_calls()) for one in reply)])
+        return all(type(part) is ToolOutput for part in parts[: sum(len(message.tool_calls()) for message in reply)])
 
     def is_bound(self, part: Part, message: Message) -> bool:
         """Whether reasoning or a citation is refused once the history before it has changed."""
@@ -184,10 +186,12 @@ class Rules:
 
     def results(self, outputs: list[ToolOutput]) -> list[Message]:
         """The messages that answer a reply."""
+        outputs, files = (outputs, []) if self.takes_files_in_outputs else files_set_aside(outputs)
         groups: list[list[ToolOutput]] = [outputs] if self.joins_outputs else [[output] for output in outputs]
-        return [Message("tool", group, origin=self.name) for group in groups]
+        messages = [Message("tool", group, origin=self.name) for group in groups]
+        return [*messages, Message("user", files, origin=self.name)] if files else messages
 
-    def file_given_up(self, file: FileData | InlineData) -> Part:
+    def file_given_up(self, file: File) -> Part:
         """What stands for a file that the `limits` leave no room for."""
         return Text(describe(file))
 
@@ -203,8 +207,8 @@ def files_set_aside(outputs: list[ToolOutput]) -> tuple[list[ToolOutput], list[P
     aside: list[Part] = []
     for output in outputs:
         parts = output_parts(output) or []
-        if files := [part for part in parts if isinstance(part, (FileData, InlineData))]:
-            texts = [describe(part) for part in parts if not isinstance(part, (FileData, InlineData))]
+        if files := [part for part in parts if isinstance(part, File)]:
+            texts = [describe(part) for part in parts if not isinstance(part, File)]
             texts.append("[The files from this call follow the tool results.]")
             output = msgspec.structs.replace(output, output="\n".join(texts))
             aside += [Text(f"[Files from the tool call {output.call_id or output.name}:]"), *files]
@@ -228,4 +232,4 @@ class Named:
         if self._names.issuperset(links.needs):
             self._names.add(links.name)
             return part
-        return None if type(part) is AnyPart else replace(part, extra=without(part.extra, "caller"))
+        return None if type(part) is AnyPart else unnoted(part, "caller")

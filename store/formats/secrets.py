@@ -121,20 +121,20 @@ def _identity(part: ToolCall | ToolOutput, redactor: Redactor) -> dict[str, Any]
 
 _SEAL = re.compile(r"signature|encrypted|redacted_?(content|thinking)", re.IGNORECASE)
 _ITEM_ID = re.compile(r"(msg|fc)_[0-9a-f]{20,}")
-_GEMINIS_SEALS = ("thoughtSignature", "thought_signature")
+_GEMINI_SIGNATURES = ("thoughtSignature", "thought_signature")
 
 
 def unsealed(message: Message) -> Message:
-    """Every part keeps its index, so that refs still name the same calls."""
+    """``message`` without its seals, which are signatures and encrypted content."""
     # The use of a provider's own tool is refused without its result.
-    uses = {
+    uses = [
         str(part.value.get("tool_use_id"))
         for part in message.content
         if type(part) is AnyPart and any_type(part).endswith("_tool_result") and _unsealed_part(part) != part
-    }
+    ]
     content = [
         _unsigned()
-        if type(part) is AnyPart and any_type(part) and part.value.get("id") in [*uses]
+        if type(part) is AnyPart and any_type(part) and part.value.get("id") in uses
         else _unsealed_part(part, message.origin)
         for part in message.content
     ]
@@ -157,7 +157,7 @@ def _unsealed_part(part: Part, origin: str | None = None) -> Part:
     if type(part) is Citation and is_sealed:
         return replace(part, extra={RESPONSE_ONLY: True})
     if type(part) is AnyPart and _without_seals([part.value]) != [part.value]:
-        rest = without(part.value, *_GEMINIS_SEALS) if isinstance(part.value, dict) else None
+        rest = without(part.value, *_GEMINI_SIGNATURES) if isinstance(part.value, dict) else None
         return replace(part, value=rest) if rest and _without_seals([rest]) == [rest] else _unsigned()
     if type(part) is ToolOutput and (held := output_parts(part)):
         kept = [inner for inner in map(_unsealed_part, held) if not note(inner, UNSIGNED)]

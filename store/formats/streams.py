@@ -15,7 +15,7 @@ from store.model.parts import Part, Reasoning, Text
 INTERRUPTED = "interrupted"
 
 
-class Reader(Protocol):
+class ResponseReader(Protocol):
     """What a fold needs of its codec."""
 
     name: str
@@ -28,7 +28,7 @@ class Reader(Protocol):
 class Fold:
     """One reply, as far as its events have come. A subclass needs `take` and `response`."""
 
-    def __init__(self, codec: Reader) -> None:
+    def __init__(self, codec: ResponseReader) -> None:
         self.codec = codec
         self.has_ended = False
         """Whether the end mark has come."""
@@ -53,7 +53,7 @@ class Fold:
 
     def add(self, event: Json) -> None:
         """Take one event, as the codec's `event_of` gives it."""
-        event = unspelled(event)
+        event = _unescaped(event)
         self.codec.refuse_foreign(event)
         if self.error is None and self.is_error(event):
             self.error = copied(event)
@@ -71,7 +71,7 @@ class Fold:
 
     def bill(self) -> list[Message]:
         """The usage so far, as messages with no content. A reply can use many tokens before it has any content."""
-        return [Message("assistant", model=one.model, usage=one.usage) for one in self._read() if one.usage]
+        return [Message("assistant", model=reply.model, usage=reply.usage) for reply in self._read() if reply.usage]
 
     def _read(self) -> list[Message]:
         try:
@@ -89,9 +89,10 @@ def _is_blank(part: Part) -> bool:
 
 
 def withheld(messages: list[Message], is_unfit: Callable[[Part], bool]) -> list[Message]:
+    """``messages``, with a note on each unfit part that says never to send it."""
     return [
-        replace(one, content=[noted(part, {UNSIGNED: True}) if is_unfit(part) else part for part in one.content])
-        for one in messages
+        replace(reply, content=[noted(part, {UNSIGNED: True}) if is_unfit(part) else part for part in reply.content])
+        for reply in messages
     ]
 
 
@@ -142,7 +143,7 @@ def index_in(event: Json, key: str) -> int | None:
 
 # Events as plain JSON.
 
-_SPELLED = "escapedEvent"
+_ESCAPED = "escapedEvent"
 """The key for an event that strict JSON cannot hold, as text. A server can split a character between events."""
 _ANTHROPIC = frozenset({
     "message_start", "message_delta", "message_stop",
@@ -154,32 +155,32 @@ _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
 
 
-def fields_of(given: Any) -> Json:
+def fields_of(event: Any) -> Json:
     """The top-level fields of an event, without the cost of dumping an SDK's object."""
-    return given if type(given) is dict else getattr(given, "__dict__", {})
+    return event if type(event) is dict else getattr(event, "__dict__", {})
 
 
-def as_event(given: Any, snapshots: Any = None) -> Json:
-    """A copy of ``given`` as strict JSON. ``snapshots`` names the fields to leave out, in pydantic's way."""
-    if isinstance(given, dict):
-        if snapshots and not given.keys().isdisjoint(snapshots):
-            given = {key: value for key, value in given.items() if key not in snapshots or snapshots[key] is not True}
-    elif hasattr(given, "model_dump") and not isinstance(given, type):
-        given = given.model_dump(by_alias=True, exclude_unset=True, exclude=snapshots, warnings=False)
+def as_event(native: Any, snapshots: Any = None) -> Json:
+    """A copy of ``native`` as strict JSON. ``snapshots`` names the fields to leave out, in pydantic's way."""
+    if isinstance(native, dict):
+        if snapshots and not native.keys().isdisjoint(snapshots):
+            native = {key: value for key, value in native.items() if key not in snapshots or snapshots[key] is not True}
+    elif hasattr(native, "model_dump") and not isinstance(native, type):
+        native = native.model_dump(by_alias=True, exclude_unset=True, exclude=snapshots, warnings=False)
     else:
         raise InvalidMessage(
-            f"An event must be a dict or an SDK's object, and this is of type {type(given).__name__}. "
+            f"An event must be a dict or an SDK's object, and this is of type {type(native).__name__}. "
             "Parse each event's JSON first."
         )
     try:
-        event: Json = _decode(_encode(given))
+        event: Json = _decode(_encode(native))
     except (TypeError, ValueError, RecursionError):
-        return {_SPELLED: dumps(plain(given, "The event")[0])}
+        return {_ESCAPED: dumps(plain(native, "The event")[0])}
     return event
 
 
-def unspelled(event: Json) -> Json:
-    return loads(event[_SPELLED]) if _SPELLED in event else event
+def _unescaped(event: Json) -> Json:
+    return loads(event[_ESCAPED]) if _ESCAPED in event else event
 
 
 def format_of(event: Json) -> str | None:

@@ -1,9 +1,8 @@
 """A step as a format wants it: its own parts mended, others translated, and each reply followed by its outputs."""
 
-import functools
 import hashlib
 import operator
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from collections.abc import Set as AbstractSet
 from itertools import chain, pairwise, repeat
 from typing import Any
@@ -40,10 +39,11 @@ from store.tokens.media import PDF
 
 Slot = tuple[int | None, int]
 """A message's position and a part's index."""
-_Content = list[Part | None]
+_Parts = list[Part | None]
 """A message's parts at their stored indexes, with ``None`` for each that is left out."""
-_Found = tuple[int, int]
-"""The number of a message in its step, and a part's index."""
+_Index = tuple[int, int]
+"""The index of a message in its exchange, and of a part in that message."""
+_HOST_PARTS = (Data, Action, Resource)
 
 
 class Arranged(msgspec.Struct, gc=False):
@@ -62,140 +62,130 @@ def arrange(
     left_out: Collection[Slot] = (),
 ) -> Arranged:
     """``taken`` are the call ids of earlier steps. ``leading`` says that only system messages come before."""
-    done = Arranged([], [], set())
+    arranger = _Arranger([], [], set(), rules, repair=repair, taken=taken, leading=leading)
     # A step has more than one exchange only where links have joined them.
     starts = [at for at in range(1, len(step)) if begins_reply(step[at - 1].message, step[at].message)]
     for start, stop in pairwise([0, *starts, len(step)]):
-        _exchange(step[start:stop], rules, repair, taken, leading, left_out, done)
-    return done
+        arranger.add_exchange(step[start:stop], left_out)
+    return arranger
 
 
 def begins_reply(before: Message, message: Message) -> bool:
     return message.role == "assistant" and before.role != "assistant"
 
 
-def _exchange(
-    step: list[SentMessage],
-    rules: Rules,
-    repair: bool,
-    taken: AbstractSet[str],
-    leading: bool,
-    left_out: Collection[Slot],
-    done: Arranged,
-) -> None:
-    contents = [adapted_parts(one.message, rules, repair) for one in step]
-    for one, parts in zip(step, contents, strict=True):
-        done.edits += losses(one, parts, rules)
-        if left_out and one.message.role == "assistant":
-            parts[:] = [None if (one.position, index) in left_out else part for index, part in enumerate(parts)]
-            parts[:] = with_reasoning_apart(parts) if rules.keeps_reasoning_apart else parts
-    outputs = {} if rules.takes_everything else _link(step, contents, rules, taken, done)
-    add = functools.partial(_add, done, rules, repair, leading)
-    if rules.takes_everything or _stays(step, contents, rules):
-        for one, parts in zip(step, contents, strict=True):
-            add(one, [part for part in parts if part is not None], False)
-    else:
-        _reorder(step, contents, outputs, rules, add, done)
+class _Arranger(Arranged, gc=False):
+    rules: Rules
+    repair: bool
+    taken: AbstractSet[str]
+    leading: bool
+
+    def add_exchange(self, exchange: list[SentMessage], left_out: Collection[Slot]) -> None:
+        """Add one reply with the messages up to its last output, or a message that stands alone."""
+        rules = self.rules
+        contents = [adapted_parts(sent.message, rules, repair=self.repair) for sent in exchange]
+        for sent, parts in zip(exchange, contents, strict=True):
+            self.edits += _losses(sent, parts, rules)
+            if left_out and sent.message.role == "assistant":
+                parts[:] = [None if (sent.position, index) in left_out else part for index, part in enumerate(parts)]
+                parts[:] = with_reasoning_apart(parts) if rules.keeps_reasoning_apart else parts
+        outputs = {} if rules.takes_everything else self._pair(exchange, contents)
+        if rules.takes_everything or _keeps_its_order(exchange, contents, rules):
+            for sent, parts in zip(exchange, contents, strict=True):
+                self._add(sent, [part for part in parts if part is not None])
+        else:
+            self._reorder(exchange, contents, outputs)
+
+    def _add(self, sent: SentMessage, content: list[Part], *, join_own: bool = False) -> None:
+        """A message from another format is joined to the reply before it. With ``join_own``, so is any other."""
+        rules, stored = self.rules, sent.message
+        message = adapted_message(stored, content, rules, repair=self.repair, leading=self.leading)
+        is_own = stored.origin == rules.name
+        if message is None:
+            if is_own and len(content) == len(stored.content):
+                self.edits.append(Edit("dropped", sent.position))
+            return
+        if is_own and message is not stored and message != replace(stored, content=content):
+            self.edits.append(Edit("mended", sent.position))
+        continues_reply = self.messages and self.messages[-1].message.role == message.role == "assistant"
+        if continues_reply and rules.joins_replies and (join_own or not is_own):
+            earlier = self.messages.pop()
+            self.edits += [Edit("joined", sent.position)] if is_own else []
+            base = earlier.message if earlier.message.origin == rules.name else message
+            joined = replace(base, content=earlier.message.content + message.content)
+            self.messages.append(SentMessage(earlier.position, joined))
+        else:
+            self.messages.append(sent if message is stored else SentMessage(sent.position, message))
+
+    def _reorder(self, exchange: list[SentMessage], contents: list[_Parts], outputs: dict[Slot, _Index]) -> None:
+        """Send each run of assistant messages, then the outputs for its calls, then whatever stood between those."""
+
+        def send_outputs(due: list[_Index]) -> None:
+            if parts := [part for number, index in due if isinstance(part := contents[number][index], ToolOutput)]:
+                self.messages += _results(parts, [exchange[number].position for number, _ in due], self.rules)
+            due.clear()
+
+        paired, waiting, interrupted = set(outputs.values()), list[_Index](), False
+        for number, (sent, parts) in enumerate(zip(exchange, contents, strict=True)):
+            is_reply = sent.message.role == "assistant"
+            if not is_reply:
+                send_outputs(waiting)
+            run: list[Part] = []
+            for index, part in enumerate(parts):
+                if type(part) is ToolOutput:
+                    if interrupted and sent.position is not None:
+                        stored_id = getattr(sent.message.content[index], "call_id", None)
+                        self.edits.append(Edit("moved", sent.position, stored_id))
+                    if is_reply or (number, index) not in paired:
+                        if run:
+                            self._add(sent, run, join_own=True)
+                        run = []
+                        send_outputs(waiting if (number, index) in paired else [(number, index)])
+                elif part is not None:
+                    run.append(part)
+                    interrupted = interrupted or not is_reply
+                    if type(part) is ToolCall and (sent.position, index) in outputs:
+                        waiting.append(outputs[sent.position, index])
+            if run:
+                self._add(sent, run, join_own=True)
+        send_outputs(waiting)
+
+    def _pair(self, exchange: list[SentMessage], contents: list[_Parts]) -> dict[Slot, _Index]:
+        """Give each call and its output one legal id, in ``contents``. Returns where each call's output is."""
+        rules = self.rules
+        calls: dict[Slot, tuple[ToolCall, bool]] = {}
+        outputs: dict[Slot, _Index] = {}
+        for number, (sent, parts) in enumerate(zip(exchange, contents, strict=True)):
+            is_own = sent.message.origin == rules.name
+            for index, part in enumerate(parts):
+                if type(part) is ToolCall:
+                    call = parts[index] = self._with_legal_id(part, sent, index)
+                    calls[sent.position, index] = call, call.call_id != part.call_id
+                elif type(part) is ToolOutput:
+                    if sent.answers and (place := sent.answers.get(index)) and place in calls:
+                        call, has_new_id = calls[place]
+                        parts[index] = _answering(call, part, rules, has_new_id=has_new_id, is_own=is_own)
+                        outputs[place] = number, index
+                    elif not is_own:  # Its call is not among the messages, as when the provider holds the history.
+                        if rules.needs_ids and not rules.takes_id(part.call_id or ""):
+                            part = replace(part, call_id=_new_id(rules, f"{part.call_id}:{sent.position}:{index}"))
+                        parts[index] = replace(part, name=plain_name(part.name)) if rules.needs_output_names else part
+        return outputs
+
+    def _with_legal_id(self, call: ToolCall, sent: SentMessage, index: int) -> ToolCall:
+        rules, stored_id = self.rules, call.call_id
+        if stored_id or rules.needs_ids:
+            is_used = stored_id in self.call_ids or (stored_id in self.taken and not rules.reuses_ids(sent.message))
+            if is_used or not stored_id or not rules.takes_id(stored_id):
+                new_id = _new_id(rules, f"{stored_id}:{sent.position}:{index}", self.taken, self.call_ids)
+                call = replace(call, call_id=new_id)
+                self.edits.append(Edit("id", sent.position, stored_id))
+            self.call_ids.add(call.call_id or "")
+        return call
 
 
-def _add(
-    done: Arranged, rules: Rules, repair: bool, leading: bool, one: SentMessage, content: list[Part], join_own: bool
-) -> None:
-    """Add a message to ``done``, and join it to the reply before it if it is from another format.
-
-    With ``join_own``, the messages of this format's own replies are joined too.
-    """
-    message = adapted_message(one.message, content, rules, repair, leading)
-    is_own = one.message.origin == rules.name
-    if message is None:
-        if is_own and len(content) == len(one.message.content):
-            done.edits.append(Edit("dropped", one.position))
-        return
-    if is_own and message is not one.message and message != replace(one.message, content=content):
-        done.edits.append(Edit("mended", one.position))
-    continues_reply = done.messages and done.messages[-1].message.role == message.role == "assistant"
-    if continues_reply and rules.joins_replies and (join_own or not is_own):
-        earlier = done.messages.pop()
-        done.edits += [Edit("joined", one.position)] if is_own else []
-        base = earlier.message if earlier.message.origin == rules.name else message
-        joined = replace(base, content=earlier.message.content + message.content)
-        done.messages.append(SentMessage(earlier.position, joined))
-    else:
-        done.messages.append(one if message is one.message else SentMessage(one.position, message))
-
-
-def _reorder(
-    step: list[SentMessage],
-    contents: list[_Content],
-    outputs: dict[Slot, _Found],
-    rules: Rules,
-    add: Callable[[SentMessage, list[Part], bool], None],
-    done: Arranged,
-) -> None:
-    """Send each run of assistant messages, then the outputs for its calls, then whatever stood between the outputs."""
-
-    def answer(due: list[_Found]) -> None:
-        found = [part for number, index in due if isinstance(part := contents[number][index], ToolOutput)]
-        done.messages += _results(found, [step[number].position for number, _ in due], rules) if found else []
-        due.clear()
-
-    linked, waiting, interrupted = set(outputs.values()), list[_Found](), False
-    for number, (one, parts) in enumerate(zip(step, contents, strict=True)):
-        speaking = one.message.role == "assistant"
-        if not speaking:
-            answer(waiting)
-        run: list[Part] = []
-        for index, part in enumerate(parts):
-            if type(part) is ToolOutput:
-                if interrupted and one.position is not None:
-                    done.edits.append(Edit("moved", one.position, getattr(one.message.content[index], "call_id", None)))
-                if speaking or (number, index) not in linked:
-                    if run:
-                        add(one, run, True)
-                    run = []
-                    answer(waiting if (number, index) in linked else [(number, index)])
-            elif part is not None:
-                run.append(part)
-                interrupted = interrupted or not speaking
-                if type(part) is ToolCall and (one.position, index) in outputs:
-                    waiting.append(outputs[one.position, index])
-        if run:
-            add(one, run, True)
-    answer(waiting)
-
-
-def _link(
-    step: list[SentMessage], contents: list[_Content], rules: Rules, taken: AbstractSet[str], done: Arranged
-) -> dict[Slot, _Found]:
-    """Give each call and its output one legal id, in ``contents``. Returns where each call's output is."""
-    calls: dict[Slot, tuple[ToolCall, bool]] = {}
-    outputs: dict[Slot, _Found] = {}
-    for number, (one, parts) in enumerate(zip(step, contents, strict=True)):
-        is_own = one.message.origin == rules.name
-        for index, part in enumerate(parts):
-            if type(part) is ToolCall:
-                given = part.call_id
-                if given or rules.needs_ids:
-                    used = given in done.call_ids or (given in taken and not rules.reuses_ids(one.message))
-                    if used or not given or not rules.takes_id(given):
-                        new_id = _new_id(rules, f"{given}:{one.position}:{index}", taken, done.call_ids)
-                        part = parts[index] = replace(part, call_id=new_id)
-                        done.edits.append(Edit("id", one.position, given))
-                    done.call_ids.add(part.call_id or "")
-                calls[one.position, index] = part, part.call_id != given
-            elif type(part) is ToolOutput:
-                if one.answers and (place := one.answers.get(index)) and place in calls:
-                    parts[index] = _answering(*calls[place], part, is_own, rules)
-                    outputs[place] = number, index
-                elif not is_own:  # Its call is not among the messages, as when the provider holds the history.
-                    if rules.needs_ids and not rules.takes_id(part.call_id or ""):
-                        part = replace(part, call_id=_new_id(rules, f"{part.call_id}:{one.position}:{index}"))
-                    parts[index] = replace(part, name=plain_name(part.name)) if rules.needs_output_names else part
-    return outputs
-
-
-def _answering(call: ToolCall, renamed: bool, output: ToolOutput, is_own: bool, rules: Rules) -> ToolOutput:
-    if output.call_id != call.call_id and (renamed or rules.needs_ids or not is_own):
+def _answering(call: ToolCall, output: ToolOutput, rules: Rules, *, has_new_id: bool, is_own: bool) -> ToolOutput:
+    if output.call_id != call.call_id and (has_new_id or rules.needs_ids or not is_own):
         output = replace(output, call_id=call.call_id)
     if rules.needs_output_names and output.name != call.name and not (is_own and output.name.strip()):
         output = replace(output, name=call.name)
@@ -208,16 +198,16 @@ def _new_id(rules: Rules, seed: str, *taken: AbstractSet[str]) -> str:
     return _new_id(rules, call_id, *taken) if any(call_id in ids for ids in taken) else call_id
 
 
-def _stays(step: list[SentMessage], contents: list[_Content], rules: Rules) -> bool:
-    """Whether the step's messages can be sent one for one, in their stored order."""
-    answering = [any(type(part) is ToolOutput for part in parts) for parts in contents]
-    if not any(answering):
+def _keeps_its_order(exchange: list[SentMessage], contents: list[_Parts], rules: Rules) -> bool:
+    """Whether the messages can be sent one for one, in their stored order."""
+    hold_outputs = [any(type(part) is ToolOutput for part in parts) for parts in contents]
+    if not any(hold_outputs):
         return True
     reply: list[Message] = []
     answers: list[Message] = []
-    for one, parts, has_outputs in zip(step, contents, answering, strict=True):
-        role = one.message.role
-        if one.message.origin != rules.name and (has_outputs or rules.joins_replies):
+    for sent, parts, has_outputs in zip(exchange, contents, hold_outputs, strict=True):
+        role = sent.message.role
+        if sent.message.origin != rules.name and (has_outputs or rules.joins_replies):
             return False
         if has_outputs and role in ("assistant", "system"):
             return False
@@ -239,10 +229,8 @@ def _results(outputs: list[ToolOutput], positions: list[int | None], rules: Rule
 
 # One message's content.
 
-_HOST_PARTS = (Data, Action, Resource)
 
-
-def adapted_parts(message: Message, rules: Rules, repair: bool) -> list[Part | None]:
+def adapted_parts(message: Message, rules: Rules, *, repair: bool) -> list[Part | None]:
     """For each part: the part itself, its replacement, or ``None`` to leave it out.
 
     Parts that were read from this format are changed only with ``repair``.
@@ -251,7 +239,7 @@ def adapted_parts(message: Message, rules: Rules, repair: bool) -> list[Part | N
         return list(message.content)
     is_own = message.origin == rules.name
     role = message.role if message.role in ROLES else "user"
-    parts = [_adapted(part, role, rules, is_own, repair) for part in message.content]
+    parts = [_adapted(part, role, rules, is_own=is_own, repair=repair) for part in message.content]
     if is_own:
         # A citation is written inside the text block before it. If there is no such block, it becomes text.
         for at, part in enumerate(parts):
@@ -276,22 +264,22 @@ def with_reasoning_apart(parts: list[Part | None]) -> list[Part | None]:
     return kept
 
 
-def _adapted(part: Part, role: str, rules: Rules, is_own: bool, repair: bool) -> Part | None:
+def _adapted(part: Part, role: str, rules: Rules, *, is_own: bool, repair: bool) -> Part | None:
     if part.extra and UNSIGNED in part.extra:
         return None
     kept: Part | None = None
     if repair and type(part) is InlineData and role != "assistant":
-        part = vetted_file(part, rules)
-    if is_own and not _is_hosts(part):
-        kept = _mended(without_leftovers(part, rules), role, rules) if repair else part
+        part = _with_true_type(part, rules)
+    if is_own and not _is_added_by_host(part):
+        kept = _mended(_without_leftovers(part, rules), role, rules) if repair else part
     if kept is None:
-        kept, is_own = _crossed(part, role, rules), False
+        kept, is_own = _translated(part, role, rules), False
     if (repair or not is_own) and (type(kept) is ToolCall or (type(kept) is ToolOutput and rules.needs_output_names)):
-        kept = with_short_name(kept, rules)
+        kept = _with_short_name(kept, rules)
     if type(kept) is ToolOutput and (held := output_parts(kept)):
-        inner = [_held(one, rules, is_own, repair) for one in held]
-        if any(new is not old for new, old in zip(inner, held, strict=True)):
-            return replace(kept, output=[one for one in inner if one is not None] or "")
+        adapted = [_adapted_in_output(inner, rules, is_own=is_own, repair=repair) for inner in held]
+        if any(new is not old for new, old in zip(adapted, held, strict=True)):
+            return replace(kept, output=[inner for inner in adapted if inner is not None] or "")
     return kept
 
 
@@ -300,27 +288,27 @@ def _mended(part: Part, role: str, rules: Rules) -> Part | None:
         return rules.mend_part(part, role)
     if role != "assistant":
         return None
-    if (sound := rules.mend_part(part, role)) is not None:
-        return sound
+    if (valid := rules.mend_part(part, role)) is not None:
+        return valid
     # The call is spelled anew. The provider's own keys stay, since they can hold its signature or its links.
     kept = {key: value for key, value in (part.extra or {}).items() if not key.startswith("$")}
     return ToolCall(plain_name(part.name), as_object(part.args), part.call_id, extra=kept or None)
 
 
-def _held(part: Part, rules: Rules, is_own: bool, repair: bool) -> Part | None:
+def _adapted_in_output(part: Part, rules: Rules, *, is_own: bool, repair: bool) -> Part | None:
     if isinstance(part, (ToolCall, Reasoning)) and (repair or not is_own):
         return Text(describe(part)) if rules.takes_text(describe(part)) else None
-    return _adapted(part, "tool", rules, is_own, repair)
+    return _adapted(part, "tool", rules, is_own=is_own, repair=repair)
 
 
-def _is_hosts(part: Part) -> bool:
+def _is_added_by_host(part: Part) -> bool:
     """Whether ``part`` can only have been added by the host, whatever its message's origin."""
     if type(part) is Citation:
         return not is_attached(part) and not note(part, RESPONSE_ONLY)
     return type(part) in _HOST_PARTS
 
 
-def _crossed(part: Part, role: str, rules: Rules) -> Part | None:
+def _translated(part: Part, role: str, rules: Rules) -> Part | None:
     if part.extra is not None:
         part = replace_part(part, extra=None)
     match part:
@@ -351,19 +339,19 @@ def _crossed(part: Part, role: str, rules: Rules) -> Part | None:
     return Text(describe(part))
 
 
-def losses(one: SentMessage, adapted: list[Part | None], rules: Rules) -> Iterator[Edit]:
+def _losses(sent: SentMessage, adapted: list[Part | None], rules: Rules) -> Iterator[Edit]:
     """An edit for each part that lost more than another provider's bookkeeping."""
-    is_own = one.message.origin == rules.name
-    for old, new in zip(one.message.content, adapted, strict=True):
+    is_own = sent.message.origin == rules.name
+    for old, new in zip(sent.message.content, adapted, strict=True):
         if new is old or (not is_own and (isinstance(old, Reasoning) or note(old, RESPONSE_ONLY))):
             continue
         if new is None:
             if is_own or not isinstance(old, Text):
-                yield Edit("dropped", one.position)
+                yield Edit("dropped", sent.position)
         elif type(new) is not type(old):
-            yield Edit("described", one.position)
+            yield Edit("described", sent.position)
         elif is_own or _differs(old, new):
-            yield Edit("mended", one.position, getattr(old, "call_id", None))
+            yield Edit("mended", sent.position, getattr(old, "call_id", None))
 
 
 def _differs(old: Part, new: Part) -> bool:
@@ -385,7 +373,9 @@ def words_in(block: object) -> str:
     return "\n".join(text for text in [*headings, *texts] if isinstance(text, str)).strip()
 
 
-def adapted_message(message: Message, content: list[Part], rules: Rules, repair: bool, leading: bool) -> Message | None:
+def adapted_message(
+    message: Message, content: list[Part], rules: Rules, *, repair: bool, leading: bool
+) -> Message | None:
     """``message`` with the new ``content``. ``leading`` says that only system messages come before it."""
     if len(content) != len(message.content) or not all(map(operator.is_, content, message.content)):
         message = replace(message, content=content)
@@ -396,7 +386,7 @@ def adapted_message(message: Message, content: list[Part], rules: Rules, repair:
         return message
     if not is_own and message.extra is not None:
         message = replace(message, extra=None)
-    elif message.extra is not None and (extra := less_leftovers(message.extra, rules)) is not message.extra:
+    elif message.extra is not None and (extra := _keys_without_leftovers(message.extra, rules)) is not message.extra:
         message = replace(message, extra=extra or None)
     role = message.role
     if (
@@ -425,19 +415,20 @@ def compaction_as_text(message: Message) -> Message | None:
 # Parts that are not what they claim to be. A provider refuses the whole request over one.
 
 _ALWAYS_RECOGNISED = (*IMAGE_TYPES, "image/jpg", PDF)
-_SOUND_LABELS = {"audio/x-wav": "audio/wav", "audio/mpeg": "audio/mpeg"}
-_SOUND_ALIASES = {"audio/x-wav": "audio/wav", "audio/wave": "audio/wav", "audio/mp3": "audio/mpeg"}
+_AUDIO_TYPES = {
+    **dict.fromkeys(("audio/wav", "audio/x-wav", "audio/wave"), "audio/wav"),
+    **dict.fromkeys(("audio/mpeg", "audio/mp3"), "audio/mpeg"),
+}
 
 
-def vetted_file(file: InlineData, rules: Rules) -> Part:
+def _with_true_type(file: InlineData, rules: Rules) -> Part:
     """``file`` under the type that its bytes have, or a text that says why it cannot be sent."""
     if is_text_file(file):
         return file
     facts, label = facts_of(file), file.mime_type
     real, fault = facts.mime_type or "", facts.fault
-    if real in _SOUND_LABELS and _SOUND_ALIASES.get(label, label) in _SOUND_LABELS.values():
-        real = _SOUND_LABELS[real]
-        return file if real == _SOUND_ALIASES.get(label, label) else replace_part(file, mime_type=real)
+    if real in _AUDIO_TYPES and label in _AUDIO_TYPES:
+        return file if _AUDIO_TYPES[real] == _AUDIO_TYPES[label] else replace_part(file, mime_type=_AUDIO_TYPES[real])
     if label not in _ALWAYS_RECOGNISED and real not in _ALWAYS_RECOGNISED:
         return file
     if not fault and real == label:
@@ -455,26 +446,26 @@ def _family(mime_type: str) -> str:
     return "pdf" if mime_type == PDF else mime_type.partition("/")[0].lower()
 
 
-def with_short_name(part: ToolCall | ToolOutput, rules: Rules) -> Part:
+def _with_short_name(part: ToolCall | ToolOutput, rules: Rules) -> Part:
     """A model can invent a name of any length."""
     return part if len(part.name) <= rules.longest_name else replace(part, name=part.name[: rules.longest_name])
 
 
-def without_leftovers(part: Part, rules: Rules) -> Part:
+def _without_leftovers(part: Part, rules: Rules) -> Part:
     if type(part) is AnyPart and type(part.value) is dict:
-        value = less_leftovers(part.value, rules)
+        value = _keys_without_leftovers(part.value, rules)
         return part if value is part.value else replace(part, value=value)
     # A citation's ``index`` is its place in the text. It was not left by a stream, so it stays.
     if part.extra is None or type(part) is Citation or not (rules.leftovers or rules.never_null):
         return part
-    extra = less_leftovers(part.extra, rules, nested=True)
+    extra = _keys_without_leftovers(part.extra, rules, nested=True)
     return part if extra is part.extra else replace_part(part, extra=extra or None)
 
 
-def less_leftovers(keys: Json, rules: Rules, *, nested: bool = False) -> Json:
+def _keys_without_leftovers(keys: Json, rules: Rules, *, nested: bool = False) -> Json:
     """``keys`` without the leftovers, or the same object if it has none. ``nested`` also cleans the objects in it."""
     kept: dict[str, Any] = {}
     for key, value in keys.items():
         if key not in rules.leftovers and not (value is None and key in rules.never_null):
-            kept[key] = less_leftovers(value, rules) if nested and type(value) is dict else value
+            kept[key] = _keys_without_leftovers(value, rules) if nested and type(value) is dict else value
     return keys if kept == keys else kept

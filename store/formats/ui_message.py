@@ -15,6 +15,7 @@ from store.formats.codec import Codec, role_of
 from store.formats.content import as_object, read_url, write_url
 from store.formats.extras import (
     Json,
+    as_read,
     field,
     is_compaction,
     leftover,
@@ -75,7 +76,7 @@ class UIMessageCodec(Codec):
         return [message]
 
     def write_request(self, apart: list[Message], entries: list[Any]) -> Json:
-        writer = Writer(self.name)
+        writer = UIMessageWriter(self.name)
         for message in entries:
             writer.add(message)
         return {"messages": writer.taken()}
@@ -90,15 +91,16 @@ def _steps(natives: list[Json]) -> list[Message]:
         begins_step = native == {"type": "step-start"}
         if begins_step or not steps:
             steps.append(([], []))
-        said, outputs = steps[-1]
+        parts, outputs = steps[-1]
         if exchange := read_tool(native):
-            said.append(exchange[0])
+            parts.append(exchange[0])
             outputs += [exchange[1]] if exchange[1] else []
         elif not begins_step:
-            said.append(read_part(native))
+            parts.append(read_part(native))
     messages = []
-    for said, outputs in steps or [([], [])]:
-        messages += [Message("assistant", said), Message("tool", outputs)] if outputs else [Message("assistant", said)]
+    for parts, outputs in steps or [([], [])]:
+        messages.append(Message("assistant", parts))
+        messages += [Message("tool", outputs)] if outputs else []
     if natives[:1] != [{"type": "step-start"}]:
         messages[0] = replace(messages[0], extra={NO_STEP: True})
     return messages
@@ -120,7 +122,7 @@ MADE_UP_ID = re.compile(r"unnamed-[0-9a-f]{16}")
 _NOT_RUN = "This call was not run."
 
 
-class Writer:
+class UIMessageWriter:
     """Takes a conversation's messages in order."""
 
     def __init__(self, origin: str) -> None:
@@ -149,16 +151,16 @@ class Writer:
         orphans: list[Json] = []
         for index, part in enumerate(message.content):
             if type(part) is ToolCall and is_reply:
-                parts.append(self._call(part, index, is_own, (statuses or {}).get(index)))
+                parts.append(self._call(part, index, (statuses or {}).get(index), is_own=is_own))
             elif type(part) is ToolOutput:
                 (parts if is_reply else orphans).extend(self._answer(part))
             else:
-                parts += write_part(part, message.role, is_own)
+                parts += write_part(part, message.role, is_own=is_own)
         if orphans:
-            self._join(Message("assistant", message.content), id, orphans, True)
+            self._join(Message("assistant", message.content), id, orphans, begins_step=True)
             id = None
         if is_reply and (parts or is_own):
-            self._join(message, id, parts, not note(message, NO_STEP) if is_own else not continues)
+            self._join(message, id, parts, begins_step=not note(message, NO_STEP) if is_own else not continues)
         elif parts or (is_own and not message.content):
             self._begin(message, id, parts)
 
@@ -171,8 +173,8 @@ class Writer:
         self._written = written[-1:]
         return written
 
-    def _join(self, message: Message, id: str | None, parts: list[Json], begins_step: bool) -> None:
-        is_named = message.id is not None or (message.origin == self._origin and _notes_its_id(message))
+    def _join(self, message: Message, id: str | None, parts: list[Json], *, begins_step: bool) -> None:
+        is_named = message.id is not None or (message.origin == self._origin and _has_id_in_extra(message))
         if is_named or not self._written or self._written[-1]["role"] != "assistant":
             begins_step = begins_step or message.origin != self._origin
             self._begin(message, id, [{"type": "step-start"}] * begins_step + parts)
@@ -187,12 +189,12 @@ class Writer:
         whole: Json = {"role": message.role if message.role in ("system", "assistant") else "user", "parts": parts}
         if message.metadata is not None:
             whole["metadata"] = copied(message.metadata)
-        if message.id or not (extra and _notes_its_id(message)):
+        if message.id or not (extra and _has_id_in_extra(message)):
             gist = [message.role, *map(describe, message.content)]
             whole = {"id": message.id or id or self._made_up("unnamed-", dumps(gist)), **whole}
         self._written.append(restored(whole, extra))
 
-    def _call(self, call: ToolCall, index: int, is_own: bool, status: str | None) -> Json:
+    def _call(self, call: ToolCall, index: int, status: str | None, *, is_own: bool) -> Json:
         place = OpenCall(self._count, index, self._reply, call.call_id, call.name)
         self._pairing.open(place)
         if not is_own or call.call_id is None:
@@ -203,7 +205,7 @@ class Writer:
         self._uses.setdefault(call.call_id or "", 0)
         if status == "waiting" and not note(call, "approval"):
             call = noted(call, {"approval": {"id": call.call_id}})
-        part = write_tool(call, ToolOutput(call.name, _NOT_RUN, True) if status == "void" else None)
+        part = write_tool(call, ToolOutput(call.name, _NOT_RUN, is_error=True) if status == "void" else None)
         self._open[place] = call, part, status
         return part
 
@@ -225,7 +227,7 @@ class Writer:
         return id if uses == 1 else self._made_up(prefix, f"{id}:{uses}")
 
 
-def _notes_its_id(message: Message) -> bool:
+def _has_id_in_extra(message: Message) -> bool:
     """Whether it began a ``UIMessage`` whose id is missing or cannot be a message's."""
     return "id" in (message.extra or {}) or note(message, "$omit") == ["id"]
 
@@ -251,15 +253,13 @@ def read_part(native: Json) -> Part:
     return lossless(part, native, _spelled)
 
 
-def write_part(part: Part, role: str, is_own: bool) -> list[Json]:
+def write_part(part: Part, role: str, *, is_own: bool) -> list[Json]:
     """Return one UI part, or none. Reasoning and sources are kept from any format, since a page can show them."""
+    if is_own:
+        return [as_read(part, _spelled)]
     if type(part) is AnyPart:
-        if is_own:
-            return [copied(part.value)]
         # In a reply, such a block belongs to a server tool, and the reply's text already gives the outcome.
         part = Text("" if role == "assistant" or is_compaction(part) else words_in(part.value))
-    if is_own:
-        return [restored(_spelled(part), part.extra)]
     if isinstance(part, (Text, Reasoning)) and not part.text.strip():
         return []
     if type(part) is FileData and "://" not in part.file_uri:  # A provider's file id, which no browser can load.
@@ -304,11 +304,11 @@ def read_tool(native: Json) -> tuple[ToolCall, ToolOutput | None] | None:
     call, output = ToolCall(name, native.get("input"), call_id, extra=notes or None), None
     if state == "output-available":
         interim = {INTERIM: True} if native.get("preliminary") is True else None
-        output = ToolOutput(name, native.get("output"), None, call_id, extra=interim)
+        output = ToolOutput(name, native.get("output"), call_id=call_id, extra=interim)
     elif state == "output-error":
-        output = ToolOutput(name, text_or_none(native.get("errorText")) or "", True, call_id)
+        output = ToolOutput(name, text_or_none(native.get("errorText")) or "", is_error=True, call_id=call_id)
     elif state == "output-denied":
-        output = ToolOutput(name, text_or_none(approval.get("reason")) or _DENIED, True, call_id)
+        output = ToolOutput(name, text_or_none(approval.get("reason")) or _DENIED, is_error=True, call_id=call_id)
     call = noted(call, leftover(native, write_tool(call, output)))
     return (call, output) if write_tool(call, output) == native else None
 
@@ -342,5 +342,5 @@ def _outcome(output: ToolOutput) -> Json:
     elif all(type(part) is Text for part in held):
         value = output_text(output)
     else:
-        value = [written for part in held for written in write_part(part, "tool", False)]
+        value = [written for part in held for written in write_part(part, "tool", is_own=False)]
     return {"state": "output-available", "output": value, **({"preliminary": True} if is_interim(output) else {})}

@@ -48,13 +48,13 @@ def to_part(value: Any) -> Part:
     if isinstance(value, Part):
         return value
     if isinstance(value, Attachment):
-        return _attached(value)
+        return _part_of_attachment(value)
     return part_from_json(plain(value, "The value")[0])
 
 
-def _attached(attachment: Attachment) -> Part:
+def _part_of_attachment(attachment: Attachment) -> Part:
     if attachment.blob:
-        if (text := _readable(attachment.blob)) is not None:
+        if (text := _as_text(attachment.blob)) is not None:
             return Text(text)
         import filetype  # Slow to import, and seldom needed.
 
@@ -65,7 +65,7 @@ def _attached(attachment: Attachment) -> Part:
     raise InvalidMessage("The attachment has neither a blob nor a uri, so it makes no part. Give it one of them.")
 
 
-def _readable(blob: bytes) -> str | None:
+def _as_text(blob: bytes) -> str | None:
     """Anda's test for text: valid UTF-8 whose first 4,096 characters are at most 5% controls."""
     try:
         text = blob.decode()

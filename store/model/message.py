@@ -61,7 +61,7 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_d
 
 if TYPE_CHECKING:
 
-    class _Content:
+    class _TextOrParts:
         """Tells a type checker that content may be given as text, and is always read as a list."""
 
         def __get__(self, message: object, kind: object) -> list[Part]: ...
@@ -69,7 +69,7 @@ if TYPE_CHECKING:
         def __set__(self, message: object, value: str | Sequence[Part]) -> None: ...
 
 else:
-    _Content = list[Part]
+    _TextOrParts = list[Part]
 
 
 class Message(Envelope, frozen=True):
@@ -77,7 +77,7 @@ class Message(Envelope, frozen=True):
 
     role: str
     """``system``, ``user``, ``assistant`` or ``tool``. Any other is stored, and providers get it as ``user``."""
-    content: _Content = msgspec.field(default_factory=cast(Any, list))
+    content: _TextOrParts = msgspec.field(default_factory=cast(Any, list))
 
     def __post_init__(self) -> None:
         content: Any = self.content
@@ -133,7 +133,7 @@ def _joined(texts: list[str]) -> str | None:
 
 LONGEST_ID = 256
 
-_GIVEN = re.compile(r"m(0|[1-9][0-9]{0,8})-([0-9a-f]{12})")
+_GIVEN_ID = re.compile(r"m(0|[1-9][0-9]{0,8})-([0-9a-f]{12})")
 
 
 def given_id(position: int, nonce: int) -> str:
@@ -143,5 +143,5 @@ def given_id(position: int, nonce: int) -> str:
 
 def parse_given_id(id: str) -> tuple[int, int] | None:
     """The position and the nonce; ``None`` if the store cannot have given this id."""
-    found = _GIVEN.fullmatch(id)
-    return (int(found[1]), int(found[2], 16)) if found else None
+    numbers = _GIVEN_ID.fullmatch(id)
+    return (int(numbers[1]), int(numbers[2], 16)) if numbers else None

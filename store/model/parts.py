@@ -125,40 +125,41 @@ class Citation(BasePart, frozen=True):
 ContentPart: TypeAlias = Text | Reasoning | FileData | InlineData | ToolCall | ToolOutput | Action | AnyPart
 AssistantBlock: TypeAlias = Text | Resource | Data | Citation
 Part: TypeAlias = ContentPart | Resource | Data | Citation
-P = TypeVar("P", bound=BasePart)
+File: TypeAlias = FileData | InlineData
+S = TypeVar("S", bound=msgspec.Struct)
 
 
-class _Inspection:
+class _SharedFacts:
     """Holds the facts of a file's bytes, for a part and for the copies that `replace_part` makes of it."""
 
     facts: FileFacts | None = None
 
 
-def _inspection(file: InlineData) -> _Inspection:
+def _shared_facts(file: InlineData) -> _SharedFacts:
     """It is no field of the part, so encoding, comparing and printing the part pass over it."""
-    inspection: _Inspection = vars(file).setdefault("_inspection", _Inspection())
-    return inspection
+    shared: _SharedFacts = vars(file).setdefault("_shared_facts", _SharedFacts())
+    return shared
 
 
-def facts_of(file: FileData | InlineData) -> FileFacts:
+def facts_of(file: File) -> FileFacts:
     """What the file's bytes are. They are parsed on first use, unless `set_facts` has given the stored answer."""
     if isinstance(file, FileData):
         return FileFacts()
-    inspection = _inspection(file)
-    if inspection.facts is None:
-        inspection.facts = inspect_file(file.data)
-    return inspection.facts
+    shared = _shared_facts(file)
+    if shared.facts is None:
+        shared.facts = inspect_file(file.data)
+    return shared.facts
 
 
 def set_facts(file: InlineData, facts: FileFacts) -> None:
-    _inspection(file).facts = facts
+    _shared_facts(file).facts = facts
 
 
-def replace_part(part: P, **changes: Any) -> P:
+def replace_part(part: S, **changes: Any) -> S:
     """msgspec's ``replace`` for a part that may be a file, which keeps its facts if it keeps its bytes."""
     new = msgspec.structs.replace(part, **changes)
     if isinstance(part, InlineData) and "data" not in changes:
-        vars(new)["_inspection"] = _inspection(part)
+        vars(new)["_shared_facts"] = _shared_facts(part)
     return new
 
 

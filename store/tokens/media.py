@@ -55,7 +55,7 @@ def _image(kind: str, data: bytes) -> FileFacts:
                 image.load()
     except Exception:  # On damaged files, the parsers raise errors of every kind.
         return FileFacts(kind, "is damaged", size)
-    return FileFacts(kind, None, size)
+    return FileFacts(kind, size=size)
 
 
 def _pdf(data: bytes) -> FileFacts:

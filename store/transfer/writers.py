@@ -13,7 +13,7 @@ from store.formats.content import IMAGE_TYPES, as_object, write_url
 from store.formats.extras import Json, field, is_compaction, objects, text_or_none
 from store.formats.registry import FormatName
 from store.formats.translation import summary_message, words_in
-from store.formats.ui_message import Writer
+from store.formats.ui_message import UIMessageWriter
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
@@ -109,7 +109,7 @@ def ui_history(conversation: PagedConversation) -> Members:
 
 def _ui_pieces(conversation: PagedConversation) -> Iterator[Json]:
     """A UI message is a whole turn, which can span pages. It is then yielded for each page, with that page's parts."""
-    writer = Writer("ui-message")
+    writer = UIMessageWriter("ui-message")
     for page in conversation.pages:
         for entry in page.entries:
             calls = (page.calls.get((entry.position, index)) for index in range(len(entry.message.content)))

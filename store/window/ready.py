@@ -152,9 +152,9 @@ def _needs_no_mending(message: Message, rules: Rules) -> bool:
             lacks_name = rules.needs_output_names and not part.name.strip()
             if lacks_name or rules.mend_output(_BARE_CALL, part) is not part:
                 return False
-    unchanged = all(map(operator.is_, adapted_parts(message, rules, True), message.content))
+    unchanged = all(map(operator.is_, adapted_parts(message, rules, repair=True), message.content))
     unchanged = unchanged and not surplus_tokens(message, rules)
-    return unchanged and adapted_message(message, message.content, rules, True, False) is message
+    return unchanged and adapted_message(message, message.content, rules, repair=True, leading=False) is message
 
 
 class Direct(msgspec.Struct, frozen=True):

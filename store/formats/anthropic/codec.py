@@ -1,13 +1,13 @@
 """How Anthropic's Messages API is spelled."""
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import takewhile
 from typing import Any
 
 from msgspec.structs import replace
 
 from store.errors import InvalidMessage
-from store.formats.codec import Codec, role_of, usage_of
+from store.formats.claude import read_usage
+from store.formats.codec import Codec, role_of
 from store.formats.content import (
     attached,
     is_attached,
@@ -21,6 +21,7 @@ from store.formats.content import (
 from store.formats.extras import (
     RESPONSE_ONLY,
     Json,
+    as_read,
     field,
     lossless,
     note,
@@ -31,13 +32,25 @@ from store.formats.extras import (
     restored,
     text_or_none,
 )
-from store.formats.streams import Fold, Reader, as_event, built, extend, fields_of, grow, index_in, update, withheld
+from store.formats.streams import (
+    Fold,
+    ResponseReader,
+    as_event,
+    built,
+    extend,
+    fields_of,
+    grow,
+    index_in,
+    update,
+    withheld,
+)
 from store.model.json import as_text, copied
 from store.model.message import Message
 from store.model.parts import (
     INTERIM,
     AnyPart,
     Citation,
+    File,
     FileData,
     InlineData,
     Part,
@@ -80,9 +93,8 @@ def read_blocks(blocks: Iterable[Any], as_json: Callable[[Any], Any]) -> list[Pa
                 elif block.get("status") == "failed" and "is_error" not in block:
                     failed = notes["$failed"] = True
                 call_id = text_or_none(block.get("tool_use_id"))
-                part = ToolOutput(
-                    "", content, failed if isinstance(failed, bool) else None, call_id, extra=notes or None
-                )
+                is_error = failed if isinstance(failed, bool) else None
+                part = ToolOutput("", content, is_error, call_id, extra=notes or None)
             case {"type": "thinking", "thinking": str(text)}:
                 part = Reasoning(text)
             case {"type": "redacted_thinking"}:
@@ -94,9 +106,9 @@ def read_blocks(blocks: Iterable[Any], as_json: Callable[[Any], Any]) -> list[Pa
     return parts
 
 
-def _read_source(kind: str, source: Json) -> FileData | InlineData | None:
+def _read_source(kind: str, source: Json) -> File | None:
     usual = "image/*" if kind == "image" else None
-    file: FileData | InlineData | None = None
+    file: File | None = None
     match source:
         case {"type": "base64"}:
             file = read_base64(source.get("media_type"), source.get("data"))
@@ -119,12 +131,10 @@ def _read_citation(citation: Json) -> Citation:
 def write_blocks(parts: Iterable[Part]) -> list[Any]:
     blocks: list[Any] = []
     for part in parts:
-        if type(part) is AnyPart:
-            blocks.append(copied(part.value))
-        elif type(part) is Citation and is_attached(part) and blocks and isinstance(blocks[-1], dict):
+        if type(part) is Citation and is_attached(part) and blocks and isinstance(blocks[-1], dict):
             blocks[-1] = {**blocks[-1], "citations": [*(blocks[-1].get("citations") or ()), write_citation(part)]}
-        elif not note(part, RESPONSE_ONLY):
-            blocks.append(restored(_block(part), part.extra))
+        elif type(part) is AnyPart or not note(part, RESPONSE_ONLY):
+            blocks.append(as_read(part, _block))
     return blocks
 
 
@@ -149,12 +159,16 @@ def _block(part: Part) -> Json:
         return block
     if type(part) is Reasoning:
         return {"type": "redacted_thinking"} if note(part, "$redacted") else {"type": "thinking", "thinking": part.text}
-    if isinstance(part, (FileData, InlineData)):
-        return {"type": note(part, "$kind") or ("image" if is_image(part) else "document"), "source": _source(part)}
+    if isinstance(part, File):
+        return {"type": block_type(part), "source": _source(part)}
     return {"type": "text", "text": describe(part)}
 
 
-def _source(file: FileData | InlineData) -> Json:
+def block_type(file: File) -> Any:
+    return note(file, "$kind") or ("image" if is_image(file) else "document")
+
+
+def _source(file: File) -> Json:
     if isinstance(file, FileData):
         return (
             {"type": "file", "file_id": file.file_uri} if note(file, "$id") else {"type": "url", "url": file.file_uri}
@@ -170,18 +184,13 @@ def _source(file: FileData | InlineData) -> Json:
 _SAYS_NOTHING = ("ping", "text", "citation", "thinking", "signature", "input_json", "compaction")
 _SNAPSHOTS = {"content_block_stop": {"content_block": True}, "message_stop": {"message": True}}
 _GROWING = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
-_READABLE_IN_PART = ("text", "thinking", "tool_use")
+_KEPT_IF_UNFINISHED = ("text", "thinking", "tool_use")
 _OPEN = "(open)"
 """Marks a block that has not stopped, until the response is built."""
 
 
-def event_of(given: Any) -> Json | None:
-    kind = str(fields_of(given).get("type"))
-    return None if kind in _SAYS_NOTHING else as_event(given, _SNAPSHOTS.get(kind))
-
-
 class AnthropicFold(Fold):
-    def __init__(self, codec: Reader) -> None:
+    def __init__(self, codec: ResponseReader) -> None:
         super().__init__(codec)
         self._message: Json = {}
         self._usage: Json = {}
@@ -209,8 +218,8 @@ class AnthropicFold(Fold):
             case "message_stop":
                 self.has_ended = True
 
-    def _start(self, index: int | None, given: Json) -> Json:
-        block = self._by_index[index] = {**copied(given), _OPEN: True}
+    def _start(self, index: int | None, native: Json) -> Json:
+        block = self._by_index[index] = {**copied(native), _OPEN: True}
         self._blocks.append(block)
         if block.get("type") == "fallback":
             update(self._message, {"model": field(block, "to").get("model")})
@@ -233,7 +242,7 @@ class AnthropicFold(Fold):
         content = []
         for block in map(built, filter(None, self._blocks)):
             if block.pop(_OPEN, False) and not self.is_finished:
-                if block.get("type") not in _READABLE_IN_PART or block.get("text") == "":
+                if block.get("type") not in _KEPT_IF_UNFINISHED or block.get("text") == "":
                     continue
                 block.pop("signature", None)
             if arguments := text_or_none(block.pop("partial_json", None)):
@@ -258,6 +267,7 @@ class AnthropicFold(Fold):
 
 
 class AnthropicCodec(Codec):
+    has_system_key = True
     fold_type = AnthropicFold
 
     def dump(self, model: Any) -> Any:
@@ -267,8 +277,9 @@ class AnthropicCodec(Codec):
     def is_response(self, data: Json) -> bool:
         return data.get("role") == "assistant" and ("stop_reason" in data or "usage" in data)
 
-    def event_of(self, given: Any) -> Json | None:
-        return event_of(given)
+    def event_of(self, event: Any) -> Json | None:
+        kind = str(fields_of(event).get("type"))
+        return None if kind in _SAYS_NOTHING else as_event(event, _SNAPSHOTS.get(kind))
 
     def read_request(self, request: Json) -> list[Message]:
         system = request.get("system")
@@ -282,16 +293,13 @@ class AnthropicCodec(Codec):
         message = self._message("assistant", content if isinstance(content, str) else blocks, {})
         parts: list[Part] = []
         for part in message.content:
-            made = objects(field(part.value, "content").get("content")) if isinstance(part, AnyPart) else []
-            file_ids = filter(None, (text_or_none(file.get("file_id")) for file in made))
+            files = objects(field(part.value, "content").get("content")) if isinstance(part, AnyPart) else []
+            file_ids = filter(None, (text_or_none(file.get("file_id")) for file in files))
             parts += [part, *(FileData(file_id, extra={RESPONSE_ONLY: True}) for file_id in file_ids)]
         if refusal := text_or_none(field(data, "stop_details").get("explanation")):
             parts.append(Text(refusal))
-        usage = None
-        if counts := field(data, "usage"):
-            keys = "input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"
-            usage = usage_of(*map(counts.get, keys))
-            usage = replace(usage, input_tokens=usage.input_tokens + usage.cache_read_tokens + usage.cache_write_tokens)
+        keys = "input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"
+        usage = read_usage(field(data, "usage"), *keys)
         model, stop_reason = text_or_none(data.get("model")), text_or_none(data.get("stop_reason"))
         return [replace(message, content=parts, model=model, usage=usage, stop_reason=stop_reason)]
 
@@ -310,16 +318,12 @@ class AnthropicCodec(Codec):
         if isinstance(content, str):
             return Message(role, content, origin=self.name, extra=extra or None)
         parts = read_blocks(content, self.as_json)
-        return Message(
-            role, parts, origin=self.name, extra={**extra, "$list": True} if _is_bare(parts) else extra or None
-        )
+        notes = {"$list": True} if _is_plain_text(parts) else {}
+        return Message(role, parts, origin=self.name, extra=extra | notes or None)
 
     def write_message(self, message: Message) -> list[Any]:
         role = "user" if message.role == "tool" and not note(message, "$role") else message.role
         return [restored({"role": role, "content": _content(message)}, message.extra)]
-
-    def stands_apart(self, system: Sequence[Message]) -> int:
-        return len(list(takewhile(lambda message: not note(message, "$role"), system)))
 
     def write_request(self, apart: list[Message], entries: list[Any]) -> Json:
         if not apart:
@@ -337,15 +341,15 @@ def _as_input(block: Json) -> Json:
         return block
     block = present(block, "parsed_output")
     if cited := objects(block.get("citations")):
-        block["citations"] = [{key: value for key, value in one.items() if key != "file_id"} for one in cited]
+        block["citations"] = [{key: value for key, value in citation.items() if key != "file_id"} for citation in cited]
     return block
 
 
-def _is_bare(parts: list[Part]) -> bool:
+def _is_plain_text(parts: list[Part]) -> bool:
     return len(parts) == 1 and type(parts[0]) is Text and parts[0].extra is None
 
 
 def _content(message: Message) -> str | list[Any]:
-    if _is_bare(message.content) and not note(message, "$list"):
+    if _is_plain_text(message.content) and not note(message, "$list"):
         return describe(message.content[0])
     return write_blocks(message.content)

@@ -7,9 +7,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from store.formats.anthropic.codec import block_type
 from store.formats.cache_marks import CacheControl
 from store.formats.claude import ClaudeRules, binds_thinking, has_allowed_sides
-from store.formats.content import IMAGE_TYPES, is_common_image, is_image, is_pdf
+from store.formats.content import IMAGE_TYPES, is_common_image, is_pdf
 from store.formats.extras import (
     RESPONSE_ONLY,
     Json,
@@ -20,15 +21,16 @@ from store.formats.extras import (
     noted,
     objects,
     says_something,
-    without,
+    unnoted,
 )
-from store.formats.rules import NO_LINKS, PLAIN_NAME, Limits, Links, Named, Rules
+from store.formats.rules import NO_ERROR_MESSAGE, NO_LINKS, PLAIN_NAME, Limits, Links, Named, Rules
 from store.formats.translation import with_reasoning_apart, words_in
 from store.model.json import dumps
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
     Citation,
+    File,
     FileData,
     InlineData,
     Part,
@@ -56,7 +58,7 @@ class AnthropicRules(ClaudeRules):
     never_null = frozenset({"caller", "status"})
     limits = Limits(images=100, request_bytes=32 * 10**6, images_if_large=(20, 2000))
 
-    def takes_file(self, file: FileData | InlineData) -> bool:
+    def takes_file(self, file: File) -> bool:
         return is_pdf(file) or (is_common_image(file) and _is_small_enough(file))
 
     def takes_id(self, call_id: str) -> bool:
@@ -102,32 +104,23 @@ class AnthropicRules(ClaudeRules):
     def mend_part(self, part: Part, role: str) -> Part | None:
         match part:
             case Text():
-                sound = self.takes_text(part.text)
+                is_valid = self.takes_text(part.text)
             case ToolCall():
-                sound = isinstance(part.args, dict) and bool(part.name.strip()) and not note(part, "$omit")
+                is_valid = isinstance(part.args, dict) and bool(part.name.strip()) and not note(part, "$omit")
             case ToolOutput():
+                # Anthropic refuses ``is_error`` together with ``status``.
                 if part.is_error is not None and note(part, "status") and not note(part, "$failed"):
-                    # Anthropic refuses ``is_error`` together with ``status``.
-                    is_open = self.stays_open(part)
-                    part = (
-                        replace(part, is_error=None) if is_open else replace(part, extra=without(part.extra, "status"))
-                    )
-                sound = not note(part, "$value")
+                    part = replace(part, is_error=None) if self.stays_open(part) else unnoted(part, "status")
+                is_valid = not note(part, "$value")
             case Reasoning():
-                sound = role == "assistant" and is_signed(part)
+                is_valid = role == "assistant" and is_signed(part)
             case FileData() | InlineData():
-                image = (note(part, "$kind") or ("image" if is_image(part) else "document")) == "image"
-                shown = (
-                    not image
-                    or isinstance(part, FileData)
-                    or (part.mime_type in IMAGE_TYPES and _is_small_enough(part))
-                )
-                sound = bool(note(part, RESPONSE_ONLY)) or (role in ("user", "tool") and shown)
+                is_valid = bool(note(part, RESPONSE_ONLY)) or (role in ("user", "tool") and not _is_refused_image(part))
             case AnyPart():
-                sound = not _NOT_OPAQUE.fullmatch(any_type(part))
+                is_valid = not _NOT_OPAQUE.fullmatch(any_type(part))
             case _:
-                sound = True
-        return part if sound else None
+                is_valid = True
+        return part if is_valid else None
 
     def mend_message(self, message: Message) -> Message | None:
         if not says_something(message.content) and not is_directive(message):
@@ -137,7 +130,7 @@ class AnthropicRules(ClaudeRules):
         if not extra.keys() <= allowed:
             message = replace(message, extra={key: extra[key] for key in extra if key in allowed} or None)
         if any(type(part) is ToolOutput and (part.is_error or output_parts(part)) for part in message.content):
-            content = [_well_filled(part) if type(part) is ToolOutput else part for part in message.content]
+            content = [_with_valid_content(part) if type(part) is ToolOutput else part for part in message.content]
             message = message if content == message.content else replace(message, content=content)
         return message
 
@@ -180,14 +173,18 @@ class AnthropicRules(ClaudeRules):
         return self.cache_marks.within_limits(sent, tools, edits) if special else sent
 
 
-def _is_small_enough(file: FileData | InlineData) -> bool:
-    if isinstance(file, FileData):
-        return True
-    return len(file.data) <= _LARGEST_IMAGE_BYTES and has_allowed_sides(file)
+def _is_small_enough(image: File) -> bool:
+    return isinstance(image, FileData) or (len(image.data) <= _LARGEST_IMAGE_BYTES and has_allowed_sides(image))
 
 
-def _well_filled(output: ToolOutput) -> ToolOutput:
-    """Make an output's content acceptable. Search results that are mixed with other blocks become text."""
+def _is_refused_image(file: File) -> bool:
+    if isinstance(file, FileData) or block_type(file) != "image":
+        return False
+    return file.mime_type not in IMAGE_TYPES or not _is_small_enough(file)
+
+
+def _with_valid_content(output: ToolOutput) -> ToolOutput:
+    """Search results that are mixed with other blocks become text."""
     if output.is_error:
         return _as_error(output)
     parts = output_parts(output) or []
@@ -205,7 +202,7 @@ def _as_error(output: ToolOutput) -> ToolOutput:
     """An error must have content, and only text."""
     if parts := output_parts(output):
         return replace(output, output=list(map(_as_text, parts)))
-    return output if output.output != "" else replace(output, output="The tool failed, and gave no message.")
+    return output if output.output != "" else replace(output, output=NO_ERROR_MESSAGE)
 
 
 # The request as a whole.
@@ -322,7 +319,7 @@ def links_of(part: Part) -> Links:
     kind, caller = any_type(part), field(block, "caller").get("tool_id")
     needs = () if caller is None else (str(caller),)
     if kind.endswith("_tool_result"):
-        return Links(None, (*needs, str(block.get("tool_use_id"))))
+        return Links(needs=(*needs, str(block.get("tool_use_id"))))
     return Links(str(block.get("id")) if kind.endswith("_tool_use") else None, needs)
 
 

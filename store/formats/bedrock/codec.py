@@ -2,14 +2,14 @@
 
 import base64
 from collections.abc import Iterable, Sequence
-from itertools import takewhile
 from typing import Any
 
 from msgspec.structs import replace
 
 from store.errors import InvalidMessage
 from store.formats.cache_marks import CACHE_POINTS
-from store.formats.codec import Codec, merged, role_of, usage_of
+from store.formats.claude import read_usage
+from store.formats.codec import Codec, merged, role_of
 from store.formats.content import attached, is_attached, parse_arguments, read_base64, write_citation
 from store.formats.extras import (
     RESPONSE_ONLY,
@@ -24,12 +24,13 @@ from store.formats.extras import (
     restored,
     text_or_none,
 )
-from store.formats.streams import Fold, Reader, built, extend, grow, index_in, update
+from store.formats.streams import Fold, ResponseReader, built, extend, grow, index_in, update
 from store.model.json import as_text, copied, dumps, loads
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
     Citation,
+    File,
     FileData,
     InlineData,
     Part,
@@ -45,7 +46,6 @@ from store.tokens.media import PDF
 
 # Images, documents, video and sound. boto3 has bytes where the wire has base64.
 
-File = FileData | InlineData
 
 _OFFICE = "application/vnd.openxmlformats-officedocument"
 _TYPES = {
@@ -61,7 +61,7 @@ _TYPES = {
     },
     "audio": {"mp3": "audio/mpeg", **{name: f"audio/{name}" for name in ("wav", "aac", "flac", "ogg", "opus", "mp4")}},
 }  # fmt: skip
-KINDS = tuple(_TYPES)
+FILE_KINDS = tuple(_TYPES)
 _BLOCK_OF = {mime_type: (kind, name) for kind, types in _TYPES.items() for name, mime_type in types.items()}
 _BINARY_KEYS = ("bytes", "redactedContent")
 _FREE_JSON = ("input", "json")
@@ -70,10 +70,10 @@ _FREE_JSON = ("input", "json")
 def kind_of(file: File) -> str:
     """The key of the block that holds ``file``."""
     kind = note(file, "$kind")
-    return str(kind) if kind in KINDS else _BLOCK_OF.get(file.mime_type or "", ("document", ""))[0]
+    return str(kind) if kind in FILE_KINDS else _BLOCK_OF.get(file.mime_type or "", ("document", ""))[0]
 
 
-def format_of(file: File) -> str:
+def file_format(file: File) -> str:
     """Empty for a type that Converse has no name for."""
     return _BLOCK_OF.get(file.mime_type or "", ("", ""))[1]
 
@@ -105,7 +105,7 @@ def write_file(file: File) -> Json:
         source = {"s3Location": {"uri": file.file_uri}}
     else:
         source = {"text": file.data.decode("utf-8", "replace")} if note(file, "$text") else {"bytes": file.data}
-    return {"format": format_of(file), "source": source}
+    return {"format": file_format(file), "source": source}
 
 
 def with_base64(value: Any) -> Any:
@@ -171,7 +171,7 @@ def _read_block(block: Any, role: str) -> Part:
             part = Reasoning(text)
         case {"reasoningContent": {"redactedContent": sealed}} if (data := as_bytes(sealed)) is not None:
             return Reasoning("", extra={"$redacted": True, "data": with_base64(data)})
-        case dict() if (kind := next(iter(block))) in KINDS:
+        case dict() if (kind := next(iter(block))) in FILE_KINDS:
             part, body = read_file(kind, field(block, kind))
     part = lossless(part, body, _body)
     return AnyPart(with_base64(block)) if type(part) is AnyPart else part
@@ -195,8 +195,8 @@ def _read_result(content: list[Any], body: Json) -> ToolOutput:
 
 def _read_cited(body: Json) -> list[Part]:
     """The cited text, if the block has any of its own, and then its sources."""
-    texts = [Text(str(one.get("text"))) for one in objects(body.get("content"))]
-    sources = [attached(_read_citation(one), one) for one in objects(body.get("citations"))]
+    texts = [Text(str(item.get("text"))) for item in objects(body.get("content"))]
+    sources = [attached(_read_citation(item), item) for item in objects(body.get("citations"))]
     if sources and not texts:
         sources[0] = noted(sources[0], {"$alone": True})
     return [*texts, *sources]
@@ -207,7 +207,7 @@ def _read_citation(citation: Json) -> Citation:
     uri = text_or_none(field(location, "web").get("url")) or text_or_none(citation.get("source")) or ""
     indexes = (field(location, key).get("documentIndex", 0) for key in location)
     resource_id = uri or f"document-{next(indexes, 0)}"
-    excerpt = "\n".join(str(one.get("text", "")) for one in objects(citation.get("sourceContent")))
+    excerpt = "\n".join(str(item.get("text", "")) for item in objects(citation.get("sourceContent")))
     return Citation(resource_id, text_or_none(citation.get("title")) or resource_id, uri, excerpt or None)
 
 
@@ -274,7 +274,7 @@ def _body(part: Part) -> Json:
         if part.is_error is not None:
             body["status"] = "error" if part.is_error else "success"
         return body
-    return write_file(part) if isinstance(part, (FileData, InlineData)) else {"text": describe(part)}
+    return write_file(part) if isinstance(part, File) else {"text": describe(part)}
 
 
 def _result_content(output: ToolOutput) -> list[Any]:
@@ -292,7 +292,7 @@ def _result_content(output: ToolOutput) -> list[Any]:
 # Streams.
 
 
-class _Block:
+class _StreamedBlock:
     """One streamed block. No event starts text or reasoning, so a block's kind is known only from its deltas."""
 
     def __init__(self) -> None:
@@ -318,7 +318,7 @@ class _Block:
             elif source:
                 body["source"] = copied(source)
 
-    def built(self, kind: str, is_whole: bool) -> Json | None:
+    def built(self, kind: str, *, is_whole: bool) -> Json | None:
         body = built(self.bodies[kind])
         if kind == "text":
             text, cited = body.pop("text", ""), body
@@ -326,11 +326,11 @@ class _Block:
                 return {"citationsContent": {"content": [{"text": text}], **cited} if text else cited}
             return {"text": text} if text else None
         if kind == "toolUse":
-            given = body.get("input") or {}
-            body["input"] = parse_arguments(given) if isinstance(given, str) else given
-            is_servers = body.get("type") == "server_tool_use"
-            is_sound = not is_servers or (is_whole and not isinstance(body["input"], str))
-            return {kind: body} if is_sound and "name" in body else None
+            arguments = body.get("input") or {}
+            body["input"] = parse_arguments(arguments) if isinstance(arguments, str) else arguments
+            is_server_tool = body.get("type") == "server_tool_use"
+            is_valid = not is_server_tool or (is_whole and not isinstance(body["input"], str))
+            return {kind: body} if is_valid and "name" in body else None
         if kind == "reasoningContent" and not self.binary:
             return {kind: {"reasoningText": {"text": "", **(body if is_whole else present(body, "signature"))}}}
         if not is_whole:
@@ -341,11 +341,11 @@ class _Block:
 
 
 class BedrockFold(Fold):
-    def __init__(self, codec: Reader) -> None:
+    def __init__(self, codec: ResponseReader) -> None:
         super().__init__(codec)
         self._response: Json = {}
-        self._blocks: list[_Block] = []
-        self._open: dict[int | None, _Block] = {}
+        self._blocks: list[_StreamedBlock] = []
+        self._open: dict[int | None, _StreamedBlock] = {}
 
     def take(self, event: Json) -> None:
         if body := field(event, "contentBlockDelta"):
@@ -366,13 +366,15 @@ class BedrockFold(Fold):
         else:
             update(self._response, field(event, "metadata"))
 
-    def _start(self, index: int | None) -> _Block:
-        block = self._open[index] = _Block()
+    def _start(self, index: int | None) -> _StreamedBlock:
+        block = self._open[index] = _StreamedBlock()
         self._blocks.append(block)
         return block
 
     def response(self) -> Json:
-        blocks = (one.built(kind, one.is_stopped or self.is_finished) for one in self._blocks for kind in one.bodies)
+        blocks = []
+        for block in self._blocks:
+            blocks += [block.built(kind, is_whole=block.is_stopped or self.is_finished) for kind in block.bodies]
         message = {"role": "assistant", "content": list(filter(None, blocks))}
         return {**copied(self._response), "output": {"message": message}}
 
@@ -382,6 +384,7 @@ class BedrockFold(Fold):
 
 class BedrockCodec(Codec):
     model_key = "modelId"
+    has_system_key = True
     fold_type = BedrockFold
 
     def is_response(self, data: Json) -> bool:
@@ -394,15 +397,12 @@ class BedrockCodec(Codec):
         return ([] if system is None else [self._message("system", system, {})]) + super().read_request(request)
 
     def read_response(self, data: Json) -> list[Message]:
-        said = field(field(data, "output"), "message")
-        if not said:
+        reply = field(field(data, "output"), "message")
+        if not reply:
             raise InvalidMessage("the response has no message")
-        message = self._message("assistant", list(map(_as_input, objects(said.get("content")))), {})
-        usage = None
-        if counts := field(data, "usage"):
-            keys = "inputTokens", "outputTokens", "cacheReadInputTokens", "cacheWriteInputTokens"
-            usage = usage_of(*map(counts.get, keys))
-            usage = replace(usage, input_tokens=usage.input_tokens + usage.cache_read_tokens + usage.cache_write_tokens)
+        message = self._message("assistant", list(map(_as_input, objects(reply.get("content")))), {})
+        keys = "inputTokens", "outputTokens", "cacheReadInputTokens", "cacheWriteInputTokens"
+        usage = read_usage(field(data, "usage"), *keys)
         # A response names its model only when a router has chosen it.
         model = text_or_none(field(field(data, "trace"), "promptRouter").get("invokedModelId"))
         return [replace(message, model=model, usage=usage, stop_reason=text_or_none(data.get("stopReason")))]
@@ -425,9 +425,6 @@ class BedrockCodec(Codec):
         role = "user" if message.role == "tool" and not note(message, "$role") else message.role
         return [restored({"role": role, "content": _content(message)}, message.extra)]
 
-    def stands_apart(self, system: Sequence[Message]) -> int:
-        return len(list(takewhile(lambda message: not note(message, "$role"), system)))
-
     def write_request(self, apart: list[Message], entries: list[Any]) -> Json:
         if not apart:
             return {"messages": entries}
@@ -439,11 +436,11 @@ class BedrockCodec(Codec):
     def add_tools(self, request: Json, tools: list[Any]) -> None:
         request["toolConfig"] = {"tools": tools}
 
-    def call_arguments(self, request: Json, given: Json) -> Json:
+    def call_arguments(self, request: Json, arguments: Json) -> Json:
         if "toolConfig" not in request:
-            return merged(request, given)
-        config = joined_config(request["toolConfig"], given.get("toolConfig"))
-        return merged(request, present(given, "toolConfig")) | {"toolConfig": config}
+            return merged(request, arguments)
+        config = joined_config(request["toolConfig"], arguments.get("toolConfig"))
+        return merged(request, present(arguments, "toolConfig")) | {"toolConfig": config}
 
 
 def _as_input(block: Json) -> Json:
@@ -472,8 +469,8 @@ def definition(name: str, description: str, schema: Json) -> Json:
     return {"toolSpec": {"name": name, "description": description, "inputSchema": {"json": schema}}}
 
 
-def joined_config(ours: Json, given: Any) -> Json:
+def joined_config(from_window: Json, from_caller: Any) -> Json:
     """The caller's ``toolConfig`` can add a ``toolChoice``, or have real tools in place of the stand-ins."""
-    given = dict(given or {})
-    stands_in = any(field(tool, "toolSpec").get("description") == _GONE for tool in objects(ours.get("tools")))
-    return given if stands_in and given.get("tools") else merged(ours, given)
+    from_caller = dict(from_caller or {})
+    stands_in = any(field(tool, "toolSpec").get("description") == _GONE for tool in objects(from_window.get("tools")))
+    return from_caller if stands_in and from_caller.get("tools") else merged(from_window, from_caller)

@@ -6,15 +6,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from store.formats.bedrock.codec import KINDS, File, format_of, kind_of, stand_ins
+from store.formats.bedrock.codec import FILE_KINDS, file_format, kind_of, stand_ins
 from store.formats.cache_marks import CACHE_POINTS, CachePoints
 from store.formats.claude import USUAL_RATES, ClaudeRules, binds_thinking, has_allowed_sides
-from store.formats.extras import JOINS_PREVIOUS, field, is_signed, note, noted, says_something, without
-from store.formats.rules import PLAIN_NAME, Limits, files_set_aside
+from store.formats.extras import JOINS_PREVIOUS, field, is_signed, note, noted, says_something, unnoted
+from store.formats.rules import PLAIN_NAME, Limits
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
     Citation,
+    File,
     FileData,
     InlineData,
     Part,
@@ -30,9 +31,8 @@ from store.model.window import Edit, SentMessage, opener
 _ID = re.compile(r"[A-Za-z0-9_.:-]{1,64}")
 _LARGEST_BYTES = {"image": 3_750_000, "document": 4_500_000, "video": 18_000_000, "audio": 18_000_000}
 # As an AnyPart, a block with one of these keys is damaged, or belongs to another provider.
-_NOT_OPAQUE = ("type", "text", "json", "cachePoint", "reasoningContent", *KINDS)
+_NOT_OPAQUE = ("type", "text", "json", "cachePoint", "reasoningContent", *FILE_KINDS)
 _OTHERS_RATES = replace(USUAL_RATES, text=1.0, call=10)
-_TAKE_FILES_IN_OUTPUTS = (None, "anthropic", "amazon")
 _WANT_OUTPUTS_ALONE = ("meta", "mistral", "writer")
 
 
@@ -48,6 +48,7 @@ class BedrockRules(ClaudeRules):
         self._is_claude = self._maker in (None, "anthropic")
         self.rates = self.rates if self._is_claude else _OTHERS_RATES
         self.cache_marks = CachePoints(beside_tools=self._maker != "amazon")
+        self.takes_files_in_outputs = self._is_claude or self._maker == "amazon"
         self.must_alternate = self._maker in _WANT_OUTPUTS_ALONE
         self.sends_as_stored = self._maker != "writer"
 
@@ -64,47 +65,47 @@ class BedrockRules(ClaudeRules):
         """Only Amazon's own models read video, and files in S3."""
         kind = kind_of(file)
         if isinstance(file, FileData) or kind == "video":
-            is_at_hand = isinstance(file, InlineData) or file.file_uri.startswith("s3://")
-            return self._maker == "amazon" and is_at_hand and kind != "audio" and _is_sound(file)
-        return kind != "audio" and _is_sound(file)
+            is_reachable = isinstance(file, InlineData) or file.file_uri.startswith("s3://")
+            return self._maker == "amazon" and is_reachable and kind != "audio" and _is_valid_file(file)
+        return kind != "audio" and _is_valid_file(file)
 
     def lasting(self, message: Message) -> set[str]:
         blocks = [part.value for part in message.content if type(part) is AnyPart]
         changes = [field(block, kind) for block in blocks for kind in ("toolAddition", "toolRemoval")]
-        return {f"{tool.get('serverName')} {tool.get('name')}" for one in changes if (tool := field(one, "tool"))}
+        return {f"{tool.get('serverName')} {tool.get('name')}" for change in changes if (tool := field(change, "tool"))}
 
     def mend_part(self, part: Part, role: str) -> Part | None:
         match part:
             case Text():
-                sound = self.takes_text(part.text) and (role == "tool" or not note(part, "$json"))
+                is_valid = self.takes_text(part.text) and (role == "tool" or not note(part, "$json"))
             case ToolCall():
-                sound = isinstance(part.args, dict) and PLAIN_NAME.fullmatch(part.name) is not None
-                sound = sound and not note(part, "$omit")
+                is_valid = isinstance(part.args, dict) and PLAIN_NAME.fullmatch(part.name) is not None
+                is_valid = is_valid and not note(part, "$omit")
             case ToolOutput():
-                sound = not (note(part, "$list") or note(part, "$omit") or "status" in (part.extra or ()))
+                is_valid = not (note(part, "$list") or note(part, "$omit") or "status" in (part.extra or ()))
             case Reasoning():
-                sound = role == "assistant"
+                is_valid = role == "assistant"
             case FileData() | InlineData():
-                sound = role in ("user", "tool") and _is_sound(part)
+                is_valid = role in ("user", "tool") and _is_valid_file(part)
             case AnyPart():
-                sound = _is_opaque(part.value, role)
+                is_valid = _is_opaque(part.value, role)
             case _:
-                sound = True
-        return part if sound else None
+                is_valid = True
+        return part if is_valid else None
 
     def mend_output(self, call: ToolCall, output: ToolOutput) -> ToolOutput:
         """Writer's models refuse a result's status."""
         if self._maker != "writer" or output.is_error is None:
             return output
-        said = f"Error: {output.output}" if output.is_error and isinstance(output.output, str) else output.output
-        return replace(output, output=said, is_error=None)
+        text = f"Error: {output.output}" if output.is_error and isinstance(output.output, str) else output.output
+        return replace(output, output=text, is_error=None)
 
     def mend_message(self, message: Message) -> Message | None:
         allowed = {CACHE_POINTS, "$role"} if message.role == "system" else {CACHE_POINTS}
         if message.extra and (others := message.extra.keys() - allowed):
-            message = replace(message, extra=without(message.extra, *others))
+            message = unnoted(message, *others)
         if message.role == "assistant":
-            content = self._without_last_thinking(_paired(message.content))
+            content = self._without_last_thinking(_with_server_tools_paired(message.content))
             if content and all(type(part) is Reasoning for part in content):
                 return None
             message = message if content == message.content else replace(message, content=content)
@@ -115,12 +116,6 @@ class BedrockRules(ClaudeRules):
     def _is_thinking(self, part: Part) -> bool:
         """Other models' reasoning has no signature, and may end a reply."""
         return type(part) is Reasoning and is_signed(part)
-
-    def results(self, outputs: list[ToolOutput]) -> list[Message]:
-        if self._maker in _TAKE_FILES_IN_OUTPUTS:
-            return super().results(outputs)
-        outputs, files = files_set_aside(outputs)
-        return super().results(outputs) + ([Message("user", files, origin=self.name)] if files else [])
 
     def is_bound(self, part: Part, message: Message) -> bool:
         """Claude signs its thinking over the history before it, and cites a document by its place among them all."""
@@ -154,13 +149,13 @@ class BedrockRules(ClaudeRules):
         return self.cache_marks.within_limits(prompt + body, tools, edits)
 
 
-def _is_sound(file: File) -> bool:
+def _is_valid_file(file: File) -> bool:
     """Whether the file has a format that Bedrock knows, and is within its caps."""
     kind = kind_of(file)
     # For a file read from Bedrock, also accept a document that names no format, and video or sound in a format that we
     # know no MIME type for.
-    given = (file.extra or {}).get("format", "" if note(file, "$omit") else None)
-    if not format_of(file) and not (given == "" if kind == "document" else given and kind != "image"):
+    stated = (file.extra or {}).get("format", "" if note(file, "$omit") else None)
+    if not file_format(file) and not (stated == "" if kind == "document" else stated and kind != "image"):
         return False
     if isinstance(file, FileData):
         return True
@@ -178,7 +173,7 @@ def _is_opaque(block: Any, role: str) -> bool:
     return kind not in _NOT_OPAQUE or (role != "assistant" and "content" in field(field(block, "document"), "source"))
 
 
-def _paired(content: list[Part]) -> list[Part]:
+def _with_server_tools_paired(content: list[Part]) -> list[Part]:
     """A tool that Bedrock ran has its use and its result in one message, and neither goes without the other."""
 
     def ids(part: Part, kind: str) -> set[str]:
@@ -200,7 +195,7 @@ _CACHING = re.compile(r"amazon\.nova|anthropic\.claude-(?!v\d|instant|3-(haiku|s
 
 def maker_of(model: str | None) -> str | None:
     """The maker that a model id names. ``None`` if it names none, as with the ARN of an inference profile."""
-    return found[1] if (found := _MAKER.search(model or "")) else None
+    return maker[1] if (maker := _MAKER.search(model or "")) else None
 
 
 # The request as a whole.
@@ -256,7 +251,7 @@ def with_files_in_order(body: list[SentMessage], edits: list[Edit]) -> list[Sent
 
 
 def _kind(part: Part) -> str | None:
-    return kind_of(part) if isinstance(part, (FileData, InlineData)) else None
+    return kind_of(part) if isinstance(part, File) else None
 
 
 def _within_caps(turn: list[SentMessage], edits: list[Edit]) -> list[SentMessage]:

@@ -2,8 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
-from itertools import takewhile
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,6 +13,7 @@ from store.formats.content import parse_arguments, read_base64, write_base64
 from store.formats.extras import (
     RESPONSE_ONLY,
     Json,
+    as_read,
     lossless,
     note,
     noted,
@@ -23,7 +23,19 @@ from store.formats.extras import (
     restored,
     text_or_none,
 )
-from store.formats.streams import Fold, Reader, as_event, built, extend, grow, index_in, is_message, update, withheld
+from store.formats.rules import NO_ERROR_MESSAGE
+from store.formats.streams import (
+    Fold,
+    ResponseReader,
+    as_event,
+    built,
+    extend,
+    grow,
+    index_in,
+    is_message,
+    update,
+    withheld,
+)
 from store.model.json import copied, dumps
 from store.model.message import Message
 from store.model.parts import (
@@ -52,7 +64,7 @@ _SNAKE = {
     _snake_case(key): key
     for key in ("inlineData", "fileData", "functionCall", "functionResponse", "thoughtSignature", "mimeType", "fileUri")
 }
-_HOLDERS = ("inlineData", "fileData")
+_FILE_KEYS = ("inlineData", "fileData")
 SERVER_TOOLS = (("executableCode", "codeExecutionResult"), ("toolCall", "toolResponse"))
 """The keys of the use and of the result of a tool that Google runs."""
 
@@ -69,19 +81,21 @@ def _renamed(part: Json, names: dict[str, str]) -> Json:
     def rename(holder: Json) -> Json:
         return {key if names.get(key) in holder else names.get(key, key): value for key, value in holder.items()}
 
-    files = {key: rename(part[key]) for key in part if _SNAKE.get(key, key) in _HOLDERS and isinstance(part[key], dict)}
+    files = {
+        key: rename(part[key]) for key in part if _SNAKE.get(key, key) in _FILE_KEYS and isinstance(part[key], dict)
+    }
     return rename({**part, **files})
 
 
-def read_part(given: Any, as_json: Callable[[Any], Any]) -> Part:
-    given = as_json(given)
-    if isinstance(given, str):
-        return Text(given)
-    if not isinstance(given, dict):
-        return AnyPart(given)
-    native = _renamed(given, _SNAKE)
-    files = [holder for key, holder in given.items() if _SNAKE.get(key, key) in _HOLDERS and isinstance(holder, dict)]
-    snake = [key for holder in (given, *files) for key in holder if key in _SNAKE and _SNAKE[key] not in holder]
+def read_part(item: Any, as_json: Callable[[Any], Any]) -> Part:
+    item = as_json(item)
+    if isinstance(item, str):
+        return Text(item)
+    if not isinstance(item, dict):
+        return AnyPart(item)
+    native = _renamed(item, _SNAKE)
+    files = [holder for key, holder in item.items() if _SNAKE.get(key, key) in _FILE_KEYS and isinstance(holder, dict)]
+    snake = [key for holder in (item, *files) for key in holder if key in _SNAKE and _SNAKE[key] not in holder]
     part: Part | None = None
     match native:
         case {"text": str(text)}:
@@ -98,7 +112,7 @@ def read_part(given: Any, as_json: Callable[[Any], Any]) -> Part:
         case {"fileData": {"fileUri": str(uri)} as body}:
             part = FileData(uri, text_or_none(body.get("mimeType")))
     part = lossless(part, native, _part)
-    return AnyPart(given) if isinstance(part, AnyPart) else noted(part, {"$snake": snake} if snake else {})
+    return AnyPart(item) if isinstance(part, AnyPart) else noted(part, {"$snake": snake} if snake else {})
 
 
 def _read_output(name: str, result: Json, as_json: Callable[[Any], Any]) -> ToolOutput:
@@ -111,13 +125,10 @@ def _read_output(name: str, result: Json, as_json: Callable[[Any], Any]) -> Tool
 
 
 def write_part(part: Part) -> Any:
-    if isinstance(part, AnyPart):
-        return copied(part.value)
-    native = restored(_part(part), part.extra)
-    snake = note(part, "$snake")
-    return (
-        _renamed(native, {new: old for old, new in _SNAKE.items() if old in snake}) if type(snake) is list else native
-    )
+    native, snake = as_read(part, _part), note(part, "$snake")
+    if type(snake) is not list or type(part) is AnyPart:
+        return native
+    return _renamed(native, {new: old for old, new in _SNAKE.items() if old in snake})
 
 
 def _part(part: Part) -> Json:
@@ -131,8 +142,8 @@ def _part(part: Part) -> Json:
         case InlineData():
             return {"inlineData": {"mimeType": part.mime_type, "data": write_base64(part)}}
         case FileData():
-            known = part.mime_type is not None and not part.mime_type.endswith("/*")
-            return {"fileData": {"fileUri": part.file_uri, **({"mimeType": part.mime_type} if known else {})}}
+            has_type = part.mime_type is not None and not part.mime_type.endswith("/*")
+            return {"fileData": {"fileUri": part.file_uri, **({"mimeType": part.mime_type} if has_type else {})}}
     return {"text": describe(part)}
 
 
@@ -150,7 +161,7 @@ def _result(output: ToolOutput) -> Json:
             value = parse_arguments(value)
     value = copied(value)
     if output.is_error and not (isinstance(value, dict) and value.get("error")):
-        value = {"error": value or "The tool failed, and gave no message."}
+        value = {"error": value or NO_ERROR_MESSAGE}
     elif not isinstance(value, dict) and not note(output, "$value"):
         value = {"output": value}
     return {"response": value, "parts": files} if files else {"response": value}
@@ -158,14 +169,14 @@ def _result(output: ToolOutput) -> Json:
 
 # Streams. Each chunk has the shape of a whole response.
 
-_OF_A_TEXT = frozenset({"text", "thought", "thoughtSignature", "thought_signature"})
-_OF_A_USUAL_CANDIDATE = frozenset({"content", "index"})
+_TEXT_KEYS = frozenset({"text", "thought", "thoughtSignature", "thought_signature"})
+_USUAL_CANDIDATE_KEYS = frozenset({"content", "index"})
 _SOURCES = {
     "groundingMetadata": ("groundingChunks", "groundingSupports"),
     "citationMetadata": ("citationSources", "citations"),
 }
-_STEP = re.compile(r"""\[(\d+)\]|\['([^']*)'\]|\["([^"]*)"\]|\.([^.\[]+)""")
-_OF_A_PIECE = ("partialArgs", "partial_args", "willContinue", "will_continue")
+_JSON_PATH_STEP = re.compile(r"""\[(\d+)\]|\['([^']*)'\]|\["([^"]*)"\]|\.([^.\[]+)""")
+_PARTIAL_CALL_KEYS = ("partialArgs", "partial_args", "willContinue", "will_continue")
 
 
 def finish_of(chunk: Json) -> str | None:
@@ -184,7 +195,7 @@ def _first_candidate(chunk: Json) -> Json:
 
 
 class GeminiFold(Fold):
-    def __init__(self, codec: Reader) -> None:
+    def __init__(self, codec: ResponseReader) -> None:
         super().__init__(codec)
         self._response: Json = {}
         self._candidate: Json = {}
@@ -198,16 +209,15 @@ class GeminiFold(Fold):
             self._response["usageMetadata"] = {key: count for key, count in counts.items() if type(count) is int}
         candidate = _first_candidate(event)
         parts = objects(get(get(candidate, "content"), "parts"))
-        if not (parts and _OF_A_USUAL_CANDIDATE.issuperset(candidate)):
-            self._take_remarks(event, candidate)
+        if not (parts and _USUAL_CANDIDATE_KEYS.issuperset(candidate)):
+            self._take_sources_and_end(event, candidate)
         if self.has_ended and not self._parts:  # A stream of one chunk is a whole response, and is read as one.
             self._parts = copied(parts)
         else:
             for part in parts:
                 self._take_part(part)
 
-    def _take_remarks(self, event: Json, candidate: Json) -> None:
-        """The sources, and why the reply ends."""
+    def _take_sources_and_end(self, event: Json, candidate: Json) -> None:
         for holder, keys in _SOURCES.items():
             if sources := get(candidate, holder):
                 for key in keys:
@@ -219,12 +229,12 @@ class GeminiFold(Fold):
 
     def _take_part(self, part: Json) -> None:
         part = present(part) if len(part) > 1 else part
-        if type(part.get("text")) is str and _OF_A_TEXT.issuperset(part):
+        if type(part.get("text")) is str and _TEXT_KEYS.issuperset(part):
             self._take_text(part)
         elif isinstance(call := get(part, "functionCall"), dict) and (
-            any(map(call.get, _OF_A_PIECE)) or (self._open_call is not None and not call.get("name"))
+            any(map(call.get, _PARTIAL_CALL_KEYS)) or (self._open_call is not None and not call.get("name"))
         ):
-            self._take_piece(part, call)
+            self._take_partial_call(part, call)
         elif part:
             self._parts.append(copied(part))
 
@@ -241,15 +251,15 @@ class GeminiFold(Fold):
         if len(part) > 1:
             update(last, present(part, "text"))
 
-    def _take_piece(self, part: Json, call: Json) -> None:
+    def _take_partial_call(self, part: Json, call: Json) -> None:
         """Vertex AI can stream a call's arguments, as values that each name their place."""
         if call.get("name") or self._open_call is None:
             self._open_call = {"functionCall": {"args": {}}}
             self._parts.append(self._open_call)
         update(self._open_call, present(part, "functionCall", "function_call"))
-        update(body := self._open_call["functionCall"], present(call, *_OF_A_PIECE))
+        update(body := self._open_call["functionCall"], present(call, *_PARTIAL_CALL_KEYS))
         for piece in objects(get(call, "partialArgs")):
-            _place(body, piece)
+            _set_argument(body, piece)
         if not get(call, "willContinue"):
             self._open_call = None
 
@@ -264,19 +274,19 @@ class GeminiFold(Fold):
         for use, result in SERVER_TOOLS:
             results = sum(get(part.value, result) is not None for part in parts)
             unanswered += [part for part in parts if get(part.value, use) is not None][results:]
-        return super().broken_off(withheld(messages, lambda part: any(part is one for one in unanswered)))
+        return super().broken_off(withheld(messages, lambda part: any(part is use_part for use_part in unanswered)))
 
 
 def _add_new(holder: Json, key: str, items: list[Json]) -> None:
     """Add the sources that are not known yet. A chunk may hold only the new ones, or all of them so far."""
-    known = holder.get(key, [])
-    extend(holder, key, items[len(known) :] if items[: len(known)] == known else items)
+    earlier = holder.get(key, [])
+    extend(holder, key, items[len(earlier) :] if items[: len(earlier)] == earlier else items)
 
 
-def _place(call: Json, piece: Json) -> None:
+def _set_argument(call: Json, piece: Json) -> None:
     holder: Any = call
     key: Any = "args"
-    for number, *names in _STEP.findall(str(get(piece, "jsonPath"))):
+    for number, *names in _JSON_PATH_STEP.findall(str(get(piece, "jsonPath"))):
         step = int(number[:9]) if number else "".join(names)
         if type(holder[key]) is not (list if number else dict):
             holder[key] = [] if number else {}
@@ -306,11 +316,12 @@ _ROLES = {"model": "assistant", "function": "tool"}
 
 class GeminiCodec(Codec):
     history_key = "contents"
+    has_system_key = True
     fold_type = GeminiFold
 
     def dump(self, model: Any) -> Any:
-        own = {"sdk_http_response", "automatic_function_calling_history", "parsed"}
-        return model.model_dump(by_alias=True, exclude_none=True, exclude=own, warnings=False)
+        added_by_sdk = {"sdk_http_response", "automatic_function_calling_history", "parsed"}
+        return model.model_dump(by_alias=True, exclude_none=True, exclude=added_by_sdk, warnings=False)
 
     def is_response(self, data: Json) -> bool:
         return "candidates" in data or any(get(data, key) for key in ("promptFeedback", "finishReason"))
@@ -327,8 +338,8 @@ class GeminiCodec(Codec):
         ids = [get(item, "responseId") for item in items]
         return len(ids) > 1 and bool(ids[0]) and ids.count(ids[0]) == len(ids)
 
-    def event_of(self, given: Any) -> Json | None:
-        return as_event(given if type(given) is dict or not hasattr(given, "model_dump") else self.dump(given))
+    def event_of(self, event: Any) -> Json | None:
+        return as_event(event if type(event) is dict or not hasattr(event, "model_dump") else self.dump(event))
 
     def read_request(self, request: Json) -> list[Message]:
         history = self.as_json(request["contents"])
@@ -358,8 +369,8 @@ class GeminiCodec(Codec):
         usage = None
         if counts := get(data, "usageMetadata"):
             sent = _total(counts, "promptTokenCount", "toolUsePromptTokenCount")
-            made = _total(counts, "candidatesTokenCount", "thoughtsTokenCount")
-            usage = usage_of(sent, made, get(counts, "cachedContentTokenCount"))
+            received = _total(counts, "candidatesTokenCount", "thoughtsTokenCount")
+            usage = usage_of(sent, received, get(counts, "cachedContentTokenCount"))
         reason = text_or_none(get(candidate, "finishReason") or get(feedback, "blockReason"))
         model = text_or_none(get(data, "modelVersion"))
         return [replace(message, content=message.content + added, model=model, usage=usage, stop_reason=reason)]
@@ -383,12 +394,9 @@ class GeminiCodec(Codec):
     def write_message(self, message: Message) -> list[Any]:
         role: str | None = "model" if message.role == "assistant" else "user"
         if message.extra and "$role" in message.extra:
-            given = text_or_none(message.extra["$role"])
-            role = given if _ROLES.get(given or "", given or "user") == message.role else role
+            as_spelled = text_or_none(message.extra["$role"])
+            role = as_spelled if _ROLES.get(as_spelled or "", as_spelled or "user") == message.role else role
         return [{"role": role, **_content(message)} if role else _content(message)]
-
-    def stands_apart(self, system: Sequence[Message]) -> int:
-        return len(list(takewhile(lambda message: not note(message, "$role"), system)))
 
     def write_request(self, apart: list[Message], entries: list[Any]) -> Json:
         if not apart:
@@ -397,15 +405,16 @@ class GeminiCodec(Codec):
         key = "system_instruction" if note(system, "$snake") else "systemInstruction"
         return {key: _content(system), "contents": entries}
 
-    def call_arguments(self, request: Json, given: Json) -> Json:
+    def call_arguments(self, request: Json, arguments: Json) -> Json:
         """The SDK takes all but ``contents`` in its ``config``, as a dict or as an object, in either spelling."""
-        config = given.get("config") or {}
+        config = arguments.get("config") or {}
         if not isinstance(config, dict):
             config = {name: getattr(config, name) for name in config.model_fields_set}
         config = {_snake(key): value for key, value in config.items() if value is not None}
         beside = {_snake(key): value for key, value in request.items() if key != "contents"}
-        merged(beside, given)
-        return merged({"contents": request["contents"]}, given) | ({"config": merged(beside, config)} if beside else {})
+        merged(beside, arguments)  # Raises if the caller has also given one of these outside ``config``.
+        call = merged({"contents": request["contents"]}, arguments)
+        return call | {"config": merged(beside, config)} if beside else call
 
     def write_tool(self, name: str, description: str, schema: Json) -> Json:
         return {"functionDeclarations": [super().write_tool(name, description, schema)]}
@@ -434,8 +443,8 @@ def _citations(candidate: Json) -> Iterator[Citation]:
     supports = objects(get(grounding, "groundingSupports"))
     for number, chunk in enumerate(objects(get(grounding, "groundingChunks"))):
         source = next(iter(objects(list(chunk.values()))), {})
-        backed = (get(s, "segment") for s in supports if number in _listed(get(s, "groundingChunkIndices")))
-        excerpt = text_or_none(source.get("text") or get(next(backed, None), "text"))
+        backing = (support for support in supports if number in _listed(get(support, "groundingChunkIndices")))
+        excerpt = text_or_none(source.get("text") or get(get(next(backing, None), "segment"), "text"))
         uri = text_or_none(source.get("uri")) or ""
         resource_id = uri or text_or_none(get(source, "fileSearchStore")) or f"chunk-{number}"
         yield Citation(resource_id, text_or_none(source.get("title")) or resource_id, uri, excerpt)

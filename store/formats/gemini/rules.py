@@ -8,28 +8,18 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from store.formats.content import guess_type, is_public, parse_arguments
-from store.formats.costs import as_signatures
+from store.formats.content import guess_type_of_url, is_public, parse_arguments
+from store.formats.costs import as_signatures, version_in
 from store.formats.extras import RESPONSE_ONLY, Json, is_signed, note, noted
 from store.formats.gemini.codec import SERVER_TOOLS, get
 from store.formats.rules import NO_LINKS, Limits, Links, Rules, files_set_aside
 from store.model.json import dumps
 from store.model.message import Message
-from store.model.parts import (
-    AnyPart,
-    FileData,
-    InlineData,
-    Part,
-    Text,
-    ToolCall,
-    ToolOutput,
-    output_parts,
-)
+from store.model.parts import AnyPart, File, FileData, Part, Text, ToolCall, ToolOutput, output_parts
 from store.model.rates import Rates
 from store.model.window import Edit, SentMessage, opener
 from store.tokens.media import PDF, MediaRates
 
-_VERSION = re.compile(r"gemini-(\d)")
 _SIGNATURE_CHARACTERS_A_TOKEN = 6
 _AROUND_A_TOOL = 12
 
@@ -42,26 +32,9 @@ def _tiled_image(width: int, height: int) -> int:
     return 258 * math.ceil(width * scale / tile) * math.ceil(height * scale / tile)
 
 
-USUAL_RATES = Rates(text=1.12, message=1, media=MediaRates(_tiled_image, page=560))
+_USUAL_RATES = Rates(text=1.12, message=1, media=MediaRates(_tiled_image, page=560))
 _BEFORE_3 = Rates(text=1.12, message=1, media=MediaRates(_tiled_image, page=258))
 _FROM_3 = Rates(text=1.12, message=1, media=MediaRates(lambda width, height: 1_100, page=540, video_second=100))
-
-
-def _version(model: str | None) -> int | None:
-    found = _VERSION.search(model or "")
-    return int(found[1]) if found else None
-
-
-def rates_of(model: str | None) -> Rates:
-    version = _version(model)
-    return USUAL_RATES if version is None else _BEFORE_3 if version < 3 else _FROM_3
-
-
-def tools_cost(tools: list[Any], as_json: int, model: str | None) -> int:
-    """From Gemini 3 on, definitions cost about what their JSON does."""
-    if (_version(model) or 3) >= 3:
-        return as_json
-    return min(as_json, round(as_signatures(tools) * USUAL_RATES.text) + _AROUND_A_TOOL * len(tools))
 
 
 def signed_thoughts(sent: list[SentMessage]) -> int:
@@ -74,14 +47,15 @@ def signed_thoughts(sent: list[SentMessage]) -> int:
 PLACEHOLDER_SIGNATURE = base64.b64encode(b"skip_thought_signature_validator").decode()
 """What Google says to put on a call that Gemini did not sign. A signature is bytes, and so base64 in JSON."""
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/webp", "image/heic", "image/heif", "image/gif", "image/*")
-_OPAQUE = ("executableCode", "codeExecutionResult", "toolCall", "toolResponse", "thoughtSignature", "videoMetadata")
+_SERVER_TOOL_KEYS = [key for keys in SERVER_TOOLS for key in keys]
+_OPAQUE = (*_SERVER_TOOL_KEYS, "thoughtSignature", "videoMetadata")
 _TYPED = ("text", "inlineData", "fileData", "functionCall", "functionResponse")
 _TYPED_BY_GOOGLE = re.compile(r"https://(generativelanguage\.googleapis\.com|(www\.)?youtube\.com|youtu\.be)/")
 _USUAL_TYPES = {"image/*": "image/jpeg", "audio/*": "audio/mpeg", "video/*": "video/mp4"}
 
 
 class GeminiRules(Rules):
-    rates = USUAL_RATES
+    rates = _USUAL_RATES
     takes_plain = (Text,)
     needs_ids = False
     needs_output_names = True
@@ -92,15 +66,20 @@ class GeminiRules(Rules):
 
     def __init__(self, name: str, model: str | None = None) -> None:
         super().__init__(name, model)
-        self.rates = rates_of(model)
+        version = version_in(model, r"gemini-(\d)(?:\.(\d))?")
+        self._is_before_3 = version is not None and version < (3, 0)
+        self.rates = _USUAL_RATES if version is None else _BEFORE_3 if self._is_before_3 else _FROM_3
 
     def tools_cost(self, tools: list[Any], as_json: int) -> int:
-        return tools_cost(tools, as_json, self.model)
+        """From Gemini 3 on, definitions cost about what their JSON does."""
+        if not self._is_before_3:
+            return as_json
+        return min(as_json, round(as_signatures(tools) * self.rates.text) + _AROUND_A_TOOL * len(tools))
 
     def billed_differently(self, sent: list[SentMessage]) -> int:
         return signed_thoughts(sent)
 
-    def takes_file(self, file: FileData | InlineData) -> bool:
+    def takes_file(self, file: File) -> bool:
         kind = file.mime_type or ""
         if isinstance(file, FileData) and not (is_public(file) or file.file_uri.startswith("gs://")):
             return False
@@ -111,18 +90,18 @@ class GeminiRules(Rules):
 
     def mend_part(self, part: Part, role: str) -> Part | None:
         if type(part) is ToolCall:
-            sound = isinstance(part.args, dict) and bool(part.name.strip())
+            is_valid = isinstance(part.args, dict) and bool(part.name.strip())
         elif type(part) is ToolOutput:
-            sound = not note(part, "$value")
+            is_valid = not note(part, "$value")
         elif type(part) is AnyPart:
-            opaque = [key for key in _OPAQUE[:4] if get(part.value, key) is not None]
+            opaque = [key for key in _SERVER_TOOL_KEYS if get(part.value, key) is not None]
             typed = any(get(part.value, key) is not None for key in _TYPED)
-            sound = not typed and len(opaque) <= 1 and any(get(part.value, key) for key in _OPAQUE)
+            is_valid = not typed and len(opaque) <= 1 and any(get(part.value, key) for key in _OPAQUE)
         else:
-            sound = True
+            is_valid = True
         # Only one field of a part may hold data.
-        twice = part.extra and any(get(part.extra, key) for key in ("text", *_OPAQUE[:4]))
-        return part if sound and not twice else None
+        has_second_field = part.extra and any(get(part.extra, key) for key in ("text", *_SERVER_TOOL_KEYS))
+        return part if is_valid and not has_second_field else None
 
     def links(self, part: Part) -> Links:
         """The result of a tool that Google ran needs the part that started that tool."""
@@ -130,7 +109,7 @@ class GeminiRules(Rules):
             if type(part) is AnyPart and get(part.value, start) is not None:
                 return Links(start)
             if type(part) is AnyPart and get(part.value, end) is not None:
-                return Links(None, (start,))
+                return Links(needs=(start,))
         return NO_LINKS
 
     def mend_output(self, call: ToolCall, output: ToolOutput) -> ToolOutput:
@@ -163,7 +142,8 @@ class GeminiRules(Rules):
         return message
 
     def takes_as_placed(self, reply: list[Message], answers: list[Message]) -> bool:
-        return len(answers) == 1 and answers[0].role != "system" and not any(m.tool_calls() for m in reply[:-1])
+        has_earlier_calls = any(message.tool_calls() for message in reply[:-1])
+        return len(answers) == 1 and answers[0].role != "system" and not has_earlier_calls
 
     def results(self, outputs: list[ToolOutput]) -> list[Message]:
         # Only the newer models take files inside a response, and all take them beside it.
@@ -192,12 +172,12 @@ def _refs(value: Any) -> Iterator[Json]:
     """The objects in ``value`` that have a ``$ref`` key."""
     waiting = [value]
     while waiting:
-        if type(found := waiting.pop()) is dict:
-            if "$ref" in found:
-                yield found
-            waiting += found.values()
-        elif type(found) is list:
-            waiting += found
+        if type(item := waiting.pop()) is dict:
+            if "$ref" in item:
+                yield item
+            waiting += item.values()
+        elif type(item) is list:
+            waiting += item
 
 
 def _with_type(part: Part) -> Part:
@@ -206,5 +186,5 @@ def _with_type(part: Part) -> Part:
         return replace(part, output=list(map(_with_type, held)))
     if type(part) is not FileData or _TYPED_BY_GOOGLE.match(part.file_uri):
         return part
-    guess = _USUAL_TYPES.get(part.mime_type) if part.mime_type else guess_type(re.split("[?#]", part.file_uri)[0])
+    guess = _USUAL_TYPES.get(part.mime_type) if part.mime_type else guess_type_of_url(part.file_uri)
     return replace(part, mime_type=guess) if guess else part

@@ -22,6 +22,7 @@ from store.formats.content import (
 from store.formats.extras import (
     RESPONSE_ONLY,
     Json,
+    as_read,
     field,
     is_text,
     lossless,
@@ -34,9 +35,9 @@ from store.formats.extras import (
     text_or_none,
 )
 from store.formats.openai import (
-    ENTRY_FIELDS,
-    LIST_KEYS,
-    TEXT_KEYS,
+    REASONING_FIELDS,
+    REASONING_LISTS,
+    REASONING_TEXTS,
     error_text,
     read_annotation,
     read_file,
@@ -49,7 +50,7 @@ from store.model.message import Message
 from store.model.parts import (
     AnyPart,
     Citation,
-    FileData,
+    File,
     InlineData,
     Part,
     Reasoning,
@@ -82,34 +83,29 @@ class ChatCodec(Codec):
     def is_response(self, data: Json) -> bool:
         return not self.is_event(data) if "choices" in data else "message" in data and "finish_reason" in data
 
-    def event_of(self, given: Any) -> Json | None:
-        return stream.event_of(given)
+    def event_of(self, event: Any) -> Json | None:
+        return stream.event_of(event)
 
     def read_response(self, data: Json) -> list[Message]:
         choice = (objects(data.get("choices")) or [data])[0]
-        said = field(choice, "message")
-        if not said:
+        reply = field(choice, "message")
+        if not reply:
             raise InvalidMessage("the response has no message")
-        said = present(said, *_unfilled(said, "audio", "function_call"))
-        body = {"role": "assistant", "content": None, **present(said, "annotations", "audio", "tool_calls")}
-        if calls := objects(said.get("tool_calls")):
+        reply = present(reply, *_unfilled(reply, "audio", "function_call"))
+        body = {"role": "assistant", "content": None, **present(reply, "annotations", "audio", "tool_calls")}
+        if calls := objects(reply.get("tool_calls")):
             body["tool_calls"] = [present(call, "index", *_unfilled(call, "custom", "function")) for call in calls]
-        added: list[Part] = [read_annotation(annotation) for annotation in objects(said.get("annotations"))]
-        if audio := field(said, "audio"):
+        added: list[Part] = [read_annotation(annotation) for annotation in objects(reply.get("annotations"))]
+        if audio := field(reply, "audio"):
             body["audio"] = {"id": audio.get("id")}
-            sound = read_base64("audio/wav", audio.get("data"))
-            added += [Text(text_or_none(audio.get("transcript")) or ""), *([sound] if sound else [])]
+            recording = read_base64("audio/wav", audio.get("data"))
+            added += [Text(text_or_none(audio.get("transcript")) or ""), *([recording] if recording else [])]
         [message] = self.read_message(body)
-        content = [part for part in message.content if not isinstance(part, ToolCall)]
-        return [
-            replace(
-                message,
-                content=[*content, *(noted(part, {RESPONSE_ONLY: True}) for part in added), *message.tool_calls()],
-                model=text_or_none(data.get("model")),
-                usage=read_usage(field(data, "usage"), "prompt_tokens", "completion_tokens"),
-                stop_reason=text_or_none(choice.get("finish_reason")) or "stop",
-            )
-        ]
+        content: list[Part] = [part for part in message.content if not isinstance(part, ToolCall)]
+        content += [*(noted(part, {RESPONSE_ONLY: True}) for part in added), *message.tool_calls()]
+        usage = read_usage(field(data, "usage"), "prompt_tokens", "completion_tokens")
+        model, stop_reason = text_or_none(data.get("model")), text_or_none(choice.get("finish_reason")) or "stop"
+        return [replace(message, content=content, model=model, usage=usage, stop_reason=stop_reason)]
 
     def read_message(self, data: Json) -> list[Message]:
         role, content = role_of(data), data.get("content")
@@ -191,14 +187,13 @@ class ChatCodec(Codec):
         notes: Json = {"$legacy": True} if data["role"] == "function" else {}
         if isinstance(content, (list, tuple)) and content:
             content = [self._read_part(block) for block in content]
-            data = {**data, "content": [_write_block(part) for part in content]}
+            data = {**data, "content": [as_read(part, _write_part) for part in content]}
         elif content and not isinstance(content, str):
             notes["$value"] = True
         if name := text_or_none(data.get("name")):
             notes["$named"] = True
-        output = ToolOutput(
-            name or "", content or "", None, text_or_none(data.get("tool_call_id")), extra=notes or None
-        )
+        call_id = text_or_none(data.get("tool_call_id"))
+        output = ToolOutput(name or "", content or "", call_id=call_id, extra=notes or None)
         return lossless(output, data, _write_output)
 
     def write_message(self, message: Message) -> list[Any]:
@@ -228,7 +223,7 @@ class ChatCodec(Codec):
             elif type(part) is Text and note(part, "$key") == "refusal":
                 entry["refusal"] = part.text
             else:
-                content.append(_write_block(part))
+                content.append(as_read(part, _write_part))
         if entries and not content:
             return entries
         if note(message, "$list") or len(content) > 1 or (content and not _is_bare_text(content[0])):
@@ -264,14 +259,10 @@ def _is_bare_text(block: Any) -> bool:
     return isinstance(block, dict) and len(block) == 2 and block.get("type") == "text" and is_text(block.get("text"))
 
 
-def _write_block(part: Part) -> Any:
-    return copied(part.value) if isinstance(part, AnyPart) else restored(_write_part(part), part.extra)
-
-
 def _write_part(part: Part) -> Json:
     if type(part) is Reasoning and is_thinking(part):
         return write_thinking(part)
-    if not isinstance(part, (FileData, InlineData)):
+    if not isinstance(part, File):
         kind = "refusal" if note(part, "$refusal") else "text"
         return {"type": kind, kind: describe(part)}
     if (kind := str(note(part, "$kind"))) in _URL_PARTS:
@@ -303,7 +294,7 @@ def _write_output(output: ToolOutput) -> Json:
     if note(output, "$named"):
         entry["name"] = output.name
     if (parts := output_parts(output)) and not output.is_error:
-        entry["content"] = [_write_block(part) for part in parts]
+        entry["content"] = [as_read(part, _write_part) for part in parts]
     else:
         entry["content"] = copied(output.output) if note(output, "$value") else error_text(output, output_text(output))
     return entry
@@ -316,11 +307,11 @@ def read_keyed(message: Json) -> tuple[list[Reasoning], list[str]]:
     """The reasoning that ``message`` has beside its content, and the keys that held it."""
     parts: list[Reasoning] = []
     taken = []
-    for key in LIST_KEYS:
+    for key in REASONING_LISTS:
         if (entries := objects(message.get(key))) and entries == message[key]:
             parts += [_read_entry(key, entry) for entry in entries]
             taken.append(key)
-    for key in TEXT_KEYS:
+    for key in REASONING_TEXTS:
         if (text := message.get(key)) and isinstance(text, str):
             if text == "".join(part.text for part in parts):  # Many servers say the same under two keys.
                 parts = [noted(part, {"$also": [*(note(part, "$also") or ()), key]}) for part in parts]
@@ -331,22 +322,22 @@ def read_keyed(message: Json) -> tuple[list[Reasoning], list[str]]:
 
 
 def _read_entry(key: str, entry: Json) -> Reasoning:
-    name = next((name for name in ENTRY_FIELDS if isinstance(entry.get(name), str)), None)
+    name = next((name for name in REASONING_FIELDS if isinstance(entry.get(name), str)), None)
     notes = {"$key": key, "$field": name} if name else {"$key": key}
     return Reasoning(entry[name] if name else "", extra={**rest(entry, [name] if name else []), **notes})
 
 
 def is_keyed(part: Reasoning) -> bool:
-    return note(part, "$key") in (*TEXT_KEYS, *LIST_KEYS)
+    return note(part, "$key") in (*REASONING_TEXTS, *REASONING_LISTS)
 
 
 def write_keyed(part: Reasoning, message: Json) -> None:
     key, name, also = note(part, "$key"), note(part, "$field"), note(part, "$also")
-    if key in LIST_KEYS:
-        message.setdefault(key, []).append(restored({name: part.text} if name in ENTRY_FIELDS else {}, part.extra))
-    for one in TEXT_KEYS:
-        if one == key or (isinstance(also, list) and one in also):
-            message[one] = message.get(one, "") + part.text
+    if key in REASONING_LISTS:
+        message.setdefault(key, []).append(restored({name: part.text} if name in REASONING_FIELDS else {}, part.extra))
+    for text_key in REASONING_TEXTS:
+        if text_key == key or (isinstance(also, list) and text_key in also):
+            message[text_key] = message.get(text_key, "") + part.text
 
 
 def read_thinking(thinking: Any) -> Reasoning | None:
@@ -357,7 +348,7 @@ def read_thinking(thinking: Any) -> Reasoning | None:
     if not is_text(*texts):
         return None
     return Reasoning(
-        "".join(map(str, texts)), extra={"$kind": "thinking", "$lengths": [len(str(one)) for one in texts]}
+        "".join(map(str, texts)), extra={"$kind": "thinking", "$lengths": [len(str(text)) for text in texts]}
     )
 
 

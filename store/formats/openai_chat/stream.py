@@ -3,15 +3,13 @@
 import base64
 from typing import Any
 
-from msgspec.structs import replace
-
 from store.formats.content import parse_arguments, read_base64
-from store.formats.extras import Json, field, objects, present, text_or_none
-from store.formats.openai import ENTRY_FIELDS, LIST_KEYS, TEXT_KEYS
+from store.formats.extras import Json, field, noted, objects, present, text_or_none
+from store.formats.openai import REASONING_FIELDS, REASONING_LISTS, REASONING_TEXTS
 from store.formats.streams import (
     Fold,
     Pieces,
-    Reader,
+    ResponseReader,
     as_event,
     built,
     extend,
@@ -24,19 +22,19 @@ from store.formats.streams import (
 from store.model.json import copied
 from store.model.message import Message
 
-_HELPERS_OWN = ("content.", "refusal.", "tool_calls.", "logprobs.")
-_TEXTS = ("refusal", *TEXT_KEYS)
+_SDK_HELPER_EVENTS = ("content.", "refusal.", "tool_calls.", "logprobs.")
+_TEXTS = ("refusal", *REASONING_TEXTS)
 _ONLY_IN_DELTAS = ("role", "channel", "index", "token_id")
 
 
-def event_of(given: Any) -> Json | None:
-    if isinstance(given, (str, bytes)) and given.strip() in ("[DONE]", b"[DONE]"):
+def event_of(native: Any) -> Json | None:
+    if isinstance(native, (str, bytes)) and native.strip() in ("[DONE]", b"[DONE]"):
         return None
-    if type(kind := fields_of(given).get("type")) is str:
-        if kind.startswith(_HELPERS_OWN):
+    if type(kind := fields_of(native).get("type")) is str:
+        if kind.startswith(_SDK_HELPER_EVENTS):
             return None
-        given = fields_of(given).get("chunk", given)
-    event = as_event(given)
+        native = fields_of(native).get("chunk", native)
+    event = as_event(native)
     for choice in objects(event.get("choices")):
         if choice.get("delta"):  # Perplexity repeats the whole message so far beside each delta.
             choice.pop("message", None)
@@ -46,7 +44,7 @@ def event_of(given: Any) -> Json | None:
 class ChatFold(Fold):
     """Of several choices, the first is folded."""
 
-    def __init__(self, codec: Reader) -> None:
+    def __init__(self, codec: ResponseReader) -> None:
         super().__init__(codec)
         self._model: str | None = None
         self._finish_reason: str | None = None
@@ -55,9 +53,9 @@ class ChatFold(Fold):
         self._content: list[Json] = []
         self._no_content: str | None = None
         """How the server spells the content of a reply that has no text."""
-        self._calls, self._legacy_call = Calls(), Calls()
-        self._sound: list[bytes] = []
-        self._has_said = False
+        self._calls, self._legacy_call = _StreamedCalls(), _StreamedCalls()
+        self._audio: list[bytes] = []
+        self._has_content = False
 
     def is_error(self, event: Json) -> bool:
         for choice in objects(event.get("choices")):
@@ -67,23 +65,23 @@ class ChatFold(Fold):
 
     def take(self, event: Json) -> None:
         self._model = text_or_none(event.get("model")) or self._model
-        says = False
+        adds_content = False
         for choice in objects(event.get("choices")):
             if not index_in(choice, "index"):
                 for key, value in (field(choice, "delta") or field(choice, "message")).items():
                     if value and key not in _ONLY_IN_DELTAS:
-                        says = self._has_said = True
+                        adds_content = self._has_content = True
                         self._take_field(key, value)
                     elif key == "content" and value == "":
                         self._no_content = ""
                 self._finish_reason = text_or_none(choice.get("finish_reason")) or self._finish_reason
                 if choice.get("usage"):  # Moonshot puts it here.
                     update(self._usage, field(choice, "usage"))
-        if says or self._finish_reason:
+        if adds_content or self._finish_reason:
             self.has_ended = bool(self._finish_reason)
         if usage := field(event, "usage") or ("x_groq" in event and field(event["x_groq"], "usage")):
             # Some servers give no finish reason. Their last chunk is the first to have usage, and has nothing else.
-            if self._has_said and not says and not self._usage and usage.get("completion_tokens"):
+            if self._has_content and not adds_content and not self._usage and usage.get("completion_tokens"):
                 self.has_ended = True
             update(self._usage, usage)
 
@@ -100,7 +98,7 @@ class ChatFold(Fold):
                 self._calls.take(call)
         elif key == "function_call":
             self._legacy_call.take({"function": value})
-        elif key in LIST_KEYS:
+        elif key in REASONING_LISTS:
             for entry in objects(value):
                 _add_reasoning(self._message.setdefault(key, []), entry)
         elif key == "audio":
@@ -114,8 +112,8 @@ class ChatFold(Fold):
         audio = self._message.setdefault("audio", {})
         update(audio, present(delta, "transcript", "data"))
         grow(audio, "transcript", delta.get("transcript"))
-        if sound := read_base64("", delta.get("data")):
-            self._sound.append(sound.data)
+        if piece := read_base64("", delta.get("data")):
+            self._audio.append(piece.data)
 
     def response(self) -> Json:
         message = {"role": "assistant", "content": built(self._content), **built(self._message)}
@@ -129,8 +127,8 @@ class ChatFold(Fold):
             message["tool_calls"] = calls
         if legacy:
             message["function_call"] = legacy[0].get("function")
-        if self._sound:
-            message["audio"]["data"] = base64.b64encode(b"".join(self._sound)).decode()
+        if self._audio:
+            message["audio"]["data"] = base64.b64encode(b"".join(self._audio)).decode()
         if tools := objects(message.get("executed_tools")):  # Groq repeats each tool once it has run.
             message["executed_tools"] = list(
                 {str(tool.get("index", at)): tool for at, tool in enumerate(tools)}.values()
@@ -142,7 +140,7 @@ class ChatFold(Fold):
         """A server that gives ``reasoning_content`` can refuse a call that comes back without that key."""
         [reply] = super().broken_off(messages)
         if "reasoning_content" in self._message and reply.tool_calls():
-            reply = replace(reply, extra={**(reply.extra or {}), "reasoning_content": ""})
+            reply = noted(reply, {"reasoning_content": ""})
         return [reply]
 
 
@@ -166,7 +164,7 @@ def _add_part(parts: list[Json], part: Json) -> None:
 
 def _add_reasoning(entries: list[Json], entry: Json) -> None:
     """An entry's text comes in pieces and its signature comes last. An encrypted entry comes whole."""
-    name = next((name for name in ENTRY_FIELDS if entry.get(name) is not None), None)
+    name = next((name for name in REASONING_FIELDS if entry.get(name) is not None), None)
     last = entries[-1] if entries else {}
     goes_on = (
         bool(last)
@@ -188,7 +186,7 @@ def _add_reasoning(entries: list[Json], entry: Json) -> None:
 _ARGUMENTS = {"function": "arguments", "custom": "input"}
 
 
-class Calls:
+class _StreamedCalls:
     def __init__(self) -> None:
         self._calls: list[Json] = []
         self._by_index: dict[int | None, Json] = {}
@@ -219,13 +217,13 @@ class Calls:
 
     def _continued(self, index: int | None, call_id: str | None, name: str | None, arguments: object) -> Json | None:
         """The call that a delta belongs to, or ``None`` if it begins one."""
-        call, known = self._by_index.get(index), self._by_id.get(call_id)
+        call, with_that_id = self._by_index.get(index), self._by_id.get(call_id)
         if call is None:
-            return None if name else known if call_id else self._by_index.get(None)
+            return None if name else with_that_id if call_id else self._by_index.get(None)
         if call_id and call.get("id", call_id) != call_id:
-            if known is None:
+            if with_that_id is None:
                 return None if name else call
-            call = known
+            call = with_that_id
         return None if name and _begins_again(field(call, "function"), name, arguments) else call
 
     def built(self) -> list[Json]:

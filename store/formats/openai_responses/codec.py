@@ -23,6 +23,7 @@ from store.formats.extras import (
     RESPONSE_ONLY,
     RETAINS,
     Json,
+    as_read,
     field,
     is_compaction,
     is_text,
@@ -34,7 +35,7 @@ from store.formats.extras import (
     rest,
     restored,
     text_or_none,
-    without,
+    unnoted,
 )
 from store.formats.openai import error_text, read_annotation, read_file, read_usage, write_file
 from store.formats.openai_responses import stream
@@ -44,6 +45,7 @@ from store.model.message import Message
 from store.model.parts import (
     AnyPart,
     Citation,
+    File,
     FileData,
     InlineData,
     Part,
@@ -71,7 +73,7 @@ class ResponsesCodec(Codec):
         if type(data) is list:
             usual = []
             for item in data:
-                if type(item) is not dict or (message := _usual(item, self.name)) is None:
+                if type(item) is not dict or (message := _read_common_item(item, self.name)) is None:
                     break
                 usual.append(message)
             else:  # None of these can be an event, a response or another format's.
@@ -88,11 +90,11 @@ class ResponsesCodec(Codec):
     def is_response(self, data: Json) -> bool:
         return isinstance(data.get("output"), list) and "type" not in data and "role" not in data
 
-    def event_of(self, given: Any) -> Json | None:
-        return stream.event_of(given)
+    def event_of(self, event: Any) -> Json | None:
+        return stream.event_of(event)
 
-    def is_prelude(self, given: Any) -> bool:
-        return fields_of(given).get("type") in ("response.created", "response.queued", "response.in_progress")
+    def is_prelude(self, event: Any) -> bool:
+        return fields_of(event).get("type") in ("response.created", "response.queued", "response.in_progress")
 
     def read_request(self, request: Json) -> list[Message]:
         instructions, history = request.get("instructions"), request["input"]
@@ -104,17 +106,17 @@ class ResponsesCodec(Codec):
         else:
             messages = system + super().read_request(request)
         if messages and instructions is None and "instructions" in request:
-            messages[0] = replace(messages[0], extra={**(messages[0].extra or {}), _NULL_INSTRUCTIONS: True})
+            messages[0] = noted(messages[0], {_NULL_INSTRUCTIONS: True})
         return messages
 
     def read_response(self, data: Json) -> list[Message]:
         messages = []
         for item in objects([self.as_json(item) for item in data["output"]]):
             [message] = self.read_message(_as_input(item))
-            images = (read_url(made.get("url"), "image/*") for made in objects(item.get("outputs")))
-            made = [noted(image, {RESPONSE_ONLY: True}) for image in images if image]
+            images = (read_url(output.get("url"), "image/*") for output in objects(item.get("outputs")))
+            files = [noted(image, {RESPONSE_ONLY: True}) for image in images if image]
             model = text_or_none(data.get("model")) if message.role == "assistant" else None
-            messages.append(replace(message, content=[*message.content, *made], model=model))
+            messages.append(replace(message, content=[*message.content, *files], model=model))
         if data.get("object") == "response.compaction":
             _note_retained(messages)
         if messages:
@@ -124,7 +126,7 @@ class ResponsesCodec(Codec):
         return messages
 
     def read_message(self, data: Json) -> list[Message]:
-        if (usual := _usual(data, self.name)) is not None:
+        if (usual := _read_common_item(data, self.name)) is not None:
             return [usual]
         kind = data.get("type") or ("message" if "role" in data else "item_reference" if "id" in data else None)
         if kind is None:
@@ -144,7 +146,7 @@ class ResponsesCodec(Codec):
         elif isinstance(content, (list, tuple)):
             extra["$list"] = True
             for block in map(self.as_json, content):
-                parts += _read_said(block) if role == "assistant" else [read_content(block)]
+                parts += _read_reply_block(block) if role == "assistant" else [read_content(block)]
         else:
             raise InvalidMessage("its content must be text or a list of parts")
         if role == "developer":
@@ -166,15 +168,14 @@ class ResponsesCodec(Codec):
             elif type(part) is Text and extra is None:
                 return [self._typed({"role": message.role, "content": part.text}, message)]
         if note(message, _NULL_INSTRUCTIONS):
-            first, *others = self.write_message(replace(message, extra=without(message.extra, _NULL_INSTRUCTIONS)))
+            first, *others = self.write_message(unnoted(message, _NULL_INSTRUCTIONS))
             return [{**first, _FOR_THE_REQUEST: [*first.get(_FOR_THE_REQUEST, ()), _NULL_INSTRUCTIONS]}, *others]
         entries: list[Any] = []
         run: list[Part] = []
         for part in message.content:
             if is_item(part):
-                entries += (
-                    [self._typed(_write_run(message, run), message), write_item(part)] if run else [write_item(part)]
-                )
+                entries += [self._typed(_write_run(message, run), message)] if run else []
+                entries.append(as_read(part, _item))
                 run = []
             elif not note(part, RESPONSE_ONLY):
                 run.append(part)
@@ -209,7 +210,7 @@ def _note_retained(messages: list[Message]) -> None:
             messages[at] = replace(message, content=[noted(message.content[0], {RETAINS: at})])
 
 
-def _usual(item: Json, origin: str) -> Message | None:
+def _read_common_item(item: Json, origin: str) -> Message | None:
     """A short cut for the commonest items, where they have no key beyond those that are typed."""
     kind, call_id = item.get("type"), item.get("call_id")
     if len(item) == 2 and type(text := item.get("content")) is str and item.get("role") in ("user", "assistant"):
@@ -217,7 +218,7 @@ def _usual(item: Json, origin: str) -> Message | None:
     if type(call_id) is not str:
         return None
     if kind == "function_call_output" and len(item) == 3 and type(output := item.get("output")) is str:
-        return Message("tool", [ToolOutput("", output, None, call_id)], origin=origin)
+        return Message("tool", [ToolOutput("", output, call_id=call_id)], origin=origin)
     if kind == "function_call" and len(item) == 4 and is_text(item.get("name"), item.get("arguments")):
         args, notes = read_arguments(item["arguments"])
         return Message("assistant", [ToolCall(item["name"], args, call_id, extra=notes)], origin=origin)
@@ -233,7 +234,7 @@ def _as_input(item: Json) -> Json:
     return {key: value for key, value in item.items() if key != "created_by"}
 
 
-def _read_said(block: Any) -> list[Part]:
+def _read_reply_block(block: Any) -> list[Part]:
     part: Part | None = None
     citations: list[Part] = []
     bare = block
@@ -247,10 +248,10 @@ def _read_said(block: Any) -> list[Part]:
             part = Text(text, extra={"$refusal": True})
         case {"type": "input_text", "text": str(text)}:
             part = Text(text, extra={"$input": True})
-    return [lossless(part, bare, _said), *citations]
+    return [lossless(part, bare, _reply_block), *citations]
 
 
-def _said(part: Part) -> Json:
+def _reply_block(part: Part) -> Json:
     if note(part, "$refusal"):
         return {"type": "refusal", "refusal": describe(part)}
     if note(part, "$input"):
@@ -268,14 +269,14 @@ def _write_run(message: Message, parts: list[Part]) -> Json:
         if note(message, "$bare"):
             entry[_FOR_THE_REQUEST] = ["$bare"]
     elif role != "assistant":
-        entry["content"] = [write_content(part) for part in parts]
+        entry["content"] = [as_read(part, _content) for part in parts]
     else:
         blocks = entry["content"] = []
         for part in parts:
             if isinstance(part, Citation) and is_attached(part) and blocks and isinstance(blocks[-1], dict):
                 blocks[-1] = {**blocks[-1], "annotations": [*blocks[-1].get("annotations", ()), write_citation(part)]}
             else:
-                blocks.append(copied(part.value) if isinstance(part, AnyPart) else restored(_said(part), part.extra))
+                blocks.append(as_read(part, _reply_block))
     return restored(entry, message.extra)
 
 
@@ -312,18 +313,14 @@ def read_content(block: Any) -> Part:
                 part = FileData(block["file_id"], "image/*", extra={"$id": True})
             part = part and noted(part, {"$image": block["type"]})
         case {"type": "input_audio", "audio_url": str(url)} if url.startswith("data:"):
-            part = (sound := read_url(url)) and noted(sound, {"$audio": True})
+            part = (audio := read_url(url)) and noted(audio, {"$audio": True})
         case {"type": "input_file"}:
             part = read_file(block)
     return lossless(part, block, _content)
 
 
-def write_content(part: Part) -> Any:
-    return copied(part.value) if isinstance(part, AnyPart) else restored(_content(part), part.extra)
-
-
 def _content(part: Part) -> Json:
-    if not isinstance(part, (FileData, InlineData)):
+    if not isinstance(part, File):
         return {"type": "input_text", "text": describe(part)}
     if note(part, "$audio"):
         return {"type": "input_audio", "audio_url": write_url(part)}
@@ -353,10 +350,6 @@ def read_item(item: Json) -> Part:
 
 def is_item(part: Part) -> bool:
     return isinstance(part, (ToolCall, ToolOutput, Reasoning)) or bool(note(part, ITEM))
-
-
-def write_item(part: Part) -> Any:
-    return copied(part.value) if isinstance(part, AnyPart) else restored(_item(part), part.extra)
 
 
 def _item(part: Part) -> Json:
@@ -429,7 +422,7 @@ def _output(output: ToolOutput) -> Json:
     if note(output, "$value"):
         item["output"] = copied(value)
     elif kind == "computer_call_output" and parts:
-        item["output"] = write_content(parts[0])
+        item["output"] = as_read(parts[0], _content)
     elif kind == "shell_call_output":
         if value == [] or (objects(value) and all(field(run, "outcome") for run in value)):
             item["output"] = copied(value)
@@ -441,7 +434,7 @@ def _output(output: ToolOutput) -> Json:
     elif kind == "apply_patch_call_output":
         item.update(status="failed" if output.is_error else "completed", output=output_text(output))
     elif parts and kind != "local_shell_call_output":
-        item["output"] = [write_content(part) for part in ([Text("Error:"), *parts] if output.is_error else parts)]
+        item["output"] = [as_read(part, _content) for part in ([Text("Error:"), *parts] if output.is_error else parts)]
     elif note(output, "$failed"):
         item["output"] = output_text(output)
     else:
@@ -469,5 +462,6 @@ def _reasoning(part: Part) -> Json:
     if "\n\n".join(texts) != text:
         texts = [text]
     if note(part, "$key"):
-        return {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": t} for t in texts]}
+        content = [{"type": "reasoning_text", "text": text} for text in texts]
+        return {"type": "reasoning", "summary": [], "content": content}
     return {"type": "reasoning", "summary": [{"type": "summary_text", "text": text} for text in texts]}

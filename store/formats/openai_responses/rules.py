@@ -6,25 +6,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from store.formats import openai
 from store.formats.content import is_common_image, is_image, is_pdf
 from store.formats.costs import earlier_reasoning
-from store.formats.extras import (
-    RESPONSE_ONLY,
-    field,
-    note,
-    objects,
-    without,
-)
-from store.formats.openai import family_of, original_size_surcharge
-from store.formats.openai_chat.rules import ChatRules
+from store.formats.extras import RESPONSE_ONLY, field, note, objects, says_something, unnoted, without
+from store.formats.openai import OpenAIRules
 from store.formats.openai_responses.codec import BUILT_IN, ITEM, KIND, OUTPUT_KINDS, is_item
 from store.formats.rules import NO_LINKS, PLAIN_NAME, Links, Named, Rules, plain_name
 from store.model.json import dumps
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
-    Citation,
+    File,
     FileData,
     InlineData,
     Part,
@@ -47,34 +39,23 @@ _ONE_PIXEL = base64.b64decode(
 _BLANK_SCREEN = InlineData("image/png", _ONE_PIXEL, extra={"$image": "computer_screenshot"})
 
 
-class ResponsesRules(Rules):
+class ResponsesRules(OpenAIRules):
     joins_replies = False
-    joins_outputs = False
     longest_name = 128
     leftovers = frozenset({
         "parsed", "parsed_arguments", "created_by", "index", "output_index", "content_index", "sequence_number",
         "obfuscation",
     })  # fmt: skip
-    rates = ChatRules.rates
-    limits = ChatRules.limits
-    takes_plain = (Text, ToolCall, ToolOutput)
-
-    def __init__(self, name: str, model: str | None = None) -> None:
-        super().__init__(name, model)
-        self.rates = openai.rates_of(model)
-
-    def tools_cost(self, tools: list[Any], as_json: int) -> int:
-        return openai.tools_cost(tools) if family_of(self.model) == "gpt" else as_json
 
     def billed_differently(self, sent: list[SentMessage]) -> int:
         """Before GPT-5.6, only the current turn's reasoning is read."""
-        is_dropped = family_of(self.model) == "gpt" and (openai.version_of(self.model) or (0, 0)) < (5, 6)
+        is_dropped = self._family == "gpt" and self._version < (5, 6)
         return -earlier_reasoning(sent, self.rates) if is_dropped else 0
 
-    def takes_file(self, file: FileData | InlineData) -> bool:
+    def takes_file(self, file: File) -> bool:
         return is_common_image(file) or is_pdf(file)
 
-    def file_given_up(self, file: FileData | InlineData) -> Part:
+    def file_given_up(self, file: File) -> Part:
         return _BLANK_SCREEN if note(file, "$image") == "computer_screenshot" else super().file_given_up(file)
 
     def takes_any_arguments(self, call: ToolCall) -> bool:
@@ -94,9 +75,6 @@ class ResponsesRules(Rules):
     def stays_open(self, part: Part) -> bool:
         return type(part) is ToolCall and note(part, "async") is True
 
-    def surcharge(self, part: Part) -> int:
-        return original_size_surcharge(part, note(part, "detail"))
-
     def in_prompt(self, tools: list[Any]) -> list[Any]:
         return list(map(_undeferred, tools))
 
@@ -106,41 +84,38 @@ class ResponsesRules(Rules):
         match part:
             case ToolCall():
                 kind = note(part, KIND)
-                sound = kind or (isinstance(part.args, dict) and note(part, "$style") != "value")
+                is_valid = kind or (isinstance(part.args, dict) and note(part, "$style") != "value")
                 if PLAIN_NAME.fullmatch(part.name):
-                    return part if sound else None
-                return replace(part, name=plain_name(part.name)) if sound else None
+                    return part if is_valid else None
+                return replace(part, name=plain_name(part.name)) if is_valid else None
             case Text() if note(part, "$input"):
                 return None
             case ToolOutput():
                 return None if note(part, "$value") or note(part, "$omit") else part
             case Reasoning():
                 if part.extra and part.extra.get("status", "") is None:  # An SDK's dump has it, and OpenAI refuses it.
-                    part = replace(part, extra=without(part.extra, "status"))
+                    part = unnoted(part, "status")
                 identified = note(part, "id") or note(part, "encrypted_content") or note(part, "$key")
                 return part if identified and role == "assistant" and not note(part, "$omit") else None
             case FileData() | InlineData():
-                return (
-                    part
-                    if note(part, ITEM) or (role != "assistant" and (part.extra or self.takes_file(part)))
-                    else None
-                )
+                is_valid = note(part, ITEM) or (role != "assistant" and (part.extra or self.takes_file(part)))
+                return part if is_valid else None
             case AnyPart():
                 kind = any_type(part)
                 broken = kind == "reasoning" or (kind.removesuffix("_output") in OUTPUT_KINDS and "search" not in kind)
-                is_sound = kind == "input_audio" and role in ("user", "tool")
-                return part if (note(part, ITEM) and not broken) or is_sound else None
+                is_audio = kind == "input_audio" and role in ("user", "tool")
+                return part if (note(part, ITEM) and not broken) or is_audio else None
         return part
 
     def mend_message(self, message: Message) -> Message | None:
-        if not any(type(part) is not Citation and not note(part, RESPONSE_ONLY) for part in message.content):
+        if not says_something(message.content):
             return None
         if message.extra and ("tool_calls" in message.extra or "tool_call_id" in message.extra):
-            message = replace(message, extra=without(message.extra, "tool_calls", "tool_call_id"))
-        if (found := item_id(message)) is not None:
+            message = unnoted(message, "tool_calls", "tool_call_id")
+        if (id := item_id(message)) is not None:
             part = message.content[0]
             prefix = "msg" if not is_item(part) else None if note(part, KIND) else _ID_PREFIXES.get(type(part))
-            if prefix and not (isinstance(found, str) and found.startswith(prefix) and PLAIN_NAME.fullmatch(found)):
+            if prefix and not (isinstance(id, str) and id.startswith(prefix) and PLAIN_NAME.fullmatch(id)):
                 return without_id(message)
         return message
 
@@ -161,10 +136,10 @@ class ResponsesRules(Rules):
         for output in outputs:
             if _lacks_screenshot(output):
                 parts = output_parts(output) or [Text(output_text(output))]
-                screens = [part for part in parts if isinstance(part, (FileData, InlineData)) and is_image(part)]
+                screens = [part for part in parts if isinstance(part, File) and is_image(part)]
                 screen = screens[0] if screens else _BLANK_SCREEN
-                if said := "\n".join(describe(part) for part in parts if part is not screen):
-                    remarks.append(Text(f"[From the computer call {output.call_id}:]\n{said}"))
+                if text := "\n".join(describe(part) for part in parts if part is not screen):
+                    remarks.append(Text(f"[From the computer call {output.call_id}:]\n{text}"))
                 output = replace(output, output=[replace_part(screen, extra={"$image": "computer_screenshot"})])
             messages.append(Message("tool", [output], origin=self.name))
         return [*messages, Message("user", remarks)] if remarks else messages
@@ -178,7 +153,7 @@ def _undeferred(tool: Any) -> Any:
     if not isinstance(tool, dict):
         return tool
     if isinstance(tool.get("tools"), list):  # A namespace stands for its deferred members.
-        return {**tool, "tools": [one for one in objects(tool["tools"]) if not one.get("defer_loading")]}
+        return {**tool, "tools": [member for member in objects(tool["tools"]) if not member.get("defer_loading")]}
     return without(tool, "parameters", "format") if tool.get("defer_loading") else tool
 
 
@@ -211,7 +186,7 @@ def without_id(message: Message) -> Message | None:
     if part is None or not is_item(part):
         return replace(message, extra=None)
     if isinstance(part, (ToolCall, ToolOutput)):
-        return replace(message, content=[replace(part, extra=without(part.extra, "id")), *message.content[1:]])
+        return replace(message, content=[unnoted(part, "id"), *message.content[1:]])
     if type(part) is Reasoning and note(part, "id") == _PLACEHOLDER_ID:
         return replace(message, content=[replace(part, extra={**(without(part.extra, "id") or {}), "$made_up": True})])
     return None
@@ -313,13 +288,13 @@ def links_of(part: Part) -> Links:
     kind, program = any_type(part), field(item, "caller").get("caller_id")
     needs = () if program is None else (f"program {program}",)
     if type(part) is not AnyPart:
-        return Links(None, needs)
+        return Links(needs=needs)
     if kind == "mcp_approval_response":
-        return Links(None, (str(item.get("approval_request_id")),))
+        return Links(needs=(str(item.get("approval_request_id")),))
     if kind in ("mcp_approval_request", "item_reference", ""):
         return Links(str(item.get("id")), needs)
     name = f"{kind.removesuffix('_output').removesuffix('_call')} {item.get('call_id')}"
-    return Links(None, (*needs, name)) if kind.endswith("_output") else Links(name, needs)
+    return Links(needs=(*needs, name)) if kind.endswith("_output") else Links(name, needs)
 
 
 def with_links_whole(sent: list[SentMessage], rules: Rules, edits: list[Edit]) -> list[SentMessage]:

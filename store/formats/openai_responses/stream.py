@@ -6,7 +6,7 @@ from typing import Any
 from store.formats.extras import Json, field, objects, present, text_or_none
 from store.formats.streams import (
     Fold,
-    Reader,
+    ResponseReader,
     as_event,
     built,
     extend,
@@ -29,7 +29,7 @@ _SNAPSHOTS: dict[str, Json] = {
     "response.completed": {"response": _PARSED},
 }
 _ENDS = ("response.completed", "response.incomplete")
-_OF_THE_RESPONSE = ("model", "status", "incomplete_details", "usage")
+_RESPONSE_KEYS = ("model", "status", "incomplete_details", "usage")
 # For each kind of delta: the type of its item, the item's list of parts, the part's type, and the key that grows.
 _IN_PARTS = {
     "response.output_text.delta": ("message", "content", "output_text", "text"),
@@ -41,11 +41,11 @@ _IN_ITEMS = {"response.function_call_arguments.delta": "arguments", "response.cu
 _NEEDS_NO_ID = ("message", "function_call", "custom_tool_call")
 
 
-def event_of(given: Any) -> Json:
-    return as_event(given, _SNAPSHOTS.get(str(fields_of(given).get("type"))))
+def event_of(event: Any) -> Json:
+    return as_event(event, _SNAPSHOTS.get(str(fields_of(event).get("type"))))
 
 
-class _Item:
+class _StreamedItem:
     def __init__(self, body: Json, *, is_done: bool = False) -> None:
         self.body, self.is_done = body, is_done
         self.parts: dict[tuple[str, int | None], Json] = {}
@@ -58,12 +58,12 @@ class _Item:
 
 
 class ResponsesFold(Fold):
-    def __init__(self, codec: Reader) -> None:
+    def __init__(self, codec: ResponseReader) -> None:
         super().__init__(codec)
         self._response: Json = {}
         self._output: list[Json] = []
         """The output in the last event. A server may leave it empty, since it has already sent each item."""
-        self._items: dict[int | str | None, _Item] = {}
+        self._items: dict[int | str | None, _StreamedItem] = {}
 
     def is_error(self, event: Json) -> bool:
         return event.get("type") == "response.failed" or is_error(event)
@@ -72,52 +72,54 @@ class ResponsesFold(Fold):
         kind = text_or_none(event.get("type")) or ""
         if kind in _IN_PARTS:
             item_type, holder, part_type, key = _IN_PARTS[kind]
-            item = self._items.get(_place(event)) or self._items.setdefault(_place(event), _unannounced(item_type))
+            item = self._items.get(_item_key(event))
+            item = item or self._items.setdefault(_item_key(event), _unannounced(item_type))
             if not item.is_done and type(event.get("delta")) is str:
                 grow(item.part(holder, index_in(event, f"{holder}_index"), part_type), key, event["delta"])
         elif kind in _IN_ITEMS:
-            if (call := self._items.get(_place(event))) and not call.is_done:
+            if (call := self._items.get(_item_key(event))) and not call.is_done:
                 grow(call.body, _IN_ITEMS[kind], event.get("delta"))
         elif kind in ("response.output_item.added", "response.output_item.done"):
             if body := field(event, "item"):
-                self._items[_place(event)] = _Item(copied(body), is_done=kind.endswith("done"))
+                self._items[_item_key(event)] = _StreamedItem(copied(body), is_done=kind.endswith("done"))
         elif kind == "response.output_text.annotation.added":
-            if (said := self._items.get(_place(event))) and (
-                part := said.parts.get(("content", index_in(event, "content_index")))
-            ):
+            message = self._items.get(_item_key(event))
+            if message and (part := message.parts.get(("content", index_in(event, "content_index")))):
                 extend(part, "annotations", objects([event.get("annotation")]))
         elif kind.startswith("response."):
             response = field(event, "response")
-            update(self._response, {key: response.get(key) for key in _OF_THE_RESPONSE})
+            update(self._response, {key: response.get(key) for key in _RESPONSE_KEYS})
             if kind in _ENDS:
                 self.has_ended, self._output = True, copied(objects(response.get("output")))
                 self._response["status"] = response.get("status") or kind.removeprefix("response.")
             if kind in (*_ENDS, "response.failed") and not self._items:
-                self._items = {at: _Item(copied(item)) for at, item in enumerate(objects(response.get("output")))}
+                self._items = {
+                    at: _StreamedItem(copied(item)) for at, item in enumerate(objects(response.get("output")))
+                }
 
     def response(self) -> Json:
         if self.is_finished:
             output = copied(self._output) or [built(item.body) for item in self._items.values()]
         else:
-            output = [body for body, _ in _cut_short(list(self._items.values()))]
+            output = [body for body, _ in _unfinished_items(list(self._items.values()))]
         return {**copied(self._response), "output": list(filter(_is_readable, output))}
 
     def broken_off(self, messages: list[Message]) -> list[Message]:
         """Each item is one message."""
-        sent = [is_sent for body, is_sent in _cut_short(list(self._items.values())) if _is_readable(body)]
+        sent = [is_sent for body, is_sent in _unfinished_items(list(self._items.values())) if _is_readable(body)]
         return [
             message if is_sent else withheld([message], lambda part: True)[0]
             for message, is_sent in zip(messages, sent, strict=True)
         ]
 
 
-def _place(event: Json) -> int | str | None:
+def _item_key(event: Json) -> int | str | None:
     index = index_in(event, "output_index")
     return text_or_none(event.get("item_id") or field(event, "item").get("id")) if index is None else index
 
 
-def _unannounced(kind: str) -> _Item:
-    return _Item({"type": kind, "role": "assistant"} if kind == "message" else {"type": kind, "summary": []})
+def _unannounced(kind: str) -> _StreamedItem:
+    return _StreamedItem({"type": kind, "role": "assistant"} if kind == "message" else {"type": kind, "summary": []})
 
 
 def _is_readable(item: Json) -> bool:
@@ -125,7 +127,7 @@ def _is_readable(item: Json) -> bool:
     return bool(kind) and (kind != "message" or isinstance(item.get("role"), str))
 
 
-def _cut_short(items: list[_Item]) -> Iterator[tuple[Json, bool]]:
+def _unfinished_items(items: list[_StreamedItem]) -> Iterator[tuple[Json, bool]]:
     """The items of a response that the provider may never have stored, and whether each can be sent back.
 
     Reasoning can go back only if it is encrypted and the item after it is whole. Where it cannot, the items that it
@@ -147,7 +149,7 @@ def _cut_short(items: list[_Item]) -> Iterator[tuple[Json, bool]]:
             yield body, False
 
 
-def _can_go_back(items: list[_Item]) -> bool:
+def _can_go_back(items: list[_StreamedItem]) -> bool:
     for item in items:
         if item.body.get("type") != "reasoning":
             return item.is_done
