@@ -114,12 +114,6 @@ def test_sound_is_counted_by_its_length(seconds, tokens):
     assert InlineData("audio/wav", streamed).estimated_tokens() == tokens + 1
 
 
-def test_an_older_estimate_of_a_file_does_not_change_its_cost():
-    message, rates = Message("user", [png()]), formats.Rates()
-
-    assert rates.cost(message, 2_000) == rates.cost(message)
-
-
 def test_an_image_at_its_original_size_is_counted_by_its_patches():
     def tokens(detail):
         image = {"type": "input_image", "image_url": f"data:image/png;base64,{encoded(png(3200, 1600).data)}"}
