@@ -1,12 +1,13 @@
 """The ``transcript-store`` command."""
 
+import warnings
 from typing import Any
 
 import click
 
+from store import ErasureWarning, StoreError
 from store.cli import conversations, transfer, upkeep, usage, windows
 from store.cli.terminal import visible
-from store.errors import StoreError
 
 
 class _Commands(click.Group):
@@ -19,10 +20,11 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with warnings.catch_warnings(action="error", category=ErasureWarning):
+                return super().invoke(ctx)
         except BrokenPipeError:
             raise  # click ends quietly on this one.
-        except (StoreError, OSError) as error:
+        except (StoreError, ErasureWarning, OSError) as error:
             raise click.ClickException(visible(str(error))) from error
 
 

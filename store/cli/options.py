@@ -1,20 +1,16 @@
-"""What the commands share: their store, their options, and asking before a deletion."""
+"""The options that several commands take, and the store and the conversations that those name."""
 
 import difflib
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
-from typing import Any, TypeVar
+from typing import Any, TypeAlias
 
 import click
 from msgspec import UNSET
 
-from store.errors import NotFound, SchemaMissing
-from store.formats import FORMATS
-from store.model.results import ConversationInfo
-from store.repository.conversation import Conversation
-from store.repository.store import Store
+from store import Conversation, ConversationInfo, NotFound, Store, formats
 
-Command = TypeVar("Command", bound=Callable[..., Any])
+Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 _MOST_IDS_COMPARED = 5_000
 
@@ -23,46 +19,49 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON f
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 
 
-def unset_if_missing(ctx: click.Context, param: click.Parameter, value: str | None) -> Any:
-    return UNSET if value is None else value
+def owner_option(help: str = "Only this owner's.") -> Decorator:
+    """Left out, it is ``UNSET``, since the store refuses ``None`` as an owner."""
+    return click.option(
+        "--owner", metavar="O", callback=lambda ctx, param, owner: UNSET if owner is None else owner, help=help
+    )
 
 
-def moment(ctx: click.Context, param: click.Parameter, text: str | None) -> datetime | None:
+def format_option(*names: str, help: str) -> Decorator:
+    return click.option(*names, type=click.Choice(formats.FORMATS), default="anda", show_default=True, help=help)
+
+
+def date_option(name: str, help: str) -> Decorator:
+    return click.option(name, metavar="DATE", callback=_read_date, help=help)
+
+
+def _read_date(ctx: click.Context, param: click.Parameter, text: str | None) -> datetime | None:
     """A date or a time, which is in UTC unless it names a zone."""
     if text is None:
         return None
     try:
-        given = datetime.fromisoformat(text)
+        time = datetime.fromisoformat(text)
     except ValueError:
         raise click.BadParameter("give a date or a time, such as 2026-03-01 or 2026-03-01T09:00+01:00.") from None
-    return given if given.tzinfo else given.replace(tzinfo=UTC)
+    return time if time.tzinfo else time.replace(tzinfo=UTC)
 
 
-owner_option = click.option("--owner", metavar="O", callback=unset_if_missing, help="Only this owner's.")
-
-
-def limit_option(default: int) -> Callable[[Command], Command]:
-    """The default limit applies only to tables, since a program that reads the JSON expects the whole answer."""
-    return click.option("--limit", type=NOT_NEGATIVE, metavar="N", help=f"At most N. A table has {default} by default.")
-
-
-def format_option(*names: str, help: str) -> Callable[[Command], Command]:
-    return click.option(*names, type=click.Choice(FORMATS), default="anda", show_default=True, help=help)
-
-
-def open_store(*, create: bool = False, migrate: bool = False) -> Store:
-    """Only ``create`` makes a new database, and only ``migrate`` changes the schema of one that exists."""
-    ctx = click.get_current_context()
+def confirm(yes: bool) -> None:
     try:
-        store = Store(ctx.obj, migrate=migrate)
-    except SchemaMissing:
-        if not create:
-            raise
-        store = Store(ctx.obj)
-    return ctx.with_resource(store)
+        agreed = yes or click.confirm("This cannot be undone. Go on?", err=True)
+    except click.Abort:
+        agreed = False
+    if not agreed:
+        raise click.ClickException("Nothing was deleted. Answer y, or pass --yes.")
+
+
+def open_store(*, migrate: bool = False) -> Store:
+    """The store that ``--db`` names. Only ``migrate`` makes a new database, or changes the schema of one."""
+    ctx = click.get_current_context()
+    return ctx.with_resource(Store(ctx.obj, migrate=migrate))
 
 
 def existing(store: Store, id: str, owner: Any = UNSET) -> Conversation:
+    """The conversation with this id. If there is none, the error suggests similar ids."""
     chat = store.conversation(id, owner=owner, create=False)
     try:
         chat.info()
@@ -81,12 +80,3 @@ def with_children(
     for info in infos:
         yield info, depth
         yield from with_children(store, store.conversation(info.id).children(), depth + 1)
-
-
-def confirm(yes: bool) -> None:
-    try:
-        agreed = yes or click.confirm("This cannot be undone. Go on?", err=True)
-    except click.Abort:
-        agreed = False
-    if not agreed:
-        raise click.ClickException("Nothing was deleted. Answer y, or pass --yes.")

@@ -1,4 +1,4 @@
-"""Output. Stored text is shown, and never acts as an escape code or as markup."""
+"""Printing. Stored text is shown, and never acts as an escape code or as markup."""
 
 import errno
 import re
@@ -13,15 +13,17 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from store.model.json import dumps
+from store.render.words import gist
+from store.transfer.output import exact_json
 
 ROLE_STYLES = {"system": "magenta", "user": "green", "assistant": "cyan", "tool": "yellow"}
-STATUS_STYLES = {"ok": "green", "error": "red", "pending": "yellow", "void": "dim", "waiting": "blue"}
 
-_UNSEEN = "\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069"  # Controls, and what reverses the direction of text.
-_ACTIVE = re.compile(f"[\x00-\x08\x0b-\x1f{_UNSEEN}\ud800-\udfff]")
-_ACTIVE_IN_JSON = re.compile(f"[{_UNSEEN}]")
+# Control characters, line separators, marks that reverse the direction of text, and lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _WIDTH_IN_A_PIPE = 200
+_FOLDED_LINES = 8
+_FOLDED_CHARACTERS = 600
+_LEAST_WORTH_FOLDING = 80
 
 
 class _Console(Console):
@@ -30,29 +32,34 @@ class _Console(Console):
 
 
 def console(*, errors: bool = False) -> Console:
-    made = _Console(stderr=errors, markup=False, highlight=False, emoji=False)
-    if reconfigure := getattr(made.file, "reconfigure", None):
+    out = _Console(stderr=errors, markup=False, highlight=False, emoji=False)
+    if reconfigure := getattr(out.file, "reconfigure", None):
         reconfigure(errors="backslashreplace")
-    if not made.is_terminal:
-        made.width = _WIDTH_IN_A_PIPE
-    return made
+    if not out.is_terminal:
+        out.width = _WIDTH_IN_A_PIPE
+    return out
 
 
 def visible(text: str) -> str:
-    return _ACTIVE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+    """Spells out each character that a terminal would act on."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def one_line(text: str, length: int = 300) -> str:
-    line = " ".join(text[: 4 * length].split())
-    return visible(line if len(line) <= length and len(text) <= 4 * length else line[:length] + "…")
+    return visible(gist(text, length))
+
+
+def folded(text: str, *, full: bool) -> Text:
+    """The first lines of a long text, and how much more there is."""
+    start = "\n".join(text[:_FOLDED_CHARACTERS].split("\n")[:_FOLDED_LINES])
+    hidden = len(text) - len(start)
+    if full or hidden < _LEAST_WORTH_FOLDING:
+        return Text(visible(text))
+    return Text.assemble(visible(start), (f"\n… {hidden:,} more characters (--full)", "dim italic"))
 
 
 def say(text: str, style: str = "", *, errors: bool = False) -> None:
     console(errors=errors).print(Text(visible(text), style), soft_wrap=True)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def local_time(time: datetime | None) -> str:
@@ -84,23 +91,9 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]], title: s
 
 def print_json(value: Any) -> None:
     """One line of UTF-8, whatever the terminal's encoding."""
-    text = dumps(value)
-    if not text.isascii() or "\x7f" in text:
-        text = _ACTIVE_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
-    click.echo(text.encode())
+    click.echo(exact_json(value))
 
 
-def fields(record: msgspec.Struct, **changed: Any) -> dict[str, Any]:
-    """A result as JSON."""
-    given = {**msgspec.structs.asdict(record), **changed}
-    return {name: value.isoformat() if isinstance(value, datetime) else value for name, value in given.items()}
-
-
-_LINES, _CHARACTERS = 8, 600
-
-
-def folded(text: str, full: bool) -> Text:
-    head = text if full else "\n".join(text[:_CHARACTERS].split("\n")[:_LINES])
-    if len(text) - len(head) < 80:
-        return Text(visible(text))
-    return Text.assemble(visible(head), (f"\n… {len(text) - len(head):,} more characters (--full)", "dim italic"))
+def json_of(result: msgspec.Struct, **replaced: Any) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(result) | replaced
+    return {name: value.isoformat() if isinstance(value, datetime) else value for name, value in fields.items()}

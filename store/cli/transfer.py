@@ -9,21 +9,13 @@ import click
 from msgspec import UNSET
 from rich.progress import Progress
 
-from store.cli.options import (
-    NOT_NEGATIVE,
-    existing,
-    format_option,
-    json_option,
-    moment,
-    open_store,
-    owner_option,
-    unset_if_missing,
-)
-from store.cli.terminal import console, counted, one_line, print_json, say
+from store.cli.options import NOT_NEGATIVE, date_option, existing, format_option, json_option, open_store, owner_option
+from store.cli.terminal import console, one_line, print_json, say
 from store.errors import SchemaMissing
 from store.formats import FORMATS, FormatName, write
 from store.model.json import loads
 from store.render import render_html
+from store.render.words import counted
 from store.repository.store import Store
 from store.transfer.exporter import export_formats
 from store.transfer.files import has_checkpoints
@@ -44,7 +36,7 @@ _ADVICE = {
 @click.argument("paths", nargs=-1, required=True, metavar="PATH...", type=click.Path(exists=True, path_type=Path))
 @click.option("--format", type=click.Choice(import_formats()), help="Where it cannot be recognised.")
 @click.option("--id", metavar="ID", help="The id for a single conversation, in place of its own.")
-@click.option("--owner", metavar="O", callback=unset_if_missing, help="Whose conversations they are.")
+@owner_option("Whose conversations they are.")
 @click.option("--errors", metavar="REGEX", help="Marks a failed output, in place of a leading Error or Traceback.")
 @json_option
 def import_(
@@ -109,7 +101,7 @@ def _store_for(paths: tuple[Path, ...], format: str | None) -> Store:
         return open_store()
     except SchemaMissing:
         if any(has_checkpoints(path) or has_conversations(path, format) for path in paths):
-            return open_store(create=True)
+            return open_store(migrate=True)
         return click.get_current_context().with_resource(Store(":memory:"))
 
 
@@ -161,9 +153,9 @@ def _pairs(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -
     help="What to write.",
 )
 @click.option("--output", "-o", type=click.Path(path_type=Path), help="A file, or for html a folder, to write.")
-@owner_option
-@click.option("--since", metavar="DATE", callback=moment, help="Only those last changed then or later.")
-@click.option("--until", metavar="DATE", callback=moment, help="Only those last changed before then.")
+@owner_option()
+@date_option("--since", "Only those last changed then or later.")
+@date_option("--until", "Only those last changed before then.")
 @click.option(
     "--metadata", metavar="KEY=VALUE", multiple=True, callback=_pairs, help="Only those with this JSON value or text."
 )

@@ -2,19 +2,18 @@
 
 import logging
 import re
-import warnings
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from typing import Any
 
 import click
 
+from store import ConversationInfo, RedactionPreview, Store
 from store.cli.options import confirm, existing, json_option, open_store, with_children, yes_option
-from store.cli.terminal import counted, local_time, print_json, say
-from store.errors import ErasureWarning
-from store.model.reports import RedactionPreview
-from store.model.results import ConversationInfo
+from store.cli.terminal import local_time, print_json, say
 from store.model.text import REPLACEMENT
-from store.repository.store import Store
+from store.render.words import counted
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
 @click.command()
@@ -39,52 +38,25 @@ def redact(id: str, text: str | None, regex: bool, replacement: str, yes: bool, 
         what = re.compile(text) if regex else text
     except re.error as error:
         raise click.ClickException(f"The regular expression has a mistake at character {error.pos}.") from None
-    plans = chat.preview_redact(what, replacement=replacement)
-    if any(plan.places for plan in plans):
-        _announce_redaction(plans, as_json)
+    previews = chat.preview_redact(what, replacement=replacement)
+    if any(preview.places for preview in previews):
+        for preview in previews:
+            _announce_redaction(preview, errors=as_json)
         confirm(yes)
-    with warnings.catch_warnings(action="error", category=ErasureWarning):
-        try:
-            count = chat.redact(what, replacement=replacement, expect=plans[0].version if plans else 0)
-        except ErasureWarning as warning:
-            raise click.ClickException(str(warning)) from None
+    count = chat.redact(what, replacement=replacement, expect=previews[0].version)
     if as_json:
         print_json({"redacted": count})
     else:
         say(f"Redacted {counted(count, 'place')}.")
 
 
-def _announce_redaction(plans: list[RedactionPreview], as_json: bool) -> None:
-    """Say what would change, without showing the text that matched."""
-    for plan in plans:
-        if plan.places:
-            kinds = ", ".join(f"{count:,} in {place}" for place, count in plan.places.items())
-            places = counted(sum(plan.places.values()), "place")
-            say(f"This changes {places} of {plan.conversation_id!r}: {kinds}.", errors=as_json)
-        if plan.unsealed:
-            say(f"It also takes signed or encrypted content from {counted(plan.unsealed, 'message')}.", errors=as_json)
-
-
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
-
-
-def _families(store: Store, infos: list[ConversationInfo]) -> list[list[ConversationInfo]]:
-    return [[one for one, _ in with_children(store, [info])] for info in infos]
-
-
-def _announce(going: list[list[ConversationInfo]], which: str, yes: bool, as_json: bool) -> None:
-    messages = counted(sum(info.messages for family in going for info in family), "message")
-    if children := sum(map(len, going)) - len(going):
-        messages += f", with those of {counted(children, 'child conversation')}"
-    say(f"This deletes {counted(len(going), 'conversation')} ({messages}) {which}.", errors=as_json)
-    confirm(yes)
-
-
-def _report(count: int, as_json: bool) -> None:
-    if as_json:
-        print_json({"deleted": count})
-    else:
-        say(f"Deleted {counted(count, 'conversation')}.")
+def _announce_redaction(preview: RedactionPreview, *, errors: bool) -> None:
+    if preview.places:
+        places = counted(sum(preview.places.values()), "place")
+        kinds = ", ".join(f"{count:,} in {place}" for place, count in preview.places.items())
+        say(f"This changes {places} of {preview.conversation_id!r}: {kinds}.", errors=errors)
+    if preview.unsealed:
+        say(f"It also takes signed or encrypted content from {counted(preview.unsealed, 'message')}.", errors=errors)
 
 
 @click.command()
@@ -99,32 +71,27 @@ def erase(owner: str, yes: bool, as_json: bool) -> None:
       transcript-store erase --owner u42
     """
     store = open_store()
-    going = _families(store, store.conversations(owner=owner))
-    has_state = bool(store.state(owner=owner).namespaces())
-    if going or has_state:
-        _announce(going, f"of {owner!r}" + ", and that owner's state" * has_state, yes, as_json)
-    with warnings.catch_warnings(action="error", category=ErasureWarning):
-        try:
-            _report(store.erase(owner=owner), as_json)
-        except ErasureWarning as warning:
-            raise click.ClickException(str(warning)) from None
+    families = [_family(store, info) for info in store.conversations(owner=owner)]
+    and_state = ", and that owner's state" if store.state(owner=owner).namespaces() else ""
+    if families or and_state:
+        say(f"This deletes {_size_of(families)} of {owner!r}{and_state}.", errors=as_json)
+        confirm(yes)
+    _report_deletion(store.erase(owner=owner), as_json)
 
 
-def _moment_ago(ctx: click.Context, param: click.Parameter, age: str) -> datetime:
-    found = re.fullmatch(r"([0-9]{1,9}) ?([smhdw])", age.strip())
-    try:
-        if found:
-            return datetime.now(UTC) - timedelta(**{_UNITS[found[2]]: int(found[1])})
-    except OverflowError:
-        pass
+def _read_age(ctx: click.Context, param: click.Parameter, age: str) -> datetime:
+    """The time that was so long ago."""
+    if match := re.fullmatch(r"([0-9]{1,9}) ?([smhdw])", age.strip()):
+        with suppress(OverflowError):
+            return datetime.now(UTC) - timedelta(**{_UNITS[match[2]]: int(match[1])})
     raise click.BadParameter("give a number and a unit (s, m, h, d or w), such as 90d.")
 
 
 @click.command()
-@click.option("--older-than", "before", metavar="AGE", required=True, callback=_moment_ago, help="Such as 90d or 12h.")
+@click.option("--older-than", "before", metavar="AGE", required=True, callback=_read_age, help="Such as 90d or 12h.")
 @yes_option
 @json_option
-def expire(before: Any, yes: bool, as_json: bool) -> None:
+def expire(before: datetime, yes: bool, as_json: bool) -> None:
     """Delete the conversations that have not changed for a time.
 
     \b
@@ -132,13 +99,35 @@ def expire(before: Any, yes: bool, as_json: bool) -> None:
       transcript-store expire --older-than 90d --yes
     """
     store = open_store()
+
+    def is_old(info: ConversationInfo) -> bool:
+        return info.updated_at is not None and info.updated_at < before
+
     if not yes:
-        mark = ConversationInfo("", None, None, None, 0, 0, 0, before, before)
-        old = _families(store, store.conversations(after=mark))
-        going = [family for family in old if all(info.updated_at < before for info in family)]
-        if going:
-            _announce(going, f"last changed before {local_time(before)}", yes, as_json)
-    _report(store.expire(before=before), as_json)
+        families = (_family(store, info) for info in store.conversations() if is_old(info))
+        if expired := [family for family in families if all(map(is_old, family))]:
+            say(f"This deletes {_size_of(expired)} last changed before {local_time(before)}.", errors=as_json)
+            confirm(yes)
+    _report_deletion(store.expire(before=before), as_json)
+
+
+def _family(store: Store, parent: ConversationInfo) -> list[ConversationInfo]:
+    """A conversation and its descendants."""
+    return [info for info, _ in with_children(store, [parent])]
+
+
+def _size_of(families: list[list[ConversationInfo]]) -> str:
+    messages = counted(sum(info.messages for family in families for info in family), "message")
+    if children := sum(map(len, families)) - len(families):
+        messages += f", with those of {counted(children, 'child conversation')}"
+    return f"{counted(len(families), 'conversation')} ({messages})"
+
+
+def _report_deletion(count: int, as_json: bool) -> None:
+    if as_json:
+        print_json({"deleted": count})
+    else:
+        say(f"Deleted {counted(count, 'conversation')}.")
 
 
 @click.group()
@@ -151,7 +140,7 @@ def db() -> None:
     """
 
 
-class _Steps(logging.Handler):
+class _PrintedLog(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         say(record.getMessage(), errors=True)
 
@@ -165,13 +154,13 @@ def upgrade() -> None:
       transcript-store --db postgresql://app@db.internal/agents db upgrade
     """
     progress = logging.getLogger("store.upgrade")
-    steps, level = _Steps(), progress.level
-    progress.addHandler(steps)
+    printed, level = _PrintedLog(), progress.level
+    progress.addHandler(printed)
     progress.setLevel(logging.INFO)
     try:
         open_store(migrate=True)
     finally:
-        progress.removeHandler(steps)
+        progress.removeHandler(printed)
         progress.setLevel(level)
     say("The schema is up to date.")
 
@@ -187,9 +176,9 @@ def check(repair: bool, as_json: bool) -> None:
       transcript-store db check --repair
     """
     store = open_store()
-    found = store.check(repair=repair)
-    left = store.check() if repair and found else found
-    repaired = [fault for fault in found if fault not in left]
+    faults = store.check(repair=repair)
+    left = store.check() if repair and faults else faults
+    repaired = [fault for fault in faults if fault not in left]
     if as_json:
         print_json({"faults": left, "repaired": repaired})
     else:

@@ -7,20 +7,11 @@ import click
 import msgspec
 from msgspec.structs import astuple
 
-from store.cli.options import existing, json_option, moment, open_store, owner_option
-from store.cli.terminal import fields, print_json, print_table, say
-from store.model.reports import ToolStats
-from store.model.results import Grouping
+from store import Grouping, Spend, ToolStats, WindowStats
+from store.cli.options import date_option, existing, json_option, open_store, owner_option
+from store.cli.terminal import json_of, print_json, print_table, say
 
-
-def _seconds(value: float | None) -> str | None:
-    return None if value is None else f"{value:.2f} s"
-
-
-def _tool_row(tool: ToolStats) -> tuple[object, ...]:
-    failed = None if tool.failure_rate is None else f"{tool.failure_rate:.0%}"
-    waits = _seconds(tool.mean_seconds), _seconds(tool.longest_seconds)
-    return tool.name, tool.calls, failed, tool.pending, tool.call_tokens, tool.output_tokens, *waits
+_TOKEN_HEADINGS = [">input", ">output", ">cache read", ">cache write"]
 
 
 @click.command()
@@ -37,52 +28,50 @@ def stats(id: str | None, conversation: str | None, as_json: bool) -> None:
     store, id = open_store(), conversation if id is None else id
     if id is not None:
         existing(store, id)
-    found = store.stats(conversation=id)
+    totals = store.stats(conversation=id)
     if as_json:
-        print_json(msgspec.to_builtins(found))
+        print_json(msgspec.to_builtins(totals))
         return
-    if not found.roles:
+    if not totals.roles:
         say("There are no messages.")
-    total = sum(role.tokens for role in found.roles)
-    tables = {
-        "Tokens by role": (
-            ["role", ">messages", ">tokens", ">share"],
-            [(*astuple(role), f"{role.tokens / total:.0%}") for role in found.roles],
-        ),
-        "Tools": (
-            ["tool", ">calls", ">failed", ">pending", ">call tokens", ">output tokens", ">mean wait", ">longest"],
-            list(map(_tool_row, found.tools)),
-        ),
-        "Largest outputs": (
-            ["conversation", ">position", "tool", ">tokens"],
-            list(map(astuple, found.largest_outputs)),
-        ),
-        "Usage that the providers reported": (
-            ["model", ">responses", ">input", ">output", ">cache read", ">cache write"],
-            list(map(astuple, found.models)),
-        ),
-        "Recorded windows": (
-            ["model", ">requests", ">read from cache", ">median error", ">worst error"],
-            [
-                (model, count, *(f"{share:.1%}" for share in shares))
-                for model, count, *shares in map(astuple, found.windows)
-            ],
-        ),
-    }
-    for title, (headings, rows) in tables.items():
-        if rows:
-            print_table(headings, rows, title)
-            say("")
+    tokens = sum(role.tokens for role in totals.roles)
+    rows = [(*astuple(role), f"{role.tokens / tokens:.0%}") for role in totals.roles]
+    _print_section("Tokens by role", ["role", ">messages", ">tokens", ">share"], rows)
+    headings = ["tool", ">calls", ">failed", ">pending", ">call tokens", ">output tokens", ">mean wait", ">longest"]
+    _print_section("Tools", headings, list(map(_tool_row, totals.tools)))
+    headings = ["conversation", ">position", "tool", ">tokens"]
+    _print_section("Largest outputs", headings, list(map(astuple, totals.largest_outputs)))
+    headings = ["model", ">responses", *_TOKEN_HEADINGS]
+    _print_section("Usage that the providers reported", headings, list(map(astuple, totals.models)))
+    headings = ["model", ">requests", ">read from cache", ">median error", ">worst error"]
+    _print_section("Recorded windows", headings, list(map(_window_row, totals.windows)))
+
+
+def _print_section(title: str, headings: list[str], rows: list[Any]) -> None:
+    if rows:
+        print_table(headings, rows, title)
+        say("")
+
+
+def _tool_row(tool: ToolStats) -> tuple[object, ...]:
+    failed = None if tool.failure_rate is None else f"{tool.failure_rate:.0%}"
+    waits = (None if seconds is None else f"{seconds:.2f} s" for seconds in (tool.mean_seconds, tool.longest_seconds))
+    return tool.name, tool.calls, failed, tool.pending, tool.call_tokens, tool.output_tokens, *waits
+
+
+def _window_row(windows: WindowStats) -> tuple[object, ...]:
+    shares = (f"{share:.1%}" for share in (windows.cache_hit_rate, windows.median_error, windows.worst_error))
+    return windows.model, windows.requests, *shares
 
 
 @click.command()
 @click.option("--by", type=click.Choice(get_args(Grouping)), help="A row for each of these. Otherwise, one total.")
-@owner_option
+@owner_option()
 @click.option("--conversation", metavar="ID", help="Only this conversation's.")
-@click.option("--since", metavar="DATE", callback=moment, help="From this date or time on. It is UTC unless it says.")
-@click.option("--until", metavar="DATE", callback=moment, help="Before this date or time.")
+@date_option("--since", "From this date or time on. It is UTC unless it says.")
+@date_option("--until", "Before this date or time.")
 @json_option
-def usage(by: Grouping | None, as_json: bool, **wanted: Any) -> None:
+def usage(by: Grouping | None, as_json: bool, **filters: Any) -> None:
     """Show what was spent: requests, tokens and dollars.
 
     \b
@@ -90,22 +79,23 @@ def usage(by: Grouping | None, as_json: bool, **wanted: Any) -> None:
       transcript-store usage --by owner --since 2026-03-01 --until 2026-04-01
     """
     store = open_store()
-    if wanted["conversation"] is not None:
-        existing(store, wanted["conversation"], wanted["owner"])
-    found = store.usage(by=by, **wanted)
+    if filters["conversation"] is not None:
+        existing(store, filters["conversation"], filters["owner"])
+    spent = store.usage(by=by, **filters)
     if as_json:
-        print_json(list(map(fields, found)))
+        print_json(list(map(json_of, spent)))
         return
-    if not found:
+    if not spent:
         say("Nothing was spent.")
         return
-    headings = [by or "", ">requests", ">unmetered", ">input", ">output", ">cache read", ">cache write", ">cost"]
-    rows = [
-        (one.key if by else "total", *astuple(one)[1:-1], None if one.cost is None else f"${one.cost:,.4f}")
-        for one in found
-    ]
-    print_table([heading or " " for heading in headings], rows)
+    headings = [by or " ", ">requests", ">unmetered", *_TOKEN_HEADINGS, ">cost"]
+    print_table(headings, [_spend_row(spend.key if by else "total", spend) for spend in spent])
     if find_spec("genai_prices") is None:
         say("For costs, install transcript-store with its prices extra.", "dim")
-    elif any(one.cost is None for one in found):
+    elif any(spend.cost is None for spend in spent):
         say("A cost is missing where a model has no known price. --by model shows which.", "dim")
+
+
+def _spend_row(label: str | None, spend: Spend) -> tuple[object, ...]:
+    tokens = spend.input_tokens, spend.output_tokens, spend.cache_read_tokens, spend.cache_write_tokens
+    return label, spend.requests, spend.unmetered, *tokens, None if spend.cost is None else f"${spend.cost:,.4f}"

@@ -8,21 +8,19 @@ from typing import IO, Any
 import click
 from rich.text import Text
 
+from store import Conversation, Entry, FormatName, NotFound, Policy, Window
 from store.cli.options import NOT_NEGATIVE, confirm, existing, format_option, json_option, open_store, yes_option
-from store.cli.terminal import ROLE_STYLES, console, counted, folded, one_line, print_json, print_table, say
-from store.errors import NotFound
-from store.formats import FormatName
-from store.model.message import Message
-from store.model.parts import ToolOutput, describe
-from store.model.window import Window
-from store.render.words import MEANINGS
-from store.repository.conversation import Conversation
-from store.window.policy import Policy
+from store.cli.terminal import ROLE_STYLES, console, folded, one_line, print_json, print_table, say
+from store.model.parts import describe
+from store.render.words import MEANINGS, counted, cut_from, speaker
+
+_BAR_WIDTH = 60
+_BAR_FILLS = {"system": "█", "user": "▓", "assistant": "▒", "tool": "▚", "other": "░", "free": "·"}
 
 _budget_option = click.option("--budget", type=NOT_NEGATIVE, required=True, metavar="N", help="In tokens.")
 
 
-def _read_tools(context: click.Context, parameter: click.Parameter, file: IO[bytes] | None) -> Any:
+def _read_tools(ctx: click.Context, param: click.Parameter, file: IO[bytes] | None) -> Any:
     try:
         return file and json.load(file)
     except ValueError as error:
@@ -61,7 +59,7 @@ def window(id: str, budget: int, format: FormatName, policy: bool, as_json: bool
     if as_json:
         print_json(made.request)
         return
-    print_window(chat, made)
+    _print_window(chat, made)
 
 
 @click.command()
@@ -78,12 +76,11 @@ def prune(id: str, budget: int, yes: bool, as_json: bool) -> None:
     """
     chat = existing(open_store(), id)
     made = chat.window(budget, slack=0)
-    kept = set(made.positions)
-    going = [entry for entry in chat.entries(stop=made.cut) if entry.position not in kept]
+    going = cut_from(made, chat.entries(stop=made.cut))
     count = 0
     if going:
         amount = f"{counted(len(going), 'message')} ({sum(entry.tokens for entry in going):,} tokens)"
-        say(f"This deletes {amount} of {id!r}, at {spans([entry.position for entry in going])}.", errors=as_json)
+        say(f"This deletes {amount} of {id!r}, at {_spans(going)}.", errors=as_json)
         confirm(yes)
         count = chat.prune(budget, expect=made.version)
     if as_json:
@@ -94,70 +91,57 @@ def prune(id: str, budget: int, yes: bool, as_json: bool) -> None:
         )
 
 
-_BAR_WIDTH = 60
-_BAR_FILLS = {"system": "█", "user": "▓", "assistant": "▒", "tool": "▚", "free": "·"}
-
-
-def spans(positions: list[int]) -> str:
-    runs = [[at for _, at in run] for _, run in groupby(enumerate(positions), lambda pair: pair[1] - pair[0])]
-    return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
-
-
-def _speaker(message: Message) -> str:
-    if any(isinstance(part, ToolOutput) for part in message.content):
-        return "tool"
-    return message.role if message.role in ROLE_STYLES else "user"
-
-
-def _bar(made: Window, budget: int) -> Text:
-    shares = Counter[str]()
-    for message, cost in zip(made.messages, made.costs, strict=True):
-        shares[_speaker(message)] += cost
-    shares["free"] = max(0, budget - made.tokens)
-    bar, legend, done = Text(), Text(), 0
-    for name, fill in _BAR_FILLS.items():
-        if shares[name]:
-            style, done = ROLE_STYLES.get(name, "dim"), done + shares[name]
-            bar.append(fill * (round(done / shares.total() * _BAR_WIDTH) - len(bar)), style)
-            legend.append(f"{fill} {name} {shares[name]:,}   ", style)
-    return Text("\n").join([bar, legend])
-
-
-def print_window(chat: Conversation, made: Window) -> None:
-    budget, format = made.budget, made.format
-    limit = "" if budget is None else f" of {budget:,}"
-    say(f"{made.tokens:,}{limit} tokens, for {format}", "bold")
-    console().print(_bar(made, budget or 0))
-    ahead = {position for position in made.positions if position is not None}
-    cut = [entry.position for entry in chat.entries(stop=made.cut) if entry.position not in ahead]
-    say(f"\nCut: {counted(len(cut), 'message')}, at {spans(cut)}.\n" if cut else "\nNothing is cut.\n")
-    rows = [
-        (
-            "added" if at is None else at,
-            Text(one_line(message.role), ROLE_STYLES.get(message.role, "")),
-            cost,
-            one_line(" ".join(map(describe, message.content)), 56),
-        )
-        for at, message, cost in zip(made.positions, made.messages, made.costs, strict=True)
-    ]
-    print_table([">position", "role", ">tokens", "~content"], rows, "Kept")
-    if made.edits:
-        say("")
-        edits = [(edit.position, edit.kind, edit.call_id, MEANINGS[edit.kind]) for edit in made.edits]
-        print_table([">position", "edit", "call id", "~meaning"], edits, "Edits")
-
-
-def print_seen(chat: Conversation, position: int, full: bool, as_json: bool) -> None:
-    if (made := chat.seen(position)) is None:
+def print_seen(chat: Conversation, position: int, *, full: bool, as_json: bool) -> None:
+    if (window := chat.seen(position)) is None:
         raise NotFound(f"Message {position} has no record of a window. Replies get one from send(), or with window=.")
-    if not made.exact:
+    if not window.exact:
         why = "Messages have been changed or pruned since, or the policy had callbacks"
         say(f"{why}, so this differs from the request that was sent.", "yellow", errors=True)
     if as_json:
-        print_json(made.request)
+        print_json(window.request)
         return
-    print_window(chat, made)
-    for at, message in zip(made.positions, made.messages, strict=True):
+    _print_window(chat, window)
+    for at, message in zip(window.positions, window.messages, strict=True):
         heading = f"\n{one_line(message.role)} {'(added)' if at is None else f'#{at}'}\n"
-        parts = (folded(describe(part), full) for part in message.content)
+        parts = (folded(describe(part), full=full) for part in message.content)
         console().print(Text(heading, ROLE_STYLES.get(message.role, "")) + Text("\n").join(parts), soft_wrap=True)
+
+
+def _print_window(chat: Conversation, window: Window) -> None:
+    of_budget = "" if window.budget is None else f" of {window.budget:,}"
+    say(f"{window.tokens:,}{of_budget} tokens, for {window.format}", "bold")
+    console().print(_bar(window))
+    cut = cut_from(window, chat.entries(stop=window.cut))
+    say(f"\nCut: {counted(len(cut), 'message')}, at {_spans(cut)}.\n" if cut else "\nNothing is cut.\n")
+    rows = []
+    for position, message, cost in zip(window.positions, window.messages, window.costs, strict=True):
+        role = Text(one_line(message.role), ROLE_STYLES.get(message.role, ""))
+        content = one_line(" ".join(map(describe, message.content)), 56)
+        rows.append(("added" if position is None else position, role, cost, content))
+    print_table([">position", "role", ">tokens", "~content"], rows, "Kept")
+    if window.edits:
+        say("")
+        edits = [(edit.position, edit.kind, edit.call_id, MEANINGS[edit.kind]) for edit in window.edits]
+        print_table([">position", "edit", "call id", "~meaning"], edits, "Edits")
+
+
+def _bar(window: Window) -> Text:
+    """Each speaker's share of the budget, with a legend below."""
+    tokens = Counter[str](free=max(0, (window.budget or 0) - window.tokens))
+    for message, cost in zip(window.messages, window.costs, strict=True):
+        tokens[speaker(message)] += cost
+    bar, legend, drawn = Text(), Text(), 0
+    for name, fill in _BAR_FILLS.items():
+        if tokens[name]:
+            style = ROLE_STYLES.get(name, "dim")
+            drawn += tokens[name]
+            bar.append(fill * (round(drawn / tokens.total() * _BAR_WIDTH) - len(bar)), style)
+            legend.append(f"{fill} {name} {tokens[name]:,}   ", style)
+    return Text("\n").join([bar, legend])
+
+
+def _spans(entries: list[Entry]) -> str:
+    """Their positions, as in ``2-5, 9``."""
+    neighbours = groupby(enumerate(entries), lambda numbered: numbered[1].position - numbered[0])
+    runs = [[entry.position for _, entry in run] for _, run in neighbours]
+    return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)

@@ -7,21 +7,22 @@ import msgspec
 
 from store.model.json import as_text, strict
 from store.model.parts import ToolCall, ToolOutput, output_parts, output_text, part_tokens
-from store.model.reports import Branch
+from store.model.reports import Branch, CallLink
 from store.model.results import Entry, Status
 from store.model.steps import Place, make_ref
 from store.render.panes import main_text, uncoloured
+from store.render.words import gist
 
 _READS_AS_FAILED = re.compile(r"\s*(Error|Traceback)")
 _LOOP_REACH = 10
 """A call is a repeat if the same one was made at most this many calls before."""
-_GIST = 160
 
 
-class Output(msgspec.Struct, frozen=True):
+class ShownOutput(msgspec.Struct, frozen=True):
     anchor: str
     place: Place
     name: str
+    """The tool's name, which is taken from the call since some providers' outputs have none."""
     part: ToolOutput
     flagged: bool | None
     """Whether the provider or the host says that it failed; ``None`` if neither has said."""
@@ -44,31 +45,31 @@ class Output(msgspec.Struct, frozen=True):
     def gist(self) -> str:
         """The output's beginning, or for a traceback its last line, which names the error."""
         text = uncoloured(self.text).strip()
-        return one_line(text.rpartition("\n")[2] if text.startswith("Traceback") else text)
+        return gist(text.rpartition("\n")[2] if text.startswith("Traceback") else text)
 
 
-class Call(msgspec.Struct, frozen=True):
+class ShownCall(msgspec.Struct, frozen=True):
     anchor: str
     position: int
     part: ToolCall
     status: Status
-    output: Output | None
+    output: ShownOutput | None
 
     @property
     def gist(self) -> str:
         args = self.part.args
-        return one_line(" ".join(map(as_text, args.values())) if isinstance(args, dict) else as_text(args))
+        return gist(" ".join(map(as_text, args.values())) if isinstance(args, dict) else as_text(args))
 
 
-class Calls:
+class BranchCalls:
     """The calls of one branch. Their anchors all begin with ``prefix``."""
 
     def __init__(self, branch: Branch, prefix: str = "") -> None:
         self.prefix, self.costs = prefix, branch.costs
         self._entries = {entry.position: entry for entry in branch.entries}
-        self.outputs: dict[Place, Output] = {}
-        self.calls: dict[Place, Call] = {}
-        self.answered: dict[Place, Call] = {}
+        self.outputs: dict[Place, ShownOutput] = {}
+        self.calls: dict[Place, ShownCall] = {}
+        self.answered: dict[Place, ShownCall] = {}
         """The call that each output answers, by the output's place."""
         parts = [
             ((entry.position, index), part)
@@ -78,18 +79,18 @@ class Calls:
         for place, part in parts:
             if isinstance(part, ToolOutput):
                 flagged = branch.marked.get(place) if part.is_error is None else part.is_error
-                self.outputs[place] = Output(prefix + make_ref(*place), place, part.name, part, flagged)
+                self.outputs[place] = ShownOutput(prefix + make_ref(*place), place, part.name, part, flagged)
         for place, part in parts:
             if isinstance(part, ToolCall) and (link := branch.calls.get(place)):
-                self._add(place, part, link.status, link.output)
+                self._add(place, part, link)
 
-    def _add(self, place: Place, part: ToolCall, status: Status, answer: Place | None) -> None:
-        output = self.outputs.get(answer) if answer else None
+    def _add(self, place: Place, part: ToolCall, link: CallLink) -> None:
+        status, output = link.status, self.outputs.get(link.output) if link.output else None
         if output:
             flagged = True if status == "error" else output.flagged
             output = self.outputs[output.place] = msgspec.structs.replace(output, name=part.name, flagged=flagged)
             status = "error" if output.failed else "ok"
-        call = self.calls[place] = Call(self.prefix + make_ref(*place), place[0], part, status, output)
+        call = self.calls[place] = ShownCall(self.prefix + make_ref(*place), place[0], part, status, output)
         if output:
             self.answered[output.place] = call
 
@@ -98,25 +99,24 @@ class Calls:
         count = len(entry.message.content)
         return count > 0 and all((entry.position, index) in self.answered for index in range(count))
 
-    def stands_for_message(self, output: Output) -> bool:
-        """Whether links to the output's message lead here.
-
-        A message that `is_shown_with_calls` has no anchor of its own.
-        """
+    def stands_for_message(self, output: ShownOutput) -> bool:
+        """Whether links to the output's message lead here, since that message is not shown by itself."""
         position, index = output.place
         return index == 0 and self.is_shown_with_calls(self._entries[position])
 
-    def failures(self) -> list[Output]:
+    def failures(self) -> list[ShownOutput]:
         """In the page's order, where an output stands with its call."""
-        found = {place: call.output for place, call in self.calls.items() if call.output and call.status == "error"}
-        found |= {place: one for place, one in self.outputs.items() if place not in self.answered and one.failed}
-        return [found[place] for place in sorted(found)]
+        failed = {place: call.output for place, call in self.calls.items() if call.output and call.status == "error"}
+        for place, output in self.outputs.items():
+            if place not in self.answered and output.failed:
+                failed[place] = output
+        return [failed[place] for place in sorted(failed)]
 
 
-def loops_in(calls: Iterable[Call]) -> list[list[Call]]:
+def loops_in(calls: Iterable[ShownCall]) -> list[list[ShownCall]]:
     """Runs of one call with the same arguments: three or more, or two that are neighbours or that both failed."""
-    runs: list[list[tuple[int, Call]]] = []
-    latest: dict[tuple[str, bytes], list[tuple[int, Call]]] = {}
+    runs: list[list[tuple[int, ShownCall]]] = []
+    latest: dict[tuple[str, bytes], list[tuple[int, ShownCall]]] = {}
     for number, call in enumerate(calls):
         key = call.part.name, msgspec.json.encode(strict(call.part.args), order="sorted")
         if key not in latest or number - latest[key][-1][0] > _LOOP_REACH:
@@ -126,13 +126,8 @@ def loops_in(calls: Iterable[Call]) -> list[list[Call]]:
     return [[call for _, call in run] for run in runs if _is_loop(run)]
 
 
-def _is_loop(run: list[tuple[int, Call]]) -> bool:
+def _is_loop(run: list[tuple[int, ShownCall]]) -> bool:
     if len(run) != 2:
         return len(run) > 2
-    (first, one), (second, other) = run
-    return second == first + 1 or one.status == other.status == "error"
-
-
-def one_line(text: str) -> str:
-    line = " ".join(text[: 4 * _GIST].split())
-    return line if len(line) <= _GIST and len(text) <= 4 * _GIST else line[:_GIST] + "…"
+    (first_number, first), (second_number, second) = run
+    return second_number == first_number + 1 or first.status == second.status == "error"

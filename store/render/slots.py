@@ -14,6 +14,7 @@ from store.model.parts import AssistantBlock, Citation, Data, FileData, InlineDa
 # SVG is missing on purpose: opened in a tab of its own, it runs its scripts.
 _PICTURE = re.compile(r"image/(png|jpeg|gif|webp|avif|bmp)")
 _PLAYABLE = re.compile(r"(audio|video)/[\w.+-]+", re.ASCII)
+_LINK_SCHEMES = ("http://", "https://", "mailto:")
 _OWN_SITE = re.compile(r"/(?![/\\\s])")
 
 
@@ -50,17 +51,17 @@ class Slots:
         raise InvalidArgument(f"A {type(block).__name__} is not a block. Render the items of message.blocks().")
 
     def _resource(self, resource: Resource) -> str:
-        found = self._resolve(resource) if self._resolve else None
-        if isinstance(found, InlineData):
-            return embedded(found)
-        if isinstance(found, Text):
-            return self.render(found)
-        uri = found.file_uri if isinstance(found, FileData) else found
+        resolved = self._resolve(resource) if self._resolve else None
+        if isinstance(resolved, InlineData):
+            return embedded(resolved)
+        if isinstance(resolved, Text):
+            return self.render(resolved)
+        uri = resolved.file_uri if isinstance(resolved, FileData) else resolved
         if not isinstance(uri, str) or not (is_safe_link(uri) or _OWN_SITE.match(uri)):
-            return _named(resource)
+            return f'<span class="resource">{escape(describe(resource))}</span>'
         if resource.media_type.startswith("image/"):
             return f'<img class="resource" src="{escape(uri)}" alt="{escape(resource.resource_id)}">'
-        return f'<span class="resource">{anchor(uri, resource.resource_id)}</span>'
+        return f'<span class="resource">{link(uri, resource.resource_id)}</span>'
 
 
 def embedded(file: InlineData) -> str:
@@ -76,13 +77,9 @@ def embedded(file: InlineData) -> str:
     return f'<a class="resource" download href="data:application/octet-stream;base64,{data}">{label}</a>'
 
 
-def _named(resource: Resource) -> str:
-    return f'<span class="resource">{escape(describe(resource))}</span>'
-
-
 def _citation(citation: Citation) -> str:
     label = citation.label or citation.uri or citation.resource_id
-    source = anchor(citation.uri, label) if is_safe_link(citation.uri) else escape(label)
+    source = link(citation.uri, label) if is_safe_link(citation.uri) else escape(label)
     excerpt = f" <q>{escape(citation.excerpt)}</q>" if citation.excerpt else ""
     return f'<cite class="citation">{source}{excerpt}</cite>'
 
@@ -90,21 +87,27 @@ def _citation(citation: Citation) -> str:
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
 
-_LINK_SCHEMES = ("http://", "https://", "mailto:")
-_LINK_REL = "noopener noreferrer nofollow"
+
+def printable(text: str) -> str:
+    """Without NUL and lone surrogates, which an HTML file cannot hold."""
+    return strict(text).replace("\0", "\ufffd")
 
 
 def escape(text: str) -> str:
-    return html.escape(strict(text).replace("\0", "\ufffd"))
+    return html.escape(printable(text))
 
 
 def is_safe_link(uri: str) -> bool:
     return uri.lower().startswith(_LINK_SCHEMES)
 
 
-def anchor(uri: str, label: str) -> str:
+def link(uri: str, label: str) -> str:
     """A link to ``uri``, which the caller has judged safe."""
-    return f'<a href="{escape(uri)}" rel="{_LINK_REL}">{escape(label)}</a>'
+    return f"{_link_tag(uri)}{escape(label)}</a>"
+
+
+def _link_tag(uri: str) -> str:
+    return f'<a href="{escape(uri)}" rel="noopener noreferrer nofollow">'
 
 
 def markdown(text: str) -> str:
@@ -120,7 +123,5 @@ def _parser() -> "MarkdownIt":
     # Without `reference`, a line such as "[1]: https://example.org" stays visible.
     parser = MarkdownIt("js-default", {"breaks": True}).disable(["image", "reference"])
     parser.validateLink = lambda url: is_safe_link(url)  # type: ignore[method-assign]
-    parser.add_render_rule(
-        "link_open", lambda _, tokens, at, *rest: f'<a href="{escape(tokens[at].attrs["href"])}" rel="{_LINK_REL}">'
-    )
+    parser.add_render_rule("link_open", lambda _, tokens, at, *rest: _link_tag(tokens[at].attrs["href"]))
     return parser

@@ -1,4 +1,11 @@
-"""Each kind of `Edit`, in words."""
+"""The words that the command and the page both use."""
+
+from collections.abc import Iterable
+
+from store.model.message import ROLES, Message
+from store.model.parts import ToolOutput
+from store.model.results import Entry
+from store.model.window import Window
 
 MEANINGS = {
     "stand-in": "The call has no output in time, so a made-up one says that it waits, was not run, or may have run.",
@@ -22,3 +29,28 @@ MEANINGS = {
     "ceiling": "The provider has refused a request as too long, so windows stay under a ceiling below the budget.",
     "gap": "The messages from here to the cut are neither in the summary nor in the window.",
 }
+"""What each kind of `Edit` means."""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def gist(text: str, length: int = 160) -> str:
+    """The beginning of a text, on one line."""
+    start = text[: 4 * length]  # Enough to allow for white space, without splitting all of a long text.
+    line = " ".join(start.split())
+    return line if len(line) <= length and start == text else line[:length] + "…"
+
+
+def speaker(message: Message) -> str:
+    """Who a message's tokens count for. Some providers carry the tools' outputs in a message of the user's."""
+    if message.role != "assistant" and message.content and isinstance(message.content[0], ToolOutput):
+        return "tool"
+    return message.role if message.role in ROLES else "other"
+
+
+def cut_from(window: Window, entries: Iterable[Entry]) -> list[Entry]:
+    """The entries that a window leaves out."""
+    kept = set(window.positions)
+    return [entry for entry in entries if entry.position < window.cut and entry.position not in kept]

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from store.render.panes import changed, coloured, of_arguments, of_output
+from store.render.panes import coloured, diff_rows, of_arguments, of_output
 from tests.page.reading import plain
 
 PATCH = "*** Begin Patch\n*** Update File: a.py\n@@ def f():\n keep\n-old\n+new\n*** End Patch"
@@ -97,7 +97,7 @@ def test_an_output_in_a_wrapper_shows_its_lines():
 @given(st.lists(st.sampled_from(["a", "b", " a", "<a> & b", "<a> & c", ""])), st.data())
 def test_a_diff_holds_both_texts(old, data):
     new = data.draw(st.permutations([*old[1:], "<a> & d"]))
-    rows = [plain(row)[:-1] for row in changed(*("".join(line + "\n" for line in text) for text in (old, new)))]
+    rows = [plain(row)[:-1] for row in diff_rows(*("".join(line + "\n" for line in text) for text in (old, new)))]
 
     assert [row[1:] for row in rows if row[0] != "+"] == old and [row[1:] for row in rows if row[0] != "-"] == new
 
@@ -105,11 +105,11 @@ def test_a_diff_holds_both_texts(old, data):
 def test_a_huge_edit_is_not_matched_line_by_line():
     old, new = ("same\n" + "".join(f"{n % step}\n" for n in range(1, 20_000)) for step in (211, 223))
 
-    assert "".join(dict.fromkeys(plain(row)[0] for row in changed("x\n" + old, "x\n1" + new))) == " -+"
+    assert "".join(dict.fromkeys(plain(row)[0] for row in diff_rows("x\n" + old, "x\n1" + new))) == " -+"
 
 
 def test_a_change_of_line_endings_alone_is_named():
-    assert "line endings" in changed("a\r\n", "a\n")[-1]
+    assert "line endings" in diff_rows("a\r\n", "a\n")[-1]
 
 
 json_values = st.recursive(

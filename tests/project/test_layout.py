@@ -37,8 +37,8 @@ def imports(folder="store"):
 
 def test_imports_point_down():
     ours = [(package, name[1]) for package, name in imports() if name[0] == "store"]
-    # The integrations stand on the public names, as anyone else's would.
-    ours = [pair for pair in ours if not (pair[0] == "integrations" and pair[1] in store.__all__)]
+    # The integrations and the command stand on the public names, as anyone else's would.
+    ours = [pair for pair in ours if not (pair[0] in ("integrations", "cli") and pair[1] in store.__all__)]
     # The loop still shares the repository's scope.
     ours = [pair for pair in ours if set(pair) != {"loop", "repository"}]
     ours = [pair for pair in ours if pair != ("transfer", "repository")]  # It still takes its transactions from there.

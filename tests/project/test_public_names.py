@@ -11,7 +11,7 @@ import store
 from harness.shared import ROOT
 
 PUBLIC = {*store.__all__, *store.formats.__all__}
-WITHOUT_A_STORE = ("store.model.", "store.transfer.output")
+WITHOUT_A_STORE = ("store.model", "store.transfer.output")
 """Helpers that work on values and files alone."""
 
 
