@@ -9,19 +9,25 @@ import click
 from msgspec import UNSET
 from rich.progress import Progress
 
+from store import (
+    FormatName,
+    Imported,
+    ImportFailure,
+    Policy,
+    SchemaMissing,
+    Store,
+    export_formats,
+    formats,
+    has_checkpoints,
+    has_conversations,
+    import_formats,
+    render_html,
+)
 from store.cli.options import NOT_NEGATIVE, date_option, existing, format_option, json_option, open_store, owner_option
 from store.cli.terminal import console, one_line, print_json, say
-from store.errors import SchemaMissing
-from store.formats import FORMATS, FormatName, write
 from store.model.json import loads
-from store.render import render_html
 from store.render.words import counted
-from store.repository.store import Store
-from store.transfer.exporter import export_formats
-from store.transfer.files import has_checkpoints
-from store.transfer.importer import Imported, ImportFailure, has_conversations, import_formats
 from store.transfer.output import exact_json, written_to
-from store.window.policy import Policy
 
 _MOST_SHOWN = 8
 _ADVICE = {
@@ -64,28 +70,32 @@ def import_(
         bar = bars.add_task("Importing", total=None)
         for path in paths:
             if has_checkpoints(path):
-                results.append(_threads_from(path, store, owner, has_options=bool(format or id or errors)))
-                for failure in results[-1].failures:
+                result = _import_checkpoints(store, path, owner, has_options=bool(format or id or errors))
+                for failure in result.failures:
                     show_failure(failure)
-                continue
-            result = store.import_file(
-                path,
-                format=format,
-                id=id,
-                owner=owner,
-                errors=errors,
-                progress=lambda done, total: bars.update(bar, completed=done, total=total or None),
-                on_failure=show_failure,
-            )
+            else:
+                result = store.import_file(
+                    path,
+                    format=format,
+                    id=id,
+                    owner=owner,
+                    errors=errors,
+                    progress=lambda done, total: bars.update(bar, completed=done, total=total or None),
+                    on_failure=show_failure,
+                )
             results.append(result)
-    _report(results, as_json)
-    if failed := sum(len(result.failures) for result in results):
-        raise click.ClickException(f"{counted(failed, 'conversation')} could not be imported.")
-    if all(path.is_dir() for path in paths) and not any(one.conversations or one.unchanged for one in results):
+    total = _sum_of(results)
+    if as_json:
+        print_json(_imported_json(total))
+    else:
+        _print_imported(total)
+    if total.failures:
+        raise click.ClickException(f"{counted(len(total.failures), 'conversation')} could not be imported.")
+    if all(path.is_dir() for path in paths) and not (total.conversations or total.unchanged):
         raise click.ClickException("No .json, .jsonl, .ndjson or .zip file there holds a conversation.")
 
 
-def _threads_from(path: Path, store: Store, owner: Any, *, has_options: bool) -> Imported:
+def _import_checkpoints(store: Store, path: Path, owner: Any, *, has_options: bool) -> Imported:
     if has_options:
         raise click.UsageError(f"{path} holds LangGraph's checkpoints, which take no --format, --id or --errors.")
     try:
@@ -105,42 +115,49 @@ def _store_for(paths: tuple[Path, ...], format: str | None) -> Store:
         return click.get_current_context().with_resource(Store(":memory:"))
 
 
-def _report(results: list[Imported], as_json: bool) -> None:
-    totals: dict[str, Any] = {
-        name: sum(getattr(result, name) for result in results) for name in ("conversations", "messages", "unchanged")
-    }
-    totals["failed"] = sum(len(result.failures) for result in results)
-    skipped = [line for result in results for line in result.skipped]
-    passed_over = sum((Counter(result.passed_over) for result in results), Counter[str]())
-    if as_json:
-        others = {"passed_over": dict(passed_over), "skipped": skipped}
-        print_json(totals | {name: value for name, value in others.items() if value})
-        return
-    if totals["conversations"] or totals["unchanged"] or not (totals["failed"] or skipped):
-        same = f" {counted(totals['unchanged'], 'conversation')} had nothing new." if totals["unchanged"] else ""
-        into = counted(totals["conversations"], "conversation")
-        say(f"Imported {counted(totals['messages'], 'message')} into {into}.{same}")
-    reasons = [f"{reason}: {count:,}" for reason, count in passed_over.most_common()]
-    _list(f"Passed over {counted(passed_over.total(), 'record')}:", reasons)
-    _list(f"Skipped {counted(len(skipped), 'file')} with no conversation:", skipped)
+def _sum_of(results: list[Imported]) -> Imported:
+    return Imported(
+        conversations=sum(result.conversations for result in results),
+        messages=sum(result.messages for result in results),
+        unchanged=sum(result.unchanged for result in results),
+        failures=[failure for result in results for failure in result.failures],
+        skipped=[line for result in results for line in result.skipped],
+        passed_over=dict(sum((Counter(result.passed_over) for result in results), Counter[str]()).most_common()),
+    )
 
 
-def _list(heading: str, lines: list[str]) -> None:
+def _imported_json(total: Imported) -> dict[str, Any]:
+    """The keys about what was left out appear only where there is any."""
+    counts = {"conversations": total.conversations, "messages": total.messages, "unchanged": total.unchanged}
+    left_out = {"passed_over": total.passed_over, "skipped": total.skipped}
+    return {**counts, "failed": len(total.failures), **{name: value for name, value in left_out.items() if value}}
+
+
+def _print_imported(total: Imported) -> None:
+    if total.conversations or total.unchanged or not (total.failures or total.skipped):
+        same = f" {counted(total.unchanged, 'conversation')} had nothing new." if total.unchanged else ""
+        say(f"Imported {counted(total.messages, 'message')} into {counted(total.conversations, 'conversation')}.{same}")
+    reasons = [f"{reason}: {count:,}" for reason, count in total.passed_over.items()]
+    _print_list(f"Passed over {counted(sum(total.passed_over.values()), 'record')}:", reasons)
+    _print_list(f"Skipped {counted(len(total.skipped), 'file')} with no conversation:", total.skipped)
+
+
+def _print_list(heading: str, lines: list[str]) -> None:
     more = [f"and {len(lines) - _MOST_SHOWN:,} more, which --json lists"] if len(lines) > _MOST_SHOWN else []
     if lines:
         say("\n  ".join([heading, *map(one_line, lines[:_MOST_SHOWN]), *more]), "dim")
 
 
-def _pairs(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> dict[str, Any] | None:
-    wanted = {}
-    for key, has_value, text in (pair.partition("=") for pair in given):
+def _read_metadata(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any] | None:
+    metadata = {}
+    for key, has_value, text in (pair.partition("=") for pair in pairs):
         if not has_value:
             raise click.BadParameter("give a key and its value, such as reward=1.")
         try:
-            wanted[key] = loads(text)
+            metadata[key] = loads(text)
         except (ValueError, RecursionError):
-            wanted[key] = text
-    return wanted or None
+            metadata[key] = text
+    return metadata or None
 
 
 @click.command()
@@ -157,12 +174,16 @@ def _pairs(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -
 @date_option("--since", "Only those last changed then or later.")
 @date_option("--until", "Only those last changed before then.")
 @click.option(
-    "--metadata", metavar="KEY=VALUE", multiple=True, callback=_pairs, help="Only those with this JSON value or text."
+    "--metadata",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=_read_metadata,
+    help="Only those with this JSON value or text.",
 )
 @click.option("--budget", type=NOT_NEGATIVE, metavar="N", help="For html: also show what a model sees at this budget.")
 @format_option("--for", "provider", help="With --budget: whose window to show.")
 def export(
-    ids: tuple[str, ...], format: Any, output: Path | None, budget: int | None, provider: FormatName, **wanted: Any
+    ids: tuple[str, ...], format: Any, output: Path | None, budget: int | None, provider: FormatName, **filters: Any
 ) -> None:
     """Write conversations as JSON, as an archive that loses nothing, as ATIF, for fine-tuning, or as HTML.
 
@@ -173,31 +194,34 @@ def export(
       transcript-store export --format archive -o backup.jsonl
       transcript-store export --owner u42 > u42.jsonl
     """
-    is_filtered = any(wanted[name] for name in ("since", "until", "metadata"))
+    is_filtered = any(filters[name] for name in ("since", "until", "metadata"))
     is_one = len(ids) == 1 and not is_filtered
     if budget is not None and format != "html":
         raise click.UsageError("--budget goes with --format html. `window --json` prints a request that fits a budget.")
     if format == "html" and not (is_one or output):
         raise click.UsageError("Name a conversation, or with -o a folder for the pages of several.")
-    if format in FORMATS and not (ids or output or is_filtered) and wanted["owner"] is UNSET:
+    if format in formats.FORMATS and not (ids or output or is_filtered) and filters["owner"] is UNSET:
         raise click.UsageError("Name a conversation, or an --owner; or with -o a file for all of them.")
     store, file = open_store(), output or sys.stdout.buffer
-    chats = [existing(store, id, wanted["owner"]) for id in ids]
-    policy = None if budget is None else Policy(budget, provider, keep_user=0, cache=False)
-    wanted["ids"] = ids or None
+    chats = [existing(store, id, filters["owner"]) for id in ids]
+    policy = None if budget is None else Policy(budget, provider, cache=False)
+    filters["ids"] = ids or None
     if format == "html" and output and not (is_one and output.suffix.lower() in (".html", ".htm")):
-        from store.render.page import write_site
+        from store.render.page import write_site  # The template engine is slow to import.
 
-        chosen = store.preview_export(**wanted, children=False)
-        count = write_site(store, chosen, output, policy, owner=wanted["owner"])
+        chosen = store.preview_export(**filters, children=False)
+        count = write_site(store, chosen, output, policy, owner=filters["owner"])
         output /= "index.html"
-    elif is_one and format in (*FORMATS, "html"):
+    elif is_one and format in (*formats.FORMATS, "html"):
         [chat], count = chats, 1
-        whole = render_html(chat, policy).encode() if format == "html" else exact_json(write(format, chat.messages()))
-        with written_to(file) as out:
-            out(whole + b"\n")
+        if format == "html":
+            content = render_html(chat, policy).encode()
+        else:
+            content = exact_json(formats.write(format, chat.messages()))
+        with written_to(file) as write:
+            write(content + b"\n")
     else:
-        count = store.export(file, format=format, **wanted)
+        count = store.export(file, format=format, **filters)
     sys.stdout.buffer.flush()
     if output:
         say(f"Exported {counted(count, 'conversation')} to {output}.", errors=True)

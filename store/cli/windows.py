@@ -37,13 +37,12 @@ def _read_tools(ctx: click.Context, param: click.Parameter, file: IO[bytes] | No
 @click.option("--keep-outputs", type=NOT_NEGATIVE, metavar="N", help="Mask tool outputs, but for the newest N.")
 @click.option("--system", metavar="TEXT", help="In place of the stored system prompt.")
 @click.option("--tools", type=click.File("rb"), callback=_read_tools, help="A JSON list of the tools' definitions.")
-@click.option("--policy", is_flag=True, help="Make the window of a Policy. Each option below implies this.")
 @click.option("--model", metavar="NAME", help="Count at this model's rates.")
 @click.option("--keep-user", type=float, metavar="SHARE", help="The budget's share for the user's earlier words.")
-@click.option("--cache/--no-cache", default=None, help="Whether to place cache marks. A policy does by default.")
-@click.option("--recall", is_flag=True, default=None, help="Add the recall tool.")
+@click.option("--cache/--no-cache", "--policy", help="Whether to place cache marks, as a Policy does.")
+@click.option("--recall", is_flag=True, help="Add the recall tool.")
 @json_option
-def window(id: str, budget: int, format: FormatName, policy: bool, as_json: bool, **options: Any) -> None:
+def window(id: str, budget: int, format: FormatName, as_json: bool, **options: Any) -> None:
     """Show what a model would be sent: what is kept, cut and edited. --json prints the request.
 
     \b
@@ -51,15 +50,11 @@ def window(id: str, budget: int, format: FormatName, policy: bool, as_json: bool
       transcript-store window ticket-4711 --budget 4000 --format anthropic
     """
     chat = existing(open_store(), id)
-    given = {name: value for name, value in options.items() if value is not None}
-    if policy or given.keys() & {"model", "keep_user", "cache", "recall"}:
-        made = chat.window(Policy(budget, format, **given))
-    else:
-        made = chat.window(budget, format=format, **given)
+    policy = Policy(budget, format, **{name: value for name, value in options.items() if value is not None})
     if as_json:
-        print_json(made.request)
-        return
-    _print_window(chat, made)
+        print_json(chat.window(policy).request)
+    else:
+        _print_window(chat, chat.window(policy))
 
 
 @click.command()
@@ -74,21 +69,20 @@ def prune(id: str, budget: int, yes: bool, as_json: bool) -> None:
     Example:
       transcript-store prune ticket-4711 --budget 50000
     """
-    chat = existing(open_store(), id)
-    made = chat.window(budget, slack=0)
-    going = cut_from(made, chat.entries(stop=made.cut))
+    chat, policy = existing(open_store(), id), Policy(budget, slack=0)
+    window = chat.window(policy)
     count = 0
-    if going:
-        amount = f"{counted(len(going), 'message')} ({sum(entry.tokens for entry in going):,} tokens)"
-        say(f"This deletes {amount} of {id!r}, at {_spans(going)}.", errors=as_json)
+    if cut := cut_from(window, chat.entries(stop=window.cut)):
+        amount = f"{counted(len(cut), 'message')} ({sum(entry.tokens for entry in cut):,} tokens)"
+        say(f"This deletes {amount} of {id!r}, at {_spans(cut)}.", errors=as_json)
         confirm(yes)
-        count = chat.prune(budget, expect=made.version)
+        count = chat.prune(policy, expect=window.version)
     if as_json:
         print_json({"deleted": count})
+    elif count:
+        say(f"Deleted {counted(count, 'message')}.")
     else:
-        say(
-            f"Deleted {counted(count, 'message')}." if count else "The conversation fits, so there is nothing to prune."
-        )
+        say("The conversation fits, so there is nothing to prune.")
 
 
 def print_seen(chat: Conversation, position: int, *, full: bool, as_json: bool) -> None:

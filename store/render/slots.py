@@ -90,7 +90,8 @@ if TYPE_CHECKING:
 
 def printable(text: str) -> str:
     """Without NUL and lone surrogates, which an HTML file cannot hold."""
-    return strict(text).replace("\0", "\ufffd")
+    whole: str = strict(text)
+    return whole.replace("\0", "\ufffd")
 
 
 def escape(text: str) -> str:

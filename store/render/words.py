@@ -51,6 +51,7 @@ def speaker(message: Message) -> str:
 
 
 def cut_from(window: Window, entries: Iterable[Entry]) -> list[Entry]:
-    """The entries that a window leaves out."""
-    kept = set(window.positions)
+    """The entries that a window leaves out, which are those that a prune deletes."""
+    # Only an edit names a message that is sent as part of another, as the user's earlier words are.
+    kept = {*window.positions, *(edit.position for edit in window.edits if edit.kind != "gap")}
     return [entry for entry in entries if entry.position < window.cut and entry.position not in kept]
