@@ -1,10 +1,9 @@
 """What OpenAI's two APIs share: how they spell files, citations, errors and usage, and how the models count."""
 
-import functools
 import math
 import re
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -19,6 +18,12 @@ from store.model.parts import Citation, File, FileData, InlineData, Part, Text, 
 from store.model.rates import Rates
 from store.tokens.media import MediaRates, tiled_image
 
+REASONING_TEXTS = ("reasoning_content", "reasoning", "reasoning_text")
+"""The keys under which the servers that copy the Chat API give reasoning as text."""
+REASONING_LISTS = ("reasoning_details", "thinking_blocks")
+"""The keys under which OpenRouter and LiteLLM list it. Their entries can be signed or encrypted."""
+REASONING_FIELDS = ("text", "summary", "thinking")
+"""The keys that can hold the text of such an entry."""
 _CACHED_ELSEWHERE = ("prompt_cache_hit_tokens", "num_cached_tokens", "cached_tokens")  # DeepSeek, Mistral, Together.
 
 
@@ -66,6 +71,8 @@ def error_text(output: ToolOutput, text: str) -> str:
     return f"Error: {text}" if output.is_error and text[:5].lower() != "error" else text
 
 
+# The models, and how they count.
+
 # The first match wins, since a distilled model's name gives its teacher before its base model.
 _FAMILIES = {
     "deepseek": "deepseek",
@@ -78,24 +85,11 @@ _FAMILIES = {
 }
 
 
-@functools.lru_cache(maxsize=256)
+@lru_cache(maxsize=256)
 def family_of(model: str | None) -> str | None:
     """``None`` for a name that tells nothing, such as that of a deployment."""
     return next((name for name, pattern in _FAMILIES.items() if re.search(pattern, model or "", re.IGNORECASE)), None)
 
-
-REASONING_TEXTS = ("reasoning_content", "reasoning", "reasoning_text")
-"""The keys under which the servers that copy the Chat API give reasoning as text."""
-
-
-REASONING_LISTS = ("reasoning_details", "thinking_blocks")
-"""The keys under which OpenRouter and LiteLLM list it. Their entries can be signed or encrypted."""
-
-
-REASONING_FIELDS = ("text", "summary", "thinking")
-
-
-# How OpenAI's models count.
 
 _PATCH_SIDE, _MOST_PATCHES = 32, 1_536
 _TOKENS_A_PATCH = 1.2
