@@ -26,8 +26,8 @@ _EDGES = {
     "counting tokens": ["database.records.part_tokens"],
     "the provider's format": [
         "repository.appending.read",
-        "repository.recording.request_digest",
-        "window.fit.request_of",
+        "window.passes.Digest.value",
+        "window.request.RequestBuilder.write",
         "formats.write",
     ],
     "choosing the window": ["loop.history.history_of"],

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from msgspec.structs import replace
 
 from store.formats.extras import Json, field, objects, without
+from store.formats.rules import Prefix, PrefixChanged
 from store.model.message import Message
 from store.model.parts import AnyPart, Part, ToolOutput, output_parts, replace_part
 from store.model.window import Edit, SentMessage
@@ -33,11 +34,13 @@ class CacheMarks:
     key: ClassVar[str]
     """The key under which a block has its mark."""
 
-    def within_limits(self, sent: list[SentMessage], tools: list[Any], edits: list[Edit]) -> list[SentMessage]:
+    def within_limits(self, sent: list[SentMessage], prefix: Prefix, edits: list[Edit]) -> list[SentMessage]:
         """Keep only the newest of the log's own marks, and shorten one for an hour that follows a shorter one."""
         marked = self._maybe_marked(sent)
-        on_tools = [tool[self.key] for tool in tools if self._is_marked(tool)] if marked else []
-        excess, follows_short = len(on_tools) - _MOST_MARKS, not all(map(_lasts_an_hour, on_tools))
+        if not marked:
+            return sent
+        earlier = [*(tool[self.key] for tool in prefix.tools if self._is_marked(tool)), *prefix.marks]
+        excess, follows_short = len(earlier) - _MOST_MARKS, not all(map(_lasts_an_hour, earlier))
 
         def counted(mark: Any) -> Any:
             nonlocal excess
@@ -49,10 +52,13 @@ class CacheMarks:
             if (excess := excess - 1) >= 0:
                 return None
             follows_short = follows_short or not _lasts_an_hour(mark)
+            prefix.marks += (mark,)
             return self._spelled(mark, for_an_hour=not follows_short)
 
         for at in marked:
             self._changed(sent[at].message, counted)
+        if excess > 0 and prefix.marks:
+            raise PrefixChanged
         kept = list(sent)
         for at in marked:
             if (message := self._changed(sent[at].message, allowed)) is not sent[at].message:
@@ -60,9 +66,28 @@ class CacheMarks:
                 edits.append(Edit("cache-mark", sent[at].position))
         return kept
 
-    def add(self, request: Json) -> int:
-        """Mark the ends of the prompt and of the history, in place. Returns how many older marks had to go."""
-        addresses, starts = self._addresses(request)
+    def marked(self, messages: list[Json]) -> list[int]:
+        """The indexes of the messages that have a mark. One inside a result counts too."""
+        indexes = {
+            at
+            for at, message in enumerate(messages)
+            if type(content := message.get("content")) is list
+            for block in content
+            if type(block) is dict
+            and (self.key in block or (type(block.get("content")) is list and self.marked([block])))
+        }
+        return sorted(indexes)
+
+    def add(self, request: Json, marked: list[int]) -> int:
+        """Mark the ends of the prompt and of the history, in place. Returns how many older marks had to go.
+
+        Only the messages that are `marked`, and those from the end of the last request on, are looked at.
+        """
+        start = self._last_request_end(request["messages"])
+        messages = [request["messages"][at] for at in marked if at < start] + request["messages"][start:]
+        prompt = [(self._holder_of_tools(request), "tools"), (request, "system")]
+        addresses, starts = self._addresses(prompt + [(message, "content") for message in messages])
+        starts = starts[len(prompt) :]
         blocks = [holder[key] for holder, key in addresses]
         marks = {at: _lasts_an_hour(block[self.key]) for at, block in enumerate(blocks) if self._is_marked(block)}
 
@@ -72,7 +97,7 @@ class CacheMarks:
         history = starts[0] if starts else len(blocks)
         end = last_markable(history, len(blocks))
         needed = [] if end is None else [end]
-        if end is not None and (reply := _newest_reply(request["messages"])):
+        if end is not None and (reply := _newest_reply(messages)):
             previous_end = last_markable(history, starts[reply])
             if previous_end is not None and end - previous_end > _LOOK_BACK:
                 needed.append(previous_end)
@@ -92,10 +117,15 @@ class CacheMarks:
                 self._put(*addresses[at], {"ttl": _HOUR} if at < last_long else {})
         return len(removed)
 
-    def _addresses(self, request: Json) -> tuple[list[_Address], list[int]]:
-        """The request's blocks in the order in which they are read, and the number of each message's first."""
-        holders = [(self._holder_of_tools(request), "tools"), (request, "system")]
-        holders += [(message, "content") for message in request["messages"]]
+    def _last_request_end(self, messages: list[Json]) -> int:
+        """The last message before the newest reply that has a block which takes a mark."""
+        for at in reversed(range(_newest_reply(messages) or 0)):
+            if any(self._takes_mark(holder[key]) for holder, key in self._addresses([(messages[at], "content")])[0]):
+                return at
+        return 0
+
+    def _addresses(self, holders: list[tuple[Json, str]]) -> tuple[list[_Address], list[int]]:
+        """The blocks under these keys in the order in which they are read, and the number of each holder's first."""
         addresses: list[_Address] = []
         starts = []
         for holder, key in holders:
@@ -109,7 +139,7 @@ class CacheMarks:
                     if type(inner := block.get("content")) is list:  # A mark inside a result counts too.
                         addresses += [(inner, at) for at in range(len(inner)) if self._is_marked(inner[at])]
                     addresses.append((content, index))
-        return addresses, starts[2:]
+        return addresses, starts
 
     def _is_marked(self, block: Any) -> bool:
         return type(block) is dict and bool(block.get(self.key))

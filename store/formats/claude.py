@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from store.formats.cache_marks import CacheMarks
 from store.formats.codec import usage_of
-from store.formats.costs import earlier_reasoning, version_in
+from store.formats.costs import version_in
 from store.formats.extras import Json, says_something
 from store.formats.rules import Rules
 from store.model.message import Message, Usage
@@ -46,6 +46,8 @@ class ClaudeRules(Rules):
         super().__init__(name, model)
         self._version = version_in(model, _VERSION)
         self.rates = _FROM_4_7 if self._version and self._version >= (4, 7) else USUAL_RATES
+        first_to_count = (4, 5) if "opus" in (model or "") else (4, 6)
+        self.counts_earlier_reasoning = self._version is None or self._version >= first_to_count
 
     def tools_cost(self, tools: list[Any], as_json: int) -> int:
         """Claude gets instructions with its tools. Other models behind the same API get none."""
@@ -54,19 +56,17 @@ class ClaudeRules(Rules):
         version = self._version or (4, 5)
         return as_json + (315 if version < (4, 5) else 495 if version < (4, 7) else 400)
 
-    def billed_differently(self, sent: list[SentMessage]) -> int:
-        """The older models are not shown the thinking of earlier turns."""
-        is_older = self._version is not None and self._version < ((4, 5) if "opus" in (self.model or "") else (4, 6))
-        return -earlier_reasoning(sent, self.rates) if is_older else 0
-
     def takes_text(self, text: str) -> bool:
         return bool(text) and not text.isspace()
 
     def takes_as_placed(self, reply: list[Message], answers: list[Message]) -> bool:
         return super().takes_as_placed(reply, answers) and all(message.role != "system" for message in answers)
 
-    def mark_for_cache(self, request: dict[str, Any]) -> int:
-        return self.cache_marks.add(request)
+    def marked(self, entries: list[Any]) -> list[int]:
+        return self.cache_marks.marked(entries)
+
+    def mark_for_cache(self, request: dict[str, Any], marked: list[int]) -> int:
+        return self.cache_marks.add(request, marked)
 
     def unmarked(self, entry: Any) -> Any:
         return self.cache_marks.unmarked(entry)

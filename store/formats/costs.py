@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from itertools import takewhile
 from typing import Any
 
 from store.formats.content import write_arguments
@@ -10,9 +9,7 @@ from store.formats.extras import RESPONSE_ONLY, Json, note
 from store.formats.rules import Rules
 from store.model.json import dumps
 from store.model.message import Message
-from store.model.parts import CIPHERTEXT, Citation, FileData, Part, Reasoning, ToolCall, ToolOutput, flattened
-from store.model.rates import Rates
-from store.model.window import SentMessage
+from store.model.parts import CIPHERTEXT, Citation, FileData, Part, Reasoning, ToolCall, flattened
 from store.tokens import text_tokens
 
 _NOT_SHOWN = frozenset({"additionalProperties", "required", "strict", "title", "$schema"})
@@ -41,22 +38,6 @@ def _shown(value: Any, *, keys_are_names: bool = False) -> Iterator[str]:
                 yield f"\n{key}:"
             if keys_are_names or key not in _NOT_SHOWN:
                 yield from _shown(item, keys_are_names=not keys_are_names and key in ("properties", "$defs"))
-
-
-def _current_turn(sent: list[SentMessage]) -> int:
-    """The index of the first message after the user last spoke."""
-    return len(sent) - len(list(takewhile(lambda one: not _opens_a_turn(one.message), reversed(sent))))
-
-
-def _opens_a_turn(message: Message) -> bool:
-    return message.role == "user" and not any(type(part) is ToolOutput for part in message.content)
-
-
-def earlier_reasoning(sent: list[SentMessage], rates: Rates) -> int:
-    """What the reasoning of earlier turns adds to the estimate."""
-    replies = (one.message.content for one in sent[: _current_turn(sent)] if one.message.role == "assistant")
-    thoughts = [part for content in replies for part in content if type(part) is Reasoning]
-    return int(sum(part.estimated_tokens() for part in thoughts) * rates.text)
 
 
 _BOOKKEEPING = 400

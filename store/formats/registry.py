@@ -25,7 +25,7 @@ from store.formats.openai_chat.rules import ChatRules
 from store.formats.openai_responses.codec import ResponsesCodec
 from store.formats.openai_responses.rules import ResponsesRules
 from store.formats.pydantic_ai import PydanticAICodec
-from store.formats.rules import Rules
+from store.formats.rules import Prefix, Rules
 from store.formats.translation import adapted_message, adapted_parts, arrange, compaction_as_text
 from store.formats.ui_message import UIMessageCodec, UIMessageRules
 from store.model.message import Message
@@ -141,10 +141,15 @@ def write(format: FormatName, messages: Iterable[Message]) -> dict[str, Any]:
 
 
 def request_of(messages: list[Message], codec: Codec) -> dict[str, Any]:
+    return codec.write_request(*entries_of(messages, codec))
+
+
+def entries_of(messages: list[Message], codec: Codec) -> tuple[list[Message], list[Any]]:
+    """The leading system messages that go under a key of their own, and the entries for all the others."""
     if [message for message in messages if message.extra and JOINS_PREVIOUS in message.extra]:
         messages = _with_joins_made(messages, codec)
     apart = count_apart(messages, codec)
-    return codec.write_request(messages[:apart], list(chain.from_iterable(map(codec.write_message, messages[apart:]))))
+    return messages[:apart], list(chain.from_iterable(map(codec.write_message, messages[apart:])))
 
 
 def _with_joins_made(messages: list[Message], codec: Codec) -> list[Message]:
@@ -188,7 +193,7 @@ def _crossed(messages: list[Message], rules: Rules) -> list[SentMessage]:
         arranged = arrange(given, rules, repair=False, taken=taken, leading=leading)
         sent += arranged.messages
         taken |= arranged.call_ids
-    return rules.mend_request(sent, [], [])
+    return rules.mend_request(sent, Prefix(tools=[]), [])
 
 
 # Messages that change the tools or a setting from their place on. They outlast a cut, as pinned ones do.

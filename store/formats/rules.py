@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections import defaultdict
 from collections.abc import Collection
 from collections.abc import Set as AbstractSet
 from typing import Any, ClassVar
@@ -35,6 +36,26 @@ class Links(msgspec.Struct, frozen=True):
 
 
 NO_LINKS = Links()
+
+
+class Prefix(msgspec.Struct):
+    """What the rules remember of the stretches of a request that they have mended already."""
+
+    tools: list[Any]
+    is_empty: bool = True
+    names: defaultdict[str, set[str]] = msgspec.field(default_factory=lambda: defaultdict(set))
+    """Ids and names, under a word for their kind."""
+    marks: tuple[Any, ...] = ()
+    """The log's own cache marks that are sent."""
+
+    def copy(self) -> "Prefix":
+        return msgspec.structs.replace(
+            self, names=defaultdict(set, {kind: set(names) for kind, names in self.names.items()})
+        )
+
+
+class PrefixChanged(Exception):
+    """A new stretch changes how an earlier one must be sent, so the request has to be mended again from its start."""
 
 
 class Rules:
@@ -72,6 +93,8 @@ class Rules:
     """Whether `is_bound` is ever true."""
     sends_as_stored = True
     """False where `model` needs more mending than the format's rules ask for with no model named."""
+    counts_earlier_reasoning = True
+    """Whether `model` is shown, and so counts, the reasoning of the turns before the current one."""
     must_alternate = False
     """Whether `model` refuses a user message after an output or another user message, even if the log has that."""
 
@@ -83,7 +106,8 @@ class Rules:
     def counted_as(self, provider: "Rules") -> "Rules":
         """These rules, for a request that a framework translates and sends to ``provider``."""
         rules = copy.copy(self)
-        vars(rules).update({name: getattr(provider, name) for name in ("rates", "tools_cost", "billed_differently")})
+        counts = "rates", "tools_cost", "hidden_cost", "counts_earlier_reasoning"
+        vars(rules).update({name: getattr(provider, name) for name in counts})
         return rules
 
     def takes_text(self, text: str) -> bool:
@@ -160,8 +184,12 @@ class Rules:
         """Make the final changes to a message, after its parts are repaired. ``None`` leaves it out."""
         return message if message.content else None
 
-    def mend_request(self, sent: list[SentMessage], tools: list[Any], edits: list[Edit]) -> list[SentMessage]:
-        """Repair the faults that show only in the request as a whole, and add each change to ``edits``."""
+    def mend_request(self, sent: list[SentMessage], prefix: Prefix, edits: list[Edit]) -> list[SentMessage]:
+        """Repair the faults that show only in the request as a whole, and add each change to ``edits``.
+
+        ``sent`` is the stretch of the request that follows ``prefix``. Unless it is the first, it begins with a reply.
+        Unless it is the last, it ends with the input for the next reply.
+        """
         return sent
 
     def stand_in_tools(self, sent: list[SentMessage]) -> list[Any]:
@@ -172,11 +200,15 @@ class Rules:
         """What the provider counts for these definitions, whose JSON would cost ``as_json``."""
         return as_json
 
-    def billed_differently(self, sent: list[SentMessage]) -> int:
-        """Tokens to add to the sum of the messages' costs, or to take off, for reasoning that is sent back."""
+    def hidden_cost(self, sent: list[SentMessage]) -> int:
+        """The tokens that the provider counts for these messages beyond their costs."""
         return 0
 
-    def mark_for_cache(self, request: dict[str, Any]) -> int:
+    def marked(self, entries: list[Any]) -> list[int]:
+        """The indexes of the entries of the history that have a cache mark."""
+        return []
+
+    def mark_for_cache(self, request: dict[str, Any], marked: list[int]) -> int:
         """Add the marks that the provider's prompt cache needs. Returns how many older ones had to go."""
         return 0
 
@@ -219,9 +251,8 @@ def files_set_aside(outputs: list[ToolOutput]) -> tuple[list[ToolOutput], list[P
 class Named:
     """Remembers the names of a request's parts, which are passed to `mended` in order."""
 
-    def __init__(self, rules: Rules) -> None:
-        self._rules = rules
-        self._names: set[str | None] = set()
+    def __init__(self, rules: Rules, prefix: Prefix) -> None:
+        self._rules, self._names = rules, prefix.names["linked parts"]
 
     def mended(self, part: Part) -> Part | None:
         """Repair a part that needs a missing one.
@@ -230,6 +261,7 @@ class Named:
         """
         links = self._rules.links(part)
         if self._names.issuperset(links.needs):
-            self._names.add(links.name)
+            if links.name is not None:
+                self._names.add(links.name)
             return part
         return None if type(part) is AnyPart else unnoted(part, "caller")

@@ -15,7 +15,7 @@ from store.database.conversations import Outline
 from store.database.ready import read_ready
 from store.database.session import Session
 from store.database.statuses import attach_marks
-from store.formats.registry import READY_BITS, Format, read
+from store.formats.registry import READY_BITS, read
 from store.model.json import dumps, loads
 from store.model.message import MESSAGE_OVERHEAD
 from store.model.steps import Log, Place, ReadyMessages, Row, UserText
@@ -24,9 +24,8 @@ from store.repository.arguments import LAST_POSITION
 from store.repository.locating import position_on_the_path
 from store.repository.reading import Sessions, confirm, consistently, outline, within
 from store.repository.scope import Scope
-from store.window.fit import Histories, history_of, window_of
+from store.window.fit import Histories, History, history_of, window_of
 from store.window.policy import Policy, recorded_policy
-from store.window.request import History, request_digest
 from store.window.steps import ListedLog
 
 SMALL_PAGE_TOKENS, LARGEST_PAGE_TOKENS = 500, 2**22
@@ -128,7 +127,7 @@ def spared(session: Session, scope: Scope, policy: Policy) -> tuple[list[int], i
     made, history, log = _window(within(session), scope, policy)
     cut = min(made.cut, history.gap.start) if policy.summarizer and history.gap else made.cut
     words = (edit.position or 0 for edit in made.edits if edit.kind == "earlier-words")
-    positions = chain((row.position for row in log.system), words, *(step.span for step in history.steps))
+    positions = chain((row.position for row in log.system), words, *(step.span for step in history.request.steps))
     return sorted({position for position in positions if position < cut}), cut
 
 
@@ -243,8 +242,7 @@ def _rebuilt(log: Log, policy: Policy, record: ReplyRecord, version: int) -> Win
     history = histories.following(replace(record.plan, cut=histories.oldest_cut))
     assert history is not None
     made = window_of(history, log, policy, ReplyRecord(record.settings, ceiling=record.ceiling), version)
-    format = Format(policy.format, policy.codec, policy.rules)
-    is_exact = request_digest([one.message for one in history.messages], policy.tools_json, format) == record.digest
+    is_exact = history.request.digest() == record.digest
     # The digest leaves out stand-in tools, and the second release sent none under a plain budget.
-    is_exact = is_exact and not (history.stand_in_tools and record.settings.keep_user is None)
+    is_exact = is_exact and not (history.request.stand_in_tools and record.settings.keep_user is None)
     return dataclasses.replace(made, tokens=record.tokens if is_exact else made.tokens, exact=is_exact)

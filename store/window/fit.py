@@ -1,15 +1,12 @@
 """Running the stages in order, to follow an earlier plan or to find a history that fits."""
 
 import math
-from collections.abc import Iterable, Iterator
-from itertools import takewhile
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Unpack
 
 import msgspec
-from msgspec.structs import replace
 
 from store.errors import BudgetTooSmall
-from store.formats.registry import request_of
 from store.model.message import Message
 from store.model.steps import Log, ReadyMessages, Row, Summary
 from store.model.text import largest_that_fits
@@ -17,14 +14,33 @@ from store.model.validation import checked_messages
 from store.model.window import NO_PLAN, Edit, Plan, ReplyRecord, Window
 from store.window.policy import Policy, PolicyOptions, policy_of
 from store.window.preamble import Preamble
-from store.window.ready import direct_of
-from store.window.repairs import SentStep, repaired, resumed, translated
-from store.window.request import History, joined
-from store.window.shortening import EVERYTHING, Shortening
-from store.window.steps import ListedLog, is_pinned, linked_steps, summaries
-from store.window.tail import Cut, SizedStep, best_first, grid_of, moved_by_slack, newest_steps, sized, whole_step
+from store.window.ready import direct_of, on_the_slow_path
+from store.window.repairs import repaired, translated
+from store.window.request import RequestBuilder
+from store.window.shortening import EVERYTHING, WHOLE, Shortening
+from store.window.steps import ListedLog, is_pinned, summaries
+from store.window.tail import (
+    Cut,
+    SizedStep,
+    as_it_is,
+    best_first,
+    grid_of,
+    moved_by_slack,
+    newest_steps,
+    sized,
+)
 
-_WHOLE = Shortening()
+
+class History(msgspec.Struct, frozen=True):
+    """One choice of what a window sends."""
+
+    plan: Plan
+    request: RequestBuilder
+    """It is finished, but not yet written."""
+    tokens: int
+    gap: range
+    """The positions between the summary and the tail."""
+    summary: Summary | None
 
 
 class Histories:
@@ -53,13 +69,13 @@ class Histories:
 
     def following(self, plan: Plan) -> History | None:
         """The history that ``plan`` gives, or ``None`` if the steps that were read do not begin at its cut."""
-        return self._history(next(reversed(self._tail.cuts), None), plan) if plan.cut == self.oldest_cut else None
+        return self._history(plan) if plan.cut == self.oldest_cut else None
 
     def best(self, *, moves_by_slack: bool = False) -> History:
         """The whole history if it fits, or else the best tail that does, or else the least that must be kept."""
         budget = math.inf if self._plan.room is None else self._plan.room
         for cut, is_uncapped in self._cuts(budget, moves_by_slack):
-            history = self._history(cut, Plan(cut.position if cut else None, self._plan.room, is_uncapped))
+            history = self._history(Plan(cut.position if cut else None, self._plan.room, is_uncapped))
             if history.tokens <= budget:
                 return history
         return self._squeezed(int(budget))
@@ -88,25 +104,42 @@ class Histories:
         for extras in (1, 0.5, 0.25, 0):
 
             def squeezed(cap: int, extras: float = extras) -> History:
-                return self._history(cut, Plan(cut.position if cut else None, budget, False, cap, extras))
+                return self._history(Plan(cut.position if cut else None, budget, False, cap, extras))
 
             if (needed := squeezed(0).tokens) <= budget:
                 return largest_that_fits(squeezed, lambda history: history.tokens <= budget, budget + 1)
         raise BudgetTooSmall(budget, needed, bool(self._log.pins))
 
-    def _history(self, cut: Cut | None, plan: Plan) -> History:
+    def _history(self, plan: Plan) -> History:
+        log = self._log
+        request = self.builder()
+        request.add(steps := self.steps(plan), self._digests(steps))
+        gap = range(max(self._unsummarised, log.summary.through + 1 if log.summary else 0), plan.cut or 0)
+        return History(plan, request, request.finish().tokens(), gap, self._summary)
+
+    def builder(self) -> RequestBuilder:
+        return RequestBuilder(self._policy, self._system, self._log.system, self._summarised)
+
+    def steps(self, plan: Plan) -> list[SizedStep]:
+        """The preamble and the tail from the plan's cut on, each step shortened as the plan says."""
         policy, log = self._policy, self._log
-        ahead = self._preamble.of(cut or Cut(self._log.end, 0, None, 0), plan.extras)
-        steps = [SizedStep(step, _WHOLE, step) for step in ahead] + (self._since(cut) if cut else [])
+        cut = None if plan.cut is None else self._tail.cuts[self._tail.index(plan.cut)]
+        preamble = self._preamble.of(cut or Cut(log.end, total=0, turn=None, cost=0), plan.extras)
+        steps = [*map(as_it_is, preamble), *(self._since(cut) if cut else [])]
         if plan.squeeze is not None:
             how = Shortening(plan.squeeze, EVERYTHING)
-            slow = (one for step in steps for one in self._on_the_slow_path(step.whole))
-            steps = [sized(one, _WHOLE if is_pinned(one.span, log) else how, policy) for one in slow]
-        elif plan.is_uncapped:
-            steps = [sized(step.whole, Shortening(mask=step.how.mask), policy) for step in steps]
-        gap = range(max(self._unsummarised, log.summary.through + 1 if log.summary else 0), cut.position if cut else 0)
-        history = joined(log, self._system, self._with_unique_ids(steps), self._summarised, policy, plan, gap)
-        return replace(history, summary=self._summary)
+            slow = (one for step in steps for one in on_the_slow_path(step.whole, policy))
+            return [sized(one, WHOLE if is_pinned(one.span, log) else how, policy) for one in slow]
+        if plan.is_uncapped:
+            return [sized(step.whole, Shortening(mask=step.how.mask), policy) for step in steps]
+        return steps
+
+    def _digests(self, steps: list[SizedStep]) -> Mapping[int, str]:
+        """Only signed thinking needs them."""
+        if not self._policy.rules.binds_thinking:
+            return {}
+        first = next((step.sent.span.start for step in steps if step.sent.may_be_bound), None)
+        return {} if first is None else self._log.digests(first)
 
     def _since(self, cut: Cut) -> list[SizedStep]:
         """The steps from ``cut`` on, oldest first. Those that are not in the tail's slow steps take the direct path."""
@@ -118,32 +151,7 @@ class Histories:
         return steps + self._direct_steps(start, self._log.end)
 
     def _direct_steps(self, start: int, stop: int) -> list[SizedStep]:
-        return [SizedStep(one, _WHOLE, one) for one in self._direct.between(start, stop)]
-
-    def _on_the_slow_path(self, step: SentStep) -> list[SentStep]:
-        """Direct steps have to take the slow path after all if they must be shortened, or be given other ids."""
-        if step.source is not None or not step.span:
-            return [step]
-        rows = takewhile(lambda row: row.position in step.span, self._log.backwards(step.span.stop))
-        return [whole_step(one, self._log, self._policy) for one in linked_steps(rows)][::-1]
-
-    def _with_unique_ids(self, steps: list[SizedStep]) -> list[SentStep]:
-        """A step that repeats a call id of an earlier one is translated again, knowing which ids are taken."""
-        taken: set[str] = set()
-        sent: list[SentStep] = []
-        rules, waiting = self._policy.rules, steps[::-1]
-        while waiting:
-            step = waiting.pop()
-            one, ids = step.sent, step.sent.call_ids
-            if len(set(ids)) < len(ids) or not taken.isdisjoint(ids):
-                if one.source is not None:
-                    one = sized(step.whole, step.how, self._policy, taken).sent
-                elif not all(rules.takes_everything or rules.reuses_ids(each.message) for each in one.messages):
-                    waiting += [SizedStep(slow, _WHOLE, slow) for slow in self._on_the_slow_path(one)][::-1]
-                    continue
-            taken.update(one.call_ids)
-            sent.append(one)
-        return resumed(sent, self._policy)
+        return list(map(as_it_is, self._direct.between(start, stop)))
 
 
 def history_of(
@@ -182,14 +190,7 @@ def _best(log: Log, ready: ReadyMessages, policy: Policy, plan: Plan, *, moves_b
 
 
 def window_of(history: History, log: Log, policy: Policy, last: ReplyRecord, version: int = 0) -> Window:
-    edits = history.edits
-    request = request_of([sent.message for sent in history.messages], policy.codec)
-    if policy.tools_json:
-        policy.codec.add_tools(request, msgspec.json.decode(policy.tools_json))
-    elif history.stand_in_tools:
-        policy.codec.add_tools(request, history.stand_in_tools)
-    if policy.cache:
-        edits += [Edit("cache-mark", None)] * policy.rules.mark_for_cache(request)
+    request, edits = history.request.write()
     edits += [Edit("ceiling", None)] if last.ceiling is not None else []
     edits += [Edit("gap", history.gap.start)] if history.gap and policy.settings.summarizes else []
     record = ReplyRecord(
@@ -207,10 +208,10 @@ def window_of(history: History, log: Log, policy: Policy, last: ReplyRecord, ver
     return Window(
         request,
         record.tokens,
-        history.cut,
+        history.request.cut,
         edits,
         version,
-        _sent=history.messages,
+        _sent=history.request.messages,
         _gap=history.gap,
         _record=record,
         _tools_json=policy.tools_json,

@@ -136,7 +136,9 @@ def earlier_words(said: list[UserText], sent: Container[int], room: int, policy:
     if not kept:
         return None
     edits = [Edit("earlier-words", one.position) for one in kept]
-    return SentStep(range(0), [SentMessage(None, _message(kept), cost=cost)], edits, (), cost, False)
+    return SentStep(
+        range(0), [SentMessage(None, _message(kept), cost=cost)], edits, call_ids=(), cost=cost, may_be_bound=False
+    )
 
 
 def _shortened(said: UserText, keep: int) -> UserText:

@@ -1,6 +1,8 @@
-"""Giving a new message its row, and noting for which formats its step can be sent as it is stored.
+"""The direct path, on which a step that needs no repair goes from its rows straight into the request.
 
-A set of formats is an integer, with one of the `READY_BITS` for each.
+On append, `placed` notes for which formats a message's step can be sent as it is stored. A set of formats is an
+integer, with one of the `READY_BITS` for each. A window then takes those steps from `Direct`. They skip `repaired` and
+`translated`, and must come out as those would have made them.
 """
 
 import operator
@@ -18,10 +20,10 @@ from store.formats.rules import Rules
 from store.formats.translation import adapted_message, adapted_parts
 from store.model.message import Message
 from store.model.parts import Part, Reasoning, Text, ToolCall, ToolOutput, is_interim
-from store.model.steps import OpenCall, Placer, ReadyMessages, Row
+from store.model.steps import OpenCall, Placer, ReadyMessages, Row, steps_backwards
 from store.model.window import SentMessage
 from store.window.policy import Policy
-from store.window.repairs import SentStep, after_change
+from store.window.repairs import SentStep, after_change, repaired, translated
 from store.window.steps import links_in
 
 _LONGEST_WORD = min(min(writable[name].rules.longest_id, writable[name].rules.longest_name) for name in READY_BITS)
@@ -169,8 +171,8 @@ class Direct(msgspec.Struct, frozen=True):
 
     def between(self, start: int, stop: int) -> list[SentStep]:
         """The whole steps from position ``start`` up to ``stop``, taken as one."""
-        sent = self.sent[bisect_left(self.ready.positions, start) : bisect_left(self.ready.positions, stop)]
-        return [_as_one(sent)] if sent else []
+        first, last = bisect_left(self.ready.positions, start), bisect_left(self.ready.positions, stop)
+        return [_as_one(self.sent, self.ready, slice(first, last))] if first < last else []
 
 
 def direct_of(ready: ReadyMessages, policy: Policy) -> Direct:
@@ -186,14 +188,34 @@ def direct_of(ready: ReadyMessages, policy: Policy) -> Direct:
     costs = rules.rates.costs_of_text(messages, ready.tokens)
     sent = list(map(SentMessage, ready.positions, messages, repeat(None), ready.tokens, costs))
     costs_before = if_cut = list(accumulate(costs, initial=0))
-    if rules.binds_thinking and sent and (whole := _as_one(sent)).may_be_bound:
+    if rules.binds_thinking and sent and (whole := _as_one(sent, ready, slice(0, len(sent)))).may_be_bound:
         kept = {one.position: one.cost or 0 for one in after_change(whole, policy).messages}
         if_cut = list(accumulate(map(kept.get, ready.positions, repeat(0)), initial=0))
     return Direct(ready, sent, costs_before, if_cut)
 
 
-def _as_one(sent: list[SentMessage]) -> SentStep:
+def _as_one(all_sent: list[SentMessage], ready: ReadyMessages, indexes: slice) -> SentStep:
+    sent = all_sent[indexes]
     replies = [part for one in sent if one.message.role == "assistant" for part in one.message.content]
-    call_ids = [part.call_id for part in replies if type(part) is ToolCall and part.call_id]
-    span = range(sent[0].position or 0, (sent[-1].position or 0) + 1)
-    return SentStep(span, sent, (), call_ids, sum([one.cost or 0 for one in sent]), Reasoning in map(type, replies))
+    return SentStep(
+        range(sent[0].position or 0, (sent[-1].position or 0) + 1),
+        sent,
+        edits=(),
+        call_ids=[part.call_id for part in replies if type(part) is ToolCall and part.call_id],
+        cost=sum([one.cost or 0 for one in sent]),
+        may_be_bound=Reasoning in map(type, replies),
+        turn=ready.turns[indexes.start],
+        stored=ready.messages[indexes],
+    )
+
+
+def on_the_slow_path(step: SentStep, policy: Policy) -> list[SentStep]:
+    """Direct steps have to take the slow path after all if they must be shortened, or be given other ids."""
+    if not step.stored:
+        return [step]
+    placer = Placer(Row(step.span.start - 1, Message("user"), tokens=0, total=0, turn=step.turn))
+    rows = [
+        placer.place(position, message, sent.tokens or 0, is_compaction)
+        for position, message, sent in zip(step.span, step.stored, step.messages, strict=True)
+    ]
+    return [translated(repaired(one, {}, policy), policy) for one in steps_backwards(reversed(rows))][::-1]

@@ -48,6 +48,8 @@ class RepairedStep(msgspec.Struct, frozen=True, gc=False):
     that they can be shortened as outputs."""
     leads: bool
     """Whether it is part of the system prompt."""
+    turn: int | None
+    """The position of the user message that opened its turn."""
 
 
 def repaired(step: list[Row] | Message, names: dict[Place, str], policy: Policy, leads: bool = False) -> RepairedStep:
@@ -57,7 +59,8 @@ def repaired(step: list[Row] | Message, names: dict[Place, str], policy: Policy,
     """
     rows = [] if isinstance(step, Message) else step
     given = [SentMessage(row.position, row.message, row.answers, row.tokens) for row in rows]
-    done = RepairedStep(range(rows[0].position, rows[-1].position + 1) if rows else range(0), [], [], set(), leads)
+    span, turn = (range(rows[0].position, rows[-1].position + 1), rows[0].turn) if rows else (range(0), None)
+    done = RepairedStep(span, messages=[], edits=[], strays=set(), leads=leads, turn=turn)
     on_time = {call for row in rows for call in (row.answers or {}).values() if in_time(row, call)}
     known_strict = {row.position for row in rows if row.ready_for}
     marks: dict[Place, str] = dict.fromkeys(void_calls(rows), "void")
@@ -185,8 +188,11 @@ class SentStep(msgspec.Struct, frozen=True, gc=False):
     """Whether it holds reasoning or a citation."""
     has_files: bool = False
     outputs: int = 0
+    turn: int | None = None
     source: RepairedStep | None = None
     """What it was translated from, unless it took the direct path."""
+    stored: Sequence[Message] = ()
+    """If it took the direct path, its messages as they are stored."""
 
 
 def translated(step: RepairedStep, policy: Policy, taken: AbstractSet[str] = frozenset()) -> SentStep:
@@ -195,9 +201,18 @@ def translated(step: RepairedStep, policy: Policy, taken: AbstractSet[str] = fro
     done = arrange(messages, policy.rules, repair=True, taken=taken, leading=step.leads, left_out=step.strays)
     sent = [policy.counted(one) for one in done.messages]
     kinds = [type(part) for one in step.messages if one.position is not None for part in flattened(one.message.content)]
-    cost, has_files = sum(one.cost or 0 for one in sent), FileData in kinds or InlineData in kinds
-    edits, may_be_bound = step.edits + done.edits, Reasoning in kinds or Citation in kinds
-    return SentStep(step.span, sent, edits, done.call_ids, cost, may_be_bound, has_files, kinds.count(ToolOutput), step)
+    return SentStep(
+        step.span,
+        sent,
+        step.edits + done.edits,
+        done.call_ids,
+        cost=sum(one.cost or 0 for one in sent),
+        may_be_bound=Reasoning in kinds or Citation in kinds,
+        has_files=FileData in kinds or InlineData in kinds,
+        outputs=kinds.count(ToolOutput),
+        turn=step.turn,
+        source=step,
+    )
 
 
 def after_change(step: SentStep, policy: Policy, recorded: Container[int | None] = ()) -> SentStep:
@@ -234,23 +249,39 @@ def unbound(
     return kept
 
 
-def resumed(steps: list[SentStep], policy: Policy) -> list[SentStep]:
-    """Undo the quoting of each late output whose call is in the window and is still open."""
-    if not any(step.source and step.source.strays for step in steps):
-        return steps
-    rules, open_ids, taken = policy.rules, set[str | None](), set[str]()
-    result, last = [], Message("assistant")
-    for step in steps:
-        if open_ids and (source := step.source) and (slots := _awaited(source, open_ids, last, rules)):
-            step = translated(_unquoted(source, slots), policy, taken)
-        for one in step.messages:
-            last = one.message
-            for part in last.content if last.origin == rules.name else ():
+class OpenCalls:
+    """The calls of a request that its provider lets stay open, so that an output may come in a later turn."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._ids: set[str | None] = set()
+        self._last = Message("assistant")
+        self._unread: list[SentStep] = []
+        """Few steps have a late output, so those before one are read only when it comes."""
+
+    def resumed(self, step: SentStep, taken: AbstractSet[str]) -> SentStep:
+        """The request's next step, without the quoting of each late output whose call is still open."""
+        if step.source and step.source.strays:
+            self._read()
+            if self._ids and (slots := _awaited(step.source, self._ids, self._last, self._policy.rules)):
+                step = translated(_unquoted(step.source, slots), self._policy, taken)
+        self._unread.append(step)
+        return step
+
+    def copy(self) -> "OpenCalls":
+        self._read()
+        other = OpenCalls(self._policy)
+        other._ids, other._last = set(self._ids), self._last
+        return other
+
+    def _read(self) -> None:
+        rules = self._policy.rules
+        for message in (sent.message for step in self._unread for sent in step.messages):
+            self._last = message
+            for part in message.content if message.origin == rules.name else ():
                 if type(part) is ToolCall or type(part) is ToolOutput:
-                    (open_ids.add if rules.stays_open(part) else open_ids.discard)(part.call_id)
-        taken.update(step.call_ids)
-        result.append(step)
-    return result
+                    (self._ids.add if rules.stays_open(part) else self._ids.discard)(part.call_id)
+        self._unread = []
 
 
 def _awaited(step: RepairedStep, open_ids: set[str | None], before: Message, rules: Rules) -> dict[Slot, str | None]:

@@ -1,243 +1,280 @@
-"""The last stage: joining steps into the history of one request, and mending that as a whole."""
+"""The last stage: a fold over steps, which gives the request.
 
+The passes over a request as a whole take it in stretches. A stretch ends where an earlier request could have ended,
+just before a reply, and nearly all that follows leaves it as it is. So only the last stretch is ever unfinished.
+"""
+
+import copy
 import dataclasses
-import hashlib
+import pickle
 from collections.abc import Iterable, Mapping
-from itertools import pairwise, takewhile
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from store.formats.extras import JOINS_PREVIOUS, is_compaction
-from store.formats.registry import Format, count_apart, writer
-from store.model.json import dumps
+from store.formats.registry import count_apart, entries_of, writer
+from store.formats.rules import Prefix, PrefixChanged
+from store.model.json import copied, dumps
 from store.model.message import Message
-from store.model.parts import AnyPart, Reasoning, ToolCall, ToolOutput
-from store.model.steps import Log, Summary
-from store.model.window import Edit, Plan, SentMessage, Window, digest_of, opener
+from store.model.parts import FileData, InlineData, Reasoning, Text, ToolCall, ToolOutput
+from store.model.steps import Row
+from store.model.window import Edit, SentMessage, Window, opener
+from store.window.passes import Coverage, Digest, FileLimits, alternating, with_valid_thinking
 from store.window.policy import Policy
-from store.window.repairs import SentStep, after_change
-from store.window.shortening import within_limits
+from store.window.ready import on_the_slow_path
+from store.window.repairs import OpenCalls, SentStep, after_change
 from store.window.steps import Summaries
+from store.window.tail import SizedStep, as_it_is, sized
+
+_NEVER_DROPPED = frozenset({Text, ToolCall, ToolOutput, FileData, InlineData})
+"""No pass leaves out a message that has a part of one of these kinds."""
 
 
-class History(msgspec.Struct, frozen=True):
-    """All that a window sends, but for the tools."""
+class RequestBuilder:
+    """`add` the steps in order, then `finish` once, and read the result. It reads no log.
 
-    steps: list[SentStep]
-    messages: list[SentMessage]
-    edits: list[Edit]
-    tokens: int
-    cut: int
-    plan: Plan
-    gap: range
-    """The positions between the summary and the tail."""
-    stand_in_tools: list[Any]
-    summary: Summary | None = None
+    To go on after a request, finish a `copy` in its place. The original then takes more steps, and passes over those
+    alone. The exception is a step that changes what was sent before, as an image does that puts an older one over the
+    provider's limit. The passes then start again.
+    """
 
+    def __init__(self, policy: Policy, system: list[SentStep], stored_system: list[Row], summarised: Summaries) -> None:
+        self._policy = policy
+        self.steps: list[SentStep] = []
+        """Those after the system prompt."""
+        self.cut, self._next = (stored_system[0].position, stored_system[-1].position + 1) if stored_system else (0, 0)
+        if summarised.compaction is not None and summarised.compaction > self._next:
+            self.cut = self._next = summarised.compaction
+        self._is_changed = summarised.through is not None and summarised.compaction is None
+        """Whether the history so far is other than the one that the next step was written after."""
+        self._has_prompt, self._has_files = bool(stored_system), False
+        self._call_ids: set[str] = set()
+        self._open_calls = OpenCalls(policy)
+        self._coverage = Coverage(has_compaction=summarised.compaction is not None)
+        self._recorded: dict[int, str] = {}
+        self._step_edits = [edit for step in system for edit in step.edits]
+        self._unmended = [sent for step in system for sent in step.messages]
+        self._mended = _Stretches(policy)
 
-def joined(
-    log: Log,
-    system: list[SentStep],
-    steps: list[SentStep],
-    summarised: Summaries,
-    policy: Policy,
-    plan: Plan,
-    gap: range,
-) -> History:
-    stored, format = log.system, Format(policy.format, policy.codec, policy.rules)
-    bound = [step.span.start for step in steps if step.may_be_bound and format.rules.binds_thinking]
-    recorded = log.digests(bound[0]) if bound else {}
-    sent = [one for step in system for one in step.messages]
-    edits = [edit for step in system for edit in step.edits]
-    cut, following = (stored[0].position, stored[-1].position + 1) if stored else (0, 0)
-    if summarised.compaction is not None and summarised.compaction > following:
-        cut = following = summarised.compaction
-    changed, has_files = summarised.through is not None and summarised.compaction is None, False
-    for step in steps:
+    def add(self, steps: list[SizedStep], recorded: Mapping[int, str]) -> None:
+        """``recorded`` has the digest of the request that each reply among ``steps`` answered, where that is known."""
+        self._recorded.update(recorded)
+        waiting = steps[::-1]
+        while waiting:
+            step = waiting.pop()
+            sent, ids = step.sent, step.sent.call_ids
+            if ids and (len(set(ids)) < len(ids) or not self._call_ids.isdisjoint(ids)):
+                if sent.source is not None:  # Translate it again, knowing which ids are taken.
+                    sent = sized(step.whole, step.how, self._policy, self._call_ids).sent
+                elif not self._may_reuse_ids(sent):
+                    waiting += map(as_it_is, reversed(on_the_slow_path(sent, self._policy)))
+                    continue
+            self._add(self._open_calls.resumed(sent, self._call_ids))
+
+    def _may_reuse_ids(self, step: SentStep) -> bool:
+        rules = self._policy.rules
+        return rules.takes_everything or all(rules.reuses_ids(sent.message) for sent in step.messages)
+
+    def _add(self, step: SentStep) -> None:
+        self.steps.append(step)
+        self._call_ids.update(step.call_ids)
+        self._coverage.add(step)
         if step.span:
-            if step.span.start != following:
-                cut, changed = step.span.start, True
-            following = step.span.stop
-        if changed:
-            step = after_change(step, policy, recorded)
-        sent += step.messages
-        has_files = has_files or step.has_files
+            if step.span.start != self._next:
+                self.cut, self._is_changed = step.span.start, True
+            self._next = step.span.stop
+        if self._is_changed and step.may_be_bound:
+            step = after_change(step, self._policy, self._recorded)
+            self._coverage.thinned.update(edit.position for edit in step.edits if edit.kind == "unbound")
+        self._unmended += step.messages
+        self._has_files = self._has_files or step.has_files
         if step.edits:
-            edits += step.edits
-            changed = changed or any(edit.kind in ("masked", "shortened") for edit in step.edits)
-    if has_files:
-        sent = within_limits(sent, format, policy.settings.slack, edits, recorded)
-    if stored or steps or sent:
-        sent = format.rules.mend_request(sent, policy.definitions, edits)
-        sent = alternating(sent, steps, log, format, edits)
-        # No provider takes a request with no history, which is what a log of empty messages comes to.
-        if not format.rules.takes_everything and count_apart((one.message for one in sent), format.codec) == len(sent):
-            sent = [*sent, opener(edits)]
-    if recorded and (valid := with_valid_thinking(sent, recorded, policy.tools_json, format, edits)) != sent:
-        sent = format.rules.mend_request(valid, policy.definitions, edits)
-    sent = [policy.counted(one) if one.cost is None else one for one in sent]
-    tokens = policy.fixed_cost + sum([one.cost or 0 for one in sent])
-    stand_ins = format.rules.stand_in_tools(sent) if not policy.definitions else []
-    if loaded := stand_ins or format.rules.loaded(policy.definitions, sent):
-        as_json = policy.cost(Message("system", dumps(loaded)))
-        tokens += format.rules.tools_cost(stand_ins, as_json) if stand_ins and policy.counter is None else as_json
-    if policy.counter is None:
-        tokens += format.rules.billed_differently(sent)
-    return History(steps, sent, edits, tokens, cut, plan, gap, stand_ins)
+            self._step_edits += step.edits
+            self._is_changed = self._is_changed or any(edit.kind in ("masked", "shortened") for edit in step.edits)
+
+    def copy(self) -> "RequestBuilder":
+        """A builder that can change without changing this one. All but the last stretch is first done, for both."""
+        self._mend(_last_stretch(self._unmended, self._mended.taken))
+        other = copy.copy(self)
+        other.steps, other._step_edits, other._unmended = list(self.steps), list(self._step_edits), list(self._unmended)
+        other._call_ids, other._recorded = set(self._call_ids), dict(self._recorded)
+        other._open_calls, other._coverage = self._open_calls.copy(), self._coverage.copy()
+        other._mended = self._mended.copy()
+        return other
+
+    def finish(self) -> "RequestBuilder":
+        """End the request with the steps that it has."""
+        if self._unmended or self.steps or self._has_prompt:
+            self._mend(len(self._unmended), is_end=True)
+        return self
+
+    def _mend(self, stop: int, *, is_end: bool = False) -> None:
+        while is_end or self._mended.taken < stop:
+            stretch = self._unmended[self._mended.taken : stop]
+            try:
+                self._mended.add(stretch, self._coverage, self._recorded, has_files=self._has_files)
+                return
+            except PrefixChanged:
+                self._mended = _Stretches(self._policy)
+
+    @property
+    def messages(self) -> list[SentMessage]:
+        return self._mended.messages
+
+    @property
+    def stand_in_tools(self) -> list[Any]:
+        return [tool for _, tool in sorted(self._mended.stand_in_tools.items())]
+
+    def edits(self) -> list[Edit]:
+        """The passes' edits are sorted, since the order in which they were made depends on where stretches ended."""
+        by_passes = sorted(self._mended.edits, key=lambda edit: (edit.position is None, edit.position, edit.kind))
+        return self._step_edits + by_passes
+
+    def tokens(self) -> int:
+        policy, mended = self._policy, self._mended
+        tokens = policy.fixed_cost + mended.tokens - int(mended.uncounted_reasoning * policy.rules.rates.text)
+        if mended.stand_in_tools:
+            as_json = policy.cost(Message("system", dumps(tools := self.stand_in_tools)))
+            return tokens + (as_json if policy.counter else policy.rules.tools_cost(tools, as_json))
+        if mended.loaded_tools:
+            loaded = [tool for tool in policy.definitions if dumps(tool) in mended.loaded_tools]
+            return tokens + policy.cost(Message("system", dumps(loaded)))
+        return tokens
+
+    def digest(self) -> str:
+        return self._mended.digest().value()
+
+    def write(self) -> tuple[dict[str, Any], list[Edit]]:
+        """The request, which is the caller's to change, and all its edits. Only a finished builder has one."""
+        policy, mended = self._policy, self._mended
+        mended.write()
+        request = policy.codec.write_request(mended.apart, mended.entries)
+        if tools := msgspec.json.decode(policy.tools_json) if policy.tools_json else copied(self.stand_in_tools):
+            policy.codec.add_tools(request, tools)
+        marks_removed = policy.rules.mark_for_cache(request, mended.marked) if policy.cache else 0
+        return request, self.edits() + [Edit("cache-mark", None)] * marks_removed
 
 
-ASSISTANT_BRIDGE = "[No reply is shown here.]"
-USER_BRIDGE = "[Some messages are left out here.]"
-_OUT_OF_TURN = {("user", "user"), ("tool", "user"), ("assistant", "assistant")}
+def _last_stretch(sent: list[SentMessage], start: int) -> int:
+    """Where the newest reply after ``start`` begins, if no pass can leave out that reply or the input before it."""
+    reply, stays = len(sent), False
+    for at in reversed(range(start, len(sent))):
+        message = sent[at].message
+        has_content = not _NEVER_DROPPED.isdisjoint(map(type, message.content))
+        if message.role == "assistant":
+            reply, stays = at, has_content or (stays and reply == at + 1)
+        elif message.role != "system":
+            if stays and has_content and message.role in ("user", "tool"):
+                return reply
+            stays = False
+    return start
 
 
-def alternating(
-    sent: list[SentMessage], steps: list[SentStep], log: Log, format: Format, edits: list[Edit]
-) -> list[SentMessage]:
-    """``sent`` is the whole request, and ``steps`` are what it was made from after the system prompt."""
-    if format.rules.takes_everything:
-        return sent
-    prompt = [one.message for one in takewhile(lambda one: one.message.role == "system", sent)]
-    changes = {at: [_joining(sent[at], edits)] for at in _prompt_to_join(prompt, format)}
-    first = len(prompt)
-    if first < len(sent) and _lost_its_question(sent, first, log):
-        changes[first] = [opener(edits), sent[first]]
-    roles = [one.message.role for one in sent]
-    if not changes and _OUT_OF_TURN.isdisjoint(pairwise(roles)):
-        return sent
-    seams = _Seams(sent, steps, edits, everywhere=format.rules.must_alternate)
-    for at in [at for at, pair in enumerate(pairwise(roles), 1) if pair in _OUT_OF_TURN]:
-        before, one = sent[at - 1].message, sent[at]
-        if roles[at] == "assistant":
-            if _is_finished(before) and seams.lost_a_step_before(at):
-                changes[at] = [_bridge("user", USER_BRIDGE, edits), one]
-        elif _speaks(one.message, "user") and seams.changed_before(at):
-            can_join = _speaks(before, "user") and len({before.name, one.message.name} - {None}) < 2
-            changes[at] = [_joining(one, edits)] if can_join else [_bridge("assistant", ASSISTANT_BRIDGE, edits), one]
-    return [new for at, one in enumerate(sent) for new in changes.get(at, (one,))] if changes else sent
+class _Stretches:
+    """The stretches of a request that have been through the passes, and what the passes remember of them."""
 
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self.taken = 0
+        """How many messages the passes have been given."""
+        self.messages: list[SentMessage] = []
+        self.edits: list[Edit] = []
+        self.tokens = 0
+        self.uncounted_reasoning = self._reasoning_in_turn = 0
+        """The reasoning of earlier turns and of this one, for a provider that counts only this one's."""
+        self.stand_in_tools: dict[str, Any] = {}
+        """By their JSON."""
+        self.loaded_tools: set[str] = set()
+        """The JSON of each deferred definition that the messages name."""
+        self._prefix, self._limits = Prefix(policy.definitions), FileLimits(policy)
+        self._signed = Digest(policy.codec, policy.rules, policy.tools_json)
+        """Of the history that the next thinking must have been signed over."""
 
-class _Seams:
-    """Tells whether two neighbours in the request were not neighbours in the log."""
+        # Most builders only tell whether a cut fits, so the messages are written and hashed when that is asked for.
+        self.apart: list[Message] = []
+        self.entries: list[Any] = []
+        self.marked: list[int] = []
+        self._digest = Digest(policy.codec, policy.rules, policy.tools_json)
+        self._written = self._hashed = 0
 
-    def __init__(self, sent: list[SentMessage], steps: list[SentStep], edits: list[Edit], everywhere: bool) -> None:
-        self._sent, self._everywhere = sent, everywhere
-        self._covered = {position for step in steps if step.messages for position in step.span}
-        self._quoted = {edit.position for edit in edits if edit.kind in ("late", "orphan")}
-        # Where a reply's text was joined to its earlier calls, the step now ends with outputs and not with that text.
-        self._unended = {step.span.stop for step in steps if any(edit.kind == "joined" for edit in step.edits)}
-        self._thinned = {edit.position for edit in edits if edit.kind in ("dropped", "unbound", "mended")}
+    def add(self, sent: list[SentMessage], coverage: Coverage, recorded: Mapping[int, str], *, has_files: bool) -> None:
+        policy, rules, is_first = self._policy, self._policy.rules, self._prefix.is_empty
+        edits: list[Edit] = []
+        self.taken += len(sent)
+        if has_files:
+            sent = self._limits.applied(sent, recorded, edits)
+        else:
+            self._limits.pass_over(sent)
+        before = self._prefix.copy() if recorded else None
+        sent = rules.mend_request(sent, self._prefix, edits)
+        self._prefix.is_empty = False
+        if not rules.takes_everything:
+            sent = alternating(sent, coverage, policy, edits, is_first=is_first)
+            # No provider takes a request with no history, which is what a log of empty messages comes to.
+            if is_first and count_apart((one.message for one in sent), policy.codec) == len(sent):
+                sent = [*sent, opener(edits)]
+        if before is not None:
+            valid = with_valid_thinking(sent, self._signed, recorded, rules, edits)
+            sent = sent if valid == sent else rules.mend_request(valid, before, edits)
+        elif rules.binds_thinking:
+            self._signed.unhashed += [one.message for one in sent]
+        sent = [policy.counted(one) if one.cost is None else one for one in sent]
+        self._count(sent)
+        self.messages += sent
+        self.edits += edits
 
-    def lost_a_step_before(self, at: int) -> bool:
-        """Whether a whole step is missing before ``at``. A reply that lost only some of its messages does not count."""
-        return not all(map(self._covered.__contains__, self._between(at)))
+    def _count(self, sent: list[SentMessage]) -> None:
+        policy, rules = self._policy, self._policy.rules
+        self.tokens += sum([one.cost or 0 for one in sent])
+        if policy.definitions:
+            self.loaded_tools.update(map(dumps, rules.loaded(policy.definitions, sent)))
+        else:
+            self.stand_in_tools.update((dumps(tool), tool) for tool in rules.stand_in_tools(sent))
+        if policy.counter is None:
+            self.tokens += rules.hidden_cost(sent)
+            if not rules.counts_earlier_reasoning:
+                self._count_reasoning(one.message for one in sent)
 
-    def changed_before(self, at: int) -> bool:
-        before, one = self._sent[at - 1 : at + 1]
-        spoken = [each.position for each in (before, one) if _speaks(each.message, "user")]
-        if self._everywhere or None in spoken or not self._quoted.isdisjoint(spoken) or one.position in self._unended:
-            return True
-        return self.lost_a_step_before(at) or not self._thinned.isdisjoint(self._between(at))
+    def _count_reasoning(self, messages: Iterable[Message]) -> None:
+        for message in messages:
+            if message.role == "assistant":
+                for part in message.content:
+                    if type(part) is Reasoning:
+                        self._reasoning_in_turn += part.estimated_tokens()
+            elif self._reasoning_in_turn and message.role == "user" and ToolOutput not in map(type, message.content):
+                self.uncounted_reasoning += self._reasoning_in_turn
+                self._reasoning_in_turn = 0
 
-    def _between(self, at: int) -> range:
-        """The positions that the request skips between the stored message before ``at`` and the one at ``at``."""
-        earlier = (self._sent[index].position for index in reversed(range(at)))
-        last = next((position for position in earlier if position is not None), -1)
-        return range(last + 1, self._sent[at].position or 0)
+    def write(self) -> None:
+        apart, entries = entries_of([sent.message for sent in self.messages[self._written :]], self._policy.codec)
+        if self._policy.cache:
+            self.marked += [len(self.entries) + at for at in self._policy.rules.marked(entries)]
+        self.apart += apart
+        self.entries += entries
+        self._written = len(self.messages)
 
+    def digest(self) -> Digest:
+        self._digest.unhashed += [sent.message for sent in self.messages[self._hashed :]]
+        self._hashed = len(self.messages)
+        return self._digest
 
-def _lost_its_question(sent: list[SentMessage], first: int, log: Log) -> bool:
-    """Whether the window begins with a reply whose question was left out, and has no compaction to replace it."""
-    position = sent[first].position
-    if position is None or not _speaks(sent[first].message, "assistant"):
-        return False
-    has_compaction = any(is_compaction(part) for one in sent for part in one.message.content)
-    return not has_compaction and any(row.turn is not None for row in log.rows(position, position + 1))
-
-
-def _prompt_to_join(prompt: list[Message], format: Format) -> range:
-    """Which system messages to join to the first. Another format's become one, since many templates take only one."""
-    has_crossed = any(message.origin not in (None, format.name) for message in prompt)
-    return range(1, len(prompt) if has_crossed and not format.codec.stands_apart(prompt) else 0)
-
-
-def _speaks(message: Message, role: str) -> bool:
-    """Whether ``message`` is something that ``role`` said, as opposed to tool outputs or a provider's own items."""
-    kinds = set(map(type, message.content))
-    return message.role == role and ToolOutput not in kinds and kinds != {AnyPart}
-
-
-def _is_finished(reply: Message) -> bool:
-    """Providers refuse a user message straight after reasoning, or after a call that has no output yet."""
-    return not reply.content or type(reply.content[-1]) not in (Reasoning, ToolCall, AnyPart)
-
-
-def _joining(one: SentMessage, edits: list[Edit]) -> SentMessage:
-    """Mark ``one`` to be joined when the request is written. Until then it keeps its own position and cost."""
-    edits.append(Edit("joined", one.position))
-    return replace(one, message=replace(one.message, extra={**(one.message.extra or {}), JOINS_PREVIOUS: True}))
-
-
-def _bridge(role: str, words: str, edits: list[Edit]) -> SentMessage:
-    edits.append(Edit("bridged", None))
-    return SentMessage(None, Message(role, words))
-
-
-_encode = msgspec.json.Encoder().encode
-
-
-class _RunningDigest:
-    """The digest of a request as far as it has been written. Like the providers, it ignores cache marks."""
-
-    def __init__(self, apart: list[Message], tools: str | None, format: Format) -> None:
-        self._format, self._hashed = format, hashlib.sha256()
-        self._hashed.update(
-            _encode(format.rules.unmarked(format.codec.write_request(apart, []))) + (tools or "").encode()
-        )
-
-    def add(self, message: Message) -> None:
-        for entry in self._format.codec.write_message(message):
-            self._hashed.update(_encode(self._format.rules.unmarked(entry)))
-
-    def __str__(self) -> str:
-        return digest_of(self._hashed)
-
-
-def request_digest(messages: list[Message], tools: str | None, format: Format) -> str:
-    apart = count_apart(messages, format.codec)
-    digest = _RunningDigest(messages[:apart], tools, format)
-    for message in messages[apart:]:
-        digest.add(message)
-    return str(digest)
+    def copy(self) -> "_Stretches":
+        self.write()
+        digest = self.digest()
+        other = copy.copy(self)
+        other.messages, other.edits = list(self.messages), list(self.edits)
+        other.stand_in_tools, other.loaded_tools = dict(self.stand_in_tools), set(self.loaded_tools)
+        other._prefix, other._limits = self._prefix.copy(), self._limits.copy()
+        other._signed, other._digest = self._signed.copy(), digest.copy()
+        other.apart, other.marked = list(self.apart), list(self.marked)
+        other.entries = pickle.loads(pickle.dumps(self.entries))  # The quickest deep copy of JSON that may hold bytes.
+        return other
 
 
 def with_digest(window: Window) -> Window:
     """``window``, with the digest of its request in its record."""
-    record = window._record
-    digest = request_digest([sent.message for sent in window._sent], window._tools_json, writer(record.settings.format))
-    return dataclasses.replace(window, _record=replace(record, digest=digest))
-
-
-def with_valid_thinking(
-    sent: list[SentMessage], recorded: Mapping[int, str], tools: str | None, format: Format, edits: list[Edit]
-) -> list[SentMessage]:
-    """Leave out thinking whose history has changed. ``recorded`` maps a reply's position to its request's digest."""
-    messages: Iterable[Message] = (one.message for one in sent)
-    apart, rules = count_apart(messages, format.codec), format.rules
-    digest, kept = _RunningDigest([one.message for one in sent[:apart]], tools, format), sent[:apart]
-    for one in sent[apart:]:
-        message = one.message
-        signed_over = None if one.position is None or message.origin != format.name else recorded.get(one.position)
-        if signed_over is not None and signed_over != str(digest):
-            content = [
-                part for part in message.content if type(part) is not Reasoning or not rules.is_bound(part, message)
-            ]
-            if len(content) < len(message.content):
-                edits.append(Edit("unbound", one.position))
-                one = one.holding(content)
-        if one.message.content or not message.content:
-            digest.add(one.message)
-            kept.append(one)
-    return kept
+    format = writer(window._record.settings.format)
+    digest = Digest(format.codec, format.rules, window._tools_json)
+    digest.unhashed += [sent.message for sent in window._sent]
+    return dataclasses.replace(window, _record=replace(window._record, digest=digest.value()))

@@ -14,7 +14,7 @@ from store.model.window import Plan
 from store.window.policy import Policy
 from store.window.ready import Direct
 from store.window.repairs import SentStep, after_change, repaired, translated
-from store.window.shortening import OUTPUTS, OUTPUTS_AND_REPLIES, Shortening, shortened
+from store.window.shortening import OUTPUTS, OUTPUTS_AND_REPLIES, WHOLE, Shortening, shortened
 from store.window.steps import is_pinned, linked_steps, names_of_late_outputs
 
 
@@ -72,6 +72,10 @@ class SizedStep(msgspec.Struct, frozen=True, gc=False):
     """``whole``, shortened as ``how`` says."""
 
 
+def as_it_is(step: SentStep) -> SizedStep:
+    return SizedStep(step, WHOLE, step)
+
+
 class Tail(msgspec.Struct, frozen=True):
     """The newest steps. Both lists are newest first."""
 
@@ -81,6 +85,10 @@ class Tail(msgspec.Struct, frozen=True):
     """The steps that did not take the direct path."""
     is_all: bool
     """Whether the history ran out before the budget did."""
+
+    def index(self, position: int) -> int:
+        """Which of the cuts is at ``position``."""
+        return bisect_left(self.cuts, -position, key=lambda cut: -cut.position)
 
 
 def newest_steps(log: Log, direct: Direct, plan: Plan, policy: Policy, *, oldest: int, room: float) -> Tail:
@@ -98,7 +106,7 @@ def newest_steps(log: Log, direct: Direct, plan: Plan, policy: Policy, *, oldest
             # Keep the newest reply whole if possible. Shorten older replies, so that one cannot fill the window.
             kinds = OUTPUTS_AND_REPLIES if cuts else OUTPUTS
             how = Shortening(plan.cap, kinds, mask=masked_to is not None and rows[-1].total <= masked_to)
-            how = Shortening() if is_pinned(range(rows[0].position, rows[-1].position + 1), log) else how
+            how = WHOLE if is_pinned(range(rows[0].position, rows[-1].position + 1), log) else how
             slow.append(step := sized(whole_step(rows, log, policy), how, policy))
             cost += after_change(step.sent, policy).cost
             cuts.append(Cut(rows[0].position, rows[0].total - rows[0].tokens, rows[0].turn, cost))

@@ -7,6 +7,7 @@ import pytest
 from store import Message, Reasoning, fit, formats
 from store.formats.claude import binds_thinking
 from store.formats.registry import writer
+from store.formats.rules import Prefix
 from store.model.window import SentMessage
 from tests.made_up import anthropic as claude
 from tests.made_up import gemini
@@ -167,7 +168,7 @@ def test_reasoning_goes_only_to_a_server_that_can_read_it(reasoning, made_by, mo
     log = formats.read(RESPONSES, [responses.user(), reply, responses.result("a"), *after])
     rules = writer(RESPONSES).for_model(model).rules
 
-    kept = rules.mend_request([SentMessage(*found) for found in enumerate(log)], [], [])
+    kept = rules.mend_request([SentMessage(*found) for found in enumerate(log)], Prefix(tools=[]), [])
 
     assert any(type(one.message.content[0]) is Reasoning for one in kept) == is_sent
 
@@ -177,7 +178,7 @@ def test_another_servers_thinking_does_not_go_to_claude(model, is_sent):
     log = formats.read("anthropic", [claude.user(), claude.response(claude.thinks(), claude.text(), model="kimi-k2")])
     rules = writer("anthropic").for_model(model).rules
 
-    kept = rules.mend_request([SentMessage(*found) for found in enumerate(log)], [], [])
+    kept = rules.mend_request([SentMessage(*found) for found in enumerate(log)], Prefix(tools=[]), [])
 
     assert (kept[-1].message.thoughts() is not None) == is_sent
 

@@ -23,7 +23,17 @@ from store.formats.extras import (
     says_something,
     unnoted,
 )
-from store.formats.rules import NO_ERROR_MESSAGE, NO_LINKS, PLAIN_NAME, Limits, Links, Named, Rules
+from store.formats.rules import (
+    NO_ERROR_MESSAGE,
+    NO_LINKS,
+    PLAIN_NAME,
+    Limits,
+    Links,
+    Named,
+    Prefix,
+    PrefixChanged,
+    Rules,
+)
 from store.formats.translation import with_reasoning_apart, words_in
 from store.model.json import dumps
 from store.model.message import Message
@@ -143,7 +153,7 @@ class AnthropicRules(ClaudeRules):
             return binds_thinking(message.model or "claude")
         return type(part) is Citation and note(part, "type") != "web_search_result_location"
 
-    def mend_request(self, sent: list[SentMessage], tools: list[Any], edits: list[Edit]) -> list[SentMessage]:
+    def mend_request(self, sent: list[SentMessage], prefix: Prefix, edits: list[Edit]) -> list[SentMessage]:
         leading = [one.message for one in takewhile(lambda one: one.message.role == "system", sent)]
         if leading and note(leading[0], "$role") and self._is_only_text(leading[0]):
             leading[0] = replace(leading[0], extra=None)
@@ -160,17 +170,17 @@ class AnthropicRules(ClaudeRules):
             or type(part) is AnyPart
             or (type(part) is ToolOutput and type(part.output) is list)
         ]
-        if gone := tools_gone(special, tools):
+        if gone := _tools_gone(special, prefix):
             body = _changed(body, lambda at, part: without_references(part, gone), edits)
         if special and "claude" in (self.model or ""):
             body = _without_foreign_thinking(body, edits)
-        if special:
-            body = _server_tools_paired(body, self, edits)
-        body = with_system_in_place(self._well_ended(body, edits), edits)
+        if special or prefix.names[_OPEN_USES]:
+            body = _server_tools_paired(body, self, prefix, edits)
+        body = with_system_in_place(self._well_ended(body, edits), edits, follows_input=not prefix.is_empty)
         if sent and all(is_directive(one.message) for one in body):
             body = [*body, opener(edits)]
         sent = sent[:apart] + body
-        return self.cache_marks.within_limits(sent, tools, edits) if special else sent
+        return self.cache_marks.within_limits(sent, prefix, edits) if special else sent
 
 
 def _is_small_enough(image: File) -> bool:
@@ -207,6 +217,8 @@ def _as_error(output: ToolOutput) -> ToolOutput:
 
 # The request as a whole.
 
+_OPEN_USES, _ABANDONED_USES = "open uses", "abandoned uses"
+
 
 def _without_foreign_thinking(sent: list[SentMessage], edits: list[Edit]) -> list[SentMessage]:
     """Servers that copy this API sign their thinking in ways that Anthropic refuses."""
@@ -235,7 +247,7 @@ def _changed(
     return kept
 
 
-def _server_tools_paired(sent: list[SentMessage], rules: Rules, edits: list[Edit]) -> list[SentMessage]:
+def _server_tools_paired(sent: list[SentMessage], rules: Rules, prefix: Prefix, edits: list[Edit]) -> list[SentMessage]:
     """Leave out a server tool's result that has no use, and a use that has no result.
 
     A use may stay until the user speaks again, since Anthropic can still resume it.
@@ -246,16 +258,23 @@ def _server_tools_paired(sent: list[SentMessage], rules: Rules, edits: list[Edit
         for part in one.message.content
         if type(part) is AnyPart or (part.extra is not None and "caller" in part.extra and rules.links(part).needs)
     ]
-    if not linked:
+    open_uses, abandoned = prefix.names[_OPEN_USES], prefix.names[_ABANDONED_USES]
+    if not linked and not open_uses:
         return sent
     spoke = max((at for at, one in enumerate(sent) if _is_users_word(one)), default=-1)
     answered_at = {rules.links(part).needs[-1]: at for at, part in linked if any_type(part).endswith("_tool_result")}
-    named = Named(rules)
+    open_uses.difference_update(answered_at)
+    if (open_uses and spoke >= 0) or not abandoned.isdisjoint(answered_at):
+        raise PrefixChanged
+    named = Named(rules, prefix)
 
     def paired(at: int, part: Part) -> Part | None:
-        use = rules.links(part).name
-        is_abandoned = use is not None and answered_at.get(use, -1) < at < spoke
-        return None if is_abandoned or (at > 0 and is_compaction(part)) else named.mended(part)
+        if (use := rules.links(part).name) is not None and answered_at.get(use, -1) < at:
+            (abandoned if at < spoke else open_uses).add(use)
+            if at < spoke:
+                return None
+        is_first = at == 0 and prefix.is_empty
+        return None if is_compaction(part) and not is_first else named.mended(part)
 
     return _changed(sent, paired, edits)
 
@@ -272,7 +291,7 @@ def is_directive(message: Message) -> bool:
     return message.role == "system" and not message.content and bool(note(message, "output_config"))
 
 
-def with_system_in_place(sent: list[SentMessage], edits: list[Edit]) -> list[SentMessage]:
+def with_system_in_place(sent: list[SentMessage], edits: list[Edit], *, follows_input: bool) -> list[SentMessage]:
     """Move each misplaced system message on to the next place where Anthropic takes one.
 
     Such a place comes after the model's input, and is not followed by more input.
@@ -281,7 +300,7 @@ def with_system_in_place(sent: list[SentMessage], edits: list[Edit]) -> list[Sen
         return sent
     kept: list[SentMessage] = []
     held: list[tuple[int, SentMessage]] = []
-    last_place, follows_input = None, False
+    last_place = None
 
     def release(at: int) -> None:
         edits.extend(Edit("moved", one.position) for was_at, one in held if was_at != at)
@@ -354,15 +373,27 @@ def tools_changed(message: Message) -> Iterator[str]:
             yield from [f"tool {name}"] if named is tool else [f"tool {name}", f"definition {name}"]
 
 
-def tools_gone(sent: list[SentMessage], tools: list[Any]) -> set[str]:
+def _tools_gone(sent: list[SentMessage], prefix: Prefix) -> set[str]:
     """The tools that the messages name and that are no longer defined.
 
     This is empty if the window has no tools, or has a toolset, since a toolset does not list its members.
     """
-    if not tools or not (named := tools_named(sent)):
+    if not prefix.tools or not (blocks := list(_blocks(sent))):
         return set()
-    defined = [*objects(tools), *filter(None, (field(field(block, "tool"), "definition") for block in _blocks(sent)))]
-    return named - {str(tool["name"]) for tool in defined} if all("name" in tool for tool in defined) else set()
+    defined, toolsets, gone = (prefix.names[kind] for kind in ("defined tools", "toolsets", "tools that are gone"))
+    for tool in [
+        *objects(prefix.tools),
+        *filter(None, (field(field(block, "tool"), "definition") for block in blocks)),
+    ]:
+        if "name" in tool:
+            defined.add(str(tool["name"]))
+        else:
+            toolsets.add(str(tool.get("type")))
+    if gone and (toolsets or not gone.isdisjoint(defined)):
+        raise PrefixChanged
+    missing = set() if toolsets else tools_named(sent) - defined
+    gone.update(missing)
+    return missing
 
 
 def without_references(part: Part, gone: set[str]) -> Part | None:

@@ -10,7 +10,7 @@ from store.formats.bedrock.codec import FILE_KINDS, file_format, kind_of, stand_
 from store.formats.cache_marks import CACHE_POINTS, CachePoints
 from store.formats.claude import USUAL_RATES, ClaudeRules, binds_thinking, has_allowed_sides
 from store.formats.extras import JOINS_PREVIOUS, field, is_signed, note, noted, says_something, unnoted
-from store.formats.rules import PLAIN_NAME, Limits
+from store.formats.rules import PLAIN_NAME, Limits, Prefix
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
@@ -124,15 +124,15 @@ class BedrockRules(ClaudeRules):
             return is_signed(part) and binds_thinking(str(named) if maker_of(named) else "claude")
         return type(part) is Citation and "web" not in field(part.extra, "location")
 
-    def mark_for_cache(self, request: dict[str, Any]) -> int:
+    def mark_for_cache(self, request: dict[str, Any], marked: list[int]) -> int:
         """A model that does not cache refuses a request with a cache point."""
         caches = self._maker is None or _CACHING.search(self.model or "")
-        return super().mark_for_cache(request) if caches else 0
+        return super().mark_for_cache(request, marked) if caches else 0
 
     def stand_in_tools(self, sent: list[SentMessage]) -> list[Any]:
         return stand_ins(sent)
 
-    def mend_request(self, sent: list[SentMessage], tools: list[Any], edits: list[Edit]) -> list[SentMessage]:
+    def mend_request(self, sent: list[SentMessage], prefix: Prefix, edits: list[Edit]) -> list[SentMessage]:
         prompt = list(takewhile(lambda one: one.message.role == "system" and not note(one.message, "$role"), sent))
         body, maker = sent[len(prompt) :], self._maker
         parts = [part for one in body for part in one.message.content if type(part) is not Text]
@@ -140,13 +140,14 @@ class BedrockRules(ClaudeRules):
             body = [_with_reasoning_for(maker, one, edits) for one in body]
         body = _joined(self._well_ended(body, edits), self.name, edits)
         if any(map(_may_hold_files, parts)):
-            body = with_files_in_order(body, edits)
+            body = with_files_in_order(body, prefix.names["documents"], edits)
         first = body[0].message if body else None
         # Claude lets the assistant begin, and Nova and Llama do not. With no model named, Bedrock's own log is trusted.
         may_begin = first is not None and (maker == "anthropic" if maker else first.origin == self.name)
-        if sent and (first is None or first.role == "system" or (first.role == "assistant" and not may_begin)):
+        needs_opener = first is None or first.role == "system" or (first.role == "assistant" and not may_begin)
+        if sent and prefix.is_empty and needs_opener:
             body = [opener(edits), *body]
-        return self.cache_marks.within_limits(prompt + body, tools, edits)
+        return self.cache_marks.within_limits(prompt + body, prefix, edits)
 
 
 def _is_valid_file(file: File) -> bool:
@@ -243,9 +244,8 @@ _LONGEST_NAME = 200
 _BESIDE_A_DOCUMENT = "[A document is attached.]"
 
 
-def with_files_in_order(body: list[SentMessage], edits: list[Edit]) -> list[SentMessage]:
+def with_files_in_order(body: list[SentMessage], names: set[str], edits: list[Edit]) -> list[SentMessage]:
     """Neighbouring user and tool messages are counted together, since they are written as one message."""
-    names: set[str] = set()
     turns = [list(turn) for _, turn in groupby(body, lambda one: one.message.role in ("user", "tool"))]
     return [_named(one, names, edits) for turn in turns for one in _with_text(_within_caps(turn, edits), edits)]
 

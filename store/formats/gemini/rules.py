@@ -12,7 +12,7 @@ from store.formats.content import guess_type_of_url, is_public, parse_arguments
 from store.formats.costs import as_signatures, version_in
 from store.formats.extras import RESPONSE_ONLY, Json, is_signed, note, noted
 from store.formats.gemini.codec import SERVER_TOOLS, get
-from store.formats.rules import NO_LINKS, Limits, Links, Rules, files_set_aside
+from store.formats.rules import NO_LINKS, Limits, Links, Prefix, Rules, files_set_aside
 from store.model.json import dumps
 from store.model.message import Message
 from store.model.parts import AnyPart, File, FileData, Part, Text, ToolCall, ToolOutput, output_parts
@@ -76,7 +76,7 @@ class GeminiRules(Rules):
             return as_json
         return min(as_json, round(as_signatures(tools) * self.rates.text) + _AROUND_A_TOOL * len(tools))
 
-    def billed_differently(self, sent: list[SentMessage]) -> int:
+    def hidden_cost(self, sent: list[SentMessage]) -> int:
         return signed_thoughts(sent)
 
     def takes_file(self, file: File) -> bool:
@@ -150,7 +150,7 @@ class GeminiRules(Rules):
         outputs, files = files_set_aside(outputs)
         return [Message("tool", [*outputs, *files], origin=self.name)]
 
-    def mend_request(self, sent: list[SentMessage], tools: list[Any], edits: list[Edit]) -> list[SentMessage]:
+    def mend_request(self, sent: list[SentMessage], prefix: Prefix, edits: list[Edit]) -> list[SentMessage]:
         """Gemini wants a call straight after a user turn, so join any model turns before a call to that call's turn."""
         kept: list[SentMessage] = []
         for one in sent:
@@ -160,7 +160,7 @@ class GeminiRules(Rules):
                     edits.append(Edit("joined", earlier.position))
                     message = replace(one.message, content=earlier.message.content + one.message.content)
                     one = SentMessage(earlier.position, message)
-                if not kept or all(other.message.role == "system" for other in kept):
+                if prefix.is_empty and all(other.message.role == "system" for other in kept):
                     kept.append(opener(edits))
             kept.append(one)
         if kept and all(one.message.role == "system" for one in kept):

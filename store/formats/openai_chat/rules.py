@@ -9,7 +9,7 @@ from store.formats.content import is_common_image, is_image, is_pdf
 from store.formats.extras import RESPONSE_ONLY, note, says_something, unnoted, without
 from store.formats.openai import REASONING_LISTS, REASONING_TEXTS, OpenAIRules, family_of
 from store.formats.openai_chat.codec import AUDIO_FORMATS, is_keyed, is_thinking
-from store.formats.rules import PLAIN_NAME, files_set_aside
+from store.formats.rules import PLAIN_NAME, Prefix, files_set_aside
 from store.model.message import Message
 from store.model.parts import AnyPart, File, FileData, InlineData, Part, Reasoning, Text, ToolCall, ToolOutput, any_type
 from store.model.window import Edit, SentMessage
@@ -109,7 +109,7 @@ class ChatRules(OpenAIRules):
         outputs = [part for message in answers for part in message.content if type(part) is ToolOutput]
         return len(outputs) == len(answers) and (self._is_not_openai or not files_set_aside(outputs)[1])
 
-    def mend_request(self, sent: list[SentMessage], tools: list[Any], edits: list[Edit]) -> list[SentMessage]:
+    def mend_request(self, sent: list[SentMessage], prefix: Prefix, edits: list[Edit]) -> list[SentMessage]:
         """What depends on who wrote a reply is mended here, so that naming a model does not slow the other steps."""
         if self._family is None:
             return sent

@@ -7,11 +7,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from store.formats.content import is_common_image, is_image, is_pdf
-from store.formats.costs import earlier_reasoning
 from store.formats.extras import RESPONSE_ONLY, field, note, objects, says_something, unnoted, without
 from store.formats.openai import OpenAIRules
 from store.formats.openai_responses.codec import BUILT_IN, ITEM, KIND, OUTPUT_KINDS, is_item
-from store.formats.rules import NO_LINKS, PLAIN_NAME, Links, Named, Rules, plain_name
+from store.formats.rules import NO_LINKS, PLAIN_NAME, Links, Named, Prefix, PrefixChanged, Rules, plain_name
 from store.model.json import dumps
 from store.model.message import Message
 from store.model.parts import (
@@ -47,10 +46,9 @@ class ResponsesRules(OpenAIRules):
         "obfuscation",
     })  # fmt: skip
 
-    def billed_differently(self, sent: list[SentMessage]) -> int:
-        """Before GPT-5.6, only the current turn's reasoning is read."""
-        is_dropped = self._family == "gpt" and self._version < (5, 6)
-        return -earlier_reasoning(sent, self.rates) if is_dropped else 0
+    def __init__(self, name: str, model: str | None = None) -> None:
+        super().__init__(name, model)
+        self.counts_earlier_reasoning = self._family != "gpt" or self._version >= (5, 6)
 
     def takes_file(self, file: File) -> bool:
         return is_common_image(file) or is_pdf(file)
@@ -144,8 +142,8 @@ class ResponsesRules(OpenAIRules):
             messages.append(Message("tool", [output], origin=self.name))
         return [*messages, Message("user", remarks)] if remarks else messages
 
-    def mend_request(self, sent: list[SentMessage], tools: list[Any], edits: list[Edit]) -> list[SentMessage]:
-        return in_sequence(sent, self, edits)
+    def mend_request(self, sent: list[SentMessage], prefix: Prefix, edits: list[Edit]) -> list[SentMessage]:
+        return in_sequence(sent, self, prefix, edits)
 
 
 def _undeferred(tool: Any) -> Any:
@@ -192,7 +190,7 @@ def without_id(message: Message) -> Message | None:
     return None
 
 
-def _is_from_elsewhere(reasoning: Part, message: Message, model: str | None, is_current: bool) -> bool:
+def _is_from_elsewhere(reasoning: Part, message: Message, model: str | None, *, is_current: bool = False) -> bool:
     """Whether ``reasoning`` may have come from another server than the one that the request is for.
 
     OpenAI refuses reasoning in plain text, and no server can decrypt another's. Those that give plain text need it
@@ -217,8 +215,11 @@ def _can_follow(reasoning: Part, message: Message) -> bool:
     return not any_type(part).endswith("_output") and not isinstance(part, ToolOutput)
 
 
-def in_sequence(sent: list[SentMessage], rules: Rules, edits: list[Edit]) -> list[SentMessage]:
+def in_sequence(sent: list[SentMessage], rules: Rules, prefix: Prefix, edits: list[Edit]) -> list[SentMessage]:
     """Remove repeated ids, reasoning whose next item is missing, and the ids of items whose reasoning is missing."""
+    for_this_turn = prefix.names["reasoning that ends with its turn"]
+    if for_this_turn and any(one.message.role == "user" for one in sent):
+        raise PrefixChanged
     if not [
         part
         for one in sent
@@ -229,7 +230,7 @@ def in_sequence(sent: list[SentMessage], rules: Rules, edits: list[Edit]) -> lis
     ]:
         return sent
     unique: list[SentMessage] = []
-    seen: set[str] = set()
+    seen = prefix.names["items"]
     for one in sent:
         if one.message.origin is not None and (found := item_id(one.message)):
             if str(found) in seen:
@@ -241,14 +242,14 @@ def in_sequence(sent: list[SentMessage], rules: Rules, edits: list[Edit]) -> lis
         unique.append(one)
     kept: list[SentMessage] = []  # Newest first.
     is_current = True
-    for one in reversed(with_links_whole(unique, rules, edits) if _has_links(unique) else unique):
+    for one in reversed(with_links_whole(unique, rules, prefix, edits) if _has_links(unique) else unique):
         content, is_current = one.message.content, is_current and one.message.role != "user"
         if (
             content
             and type(content[-1]) is Reasoning
             and (
                 not (kept and _can_follow(content[-1], kept[-1].message))
-                or _is_from_elsewhere(content[-1], one.message, rules.model, is_current)
+                or _is_from_elsewhere(content[-1], one.message, rules.model, is_current=is_current)
             )
         ):
             edits.append(Edit("dropped", one.position))
@@ -256,6 +257,8 @@ def in_sequence(sent: list[SentMessage], rules: Rules, edits: list[Edit]) -> lis
             spoken = [part for part in content if type(part) is not Reasoning]
             kept += [one.holding(list(spoken))] if spoken else []
         else:
+            if content and type(content[-1]) is Reasoning and _is_from_elsewhere(content[-1], one.message, rules.model):
+                for_this_turn.add(str(one.position))
             kept.append(one)
     return kept[::-1]
 
@@ -297,11 +300,15 @@ def links_of(part: Part) -> Links:
     return Links(needs=(*needs, name)) if kind.endswith("_output") else Links(name, needs)
 
 
-def with_links_whole(sent: list[SentMessage], rules: Rules, edits: list[Edit]) -> list[SentMessage]:
+def with_links_whole(sent: list[SentMessage], rules: Rules, prefix: Prefix, edits: list[Edit]) -> list[SentMessage]:
     """Repair the items that name a missing one, and add a denial for each request for approval that nobody decided."""
-    named, kept = Named(rules), list[SentMessage]()
+    named, kept = Named(rules, prefix), list[SentMessage]()
     items = [part.value for one in sent for part in one.message.content if type(part) is AnyPart and any_type(part)]
-    decided = {str(item.get("approval_request_id")) for item in items}
+    decided, denied = prefix.names["decided requests"], prefix.names["denied requests"]
+    decisions = {str(item.get("approval_request_id")) for item in items}
+    if not denied.isdisjoint(decisions):
+        raise PrefixChanged
+    decided.update(decisions)
     denials: list[SentMessage] = []
     for one in sent:
         if one.message.role != "assistant":
@@ -315,6 +322,7 @@ def with_links_whole(sent: list[SentMessage], rules: Rules, edits: list[Edit]) -
             kept += [one.holding(content)] if content else []
         for part in content:
             if any_type(part) == "mcp_approval_request" and (id := links_of(part).name) not in decided:
+                denied.add(str(id))
                 denial = {"type": "mcp_approval_response", "approval_request_id": id, "approve": False}
                 answer = AnyPart({**denial, "reason": _UNDECIDED}, extra={ITEM: True})
                 denials.append(SentMessage(None, Message("tool", [answer], origin=rules.name)))

@@ -1,0 +1,304 @@
+"""The passes over a request as a whole: the provider's limits, the alternation of roles, and signed thinking.
+
+Each takes the request one stretch at a time, and remembers what it needs of the earlier ones.
+"""
+
+import copy
+import hashlib
+import math
+from collections.abc import Container, Mapping
+from itertools import pairwise, takewhile
+
+import msgspec
+from msgspec.structs import replace
+
+from store.formats.codec import Codec
+from store.formats.content import is_image
+from store.formats.extras import JOINS_PREVIOUS, RESPONSE_ONLY, note
+from store.formats.registry import count_apart
+from store.formats.rules import Limits, PrefixChanged, Rules
+from store.model.message import Message
+from store.model.parts import (
+    AnyPart,
+    File,
+    InlineData,
+    Part,
+    Reasoning,
+    ToolCall,
+    ToolOutput,
+    facts_of,
+    flattened,
+    output_parts,
+)
+from store.model.window import Edit, SentMessage, digest_of, opener
+from store.window.policy import Policy
+from store.window.repairs import SentStep, unbound
+
+_encode = msgspec.json.Encoder().encode
+
+# A provider's caps on images and on the size of a request.
+
+_HEADROOM = 2**20  # For the tools, and the rest of the request.
+
+
+class FileLimits:
+    """Gives up the oldest files. They go in batches, so that the request's start does not change with every new one."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._files: list[File] = []
+        self._size = 0
+        self._given_up: set[int] = set()
+        """Indexes of ``_files``."""
+        self._unmeasured: list[SentMessage] = []
+
+    def copy(self) -> "FileLimits":
+        other = copy.copy(self)
+        other._files, other._unmeasured = list(self._files), list(self._unmeasured)
+        return other
+
+    def pass_over(self, sent: list[SentMessage]) -> None:
+        """Take a stretch of a request that has no files so far. It is measured only if one comes."""
+        self._unmeasured += sent
+
+    def applied(self, sent: list[SentMessage], recorded: Container[int | None], edits: list[Edit]) -> list[SentMessage]:
+        rules = self._policy.rules
+        if rules.limits is None:
+            return sent
+        self._measure(self._unmeasured)
+        self._unmeasured, earlier_files, was_changed = [], len(self._files), bool(self._given_up)
+        self._measure(sent)
+        unwanted = _over_limits(self._files, self._size, rules.limits, self._policy.settings.slack)
+        if {number for number in unwanted if number < earlier_files} != self._given_up:
+            raise PrefixChanged
+        self._given_up = unwanted
+        if not unwanted:
+            return sent
+        numbers = iter(range(earlier_files, len(self._files)))
+
+        def kept(part: Part) -> Part:
+            if type(part) is ToolOutput and (held := output_parts(part)):
+                return replace(part, output=[kept(inner) for inner in held])
+            return rules.file_given_up(part) if isinstance(part, File) and next(numbers) in unwanted else part
+
+        result, after_change = [], 0 if was_changed else len(sent)
+        for at, one in enumerate(sent):
+            content = [kept(part) for part in one.message.content]
+            if content != one.message.content:
+                edits.append(Edit("over-limit", one.position))
+                one, after_change = one.holding(content), min(after_change, at + 1)
+            result.append(one)
+        return result[:after_change] + unbound(result[after_change:], rules, edits, recorded)
+
+    def _measure(self, sent: list[SentMessage]) -> None:
+        self._files += [part for one in sent for part in flattened(one.message.content) if isinstance(part, File)]
+        self._size += sum(len(_encode(self._policy.codec.write_message(one.message))) for one in sent)
+
+
+def _over_limits(files: list[File], size: int, limits: Limits, slack: float) -> set[int]:
+    room = limits.request_bytes - min(_HEADROOM, limits.request_bytes // 16)
+    sent = {number: file for number, file in enumerate(files) if not note(file, RESPONSE_ONLY)}
+    sizes = {number: len(file.data) * 4 // 3 for number, file in sent.items() if isinstance(file, InlineData)}
+    unwanted = {number for number, size_of_one in sizes.items() if size_of_one > room}
+    images = [number for number, file in sent.items() if is_image(file) and number not in unwanted]
+    most = limits.images
+    if limits.images_if_large:
+        fewer, side = limits.images_if_large
+        large = (age for age, number in enumerate(images[::-1][:most]) if _longest_side(files[number]) > side)
+        most = max(fewer, next(large, most))
+    if len(images) > most:
+        unwanted.update(images[: min(len(images) - 1, _in_batches(len(images) - most, slack * most))])
+    excess = size - sum(sizes.get(number, 0) for number in unwanted) - room
+    left = [number for number in sizes if number not in unwanted]
+    freed = 0
+    for number in left:
+        if freed >= (excess if number == left[-1] else _in_batches(excess, slack * room)):
+            break
+        unwanted.add(number)
+        freed += sizes[number]
+    return unwanted
+
+
+def _in_batches(excess: int, batch: float) -> int:
+    size = max(1, int(batch))
+    return math.ceil(excess / size) * size
+
+
+def _longest_side(file: File) -> int:
+    return max(facts_of(file).size or (0,))
+
+
+# Keeping the user and the assistant in turn wherever a window has added or left out a message.
+#
+# Many chat templates refuse two user messages in a row. Mistral's do not count calls and outputs, so they also refuse
+# a user message after an output, and a call after an answer. Where the log itself is like that, it is left so.
+
+ASSISTANT_BRIDGE = "[No reply is shown here.]"
+USER_BRIDGE = "[Some messages are left out here.]"
+_OUT_OF_TURN = {("user", "user"), ("tool", "user"), ("assistant", "assistant")}
+_THINNING = ("dropped", "unbound", "mended")
+
+
+class Coverage(msgspec.Struct):
+    """What a request's steps have kept of the log, by position. It tells whether two neighbours were so in the log."""
+
+    has_compaction: bool
+    covered: set[int] = msgspec.field(default_factory=set)
+    thinned: set[int | None] = msgspec.field(default_factory=set)
+    quoted: set[int | None] = msgspec.field(default_factory=set)
+    unended: set[int] = msgspec.field(default_factory=set)
+    """The ends of the steps whose text was joined to their earlier calls, so that they now end with outputs."""
+    first_in_a_turn: float = math.inf
+    """From here on, every message follows one of the user's in the log."""
+
+    def add(self, step: SentStep) -> None:
+        if step.messages:
+            self.covered.update(step.span)
+        if step.turn is not None and step.span.start < self.first_in_a_turn:
+            self.first_in_a_turn = step.span.start
+        for edit in step.edits:
+            if edit.kind in _THINNING:
+                self.thinned.add(edit.position)
+            elif edit.kind in ("late", "orphan"):
+                self.quoted.add(edit.position)
+            elif edit.kind == "joined":
+                self.unended.add(step.span.stop)
+
+    def copy(self) -> "Coverage":
+        sets = {name: set(getattr(self, name)) for name in ("covered", "thinned", "quoted", "unended")}
+        return replace(self, **sets)
+
+    def lost_a_step(self, skipped: range) -> bool:
+        """A reply that lost only some of its messages does not count."""
+        return not all(map(self.covered.__contains__, skipped))
+
+    def lost_its_question(self, sent: SentMessage) -> bool:
+        """Whether ``sent``, which begins the history, is a reply whose question is left out and not compacted."""
+        is_reply = _speaks(sent.message, "assistant") and not self.has_compaction
+        return is_reply and sent.position is not None and sent.position >= self.first_in_a_turn
+
+
+def alternating(
+    sent: list[SentMessage], coverage: Coverage, policy: Policy, edits: list[Edit], *, is_first: bool
+) -> list[SentMessage]:
+    """``edits`` has those that earlier passes made in this stretch."""
+    changes = _opening_changes(sent, coverage, policy, edits) if is_first else {}
+    roles = [one.message.role for one in sent]
+    if not changes and _OUT_OF_TURN.isdisjoint(pairwise(roles)):
+        return sent
+    thinned = {edit.position for edit in edits if edit.kind in _THINNING}
+
+    def was_changed(before: SentMessage, one: SentMessage, skipped: range) -> bool:
+        spoken = [each.position for each in (before, one) if _speaks(each.message, "user")]
+        if None in spoken or not coverage.quoted.isdisjoint(spoken) or one.position in coverage.unended:
+            return True
+        return coverage.lost_a_step(skipped) or not (
+            thinned.isdisjoint(skipped) and coverage.thinned.isdisjoint(skipped)
+        )
+
+    for at in [at for at, pair in enumerate(pairwise(roles), 1) if pair in _OUT_OF_TURN]:
+        before, one, skipped = sent[at - 1].message, sent[at], _skipped_before(at, sent)
+        if roles[at] == "assistant":
+            if _is_finished(before) and coverage.lost_a_step(skipped):
+                changes[at] = [_bridge("user", USER_BRIDGE, edits), one]
+        elif _speaks(one.message, "user") and (policy.rules.must_alternate or was_changed(sent[at - 1], one, skipped)):
+            can_join = _speaks(before, "user") and len({before.name, one.message.name} - {None}) < 2
+            changes[at] = [_joining(one, edits)] if can_join else [_bridge("assistant", ASSISTANT_BRIDGE, edits), one]
+    return [new for at, one in enumerate(sent) for new in changes.get(at, (one,))] if changes else sent
+
+
+def _opening_changes(
+    sent: list[SentMessage], coverage: Coverage, policy: Policy, edits: list[Edit]
+) -> dict[int, list[SentMessage]]:
+    """By index, what to send in place of the first messages.
+
+    Another format's system messages become one, since many templates take only one.
+    """
+    prompt = [one.message for one in takewhile(lambda one: one.message.role == "system", sent)]
+    has_crossed = any(message.origin not in (None, policy.format) for message in prompt)
+    to_join = range(1, len(prompt) if has_crossed and not policy.codec.stands_apart(prompt) else 0)
+    changes = {at: [_joining(sent[at], edits)] for at in to_join}
+    if (first := len(prompt)) < len(sent) and coverage.lost_its_question(sent[first]):
+        changes[first] = [opener(edits), sent[first]]
+    return changes
+
+
+def _skipped_before(at: int, sent: list[SentMessage]) -> range:
+    """The positions that the request skips between the stored message before ``at`` and the one at ``at``."""
+    earlier = (sent[index].position for index in reversed(range(at)))
+    last = next((position for position in earlier if position is not None), -1)
+    return range(last + 1, sent[at].position or 0)
+
+
+def _speaks(message: Message, role: str) -> bool:
+    """Whether ``message`` is something that ``role`` said, as opposed to tool outputs or a provider's own items."""
+    kinds = set(map(type, message.content))
+    return message.role == role and ToolOutput not in kinds and kinds != {AnyPart}
+
+
+def _is_finished(reply: Message) -> bool:
+    """Providers refuse a user message straight after reasoning, or after a call that has no output yet."""
+    return not reply.content or type(reply.content[-1]) not in (Reasoning, ToolCall, AnyPart)
+
+
+def _joining(one: SentMessage, edits: list[Edit]) -> SentMessage:
+    """Mark ``one`` to be joined when the request is written. Until then it keeps its own position and cost."""
+    edits.append(Edit("joined", one.position))
+    return replace(one, message=replace(one.message, extra={**(one.message.extra or {}), JOINS_PREVIOUS: True}))
+
+
+def _bridge(role: str, words: str, edits: list[Edit]) -> SentMessage:
+    edits.append(Edit("bridged", None))
+    return SentMessage(None, Message(role, words))
+
+
+# Signed thinking is sent only if the history before it is the one that was signed.
+
+
+class Digest:
+    """The digest of a request as far as it goes. Like the providers, it ignores cache marks."""
+
+    def __init__(self, codec: Codec, rules: Rules, tools_json: str | None) -> None:
+        self._codec, self._rules, self._tools_json = codec, rules, tools_json
+        self._hashed: hashlib._Hash | None = None
+        self.unhashed: list[Message] = []
+        """The request's next messages go here. They are hashed only once the `value` is wanted."""
+
+    def value(self) -> str:
+        codec, unmarked, messages = self._codec, self._rules.unmarked, self.unhashed
+        if self._hashed is None:
+            apart = count_apart(messages, codec)
+            prompt = _encode(unmarked(codec.write_request(messages[:apart], [])))
+            self._hashed, messages = hashlib.sha256(prompt + (self._tools_json or "").encode()), messages[apart:]
+        for message in messages:
+            for entry in codec.write_message(message):
+                self._hashed.update(_encode(unmarked(entry)))
+        self.unhashed = []
+        return digest_of(self._hashed)
+
+    def copy(self) -> "Digest":
+        other = Digest(self._codec, self._rules, self._tools_json)
+        if self.unhashed:
+            self.value()
+        other._hashed = self._hashed and self._hashed.copy()
+        return other
+
+
+def with_valid_thinking(
+    sent: list[SentMessage], digest: Digest, recorded: Mapping[int, str], rules: Rules, edits: list[Edit]
+) -> list[SentMessage]:
+    """Leave out thinking whose history has changed. ``recorded`` maps a reply's position to its request's digest."""
+    kept = []
+    for one in sent:
+        message = one.message
+        if one.position is not None and one.position in recorded and message.origin == rules.name:
+            content = [
+                part for part in message.content if type(part) is not Reasoning or not rules.is_bound(part, message)
+            ]
+            if len(content) < len(message.content) and recorded[one.position] != digest.value():
+                edits.append(Edit("unbound", one.position))
+                one = one.holding(content)
+        if one.message.content or not message.content:
+            digest.unhashed.append(one.message)
+            kept.append(one)
+    return kept
