@@ -7,9 +7,8 @@ import msgspec
 
 from store.errors import InvalidMessage
 from store.formats.codec import Codec, role_of
-from store.formats.extras import Json
 from store.formats.rules import Rules
-from store.model.json import copied
+from store.model.json import Json, copied
 from store.model.message import Message
 from store.model.parts import Part, part_from_json, part_to_json, principal
 

@@ -9,8 +9,9 @@ from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
-from store.formats.extras import Json, field, objects, without
+from store.formats.extras import without
 from store.formats.rules import Prefix, PrefixChanged
+from store.model.json import Json, field, objects
 from store.model.message import Message
 from store.model.parts import AnyPart, Part, ToolOutput, output_parts, replace_part
 from store.model.window import Edit, SentMessage

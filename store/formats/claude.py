@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from store.formats.cache_marks import CacheMarks
 from store.formats.codec import usage_of
 from store.formats.costs import version_in
-from store.formats.extras import Json, says_something
+from store.formats.extras import says_something
 from store.formats.rules import Rules
+from store.model.json import Json
 from store.model.message import Message, Usage
 from store.model.parts import Citation, InlineData, Part, Reasoning, Text, ToolCall, ToolOutput, facts_of
 from store.model.rates import Rates

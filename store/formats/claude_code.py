@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from store.errors import InvalidMessage
 from store.formats.anthropic.codec import AnthropicCodec
 from store.formats.codec import Codec
-from store.formats.extras import Json, field, objects, text_or_none
+from store.model.json import Json, field, objects, text_or_none
 from store.model.message import Message
 
 ABOUT_THE_SESSION = (

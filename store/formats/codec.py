@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 from msgspec.structs import replace
 
 from store.errors import InvalidArgument, InvalidMessage
-from store.formats.extras import Json, note, objects
+from store.formats.extras import note
 from store.formats.streams import Fold, as_event, format_of, is_error, is_message
-from store.model.json import plain
+from store.model.json import Json, objects, plain
 from store.model.message import Message, Usage
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from store.formats.extras import Json, note, noted, rest, restored
-from store.model.json import MAX_DEPTH, copied, dumps, loads, plain
+from store.formats.extras import note, noted, rest, restored
+from store.model.json import MAX_DEPTH, Json, copied, dumps, loads, plain
 from store.model.parts import Citation, File, FileData, InlineData, ToolCall
 from store.tokens.media import PDF
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from store.formats.content import write_arguments
-from store.formats.extras import RESPONSE_ONLY, Json, note
+from store.formats.extras import RESPONSE_ONLY, note
 from store.formats.rules import Rules
-from store.model.json import dumps
+from store.model.json import Json, dumps
 from store.model.message import Message
 from store.model.parts import CIPHERTEXT, Citation, FileData, Part, Reasoning, ToolCall, flattened
 from store.tokens import text_tokens

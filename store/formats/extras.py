@@ -7,11 +7,10 @@ with ``$``. Neither can override a typed field, so a changed part is always writ
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
-from store.model.json import copied
+from store.model.json import Json, copied, text_or_none
 from store.model.message import Message
 from store.model.parts import AnyPart, BasePart, Citation, Part, any_type, replace_part
 
-Json = dict[str, Any]
 Holder = TypeVar("Holder", bound=BasePart | Message)
 
 _OMIT = "$omit"
@@ -118,26 +117,3 @@ def is_compaction(part: Part) -> bool:
     """Whether ``part`` is a provider's summary of all that came before it. One with no content is a failed one."""
     block = part.value if type(part) is AnyPart and any_type(part) == "compaction" else {}
     return bool(block.get("content") or block.get("encrypted_content"))
-
-
-def is_text(*values: Any) -> bool:
-    return all(isinstance(value, str) for value in values)
-
-
-def text_or_none(value: Any) -> str | None:
-    return value if isinstance(value, str) else None
-
-
-def field(holder: Any, key: str) -> Json:
-    """The object under ``key``; an empty one for anything else."""
-    value = holder.get(key) if isinstance(holder, dict) else None
-    return value if isinstance(value, dict) else {}
-
-
-def objects(value: Any) -> list[Json]:
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
-
-
-def present(native: Json, *unwanted: str) -> Json:
-    """``native`` less its nulls and the ``unwanted`` keys."""
-    return {key: value for key, value in native.items() if value is not None and key not in unwanted}

@@ -16,23 +16,11 @@ from store.formats.content import (
     write_base64,
     write_url,
 )
-from store.formats.extras import (
-    Json,
-    as_read,
-    field,
-    leftover,
-    lossless,
-    note,
-    noted,
-    objects,
-    rest,
-    restored,
-    text_or_none,
-)
+from store.formats.extras import as_read, leftover, lossless, note, noted, rest, restored
 from store.formats.frameworks import FrameworkRules
 from store.formats.rules import Links, plain_name
 from store.formats.streams import Fold, ResponseReader, as_event, built, grow, update
-from store.model.json import as_text, copied, plain
+from store.model.json import Json, as_text, copied, field, objects, plain, text_or_none
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,

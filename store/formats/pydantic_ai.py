@@ -12,21 +12,9 @@ from msgspec.structs import replace
 from store.errors import InvalidMessage
 from store.formats.codec import Codec, usage_of
 from store.formats.content import parse_arguments, read_arguments, read_base64, write_arguments
-from store.formats.extras import (
-    RESPONSE_ONLY,
-    Json,
-    as_read,
-    field,
-    lossless,
-    note,
-    noted,
-    objects,
-    rest,
-    restored,
-    text_or_none,
-)
+from store.formats.extras import RESPONSE_ONLY, as_read, lossless, note, noted, rest, restored
 from store.formats.streams import INTERRUPTED, Fold, ResponseReader, as_event, built, grow, index_in, update
-from store.model.json import copied, dumps
+from store.model.json import Json, copied, dumps, field, objects, text_or_none
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from store.errors import InvalidArgument
-from store.formats.extras import Json, field, objects
 from store.formats.registry import readable
+from store.model.json import Json, field, objects
 from store.model.message import Message
 from store.model.parts import PART_TYPES
 

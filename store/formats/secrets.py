@@ -5,11 +5,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from store.formats.extras import RESPONSE_ONLY, UNSIGNED, Json, is_signed, note, without
+from store.formats.extras import RESPONSE_ONLY, UNSIGNED, is_signed, note, without
 from store.formats.openai_responses.codec import KIND
 from store.formats.openai_responses.rules import item_id, without_id
 from store.formats.rules import plain_name
-from store.model.json import dumps
+from store.model.json import Json, dumps
 from store.model.message import Message
 from store.model.parts import (
     Action,

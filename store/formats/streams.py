@@ -7,8 +7,8 @@ import msgspec
 from msgspec.structs import replace
 
 from store.errors import InvalidMessage
-from store.formats.extras import UNSIGNED, Json, is_signed, noted, objects
-from store.model.json import copied, dumps, is_strict, loads, plain
+from store.formats.extras import UNSIGNED, is_signed, noted
+from store.model.json import Json, copied, dumps, is_strict, loads, objects, plain
 from store.model.message import Message
 from store.model.parts import Part, Reasoning, Text
 

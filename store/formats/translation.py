@@ -11,8 +11,9 @@ import msgspec
 from msgspec.structs import replace
 
 from store.formats.content import IMAGE_TYPES, as_object, is_attached
-from store.formats.extras import RESPONSE_ONLY, UNSIGNED, Json, field, is_compaction, note, objects
+from store.formats.extras import RESPONSE_ONLY, UNSIGNED, is_compaction, note
 from store.formats.rules import Rules, plain_name
+from store.model.json import Json, field, objects
 from store.model.message import ROLES, Message
 from store.model.parts import (
     Action,

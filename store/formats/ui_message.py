@@ -13,24 +13,10 @@ from msgspec.structs import replace
 from store.errors import InvalidMessage
 from store.formats.codec import Codec, role_of
 from store.formats.content import as_object, read_url, write_url
-from store.formats.extras import (
-    Json,
-    as_read,
-    field,
-    is_compaction,
-    leftover,
-    lossless,
-    note,
-    noted,
-    objects,
-    rest,
-    restored,
-    text_or_none,
-    without,
-)
+from store.formats.extras import as_read, is_compaction, leftover, lossless, note, noted, rest, restored, without
 from store.formats.rules import Rules
 from store.formats.translation import compaction_as_text, words_in
-from store.model.json import copied, dumps, is_strict
+from store.model.json import Json, copied, dumps, field, is_strict, objects, text_or_none
 from store.model.message import LONGEST_ID, Message
 from store.model.parts import (
     INTERIM,

@@ -12,6 +12,8 @@ import msgspec
 from store.errors import InvalidMessage, LimitExceeded
 from store.model.integers import from_digits, to_digits
 
+Json = dict[str, Any]
+
 MAX_PART_BYTES = 64 * 2**20
 MAX_DEPTH = 128
 
@@ -295,3 +297,30 @@ def copied(value: Any) -> Any:
 def as_text(value: Any) -> str:
     """A string as it is, and any other plain value as JSON."""
     return value if isinstance(value, str) else dumps(value)
+
+
+# Reading another program's JSON, in which any value may have the wrong type.
+
+
+def is_text(*values: Any) -> bool:
+    return all(isinstance(value, str) for value in values)
+
+
+def text_or_none(value: Any) -> str | None:
+    return value if isinstance(value, str) else None
+
+
+def field(holder: Any, key: str) -> Json:
+    """The object under ``key``; an empty one for anything else."""
+    value = holder.get(key) if isinstance(holder, dict) else None
+    return value if isinstance(value, dict) else {}
+
+
+def objects(value: Any) -> list[Json]:
+    """The objects in a list; none for anything else."""
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def present(native: Json, *unwanted: str) -> Json:
+    """``native`` less its nulls and the ``unwanted`` keys."""
+    return {key: value for key, value in native.items() if value is not None and key not in unwanted}

@@ -12,10 +12,9 @@ from typing import Any, TypeVar
 
 from store.errors import InvalidArgument, LimitExceeded
 from store.formats.codec import Codec
-from store.formats.extras import field
 from store.formats.overflow import is_overflow
 from store.formats.streams import fields_of
-from store.model.json import dumps
+from store.model.json import dumps, field
 from store.repository.replying import carrying
 
 T = TypeVar("T")

@@ -18,7 +18,7 @@ from store.database import archiving, conversations, state
 from store.database.session import Session
 from store.database.tables import ConversationRecord
 from store.errors import Conflict, InvalidArgument, NotOwner
-from store.formats.extras import Json
+from store.model.json import Json
 from store.repository import arguments
 from store.repository.children import child_id
 from store.repository.scope import Shared

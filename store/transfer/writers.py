@@ -10,10 +10,11 @@ from msgspec.structs import replace
 
 from store.formats import registry
 from store.formats.content import IMAGE_TYPES, as_object, write_url
-from store.formats.extras import Json, field, is_compaction, objects, text_or_none
+from store.formats.extras import is_compaction
 from store.formats.registry import FormatName
 from store.formats.translation import summary_message, words_in
 from store.formats.ui_message import UIMessageWriter
+from store.model.json import Json, field, objects, text_or_none
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,

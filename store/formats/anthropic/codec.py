@@ -18,20 +18,7 @@ from store.formats.content import (
     write_base64,
     write_citation,
 )
-from store.formats.extras import (
-    RESPONSE_ONLY,
-    Json,
-    as_read,
-    field,
-    lossless,
-    note,
-    noted,
-    objects,
-    present,
-    rest,
-    restored,
-    text_or_none,
-)
+from store.formats.extras import RESPONSE_ONLY, as_read, lossless, note, noted, rest, restored
 from store.formats.streams import (
     Fold,
     ResponseReader,
@@ -44,7 +31,7 @@ from store.formats.streams import (
     update,
     withheld,
 )
-from store.model.json import as_text, copied
+from store.model.json import Json, as_text, copied, field, objects, present, text_or_none
 from store.model.message import Message
 from store.model.parts import (
     INTERIM,

@@ -11,18 +11,7 @@ from store.formats.anthropic.codec import block_type
 from store.formats.cache_marks import CacheControl
 from store.formats.claude import ClaudeRules, binds_thinking, has_allowed_sides
 from store.formats.content import IMAGE_TYPES, is_common_image, is_pdf
-from store.formats.extras import (
-    RESPONSE_ONLY,
-    Json,
-    field,
-    is_compaction,
-    is_signed,
-    note,
-    noted,
-    objects,
-    says_something,
-    unnoted,
-)
+from store.formats.extras import RESPONSE_ONLY, is_compaction, is_signed, note, noted, says_something, unnoted
 from store.formats.rules import (
     NO_ERROR_MESSAGE,
     NO_LINKS,
@@ -35,7 +24,7 @@ from store.formats.rules import (
     Rules,
 )
 from store.formats.translation import with_reasoning_apart, words_in
-from store.model.json import dumps
+from store.model.json import Json, dumps, field, objects
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,

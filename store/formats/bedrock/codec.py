@@ -11,21 +11,9 @@ from store.formats.cache_marks import CACHE_POINTS
 from store.formats.claude import read_usage
 from store.formats.codec import Codec, merged, role_of
 from store.formats.content import attached, is_attached, parse_arguments, read_base64, write_citation
-from store.formats.extras import (
-    RESPONSE_ONLY,
-    Json,
-    field,
-    lossless,
-    note,
-    noted,
-    objects,
-    present,
-    rest,
-    restored,
-    text_or_none,
-)
+from store.formats.extras import RESPONSE_ONLY, lossless, note, noted, rest, restored
 from store.formats.streams import Fold, ResponseReader, built, extend, grow, index_in, update
-from store.model.json import as_text, copied, dumps, loads
+from store.model.json import Json, as_text, copied, dumps, field, loads, objects, present, text_or_none
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 from store.formats.bedrock.codec import FILE_KINDS, file_format, kind_of, stand_ins
 from store.formats.cache_marks import CACHE_POINTS, CachePoints
 from store.formats.claude import USUAL_RATES, ClaudeRules, binds_thinking, has_allowed_sides
-from store.formats.extras import JOINS_PREVIOUS, field, is_signed, note, noted, says_something, unnoted
+from store.formats.extras import JOINS_PREVIOUS, is_signed, note, noted, says_something, unnoted
 from store.formats.rules import PLAIN_NAME, Limits, Prefix
+from store.model.json import field
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,

@@ -10,19 +10,7 @@ from msgspec.structs import replace
 from store.errors import InvalidMessage
 from store.formats.codec import Codec, merged, usage_of
 from store.formats.content import parse_arguments, read_base64, write_base64
-from store.formats.extras import (
-    RESPONSE_ONLY,
-    Json,
-    as_read,
-    lossless,
-    note,
-    noted,
-    objects,
-    present,
-    rest,
-    restored,
-    text_or_none,
-)
+from store.formats.extras import RESPONSE_ONLY, as_read, lossless, note, noted, rest, restored
 from store.formats.rules import NO_ERROR_MESSAGE
 from store.formats.streams import (
     Fold,
@@ -36,7 +24,7 @@ from store.formats.streams import (
     update,
     withheld,
 )
-from store.model.json import copied, dumps
+from store.model.json import Json, copied, dumps, objects, present, text_or_none
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from store.formats.content import guess_type_of_url, is_public, parse_arguments
 from store.formats.costs import as_signatures, version_in
-from store.formats.extras import RESPONSE_ONLY, Json, is_signed, note, noted
+from store.formats.extras import RESPONSE_ONLY, is_signed, note, noted
 from store.formats.gemini.codec import SERVER_TOOLS, get
 from store.formats.rules import NO_LINKS, Limits, Links, Prefix, Rules, files_set_aside
-from store.model.json import dumps
+from store.model.json import Json, dumps
 from store.model.message import Message
 from store.model.parts import AnyPart, File, FileData, Part, Text, ToolCall, ToolOutput, output_parts
 from store.model.rates import Rates

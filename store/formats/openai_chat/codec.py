@@ -19,21 +19,7 @@ from store.formats.content import (
     write_citation,
     write_url,
 )
-from store.formats.extras import (
-    RESPONSE_ONLY,
-    Json,
-    as_read,
-    field,
-    is_text,
-    lossless,
-    note,
-    noted,
-    objects,
-    present,
-    rest,
-    restored,
-    text_or_none,
-)
+from store.formats.extras import RESPONSE_ONLY, as_read, lossless, note, noted, rest, restored
 from store.formats.openai import (
     REASONING_FIELDS,
     REASONING_LISTS,
@@ -45,7 +31,7 @@ from store.formats.openai import (
     write_file,
 )
 from store.formats.openai_chat import stream
-from store.model.json import copied
+from store.model.json import Json, copied, field, is_text, objects, present, text_or_none
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,

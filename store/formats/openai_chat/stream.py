@@ -4,7 +4,7 @@ import base64
 from typing import Any
 
 from store.formats.content import parse_arguments, read_base64
-from store.formats.extras import Json, field, noted, objects, present, text_or_none
+from store.formats.extras import noted
 from store.formats.openai import REASONING_FIELDS, REASONING_LISTS, REASONING_TEXTS
 from store.formats.streams import (
     Fold,
@@ -19,7 +19,7 @@ from store.formats.streams import (
     is_error,
     update,
 )
-from store.model.json import copied
+from store.model.json import Json, copied, field, objects, present, text_or_none
 from store.model.message import Message
 
 _SDK_HELPER_EVENTS = ("content.", "refusal.", "tool_calls.", "logprobs.")

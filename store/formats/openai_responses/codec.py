@@ -22,25 +22,19 @@ from store.formats.content import (
 from store.formats.extras import (
     RESPONSE_ONLY,
     RETAINS,
-    Json,
     as_read,
-    field,
     is_compaction,
-    is_text,
     lossless,
     note,
     noted,
-    objects,
-    present,
     rest,
     restored,
-    text_or_none,
     unnoted,
 )
 from store.formats.openai import error_text, read_annotation, read_file, read_usage, write_file
 from store.formats.openai_responses import stream
 from store.formats.streams import fields_of
-from store.model.json import as_text, copied
+from store.model.json import Json, as_text, copied, field, is_text, objects, present, text_or_none
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,

@@ -7,11 +7,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from store.formats.content import is_common_image, is_image, is_pdf
-from store.formats.extras import RESPONSE_ONLY, field, note, objects, says_something, unnoted, without
+from store.formats.extras import RESPONSE_ONLY, note, says_something, unnoted, without
 from store.formats.openai import OpenAIRules
 from store.formats.openai_responses.codec import BUILT_IN, ITEM, KIND, OUTPUT_KINDS, is_item
 from store.formats.rules import NO_LINKS, PLAIN_NAME, Links, Named, Prefix, PrefixChanged, Rules, plain_name
-from store.model.json import dumps
+from store.model.json import dumps, field, objects
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-from store.formats.extras import Json, field, objects, present, text_or_none
 from store.formats.streams import (
     Fold,
     ResponseReader,
@@ -17,7 +16,7 @@ from store.formats.streams import (
     update,
     withheld,
 )
-from store.model.json import copied
+from store.model.json import Json, copied, field, objects, present, text_or_none
 from store.model.message import Message
 
 _SNAPSHOT = {"snapshot": True}

@@ -5,7 +5,7 @@ from typing import Any
 
 from store.formats.codec import usage_of
 from store.formats.content import read_url
-from store.formats.extras import Json, field, objects, text_or_none
+from store.model.json import Json, field, objects, text_or_none
 from store.model.message import Message
 from store.model.parts import AnyPart, Part, Reasoning, Text, ToolCall, ToolOutput
 from store.transfer.sources.fields import listed, other_keys, text_of, text_parts, time_of

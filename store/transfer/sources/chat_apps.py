@@ -7,8 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from store.formats.content import parse_arguments
-from store.formats.extras import Json, field, objects, text_or_none
-from store.model.json import strict
+from store.model.json import Json, field, objects, strict, text_or_none
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,

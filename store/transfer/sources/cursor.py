@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
 
-from store.formats.extras import Json, field
 from store.formats.registry import readable
+from store.model.json import Json, field
 from store.model.message import Message
 from store.transfer.sources.fields import other_keys, time_of
 from store.transfer.transcript import Transcript

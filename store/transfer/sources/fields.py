@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from store.formats.content import parse_arguments
-from store.formats.extras import Json, objects
+from store.model.json import Json, objects
 from store.model.parts import Part, Text
 from store.transfer.records import parse_record
 from store.transfer.transcript import Unreadable

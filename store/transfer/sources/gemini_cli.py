@@ -13,9 +13,8 @@ from msgspec.structs import replace
 
 from store.formats.claude_code import is_message
 from store.formats.codec import usage_of
-from store.formats.extras import Json, field, objects, text_or_none
 from store.formats.registry import readable
-from store.model.json import as_text
+from store.model.json import Json, as_text, field, objects, text_or_none
 from store.model.message import Message, Usage
 from store.model.parts import Part, Reasoning, Text, ToolCall, ToolOutput
 from store.transfer.sources.fields import keys_of, lines_naming, listed, other_keys, time_of

@@ -7,9 +7,9 @@ from msgspec import UNSET
 
 from store.errors import InvalidArgument, InvalidMessage
 from store.formats import read as read_format
-from store.formats.extras import Json, field, objects, text_or_none
 from store.formats.recognition import HISTORY_KEYS, marks_in, recognised
 from store.formats.registry import ReadableName, readable
+from store.model.json import Json, field, objects, text_or_none
 from store.model.message import Message
 from store.model.parts import AnyPart, any_type
 from store.model.steps import Summary

@@ -7,8 +7,9 @@ from typing import Any
 
 import msgspec
 
-from store.formats.extras import Json, is_compaction, objects
+from store.formats.extras import is_compaction
 from store.formats.registry import readable
+from store.model.json import Json, objects
 from store.model.message import Message
 from store.model.parts import ToolOutput, is_interim, output_text
 from store.model.steps import Placer, make_ref

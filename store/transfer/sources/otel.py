@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from store.errors import InvalidMessage
 from store.formats.codec import role_of, usage_of
 from store.formats.content import parse_arguments, read_base64
-from store.formats.extras import Json, field, objects, text_or_none
 from store.formats.registry import readable
+from store.model.json import Json, field, objects, text_or_none
 from store.model.message import Message
 from store.model.parts import AnyPart, FileData, Part, Reasoning, Text, ToolCall, ToolOutput, describe
 from store.transfer.sources.fields import from_json_text, listed, other_keys, time_of
