@@ -8,12 +8,16 @@ from store.model.steps import Place, Summary
 
 
 class RoleStats(msgspec.Struct, frozen=True):
+    """The messages of one role. One that begins with a tool's output counts as the tool's."""
+
     role: str
     messages: int
     tokens: int
 
 
 class ToolStats(msgspec.Struct, frozen=True):
+    """How the calls of one tool ended, and what they took."""
+
     name: str
     calls: int
     errors: int
@@ -30,6 +34,8 @@ class ToolStats(msgspec.Struct, frozen=True):
 
 
 class LargeOutput(msgspec.Struct, frozen=True):
+    """One of the tools' outputs with the most tokens."""
+
     conversation_id: str
     position: int
     name: str | None
@@ -37,6 +43,8 @@ class LargeOutput(msgspec.Struct, frozen=True):
 
 
 class ModelStats(msgspec.Struct, frozen=True):
+    """The usage that the stored replies of one model reported."""
+
     model: str | None
     responses: int
     input_tokens: int
@@ -59,6 +67,8 @@ class WindowStats(msgspec.Struct, frozen=True):
 
 
 class Stats(msgspec.Struct, frozen=True):
+    """The result of `Store.stats`. Each list has the largest first."""
+
     roles: list[RoleStats]
     tools: list[ToolStats]
     largest_outputs: list[LargeOutput]

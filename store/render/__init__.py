@@ -7,7 +7,7 @@ from store.window.policy import Policy
 
 def render_html(chat: Conversation, policy: Policy | None = None) -> str:
     """The conversation as one page that runs no script and loads nothing. A ``policy`` adds its window."""
-    from store.render.page import Page
+    from store.render.page import Page  # The template engine is slow to import.
 
     if not isinstance(chat, Conversation):
         raise InvalidArgument(f"render_html takes a Store's Conversation, not a value of type {type(chat).__name__}.")

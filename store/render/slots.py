@@ -11,6 +11,9 @@ from store.errors import InvalidArgument
 from store.model.json import dumps, strict
 from store.model.parts import AssistantBlock, Citation, Data, FileData, InlineData, Part, Resource, Text, describe
 
+if TYPE_CHECKING:
+    from markdown_it import MarkdownIt
+
 # SVG is missing on purpose: opened in a tab of its own, it runs its scripts.
 _PICTURE = re.compile(r"image/(png|jpeg|gif|webp|avif|bmp)")
 _PLAYABLE = re.compile(r"(audio|video)/[\w.+-]+", re.ASCII)
@@ -82,10 +85,6 @@ def _citation(citation: Citation) -> str:
     source = link(citation.uri, label) if is_safe_link(citation.uri) else escape(label)
     excerpt = f" <q>{escape(citation.excerpt)}</q>" if citation.excerpt else ""
     return f'<cite class="citation">{source}{excerpt}</cite>'
-
-
-if TYPE_CHECKING:
-    from markdown_it import MarkdownIt
 
 
 def printable(text: str) -> str:

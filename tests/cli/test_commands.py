@@ -111,6 +111,15 @@ def test_stats_count_tool_results_as_the_tools_whatever_role_carries_them(db, cl
     }
 
 
+def test_the_page_and_stats_agree_on_whose_tokens_a_message_holds(db, cli):
+    outputs_and_text = Message("user", [*answer("a").content, *user("And hurry.").content])
+    db.conversation("c").append([user(), calls("a"), outputs_and_text])
+    roles, page = cli.json("stats")["roles"], cli("export", "c", "--format", "html")
+
+    assert len(roles) == 3
+    assert [role for role in roles if f">{role['role']} {role['tokens']}</span>" not in page] == []
+
+
 def test_search(cli, chat):
     assert "db enable-search" in cli.error("search", "declined")
     cli("db", "enable-search")
