@@ -91,3 +91,10 @@ def test_no_modules_import_each_other_in_a_circle():
 def test_the_model_and_the_estimate_name_no_provider():
     for path in [*(ROOT / "store/model").glob("*.py"), *(ROOT / "store/tokens").glob("*.py")]:
         assert not re.search("anthropic|gemini|openai-|claude|bedrock", path.read_text(encoding="utf-8"), re.I), path
+
+
+def test_no_two_classes_share_a_name():
+    trees = [ast.parse(path.read_text(encoding="utf-8")) for path in (ROOT / "store").rglob("*.py")]
+    names = [node.name for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+
+    assert names and sorted({name for name in names if names.count(name) > 1}) == []
