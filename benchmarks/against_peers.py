@@ -1,8 +1,4 @@
-"""Everyday work on a conversation of 1,000 messages, with the peers taking turns.
-
-Unless it is called warm, the store forgets the conversation before each piece of work, as if another worker had
-served it until then.
-"""
+"""Everyday work on a conversation of 1,000 messages, with the peers taking turns."""
 
 import asyncio
 import statistics
@@ -49,12 +45,10 @@ def limit_for(budget: int) -> int:
     return round(statistics.mean(len(fit(messages[:end], budget, format=FORMAT).messages) for end in ends))
 
 
-def stepping(one: Contender, id: str, limit: int, *, cold: bool = True) -> Work:
+def stepping(one: Contender, id: str, limit: int) -> Work:
     work = iter([one.prepare(step) for step in islice(steps(1), 400)])
 
     async def step() -> None:
-        if cold:
-            one.forget(id)
         await settled(one.append(id, next(work)))
         await settled(one.window(id, 8_000, limit))
 
@@ -66,7 +60,6 @@ def _sending(one: Contender, id: str, limit: int) -> Work:
 
     async def turn() -> None:
         call, output = next(work)
-        one.forget(id)
         await one.ask(id, call, limit)
         await settled(one.append(id, output))
 
@@ -79,12 +72,10 @@ def _windowing(one: Contender, id: str, budget: int, limit: int) -> Work:
     return window
 
 
-def _appending(one: Contender, id: str, *, cold: bool = True) -> Work:
+def _appending(one: Contender, id: str) -> Work:
     work = iter([one.prepare([item]) for item in conversation(400, seed=2)])
 
     def append() -> Any:
-        if cold:
-            one.forget(id)
         return one.append(id, next(work))
 
     return append
@@ -105,12 +96,10 @@ def everyday_works() -> dict[str, Callable[[Contender, str], Work]]:
     small, large = limit_for(8_000), limit_for(100_000)
     return {
         "agent step": partial(stepping, limit=small),
-        "agent step, warm": partial(stepping, limit=small, cold=False),
         "send, then append an output": partial(_sending, limit=small),
         "window of 8,000": partial(_windowing, budget=8_000, limit=small),
         "window of 100,000": partial(_windowing, budget=100_000, limit=large),
         "append": _appending,
-        "append, warm": partial(_appending, cold=False),
         "load everything": _loading,
         "load everything, unconverted": partial(_loading, converted=False),
         "bulk import": _importing,

@@ -10,7 +10,7 @@ from benchmarks.arena import NewTarget, in_turns
 from benchmarks.contenders import Ours, connect, is_postgres
 from benchmarks.workload import FORMAT, conversation
 from store import Message, Store, ToolOutput
-from store.database.tables import metadata
+from store.database.schema import metadata
 
 Ratios = dict[str, float]
 
@@ -24,7 +24,6 @@ def long_conversation(new_target: NewTarget) -> Ratios:
         ours = contenders[copies] = Ours(new_target())
         for _ in range(copies):
             ours.append("c", items)
-        ours.forget("c")
         tracemalloc.start()
         ours.window("c", 8_000, 0)
         peaks[copies] = tracemalloc.get_traced_memory()[1]

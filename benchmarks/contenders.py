@@ -58,9 +58,6 @@ class Contender:
         """As the contender's own kind of message."""
         return self.load(id)
 
-    def forget(self, id: str) -> None:
-        """Become as a worker that has not served the conversation before."""
-
     def close(self) -> Any: ...
 
 
@@ -91,9 +88,6 @@ class Ours(Contender):
     def load_unconverted(self, id: str) -> Any:
         return self.db.conversation(id).messages()
 
-    def forget(self, id: str) -> None:
-        self.db._shared.forget(id)
-
     def close(self) -> Any:
         self.db.close()
 
@@ -121,9 +115,6 @@ class OursAsync(Contender):
 
     def load_unconverted(self, id: str) -> Any:
         return self.db.conversation(id).messages()
-
-    def forget(self, id: str) -> None:
-        self.db._opened()._shared.forget(id)
 
     async def close(self) -> Any:
         await self.db.close()

@@ -10,6 +10,8 @@ from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from typing import Any
 
+from sqlalchemy import func, select
+
 from benchmarks import workload
 from benchmarks.arena import BACKENDS, NewTarget, databases, in_turns, print_table
 from harness.agent_run import RULE, TASK, steps
@@ -17,9 +19,7 @@ from harness.prompt_cache import PromptCache, extends
 from harness.scripted import CountingProvider, response
 from harness.shared import PROVIDERS
 from store import Conversation, Message, Policy, Store, Text, fit, formats, summary_prompt
-from store.database.dialect import Mode
-from store.database.windows import records
-from store.model.json import dumps
+from store.database.schema import windows
 
 SYSTEM = "You trace lost luggage."
 _SUMMARY = "The bag was not at any airport so far. " * 30
@@ -128,10 +128,8 @@ def _answered(db: Store, length: int, policy: Policy) -> Conversation:
 
 
 def _record_bytes(db: Store) -> int:
-    infos = db.conversations()
-    with db._shared.database.session(Mode.SNAPSHOT) as session:
-        recorded = (row for info in infos for row in records(session, info.id, 0, info.messages, info.messages))
-        return max(len(dumps(record)) for _, record in recorded)
+    with db._database.session() as session:
+        return session.value(select(func.max(func.length(windows.c.body))))
 
 
 def cost(backend: str, new_target: NewTarget) -> None:

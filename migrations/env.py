@@ -5,9 +5,11 @@ from typing import Any
 
 from alembic import context
 
-from store.database import migrating
-from store.database.tables import VERSION_TABLE, metadata
-from store.database.targets import dialect_of, make_engine, url_of
+from store.database.engine import Database
+from store.database.schema import VERSION_TABLE, metadata
+from store.database.session import Mode
+from store.database.targets import url_of
+from store.database.upgrade import migrating
 
 
 def _is_ours(name: str | None, type_: str, parent_names: object) -> bool:
@@ -32,16 +34,15 @@ def _from_the_command() -> None:
     if context.is_offline_mode():
         _migrate(dialect_name=url.get_backend_name(), literal_binds=True)
         return
-    engine = make_engine(url)
-    dialect = dialect_of(engine)
+    database = Database(url)
     try:
-        with engine.begin() as connection, migrating.transaction(connection, dialect):
-            _migrate(connection=connection)
+        with database.session(Mode.WRITE) as session, migrating(session):
+            _migrate(connection=session.connection)
     finally:
-        engine.dispose()
+        database.close()
 
 
-if "connection" in context.config.attributes:
-    _migrate(connection=context.config.attributes["connection"])
+if "session" in context.config.attributes:
+    _migrate(connection=context.config.attributes["session"].connection)
 else:
     _from_the_command()

@@ -4,7 +4,7 @@ The names below, ``store.counters`` and the modules of ``store.integrations`` ar
 """
 
 from store import formats
-from store.database.tables import include_name
+from store.database.schema import include_name
 from store.errors import (
     BudgetTooSmall,
     Conflict,
@@ -20,6 +20,8 @@ from store.errors import (
 )
 from store.formats.overflow import is_overflow
 from store.formats.registry import FormatName, recall_tool
+from store.log.state import State
+from store.loop.reply import AsyncReply, Reply
 from store.loop.summaries import summary_prompt
 from store.model.anda import Attachment, any_from, any_into, to_part
 from store.model.message import Message, Usage
@@ -68,12 +70,9 @@ from store.model.steps import Summary
 from store.model.window import Edit, EditKind, Window
 from store.render import render_html
 from store.render.slots import Slots
-from store.repository.asynchronous import AsyncConversation, AsyncState, AsyncStore
+from store.repository.aio import AsyncConversation, AsyncState, AsyncStore
 from store.repository.conversation import Conversation
-from store.repository.replying import Reply
-from store.repository.state import State
 from store.repository.store import Store
-from store.repository.streaming import AsyncReply
 from store.transfer.exporter import export_formats
 from store.transfer.files import has_checkpoints
 from store.transfer.importer import Imported, ImportFailure, has_conversations, import_formats

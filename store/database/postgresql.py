@@ -1,4 +1,4 @@
-"""PostgreSQL."""
+"""PostgreSQL, and sharding it with Citus."""
 
 import select
 from collections.abc import Iterator, Sequence
@@ -7,22 +7,10 @@ from itertools import compress
 from typing import Any
 
 import msgspec
-from sqlalchemy import (
-    URL,
-    BigInteger,
-    Boolean,
-    Engine,
-    Integer,
-    LargeBinary,
-    NullPool,
-    Table,
-    Text,
-    create_engine,
-    event,
-)
+from sqlalchemy import URL, BigInteger, Boolean, Engine, Integer, LargeBinary, Table, Text, create_engine, event, exc
 
-from store.database.dialect import Dialect, Mode, without_nulls
-from store.database.session import Session
+from store.database.schema import conversations, metadata
+from store.database.session import Dialect, Mode, Session, driver_of, without_nulls
 from store.errors import DatabaseError
 
 POOL_SIZE = 16
@@ -51,12 +39,15 @@ def make_engine(url: URL) -> Engine:
             url.set(drivername="postgresql+psycopg", query={"connect_timeout": "10", **query}),
             connect_args={"client_encoding": "utf8", "autocommit": True, "prepare_threshold": None},
             use_native_hstore=False,
-            poolclass=NullPool,
+            pool_size=POOL_SIZE,
+            max_overflow=0,
+            pool_use_lifo=True,  # The last connection that was used has its statements prepared.
             pool_reset_on_return=None,
         )
     except ImportError as error:
         raise DatabaseError("PostgreSQL needs psycopg 3. Install transcript-store with its postgres extra.") from error
     event.listen(engine, "connect", _configure)
+    event.listen(engine, "checkout", _must_be_connected)
     return engine
 
 
@@ -66,45 +57,52 @@ def _configure(connection: Any, _: object) -> None:
         connection.prepare_threshold = 2
 
 
-def most_writers(pool_size: int) -> int:
-    """Writers hold a connection while they wait for a lock, so a quarter of the pool is kept from them."""
-    return max(1, pool_size * 3 // 4)
+def _must_be_connected(driver: Any, *_: object) -> None:
+    """An idle connection has something to read only when the server has gone. Unlike a ping, this costs no trip."""
+    if driver.closed:
+        raise exc.DisconnectionError
+    if hasattr(select, "poll"):
+        poll = select.poll()
+        poll.register(driver.fileno(), select.POLLIN)
+        if poll.poll(0):
+            raise exc.DisconnectionError
 
 
-def sqlstate(error: BaseException) -> str:
+def _sqlstate(error: BaseException | None) -> str:
     return getattr(getattr(error, "diag", None), "sqlstate", None) or ""
+
+
+def lost_a_race(error: DatabaseError) -> bool:
+    """On a server whose default isolation is stricter, an update of a row that another has changed is an error."""
+    return _sqlstate(error.__cause__) == "40001"
 
 
 class PostgreSQL(Dialect):
     name = "postgresql"
     drivers = ("psycopg", "psycopg2")
 
-    def is_connected(self, connection: Any) -> bool:
-        # An idle connection has something to read only when the server has gone. Unlike a ping, this costs no trip.
-        if connection.closed or not hasattr(select, "poll"):
-            return not connection.closed
-        poll = select.poll()
-        poll.register(connection.fileno(), select.POLLIN)
-        return not poll.poll(0)
+    def in_transaction(self, driver: Any) -> bool:
+        return bool(driver.info.transaction_status)
 
-    def in_transaction(self, connection: Any) -> bool:
-        return bool(connection.info.transaction_status)
+    def commits_each_statement(self, driver: Any) -> bool:
+        return bool(driver.autocommit) and not driver.info.transaction_status
 
-    def commits_each_statement(self, connection: Any) -> bool:
-        return bool(connection.autocommit) and not connection.info.transaction_status
-
-    def begin(self, cursor: Any, mode: Mode) -> None:
+    def begin(self, session: Session, mode: Mode, waited: float) -> bool:
         if mode.is_transaction:
             # A writer must see the work of the one that it waited for, whatever the server's default.
             level = "READ COMMITTED" if mode is Mode.WRITE else "REPEATABLE READ"
-            cursor.execute(f"{'BEGIN' if cursor.connection.autocommit else 'SET TRANSACTION'} ISOLATION LEVEL {level}")
+            driver = driver_of(session.connection)
+            driver.cursor().execute(f"{'BEGIN' if driver.autocommit else 'SET TRANSACTION'} ISOLATION LEVEL {level}")
+        # This calls the host's listeners, whose first query must come after the level is set.
+        if not session.connection.in_transaction():
+            session.connection.begin()
+        return True
 
     def qualified(self, name: str) -> str:
         return f"{self.compiler.identifier_preparer.quote_schema(self.schema)}.{name}" if self.schema else name
 
     def has(self, session: Session, name: str) -> bool:
-        session.cursor.execute("SELECT to_regclass(%s) IS NOT NULL", [self.qualified(name)])
-        return bool(session.cursor.fetchall()[0][0])
+        return bool(session.sql("SELECT to_regclass(%s) IS NOT NULL", (self.qualified(name),))[0][0])
 
     @contextmanager
     def changing_schema(self, session: Session) -> Iterator[None]:
@@ -112,18 +110,18 @@ class PostgreSQL(Dialect):
         # Reading the catalogue also drops what this connection remembered of it from before the wait.
         [(path,)] = session.sql("SELECT current_setting('search_path') FROM pg_class LIMIT 1")
         if self.schema:
-            session.cursor.execute("SELECT set_config('search_path', quote_ident(%s), true)", [self.schema])
+            session.sql("SELECT set_config('search_path', quote_ident(%s), true)", (self.schema,))
         yield
         if self.schema:
-            session.cursor.execute("SELECT set_config('search_path', %s, true)", [path])
+            session.sql("SELECT set_config('search_path', %s, true)", (path,))
 
     def insert(self, session: Session, table: Table, records: Sequence[msgspec.Struct]) -> None:
-        # A host's cursor has no COPY, which its listeners would not hear.
-        if len(records) < _FEWEST_TO_COPY or not hasattr(session.cursor, "copy"):
+        # A host's listeners would not hear a COPY.
+        if len(records) < _FEWEST_TO_COPY or session.cursor is None:
             super().insert(session, table, records)
             return
-        wanted, values = without_nulls(records)
-        columns = list(compress(table.columns, wanted))
+        filled, values = without_nulls(records)
+        columns = list(compress(table.columns, filled))
         names = ", ".join(f'"{column.name}"' for column in columns)
         with session.cursor.copy(f"COPY {self.qualified(table.name)} ({names}) FROM STDIN (FORMAT BINARY)") as copy:
             copy.set_types([_COPIED_AS[type(column.type)] for column in columns])
@@ -133,6 +131,23 @@ class PostgreSQL(Dialect):
     def explain(self, error: BaseException) -> str:
         # The lines after the first can quote a row.
         cause = str(error).partition("\n")[0].rstrip(". ")
-        state = sqlstate(error)
+        state = _sqlstate(error)
         usual = "Run `transcript-store db check`." if state else "Check the URL, and that the server is running."
         return f"{cause}. {_REMEDIES.get(state) or _REMEDIES.get(state[:2], usual)}"
+
+
+def distribute(session: Session) -> None:
+    """Shard the tables by conversation. Those that are already distributed stay as they are."""
+    if session.dialect.name != "postgresql" or not session.sql("SELECT 1 FROM pg_extension WHERE extname = 'citus'"):
+        raise DatabaseError("Only PostgreSQL with Citus can shard the tables. Run CREATE EXTENSION citus there first.")
+    with session.dialect.changing_schema(session):
+        # Tables with foreign keys between them can be distributed in one transaction only shard after shard.
+        session.sql("SET LOCAL citus.multi_shard_modify_mode = 'sequential'")
+        for table in metadata.sorted_tables:
+            key = table.primary_key.columns[0].name
+            beside = "none" if table is conversations else conversations.name
+            session.sql(
+                f"SELECT create_distributed_table('{table.name}', '{key}', colocate_with => '{beside}') WHERE NOT "
+                f"EXISTS (SELECT FROM pg_dist_partition WHERE logicalrelid = '{table.name}'::regclass "
+                "AND partmethod = 'h')"
+            )

@@ -1,138 +1,283 @@
-"""Core statements, compiled once and run on the driver's own cursor: several times quicker than through an engine."""
+"""A borrowed connection, the statements that run on it, and what SQLite and PostgreSQL each do in their own way."""
 
+import enum
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, ClassVar, ParamSpec, Protocol, cast
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import compress
+from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, cast
 
 import msgspec
 from sqlalchemy import (
-    BindParameter,
     ClauseElement,
     ColumnElement,
-    Dialect,
+    Connection,
+    Engine,
+    Executable,
+    FromClause,
+    Integer,
     Table,
     and_,
     bindparam,
+    exc,
+    insert,
     literal_column,
+    select,
     true,
 )
 from sqlalchemy.sql.compiler import SQLCompiler
 
+if TYPE_CHECKING:
+    from sqlalchemy.dialects.sqlite import Insert
+
 P = ParamSpec("P")
 _Bind = Callable[[dict[str, Any]], Any]
+_OPTIONS = {"stream_results": False, "preserve_rowcount": True}
 
 
-class Backend(Protocol):
-    """What a session and its users need of a `dialect.Dialect`."""
+class Mode(enum.Enum):
+    """What a session is for."""
 
-    name: ClassVar[str]
-    compiler: Dialect
-    schema: str | None
-    key: tuple[str | None, ...]
-    driver_error: type[Exception]
+    STATEMENT = enum.auto()
+    """Each statement stands alone."""
+    SNAPSHOT = enum.auto()
+    WRITE = enum.auto()
+    LONE_WRITE = enum.auto()
+    """Each statement stands alone, and one of them writes. It queues as other writers do."""
 
-    def has(self, session: "Session", name: str) -> bool: ...
-    def changing_schema(self, session: "Session") -> AbstractContextManager[None]: ...
-    def insert(self, session: "Session", table: Table, records: Sequence[msgspec.Struct]) -> None: ...
+    def __init__(self, _: int) -> None:
+        self.writes = self.name.endswith("WRITE")
+        self.is_transaction = self.name in ("SNAPSHOT", "WRITE")
 
 
-class Statement:
-    def __init__(self, clause: ClauseElement) -> None:
-        self.clause = clause
+class Prepared:
+    """A statement that is compiled once. It is for what an agent does at every step, which it makes a third quicker."""
+
+    def __init__(self, statement: ClauseElement) -> None:
+        self._statement = statement
         self._compiled: dict[object, tuple[str, _Bind]] = {}
 
-    def compiled(self, dialect: Backend) -> tuple[str, _Bind]:
+    def compiled(self, dialect: "Dialect") -> tuple[str, _Bind]:
         """The SQL, and a function from named values to what the driver takes."""
-        found = self._compiled.get(dialect.key)
-        if found is None:
-            found = self._compiled[dialect.key] = _compile(self.clause, dialect)
-        return found
+        compiled = self._compiled.get(dialect.key)
+        if compiled is None:
+            compiled = self._compiled[dialect.key] = self._compile(dialect)
+        return compiled
+
+    def _compile(self, dialect: "Dialect") -> tuple[str, _Bind]:
+        options: dict[str, Any] = {}
+        if dialect.schema is not None:
+            options = {"schema_translate_map": {None: dialect.schema}, "render_schema_translate": True}
+        compiled = cast(SQLCompiler, self._statement.compile(dialect=dialect.compiler, **options))
+        constants = {name: bind.value for bind, name in compiled.bind_names.items() if not bind.required}
+        if (names := compiled.positiontup) is None:
+            return compiled.string, lambda values: constants | values
+        return compiled.string, lambda values: tuple([values[n] if n in values else constants[n] for n in names])
 
 
-def _compile(clause: ClauseElement, dialect: Backend) -> tuple[str, _Bind]:
-    options: dict[str, Any] = {}
-    if dialect.schema is not None:
-        options = {"schema_translate_map": {None: dialect.schema}, "render_schema_translate": True}
-    compiled = cast(SQLCompiler, clause.compile(dialect=dialect.compiler, **options))
-    constants = {name: bind.value for bind, name in compiled.bind_names.items() if not bind.required}
-    names = compiled.positiontup
-    if names is None:
-        return compiled.string, lambda values: constants | values
-    return compiled.string, lambda values: [values[name] if name in values else constants[name] for name in names]
-
-
-def statement(build: Callable[P, ClauseElement]) -> Callable[P, Statement]:
-    """Build a statement when it is first needed, and once for each set of arguments."""
+def prepared(build: Callable[P, ClauseElement]) -> Callable[P, Prepared]:
+    """For a statement that has several shapes. Each is built when it is first needed."""
 
     @functools.cache
-    def built(*args: P.args, **kwargs: P.kwargs) -> Statement:
-        return Statement(build(*args, **kwargs))
+    def built(*args: P.args, **kwargs: P.kwargs) -> Prepared:
+        return Prepared(build(*args, **kwargs))
 
-    return cast(Callable[P, Statement], built)
-
-
-def given(name: str) -> BindParameter[Any]:
-    """A value that comes with each run."""
-    return bindparam(name)
-
-
-CURRENT_BRANCH: ColumnElement[int] = literal_column("0")
-"""It is spelled out in the SQL, since a partial index serves only a query that repeats its condition."""
-
-
-def current(table: Table) -> ColumnElement[bool]:
-    """Leaves out the rows of branches that were set aside."""
-    return table.c.branch == CURRENT_BRANCH if "branch" in table.c else true()
-
-
-def on_any_branch(table: Table) -> ColumnElement[bool]:
-    """The rows of the conversation that is given as ``conversation``. Naming it on each table routes to one shard."""
-    return table.c["conversation_id" if "conversation_id" in table.c else "id"] == given("conversation")
-
-
-def own(table: Table) -> ColumnElement[bool]:
-    """The rows on the current path of the conversation that is given as ``conversation``."""
-    return and_(on_any_branch(table), current(table))
-
-
-def on_branch(table: Table) -> ColumnElement[bool]:
-    """The rows of that conversation on the branch that is given as ``branch``."""
-    return and_(on_any_branch(table), table.c.branch == given("branch"))
+    return cast(Callable[P, Prepared], built)
 
 
 class Session:
-    """One borrowed connection."""
+    """One borrowed connection. It raises the driver's own errors, since SQLAlchemy's quote the rows' content."""
 
-    __slots__ = ("cursor", "dialect")
+    __slots__ = ("connection", "cursor", "dialect")
 
-    def __init__(self, cursor: Any, dialect: Backend) -> None:
-        self.cursor, self.dialect = cursor, dialect
+    def __init__(self, connection: Connection, dialect: "Dialect", *, is_ours: bool) -> None:
+        self.connection, self.dialect = connection, dialect
+        self.cursor: Any = connection.connection.cursor() if is_ours else None
+        """The driver's. A host's connection has none, since its listeners must hear every statement."""
 
-    def run(self, statement: Statement, /, **values: Any) -> int:
+    def run(self, statement: Executable | Prepared, /, **values: Any) -> int:
         """Returns how many rows it changed."""
-        sql, bind = statement.compiled(self.dialect)
-        self.cursor.execute(sql, bind(values))
-        count: int = self.cursor.rowcount
+        count: int = self._result(statement, values).rowcount
         return count
 
-    def rows(self, statement: Statement, /, **values: Any) -> list[Any]:
-        sql, bind = statement.compiled(self.dialect)
-        self.cursor.execute(sql, bind(values))
-        found: list[Any] = self.cursor.fetchall()
-        return found
+    def rows(self, statement: Executable | Prepared, /, **values: Any) -> list[Any]:
+        rows: list[Any] = self._result(statement, values).fetchall()
+        return rows
 
-    def row(self, statement: Statement, /, **values: Any) -> Any:
-        found = self.rows(statement, **values)
-        return found[0] if found else None
+    def row(self, statement: Executable | Prepared, /, **values: Any) -> Any:
+        rows = self.rows(statement, **values)
+        return rows[0] if rows else None
 
-    def each(self, statement: Statement, values: Iterable[dict[str, Any]]) -> None:
-        sql, bind = statement.compiled(self.dialect)
-        if bound := [bind(one) for one in values]:
-            self.cursor.executemany(sql, bound)
+    def value(self, statement: Executable | Prepared, /, **values: Any) -> Any:
+        """The first column of the first row; ``None`` if there is no row."""
+        rows = self.rows(statement, **values)
+        return rows[0][0] if rows else None
 
-    def sql(self, text: str) -> list[Any]:
-        """Run fixed SQL that takes no values."""
-        self.cursor.execute(text)
-        found: list[Any] = self.cursor.fetchall() if self.cursor.description else []
-        return found
+    def column(self, statement: Executable | Prepared, /, **values: Any) -> list[Any]:
+        return [row[0] for row in self.rows(statement, **values)]
+
+    def each(self, statement: Executable | Prepared, values: Iterable[dict[str, Any]]) -> None:
+        """Run a statement once for each set of values."""
+        if isinstance(statement, Prepared):
+            sql, bind = statement.compiled(self.dialect)
+            self.many(sql, map(bind, values))
+        elif listed := list(values):
+            _unwrapped(self.connection.execute, statement, listed)
+
+    def insert(self, table: Table, records: Sequence[msgspec.Struct]) -> None:
+        if records:
+            self.dialect.insert(self, table, records)
+
+    def sql(self, text: str, values: tuple[Any, ...] | None = None) -> list[Any]:
+        """Run SQL as the driver takes it, and return its rows if it has any."""
+        result = self._execute(text, values)
+        has_rows = result.returns_rows if self.cursor is None else result.description
+        return list(result.fetchall()) if has_rows else []
+
+    def many(self, text: str, values: Iterable[Any]) -> None:
+        """`sql`, once for each set of values."""
+        if listed := list(values):
+            if self.cursor is None:
+                self._execute(text, listed)
+            else:
+                self.cursor.executemany(text, listed)
+
+    def _result(self, statement: Executable | Prepared, values: dict[str, Any]) -> Any:
+        if isinstance(statement, Prepared):
+            sql, bind = statement.compiled(self.dialect)
+            return self._execute(sql, bind(values))
+        return _unwrapped(self.connection.execute, statement, values)
+
+    def _execute(self, sql: str, values: Any) -> Any:
+        if self.cursor is not None:
+            return self.cursor.execute(sql) if values is None else self.cursor.execute(sql, values)
+        # Without no_parameters, psycopg would take a % in fixed SQL for a placeholder.
+        return _unwrapped(self.connection.exec_driver_sql, sql, values, no_parameters=values is None)
+
+
+def _unwrapped(execute: Callable[..., Any], statement: Any, values: Any, **options: bool) -> Any:
+    try:
+        return execute(statement, values, execution_options={**_OPTIONS, **options})
+    except exc.StatementError as error:
+        if error.orig is None:
+            raise
+        raise error.orig from None
+
+
+class Dialect:
+    """What differs between SQLite and PostgreSQL. A ``driver`` is the driver's own connection."""
+
+    name: ClassVar[str]
+    drivers: ClassVar[tuple[str, ...]]
+
+    def __init__(self, engine: Engine, schema: str | None) -> None:
+        self.compiler = engine.dialect
+        self.schema = schema
+        """The schema of our tables, where the search path does not lead to them."""
+        self.key = self.name, engine.dialect.driver, engine.dialect.paramstyle, schema
+        self.driver_error: type[Exception] = engine.dialect.loaded_dbapi.Error
+
+    def in_transaction(self, driver: Any) -> bool:
+        raise NotImplementedError
+
+    def commits_each_statement(self, driver: Any) -> bool:
+        """Whether the driver has no transaction, and would begin none."""
+        raise NotImplementedError
+
+    def begin(self, session: Session, mode: Mode, waited: float) -> bool:
+        """Begin what ``mode`` needs. False if the lock is taken, and ``waited`` seconds are too few to give up."""
+        raise NotImplementedError
+
+    def join(self, session: Session, mode: Mode) -> None:
+        """Get the host's transaction ready for a savepoint."""
+
+    def end(self, driver: Any, *, commit: bool) -> None:
+        """End the driver's transaction, if it has one."""
+        if not self.in_transaction(driver):
+            return
+        # In autocommit mode, some drivers' own methods do nothing.
+        if getattr(driver, "autocommit", None) is True:
+            driver.cursor().execute("COMMIT" if commit else "ROLLBACK")
+        elif commit:
+            driver.commit()
+        else:
+            driver.rollback()
+
+    def has(self, session: Session, name: str) -> bool:
+        """Whether a table or an index of ours exists."""
+        raise NotImplementedError
+
+    @contextmanager
+    def changing_schema(self, session: Session) -> Iterator[None]:
+        """Within a write: keep out others who change the schema, and let plain table names be ours."""
+        yield
+
+    def insert(self, session: Session, table: Table, records: Sequence[msgspec.Struct]) -> None:
+        session.each(inserting(table), map(msgspec.structs.asdict, records))
+
+    def explain(self, error: BaseException) -> str:
+        """The cause of a driver's error, and what to do. It never holds a row's values."""
+        raise NotImplementedError
+
+
+def driver_of(connection: Connection) -> Any:
+    return connection.connection.dbapi_connection
+
+
+@prepared
+def inserting(table: Table, filled: tuple[bool, ...] | None = None) -> ClauseElement:
+    """``filled`` says for each column whether it gets a value."""
+    columns = table.columns if filled is None else compress(table.columns, filled)
+    return insert(table).values({column.name: bindparam(column.name) for column in columns}).inline()
+
+
+def without_nulls(records: Sequence[msgspec.Struct]) -> tuple[tuple[bool, ...], list[tuple[Any, ...]]]:
+    """For each column, whether any record has a value for it; and the values of those columns."""
+    columns = list(zip(*map(msgspec.structs.astuple, records), strict=True))
+    filled = tuple([column[0] is not None or column.count(None) < len(column) for column in columns])
+    return filled, list(compress(columns, filled))
+
+
+def conflicting_insert(table: Table, dialect: str) -> "Insert":
+    """An insert that can say what happens when its key is taken. Both databases spell that alike."""
+    if dialect == "sqlite":
+        from sqlalchemy.dialects.sqlite import insert
+    else:
+        from sqlalchemy.dialects.postgresql import insert  # type: ignore[assignment]
+    return insert(table)
+
+
+def constant(number: int) -> ColumnElement[int]:
+    """A number that is spelled out in the SQL, so that the planner can count on it."""
+    return literal_column(str(number), Integer)
+
+
+ZERO, ONE = constant(0), constant(1)
+CONVERSATION: ColumnElement[str] = bindparam("conversation")
+"""In a prepared statement, the id that comes with each run."""
+
+
+def is_current(table: Table) -> ColumnElement[bool]:
+    """Leaves out the rows of branches that were set aside. It repeats the condition of the partial indexes."""
+    return table.c.branch == ZERO if "branch" in table.c else true()
+
+
+def in_conversation(table: Table, id: str | ColumnElement[str] = CONVERSATION) -> ColumnElement[bool]:
+    """A conversation's rows, on every branch. Naming it for each table of a query routes Citus to one shard."""
+    return table.primary_key.columns[0] == id
+
+
+def on_path(table: Table, id: str | ColumnElement[str] = CONVERSATION) -> ColumnElement[bool]:
+    """The rows of a conversation's current path."""
+    return and_(in_conversation(table, id), is_current(table))
+
+
+def looking_up(left: FromClause, table: Table, dialect: str, *key: Any) -> tuple[FromClause, FromClause]:
+    """``left`` with the row of ``table`` that has ``key``, if any; and ``table`` as it stands in that join."""
+    right: FromClause = table.alias()
+    has_key = and_(*(right.c[column.name] == value for column, value in zip(table.primary_key, key, strict=True)))
+    if dialect == "sqlite":
+        return left.outerjoin(right, has_key), right
+    # Left to itself, PostgreSQL would read a conversation that it takes for a short one anew for each row.
+    right = select(right).where(has_key).limit(ONE).lateral()
+    return left.outerjoin(right, true()), right

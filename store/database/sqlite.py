@@ -1,22 +1,31 @@
-"""SQLite."""
+"""SQLite: its connections, its one write lock, and quick ways to insert and to commit."""
 
+import functools
 import sqlite3
+import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from itertools import chain, compress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Generic, TypeVar
 
 import msgspec
-from sqlalchemy import URL, Engine, NullPool, StaticPool, Table, create_engine, event
+from sqlalchemy import URL, Engine, QueuePool, StaticPool, Table, create_engine, event
 
-from store.database import sqlite_inserts
-from store.database.dialect import Dialect, Mode
-from store.database.session import Session
+from store.database.schema import VERSION_TABLE
+from store.database.session import Dialect, Mode, Session, driver_of, inserting, without_nulls
+
+T = TypeVar("T")
 
 BUSY_SECONDS = 30
 _ONE_TRY_MS = 100
 _READER_PATIENCE_MS = 2_000
+_IDLE_CONNECTIONS = 16
+_ROWS_AT_ONCE = 50
+_LONGEST_AT_ONCE = 2**16
+"""SQLite copies the values of a statement, so longer ones go a row at a time."""
 _REMEDIES = {
     "SQLITE_FULL": "Free some disk space, and try again.",
     "SQLITE_IOERR": "The disk may be full or failing: check it, and try again.",
@@ -48,11 +57,13 @@ def locked() -> sqlite3.OperationalError:
 
 def make_engine(url: URL) -> Engine:
     arguments = {"check_same_thread": False, "isolation_level": None, "cached_statements": 256}
+    # The last connection that was used has the warmest cache.
+    pool = {"poolclass": QueuePool, "pool_size": _IDLE_CONNECTIONS, "max_overflow": -1, "pool_use_lifo": True}
     engine = create_engine(
         url.set(drivername="sqlite"),
         connect_args={**arguments, "timeout": busy_seconds(url)},
         pool_reset_on_return=None,
-        poolclass=StaticPool if is_in_memory(url) else NullPool,
+        **({"poolclass": StaticPool} if is_in_memory(url) else pool),
     )
     event.listen(engine, "connect", _configure)
     return engine
@@ -64,56 +75,19 @@ def _configure(connection: sqlite3.Connection, _: object) -> None:
 
 
 def _code(error: BaseException) -> str:
-    return "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
-
-
-def set_timeout(connection: Any, milliseconds: int) -> None:
-    connection.execute(f"PRAGMA busy_timeout = {milliseconds}")
-
-
-def one_try(patience: int) -> int:
-    """The busy timeout for `lock_briefly`. Like ``patience``, the whole time allowed, it is in milliseconds."""
-    return min(patience, _ONE_TRY_MS)
+    cause = getattr(error, "orig", error)  # SQLAlchemy wraps the error of a host's listener.
+    return "_".join(getattr(cause, "sqlite_errorname", "").split("_")[:2])
 
 
 @contextmanager
-def timeout_changed(connection: Any, usual: int, meanwhile: int) -> Iterator[None]:
-    set_timeout(connection, meanwhile)
+def _waiting_at_most(driver: sqlite3.Connection, milliseconds: int) -> Iterator[int]:
+    """Lower the busy timeout for a while. Gives the usual one."""
+    [(usual,)] = driver.execute("PRAGMA busy_timeout")
+    driver.execute(f"PRAGMA busy_timeout = {min(usual, milliseconds)}")
     try:
-        yield
+        yield usual
     finally:
-        set_timeout(connection, usual)
-
-
-def lock_briefly(take_lock: Callable[[], object], waited: float, patience: int) -> bool:
-    """Make `one_try`, and say whether the lock was taken. Once ``waited`` seconds pass ``patience``, this raises."""
-    try:
-        take_lock()
-    except Exception as error:
-        # SQLAlchemy wraps the error of a host's listener.
-        if _code(getattr(error, "orig", error)) != "SQLITE_BUSY" or 1000 * waited + _ONE_TRY_MS >= patience:
-            raise
-        return False
-    return True
-
-
-class PatientCursor(sqlite3.Cursor):
-    """For a connection whose timeout stays at `one_try`, so that no write has to change it.
-
-    A statement that finds the database busy has done nothing. It is run again, with the rest of ``patience``.
-    """
-
-    patience: int
-
-    def execute(self, sql: str, values: Any = (), /) -> Self:
-        try:
-            return super().execute(sql, values)
-        except sqlite3.OperationalError as error:
-            if _code(error) != "SQLITE_BUSY":
-                raise
-        usual = one_try(self.patience)
-        with timeout_changed(self.connection, usual, self.patience - usual):
-            return super().execute(sql, values)
+        driver.execute(f"PRAGMA busy_timeout = {usual}")
 
 
 def switch_to_wal(session: Session) -> None:
@@ -133,46 +107,179 @@ def switch_to_wal(session: Session) -> None:
 
 def scrub(session: Session) -> bool:
     """Rewrite the file without what was deleted, and empty the WAL. False if another connection prevented that."""
-    [(patience,)] = session.sql("PRAGMA busy_timeout")
+    driver = driver_of(session.connection)
     try:
         session.sql("VACUUM")
-        session.sql(f"PRAGMA busy_timeout = {_READER_PATIENCE_MS}")
-        return not session.sql("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]
+        with _waiting_at_most(driver, _READER_PATIENCE_MS):
+            return not session.sql("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]
     except sqlite3.OperationalError as error:
-        if _code(error) == "SQLITE_BUSY" or session.cursor.connection.in_transaction:
+        if _code(error) == "SQLITE_BUSY" or driver.in_transaction:
             return False
         raise
-    finally:
-        session.sql(f"PRAGMA busy_timeout = {patience}")
 
 
 class SQLite(Dialect):
     name = "sqlite"
     drivers = ("pysqlite",)
 
-    def in_transaction(self, connection: Any) -> bool:
-        return bool(connection.in_transaction)
+    def in_transaction(self, driver: Any) -> bool:
+        return bool(driver.in_transaction)
 
-    def commits_each_statement(self, connection: Any) -> bool:
-        autocommit = connection.isolation_level is None or getattr(connection, "autocommit", None) is True
-        return autocommit and not connection.in_transaction
+    def commits_each_statement(self, driver: Any) -> bool:
+        autocommit = driver.isolation_level is None or getattr(driver, "autocommit", None) is True
+        return autocommit and not driver.in_transaction
 
-    def begin(self, cursor: Any, mode: Mode) -> None:
-        if mode.is_transaction and not cursor.connection.in_transaction:
-            cursor.execute("BEGIN IMMEDIATE" if mode is Mode.WRITE else "BEGIN")
+    def begin(self, session: Session, mode: Mode, waited: float) -> bool:
+        """A writer waits for the lock in short tries, so that a fork of the process need not wait with it."""
+        if not mode.writes:
+            self._begin(session, mode)
+            return True
+        with _waiting_at_most(driver_of(session.connection), _ONE_TRY_MS) as patience:
+            try:
+                self._begin(session, mode)
+            except Exception as error:
+                if _code(error) != "SQLITE_BUSY" or 1000 * waited + _ONE_TRY_MS >= patience:
+                    raise
+                return False
+        return True
 
-    def join(self, cursor: Any, mode: Mode) -> None:
-        # The driver begins only at the first write, and a bare savepoint would commit when it is released.
-        if mode is Mode.WRITE:
-            self.begin(cursor, mode)
+    def _begin(self, session: Session, mode: Mode) -> None:
+        # Many hosts have a listener that says BEGIN, as SQLAlchemy's manual advises, so that goes first.
+        if not session.connection.in_transaction():
+            session.connection.begin()
+        driver = driver_of(session.connection)
+        if mode.writes:
+            self.join(session, mode)
+        elif not mode.is_transaction:
+            self.end(driver, commit=True)  # VACUUM cannot run inside a transaction.
+        elif not driver.in_transaction:
+            driver.execute("BEGIN")
+
+    def join(self, session: Session, mode: Mode) -> None:
+        """A write that follows a read cannot wait for the lock, so a writer takes that first."""
+        if not mode.writes:
+            return
+        driver = driver_of(session.connection)
+        if not driver.in_transaction:  # The driver would begin only at the first write.
+            driver.execute("BEGIN IMMEDIATE")
+            return
+        try:
+            driver.execute(f"DELETE FROM {VERSION_TABLE} WHERE 0")
+        except sqlite3.OperationalError as error:
+            if _code(error) != "SQLITE_ERROR":  # The first migration has no table yet.
+                raise
 
     def has(self, session: Session, name: str) -> bool:
-        return bool(session.cursor.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [name]).fetchall())
+        return bool(session.sql("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)))
 
     def insert(self, session: Session, table: Table, records: Sequence[msgspec.Struct]) -> None:
-        sqlite_inserts.insert(session, table, records)
+        """Columns that are NULL throughout are left out, since the driver takes long to bind a ``None``."""
+        if len(records) == 1:
+            row = msgspec.structs.astuple(records[0])
+            filled = tuple([value is not None for value in row])
+            session.sql(inserting(table, filled).compiled(self)[0], tuple(compress(row, filled)))
+            return
+        filled, columns = without_nulls(records)
+        grouped = len(records) - len(records) % _ROWS_AT_ONCE
+        if grouped and records[0] != records[1] and all(map(_is_short, columns)):
+            names = compress(table.columns.keys(), filled)
+            _insert_in_groups(session, table, names, [column[:grouped] for column in columns])
+            columns = [column[grouped:] for column in columns]
+        session.many(inserting(table, filled).compiled(self)[0], zip(*columns, strict=True))
 
     def explain(self, error: BaseException) -> str:
         # The driver quotes text that it cannot decode.
         cause = str(error).partition(" with text ")[0].rstrip(".")
         return f"{cause}. {_REMEDIES.get(_code(error), 'Run `transcript-store db check`.')}"
+
+
+def _is_short(column: tuple[Any, ...]) -> bool:
+    holds_text = isinstance(next(filter(None, column), None), (str, bytes))
+    return not holds_text or max(map(len, filter(None, column))) <= _LONGEST_AT_ONCE
+
+
+def _insert_in_groups(session: Session, table: Table, names: Iterable[str], columns: list[tuple[Any, ...]]) -> None:
+    """A value that all rows share is bound once for each group. Not all may be shared."""
+    shared, varying = {}, {}
+    for name, column in zip(names, columns, strict=True):
+        if column[0] == column[-1] and column.count(column[0]) == len(column):
+            shared[name] = column[0]
+        else:
+            varying[name] = column
+    values, step = list(chain.from_iterable(zip(*varying.values(), strict=True))), _ROWS_AT_ONCE * len(varying)
+    groups = ((*shared.values(), *values[at : at + step]) for at in range(0, len(values), step))
+    session.many(_group_insert(table.name, tuple(shared), tuple(varying)), groups)
+
+
+@functools.lru_cache
+def _group_insert(table: str, shared: tuple[str, ...], varying: tuple[str, ...]) -> str:
+    names = ", ".join(f'"{name}"' for name in shared + varying)
+    rows = ", ".join([f"({', '.join('?' * len(varying))})"] * _ROWS_AT_ONCE)
+    return f"INSERT INTO {table} ({names}) SELECT {'?, ' * len(shared)}* FROM (VALUES {rows})"
+
+
+class _Job(Generic[T]):
+    __slots__ = ("is_committed", "result", "work")
+    result: T
+
+    def __init__(self, work: Callable[[Session], T]) -> None:
+        self.work, self.is_committed = work, False
+
+
+class CommitGroups:
+    """Lets the writers that wait for the file share one transaction, and so one sync of the disk.
+
+    Whoever gets the write lock also does the work of those who wait for it. Nobody returns before the commit.
+
+    If any work in a group raises, the group is rolled back, and each writer does its own work again alone. So the
+    work must be safe to repeat, and an error reaches only the writer that caused it.
+    """
+
+    def __init__(self, lock: "threading.RLock", patience: float) -> None:
+        self._lock, self._patience = lock, patience
+        self._waiting: deque[_Job[Any]] = deque()
+
+    def run(self, work: Callable[[Session], T], begin: Callable[[], AbstractContextManager[Session]]) -> T:
+        job = _Job(work)
+        try:
+            self._waiting.append(job)
+            while not job.is_committed:
+                if self._lock.acquire(timeout=self._patience):
+                    try:
+                        if not job.is_committed:
+                            self._lead(job, begin)
+                    finally:
+                        self._lock.release()
+                elif self._withdraw(job):  # Otherwise another writer is doing the work, and it may yet be stored.
+                    raise locked()
+        except BaseException:
+            self._withdraw(job)
+            raise
+        return job.result
+
+    def _withdraw(self, job: _Job[Any]) -> bool:
+        """Says whether the job was still waiting."""
+        try:
+            self._waiting.remove(job)
+        except ValueError:
+            return False
+        return True
+
+    def _lead(self, own: _Job[Any], begin: Callable[[], AbstractContextManager[Session]]) -> None:
+        # A job that is no longer waiting was in a group that failed. The main thread does no work for others, since a
+        # signal could interrupt it just after the commit, and they would then store their messages twice.
+        may_share, group = self._withdraw(own) and threading.current_thread() is not threading.main_thread(), [own]
+        try:
+            with begin() as session:
+                own.result = own.work(session)
+                with suppress(IndexError):
+                    for _ in range(len(self._waiting) if may_share else 0):
+                        group.append(self._waiting.popleft())
+                for job in group[1:]:
+                    job.result = job.work(session)
+        except Exception:
+            if len(group) == 1:
+                raise
+        else:
+            for job in group:
+                job.is_committed = True

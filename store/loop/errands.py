@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Generator
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from store.errors import InvalidArgument
-from store.repository.scope import Scope
+from store.log.transaction import Scope
 
 T = TypeVar("T")
 

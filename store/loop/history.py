@@ -6,24 +6,21 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from operator import attrgetter
-from typing import Any
 
 from msgspec.structs import replace
 
-from store.database import reading, windows
-from store.database.conversations import Outline
-from store.database.ready import read_ready
 from store.database.session import Session
-from store.database.statuses import attach_marks
-from store.formats.registry import READY_BITS, read
-from store.model.json import dumps, loads
+from store.formats.registry import READY_BITS, Format, read
+from store.log import records, windows
+from store.log.calls import attach_marks
+from store.log.messages import SPARE_ROWS, confirm, counted_back, position_on_path, read_part, read_rows
+from store.log.transaction import Scope, Sessions, not_found, within
+from store.log.windows import Outline, read_outline, read_ready
+from store.model.arguments import END
+from store.model.json import dumps
 from store.model.message import MESSAGE_OVERHEAD
 from store.model.steps import Log, Place, ReadyMessages, Row, UserText
 from store.model.window import NO_PLAN, Plan, ReplyRecord, Window, digest_of
-from store.repository.arguments import LAST_POSITION
-from store.repository.locating import position_on_the_path
-from store.repository.reading import Sessions, confirm, consistently, outline, within
-from store.repository.scope import Scope
 from store.window.fit import Histories, History, history_of, window_of
 from store.window.policy import Policy, recorded_policy
 from store.window.steps import ListedLog
@@ -56,7 +53,7 @@ class StoredLog:
 
     def _range(self, start: int, stop: int, tokens: int | None = None) -> list[Row]:
         with self._sessions() as session:
-            rows = reading.read_rows(session, self._head, start, stop, tokens)
+            rows = read_rows(session, self._head, start, stop, tokens=tokens)
             attach_marks(session, self._head.id, rows)
             if not rows:
                 confirm(session, self._head)
@@ -69,7 +66,7 @@ class StoredLog:
         self._page = [row for row in self._range(start, stop, tokens) if row.position >= self.start]
         if not self._page:  # The gap that a prune left.
             with self._sessions() as session:
-                before = reading.counted_back(session, self._head.id, self.start, start, 1)
+                before = counted_back(session, self._head.id, self.start, start, 1)
                 confirm(session, self._head)
             start = self.start if before is None else before + 1
         self._page_covers = range(self._page[0].position if self._page else start, stop)
@@ -90,7 +87,7 @@ class StoredLog:
 
     def call_name(self, call: Place) -> str:
         with self._sessions() as session:
-            part = reading.read_part(session, self._head.id, call)
+            part = read_part(session, self._head.id, call)
             confirm(session, self._head)
         return getattr(part, "name", "")
 
@@ -105,7 +102,7 @@ class StoredLog:
         if not self._has_records:
             return {}
         with self._sessions() as session:
-            found = windows.records(session, self._head.id, start, self.end, LAST_POSITION)
+            found = records.newest(session, self._head.id, start, self.end, END)
             confirm(session, self._head)
         return {at + offset: record.digest for at, record in found for offset in range(record.messages)}
 
@@ -119,7 +116,13 @@ def window(scope: Scope, policy: Policy, last: ReplyRecord | None = None, *, to_
     def make(sessions: Sessions) -> Window:
         return _window(sessions, scope, policy, last, to_summarise=to_summarise)[0]
 
-    return consistently(scope, make)
+    return scope.read_lazily(make)
+
+
+def outline(scope: Scope, session: Session) -> Outline | None:
+    stored = read_outline(session, scope.id)
+    scope.permitted(stored.head if stored else None)
+    return stored
 
 
 def spared(session: Session, scope: Scope, policy: Policy) -> tuple[list[int], int]:
@@ -138,7 +141,7 @@ def _window(
     with sessions() as session:
         found = outline(scope, session)
         if found and found.record:
-            newest = windows.decode_record(found.record, scope.id)
+            newest = records.decode_record(found.record, scope.id)
             policy, recorded = _from_the_records(_records(session, found, newest), policy)
             last = last or recorded
         last = last or ReplyRecord(policy.settings)
@@ -168,14 +171,14 @@ def _window(
 def _records(session: Session, found: Outline, newest: ReplyRecord) -> Iterator[ReplyRecord]:
     """Newest first. The older ones are read only if the newest was for another model or budget."""
     yield newest
-    for _, record in windows.records(session, found.head.id, 0, found.head.next_position, _MOST_RECORDS_SEARCHED)[1:]:
+    for _, record in records.newest(session, found.head.id, 0, found.head.next_position, _MOST_RECORDS_SEARCHED)[1:]:
         yield record
 
 
-def _from_the_records(records: Iterator[ReplyRecord], policy: Policy) -> tuple[Policy, ReplyRecord]:
+def _from_the_records(stored: Iterator[ReplyRecord], policy: Policy) -> tuple[Policy, ReplyRecord]:
     """What earlier replies have shown, as one record. A policy that names no model follows the newest in its format."""
     plan, ceiling, latest = NO_PLAN, None, None
-    for age, record in enumerate(records):
+    for age, record in enumerate(stored):
         theirs = record.settings
         if theirs.keep_user is None or theirs.format != policy.format:
             continue
@@ -200,7 +203,7 @@ def _ready(session: Session, found: Outline, tokens: float, plan: Plan, policy: 
     if bit is None or found.first is None or policy.keep_outputs is not None or policy.counter is not None:
         return ReadyMessages()
     # The message that opened the turn of a recorded cut is sent too, and is often just before it.
-    recorded = (plan.cut or 0) - reading.SPARE_ROWS
+    recorded = (plan.cut or 0) - SPARE_ROWS
     start = max(found.first, found.summary.through if found.summary else 0, recorded)
     most = int(min(tokens, LARGEST_PAGE_TOKENS))
     return read_ready(session, found.head, no_further_than(most, start, found.head.next_position), most, bit)
@@ -210,16 +213,18 @@ def seen(scope: Scope, where: int | str, policy: Policy | None) -> Window | None
     def make(sessions: Sessions) -> Window | None:
         with sessions() as session:
             found = outline(scope, session)
-            position = position_on_the_path(scope, session, found.head if found else None, where)[1]
-            newest = windows.records(session, scope.id, 0, position + 1, 1)
-            if not (found and newest and position < newest[0][0] + newest[0][1].messages):
+            if found is None:
+                raise not_found(scope.id)
+            position = position_on_path(session, scope.id, where)
+            newest = records.newest(session, scope.id, 0, position + 1, 1)
+            if not (newest and position < newest[0][0] + newest[0][1].messages):
                 return None
             record = newest[0][1]
             system, tools, pins = (
-                _prompt(session, scope.id, one) for one in (record.system, record.tools, record.pins)
+                records.prompt(session, scope.id, one) for one in (record.system, record.tools, record.pins)
             )
-            before = reading.counted_back(session, scope.id, 0, record.end, 1)
-            last = [] if before is None else reading.read_rows(session, found.head, before, before + 1)
+            before = counted_back(session, scope.id, 0, record.end, 1)
+            last = [] if before is None else read_rows(session, found.head, before, before + 1)
             summary = None if record.summary is None else windows.summary_through(session, scope.id, record.summary)
         then = replace(found, head=replace(found.head, next_position=record.end), summary=summary, has_pins=False)
         log = StoredLog(sessions, replace(then, compaction=last[0].compaction if last else None), record.estimate + 100)
@@ -228,12 +233,7 @@ def seen(scope: Scope, where: int | str, policy: Policy | None) -> Window | None
         asked = recorded_policy(record.settings, system=system, tools=tools, functions_from=policy)
         return _rebuilt(log, asked, record, last[0].version if last else 0)
 
-    return consistently(scope, make)
-
-
-def _prompt(session: Session, id: str, digest: str | None) -> Any:
-    body = None if digest is None else windows.prompt(session, id, digest)
-    return None if body is None else loads(body)
+    return scope.read_lazily(make)
 
 
 def _rebuilt(log: Log, policy: Policy, record: ReplyRecord, version: int) -> Window:

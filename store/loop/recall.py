@@ -4,17 +4,17 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from store.database import calls, conversations
-from store.database.calls import CallFilter
-from store.database.dialect import Mode
-from store.database.reading import read_part, read_rows
+from store.database.session import Mode
 from store.errors import NotFound
 from store.formats.registry import RECALL
+from store.log import calls
+from store.log.calls import CallFilter
+from store.log.messages import read_part, read_rows
+from store.log.transaction import Scope
+from store.model import arguments
 from store.model.json import strict
 from store.model.parts import Reasoning, ToolCall, ToolOutput, readable
 from store.model.steps import make_ref, parse_ref
-from store.repository import arguments, reading
-from store.repository.scope import Scope
 from store.tokens import text_tokens
 
 PAGE_CHARACTERS = 4_000
@@ -45,12 +45,12 @@ def recall(scope: Scope, ref: str | None, query: str | None, offset: int) -> str
 def _text_at(scope: Scope, ref: object) -> str:
     is_output = not (isinstance(ref, str) and ref.strip().startswith(_OTHER))
     place = parse_ref(ref if is_output else "m" + str(ref).strip().removeprefix(_OTHER))
-    with scope.shared.database.session(Mode.SNAPSHOT) as session:
-        scope.permitted(conversations.head(session, scope.id))
+    with scope.database.session(Mode.SNAPSHOT) as session:
+        scope.head(session)
         part = read_part(session, scope.id, place) if place else None
         if is_output and isinstance(part, ToolCall):
             wanted = CallFilter(conversation=scope.id, place=place)
-            part = next((one.output for one in calls.exchanges(session, wanted, newest_first=False)), None)
+            part = next((one.output for one in calls.exchanges(session, wanted)), None)
     if part is None or isinstance(part, ToolOutput) != is_output or isinstance(part, Reasoning):
         raise NotFound(f"Conversation {scope.id!r} has no tool output with this ref. Use the ref in a marker.")
     return readable(part)
@@ -69,12 +69,12 @@ def _page(text: str, ref: str, offset: int) -> str:
 
 def _hits(scope: Scope, words: list[str]) -> Iterator[str]:
     """The first place in each part that has all the words, newest first. The tool's own calls are passed over."""
-    with scope.shared.database.session() as session:
-        scope.permitted(conversations.head(session, scope.id))
+    with scope.database.session() as session:
+        scope.head(session)
         wanted = CallFilter(conversation=scope.id, name=RECALL)
-        own = {parse_ref(one.ref) for one in calls.exchanges(session, wanted, newest_first=False)}
+        own = {parse_ref(one.ref) for one in calls.exchanges(session, wanted)}
     stop = None
-    while rows := reading.in_range(scope, read_rows, 0, stop, _ROWS_A_READ):
+    while rows := scope.read_range(read_rows, 0, stop, _ROWS_A_READ):
         for row in reversed(rows):
             for index, part in enumerate(row.message.content):
                 place = (row.answers or {}).get(index, (row.position, index))

@@ -2,23 +2,25 @@
 
 import functools
 import logging
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from msgspec.structs import replace
 
-from store.errors import BudgetTooSmall, InvalidArgument
+from store.errors import (
+    BudgetTooSmall,
+    InvalidArgument,
+)
 from store.formats.codec import Codec
 from store.formats.overflow import Overflow, overflow_in
+from store.log.append import append_reply
+from store.log.records import to_record, with_model
+from store.log.transaction import Scope
 from store.loop import history
 from store.loop.errands import Errands, InStore, Outside
 from store.loop.summaries import summarised
 from store.model.window import ReplyRecord, Window
-from store.repository import appending
-from store.repository.recording import to_record, with_model
-from store.repository.replying import carrying
-from store.repository.scope import Scope
 from store.window.policy import Policy, Summarizer, checked_policy
 
 _log = logging.getLogger("store")
@@ -108,4 +110,14 @@ def _after_overflow(refused: ReplyRecord, overflow: Overflow) -> ReplyRecord:
 
 def _save(response: Any, window: Window, codec: Codec, scope: Scope) -> None:
     if messages := with_model(codec.read_reply(response), window._record):
-        appending.append_reply(scope, messages, to_record(window, scope.id))
+        append_reply(scope, messages, to_record(window, scope.id))
+
+
+@contextmanager
+def carrying(response: Any) -> Iterator[None]:
+    """An error in the block gets ``response``, so that what was paid for is not lost with it."""
+    try:
+        yield
+    except Exception as error:
+        error.response = response  # type: ignore[attr-defined]
+        raise

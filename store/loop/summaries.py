@@ -7,22 +7,20 @@ from collections.abc import Iterable
 import msgspec
 from msgspec.structs import replace
 
-from store.database import conversations, editing, reading
-from store.database.conversations import Outline
 from store.errors import InvalidArgument
 from store.formats.overflow import is_overflow
+from store.log.messages import confirm, reached_by, read_rows
+from store.log.transaction import Scope, Sessions
+from store.log.windows import Outline, read_outline
 from store.loop import history
 from store.loop.errands import Errands, InStore, Outside
+from store.model import arguments
 from store.model.json import MAX_PART_BYTES, as_text, strict, too_large, utf8_size
 from store.model.message import Message
 from store.model.parts import Part, Reasoning, Text, ToolCall, ToolOutput, describe, readable
 from store.model.steps import Row, Summary, make_ref
 from store.model.text import head_and_tail, largest_that_fits
 from store.model.window import ReplyRecord, Window
-from store.repository import arguments
-from store.repository.reading import Sessions, confirm, consistently, outline
-from store.repository.scope import Scope
-from store.tokens import text_tokens
 from store.window.policy import Policy, Summarizer, checked_policy
 from store.window.preamble import SUMMARY_SHARE, within
 from store.window.steps import linked_steps
@@ -81,11 +79,11 @@ def summarised(
 def _next_batch(stop: int, room: int, halvings: int, policy: Policy, scope: Scope) -> _Batch | None:
     def read(sessions: Sessions) -> _Batch | None:
         with sessions() as session:
-            if (found := outline(scope, session)) is None or found.first is None:
+            if (found := history.outline(scope, session)) is None or found.first is None:
                 return None
             start = max(found.first, found.summary.through + 1 if found.summary else 0)
-            end = reading.reached_by(session, scope.id, start, stop, room)
-            rows = reading.read_rows(session, found.head, start, end)
+            end = reached_by(session, scope.id, start, stop, room)
+            rows = read_rows(session, found.head, start, end)
             confirm(session, found.head)
         taken = PROMPT_TOKENS + (policy.cost(Message("user", found.summary.text)) if found.summary else 0)
         left = max(room // 4, int(room * (1 - _REPLY_SHARE)) - taken) // 2**halvings
@@ -94,16 +92,16 @@ def _next_batch(stop: int, room: int, halvings: int, policy: Policy, scope: Scop
         messages, through = first_batch(rows, left, policy)
         return _Batch(found, messages, stop - 1 if end == stop and len(messages) == len(rows) else through)
 
-    return consistently(scope, read)
+    return scope.read_lazily(read)
 
 
 def _commit(before: Outline, summary: Summary, scope: Scope) -> bool:
     """Nothing is stored if another worker's summary came first, or if the messages were changed meanwhile."""
-    with scope.shared.writing() as session:
-        now = scope.lock(session) and conversations.outline(session, scope.id)
+    with scope.transaction() as log:
+        now = read_outline(log.session, scope.id)
         if not now or (now.head.history_mark, now.summary) != (before.head.history_mark, before.summary):
             return False
-        editing.add_summary(session, scope.id, summary, text_tokens(summary.text))
+        log.add_summary(summary)
     return True
 
 
@@ -114,17 +112,15 @@ def summarize(scope: Scope, text: str, through: int, expect: int | None) -> Summ
         raise too_large("The summary")
     if not text.strip():
         raise InvalidArgument("The summary is empty, and would hide the messages behind nothing. Give it text.")
-    tokens = text_tokens(text)
-    with scope.shared.writing() as session:
-        if (head := scope.lock(session, expect)) is None:
-            raise scope.not_found()
-        if through >= head.next_position:
+    with scope.transaction(expect=expect) as log:
+        log.must_exist()
+        if through >= log.head.next_position:
             raise InvalidArgument(
                 f"Conversation {scope.id!r} has no message at position {through}. "
-                f"Give a position below {head.next_position}."
+                f"Give a position below {log.head.next_position}."
             )
-        editing.add_summary(session, scope.id, summary, tokens)
-        conversations.advance(session, head, head.changed(version=head.version + 1))
+        log.add_summary(summary)
+        log.raise_version()
     return summary
 
 

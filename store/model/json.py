@@ -299,6 +299,11 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else dumps(value)
 
 
+def is_storable(text: str) -> bool:
+    """Whether both databases take ``text`` in a text column."""
+    return "\0" not in text and (text.isascii() or is_strict(text))
+
+
 # Reading another program's JSON, in which any value may have the wrong type.
 
 

@@ -1,49 +1,34 @@
 """The handle on one conversation."""
 
+import functools
 import re
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar, Unpack
 
 from msgspec import UNSET, UnsetType
+from msgspec.structs import replace
 
-from store.database import calls, conversations
-from store.database.calls import CallFilter
-from store.database.codec import encode_text
-from store.database.entries import read_entries
-from store.database.reading import read_messages
 from store.errors import InvalidArgument
 from store.formats.registry import FormatName, ReadableName, recall_tool
-from store.loop import errands, history, send, summaries
+from store.log import calls, edits, redaction, reports, retention
+from store.log import usage as ledger
+from store.log.append import append
+from store.log.calls import CallFilter, call_filter
+from store.log.conversations import children_of, read_info
+from store.log.messages import alternatives, entry, read_entries, read_messages
+from store.log.state import State, StateChanges
+from store.log.transaction import Scope
+from store.loop import errands, history, reply, send, summaries
+from store.loop.follow import Follower, followed
 from store.loop.recall import recall
-from store.model.json import MAX_PART_BYTES, dumps, plain, too_large, utf8_size
+from store.loop.reply import DraftWriter, Reply
+from store.model import arguments
 from store.model.message import Message, Usage
 from store.model.reports import Overview, RedactionPreview
 from store.model.results import Appended, ConversationInfo, Draft, Entry, Reset, Status, ToolExchange
 from store.model.steps import Summary
 from store.model.text import REPLACEMENT
 from store.model.window import Window
-from store.repository import (
-    appending,
-    arguments,
-    branching,
-    changing,
-    drafts,
-    interrupting,
-    pinning,
-    reading,
-    redacting,
-    removing,
-    streaming,
-)
-from store.repository.children import child, children, with_call
-from store.repository.copying import fork
-from store.repository.following import Follower, followed
-from store.repository.marking import mark
-from store.repository.overview import overview_of
-from store.repository.replying import DraftWriter, Reply
-from store.repository.scope import Scope
-from store.repository.state import State, StateChanges
-from store.repository.usage import spend
 from store.window.policy import Policy, PolicyOptions, checked_policy, policy_of
 
 T = TypeVar("T")
@@ -62,7 +47,7 @@ class Conversation:
     @property
     def state(self) -> State:
         """Values that are kept beside the messages. The version ignores them."""
-        return State(self._scope.shared, self._scope)
+        return State(self._scope.database, self._scope)
 
     def __repr__(self) -> str:
         return f"Conversation({self.id!r})"
@@ -85,49 +70,55 @@ class Conversation:
         or with ``keep`` sets it aside as a branch. ``state`` is ``{namespace: {key: value}}``, and is put at once too.
         With the ``window`` that a reply answered, its record is stored too.
         """
-        keep = arguments.flag(keep, "keep")
-        return appending.append(self._scope, messages, format, expect, key, at, keep, state, window)
+        return append(
+            self._scope, messages, format=format, expect=expect, key=key, at=at, keep=keep, state=state, window=window
+        )
 
     def messages(self, *, start: int | None = None, stop: int | None = None, last: int | None = None) -> list[Message]:
         """The messages from position ``start`` up to ``stop``, or only the ``last`` of those."""
-        return reading.in_range(self._scope, read_messages, *_range(start, stop, last))
+        return self._scope.read_range(read_messages, *_range(start, stop, last))
 
     def entries(self, *, start: int | None = None, stop: int | None = None, last: int | None = None) -> list[Entry]:
         """`messages`, each with its id, position, version, time and tokens."""
-        return reading.in_range(self._scope, read_entries, *_range(start, stop, last))
+        return self._scope.read_range(read_entries, *_range(start, stop, last))
 
     def entry(self, where: int | str) -> Entry:
         """The message at a position, or with an id. Raises `NotFound` if there is none."""
-        return branching.entry(self._scope, where)
+        return self._scope.read_existing(lambda session, head: entry(session, head, where))
 
     def branches(self, where: int | str) -> list[Entry]:
         """The first entry of each alternative at that message's position, oldest first, the current one included."""
-        return branching.alternatives(self._scope, where)
+        return self._scope.read_existing(lambda session, head: alternatives(session, head, where))
 
     def switch(self, id: str, *, expect: int | None = None) -> None:
         """Make the path through this message current, down to where it was last left. The old tail is kept."""
-        branching.switch(self._scope, id, expect)
+        if not isinstance(id, str):
+            raise InvalidArgument("switch takes a message's id, since a position is on every branch. See branches().")
+        with self._scope.transaction(expect=expect) as log:
+            edits.switch(log, id)
 
     def annotate(self, where: int | str, metadata: dict[str, Any]) -> None:
         """Merge keys into a message's metadata. The version stays as it is."""
-        changing.annotate(self._scope, where, metadata)
+        with self._scope.transaction() as log:
+            edits.annotate(log, where, metadata)
 
     def replace(self, where: int | str, message: Message, *, expect: int | None = None) -> None:
         """Rewrite one message for good. It keeps its id, and its calls and outputs are paired again."""
-        changing.replace_message(self._scope, where, message, expect)
+        with self._scope.transaction(expect=expect) as log:
+            edits.replace_message(log, where, message)
 
     def redact(self, what: str | re.Pattern[str], *, replacement: str = REPLACEMENT, expect: int | None = None) -> int:
         """Remove text for good from all that this conversation and its children hold. Returns in how many places."""
-        return redacting.redact(self._scope, what, replacement, expect)
+        return redaction.redact(self._scope, what, replacement, expect=expect)
 
     def preview_redact(self, what: str | re.Pattern[str], *, replacement: str = REPLACEMENT) -> list[RedactionPreview]:
         """What `redact` would change: in this conversation, and then in each of its descendants."""
-        return redacting.preview(self._scope, what, replacement)
+        return redaction.preview(self._scope, what, replacement)
 
     def tool_call(self, call_id: str) -> ToolExchange | None:
         """The newest call with this id."""
-        found = self._exchanges(CallFilter(call_id=arguments.text(call_id, "call_id"), limit=1), newest_first=True)
-        return found[0] if found else None
+        newest = self._exchanges(CallFilter(call_id=arguments.text(call_id, "call_id"), limit=1), newest_first=True)
+        return newest[0] if newest else None
 
     def tool_calls(
         self,
@@ -138,22 +129,23 @@ class Conversation:
         limit: int | None = None,
     ) -> list[ToolExchange]:
         """The calls that match, oldest first."""
-        return self._exchanges(arguments.call_filter(call_id, name, status, limit), newest_first=False)
+        return self._exchanges(call_filter(call_id=call_id, name=name, status=status, limit=limit), newest_first=False)
 
     def mark(self, ref: str, status: Status, *, expect: int | None = None) -> None:
         """Make a call ``waiting``, ``void`` or ``pending``; or, once it has an output, ``ok`` or ``error``."""
-        mark(self._scope, ref, status, expect)
+        with self._scope.transaction(expect=expect) as log:
+            edits.mark(log, ref, status)
 
     def _exchanges(self, wanted: CallFilter, *, newest_first: bool) -> list[ToolExchange]:
         scope = self._scope
         wanted.conversation = scope.id
-        with scope.shared.database.session() as session:
-            found = calls.exchanges(session, wanted, newest_first=newest_first)
-            if found:
-                scope.permit(True, found[0].owner)
+        with scope.database.session() as session:
+            exchanges = calls.exchanges(session, wanted, newest_first=newest_first)
+            if exchanges:
+                scope.permit(exchanges[0].owner)
             elif scope.owner is not None or not scope.create:
-                scope.permitted(conversations.head(session, scope.id))
-        return found
+                scope.head(session)
+        return exchanges
 
     def window(self, budget: int | Policy | None, **options: Unpack[PolicyOptions]) -> Window:
         """History that fits a `Policy`, and that the provider accepts. The log is not changed.
@@ -174,7 +166,7 @@ class Conversation:
     def stream(self, policy: Policy, call: Callable[..., Any], /, **arguments: Any) -> Generator[Any, None, None]:
         """`send`, for a call that returns events. Each is yielded untouched, and saved as by `replying`."""
         policy, arguments = send.checked_call(policy, call, arguments)
-        return streaming.streamed(self._scope, policy, call, arguments)
+        return reply.streamed(self._scope, policy, call, arguments)
 
     def replying(self, format: FormatName, *, window: Window | None = None) -> Reply:
         """A context manager that takes a stream's events, keeps them as a draft, and appends the reply at the end."""
@@ -182,11 +174,12 @@ class Conversation:
 
     def draft(self) -> list[Message]:
         """The reply that is being streamed, as far as it has been saved; ``[]`` if there is none."""
-        return drafts.draft(self._scope)
+        draft = self._scope.read(lambda session, head: head and self._scope.saver.stored_draft(session, head))
+        return draft.messages() if draft else []
 
     def interrupt(self) -> bool:
         """Append the draft as interrupted, and have its writer get `Conflict`. Returns whether there was a draft."""
-        return interrupting.interrupt(self._scope)
+        return reply.interrupt(self._scope)
 
     def follow(self, start: int = 0, *, timeout: float | None = None) -> Iterator[Entry | Draft | Reset]:
         """The entries from ``start`` on and the draft, as they come, until ``timeout`` seconds pass with no news."""
@@ -202,10 +195,13 @@ class Conversation:
 
     def pin(self, where: int | str, *, expect: int | None = None) -> None:
         """Have every window hold this message's step, whole."""
-        pinning.set_pinned(self._scope, where, True, expect)
+        with self._scope.transaction(expect=expect) as log:
+            edits.set_pinned(log, where, pinned=True)
 
     def unpin(self, where: int | str, *, expect: int | None = None) -> None:
-        pinning.set_pinned(self._scope, where, False, expect)
+        """Let windows cut this message again."""
+        with self._scope.transaction(expect=expect) as log:
+            edits.set_pinned(log, where, pinned=False)
 
     def recall(self, ref: str | None = None, *, query: str | None = None, offset: int = 0) -> str:
         """A page of what a ``ref`` names, or of the places that have the words of ``query``, for the model to read."""
@@ -222,9 +218,9 @@ class Conversation:
 
     def summary(self) -> Summary | None:
         """The newest summary."""
-        with self._scope.shared.database.session() as session:
-            found = reading.outline(self._scope, session)
-        return found.summary if found else None
+        with self._scope.database.session() as session:
+            outline = history.outline(self._scope, session)
+        return outline.summary if outline else None
 
     def prune(self, budget: int | Policy, *, expect: int | None = None) -> int:
         """Delete for good what a policy's window leaves out. Returns how many messages.
@@ -232,47 +228,65 @@ class Conversation:
         A plain budget is short for ``Policy(budget, slack=0)``.
         """
         policy = budget if isinstance(budget, Policy) else Policy(arguments.number(budget, "budget"), slack=0)
-        return removing.prune(self._scope, policy, expect)
+        with self._scope.transaction(expect=expect) as log:
+            return retention.prune(log, *history.spared(log.session, self._scope, policy))
 
     def truncate(self, stop: int, *, keep: bool = False, expect: int | None = None) -> int:
         """Delete the messages from position ``stop`` on, or ``keep`` them as a branch. Returns how many."""
-        return removing.truncate(self._scope, arguments.number(stop, "stop"), arguments.flag(keep, "keep"), expect)
+        stop, keep = arguments.number(stop, "stop"), arguments.flag(keep, "keep")
+        with self._scope.transaction(expect=expect) as log:
+            log.end_draft()
+            if stop >= log.head.next_position:
+                return 0
+            return log.set_aside(stop) if keep else log.delete_from(stop)
 
     def pop(self, *, expect: int | None = None) -> Message | None:
         """Remove and return the newest message."""
-        return removing.pop(self._scope, expect)
+        with self._scope.transaction(expect=expect) as log:
+            return retention.pop(log)
 
     def delete(self, *, expect: int | None = None) -> None:
         """Delete the conversation, with its children and all that it holds."""
-        removing.delete(self._scope, expect)
+        with self._scope.transaction(expect=expect) as log:
+            retention.delete_family(log)
 
     def fork(self, new_id: str, *, stop: int | None = None, expect: int | None = None) -> "Conversation":
         """Copy the messages before position ``stop`` into a new conversation of the same owner."""
-        return Conversation(fork(self._scope, new_id, stop, expect))
+        copy, stop = (
+            replace(self._scope, id=arguments.name(new_id, "The conversation id")),
+            arguments.count(stop, "stop"),
+        )
+        with self._scope.transaction(expect=expect) as log:
+            edits.fork(log, copy, stop)
+        return Conversation(copy)
 
     def child(self, name: str, *, call: str | None = None) -> "Conversation":
         """The conversation of a sub-agent, made if need be. ``call`` is the ref of the call that it works for."""
-        return Conversation(child(self._scope, name, call))
+        with self._scope.transaction(create=True) as log:
+            return Conversation(edits.child(log, self._scope, name, call=call))
 
     def children(self) -> list[ConversationInfo]:
         """The conversations that `child` made, oldest first."""
-        return children(self._scope)
+        return self._scope.read(lambda session, head: children_of(session, head) if head else [])
 
     def spend(self, model: str, usage: Usage | None, *, of: int | str | None = None) -> None:
         """Enter in the ledger a request that left no message, or correct that ``of`` a reply. The version stays."""
-        spend(self._scope, model, usage, of)
+        with self._scope.transaction(create=of is None) as log:
+            ledger.enter(log, model, usage, of=of)
 
     def info(self) -> ConversationInfo:
         """The conversation's counts, title and times."""
-        with self._scope.shared.database.session() as session:
-            info = conversations.info(session, self.id)
-            info = info and with_call(session, info)
-        self._scope.permit(info is not None, info.owner if info else None)
-        return info or ConversationInfo(self.id, self._scope.owner, None, None, 0, 0, 0, None, None)
+        with self._scope.database.session() as session:
+            info = read_info(session, self.id)
+        if info is None:
+            self._scope.permitted(None)
+            return reports.missing_info(self._scope)
+        self._scope.permit(info.owner)
+        return info
 
     def overview(self) -> Overview:
         """All that a page shows of the conversation: every branch, how the calls ended, and what it cost."""
-        return overview_of(self._scope)
+        return self._scope.read(functools.partial(reports.overview, self._scope))
 
     def update(
         self, *, title: str | UnsetType | None = UNSET, metadata: dict[str, Any] | UnsetType | None = UNSET
@@ -280,19 +294,12 @@ class Conversation:
         """Replace the title, the metadata, or both. The version stays as it is."""
         columns: dict[str, str | None] = {}
         if title is not UNSET:
-            if title is not None and utf8_size(arguments.text(title, "title")) > MAX_PART_BYTES:
-                raise too_large("title")
-            columns["title"] = title and encode_text(arguments.text(title, "title"))
+            columns["title"] = edits.title_column(title)
         if metadata is not UNSET:
-            form = plain(metadata, "metadata")[0]
-            if form is not None and not isinstance(form, dict):
-                raise InvalidArgument(f"metadata must be a dict, not a value of type {type(metadata).__name__}.")
-            columns["metadata"] = None if form is None else dumps(form)
-        with self._scope.shared.writing() as session:
+            columns["metadata"] = edits.metadata_column(metadata)
+        with self._scope.transaction(create=bool(columns)) as log:
             if columns:
-                conversations.describe(session, self._scope.lock_or_create(session), **columns)
-            else:
-                self._scope.lock(session)
+                log.describe(**columns)
 
 
 def _range(start: int | None, stop: int | None, last: int | None) -> tuple[int, int | None, int | None]:

@@ -1,30 +1,34 @@
 """The store, and what it does across conversations."""
 
+import functools
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from msgspec import UNSET, UnsetType
 
-from store.database import calls, citus, conversations, search, search_index
-from store.database.opening import Database
+from store.database import postgresql, search_index
+from store.database.engine import Database
+from store.database.session import Mode, Session
 from store.database.targets import Target
-from store.errors import InvalidArgument, StoreError
+from store.log import calls, integrity, reports, retention, usage
+from store.log.conversations import list_conversations
+from store.log.search import search
+from store.log.state import State
+from store.log.transaction import Scope, Shared
+from store.log.usage import Period
+from store.loop.reply import interrupt_all
+from store.model import arguments
 from store.model.reports import Stats, ToolStats
-from store.model.results import ConversationInfo, Grouping, SearchHit, Spend, Status, ToolExchange, make_cursor
-from store.repository import arguments, integrity, removing, usage
+from store.model.results import ConversationInfo, Grouping, SearchHit, Spend, Status, ToolExchange
 from store.repository.conversation import Conversation
-from store.repository.interrupting import interrupt_own
-from store.repository.scope import Scope, Shared
-from store.repository.snippets import snippet
-from store.repository.state import State
 from store.transfer.exporter import ExportFormat, choice_of, chosen, export
 from store.transfer.importer import Imported, Importer, ImportFailure
 from store.transfer.output import File
 
-_MOST_WORDS = 256
+T = TypeVar("T")
 
 
 class Store:
@@ -35,10 +39,12 @@ class Store:
     """
 
     def __init__(self, target: Target, *, migrate: bool = True) -> None:
-        self._shared = Shared(Database(target, migrate=migrate))
+        self._database = Database(target)
+        self._database.open(migrate=migrate)
+        self._shared = Shared(self._database)
 
     def __repr__(self) -> str:
-        return f"Store({self._shared.database.name!r})"
+        return f"Store({self._database.name!r})"
 
     def __enter__(self) -> Self:
         return self
@@ -48,8 +54,8 @@ class Store:
 
     def close(self) -> None:
         """Close the store's own connections. An ``Engine`` or a ``Connection`` of yours stays open."""
-        interrupt_own(self._shared)
-        self._shared.database.close()
+        interrupt_all(self._shared)
+        self._database.close()
 
     def conversation(self, id: str, *, owner: str | UnsetType = UNSET, create: bool = True) -> Conversation:
         """A handle; nothing is read yet. With ``create=False``, using one that does not exist raises `NotFound`."""
@@ -58,7 +64,7 @@ class Store:
 
     def state(self, *, owner: str) -> State:
         """A handle on an owner's values, which outlive conversations."""
-        return State(self._shared, arguments.name(owner, "owner"))
+        return State(self._database, arguments.name(owner, "owner"))
 
     def conversations(
         self, *, owner: str | UnsetType = UNSET, limit: int | None = None, after: ConversationInfo | str | None = None
@@ -66,8 +72,8 @@ class Store:
         """The conversations but for children, last changed first. ``after`` is the last one before, or its cursor."""
         whose = arguments.owner_of(owner)
         start = arguments.page_start(after, ConversationInfo, "conversations", whose)
-        with self._shared.database.session() as session:
-            return conversations.infos(session, whose, start, arguments.count(limit, "limit"))
+        with self._database.session() as session:
+            return list_conversations(session, owner=whose, after=start, limit=arguments.count(limit, "limit"))
 
     def tool_calls(
         self,
@@ -81,11 +87,11 @@ class Store:
         after: ToolExchange | str | None = None,
     ) -> list[ToolExchange]:
         """The calls that match, in all conversations, newest first. ``after`` is the last before, or its cursor."""
-        wanted = arguments.call_filter(call_id, name, status, limit)
+        wanted = calls.call_filter(call_id=call_id, name=name, status=status, limit=limit)
         wanted.owner = arguments.owner_of(owner)
         wanted.since = None if since is None else arguments.moment(since, "since")
         wanted.after = arguments.page_start(after, ToolExchange, "tool_calls", wanted.owner)
-        with self._shared.database.session() as session:
+        with self._database.session() as session:
             return calls.exchanges(session, wanted, newest_first=True)
 
     def usage(
@@ -98,7 +104,7 @@ class Store:
         until: datetime | None = None,
     ) -> list[Spend]:
         """What was spent from ``since`` on and before ``until``: in all, or ``by`` what the requests share."""
-        return usage.usage(self._shared, usage.period_of(owner, conversation, since, until), by)
+        return self._report(functools.partial(usage.totals, by=by), owner, conversation, since=since, until=until)
 
     def tool_stats(
         self,
@@ -109,15 +115,34 @@ class Store:
         until: datetime | None = None,
     ) -> list[ToolStats]:
         """For each tool: its calls, failures, tokens and time to answer. Those that took most tokens come first."""
-        return usage.tool_stats(self._shared, usage.period_of(owner, conversation, since, until))
+        return self._report(reports.tool_stats, owner, conversation, since=since, until=until)
 
     def stats(self, *, owner: str | UnsetType = UNSET, conversation: str | None = None) -> Stats:
         """Where the stored tokens are, how the tools did, and how well the windows were counted."""
-        return usage.all_stats(self._shared, usage.period_of(owner, conversation))
+        return self._report(reports.stats, owner, conversation)
+
+    def _report(
+        self,
+        report: Callable[[Session, Period], T],
+        owner: Any,
+        conversation: Any,
+        since: Any = None,
+        until: Any = None,
+    ) -> T:
+        period = Period(
+            owner=arguments.owner_of(owner),
+            conversation=None if conversation is None else arguments.name(conversation, "The conversation id"),
+            since=None if since is None else arguments.moment(since, "since"),
+            until=None if until is None else arguments.moment(until, "until"),
+        )
+        with self._database.session(Mode.SNAPSHOT) as session:
+            if period.conversation is not None:
+                Scope(self._shared, period.conversation, period.owner).head(session)
+            return report(session, period)
 
     def enable_search(self) -> None:
         """Build the full-text index, once for the database. Writers wait while it is built."""
-        with self._shared.writing() as session:
+        with self._database.session(Mode.WRITE) as session:
             search_index.enable(session)
 
     def search(
@@ -129,21 +154,10 @@ class Store:
         after: SearchHit | str | None = None,
     ) -> list[SearchHit]:
         """The messages with a part that has every word of ``text``, newest first. No character is syntax."""
-        words = list(dict.fromkeys(search.words_of(arguments.text(text, "The search text"))))
-        if len(words) > _MOST_WORDS:
-            raise InvalidArgument(f"A search takes up to {_MOST_WORDS} different words. Search for fewer.")
-        whose, most = arguments.owner_of(owner), arguments.count(limit, "limit")
-        start = arguments.page_start(after, SearchHit, "search", whose)
-        with self._shared.database.session() as session:
-            if not search_index.is_enabled(session):
-                raise StoreError("Search is off. Call enable_search(), or run `transcript-store db enable-search`.")
-            found = words and search.matches(
-                session, words, whose, arguments.LAST_POSITION if most is None else most, start
-            )
-        return [
-            SearchHit(id, position, snippet(part, words), make_cursor("search", whose, time, id, position))
-            for (time, id, position), part in found or ()
-        ]
+        text, whose = arguments.text(text, "The search text"), arguments.owner_of(owner)
+        limit, start = arguments.count(limit, "limit"), arguments.page_start(after, SearchHit, "search", whose)
+        with self._database.session() as session:
+            return search(session, text, owner=whose, limit=limit, after=start)
 
     def import_file(
         self,
@@ -203,17 +217,17 @@ class Store:
 
     def erase(self, *, owner: str) -> int:
         """Delete an owner's conversations and state, and on SQLite their bytes too. Returns how many conversations."""
-        return removing.erase(self._shared, arguments.name(owner, "owner"))
+        return retention.erase(self._database, arguments.name(owner, "owner"))
 
     def expire(self, *, before: datetime) -> int:
         """Delete the conversations that, like all their children, last changed before a time. Returns how many."""
-        return removing.expire(self._shared, arguments.moment(before, "before"))
+        return retention.expire(self._database, arguments.moment(before, "before"))
 
     def check(self, *, repair: bool = False) -> list[str]:
         """What is wrong with the counts, running totals and call index. ``repair`` rebuilds those from the parts."""
-        return integrity.check(self._shared, repair)
+        return integrity.check(self._database, self._shared.saver, repair=repair)
 
     def distribute(self) -> None:
         """Shard the tables by conversation, on Citus."""
-        with self._shared.writing() as session:
-            citus.distribute(session)
+        with self._database.session(Mode.WRITE) as session:
+            postgresql.distribute(session)

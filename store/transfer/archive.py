@@ -14,15 +14,15 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from store.database import archiving, conversations, state
-from store.database.session import Session
-from store.database.tables import ConversationRecord
+from store.database.schema import ConversationRecord
+from store.database.session import Mode, Session
 from store.errors import Conflict, InvalidArgument, NotOwner
-from store.model.json import Json
-from store.repository import arguments
-from store.repository.children import child_id
-from store.repository.scope import Shared
-from store.repository.state import changes_of
+from store.formats.extras import Json
+from store.log import rows
+from store.log.conversations import child_id, lock_head
+from store.log.state import StateValue, Values, checked_names
+from store.log.transaction import Shared
+from store.model import arguments
 from store.transfer.output import Write, escape_controls
 from store.transfer.transcript import Tally
 
@@ -140,15 +140,14 @@ class Restorer:
     def restore(self, section: Section) -> Tally:
         if section.kind == "owner":
             return self._restore_owners_state(section)
-        record = archiving.conversation_record(section.about)
+        record = rows.conversation_record(section.about)
         old_id, is_orphan = record.id, record.parent_id in self._failed
         self._failed.add(old_id)
         if is_orphan:
             raise InvalidArgument("its parent could not be imported.")
         self._set_id_and_owner(record)
-        with self._shared.writing() as session:
+        with self._shared.database.session(Mode.WRITE) as session:
             tally = self._restore_conversation(session, record, section)
-        self._shared.forget(record.id)
         self._failed.remove(old_id)
         return tally
 
@@ -167,18 +166,18 @@ class Restorer:
 
     def _restore_conversation(self, session: Session, record: ConversationRecord, section: Section) -> Tally:
         tally = Tally()
-        parent = None if record.parent_id is None else conversations.lock(session, record.parent_id)
+        parent = None if record.parent_id is None else lock_head(session, record.parent_id)
         if parent is None:
             tally.passed_over["links to a parent that is not here"] += record.parent_id is not None
             record.parent_id = record.child_name = record.parent_call = None
-        stored = conversations.lock(session, record.id)
+        stored = lock_head(session, record.id)
         for head in filter(None, (parent, stored)):
             if head.owner != record.owner:
                 whose = "no owner" if record.owner is None else f"the owner {record.owner!r}"
                 raise NotOwner(f"it has {whose}, and the stored conversation {head.id!r} has not. Give it another id.")
         if stored is None:
-            tally.conversations, tally.messages = 1, archiving.restore(session, record, section.rows)
-        elif archiving.is_stored(session, record, section.rows):
+            tally.conversations, tally.messages = 1, rows.restore(session, record, section.rows)
+        elif rows.is_stored(session, record, section.rows):
             tally.unchanged = 1
         else:
             raise Conflict("it exists, and differs from the archive's. Delete it first, or import under another id.")
@@ -186,12 +185,12 @@ class Restorer:
 
     def _restore_owners_state(self, section: Section) -> Tally:
         owner, tally = arguments.name(self._owner or section.about.get("owner"), "The owner"), Tally()
-        with self._shared.writing() as session:
-            values = state.Values(session, owner, of_owner=True)
+        with self._shared.database.session(Mode.WRITE) as session:
+            values = Values(session, owner, of_owner=True)
             for row in section.rows:
-                value = archiving.owners_value(*row)
-                changes_of({value.namespace: {value.key: None}})  # It refuses names that no index could hold.
-                if not values.put(value.namespace, value.key, (value.body, value.data), if_absent=True):
-                    differs = not archiving.has_owners_value(session, owner, value)
+                record = rows.owners_value(*row)
+                value = StateValue(*checked_names(record.namespace, record.key), record.body, record.data)
+                if not values.put(value, if_absent=True):
+                    differs = values.stored(value.namespace, value.key) != value
                     tally.passed_over["values of an owner's state that differ from the stored ones"] += differs
         return tally

@@ -9,20 +9,19 @@ from typing import Any, Literal, TypeAlias
 
 import msgspec
 
-from store.database import archiving, conversations, families, scanning, state, windows
-from store.database.branches import END
-from store.database.conversations import Head
-from store.database.dialect import Mode
-from store.database.entries import entries_on
-from store.database.session import Session
-from store.database.state import Values
+from store.database.session import Mode, Session
 from store.errors import Conflict, InvalidArgument
 from store.formats.registry import FormatName, read, writable
-from store.model.json import loads, plain
+from store.log import records, rows, state
+from store.log.conversations import Head, family_of, ids_after, ids_of_owner, read_head, read_info, stored_info
+from store.log.messages import entries_on
+from store.log.state import Values
+from store.log.transaction import Scope, Shared
+from store.log.windows import read_outline
+from store.model import arguments
+from store.model.arguments import END
+from store.model.json import plain
 from store.model.results import ConversationInfo, as_microseconds
-from store.repository import arguments
-from store.repository.children import with_call
-from store.repository.scope import Scope, Shared
 from store.transfer import writers
 from store.transfer.archive import ArchiveWriter
 from store.transfer.output import File, LazyObject, Write, exact_json, strict_json, write_json, written_to
@@ -99,7 +98,7 @@ def _write_family(session: Session, family: list[ConversationInfo], format: Any,
         elif format == "ui-message":
             write_line(writers.ui_history(conversation), strict_json)
         elif format == "anda":
-            outline = conversations.outline(session, info.id)
+            outline = read_outline(session, info.id)
             write_line(writers.anda_history(conversation, outline.summary if outline else None), exact_json)
         else:
             write_line(writers.history(conversation, format).items(), exact_json)
@@ -109,9 +108,8 @@ def _write_family(session: Session, family: list[ConversationInfo], format: Any,
 
 def _paged(session: Session, info: ConversationInfo, family: list[ConversationInfo]) -> PagedConversation:
     system = tools = None
-    for _, record in windows.records(session, info.id, 0, END, 1):
-        bodies = (digest and windows.prompt(session, info.id, digest) for digest in (record.system, record.tools))
-        system, tools = (loads(body) if body else None for body in bodies)
+    for _, record in records.newest(session, info.id, 0, END, 1):
+        system, tools = (records.prompt(session, info.id, digest) for digest in (record.system, record.tools))
     tools = tools or Values(session, info.id).get(*IMPORTED_TOOLS, [])
     return PagedConversation(
         info,
@@ -123,15 +121,16 @@ def _paged(session: Session, info: ConversationInfo, family: list[ConversationIn
 
 
 def _pages(session: Session, id: str) -> Iterator[MessagePage]:
-    head = conversations.head(session, id)
+    head = read_head(session, id)
     page, start, last_output = MessagePage([], {}), 0, 0
     while head and start < head.next_position:
-        stop = scanning.page_end(session, id, start, head.next_position)
-        rows = scanning.calls(session, id, start, stop)
+        stop = rows.page_end(session, id, start, head.next_position)
+        outcomes = rows.call_outcomes(session, id, start, stop)
         calls = {
-            (at, index): CallOutcome(status, None if to is None else (to, part)) for at, index, status, to, part in rows
+            (at, index): CallOutcome(status, None if to is None else (to, part))
+            for at, index, status, to, part in outcomes
         }
-        entries = entries_on(session, head, 0, start, stop)
+        entries = entries_on(session, head, start, stop)
         _must_be_unchanged(session, head)
         for entry in entries:
             # A page may end only before a reply or a user's message, and where no earlier call has its output to come.
@@ -153,7 +152,7 @@ def _pages(session: Session, id: str) -> Iterator[MessagePage]:
 
 def _must_be_unchanged(session: Session, head: Head) -> None:
     """The caller's own transaction need not be a snapshot."""
-    now = conversations.head(session, head.id)
+    now = read_head(session, head.id)
     if now is None or (now.history_mark, now.next_position) != (head.history_mark, head.next_position):
         raise Conflict(f"Conversation {head.id!r} changed while it was being exported. Try again.")
 
@@ -172,42 +171,42 @@ def _candidates(shared: Shared, choice: Choice) -> Iterator[str]:
         # All are checked before the first is written, since a stream cannot be taken back.
         with database.session() as session:
             for id in choice.ids:
-                Scope(shared, id, choice.owner, False).permitted(conversations.head(session, id))
+                Scope(shared, id, choice.owner, create=False).head(session)
             named = set(choice.ids)
             ids = [id for id in choice.ids if not (choice.children and named.intersection(_ancestors(session, id)))]
         yield from ids
     elif choice.owner is not None:
         with database.session() as session:
-            ids = scanning.owned_ids(session, choice.owner)
+            ids = ids_of_owner(session, choice.owner)
         yield from ids
     else:
         ids = [""]
         while ids:
             with database.session() as session:
-                ids = conversations.ids(session, ids[-1], _IDS_PER_QUERY)
+                ids = ids_after(session, ids[-1], _IDS_PER_QUERY)
             yield from ids
 
 
 def _ancestors(session: Session, id: str) -> list[str]:
     lineage = [id]
-    while (info := conversations.info(session, lineage[-1])) and info.parent and info.parent not in lineage:
+    while (info := stored_info(session, lineage[-1])) and info.parent and info.parent not in lineage:
         lineage.append(info.parent)
     return lineage[1:]
 
 
 def _family(session: Session, id: str, choice: Choice) -> list[ConversationInfo]:
-    head, info = conversations.head(session, id), conversations.info(session, id)
+    head, info = read_head(session, id), read_info(session, id)
     if head is None or info is None or choice.owner not in (None, info.owner):
         return []
     if choice.ids is None and info.parent is not None:
-        parent = conversations.head(session, info.parent)
+        parent = read_head(session, info.parent)
         if parent is not None and parent.owner == info.owner:
             return []
     metadata = info.metadata or {}
     if any(key not in metadata or metadata[key] != value for key, value in (choice.metadata or {}).items()):
         return []
-    descendants = (conversations.info(session, member.id) for member in families.family_of(session, head)[1:])
-    family = [with_call(session, member) for member in (info, *descendants) if member and member.owner == info.owner]
+    descendants = (read_info(session, member.id) for member in family_of(session, head)[1:])
+    family = [member for member in (info, *descendants) if member and member.owner == info.owner]
     changed = max(as_microseconds(member.updated_at) for member in family if member.updated_at)
     if (choice.since is not None and changed < choice.since) or (choice.until is not None and changed >= choice.until):
         return []
@@ -224,21 +223,21 @@ def _write_archive(shared: Shared, choice: Choice, out: Write) -> int:
                 count += _write_conversation(session, info.id, archive)
     for owner in owners if choice.is_everything() else ():
         with shared.database.session(Mode.SNAPSHOT) as session:
-            if state.has_any(session, owner):
-                archive.section("owner", {"owner": owner}, archiving.rows_of_owner(session, owner))
+            if Values(session, owner, of_owner=True).has_any():
+                archive.section("owner", {"owner": owner}, rows.rows_of_owner(session, owner))
     archive.end()
     return count
 
 
 def _write_conversation(session: Session, id: str, archive: ArchiveWriter) -> int:
-    head = conversations.head(session, id)
-    if (about := archiving.conversation(session, id)) is None:
+    head = read_head(session, id)
+    if (about := rows.conversation(session, id)) is None:
         return 0
 
-    def rows() -> Iterator[archiving.ArchivedRow]:
-        yield from archiving.rows_of_conversation(session, id)
-        if conversations.head(session, id) != head:  # The caller's own transaction need not be a snapshot.
+    def archived() -> Iterator[rows.ArchivedRow]:
+        yield from rows.rows_of_conversation(session, id)
+        if read_head(session, id) != head:  # The caller's own transaction need not be a snapshot.
             raise Conflict(f"Conversation {id!r} changed while it was being exported. Try again.")
 
-    archive.section("conversation", about, rows())
+    archive.section("conversation", about, archived())
     return 1

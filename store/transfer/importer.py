@@ -10,11 +10,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from store.database import conversations
 from store.errors import Conflict, DatabaseError, InvalidArgument, StoreError
-from store.repository import arguments
-from store.repository.children import child_id
-from store.repository.scope import Shared
+from store.log.conversations import child_id, read_head
+from store.log.transaction import Shared
+from store.model import arguments
 from store.transfer.archive import ArchiveReader, Damaged, Restorer, is_archive
 from store.transfer.files import files_in, os_failure, read_file
 from store.transfer.merge import store_transcript
@@ -174,7 +173,7 @@ class Importer:
 
     def _is_stored(self, id: str) -> bool:
         with self._shared.database.session() as session:
-            return conversations.head(session, arguments.name(id, "Its id")) is not None
+            return read_head(session, arguments.name(id, "Its id")) is not None
 
     def _retry_postponed(self) -> None:
         """By now it is known whether the conversation that was in the way came from another file of the folder."""
@@ -193,7 +192,7 @@ class Importer:
             parent = self._first_files[parent].stored_as
         parent, id = arguments.name(parent, "Its parent's id"), arguments.name(transcript.id, "Its id")
         with self._shared.database.session() as session:
-            heads = [conversations.head(session, candidate) for candidate in (child_id(parent, id), id)]
+            heads = [read_head(session, candidate) for candidate in (child_id(parent, id), id)]
         is_child, is_separate = (head is not None and self._owner in (None, head.owner) for head in heads)
         return parent if is_child or ((self._folder or not transcript.is_alone) and not is_separate) else None
 

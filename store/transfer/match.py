@@ -9,12 +9,13 @@ from operator import attrgetter
 import msgspec
 from msgspec.structs import replace
 
-from store.database import branches, scanning, tables
-from store.database.branches import ROOT, Parent
-from store.database.conversations import Head
-from store.database.entries import entries_on
+from store.database import schema
 from store.database.session import Session
 from store.errors import Conflict
+from store.log import branches, rows
+from store.log.branches import ROOT, Parent
+from store.log.conversations import Head
+from store.log.messages import entries_on
 from store.model.json import dumps
 from store.model.message import Message
 from store.model.parts import Part, Reasoning, Text, ToolOutput
@@ -28,7 +29,7 @@ _LATE_FIELDS = ("model", "usage", "stop_reason")
 """A log can give these some lines after the reply itself."""
 
 
-class Stored(msgspec.Struct, frozen=True, gc=False):
+class StoredAt(msgspec.Struct, frozen=True, gc=False):
     """Where a stored message is."""
 
     branch: int
@@ -44,7 +45,7 @@ class Stored(msgspec.Struct, frozen=True, gc=False):
 class Match(msgspec.Struct):
     """How a file's messages compare with the stored ones. Each is named by the index of its node."""
 
-    stored: dict[int, Stored] = {}
+    stored: dict[int, StoredAt] = {}
     """The messages that are stored already."""
     grown: dict[int, Entry] = {}
     """Those of them that the file has more of, as they are stored."""
@@ -73,10 +74,11 @@ def matched(session: Session, head: Head, transcript: Transcript) -> Match:
     @functools.lru_cache(4)
     def page(branch: int, number: int) -> dict[int, Entry]:
         return {
-            entry.position: entry for entry in entries_on(session, head, branch, number * _PAGE, (number + 1) * _PAGE)
+            entry.position: entry
+            for entry in entries_on(session, head, number * _PAGE, (number + 1) * _PAGE, branch=branch)
         }
 
-    def entry(stored: Stored) -> Entry:
+    def entry(stored: StoredAt) -> Entry:
         return page(stored.branch, stored.position // _PAGE)[stored.position]
 
     if head.message_count == len(nodes) < head.next_position:  # An export lacks the gaps that a prune left.
@@ -125,23 +127,23 @@ def _gap_at(position: int) -> Parent:
     return Parent(position, _PRUNED)
 
 
-def _is_current(stored: Stored) -> bool:
+def _is_current(stored: StoredAt) -> bool:
     return not stored.branch and stored.nonce != _PRUNED
 
 
-def _tree(session: Session, head: Head) -> dict[Parent, list[Stored]]:
+def _tree(session: Session, head: Head) -> dict[Parent, list[StoredAt]]:
     """For each message, those that follow it. Pruned messages have stand-ins, so that the others keep their depth."""
-    following: dict[Parent, list[Stored]] = defaultdict(list)
+    following: dict[Parent, list[StoredAt]] = defaultdict(list)
     last = {0: ROOT} | {record.branch: branches.parent_of(record) for record in branches.records(session, head.id)}
 
     def fill_gaps(branch: int, position: int) -> None:
         for gap in range(last[branch].position + 1, position):
             if not any(stored.nonce == _PRUNED for stored in following[last[branch]]):
-                following[last[branch]].append(Stored(branch, gap, _PRUNED))
+                following[last[branch]].append(StoredAt(branch, gap, _PRUNED))
             last[branch] = _gap_at(gap)
 
-    for row in scanning.rows(session, tables.messages, head.id):
-        stored = Stored(row["branch"], row["position"], row["nonce"], row["created_at"])
+    for row in rows.scan(session, schema.messages, head.id):
+        stored = StoredAt(row["branch"], row["position"], row["nonce"], row["created_at"])
         if stored.branch in last:
             fill_gaps(stored.branch, stored.position)
             following[last[stored.branch]].append(stored)
@@ -150,7 +152,7 @@ def _tree(session: Session, head: Head) -> dict[Parent, list[Stored]]:
     return following
 
 
-def _closest(candidates: list[tuple[Stored, Message]], new: Message) -> Stored | None:
+def _closest(candidates: list[tuple[StoredAt, Message]], new: Message) -> StoredAt | None:
     """The stored alternative that a file's message is: an equal one, else one with its content, else its beginning.
 
     Alternatives can say the same, as when a prompt is sent again. The older is then taken first, as in the file.

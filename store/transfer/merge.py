@@ -1,34 +1,32 @@
 """Storing a conversation that was read from a file, with its children, in one transaction."""
 
-from msgspec import UNSET
-from msgspec.structs import replace
+import time
+from collections.abc import Iterator
+from datetime import UTC, datetime
 
-from store.database import branches, conversations, editing, importing, locating, statuses, tables
-from store.database.branches import END, ROOT
-from store.database.codec import encode_text
-from store.database.conversations import Head
-from store.database.ledger import spend_records
-from store.database.locating import Location
-from store.database.records import encoded
-from store.database.session import Session
-from store.database.state import Values
+from msgspec import UNSET
+
+from store.database.encoding import Encoded, encoded_messages, label
+from store.database.session import Mode
 from store.errors import Conflict, NotOwner
-from store.model.json import MAX_PART_BYTES, dumps, plain, too_large, utf8_size
-from store.model.message import given_id
-from store.model.results import as_microseconds
-from store.model.steps import parse_ref
-from store.model.validation import checked
-from store.repository import arguments
-from store.repository.branching import switch
-from store.repository.changing import Change, apply_changes
-from store.repository.children import child
-from store.repository.grafting import Grafter
-from store.repository.removing import cut_off
-from store.repository.scope import Scope, Shared
-from store.repository.state import changes_of
-from store.tokens import text_tokens
-from store.transfer.match import Match, matched, with_stored_changes
+from store.formats.extras import is_compaction
+from store.log import branches, calls, edits, usage
+from store.log.branches import ROOT, Parent
+from store.log.conversations import link_to_call_id, stored_info
+from store.log.messages import Location, location_of
+from store.log.rows import PAGE_BYTES
+from store.log.state import Values, state_value
+from store.log.transaction import Change, Scope, Shared, Transaction
+from store.model import arguments
+from store.model.arguments import END
+from store.model.json import dumps, plain
+from store.model.message import Message, given_id
+from store.model.results import Status, as_microseconds
+from store.model.steps import Place, Placer, parse_ref
+from store.transfer.match import Match, StoredAt, matched, nonce_of, with_stored_changes
 from store.transfer.transcript import IMPORTED_TOOLS, Tally, Transcript
+
+_LAST_TIME = as_microseconds(datetime(9999, 1, 1, tzinfo=UTC))
 
 
 def store_transcript(
@@ -37,98 +35,173 @@ def store_transcript(
     """With a ``parent``, ``id`` is the child's name. Returns the id that it is stored under."""
     if owner is None and transcript.owner not in (None, UNSET):
         owner = arguments.name(transcript.owner, "Its owner")
-    with shared.writing() as session:
-        scope = Scope(shared.within(session), arguments.name(id if parent is None else parent, "Its id"), owner, True)
-        if owner is None and transcript.owner is None and (head := scope.lock(session)) and head.owner is not None:
+    scope = Scope(shared, arguments.name(id if parent is None else parent, "Its id"), owner)
+    with shared.database.session(Mode.WRITE) as session, scope.lock(session, create=True) as log:
+        if owner is None and transcript.owner is None and log.head.owner is not None:
             reason = f"its owner is null, and conversation {scope.id!r} has one."
             raise NotOwner(reason, argument="owner", advice="Give owner=, or another id=.")
-        scope = scope if parent is None else _child(session, scope, id, transcript.call_id)
-        return scope.id, _store(session, scope, transcript)
+        return (log.id, _store(log, scope, transcript)) if parent is None else _store_child(log, scope, id, transcript)
 
 
-def _child(session: Session, parent: Scope, name: str, call_id: str | None) -> Scope:
-    scope = child(parent, name, None)
-    info = conversations.info(session, scope.id)
-    if call_id and info and info.parent_call is None and (link := importing.link_to_call(session, parent.id, call_id)):
-        importing.set_columns(session, scope.id, parent_call=link)
-    return scope
+def _store_child(parent: Transaction, scope: Scope, name: str, transcript: Transcript) -> tuple[str, Tally]:
+    scope = edits.child(parent, scope, name)
+    with scope.lock(parent.session) as log:
+        info = stored_info(log.session, log.id)
+        link = transcript.call_id and link_to_call_id(log.session, parent.id, transcript.call_id)
+        if link and info and info.parent_call is None:
+            log.describe(parent_call=link)
+        return log.id, _store(log, scope, transcript)
 
 
-def _store(session: Session, scope: Scope, transcript: Transcript) -> Tally:
-    existed = scope.lock(session) is not None
-    head = scope.lock_or_create(session)
-    match, tally = matched(session, head, transcript), Tally(passed_over=transcript.passed_over.copy())
+def _store(log: Transaction, scope: Scope, transcript: Transcript) -> Tally:
+    match, tally = matched(log.session, log.head, transcript), Tally(passed_over=transcript.passed_over.copy())
     tally.passed_over["messages that differ from the stored ones"] += match.differing
     tally.passed_over["messages that follow pruned ones"] += match.after_pruned
     tally.messages = len(match.new) + len(match.grown)
     if tally.messages:
-        if head.draft_mark is not None:
-            raise Conflict(f"a reply is being streamed into conversation {head.id!r}. Import it when that has ended.")
-        _add_messages(session, scope, head, transcript, match)
-    is_changed = _describe(session, scope, transcript, tally) or tally.messages or not existed
+        if log.head.draft_mark is not None:
+            raise Conflict(f"a reply is being streamed into conversation {log.id!r}. Import it when that has ended.")
+        _Graft(log, transcript, match).write()
+    is_changed = _describe(log, transcript, tally) or tally.messages or log.is_new
     tally.conversations, tally.unchanged = (1, 0) if is_changed else (0, 1)
-    scope.shared.forget(scope.id)
-    for below in transcript.children:
-        tally.add(_store(session, _child(session, scope, below.id, below.call_id), below))
+    for child in transcript.children:
+        tally.add(_store_child(log, scope, child.id, child)[1])
     return tally
 
 
-def _add_messages(session: Session, scope: Scope, before: Head, transcript: Transcript, match: Match) -> None:
-    """However many branches this writes or switches, the version rises by one."""
-    grafter, new = Grafter(session, transcript, match), set(match.new)
-    _complete(session, before, transcript, match)
-    path = transcript.path()
-    new_on_path = [at for at in path if at in new]
-    tip = branches.message_before(session, scope.id, 0, END)
-    matched_messages = {stored.as_parent for stored in match.stored.values()}
-    # The file's current path becomes the store's, unless the stored one has gone on and the file's has not.
-    if new_on_path or (new and tip in matched_messages and all(at in match.stored for at in path)):
-        last = [match.stored[at] for at in path if at not in new][-1:]
-        _end_with(session, scope, last[0].as_parent if last else ROOT)
-    seen = scope.lock_or_create(session)
-    head = seen.changed(version=before.version + 1)
-    if new_on_path:
-        head = grafter.at_the_end(head, new_on_path)
-    for run in _runs(transcript, [at for at in match.new if at not in match.stored]):
-        grafter.aside(head, run)
-    if (summary := transcript.summary) and not before.version and summary.through < head.next_position:
-        editing.add_summary(session, scope.id, summary, text_tokens(summary.text))
-    times = [grafter.times[at] for at in (*match.new, *match.grown)]
-    conversations.advance(
-        session, seen, replace(head, updated_at=max(*times, before.version and before.updated_at + 1))
-    )
-    if not before.version:
-        importing.set_columns(session, scope.id, created_at=min(times))
+class _Graft:
+    """The messages that a file adds to a conversation, on any branch and under the file's own times."""
+
+    def __init__(self, log: Transaction, transcript: Transcript, match: Match) -> None:
+        self._log, self._transcript, self._match = log, transcript, match
+        self._nodes, self._times = transcript.nodes, _times_of(transcript)
+        self._is_first = not log.head.version
+
+    def write(self) -> None:
+        log, match, new = self._log, self._match, set(self._match.new)
+        times = [self._times[at] for at in (*match.new, *match.grown)]
+        log.date(max(times) if self._is_first else max(*times, log.head.updated_at + 1))
+        log.raise_version(created_at=min(times) if self._is_first else log.head.created_at)
+        self._complete()
+        path = self._transcript.path()
+        new_on_path = [at for at in path if at in new]
+        is_tip_matched = branches.message_before(log.session, log.id, END) in {
+            stored.as_parent for stored in match.stored.values()
+        }
+        # The file's current path becomes the store's, unless the stored one has gone on and the file's has not.
+        if new_on_path or (new and is_tip_matched and all(at in match.stored for at in path)):
+            last = [match.stored[at] for at in path if at not in new][-1:]
+            self._end_with(last[0].as_parent if last else ROOT)
+        marks = self._marks(new_on_path)
+        for batch, _ in self._batches(new_on_path, Location(0, log.head.next_position)):
+            log.add(batch, marks=marks)
+        for run in _runs(self._transcript, [at for at in match.new if at not in match.stored]):
+            self._add_aside(run)
+        if (summary := self._transcript.summary) and self._is_first and summary.through < log.head.next_position:
+            log.add_summary(summary)
+
+    def _complete(self) -> None:
+        """Rewrite the messages that were stored while their log was still being written."""
+        log, match, changes = self._log, self._match, []
+        for at, old in match.grown.items():
+            stored, new = match.stored[at], with_stored_changes(self._nodes[at].message, old.message)
+            kept = [index if index < len(old.message.content) else None for index in range(len(new.content))]
+            changes.append(Change(Location(stored.branch, stored.position), old, new, kept))
+            if new.usage:
+                [reply] = encoded_messages(log.id, [new], first=stored.position)
+                reply.record.nonce, reply.time = stored.nonce, stored.created_at
+                usage.strike(log, [(stored.created_at, stored.nonce)])
+                log.bill([reply])
+        if changes:
+            log.rewrite(changes)
+        for place, status in self._marks([at for at in match.grown if not match.stored[at].branch]).items():
+            if status == "error":
+                calls.set_mark(log.session, log.id, place, status)
+
+    def _end_with(self, last: Parent) -> None:
+        """Make the current path end with this message. What followed it is kept as a branch."""
+        log = self._log
+        if (at := location_of(log.session, log.id, last)) and at.branch:
+            edits.switch(log, given_id(*last))
+        if last.position + 1 < log.head.next_position:
+            log.set_aside(last.position + 1)
+
+    def _add_aside(self, run: list[int]) -> None:
+        """A run that is not on the current path continues its parent's branch if that ends there, or begins one."""
+        log, above = self._log, self._nodes[run[0]].parent
+        before = [] if above is None else self._transcript.path(above)
+        _refuse_repeated_ids([self._nodes[at].message for at in (*before, *run)])
+        parent = ROOT if above is None else self._match.stored[above].as_parent
+        at = location_of(log.session, log.id, parent)
+        if at and at.branch and branches.position_after(log.session, log.id, at.position, branch=at.branch) is None:
+            start = Location(at.branch, len(before))
+        else:
+            start = log.new_branch(parent)
+        placer, marks = Placer(spelled=label), self._marks(run)
+        for position, earlier in enumerate(before):
+            placer.place(position, self._nodes[earlier].message, 0, is_compaction)
+        for batch, location in self._batches(run, start):
+            log.add_aside(batch, location, marks=marks, placer=placer)
+
+    def _marks(self, run: list[int]) -> dict[Place, Status]:
+        statuses = ((parse_ref(ref), status) for at in run for ref, status in self._nodes[at].statuses.items())
+        return {place: status for place, status in statuses if place}
+
+    def _batches(self, run: list[int], start: Location) -> Iterator[tuple[list[Encoded], Location]]:
+        """``run`` are nodes, each the parent of the next. Each batch comes with where it goes.
+
+        The ledger and the statuses of calls are worked out from whole replies, so no batch ends inside one.
+        """
+        batch: list[Encoded] = []
+        size, first = 0, start.position
+        for position, at in enumerate(run, first):
+            if size > PAGE_BYTES and self._nodes[at].message.role != "assistant":
+                yield self._unbilled(batch), Location(start.branch, first)
+                batch, size, first = [], 0, position
+            batch.append(self._encoded(at, Location(start.branch, position)))
+            size += 500 + batch[-1].size
+        if batch:
+            self._strike_unfinished(run[0])
+            yield self._unbilled(batch), Location(start.branch, first)
+
+    def _encoded(self, at: int, location: Location) -> Encoded:
+        [encoded] = encoded_messages(self._log.id, [self._nodes[at].message], first=location.position)
+        nonce = nonce_of(self._nodes[at])
+        if nonce is not None and Parent(location.position, nonce) not in self._match.taken:
+            encoded.record.nonce = nonce
+        encoded.time = self._times[at]
+        self._match.stored[at] = StoredAt(location.branch, location.position, encoded.record.nonce, encoded.time)
+        return encoded
+
+    def _unbilled(self, batch: list[Encoded]) -> list[Encoded]:
+        """The ledger still has the replies that were imported before and removed since. They are entered once."""
+        if not self._is_first:
+            usage.strike(self._log, [(encoded.time or 0, encoded.record.nonce) for encoded in batch])
+        return batch
+
+    def _strike_unfinished(self, first: int) -> None:
+        """A reply that the last import found unfinished was entered as a request. It is now entered at its end."""
+        if (above := self._nodes[first].parent) is not None and self._nodes[first].message.role == "assistant":
+            message, stored = self._nodes[above].message, self._match.stored[above]
+            if message.role == "assistant" and message.usage is None and message.stop_reason is None:
+                usage.strike(self._log, [(stored.created_at, stored.nonce)])
 
 
-def _complete(session: Session, head: Head, transcript: Transcript, match: Match) -> None:
-    """Rewrite the messages that were stored while their log was still being written."""
-    changes = []
-    for at, old in match.grown.items():
-        stored, new = match.stored[at], with_stored_changes(transcript.nodes[at].message, old.message)
-        kept = [index if index < len(old.message.content) else None for index in range(len(new.content))]
-        changes.append(Change(Location(stored.branch, stored.position), old, new, kept))
-        if new.usage:
-            row = encoded(head.id, checked(new, stored.position))
-            row.record.nonce = stored.nonce
-            importing.unspend(session, head.id, [(stored.created_at, stored.nonce)])
-            session.dialect.insert(session, tables.spend, spend_records([row], head.owner, stored.created_at))
-    if changes:
-        apply_changes(session, head, changes)
-    for at in match.grown:
-        for ref, status in transcript.nodes[at].statuses.items():
-            if status == "error" and not match.stored[at].branch and (place := parse_ref(ref)):
-                statuses.mark(session, head.id, place, status)
-
-
-def _end_with(session: Session, scope: Scope, last: branches.Parent) -> None:
-    """Make the current path end with this message. What followed it is kept as a branch."""
-    at = locating.with_nonce(session, scope.id, *last)
-    if at and at.branch:
-        switch(scope, given_id(*last), None)
-    head = scope.lock_or_create(session)
-    if last.position + 1 < head.next_position:
-        conversations.advance(session, head, cut_off(session, head, last.position + 1, keep=True))
+def _times_of(transcript: Transcript) -> list[int]:
+    """In microseconds. A message with no time has that of the one before, or the file's first, or else the present."""
+    stated = [node.time and 1000 * node.time for node in transcript.nodes]
+    known = [at if at and 0 < at < _LAST_TIME else None for at in stated]
+    first = next(filter(None, known), time.time_ns() // 1000)
+    times: list[int] = []
+    newest_after: dict[int | None, int] = {}
+    for node, its_own in zip(transcript.nodes, known, strict=True):
+        at = its_own or (first if node.parent is None else times[node.parent])
+        # Alternatives are listed by their times, so they must not have the same one.
+        if node.parent in newest_after and (its_own is None or its_own // 1000 == newest_after[node.parent] // 1000):
+            at = max(at, newest_after[node.parent] + 1)
+        newest_after[node.parent] = at
+        times.append(at)
+    return times
 
 
 def _runs(transcript: Transcript, new: list[int]) -> list[list[int]]:
@@ -145,29 +218,32 @@ def _runs(transcript: Transcript, new: list[int]) -> list[list[int]]:
     return runs
 
 
-def _describe(session: Session, scope: Scope, transcript: Transcript, tally: Tally) -> bool:
-    """Add the title, metadata and tools that are not stored yet, and say whether there were any. The times stay."""
-    info, columns = conversations.info(session, scope.id), {}
+def _refuse_repeated_ids(path: list[Message]) -> None:
+    seen: set[str] = set()
+    for id in filter(None, (message.id for message in path)):
+        if id in seen:
+            raise Conflict(f"two messages on one of its branches have the id {id!r}.")
+        seen.add(id)
+
+
+def _describe(log: Transaction, transcript: Transcript, tally: Tally) -> bool:
+    """Add the title, metadata and tools that are not stored yet, and say whether there were any."""
+    info, columns = stored_info(log.session, log.id), {}
     title, stored = (info.title, info.metadata or {}) if info else (None, {})
     metadata = plain(transcript.metadata, "Its metadata")[0]
     if transcript.title is not None and title is None:
-        if utf8_size(transcript.title) > MAX_PART_BYTES:
-            raise too_large("Its title")
-        columns["title"] = transcript.title and encode_text(transcript.title)
+        columns["title"] = edits.title_column(transcript.title)
     if metadata.keys() - stored.keys():
-        columns["metadata"] = dumps(stored | metadata | stored)
+        columns["metadata"] = edits.metadata_column(stored | metadata | stored)
     differing = [key for key in metadata.keys() & stored.keys() if dumps(metadata[key]) != dumps(stored[key])]
     differing += ["title"] if None not in (title, transcript.title) and title != transcript.title else []
     tally.passed_over["titles and values of metadata that differ from the stored ones"] += len(differing)
-    has_new_tools = False
-    if transcript.tools:
-        [change] = changes_of({IMPORTED_TOOLS[0]: {IMPORTED_TOOLS[1]: transcript.tools}})
-        # A log that has grown can have more tools.
-        has_new_tools = Values(session, scope.id).put(*change, if_absent=not tally.messages)
-    if columns or has_new_tools:
-        head = scope.lock_or_create(session).changed()
-        updated_at = (
-            as_microseconds(info.updated_at) if info and info.updated_at and tally.messages else head.updated_at
-        )
-        importing.set_columns(session, scope.id, **columns, write_mark=head.write_mark, updated_at=updated_at)
+    if columns:
+        log.describe(**columns)
+    if not transcript.tools:
+        return bool(columns)
+    # A log that has grown can have more tools.
+    tools = state_value(*IMPORTED_TOOLS, transcript.tools)
+    if has_new_tools := Values(log.session, log.id).put(tools, if_absent=not tally.messages):
+        log.touch()
     return bool(columns) or has_new_tools

@@ -140,7 +140,7 @@ def test_only_db_upgrade_migrates(cli, monkeypatch, tmp_path):
     cli("db", "upgrade")
     assert cli.json("list") == []
 
-    monkeypatch.setattr("store.database.migrating.REVISION", "2.9")
+    monkeypatch.setattr("store.database.upgrade.REVISION", "9.0")
     (tmp_path / "run.json").write_text('[{"role": "user", "content": "Hi"}]')
     assert "db upgrade" in cli.error("import", tmp_path / "run.json")
 

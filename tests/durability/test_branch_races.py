@@ -9,8 +9,8 @@ from contextlib import suppress
 import pytest
 
 from store import Conflict, Store
+from store.database.schema import metadata
 from store.database.session import Session
-from store.database.tables import metadata
 from tests.durability.processes import context
 from tests.samples import answer, calls, says, user
 

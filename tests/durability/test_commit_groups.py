@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
 
 import pytest
+from sqlalchemy import Connection
 
 from store import Conflict, DatabaseError, Store
-from store.database.own_engine import OwnEngine
 from tests.samples import user
 
 
@@ -25,26 +25,25 @@ def commits(monkeypatch):
     class Commits(list):
         made = 0
 
-    def counting(self, borrowed, *, commit):
-        if not (commit and borrowed.in_transaction):
-            return give_back(self, borrowed, commit=commit)
+    def counting(connection):
+        if not connection.connection.in_transaction:
+            return commit(connection)
         planned.made += 1
-        instead = planned.pop(0) if planned else lambda end: end(True)
-        return instead(lambda commit: give_back(self, borrowed, commit=commit))
+        return planned.pop(0)(lambda: commit(connection)) if planned else commit(connection)
 
-    planned, give_back = Commits(), OwnEngine.give_back
-    monkeypatch.setattr(OwnEngine, "give_back", counting)
+    planned, commit = Commits(), Connection.commit
+    monkeypatch.setattr(Connection, "commit", counting)
     return planned
 
 
 @contextmanager
 def all_waiting(db, works):
     """Yields the futures of ``works``, once all of them have waited for the lock together."""
-    lender = db._shared.database._source
+    database = db._database
     with ThreadPoolExecutor(len(works)) as threads:
-        with lender.queues_to_write[0]:
+        with database._writers:
             futures = [threads.submit(work) for work in works]
-            while len(lender.commit_groups._waiting) < len(works):
+            while len(database._commit_groups._waiting) < len(works):
                 assert not any(future.done() for future in futures)
                 time.sleep(0.001)
         yield futures
@@ -63,7 +62,7 @@ def test_they_share_one_commit_and_none_returns_before_it(path, commits):
     reached, go_on = threading.Event(), threading.Event()
     with Store(path) as db:
         commits.made = 0
-        commits.append(lambda end: (reached.set(), go_on.wait(), end(True)))
+        commits.append(lambda end: (reached.set(), go_on.wait(), end()))
         with all_waiting(db, appends(db, "aabcd")) as futures:
             reached.wait()
             early = wait(futures, timeout=0.05).done, stored(path)
@@ -89,7 +88,6 @@ def test_one_that_is_refused_takes_no_other_with_it(path, place):
 
 def test_after_a_commit_that_fails_each_is_stored_once_or_gets_the_error(path, commits):
     def fail(end):
-        end(False)
         raise sqlite3.OperationalError("disk I/O error")
 
     with Store(path) as db:
@@ -104,7 +102,7 @@ def test_after_a_commit_that_fails_each_is_stored_once_or_gets_the_error(path, c
 def test_one_that_gave_up_waiting_is_not_stored_later(path):
     with Store(f"sqlite:///{path}?timeout=0.05") as db, ThreadPoolExecutor(1) as threads:
         late, next_one = appends(db, "ab")
-        with db._shared.database._source.queues_to_write[0], pytest.raises(DatabaseError, match="locked"):
+        with db._database._writers, pytest.raises(DatabaseError, match="locked"):
             threads.submit(late).result()
         threads.submit(next_one).result()
 

@@ -46,8 +46,8 @@ KINDS = ["own", "host's", "BEGIN", "BEGIN IMMEDIATE"]
 
 def fork_beside_a_waiting_writer(_, path, kind):
     Store(path).close()
-    db, trying, lock_briefly = opened(path, kind, timeout=20), threading.Event(), sqlite.lock_briefly
-    sqlite.lock_briefly = lambda *given: trying.set() or lock_briefly(*given)
+    db, trying, begin = opened(path, kind, timeout=20), threading.Event(), sqlite.SQLite.begin
+    sqlite.SQLite.begin = lambda *given: trying.set() or begin(*given)
     with closing(sqlite3.connect(path, isolation_level=None)) as other, ThreadPoolExecutor(1) as thread:
         other.execute("BEGIN IMMEDIATE")
         writer = thread.submit(db.conversation("c").append, user())
@@ -72,7 +72,7 @@ def test_a_waiting_writer_still_gives_up_at_the_timeout(tmp_path, kind):
             db.conversation("c").append(user())
 
     with db._shared.database.session() as session:
-        assert session.sql("PRAGMA busy_timeout") == [(100 if kind == "own" else 250,)]
+        assert session.sql("PRAGMA busy_timeout") == [(250,)]
 
 
 def test_a_reader_and_a_commit_wait_for_longer_than_one_try(tmp_path):

@@ -23,9 +23,9 @@ from store import (
     Usage,
     render_html,
 )
-from store.database.tables import metadata
-from store.repository.asynchronous import AsyncState
-from store.repository.state import State
+from store.database.schema import metadata
+from store.log.state import State
+from store.repository.aio import AsyncState
 from tests.samples import calls, says, task, user
 
 

@@ -160,7 +160,7 @@ def test_threads_share_one_store(db, in_memory):
 
 def test_a_writer_queued_behind_one_of_our_own_gives_up_at_the_timeout(tmp_path):
     with Store(f"sqlite:///{tmp_path}/store.db?timeout=0.05") as db, ThreadPoolExecutor(1) as thread:
-        with db._shared.writing():
+        with db.conversation("other")._scope.transaction():
             error = thread.submit(db.conversation("c").append, user()).exception(timeout=20)
 
         assert isinstance(error, DatabaseError) and "locked" in str(error)

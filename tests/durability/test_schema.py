@@ -11,8 +11,8 @@ from sqlalchemy import inspect
 
 from harness.shared import ROOT
 from store import DatabaseError, Store
-from store.database import migrating
-from store.database.tables import VERSION_TABLE, metadata
+from store.database import upgrade
+from store.database.schema import VERSION_TABLE, metadata
 from tests.samples import user
 
 
@@ -21,7 +21,7 @@ def test_the_migrations_build_the_declared_tables(db, engine):
         context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE, "compare_type": True})
 
         assert compare_metadata(context, metadata) == []
-    assert ScriptDirectory(str(migrating.scripts())).get_heads() == [migrating.REVISION]
+    assert ScriptDirectory(str(upgrade.scripts())).get_heads() == [upgrade.REVISION]
 
 
 def test_alembic_upgrades_from_the_checkout(target):
@@ -39,28 +39,17 @@ def test_migrate_false_says_what_to_do_and_changes_nothing(target, engine):
 
 
 def test_migrate_false_refuses_an_older_schema(db, target, monkeypatch):
-    monkeypatch.setattr(migrating, "REVISION", "2.9")
+    monkeypatch.setattr(upgrade, "REVISION", "9.0")
 
-    with pytest.raises(DatabaseError, match=r"revision 2\.0, not 2\.9.*db upgrade"):
+    with pytest.raises(DatabaseError, match=r"revision \d\.0, not 9\.0.*db upgrade"):
         Store(target, migrate=False)
 
 
-def test_a_newer_schema_that_only_gained_things_is_used(db, target, sql):
-    sql("ALTER TABLE store_parts ADD COLUMN added TEXT")
-    sql("ALTER TABLE store_appends ADD COLUMN added TEXT")
-    sql(f"UPDATE {VERSION_TABLE} SET version_num = '2.99'")
-
-    with Store(target) as older:
-        older.conversation("c").append([user()] * 70, key="k")
-        assert older.conversation("c").fork("d").messages() == [user()] * 70
-    assert sql(f"SELECT * FROM {VERSION_TABLE}") == [("2.99",)]
-
-
-@pytest.mark.parametrize("revision", ["3.0", "3f2a9c"])
-def test_any_other_newer_schema_is_refused(db, target, sql, revision):
+@pytest.mark.parametrize("revision", ["3.1", "4.0", "3f2a9c"])
+def test_any_newer_format_is_refused_by_name(db, target, sql, revision):
     sql(f"UPDATE {VERSION_TABLE} SET version_num = '{revision}'")
 
-    with pytest.raises(DatabaseError, match="Upgrade transcript-store"):
+    with pytest.raises(DatabaseError, match=f"{revision}.*Upgrade transcript-store"):
         Store(target)
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from store import Store
-from store.database.tables import metadata
+from store.database.schema import metadata
 from tests.samples import answer, calls, says, task, user
 from tests.streams.drafting import leave_draft
 

@@ -13,7 +13,7 @@ from sqlalchemy import Engine, create_engine, event, inspect, make_url
 from harness.shared import ROOT
 from store import Store
 from store.cli import main
-from store.database.tables import VERSION_TABLE, metadata
+from store.database.schema import VERSION_TABLE, metadata
 from tests.durability.processes import context
 from tests.durability.test_released_formats import restore
 from tests.samples import answer

@@ -14,7 +14,7 @@ from harness.scripted_streams import events
 from harness.shared import ROOT
 from harness.vocabulary import cache_directory
 from store.cli import main
-from store.database.tables import metadata
+from store.database.schema import metadata
 from store.render.words import MEANINGS
 from tests.cli.conftest import Command
 from tests.integrations.test_examples import anthropic_reply

@@ -14,6 +14,7 @@ LAYERS = [
     {"formats", "counters"},
     {"window"},
     {"database"},
+    {"log"},
     {"loop"},
     {"transfer"},
     {"repository"},
@@ -39,18 +40,15 @@ def test_imports_point_down():
     ours = [(package, name[1]) for package, name in imports() if name[0] == "store"]
     # The integrations and the command stand on the public names, as anyone else's would.
     ours = [pair for pair in ours if not (pair[0] in ("integrations", "cli") and pair[1] in store.__all__)]
-    # The loop still shares the repository's scope.
-    ours = [pair for pair in ours if set(pair) != {"loop", "repository"}]
-    ours = [pair for pair in ours if pair != ("transfer", "repository")]  # It still takes its transactions from there.
 
     assert ours and [pair for pair in ours if pair[0] != pair[1] and LEVELS[pair[0]] <= LEVELS[pair[1]]] == []
 
 
-def test_only_the_database_package_uses_a_driver_or_builds_sql():
+def test_only_the_database_and_the_log_use_a_driver_or_build_sql():
     using = [(package, name) for package, name in imports() if name[0] in ("sqlalchemy", "sqlite3", "psycopg")]
     using.remove(("transfer", ["sqlite3"]))  # Some tools keep their sessions in SQLite files.
 
-    assert {package for package, name in using if name[-1] != "AsyncEngine"} == {"database"}
+    assert {package for package, name in using if name[-1] != "AsyncEngine"} == {"database", "log"}
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ def test_a_delete_that_races_new_children_leaves_no_orphan(db):
 
 
 def test_expire_judges_a_family_by_its_newest_change(db, target, sql, monkeypatch):
-    monkeypatch.setattr("store.repository.removing._BATCH", 1)
+    monkeypatch.setattr("store.log.retention._FAMILIES_AT_ONCE", 1)
     busy = db.conversation("busy").child("a").child("b")
     db.conversation("idle").child("a")
     (parent := db.conversation("parent")).child("old")

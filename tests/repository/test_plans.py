@@ -3,9 +3,10 @@
 import re
 
 import pytest
+from sqlalchemy import create_engine, event
 
 from store import Store
-from store.database.session import Session
+from store.database.targets import url_of
 from tests.conftest import empty_database
 from tests.samples import calls, task
 
@@ -19,21 +20,23 @@ def filled(request, tmp_path_factory):
         if request.param == "postgresql":
             with db._shared.database.session() as session:
                 session.sql("ANALYZE store_conversations, store_messages, store_parts, store_tool_calls")
-        yield db
+        yield target
 
 
-def plans(db, use, monkeypatch):
-    found, rows = [], Session.rows
+def plans(target, use):
+    """The store runs on an engine of ours, whose listener hears each statement."""
+    url, lines = url_of(target), []
+    engine = create_engine(url.set(drivername="postgresql+psycopg") if url.drivername == "postgresql" else url)
 
-    def explained(session, statement, /, **values):
-        sql, bind = statement.compiled(session.dialect)
-        session.cursor.execute(f"EXPLAIN {'QUERY PLAN' * (session.dialect.name == 'sqlite')} {sql}", bind(values))
-        found.extend(row[-1] for row in session.cursor.fetchall())
-        return rows(session, statement, **values)
+    def explain(connection, cursor, sql, values, *rest):
+        cursor.execute(f"EXPLAIN {'QUERY PLAN' * (engine.name == 'sqlite')} {sql}", values)
+        lines.extend(row[-1] for row in cursor.fetchall())
 
-    monkeypatch.setattr(Session, "rows", explained)
-    use(db)
-    return "\n".join(found)
+    with Store(engine) as db:
+        event.listen(engine, "before_cursor_execute", explain)
+        use(db)
+    engine.dispose()
+    return "\n".join(lines)
 
 
 @pytest.mark.parametrize(
@@ -50,8 +53,8 @@ def plans(db, use, monkeypatch):
         (lambda db: db.conversation("long").window(500, counter=lambda message: 9), "store_messages_pkey|PRIMARY KEY"),
     ],
 )
-def test_it_uses_its_index_and_scans_no_table(filled, monkeypatch, use, index):
-    plan = plans(filled, use, monkeypatch)
+def test_it_uses_its_index_and_scans_no_table(filled, use, index):
+    plan = plans(filled, use)
 
     assert re.search(index, plan)
     assert not re.search(r"Seq Scan on store_(?!summaries)|SCAN store_\w+$", plan, re.MULTILINE)

@@ -6,17 +6,10 @@ from contextlib import contextmanager
 import pytest
 
 from store import ErasureWarning, Message, Policy, Store, ToolCall, ToolOutput
-from store.database.ledger import Period
-from store.database.stats import gather
-from store.database.tables import metadata
+from store.database.schema import metadata
 from tests.samples import answer, calls, system, task, user
 
 pytestmark = pytest.mark.parametrize("backend", ["sqlite", "postgresql"], indirect=True)
-
-
-def stats(chat):
-    with chat._scope.shared.database.session() as session:
-        gather(session, Period(conversation=chat.id))
 
 
 FLAT = {
@@ -35,7 +28,7 @@ FLAT = {
 LINEAR = {
     "messages": lambda chat: chat.messages(),
     "tool_calls": lambda chat: chat.tool_calls(),
-    "stats": stats,
+    "overview": lambda chat: chat.overview(),
     "fork": lambda chat: chat.fork(chat.id + " again"),
     "truncate": lambda chat: chat.truncate(chat.info().messages * 3 // 4),
     "prune": lambda chat: chat.prune(chat.info().tokens // 2),
@@ -90,17 +83,19 @@ def connection(request, db, engine):
 
 def test_work_is_flat_or_linear_whatever_the_planner_believes(connection):
     hosted = Store(connection)
-    work = {name: [] for name in FLAT | LINEAR}
+    work = {name: [] for name in (*FLAT, *LINEAR, "stats")}
     for steps in (100, 1000):
         hosted.conversation(str(steps)).append(
             [system(), *task(steps, words=3), user("Go on."), *task(20, words=3, prefix="x")[1:], calls("open")]
         )
+        with counting(connection, work["stats"]):
+            hosted.stats(conversation=str(steps))
         for name, use in (FLAT | LINEAR).items():
             with counting(connection, work[name]):
-                use(Store(connection).conversation(str(steps)))
+                use(hosted.conversation(str(steps)))
 
     assert growing({name: work[name] for name in FLAT}) == {}
-    assert growing({name: work[name] for name in LINEAR}, 13) == {}
+    assert growing({name: work[name] for name in (*LINEAR, "stats")}, 13) == {}
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,9 @@
 import pytest
 from sqlalchemy import text
 
-from store import Message, Store, Usage
+from store import Message, Store, Text, Usage
 from store.database.session import Session
-from store.repository import appending
+from store.log import writer
 from tests.samples import answer, calls, every_kind_of_part, prose, says, task, user
 
 _STORED = (
@@ -27,10 +27,9 @@ _STORED = (
     ],
     ids=["all alike", "one differs", "every kind of part", "one is long"],
 )
-def test_a_batch_stores_the_rows_that_single_appends_by_other_workers_do(db, engine, messages):
+def test_a_batch_stores_the_rows_that_single_appends_do(db, engine, messages):
     db.conversation("at once").append(messages)
     for message in messages:
-        db._shared.forget("singly")
         db.conversation("singly").append(message)
 
     with engine.connect() as connection:
@@ -41,7 +40,7 @@ def test_a_batch_stores_the_rows_that_single_appends_by_other_workers_do(db, eng
 
 
 @pytest.mark.slow
-def test_on_postgresql_another_workers_append_takes_two_short_statements(postgres_target, monkeypatch):
+def test_on_postgresql_an_append_takes_two_short_statements(postgres_target, monkeypatch):
     sent, compiled = [], Session.rows
 
     def heard(session, statement, /, **values):
@@ -59,17 +58,45 @@ def test_on_postgresql_another_workers_append_takes_two_short_statements(postgre
 
 @pytest.mark.slow
 def test_a_write_between_reading_the_end_and_appending_is_followed(postgres_target, monkeypatch):
-    current_end = appending.current_end
+    read_end = writer.read_end
     with Store(postgres_target) as db, Store(postgres_target) as other:
 
         def overtaken(session, id):
-            end = current_end(session, id)
+            monkeypatch.undo()
+            end = read_end(session, id)
             other.conversation("c").append(calls("b"), at=1)
             return end
 
         other.conversation("c").append([user(), calls("a")])
-        monkeypatch.setattr(appending, "current_end", overtaken)
+        monkeypatch.setattr(writer, "read_end", overtaken)
         db.conversation("c").append(answer("b"))
 
         assert [(one.call.call_id, one.status) for one in db.conversation("c").tool_calls()] == [("b", "ok")]
         assert db.check() == []
+
+
+def test_changing_a_message_or_a_window_afterwards_changes_nothing_later(chat):
+    def spoiling(message):
+        message.content.clear()
+        return 1
+
+    given = [user(), calls("a", args={"tags": ["LX"]})]
+    chat.append(given)
+    given[1].content.clear()
+    chat.append(answer("a"))
+    counted, window = chat.window(None, format="anthropic", counter=spoiling), chat.window(None, format="anthropic")
+    window.request["messages"][1]["content"][0]["input"]["tags"].clear()
+
+    assert chat.tool_call("a").status == "ok"
+    assert counted.request == chat.window(None, format="anthropic").request != window.request
+    assert window.messages[1].content[0].args == {"tags": ["LX"]}
+
+
+def test_an_append_follows_what_another_store_wrote_meanwhile(db, target):
+    db.conversation("c").append([user(), calls("a")])
+    with Store(target) as other:
+        other.conversation("c").append(calls("b"), at=1)
+    db.conversation("c").append([answer("b"), Message("user", [Text("And?")])])
+
+    assert [(one.call.call_id, one.status) for one in db.conversation("c").tool_calls()] == [("b", "ok")]
+    assert db.check() == []

@@ -10,8 +10,7 @@ from sqlalchemy import event
 from harness.scripted import response
 from harness.scripted_streams import STREAMED, events
 from store import Conflict, DatabaseError, InvalidArgument, InvalidMessage, LimitExceeded, NotFound, Policy, Store, Text
-from store.database import drafts
-from store.repository import replying
+from store.log import drafts
 from tests.rules import violations
 from tests.samples import answer, calls, says, user
 from tests.streams.drafting import add, delta, ending, eventually, half_a_call, leave_draft, opening, said, save_now
@@ -110,7 +109,7 @@ def test_stop_on_the_writers_own_store_loses_no_event(chat):
 
 
 def test_a_writer_that_finishes_after_a_stop_is_told_and_has_its_reply_on_the_error(chat, other, monkeypatch):
-    monkeypatch.setattr(chat._scope.shared.saver, "save", lambda live: None)
+    monkeypatch.setattr(chat._scope.saver, "save", lambda live: None)
     with pytest.raises(Conflict) as raised, chat.replying("anthropic") as reply:
         other.interrupt()
         add(reply, events("anthropic", ["In Lisbon."]))
@@ -235,15 +234,15 @@ def test_closing_the_store_ends_its_drafts(chat, target):
 
 
 def test_a_save_that_fails_is_logged_once_and_made_up_for(chat, other, monkeypatch, caplog):
-    put, failures = drafts.put_chunks, []
+    put, failures = drafts._putting_chunk, []
 
-    def failing(session, records):
+    def failing(dialect):
         if len(failures) < 3:
-            failures.append(records)
+            failures.append(dialect)
             raise DatabaseError("The disk is full.")
-        put(session, records)
+        return put(dialect)
 
-    monkeypatch.setattr(drafts, "put_chunks", failing)
+    monkeypatch.setattr(drafts, "_putting_chunk", failing)
     with chat.replying("anthropic") as reply:
         add(reply, opening("In Lis"))
         save_now(chat)
@@ -266,11 +265,11 @@ def test_a_locked_conversation_does_not_hold_up_the_drafts_of_others(db, target,
 
 
 def test_in_a_hosts_transaction_no_other_thread_uses_the_connection(chat, other, engine, monkeypatch):
-    monkeypatch.setattr(replying, "SAVE_SECONDS", 0)
+    monkeypatch.setattr("store.loop.reply.SAVE_SECONDS", 0)
     with engine.connect() as connection:
         with Store(connection).conversation("c").replying("anthropic") as reply:
             add(reply, opening("In Lis"))
-            assert not reply._scope.shared.saver._is_running
+            assert not reply._scope.saver._is_running
             connection.commit()
 
             assert said(other.draft()) == [("In Lis", None)]
@@ -304,7 +303,7 @@ def test_an_event_of_another_format_is_refused_and_what_came_before_is_kept(chat
 
 
 def test_a_draft_may_hold_what_a_part_may_however_much_wrapping_its_events_have(chat, monkeypatch):
-    monkeypatch.setattr(replying, "MAX_PART_BYTES", 5_000)
+    monkeypatch.setattr("store.loop.reply.MAX_PART_BYTES", 5_000)
     with pytest.raises(LimitExceeded, match="The reply is larger"), chat.replying("anthropic") as reply:
         add(reply, opening(*["word "] * 2_000))
 

@@ -9,7 +9,6 @@ from sqlalchemy import StaticPool, create_engine, event
 
 from harness.scripted_streams import events
 from store import AsyncStore, Conflict, InvalidArgument, InvalidMessage, Policy, Store
-from store.repository import replying
 from tests.samples import user
 from tests.streams.drafting import add, ending, eventually, leave_draft, opening, said
 
@@ -26,8 +25,7 @@ def test_a_stream_that_is_collected_inside_a_transaction_is_appended_after_it(db
     for _ in range(3):
         next(cycle[0])
 
-    with db._shared.writing() as session:
-        chat._scope.lock(session)
+    with chat._scope.transaction():
         del cycle
         gc.collect()
 
@@ -36,7 +34,7 @@ def test_a_stream_that_is_collected_inside_a_transaction_is_appended_after_it(db
 
 @pytest.mark.parametrize("pool", [{}, {"poolclass": StaticPool, "connect_args": {"check_same_thread": False}}])
 def test_no_other_thread_uses_a_hosts_in_memory_engine(pool, monkeypatch):
-    monkeypatch.setattr(replying, "SAVE_SECONDS", 0)
+    monkeypatch.setattr("store.loop.reply.SAVE_SECONDS", 0)
     engine, threads = create_engine("sqlite://", **pool), set()
     event.listen(engine, "begin", lambda connection: threads.add(threading.current_thread()))
     with Store(engine) as db, Store(engine) as other, db.conversation("c").replying("anthropic") as reply:
@@ -65,7 +63,7 @@ def test_a_draft_that_another_ends_with_no_message_is_in_the_ledger(db, chat, ot
 
 
 def test_redact_finds_what_the_stores_own_draft_shows_before_it_is_saved(chat, monkeypatch):
-    monkeypatch.setattr(chat._scope.shared.saver, "save", lambda live: None)
+    monkeypatch.setattr(chat._scope.saver, "save", lambda live: None)
     with pytest.raises(Conflict), chat.replying("anthropic") as reply:
         add(reply, opening("The key is sk-", "4242."))
         assert chat.redact("sk-4242") == 1
@@ -76,7 +74,7 @@ def test_redact_finds_what_the_stores_own_draft_shows_before_it_is_saved(chat, m
 
 @pytest.mark.parametrize("error", [None, KeyError])
 def test_the_writer_of_a_deleted_child_gets_conflict_or_keeps_its_own_error(chat, monkeypatch, error):
-    monkeypatch.setattr(chat._scope.shared.saver, "save", lambda live: None)
+    monkeypatch.setattr(chat._scope.saver, "save", lambda live: None)
     with pytest.raises(error or Conflict), chat.child("helper").replying("anthropic") as reply:
         add(reply, opening("In Lis"))
         chat.delete()

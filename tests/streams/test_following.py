@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from store import AsyncStore, Draft, Entry, InvalidArgument, NotFound, Reset
-from store.repository.following import Follower
+from store.loop.follow import Follower
 from tests.samples import answer, calls, says, task, user
 from tests.streams.drafting import add, delta, ending, leave_draft, opening, save_now
 

@@ -13,7 +13,7 @@ from google import genai
 from harness.scripted import TooLong, response
 from harness.scripted_streams import events
 from store import AsyncStore, Conflict, InvalidArgument, Policy, Text
-from store.repository.draft_saver import DraftSaver
+from store.log.drafts import DraftSaver
 from tests.boto import client_of
 from tests.loop.test_send import TOO_LONG
 from tests.mock_provider import mock_provider

@@ -10,8 +10,7 @@ import pytest
 from sqlalchemy import create_engine, select
 
 from store import AsyncStore, Conflict, InvalidArgument, NotOwner, Store
-from store.database import scanning
-from store.database.tables import metadata
+from store.database.schema import metadata
 from store.database.targets import url_of
 from store.transfer.archive import ArchiveReader, ArchiveWriter
 from tests.conftest import empty_database
@@ -68,7 +67,7 @@ def rewritten(archive, path, change):
 
 @pytest.mark.parametrize(("source", "to"), [("sqlite", "sqlite"), ("sqlite", "postgresql"), ("postgresql", "sqlite")])
 def test_a_store_that_uses_every_feature_reads_back_equal(tmp_path, monkeypatch, source, to):
-    monkeypatch.setattr(scanning, "PAGE_BYTES", 700)
+    monkeypatch.setattr("store.log.rows.PAGE_BYTES", 700)
     for name in "ab":
         (tmp_path / name).mkdir()
     with (

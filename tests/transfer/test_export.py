@@ -20,7 +20,6 @@ from store import (
     formats,
     recall_tool,
 )
-from store.database import scanning
 from store.transfer.writers import as_functions
 from tests.cli.conftest import Command
 from tests.formats.test_ui_message import PAGE, assert_a_page_takes, tool_parts
@@ -93,14 +92,14 @@ def test_a_file_keeps_its_mode_and_a_database_is_never_replaced(full, tmp_path):
 @pytest.mark.parametrize("format", STREAMED)
 def test_the_size_of_a_page_changes_nothing(full, monkeypatch, format):
     whole = lines(full, format)
-    monkeypatch.setattr(scanning, "PAGE_BYTES", 1)
+    monkeypatch.setattr("store.log.rows.PAGE_BYTES", 1)
 
     assert lines(full, format) == whole
 
 
 @pytest.mark.parametrize("format", STREAMED)
 def test_one_long_turn_is_written_in_a_fraction_of_its_size(tmp_path, monkeypatch, format):
-    monkeypatch.setattr(scanning, "PAGE_BYTES", 20_000)
+    monkeypatch.setattr("store.log.rows.PAGE_BYTES", 20_000)
     with Store(":memory:") as db:
         steps = [one for step in range(100) for one in (calls(f"c{step}"), answer(f"c{step}", "long " * 2400))]
         db.conversation("c").append([user(), *steps, says()])

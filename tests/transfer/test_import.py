@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from store import Conflict, InvalidArgument, Message, NotOwner, Store, Text, ToolCall, Usage, formats
-from store.repository import grafting
 from store.transfer.merge import store_transcript
 from store.transfer.transcript import Node, Transcript
 from tests.cli.conftest import Command
@@ -71,7 +70,7 @@ def test_a_time_that_cannot_be_is_that_of_the_message_before(db):
 
 @pytest.mark.parametrize("page_bytes", [1, 2**20])
 def test_statuses_hold_on_the_path_and_on_a_branch(db, monkeypatch, page_bytes):
-    monkeypatch.setattr(grafting, "PAGE_BYTES", page_bytes)
+    monkeypatch.setattr("store.transfer.merge.PAGE_BYTES", page_bytes)
     made = log(user(), calls("a", "b"), answer("a"), calls("c"), (answer("b"), 1))
     made.nodes[2].statuses, made.nodes[3].statuses = {"m1p0": "error"}, {"m3p0": "waiting"}
     made.nodes[4].statuses = {"m1p1": "error"}

@@ -9,7 +9,8 @@ import pytest
 from harness import replays
 from harness.shared import PROVIDERS
 from store import BudgetTooSmall, InlineData, InvalidArgument, Message, NotFound, Text, ToolOutput, fit, recall_tool
-from store.database import codec, reading
+from store.database import encoding
+from store.log.messages import read_rows
 from tests.rules import violations
 from tests.samples import answer, calls, png, prose, says, system, task, user
 
@@ -127,8 +128,10 @@ def test_recall_knows_only_its_own_conversations_outputs(chat, new_chat, ref):
 
 def test_a_window_reads_its_own_rows_and_not_the_conversations(db, monkeypatch):
     db.conversation("long").append([system(), *task(3000)])
-    found, read_rows = [], reading.read_rows
-    monkeypatch.setattr(reading, "read_rows", lambda *given: found.extend(rows := read_rows(*given)) or rows)
+    found = []
+    monkeypatch.setattr(
+        "store.loop.history.read_rows", lambda *at, **page: found.extend(rows := read_rows(*at, **page)) or rows
+    )
     window = db.conversation("long").window(2000)
 
     assert 0 < len(found) < 2 * len(window.messages)
@@ -246,9 +249,9 @@ def test_shortening_counts_each_image_of_an_output_a_bounded_number_of_times():
 def test_late_outputs_do_not_each_read_the_whole_reply_again(chat, monkeypatch):
     ids = [f"c{number}" for number in range(50)]
     chat.append([user(), calls(*ids), user(), says(), *(answer(id, name="") for id in ids)])
-    decoded, decode = [], codec.decode_simple_part
-    for module in (codec, reading):
-        monkeypatch.setattr(module, "decode_simple_part", lambda body: decoded.append(body) or decode(body))
+    decoded, decode = [], encoding.decode_simple_part
+    for module in ("database.encoding", "log.messages"):
+        monkeypatch.setattr(f"store.{module}.decode_simple_part", lambda body: decoded.append(body) or decode(body))
 
     assert "from the tool find (call c49)" in chat.window(None).messages[-1].text()
     assert len(decoded) < 5 * len(ids)

@@ -1,0 +1,288 @@
+"""An open database, and the one way to borrow a connection to it."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Protocol, TypeVar
+
+from sqlalchemy import Connection, Engine, QueuePool, SingletonThreadPool, StaticPool, event, exc
+
+from store.database import processes, sqlite, upgrade
+from store.database.session import Mode, Session, driver_of
+from store.database.targets import (
+    Target,
+    describe,
+    dialect_of,
+    make_engine,
+    mapped_schema,
+    schema_to_follow,
+    sync_engine_of,
+    url_of,
+)
+from store.errors import DatabaseError, InvalidArgument, SchemaMissing
+
+T = TypeVar("T")
+
+_POOL_SECONDS = 30
+
+
+class _Queue(Protocol):
+    def acquire(self, *, timeout: float) -> bool: ...
+
+    def release(self) -> None: ...
+
+
+class Database:
+    """The store's own engine, or a host's engine or connection."""
+
+    def __init__(self, target: Target) -> None:
+        self.is_ours = not isinstance(target, (Engine, Connection))
+        self._host = target if isinstance(target, Connection) else None
+        source = target if isinstance(target, (Engine, Connection)) else make_engine(url_of(target))
+        self._engine, self.dialect = source.engine, dialect_of(source)
+        self.name = describe(self._engine.url)
+        self.is_sqlite = self.dialect.name == "sqlite"
+        self._in_memory = self.is_sqlite and sqlite.is_in_memory(self._engine.url)
+        self._errors = self.dialect.driver_error, exc.SQLAlchemyError
+        self._is_closed = self._is_schema_uncommitted = False
+        self._make_queues()
+        processes.watch(self)
+        self._async_engine = sync_engine_of(target)
+
+    def open(self, *, migrate: bool) -> None:
+        """Make sure that the tables are there, in this release's format."""
+        try:
+            if self._async_engine:
+                self._follow(self._async_engine)
+            self._is_schema_uncommitted = self._bring_up_to_date(migrate) and self.is_hosted
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def is_hosted(self) -> bool:
+        """Whether our work is part of the host's transaction."""
+        return self._host is not None
+
+    @property
+    def shares_connection(self) -> bool:
+        """Whether the host may be in the middle of work on the very connection that we would get."""
+        has_one_connection = isinstance(self._engine.pool, (StaticPool, SingletonThreadPool))
+        return self.is_hosted or (has_one_connection and not self.is_ours)
+
+    def _follow(self, theirs: Engine) -> None:
+        """Use the tables that the host's ``AsyncEngine`` would."""
+        try:
+            schema = schema_to_follow(theirs, self._engine)
+        except self._errors as error:
+            raise self._explained(error) from error
+        if schema is not None:
+            self._engine.update_execution_options(schema_translate_map={None: schema})
+            self.dialect = dialect_of(self._engine)
+
+    def _bring_up_to_date(self, migrate: bool) -> bool:
+        """Says whether it migrated."""
+        if not migrate and self.is_ours and self.is_sqlite and sqlite.missing_file(self._engine.url):
+            raise SchemaMissing(
+                f"There is no database at {self.name}. Check the path, or make one with `transcript-store db upgrade`."
+            )
+        with self._session(Mode.STATEMENT) as session:
+            revision = upgrade.stored_revision(session)
+            is_behind = upgrade.is_behind(revision, self.name)
+            if is_behind and not migrate:
+                remedy = "Run `transcript-store db upgrade`, or open it with migrate=True."
+                if revision is None:
+                    raise SchemaMissing(f"{self.name} has none of the store's tables. {remedy}")
+                raise DatabaseError(f"{self.name} has schema revision {revision}, not {upgrade.REVISION}. {remedy}")
+            if self.is_ours and self.is_sqlite:
+                sqlite.switch_to_wal(session)
+        if is_behind:
+            with self._session(Mode.WRITE) as session:
+                upgrade.upgrade(session, self.name)
+        return is_behind
+
+    def _make_queues(self) -> None:
+        """Who waits for whom before a connection is taken."""
+        pool = self._engine.pool
+        self._gate = processes.Gate()
+        self._readers: _Queue | None = None
+        self._writers: _Queue | None = None
+        self._patience = sqlite.busy_seconds(self._engine.url) if self.is_sqlite else _POOL_SECONDS
+        if self.is_sqlite or self.is_hosted:
+            # A queue is fairer and quicker than SQLite's own way to wait, which is to sleep and try again.
+            self._writers = lock = threading.RLock()
+            self._commit_groups = sqlite.CommitGroups(lock, self._patience)
+            if self._in_memory or self.is_hosted:  # All threads share one connection.
+                self._readers = lock
+        elif isinstance(pool, QueuePool) and pool.size():
+            # Writers hold a connection while they wait for a lock, so a quarter of the pool is kept from them.
+            self._writers = threading.Semaphore(max(1, pool.size() - max(1, pool.size() // 4)))
+            self._patience = pool.timeout()
+
+    def session(self, mode: Mode = Mode.STATEMENT) -> AbstractContextManager[Session]:
+        """Borrow a connection. What the block wrote is kept unless it raises, and the driver's errors become ours."""
+        if self._is_closed:
+            raise DatabaseError(f"The store at {self.name} is closed. Open a new one.")
+        if self._is_schema_uncommitted:  # The host may have rolled our tables back.
+            self._bring_up_to_date(migrate=True)
+        return self._session(mode)
+
+    def committed(self, work: Callable[[Session], T]) -> T:
+        """Do ``work`` in a write. On a SQLite file of our own, those who wait together share one commit."""
+        if self.is_ours and self.is_sqlite:
+            try:
+                return self._commit_groups.run(work, lambda: self.session(Mode.WRITE))
+            except self._errors as error:
+                raise self._explained(error) from error
+        with self.session(Mode.WRITE) as session:
+            return work(session)
+
+    @contextmanager
+    def _session(self, mode: Mode) -> Iterator[Session]:
+        queue = self._writers if mode.writes else self._readers
+        try:
+            if queue is not None and not queue.acquire(timeout=self._patience):
+                raise sqlite.locked() if self.is_sqlite else exc.TimeoutError()
+            try:
+                yield from self._own_transaction(mode) if self._host is None else self._hosted(self._host, mode)
+            finally:
+                if queue is not None:
+                    queue.release()
+        except self._errors as error:
+            raise self._explained(error) from error
+
+    def _own_transaction(self, mode: Mode) -> Iterator[Session]:
+        started = time.monotonic()
+        while True:
+            # Between two tries for the lock, a writer holds no connection and is outside the gate.
+            with self._gate, self._connect() as connection:
+                try:
+                    session = Session(connection, self.dialect, is_ours=self.is_ours)
+                    if self.dialect.begin(session, mode, time.monotonic() - started):
+                        yield session
+                        connection.commit()
+                        self.dialect.end(driver_of(connection), commit=True)  # In autocommit mode, that did nothing.
+                        return
+                finally:
+                    self._clean(connection)
+
+    def _connect(self) -> Connection:
+        processes.close_inherited()
+        return self._engine.connect()
+
+    def _clean(self, connection: Connection) -> None:
+        """Undo what was not committed. A connection that cannot be cleaned does not go back to the pool."""
+        try:
+            connection.rollback()
+            if not connection.invalidated:
+                self.dialect.end(driver_of(connection), commit=False)
+        except BaseException as error:
+            connection.invalidate()
+            if not isinstance(error, self._errors):  # The error that called for the rollback says more than these.
+                raise
+        if self._is_closed and self.is_ours:  # This writer was still waiting for the lock when the store closed.
+            connection.invalidate()
+
+    def _hosted(self, host: Connection, mode: Mode) -> Iterator[Session]:
+        if mapped_schema(host) != self.dialect.schema:
+            raise InvalidArgument("The connection's schema_translate_map has changed. Open a new store on it.")
+        # A read leaves the connection as it found it, so that the host can still call begin().
+        began = None if host.in_transaction() else host.begin()
+        try:
+            session = Session(host, self.dialect, is_ours=False)
+            has_no_transaction = self.dialect.commits_each_statement(driver_of(host))
+            yield from self._whole_write(session, mode) if has_no_transaction else self._savepoint(session, mode)
+        finally:
+            if began is not None and not mode.writes:
+                began.rollback()
+
+    def _savepoint(self, session: Session, mode: Mode) -> Iterator[Session]:
+        """Inside the host's transaction, which our errors must not end."""
+        driver = driver_of(session.connection)
+        host_has_begun = self.dialect.in_transaction(driver)
+        self.dialect.join(session, mode)
+        session.sql("SAVEPOINT store")
+        try:
+            yield session
+            session.sql("RELEASE SAVEPOINT store")
+        except BaseException:
+            try:
+                session.sql("ROLLBACK TO SAVEPOINT store")
+                session.sql("RELEASE SAVEPOINT store")
+            except self._errors:
+                with suppress(*self._errors):
+                    self.dialect.end(driver, commit=False)
+                if host_has_begun:
+                    _refuse_until_rollback(session.connection)
+            raise
+
+    def _whole_write(self, session: Session, mode: Mode) -> Iterator[Session]:
+        """A host in autocommit mode has no transaction, and a write must still be all or nothing."""
+        driver, started = driver_of(session.connection), time.monotonic()
+        try:
+            while not self.dialect.begin(session, mode, time.monotonic() - started):
+                pass
+            yield session
+            self.dialect.end(driver, commit=True)
+        finally:
+            with suppress(*self._errors):
+                self.dialect.end(driver, commit=False)
+
+    def _explained(self, error: BaseException) -> DatabaseError:
+        cause = error.orig if isinstance(error, exc.DBAPIError) and error.orig else error
+        if isinstance(cause, exc.TimeoutError):
+            explained = "every connection in the pool is busy. Give the store an Engine with a larger pool."
+        elif isinstance(cause, exc.PendingRollbackError):
+            explained = "an earlier error ended the transaction that the store was given. Roll it back first."
+        elif isinstance(cause, exc.SQLAlchemyError):
+            explained = f"{cause.args[0].rstrip('.')}. Check the connection that the store was given."
+        else:
+            explained = self.dialect.explain(cause)
+        return DatabaseError(f"Database {self.name}: {explained}")
+
+    def close(self) -> None:
+        """A host's engine or connection stays open."""
+        self._is_closed = True
+        if self.is_ours:
+            self._gate.shut()
+            self._engine.dispose()
+            self._gate.open()
+
+    def before_fork(self) -> None:
+        # A child inherits SQLite's record of its file locks, but not the locks. So none of ours may be held.
+        if self.is_sqlite:
+            self._gate.shut()
+            if self.is_ours and not self._in_memory:  # Even an idle connection holds one.
+                self._engine.dispose()
+
+    def after_fork(self, *, in_child: bool) -> None:
+        """The parent's connections stay as they are, and the child gets a new pool."""
+        if not in_child:
+            self._gate.open()
+            return
+        self._make_queues()
+        if not (self._in_memory or self.is_hosted):
+            processes.keep_inherited(pool := self._engine.pool)
+            self._engine.dispose(close=False)
+            # Only a QueuePool closes just its idle connections. Closing a busy one would undo the parent's writes.
+            if self.is_sqlite and isinstance(pool, QueuePool):
+                processes.close_before_connecting(pool.dispose)
+
+
+def _refuse_until_rollback(host: Connection) -> None:
+    """On a full disk, SQLite rolls back the host's whole transaction, and its driver would quietly begin another.
+
+    The host could then commit the second half of its work without the first. Invalidating the connection would also
+    prevent that, but would lose the host's temporary tables, or its whole database if that is in memory.
+    """
+    lost = host.get_transaction()
+
+    def refuse(*_: object) -> None:
+        if host.get_transaction() is lost:
+            raise exc.PendingRollbackError(
+                "An earlier error, such as a full disk, undid this whole transaction. Roll it back, then do it again."
+            )
+
+    event.listen(host, "before_cursor_execute", refuse)
+    event.listen(host, "commit", refuse)

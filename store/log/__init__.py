@@ -1,0 +1,1 @@
+"""What is stored of a conversation: the queries of each table, one transaction, and the operations on it."""

@@ -1,0 +1,215 @@
+"""A conversation's own row, which is also its lock, and the families that children make."""
+
+import hashlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from msgspec.structs import asdict, replace
+from sqlalchemy import ClauseElement, ColumnElement, Update, bindparam, select, tuple_, update
+
+from store.database.encoding import decode_text, label, new_mark
+from store.database.schema import columns_of, conversations, tool_calls
+from store.database.session import (
+    ONE,
+    Prepared,
+    Session,
+    conflicting_insert,
+    in_conversation,
+    on_path,
+    prepared,
+)
+from store.errors import DatabaseError
+from store.model.json import loads
+from store.model.results import ConversationInfo, as_time
+from store.model.steps import Place, make_ref, parse_ref
+
+_c = conversations.c
+_READABLE = 100
+"""How much of the parent's id, and of the name, a child's id shows."""
+
+
+class Head(msgspec.Struct, frozen=True, gc=False):
+    """The state of a conversation at one moment. One that does not exist has the defaults."""
+
+    id: str
+    owner: str | None
+    version: int = 0
+    message_count: int = 0
+    tokens: int = 0
+    next_position: int = 0
+    created_at: int = 0
+    updated_at: int = 0
+    history_mark: int = 0
+    """While this stays the same, messages have only been added, so what was read stays true."""
+    write_mark: int = 0
+    """While this stays the same, nothing has been written, but for the events of a draft."""
+    draft_mark: int | None = None
+    redacted_version: int | None = None
+
+    def next_time(self) -> int:
+        """Now, but later than the last change, whatever the clocks say."""
+        return max(time.time_ns() // 1000, self.updated_at + 1)
+
+
+HEAD = columns_of(Head, conversations)
+_READ = Prepared(select(*HEAD).where(in_conversation(conversations)))
+_LOCK = Prepared(select(*HEAD).where(in_conversation(conversations)).with_for_update(key_share=True))
+
+
+def read_head(session: Session, id: str) -> Head | None:
+    row = session.row(_READ, conversation=id)
+    return Head(*row) if row else None
+
+
+def lock_head(session: Session, id: str) -> Head | None:
+    """In a statement of its own, so that the next one sees the work of the writer that it waited for."""
+    row = session.row(_LOCK, conversation=id)
+    return Head(*row) if row else None
+
+
+@prepared
+def _creating(dialect: str) -> ClauseElement:
+    values: dict[str, Any] = {column.name: bindparam(column.name) for column in HEAD}
+    return conflicting_insert(conversations, dialect).values(values).on_conflict_do_nothing().inline()
+
+
+def create_head(session: Session, id: str, owner: str | None) -> Head | None:
+    """An empty conversation, locked; ``None`` if the id is taken."""
+    now = time.time_ns() // 1000
+    head = Head(id, owner, created_at=now, updated_at=now, history_mark=new_mark(), write_mark=new_mark())
+    return head if session.run(_creating(session.dialect.name), **asdict(head)) else None
+
+
+_CHANGING = {name: f"new_{name}" for name in Head.__struct_fields__ if name not in ("id", "owner")}
+
+
+def advancing() -> Update:
+    """Stores a head, unless the row is no longer as it was seen. It takes the `advance_values`."""
+    is_unchanged = _c.write_mark == bindparam("seen_mark")
+    changes: dict[str, Any] = {column: bindparam(value) for column, value in _CHANGING.items()}
+    return update(conversations).where(in_conversation(conversations), is_unchanged).values(changes)
+
+
+def advance_values(seen: Head, new: Head) -> dict[str, Any]:
+    values = {value: getattr(new, column) for column, value in _CHANGING.items()}
+    values["conversation"], values["seen_mark"] = seen.id, seen.write_mark
+    return values
+
+
+def _as_info(row: Any) -> ConversationInfo:
+    try:
+        title, metadata = row.title and decode_text(row.title), loads(row.metadata) if row.metadata else None
+    except ValueError as error:
+        raise DatabaseError(
+            f"The title or metadata of conversation {row.id!r} cannot be decoded. Set both again with update()."
+        ) from error
+    return ConversationInfo(
+        id=row.id,
+        owner=row.owner,
+        title=title,
+        metadata=metadata,
+        version=row.version,
+        messages=row.message_count,
+        tokens=row.tokens,
+        created_at=as_time(row.created_at),
+        updated_at=as_time(row.updated_at),
+        parent=row.parent_id,
+        child_name=row.child_name,
+        parent_call=row.parent_call,
+    )
+
+
+_INFO = select(conversations).where(in_conversation(conversations))
+
+
+def stored_info(session: Session, id: str) -> ConversationInfo | None:
+    """Its ``parent_call`` is the link as it is stored."""
+    row = session.row(_INFO, conversation=id)
+    return _as_info(row) if row else None
+
+
+def read_info(session: Session, id: str) -> ConversationInfo | None:
+    info = stored_info(session, id)
+    return info and _with_call(session, info)
+
+
+def list_conversations(
+    session: Session, *, owner: str | None, after: tuple[int, str] | None, limit: int | None
+) -> list[ConversationInfo]:
+    """Those that are no children, last changed first."""
+    query = select(conversations).where(_c.parent_id.is_(None)).order_by(_c.updated_at.desc(), _c.id.desc())
+    if owner is not None:
+        query = query.where(_c.owner == owner)
+    if after is not None:
+        query = query.where(tuple_(_c.updated_at, _c.id) < after)
+    return list(map(_as_info, session.rows(query.limit(limit))))
+
+
+def ids_after(session: Session, after: str, limit: int) -> list[str]:
+    return session.column(select(_c.id).where(_c.id > after).order_by(_c.id).limit(limit))
+
+
+def ids_of_owner(session: Session, owner: str) -> list[str]:
+    """Children too, oldest change first. They come at once, since a change would move one from page to page."""
+    return session.column(select(_c.id).where(_c.owner == owner).order_by(_c.updated_at, _c.id))
+
+
+def oldest_changed(
+    session: Session, wanted: ColumnElement[bool], *, after: tuple[int, str], limit: int
+) -> list[tuple[int, str]]:
+    """The times and ids of some conversations, oldest change first."""
+    query = select(_c.updated_at, _c.id).where(wanted, tuple_(_c.updated_at, _c.id) > after)
+    return [(updated_at, id) for updated_at, id in session.rows(query.order_by(_c.updated_at, _c.id).limit(limit))]
+
+
+def child_id(parent: str, name: str) -> str:
+    """The digest keeps it apart from the ids that a host chooses, and from those of other children."""
+    digest = hashlib.sha256(f"{parent}\0{name}".encode()).hexdigest()
+    return f"{parent[:_READABLE]}/{name[:_READABLE]}~{digest[:16]}"
+
+
+def children_of(session: Session, parent: Head) -> list[ConversationInfo]:
+    query = select(conversations).where(_c.parent_id == parent.id).order_by(_c.created_at, _c.child_name)
+    return [_with_call(session, _as_info(row)) for row in session.rows(query) if row.owner == parent.owner]
+
+
+_CHILD_IDS = select(_c.id).where(_c.parent_id == bindparam("parent")).order_by(_c.child_name)
+
+
+def family_of(session: Session, head: Head, find: Callable[[Session, str], Head | None] = read_head) -> list[Head]:
+    """``head`` and all below it. Parents come first, which is also the order in which to lock them."""
+    family, waiting = {head.id: head}, [head.id]
+    while waiting:
+        for id in session.column(_CHILD_IDS, parent=waiting.pop()):
+            if id not in family and (child := find(session, id)):
+                family[id] = child
+                waiting.append(id)
+    return list(family.values())
+
+
+def link_to_call(session: Session, id: str, call: Place) -> str | None:
+    """What a child stores of the call that it works for. Refs are used again, so this also has the call's time."""
+    c = tool_calls.c
+    query = select(c.called_at).where(on_path(tool_calls, id), c.position == call[0], c.part_index == call[1])
+    called_at = session.value(query)
+    return None if called_at is None else f"{make_ref(*call)} {called_at}"
+
+
+def link_to_call_id(session: Session, id: str, call_id: str) -> str | None:
+    """The same for the call with this id, on whatever branch it is."""
+    c = tool_calls.c
+    query = select(c.position, c.part_index, c.called_at).where(in_conversation(tool_calls, id))
+    row = session.row(query.where(c.call_id == label(call_id)).order_by(c.branch, c.position.desc()).limit(ONE))
+    return None if row is None else f"{make_ref(row.position, row.part_index)} {row.called_at}"
+
+
+def _with_call(session: Session, info: ConversationInfo) -> ConversationInfo:
+    """With the stored link as a ref; or with none, if that call is not on the parent's current path."""
+    if info.parent is None or info.parent_call is None:
+        return info
+    ref = info.parent_call.partition(" ")[0]
+    place = parse_ref(ref)
+    is_there = place is not None and link_to_call(session, info.parent, place) == info.parent_call
+    return replace(info, parent_call=ref if is_there else None)

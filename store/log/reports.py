@@ -1,0 +1,229 @@
+"""What the command and the page show: where the tokens went, how the tools did, and all of one conversation."""
+
+from collections import Counter, defaultdict
+from contextlib import suppress
+from statistics import median
+from typing import Any
+
+from msgspec.structs import asdict
+from sqlalchemy import ColumnElement, Table, case, func, literal_column, select
+
+from store.database.encoding import decode_text
+from store.database.schema import conversations, messages, parts, summaries, tool_calls, windows
+from store.database.session import ZERO, Session, in_conversation, is_current, looking_up, on_path
+from store.errors import InvalidArgument
+from store.log import branches, records
+from store.log.calls import has_status, with_parts
+from store.log.conversations import Head, children_of, read_info
+from store.log.messages import entries_on, location_of
+from store.log.transaction import Scope
+from store.log.usage import Period, PriceList, Subtotal, price_list, totals
+from store.model.arguments import END
+from store.model.reports import (
+    Branch,
+    CallLink,
+    LargeOutput,
+    ModelStats,
+    Overview,
+    RoleStats,
+    SentWindow,
+    Stats,
+    ToolStats,
+    WindowStats,
+)
+from store.model.results import ConversationInfo, Entry, as_microseconds
+from store.model.steps import Place, Summary
+
+_LARGEST = 10
+
+_m, _p, _c = messages.c, parts.c, tool_calls.c
+
+
+def stats(session: Session, period: Period) -> Stats:
+    return Stats(
+        _role_stats(session, period),
+        tool_stats(session, period),
+        _largest_outputs(session, period),
+        _model_stats(session, period),
+        _window_stats(session, period),
+    )
+
+
+def _is_counted(table: Table, period: Period) -> ColumnElement[bool]:
+    if period.conversation is not None:  # Its owner has been checked.
+        return on_path(table, period.conversation)
+    if period.owner is not None:
+        owned = select(conversations.c.id).where(conversations.c.owner == period.owner)
+        return table.c.conversation_id.in_(owned) & is_current(table)
+    return is_current(table)
+
+
+def _role_stats(session: Session, period: Period) -> list[RoleStats]:
+    # Anthropic and Gemini carry tool results in the user's messages.
+    joined, first = looking_up(messages, parts, session.dialect.name, _m.conversation_id, ZERO, _m.position, ZERO)
+    role = case((first.c.type == literal_column("'ToolOutput'"), literal_column("'tool'")), else_=_m.role)
+    tokens = func.sum(_m.tokens)
+    query = select(role, func.count(), tokens).select_from(joined).where(_is_counted(messages, period))
+    rows = session.rows(query.group_by(role).order_by(tokens.desc(), role))
+    return [RoleStats(decode_text(name), count, int(total)) for name, count, total in rows]
+
+
+def tool_stats(session: Session, period: Period) -> list[ToolStats]:
+    joined, call, output = with_parts(session.dialect.name, period.conversation)
+    wait = func.nullif(_c.answered_at - _c.called_at, ZERO)
+    call_tokens, output_tokens = func.sum(call.c.tokens), func.coalesce(func.sum(output.c.tokens), ZERO)
+    query = select(
+        _c.name,
+        func.count().label("calls"),
+        *(
+            func.count(case((has_status(status), ZERO))).label(status)
+            for status in ("ok", "error", "pending", "waiting", "void")
+        ),
+        call_tokens.label("call_tokens"),
+        output_tokens.label("output_tokens"),
+        func.avg(wait).label("mean_wait"),
+        func.max(wait).label("longest_wait"),
+    )
+    query = query.select_from(joined).where(is_current(tool_calls), *period.conditions(_c, _c.called_at))
+    return [
+        ToolStats(
+            name=row.name,
+            calls=row.calls,
+            errors=row.error,
+            pending=row.pending,
+            failure_rate=row.error / (row.ok + row.error) if row.ok + row.error else None,
+            call_tokens=int(row.call_tokens),
+            output_tokens=int(row.output_tokens),
+            mean_seconds=_seconds(row.mean_wait),
+            longest_seconds=_seconds(row.longest_wait),
+            waiting=row.waiting,
+            void=row.void,
+        )
+        for row in session.rows(query.group_by(_c.name).order_by((call_tokens + output_tokens).desc(), _c.name))
+    ]
+
+
+def _seconds(microseconds: Any) -> float | None:
+    return None if microseconds is None else float(microseconds) / 10**6
+
+
+def _largest_outputs(session: Session, period: Period) -> list[LargeOutput]:
+    key = _p.conversation_id, ZERO, _p.call_position, _p.call_index
+    joined, call = looking_up(parts, tool_calls, session.dialect.name, *key)
+    query = select(_p.conversation_id, _p.position, call.c.name, _p.tokens).select_from(joined)
+    query = query.where(_is_counted(parts, period), _p.type == "ToolOutput")
+    rows = session.rows(query.order_by(_p.tokens.desc(), _p.conversation_id, _p.position).limit(_LARGEST))
+    return [LargeOutput(*row) for row in rows]
+
+
+def _model_stats(session: Session, period: Period) -> list[ModelStats]:
+    sums = [func.sum(_m[name]) for name in ModelStats.__struct_fields__[2:]]
+    query = select(_m.model, func.count(), *sums).where(_is_counted(messages, period), _m.input_tokens.is_not(None))
+    rows = session.rows(query.group_by(_m.model).order_by(sums[0].desc()))
+    return [ModelStats(model and decode_text(model), *map(int, counts)) for model, *counts in rows]
+
+
+def _window_stats(session: Session, period: Period) -> list[WindowStats]:
+    errors: dict[str | None, list[float]] = defaultdict(list)
+    cached, reported = Counter[str | None](), Counter[str | None]()
+    for id, body in session.rows(select(windows.c.conversation_id, windows.c.body).where(_is_counted(windows, period))):
+        record = records.decode_record(body, id)
+        if record.reported:
+            errors[model := record.settings.model].append(abs(record.tokens / record.reported - 1))
+            cached[model] += record.cached or 0
+            reported[model] += record.reported
+    return [
+        WindowStats(model, len(errors[model]), cached[model] / total, median(errors[model]), max(errors[model]))
+        for model, total in reported.most_common()
+    ]
+
+
+def missing_info(scope: Scope) -> ConversationInfo:
+    """That of a conversation which does not exist."""
+    return ConversationInfo(
+        id=scope.id,
+        owner=scope.owner,
+        title=None,
+        metadata=None,
+        version=0,
+        messages=0,
+        tokens=0,
+        created_at=None,
+        updated_at=None,
+    )
+
+
+def overview(scope: Scope, session: Session, head: Head | None) -> Overview:
+    """All of one conversation, in a few statements for each branch."""
+    if head is None or (info := read_info(session, head.id)) is None:
+        return Overview(missing_info(scope), Branch(0))
+    calls, marked, prices = _call_links(session, head.id), _marked_outputs(session, head.id), price_list()
+
+    def branch(number: int, parent_branch: int = 0, parent_position: int = -1) -> Branch:
+        entries = entries_on(session, head, 0, END, branch=number)
+        costs = _costs(entries, prices) if prices else {}
+        return Branch(number, entries, parent_branch, parent_position, calls[number], marked[number], costs)
+
+    set_aside = []
+    for tail in branches.records(session, head.id):
+        parent = location_of(session, head.id, branches.parent_of(tail))
+        set_aside.append(branch(tail.branch, parent.branch if parent else 0, tail.parent_position))
+    draft = None
+    with suppress(InvalidArgument):  # A draft can be in a format that only the host's processes have registered.
+        draft = scope.saver.stored_draft(session, head)
+    summarised = select(summaries.c.text, summaries.c.through).where(on_path(summaries, head.id))
+    return Overview(
+        info=info,
+        path=branch(0),
+        set_aside=[tail for tail in set_aside if tail.entries],
+        summaries=[
+            Summary(decode_text(text), through)
+            for text, through in session.rows(summarised.order_by(summaries.c.through))
+        ],
+        windows={
+            position: SentWindow(record.plan.cut, record.tokens, record.settings.budget)
+            for position, record in records.newest(session, head.id, 0, END, END)
+        },
+        children=children_of(session, head),
+        spend=totals(session, Period(head.owner, head.id), "model"),
+        draft=draft.messages() if draft else [],
+    )
+
+
+def _call_links(session: Session, id: str) -> defaultdict[int, dict[Place, CallLink]]:
+    """By branch, and then by the place of the call."""
+    links: defaultdict[int, dict[Place, CallLink]] = defaultdict(dict)
+    for call in session.rows(select(tool_calls).where(in_conversation(tool_calls, id))):
+        output = None if call.output_position is None else (call.output_position, call.output_index)
+        links[call.branch][call.position, call.part_index] = CallLink(call.status, output)
+    return links
+
+
+def _marked_outputs(session: Session, id: str) -> defaultdict[int, dict[Place, bool]]:
+    """Whether each output that the host marked has failed: by branch, and then by its place."""
+    marked: defaultdict[int, dict[Place, bool]] = defaultdict(dict)
+    query = select(_p.branch, _p.position, _p.part_index, _p.marked_error).where(in_conversation(parts, id))
+    for branch, position, index, failed in session.rows(query.where(_p.marked_error.is_not(None))):
+        marked[branch][position, index] = failed
+    return marked
+
+
+def _costs(entries: list[Entry], prices: PriceList) -> dict[int, float]:
+    """What each reply cost, at the prices of its time."""
+    costs = {}
+    for entry in entries:
+        if used := entry.message.usage:
+            at = as_microseconds(entry.created_at)
+            spent = Subtotal(
+                key=None,
+                model=entry.message.model,
+                requests=1,
+                metered=1,
+                first_at=at,
+                last_at=at,
+                largest_input=used.input_tokens,
+                **asdict(used),
+            )
+            if (cost := prices.cost(spent)) is not None:
+                costs[entry.position] = cost
+    return costs

@@ -1,0 +1,108 @@
+"""Taking messages and conversations away for good."""
+
+import warnings
+from collections.abc import Callable
+
+from sqlalchemy import ColumnElement, bindparam, delete
+
+from store.database import search_index, sqlite
+from store.database.engine import Database
+from store.database.schema import CONVERSATION_TABLES, conversations, owner_state
+from store.database.session import Mode, Session, in_conversation
+from store.errors import ErasureWarning
+from store.log.conversations import Head, family_of, lock_head, oldest_changed
+from store.log.messages import counted_back, read_messages
+from store.log.transaction import Transaction
+from store.model.message import Message
+
+_FAMILIES_AT_ONCE = 100
+
+_c = conversations.c
+
+
+def pop(log: Transaction) -> Message | None:
+    log.end_draft()
+    if (position := counted_back(log.session, log.id, 0, log.head.next_position, 1)) is None:
+        return None
+    [message] = read_messages(log.session, log.head, position, position + 1)
+    log.delete_from(position)
+    return message
+
+
+def prune(log: Transaction, spared: list[int], cut: int) -> int:
+    """Delete the messages before ``cut``, but for those at the ``spared`` positions. Returns how many."""
+    gaps = zip([0, *(position + 1 for position in spared)], [*spared, cut], strict=True)
+    if count := sum(log.delete_between(start, stop) for start, stop in gaps if start < stop):
+        log.derive(0)  # An output that came late may have lost its call.
+        search_index.forget_deleted(log.session)
+    return count
+
+
+def delete_family(log: Transaction) -> None:
+    if log.exists:
+        _remove(log.session, [family_of(log.session, log.head, lock_head)])
+        search_index.forget_deleted(log.session)
+
+
+def _remove(session: Session, families: list[list[Head]]) -> None:
+    """From each table, since a host's SQLite connection may have foreign keys off."""
+    ids = [{"going": head.id} for family in families for head in reversed(family)]
+    for table in reversed(CONVERSATION_TABLES):
+        session.each(delete(table).where(in_conversation(table, bindparam("going"))), ids)
+
+
+def _remove_all(
+    database: Database, wanted: ColumnElement[bool], is_due: Callable[[list[Head]], bool], *, at_once: int
+) -> int:
+    """Whole families, a few at once, so that no writer waits long. Returns how many families."""
+    count, after = 0, (-1, "")
+    while True:
+        with database.session(Mode.WRITE) as session:
+            if not (oldest := oldest_changed(session, wanted, after=after, limit=at_once)):
+                return count
+            # Two who lock in one order cannot deadlock.
+            heads = [lock_head(session, id) for id in sorted(id for _, id in oldest)]
+            due = list(filter(is_due, (family_of(session, head, lock_head) for head in heads if head)))
+            _remove(session, due)
+        count, after = count + len(due), oldest[-1]
+
+
+def expire(database: Database, before: int) -> int:
+    def is_due(family: list[Head]) -> bool:
+        return all(head.updated_at < before for head in family)
+
+    count = _remove_all(database, (_c.updated_at < before) & _c.parent_id.is_(None), is_due, at_once=_FAMILIES_AT_ONCE)
+    with database.session(Mode.WRITE) as session:
+        search_index.forget_deleted(session)
+    return count
+
+
+def erase(database: Database, owner: str) -> int:
+    def is_due(family: list[Head]) -> bool:
+        return family[0].owner == owner
+
+    count = _remove_all(database, (_c.owner == owner) & _c.parent_id.is_(None), is_due, at_once=_FAMILIES_AT_ONCE)
+    # These are children whose parent was deleted behind the store's back. They go one at a time, since the order of
+    # their ids could put one before its own parent.
+    count += _remove_all(database, (_c.owner == owner) & _c.parent_id.is_not(None), is_due, at_once=1)
+    with database.session(Mode.WRITE) as session:
+        session.run(delete(owner_state).where(owner_state.c.owner == owner))
+        search_index.forget_deleted(session)
+    scrub(database, "The conversations are deleted", "erase this owner again")
+    return count
+
+
+def scrub(database: Database, done: str, remedy: str) -> None:
+    """On SQLite, rewrite the file without the bytes of what was deleted, or warn that they are still there."""
+    if not database.is_sqlite:
+        return
+    with database.session() as session:
+        is_scrubbed = sqlite.scrub(session)
+    if not is_scrubbed:
+        obstacle = "the host's transaction" if database.is_hosted else "a reader on another connection"
+        warnings.warn(
+            f"{done}, but {obstacle} kept the old bytes from being removed from {database.name}. "
+            f"When that has ended, {remedy} on a store with connections of its own.",
+            ErasureWarning,
+            stacklevel=4,
+        )

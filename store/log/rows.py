@@ -1,0 +1,238 @@
+"""A conversation's rows as plain columns: reading them a few megabytes at a time, and as an archive holds them.
+
+An archived row has only the columns that are not null, and lacks those that say whose it is. They are filled in when it
+is restored, so a row cannot name another conversation or owner than its section does.
+"""
+
+import functools
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import accumulate, groupby
+from operator import itemgetter
+from typing import Any
+
+import msgspec
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Integer,
+    LargeBinary,
+    Executable,
+    Table,
+    Text,
+    bindparam,
+    func,
+    select,
+    tuple_,
+)
+
+from store.database import schema
+from store.database.encoding import DECODING_ERRORS, decode_message, decode_part, decode_text, new_mark
+from store.database.schema import (
+    ConversationRecord,
+    MessageRecord,
+    PartRecord,
+    Record,
+    Travels,
+    declared,
+    messages,
+    parts,
+    tool_calls,
+    travelling,
+)
+from store.database.session import ZERO, Session, in_conversation
+from store.errors import InvalidArgument
+from store.log.messages import in_range
+from store.model.json import loads
+from store.model.results import as_time
+
+Columns = dict[str, Any]
+ArchivedRow = tuple[str, Columns]
+
+PAGE_BYTES = 2**21
+_PAGE_ROWS = 1000
+
+
+def _size(table: Table) -> ColumnElement[Any]:
+    long_columns = (column for column in table.c if isinstance(column.type, (Text, LargeBinary)))
+    return sum((func.coalesce(func.length(column), ZERO) for column in long_columns), ZERO)
+
+
+def _fitting(sizes: list[int]) -> int:
+    """How many of the rows make a page."""
+    return max(1, bisect_right(list(accumulate(sizes)), PAGE_BYTES))
+
+
+@functools.cache
+def _pages(table: Table, *, is_first: bool) -> tuple[Executable, Executable]:
+    """The sizes of a page of a holder's rows, and the rows, in the order of their key."""
+    holder, *key = table.primary_key
+    query = select().where(holder == bindparam("holder")).order_by(holder, *key).limit(bindparam("limit"))
+    if not is_first:
+        query = query.where(tuple_(*key) > tuple_(*(bindparam(f"after_{column.name}") for column in key)))
+    return query.add_columns(_size(table)), query.add_columns(*table.c)
+
+
+def scan(session: Session, table: Table, holder: str) -> Iterator[Columns]:
+    """The rows whose key begins with ``holder``, in the key's order. One row can be large, so sizes are read first."""
+    after: Columns = {}
+    while True:
+        of_sizes, of_rows = _pages(table, is_first=not after)
+        sizes = session.column(of_sizes, holder=holder, limit=_PAGE_ROWS, **after)
+        count = _fitting(sizes)
+        rows = [row._asdict() for row in session.rows(of_rows, holder=holder, limit=count, **after)] if sizes else []
+        yield from rows
+        if not rows or count == len(sizes) < _PAGE_ROWS:
+            return
+        after = {f"after_{column.name}": rows[-1][column.name] for column in table.primary_key}
+
+
+_SIZES = [
+    select(table.c.position, _size(table)).where(in_range(table)).order_by(table.c.position).limit(_PAGE_ROWS)
+    for table in (messages, parts)
+]
+
+
+def page_end(session: Session, id: str, start: int, stop: int) -> int:
+    """Where a page of the current path ends that begins at ``start``."""
+    for of_sizes in _SIZES:
+        rows = session.rows(of_sizes, conversation=id, start=start, stop=stop)
+        count = _fitting([size for _, size in rows])
+        if count < len(rows) or count == _PAGE_ROWS:
+            stop = rows[count - 1].position + 1
+    return stop
+
+
+_OUTCOMES = select(*tool_calls.c["position", "part_index", "status", "output_position", "output_index"]).where(in_range(tool_calls))
+
+
+def call_outcomes(session: Session, id: str, start: int, stop: int) -> list[tuple[int, int, str, int | None, int]]:
+    """Each call's place and status, and its output's place."""
+    return session.rows(_OUTCOMES, conversation=id, start=start, stop=stop)
+
+
+_OF_A_CONVERSATION = travelling(Travels.ARCHIVES)
+_RECORDS = {table: its.record for table, its in declared.items() if Travels.ARCHIVES in its.travels}
+_NAMES = {table: table.name.removeprefix("store_") for table in _RECORDS}
+_BY_NAME = {_NAMES[table]: table for table in _OF_A_CONVERSATION}
+_WHOSE = ("conversation_id", "owner")
+_MARKS = ("history_mark", "write_mark", "draft_mark")
+"""They tell caches and writers whether this database has changed, and mean nothing in another."""
+_NULLS = {
+    table: {name: None for name in kind.__struct_fields__ if table.c[name].nullable} for table, kind in _RECORDS.items()
+}
+_BOUNDS = {
+    table: [
+        (c.name, 2**63 if isinstance(c.type, BigInteger) else 2**31) for c in table.c if isinstance(c.type, Integer)
+    ]
+    for table in _RECORDS
+}
+
+
+def _archived(row: Columns, left_out: tuple[str, ...]) -> Columns:
+    return {name: value for name, value in row.items() if value is not None and name not in left_out}
+
+
+def conversation(session: Session, id: str) -> Columns | None:
+    row = session.row(select(schema.conversations).where(in_conversation(schema.conversations, id)))
+    return None if row is None else about(ConversationRecord(*row))
+
+
+def about(record: ConversationRecord) -> Columns:
+    return _archived(msgspec.structs.asdict(record), _MARKS)
+
+
+def rows_of_conversation(session: Session, id: str) -> Iterator[ArchivedRow]:
+    for table in _OF_A_CONVERSATION:
+        yield from ((_NAMES[table], _archived(row, _WHOSE)) for row in scan(session, table, id))
+
+
+def rows_of_owner(session: Session, owner: str) -> Iterator[ArchivedRow]:
+    table = schema.owner_state
+    return ((_NAMES[table], _archived(row, _WHOSE)) for row in scan(session, table, owner))
+
+
+def conversation_record(columns: Columns) -> ConversationRecord:
+    kept = {name: value for name, value in columns.items() if name not in _MARKS}
+    marks = {"history_mark": new_mark(), "write_mark": new_mark()}
+    record: ConversationRecord = _record(schema.conversations, kept | marks)
+    return record
+
+
+def owners_value(name: str, columns: Columns) -> schema.OwnerStateRecord:
+    if name != _NAMES[schema.owner_state]:
+        raise _unknown(f"table {name[:60]!r}")
+    record: schema.OwnerStateRecord = _record(schema.owner_state, columns | {"owner": ""})
+    return record
+
+
+def restore(session: Session, chat: ConversationRecord, rows: Iterator[ArchivedRow]) -> int:
+    """Insert a conversation that is not there yet. Returns how many messages it has, on all its branches."""
+    count = 0
+    session.insert(schema.conversations, [chat])
+    for table, records in groupby(_records(chat, rows), itemgetter(0)):
+        batch, size = [], 0
+        for _, record in records:
+            batch.append(record)
+            count += table is schema.messages
+            size += 200 + sum(
+                len(value) for value in msgspec.structs.astuple(record) if isinstance(value, (str, bytes))
+            )
+            if size > PAGE_BYTES:
+                session.insert(table, batch)
+                batch, size = [], 0
+        session.insert(table, batch)
+    return count
+
+
+def is_stored(session: Session, chat: ConversationRecord, rows: Iterator[ArchivedRow]) -> bool:
+    """Whether the database has this conversation exactly."""
+    stored = rows_of_conversation(session, chat.id)
+    read = ((_NAMES[t], _archived(msgspec.structs.asdict(record), _WHOSE)) for t, record in _records(chat, rows))
+    same = conversation(session, chat.id) == about(chat) and all(row == next(stored, None) for row in read)
+    return same and next(stored, None) is None
+
+
+def _records(chat: ConversationRecord, rows: Iterator[ArchivedRow]) -> Iterator[tuple[Table, Record]]:
+    for name, columns in rows:
+        if (table := _BY_NAME.get(name)) is None:
+            raise _unknown(f"table {name[:60]!r}")
+        whose = (
+            {"conversation_id": chat.id, "owner": chat.owner} if "owner" in table.c else {"conversation_id": chat.id}
+        )
+        yield table, _record(table, columns | whose)
+
+
+def _record(table: Table, columns: Columns) -> Any:
+    """A column that was added since the archive was written gets its default."""
+    kind = _RECORDS[table]
+    if unknown := columns.keys() - kind.__struct_fields__:
+        raise _unknown(f"column {min(unknown)[:60]!r}")
+    try:
+        record = msgspec.convert(_NULLS[table] | columns, kind)
+        _must_be_readable(table, record)
+    except (*DECODING_ERRORS, OverflowError):
+        raise InvalidArgument(f"one of its rows of {table.name} is not valid. Export it again.") from None
+    return record
+
+
+def _must_be_readable(table: Table, record: Any) -> None:
+    """A row that no read could decode would also break the lists and searches that come upon it."""
+    for name, bound in _BOUNDS[table]:
+        if (value := getattr(record, name)) is not None:
+            if not -bound <= value < bound:
+                raise OverflowError
+            if name.endswith("_at"):
+                as_time(value)
+    if type(record) is PartRecord:
+        decode_part(record.body, record.exact_json, record.data)
+    elif type(record) is MessageRecord:
+        decode_message(record.role, record.origin, record.envelope, [])
+    elif type(record) is ConversationRecord:
+        decode_text(record.title or "")
+        if not isinstance(loads(record.metadata or "{}"), dict):
+            raise TypeError
+
+
+def _unknown(what: str) -> InvalidArgument:
+    return InvalidArgument(f"it has a {what}, which a newer release must have written. Upgrade transcript-store.")

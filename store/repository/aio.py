@@ -1,0 +1,287 @@
+"""The same store, awaited. Each call runs whole on a worker thread, so a cancelled write is never half done."""
+
+import asyncio
+import contextvars
+import functools
+import os
+import threading
+import weakref
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
+
+from msgspec import UNSET, UnsetType
+
+from store.database.postgresql import POOL_SIZE
+from store.database.targets import Target
+from store.errors import DatabaseError
+from store.formats.registry import FormatName
+from store.log.state import State
+from store.loop import errands, reply, send, summaries
+from store.loop.follow import Follower
+from store.loop.reply import AsyncReply, DraftWriter
+from store.model import arguments
+from store.model.results import Draft, Entry, Reset
+from store.model.steps import Summary
+from store.model.window import Window
+from store.repository.conversation import Conversation
+from store.repository.store import Store
+from store.window.policy import Policy
+
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncEngine
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _Workers:
+    """The threads that run a store's calls. Writers can wait long for a lock, so they have threads of their own."""
+
+    def __init__(self) -> None:
+        self._start()
+
+    def _start(self) -> None:
+        self._readers = ThreadPoolExecutor(POOL_SIZE, "transcript-store-read")
+        self._writers = ThreadPoolExecutor(POOL_SIZE, "transcript-store-write")
+        self._under_way: set[Future[Any]] = set()
+        self._pid = os.getpid()
+
+    def run(self, work: Callable[[], T], *, writes: bool) -> "asyncio.Future[T]":
+        """If the future is cancelled, work that has not begun is dropped, and work that has is finished."""
+        if self._pid != os.getpid():  # Threads do not survive a fork.
+            self._start()
+        job = (self._writers if writes else self._readers).submit(contextvars.copy_context().run, _for_a_future, work)
+        self._under_way.add(job)
+        job.add_done_callback(self._under_way.discard)
+        return asyncio.wrap_future(job)
+
+    def finish(self, *, for_good: bool) -> None:
+        """Wait for all the work that was handed over."""
+        if self._pid == os.getpid():
+            wait(self._under_way.copy())
+            if for_good:
+                self._readers.shutdown()
+                self._writers.shutdown()
+
+
+def _for_a_future(work: Callable[[], T]) -> T:
+    try:
+        return work()
+    except StopIteration as error:  # A future refuses this one, and would never be done.
+        raise RuntimeError("A callback raised StopIteration.") from error
+
+
+_lent_workers: weakref.WeakKeyDictionary[Store, _Workers] = weakref.WeakKeyDictionary()
+"""The threads that all `AsyncStore`s over one plain store share. They end when that store is collected."""
+
+
+def _awaited(
+    method: Callable[Concatenate[Any, P], T], *, writes: bool
+) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
+    @functools.wraps(method)
+    async def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        result: T = await self._run(lambda inner: method(inner, *args, **kwargs), writes=writes)
+        return result
+
+    return call
+
+
+class AsyncStore:
+    """`Store`, with every method awaited but those that give a handle. The database is opened at first use.
+
+    ``target`` can also be a `Store` of yours, which then stays open when this one is closed.
+    """
+
+    def __init__(self, target: "Target | AsyncEngine | Store", *, migrate: bool = True) -> None:
+        self._open = functools.partial(Store, target, migrate=migrate)  # type: ignore[arg-type]
+        self._store = target if isinstance(target, Store) else None
+        self._closed = False
+        self._is_lent = self._store is not None
+        self._workers = _Workers()
+        if self._store is not None:
+            self._workers = _lent_workers.setdefault(self._store, self._workers)
+        self._opening: dict[int, threading.Lock] = {}
+
+    def blocking(self) -> Store:
+        """The `Store` under this one, for code that cannot await. It opens the database if that is still to do."""
+        self._must_be_open()
+        return self._opened()
+
+    async def run(self, work: Callable[[Store], T], *, writes: bool = True) -> T:
+        """Call ``work`` with that `Store` on a worker thread. Once it has begun, a cancel does not stop it."""
+        return await self._run(work, writes=writes)
+
+    def _opened(self) -> Store:
+        if self._store is None:
+            # A lock for each process, since a fork can copy one that is held.
+            with self._opening.setdefault(os.getpid(), threading.Lock()):
+                self._store = self._store or self._open()
+        return self._store
+
+    def _must_be_open(self) -> None:
+        if self._closed:
+            raise DatabaseError("The store is closed. Open a new one.")
+
+    def _run(self, work: Callable[[Store], T], *, writes: bool = False) -> Awaitable[T]:
+        self._must_be_open()
+        return self._workers.run(lambda: work(self._opened()), writes=writes)
+
+    async def __aenter__(self) -> Self:
+        await self._run(lambda store: None)
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Wait for the calls that are under way, cancelled ones too, and close the store's own connections."""
+        self._closed = True
+        await asyncio.to_thread(self._workers.finish, for_good=not self._is_lent)
+        if self._store and not self._is_lent:
+            await asyncio.to_thread(self._store.close)
+
+    def conversation(self, id: str, *, owner: str | UnsetType = UNSET, create: bool = True) -> "AsyncConversation":
+        """A handle; nothing is read yet."""
+        arguments.owner_of(owner)
+        id = arguments.name(id, "The conversation id")
+        return AsyncConversation(self, id, lambda store: store.conversation(id, owner=owner, create=create))
+
+    def state(self, *, owner: str) -> "AsyncState":
+        """A handle on an owner's values, which outlive conversations."""
+        owner = arguments.name(owner, "owner")
+        return AsyncState(self, lambda store: store.state(owner=owner))
+
+    conversations = _awaited(Store.conversations, writes=False)
+    tool_calls = _awaited(Store.tool_calls, writes=False)
+    usage = _awaited(Store.usage, writes=False)
+    tool_stats = _awaited(Store.tool_stats, writes=False)
+    stats = _awaited(Store.stats, writes=False)
+    enable_search = _awaited(Store.enable_search, writes=True)
+    search = _awaited(Store.search, writes=False)
+    import_file = _awaited(Store.import_file, writes=True)
+    export = _awaited(Store.export, writes=False)
+    preview_export = _awaited(Store.preview_export, writes=False)
+    erase = _awaited(Store.erase, writes=True)
+    expire = _awaited(Store.expire, writes=True)
+    check = _awaited(Store.check, writes=True)
+    distribute = _awaited(Store.distribute, writes=True)
+
+
+class AsyncState:
+    """`State`, awaited."""
+
+    def __init__(self, store: AsyncStore, handle: Callable[[Store], State]) -> None:
+        self._store, self._handle = store, handle
+
+    def _run(self, work: Callable[[State], T], *, writes: bool = False) -> Awaitable[T]:
+        return self._store._run(lambda store: work(self._handle(store)), writes=writes)
+
+    get = _awaited(State.get, writes=False)
+    put = _awaited(State.put, writes=True)
+    list = _awaited(State.list, writes=False)
+    namespaces = _awaited(State.namespaces, writes=False)
+    delete = _awaited(State.delete, writes=True)
+
+
+class AsyncConversation:
+    """`Conversation`, awaited. The functions given to `window` run on the worker thread."""
+
+    def __init__(self, store: AsyncStore, id: str, handle: Callable[[Store], Conversation]) -> None:
+        self._store, self._id, self._handle = store, id, handle
+
+    @property
+    def id(self) -> str:
+        return self._id
+
+    @property
+    def state(self) -> AsyncState:
+        """Values that are kept beside the messages. The version ignores them."""
+        return AsyncState(self._store, lambda store: self._handle(store).state)
+
+    def __repr__(self) -> str:
+        return f"AsyncConversation({self.id!r})"
+
+    def _run(self, work: Callable[[Conversation], T], *, writes: bool = False) -> Awaitable[T]:
+        return self._store._run(lambda store: work(self._handle(store)), writes=writes)
+
+    def blocking(self) -> Conversation:
+        """The `Conversation` under this one, for code that cannot await."""
+        return self._handle(self._store.blocking())
+
+    async def run(self, work: Callable[[Conversation], T], *, writes: bool = True) -> T:
+        """`AsyncStore.run`, with that `Conversation`."""
+        return await self._run(work, writes=writes)
+
+    async def fork(self, new_id: str, *, stop: int | None = None, expect: int | None = None) -> "AsyncConversation":
+        """Copy the messages before position ``stop`` into a new conversation of the same owner."""
+        copy = await self._run(lambda chat: chat.fork(new_id, stop=stop, expect=expect), writes=True)
+        return AsyncConversation(self._store, copy.id, lambda store: copy)
+
+    async def child(self, name: str, *, call: str | None = None) -> "AsyncConversation":
+        """The conversation of a sub-agent, made if need be. ``call`` is the ref of the call that it works for."""
+        below = await self._run(lambda chat: chat.child(name, call=call), writes=True)
+        return AsyncConversation(self._store, below.id, lambda store: below)
+
+    async def send(self, policy: Policy, call: Callable[..., Awaitable[T] | T], /, **arguments: Any) -> T:
+        """`Conversation.send`, with an async client or a blocking one. The latter runs off the event loop."""
+        response: T = await errands.run_awaited(send.sent(policy, call, arguments), self._in_store)
+        return response
+
+    def stream(self, policy: Policy, call: Callable[..., Any], /, **arguments: Any) -> AsyncGenerator[Any, None]:
+        """`Conversation.stream`, for ``async for``. A blocking client's stream is read on a thread of its own."""
+        policy, arguments = send.checked_call(policy, call, arguments)
+        return reply.streamed_awaited(self._in_store, policy, call, arguments)
+
+    def replying(self, format: FormatName, *, window: Window | None = None) -> AsyncReply:
+        """`Conversation.replying`, for ``async with``."""
+        return AsyncReply(DraftWriter(self.id, format, window), self._in_store)
+
+    def follow(self, start: int = 0, *, timeout: float | None = None) -> AsyncIterator[Entry | Draft | Reset]:
+        """`Conversation.follow`, for ``async for``."""
+        return reply.followed_awaited(Follower(start, timeout), self._in_store)
+
+    async def prepare(self, policy: Policy) -> Window:
+        """`Conversation.prepare`, with an async summarizer or a blocking one."""
+        return await errands.run_awaited(send.prepared(policy), self._in_store)
+
+    async def compact(self, policy: Policy) -> Summary | None:
+        """`Conversation.compact`, with an async summarizer or a blocking one."""
+        return await errands.run_awaited(summaries.compacted(policy), self._in_store)
+
+    def _in_store(self, errand: errands.InStore) -> Awaitable[Any]:
+        done = self._run(lambda chat: errand.work(chat._scope), writes=errand.writes)
+        return asyncio.shield(done) if errand.writes else done  # What was paid for is stored, even after a cancel.
+
+    recall_tool = staticmethod(Conversation.recall_tool)
+    append = _awaited(Conversation.append, writes=True)
+    messages = _awaited(Conversation.messages, writes=False)
+    entries = _awaited(Conversation.entries, writes=False)
+    entry = _awaited(Conversation.entry, writes=False)
+    branches = _awaited(Conversation.branches, writes=False)
+    switch = _awaited(Conversation.switch, writes=True)
+    annotate = _awaited(Conversation.annotate, writes=True)
+    replace = _awaited(Conversation.replace, writes=True)
+    redact = _awaited(Conversation.redact, writes=True)
+    preview_redact = _awaited(Conversation.preview_redact, writes=False)
+    tool_call = _awaited(Conversation.tool_call, writes=False)
+    tool_calls = _awaited(Conversation.tool_calls, writes=False)
+    window = _awaited(Conversation.window, writes=False)
+    mark = _awaited(Conversation.mark, writes=True)
+    seen = _awaited(Conversation.seen, writes=False)
+    draft = _awaited(Conversation.draft, writes=False)
+    interrupt = _awaited(Conversation.interrupt, writes=True)
+    pin = _awaited(Conversation.pin, writes=True)
+    unpin = _awaited(Conversation.unpin, writes=True)
+    recall = _awaited(Conversation.recall, writes=False)
+    summarize = _awaited(Conversation.summarize, writes=True)
+    summary = _awaited(Conversation.summary, writes=False)
+    prune = _awaited(Conversation.prune, writes=True)
+    truncate = _awaited(Conversation.truncate, writes=True)
+    pop = _awaited(Conversation.pop, writes=True)
+    delete = _awaited(Conversation.delete, writes=True)
+    children = _awaited(Conversation.children, writes=False)
+    spend = _awaited(Conversation.spend, writes=True)
+    info = _awaited(Conversation.info, writes=False)
+    overview = _awaited(Conversation.overview, writes=False)
+    update = _awaited(Conversation.update, writes=True)
