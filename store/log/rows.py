@@ -15,9 +15,9 @@ import msgspec
 from sqlalchemy import (
     BigInteger,
     ColumnElement,
+    Executable,
     Integer,
     LargeBinary,
-    Executable,
     Table,
     Text,
     bindparam,
@@ -103,7 +103,9 @@ def page_end(session: Session, id: str, start: int, stop: int) -> int:
     return stop
 
 
-_OUTCOMES = select(*tool_calls.c["position", "part_index", "status", "output_position", "output_index"]).where(in_range(tool_calls))
+_OUTCOMES = select(*tool_calls.c["position", "part_index", "status", "output_position", "output_index"]).where(
+    in_range(tool_calls)
+)
 
 
 def call_outcomes(session: Session, id: str, start: int, stop: int) -> list[tuple[int, int, str, int | None, int]]:

@@ -10,7 +10,7 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from store.database.session import Session
-from store.formats.registry import READY_BITS, Format, read
+from store.formats.registry import READY_BITS, read
 from store.log import records, windows
 from store.log.calls import attach_marks
 from store.log.messages import SPARE_ROWS, confirm, counted_back, position_on_path, read_part, read_rows
