@@ -17,12 +17,12 @@ import msgspec
 from store.database.schema import ConversationRecord
 from store.database.session import Mode, Session
 from store.errors import Conflict, InvalidArgument, NotOwner
-from store.formats.extras import Json
 from store.log import rows
 from store.log.conversations import child_id, lock_head
 from store.log.state import StateValue, Values, checked_names
 from store.log.transaction import Shared
 from store.model import arguments
+from store.model.json import Json
 from store.transfer.output import Write, escape_controls
 from store.transfer.transcript import Tally
 

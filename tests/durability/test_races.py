@@ -1,4 +1,5 @@
 import os
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -86,7 +87,7 @@ def test_concurrent_pops_each_get_a_different_message(db, target):
 
 def _generation(number):
     # The first messages are the largest, so that a window takes several pages.
-    return [user(f"{number} {prose(2000)}")] * 10 + [says(f"{number} ")] * 150 + [user(f"{number} ")]
+    return [user(f"#{number} {prose(2000)}")] * 10 + [says(f"#{number} ")] * 150 + [user(f"#{number} ")]
 
 
 def rewrite_or_read(number, target):
@@ -100,7 +101,7 @@ def rewrite_or_read(number, target):
             chat.update(title="done")
         while chat.info().title is None:
             window = chat.window(3000, counter=(lambda message: 5) if number == 1 else None)
-            seen.add((window.version, frozenset(message.text().split()[0] for message in window.messages)))
+            seen.add((window.version, frozenset(re.findall(r"#(\d+)", str(window.messages)))))
     return seen
 
 
