@@ -3,17 +3,19 @@
 python -m benchmarks.loop
 """
 
+import functools
 import json
 import statistics
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 from sqlalchemy import func, select
 
 from benchmarks import workload
 from benchmarks.arena import BACKENDS, NewTarget, databases, in_turns, print_table
+from harness import long_steps
 from harness.agent_run import RULE, TASK, steps
 from harness.prompt_cache import PromptCache, extends
 from harness.scripted import CountingProvider, response
@@ -46,6 +48,20 @@ def keeping_the_task() -> None:
         held = sum(TASK in text and RULE in text for text in map(json.dumps, provider.requests))
         rows.append([format, f"{held} of 300", *(f"{of(cut):.0%}" for of in (statistics.median, min, max))])
     print_table("300 steps at 3,000", ["", "hold task and rule", "median fill once cut", "least", "most"], rows)
+
+
+def staying_full() -> None:
+    rows = []
+    for is_recorded, kind in product((False, True), long_steps.KINDS):
+        runs = []
+        for every in (7, 19, 41):
+            with _chat() as chat:
+                policy = Policy(3_000, "openai-chat")
+                runs.append(long_steps.run(chat, policy, kind, every=every, steps=240, is_recorded=is_recorded))
+        shares = [share for run in runs for share in run.shares]
+        figures = min(shares), statistics.mean(shares), statistics.mean(run.cached for run in runs)
+        rows.append([kind, "yes" if is_recorded else "no", *(f"{figure:.0%}" for figure in figures)])
+    print_table("Long steps at 3,000", ["the long part", "recorded", "least fill", "mean fill", "cached"], rows)
 
 
 def _bill(**options: Any) -> tuple[float, float]:
@@ -138,27 +154,16 @@ def cost(backend: str, new_target: NewTarget) -> None:
         for budget in (8_000, 100_000):
             policy = Policy(budget, workload.FORMAT, model="gpt-5.6", system=SYSTEM)
             chats = {length: _answered(db, length, policy) for length in (2_000, 20_000)}
-            works: dict[tuple[str, int], Any] = {}
-            for length, chat in chats.items():
-                works["policy", length] = lambda chat=chat, policy=policy: chat.window(policy).request
-                works["plain", length] = lambda chat=chat, budget=budget: (
-                    chat.window(budget, format=workload.FORMAT, system=SYSTEM).request
-                )
+            works = {length: functools.partial(chat.window, policy) for length, chat in chats.items()}
             taken = in_turns(works, rounds=15)
-            for length, chat in chats.items():
-                sent = chat.window(policy).tokens / chat.window(budget, format=workload.FORMAT, system=SYSTEM).tokens
-                ratios = (
-                    taken["policy", length] / taken["plain", length],
-                    sent,
-                    taken["policy", length] / taken["policy", 2_000],
-                )
-                rows.append([f"{budget:,}", f"{length:,}", *(f"{ratio:.2f}" for ratio in ratios)])
+            rows.append([f"{budget:,}", f"{taken[20_000] / taken[2_000]:.2f}"])
         title = f"A policy's window on {backend}. The largest record has {_record_bytes(db)} bytes."
-    print_table(title, ["budget", "messages", "time / plain", "tokens / plain", "time / at 2,000"], rows)
+    print_table(title, ["budget", "time at 20,000 messages / at 2,000"], rows)
 
 
 def main() -> None:
     keeping_the_task()
+    staying_full()
     caching()
     summarising()
     for backend in BACKENDS:

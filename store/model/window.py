@@ -146,6 +146,8 @@ class Plan(_Stored, frozen=True):
     """The cap on every part, if even the messages that must be kept did not fit."""
     extras: float = 1.0
     """How much of their usual room the summary and the user's earlier words were given."""
+    first_cap: int | None = None
+    """The cap on the tail's first step, if that is long and would otherwise have left the window half empty."""
 
     @property
     def cap(self) -> int | None:

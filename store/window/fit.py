@@ -1,10 +1,11 @@
-"""Running the stages in order, to follow an earlier plan or to find a history that fits."""
+"""Running the stages in order, to follow the last plan or to find a history that fits, and making its window."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Unpack
 
 import msgspec
+from msgspec.structs import replace
 
 from store.errors import BudgetTooSmall
 from store.model.message import Message
@@ -17,7 +18,7 @@ from store.window.preamble import Preamble
 from store.window.ready import direct_of, on_the_slow_path
 from store.window.repairs import repaired, translated
 from store.window.request import RequestBuilder
-from store.window.shortening import EVERYTHING, WHOLE, Shortening
+from store.window.shortening import EVERYTHING, OUTPUTS_AND_REPLIES, WHOLE, Shortening
 from store.window.steps import ListedLog, is_pinned, summaries
 from store.window.tail import (
     Cut,
@@ -29,6 +30,13 @@ from store.window.tail import (
     newest_steps,
     sized,
 )
+
+# Shares of the budget.
+_LEAST_FULL = 0.6
+"""To keep windows fuller than this, the cut would have to move more often, and each move costs the prompt cache."""
+_LONG_STEP, _LEAST_KEPT = 0.25, 0.1
+_OVERHEAD = 0.03
+"""What a step may cost beyond the cap on its parts."""
 
 
 class History(msgspec.Struct, frozen=True):
@@ -77,8 +85,24 @@ class Histories:
         for cut, is_uncapped in self._cuts(budget, moves_by_slack):
             history = self._history(Plan(cut.position if cut else None, self._plan.room, is_uncapped))
             if history.tokens <= budget:
-                return history
+                return self._filled(history, moves_by_slack=moves_by_slack)
         return self._squeezed(int(budget))
+
+    def _filled(self, history: History, *, moves_by_slack: bool) -> History:
+        """Where the cut falls just after a long step and leaves the window too empty, keep that step, shortened."""
+        plan, cuts, slack = history.plan, self._tail.cuts, self._policy.settings.slack
+        least = min(_LEAST_FULL, 1 - slack - _LEAST_KEPT)
+        if plan.room is None or plan.cut is None or history.tokens >= least * plan.room:
+            return history
+        index = self._tail.index(plan.cut) + 1
+        if index == len(cuts) or cuts[index].cost - cuts[index - 1].cost <= _LONG_STEP * plan.room:
+            return history
+        if moves_by_slack or not slack:
+            cap = (1 - max(slack, _OVERHEAD)) * plan.room - history.tokens
+        else:  # No record will hold the cap, so it is one that fits unchanged until the step is no longer needed.
+            cap = (1 - least - _OVERHEAD) * plan.room
+        fuller = self._history(replace(plan, cut=cuts[index].position, first_cap=int(min(cap, plan.cap or 0))))
+        return fuller if history.tokens < fuller.tokens <= plan.room else history
 
     def _cuts(self, budget: float, moves_by_slack: bool) -> Iterator[tuple[Cut | None, bool]]:
         cuts, room = self._tail.cuts, budget - self._fixed
@@ -90,7 +114,9 @@ class Histories:
             # The probe's turn may open with a large file, which a cut in a later turn would not have to send.
             ahead = min(ahead, self._cost_ahead(next(moved_by_slack(cuts, room, goal - ahead))))
             ranked = moved_by_slack(cuts, room, goal - ahead)
-        yield from ((cut, False) for cut in ranked if self._cost_ahead(cut) + cut.cost <= room)
+        for cut in ranked:
+            if self._preamble.least_cost(cut) + cut.cost <= room and self._cost_ahead(cut) + cut.cost <= room:
+                yield cut, False
 
     def _cost_ahead(self, cut: Cut) -> int:
         return sum(step.cost for step in self._preamble.of(cut))
@@ -111,10 +137,9 @@ class Histories:
         raise BudgetTooSmall(budget, needed, bool(self._log.pins))
 
     def _history(self, plan: Plan) -> History:
-        log = self._log
         request = self.builder()
         request.add(steps := self.steps(plan), self._digests(steps))
-        gap = range(max(self._unsummarised, log.summary.through + 1 if log.summary else 0), plan.cut or 0)
+        gap = range(self._unsummarised, plan.cut or 0)
         return History(plan, request, request.finish().tokens(), gap, self._summary)
 
     def builder(self) -> RequestBuilder:
@@ -125,7 +150,12 @@ class Histories:
         policy, log = self._policy, self._log
         cut = None if plan.cut is None else self._tail.cuts[self._tail.index(plan.cut)]
         preamble = self._preamble.of(cut or Cut(log.end, total=0, turn=None, cost=0), plan.extras)
-        steps = [*map(as_it_is, preamble), *(self._since(cut) if cut else [])]
+        tail = self._since(cut) if cut else []
+        if tail and plan.first_cap is not None:
+            first, *others = on_the_slow_path(tail[0].whole, policy)
+            how = Shortening(plan.first_cap, OUTPUTS_AND_REPLIES, tail[0].how.mask)
+            tail[:1] = [sized(first, WHOLE if is_pinned(first.span, log) else how, policy), *map(as_it_is, others)]
+        steps = [*map(as_it_is, preamble), *tail]
         if plan.squeeze is not None:
             how = Shortening(plan.squeeze, EVERYTHING)
             slow = (one for step in steps for one in on_the_slow_path(step.whole, policy))
@@ -212,7 +242,7 @@ def window_of(history: History, log: Log, policy: Policy, last: ReplyRecord, ver
         edits,
         version,
         _sent=history.request.messages,
-        _gap=history.gap,
+        _gap=range(max(history.gap.start, log.summary.through + 1 if log.summary else 0), history.gap.stop),
         _record=record,
         _tools_json=policy.tools_json,
     )

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Container
 from collections.abc import Set as AbstractSet
+from itertools import accumulate
 
 from store.formats.registry import settings_of
 from store.model.json import strict
@@ -35,6 +36,8 @@ class Preamble:
                 self._add_pin(step_holding(position, log), position)
         stored = [at for at, content in summarised.ahead if not isinstance(content, Message)]
         self._starts = sorted([*stored, *(pin.span.start for pin in self._pins)])
+        always_sent = (0 if pin.span.start in self._settings else pin.cost for pin in self._pins)
+        self._cost_of_pins = list(accumulate(always_sent, initial=0))
         self._by_turn: dict[tuple[int | None, int, float], list[SentStep]] = {}
 
     def _add_pin(self, step: list[Row], position: int) -> None:
@@ -54,6 +57,10 @@ class Preamble:
                 pins.append(pin)
                 set_since.update(settings or ())
         return pins[::-1]
+
+    def least_cost(self, cut: Cut) -> int:
+        """What the pins before ``cut`` cost. It rules out a cut without making its steps."""
+        return self._cost_of_pins[bisect_left(self._pins, cut.position, key=lambda pin: pin.span.start)]
 
     def of(self, cut: Cut, extras: float = 1) -> list[SentStep]:
         """The steps before a tail that begins at ``cut``."""

@@ -1,14 +1,16 @@
 """What a policy adds to a window: the user's earlier words, pins, cache marks and recall."""
 
+import cProfile
 import dataclasses
 import json
 import re
+from contextlib import nullcontext
 
 import pytest
 
 from harness.prompt_cache import PromptCache, blocks_of
 from harness.shared import PROVIDERS
-from store import BudgetTooSmall, InvalidArgument, Message, NotFound, Policy, fit, formats, recall_tool
+from store import BudgetTooSmall, InvalidArgument, LimitExceeded, Message, NotFound, Policy, fit, formats, recall_tool
 from tests.rules import violations
 from tests.samples import answer, calls, prose, says, system, task, user
 
@@ -41,6 +43,66 @@ def test_a_policy_is_a_frozen_value_that_takes_no_options_beside_it():
         policy.budget = 1
     with pytest.raises(InvalidArgument, match="system"):
         fit([user()], policy, system="Hi.")
+
+
+@pytest.mark.parametrize("recall", [False, True])
+@pytest.mark.parametrize("depth", [400, 5_000, None], ids=["deep", "deeper than Python's stack", "circular"])
+def test_tools_that_are_nested_too_deep_are_refused(depth, recall):
+    schema = innermost = {}
+    for _ in range(depth or 1):
+        schema = {"items": schema}
+    innermost.update({} if depth else {"items": schema})
+
+    with pytest.raises((LimitExceeded, InvalidArgument), match="tools"):
+        Policy(1_000, "anthropic", tools=[{"name": "look", "input_schema": schema}], recall=recall)
+
+
+@each_provider
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"system": "Be brief.", "keep_outputs": 2, "recall": True}, {"model": "gpt-5", "keep_user": 0.4, "slack": 0}],
+)
+def test_a_plain_budget_is_a_policy_without_cache_marks(chat, format, options):
+    log = [*turns(30), *task(30)]
+    chat.append(log)
+
+    expected = chat.window(Policy(2000, format, cache=False, **options))
+
+    assert chat.window(2000, format=format, **options) == expected and "<0>" in str(expected.request)
+    assert fit(log, 2000, format=format, **options).request == expected.request
+
+
+def test_a_prune_by_a_plain_budget_spares_what_its_policy_sends(chat):
+    chat.append(turns(100))
+    window = chat.window(Policy(2000, slack=0))
+    words = {edit.position for edit in window.edits if edit.kind == "earlier-words"}
+
+    chat.prune(2000)
+
+    assert {entry.position for entry in chat.entries()} == (words | set(window.positions)) - {None}
+    assert 0 in words and chat.window(Policy(2000, slack=0)).request == window.request
+
+
+def test_a_marker_names_recall_only_if_the_model_has_that_tool():
+    def marker(**options):
+        return fit(task(3, words=200), None, keep_outputs=1, **options).messages[2].content[0].output
+
+    assert marker() == marker(tools=[{"name": "recall", "parameters": {"topic": "text"}}]) == "[Output hidden.]"
+    assert marker(recall=True) == marker(tools=[recall_tool("anda")]) == '[Output hidden. recall(ref="m1p0") shows it.]'
+
+
+@pytest.mark.parametrize("use", ["window", "too small", "seen", "prune"])
+def test_the_work_grows_in_proportion_to_the_pins(new_chat, use):
+    def function_calls(pins):
+        chat, policy = new_chat(), Policy((5 if use == "too small" else 30) * pins, "anthropic")
+        chat.append([Message(("user", "assistant")[n % 2], f"bag {n}", pinned=n % 4 == 0) for n in range(4 * pins + 1)])
+        if use == "seen":
+            chat.append(says(), window=chat.window(policy))
+        with cProfile.Profile() as profile, pytest.raises(BudgetTooSmall) if use == "too small" else nullcontext():
+            chat.seen(4 * pins + 1) if use == "seen" else chat.prune(policy) if use == "prune" else chat.window(policy)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert function_calls(400) < 12 * function_calls(50)
 
 
 def turns(count, words=60):
@@ -83,17 +145,16 @@ def test_earlier_words_give_way_before_the_budget_is_too_small():
 
 
 @each_provider
-@pytest.mark.parametrize("is_policy", [True, False])
+@pytest.mark.parametrize("prunes_by_policy", [True, False])
 @pytest.mark.parametrize("pinned", [3, 4, 5], ids=["the call", "one output", "the other"])
-def test_a_pinned_step_is_sent_whole_and_is_never_masked_or_pruned(chat, format, is_policy, pinned):
+def test_a_pinned_step_is_sent_whole_and_is_never_masked_or_pruned(chat, format, prunes_by_policy, pinned):
     chat.append(
         [*task(1), calls("a", "b"), answer("a", "KEPT " + prose(1100)), answer("b", "TOO"), *task(80, prefix="d")]
     )
     chat.pin(pinned)
     chat.summarize("Early on.", through=20)
-    chat.prune(Policy(2000, format) if is_policy else 2000)
-    options = {"format": format, "keep_outputs": 1}
-    window = chat.window(Policy(2000, **options)) if is_policy else chat.window(2000, **options)
+    chat.prune(Policy(2000, format) if prunes_by_policy else 2000)
+    window = chat.window(Policy(2000, format, keep_outputs=1))
 
     assert prose(1100) in json.dumps(window.request) and "TOO" in json.dumps(window.request)
     assert window.tokens <= 2000 and violations(format, window.request) == []

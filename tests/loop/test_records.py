@@ -1,5 +1,6 @@
 """The record of a window: `seen`, and what a reply's usage teaches."""
 
+import json
 import pickle
 
 import pytest
@@ -7,7 +8,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.scripted import response
-from store import Conflict, InvalidArgument, InvalidMessage, NotFound, Policy, Text, ToolCall, fit, formats, recall_tool
+from store import (
+    Conflict,
+    InvalidArgument,
+    InvalidMessage,
+    Message,
+    NotFound,
+    Policy,
+    Text,
+    ToolCall,
+    Usage,
+    fit,
+    formats,
+    recall_tool,
+)
 from store.model.window import Calibration
 from tests.samples import answer, calls, prose, says, system, task, user
 
@@ -39,6 +53,23 @@ def test_seen_gives_the_window_whatever_has_happened_since(chat, asked):
             window.edits,
         )
         assert again.exact
+
+
+@pytest.mark.parametrize(("format", "is_exact"), [("anthropic", True), ("bedrock", False)])
+def test_the_second_releases_record_of_a_plain_budget_is_seen_and_teaches_nothing(db, sql, format, is_exact):
+    """Such a window had no earlier words, and for Bedrock no stand-ins for its tools."""
+    chat = db.conversation("c")
+    chat.append([user("First."), says(), *task(50)])
+    window = chat.window(1500, format=format, keep_user=0)
+    position = chat.append(Message("assistant", "Done.", usage=Usage(2 * window.tokens, 5)), window=window).position
+    [(body,)] = sql("SELECT body FROM store_windows")
+    settings, *rest = json.loads(body)
+    sql(f"UPDATE store_windows SET body = '{json.dumps([settings[:6], *rest])}'")
+
+    seen = chat.seen(position)
+
+    assert (seen.request, seen.exact) == (window.request, is_exact)
+    assert chat.window(1500, format=format).tokens == fit(chat.messages(), 1500, format=format).tokens
 
 
 def test_seen_is_none_without_a_record_and_covers_every_item_of_a_reply(chat):

@@ -6,9 +6,20 @@ from itertools import pairwise
 
 import pytest
 
-from harness import replays
+from harness import long_steps, replays
 from harness.shared import PROVIDERS
-from store import BudgetTooSmall, InlineData, InvalidArgument, Message, NotFound, Text, ToolOutput, fit, recall_tool
+from store import (
+    BudgetTooSmall,
+    InlineData,
+    InvalidArgument,
+    Message,
+    NotFound,
+    Policy,
+    Text,
+    ToolOutput,
+    fit,
+    recall_tool,
+)
 from store.database import encoding
 from store.log.messages import read_rows
 from tests.rules import violations
@@ -208,6 +219,34 @@ def test_a_long_older_reply_is_shortened_and_does_not_empty_the_window(chat, for
 
     assert 1400 < window.tokens <= 2000 and "BEGIN" in json.dumps(window.request)
     assert violations(format, window.request) == []
+
+
+@pytest.mark.parametrize("kind", long_steps.KINDS)
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_the_window_stays_full_as_a_long_step_leaves_it_and_the_cache_holds(new_chat, monkeypatch, kind, is_recorded):
+    def run():
+        return long_steps.run(
+            new_chat(), Policy(3000, "openai-chat"), kind, every=41, steps=125, is_recorded=is_recorded
+        )
+
+    filled = run()
+    monkeypatch.setattr("store.window.fit._LEAST_FULL", 0)
+    cut_whole = run()
+
+    assert min(cut_whole.shares) < 0.6 <= min(filled.shares) <= max(filled.shares) <= 1
+    assert filled.cached > cut_whole.cached - 0.04
+
+
+@each_provider
+def test_a_long_step_that_fills_the_window_is_accepted_and_seen_again(chat, format):
+    chat.append([*task(30), calls("w", args={"body": "BEGIN " + prose(9000)}), answer("w")])
+    chat.append([calls("big"), answer("big", prose(1500)), user()])
+    window = chat.window(2000, format=format)
+    position = chat.append(says(), window=window).position
+
+    assert window.cut == 61 and "BEGIN" in json.dumps(window.request) and window.tokens <= 2000
+    assert violations(format, window.request) == []
+    assert chat.seen(position).exact
 
 
 def test_the_newest_reply_is_whole_while_it_fits():

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from harness.shared import PROVIDERS
-from store import formats
+from store import BudgetTooSmall, Message, fit, formats
 from tests.rules import violations
-from tests.samples import says, system, task, user
+from tests.samples import prose, says, system, task, user
 
 
 @pytest.mark.parametrize("format", PROVIDERS)
@@ -69,3 +69,19 @@ def test_a_summary_of_the_whole_log_is_sent_even_where_nothing_follows_it(chat):
 
     for format in PROVIDERS:
         assert "They said hello." in json.dumps(chat.window(500, format=format).request)
+
+
+@pytest.mark.parametrize("format", PROVIDERS)
+@pytest.mark.parametrize("through", [0, 1, 2])
+def test_a_summary_never_raises_the_least_budget_that_works(chat, format, through):
+    log = [user("Hi."), Message("assistant", "Mind the gap.", pinned=True), says("Yes."), user(prose(300))]
+    with pytest.raises(BudgetTooSmall) as raised:
+        fit(log, 0, format=format)
+    chat.append(log)
+    chat.summarize("They greeted each other.", through=through)
+
+    window = chat.window(raised.value.needed, format=format)
+    position = chat.append(says(), window=window).position
+
+    assert window.tokens <= raised.value.needed and violations(format, window.request) == []
+    assert chat.seen(position).exact
