@@ -7,9 +7,10 @@ from alembic import context
 
 from store.database.engine import Database
 from store.database.schema import VERSION_TABLE, metadata
-from store.database.session import Mode
+from store.database.session import Mode, Session
 from store.database.targets import url_of
-from store.database.upgrade import migrating
+from store.database.upgrade import REVISION, migrating, progress, stored_revision
+from store.log.conversion import convert_all
 
 
 def _is_ours(name: str | None, type_: str, parent_names: object) -> bool:
@@ -25,6 +26,14 @@ def _migrate(**source: Any) -> None:
         context.run_migrations()
 
 
+def _migrate_online(session: Session) -> None:
+    before = stored_revision(session)
+    _migrate(connection=session.connection)
+    if before not in (None, REVISION) and stored_revision(session) == REVISION:
+        progress.info("Bringing the stored messages up to date.")
+        convert_all(session)
+
+
 def _from_the_command() -> None:
     url = url_of(
         context.get_x_argument(as_dictionary=True).get("db")
@@ -37,12 +46,12 @@ def _from_the_command() -> None:
     database = Database(url)
     try:
         with database.session(Mode.WRITE) as session, migrating(session):
-            _migrate(connection=session.connection)
+            _migrate_online(session)
     finally:
         database.close()
 
 
 if "session" in context.config.attributes:
-    _migrate(connection=context.config.attributes["session"].connection)
+    _migrate_online(context.config.attributes["session"])
 else:
     _from_the_command()

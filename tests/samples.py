@@ -2,6 +2,7 @@
 
 import io
 import random
+import wave
 
 from PIL import Image
 from pypdf import PdfWriter
@@ -56,6 +57,14 @@ def task(steps, words=40, prefix="c"):
     """One user message and ``steps`` answered calls."""
     ids = [f"{prefix}{step}" for step in range(steps)]
     return [user(), *(one for at, id in enumerate(ids) for one in (calls(id), answer(id, prose(words, at))))]
+
+
+def wav(seconds):
+    sound = io.BytesIO()
+    with wave.open(sound, "wb") as file:
+        file.setparams((1, 1, 8_000, 0, "NONE", ""))
+        file.writeframes(bytes(8_000 * seconds))
+    return sound.getvalue()
 
 
 def png(width=8, height=8, noise=False):

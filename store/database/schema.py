@@ -116,7 +116,7 @@ class ConversationRecord(Record):
     """Random, and made anew when the conversation is created or rewritten. An append leaves it as it is."""
     write_mark: Big
     """Random, and made anew by every write."""
-    draft_mark: Big | None = None
+    draft_id: Big | None = None
     """Random, while a reply is being streamed. A writer whose mark is no longer here has been interrupted."""
     title: str | None = None
     metadata: str | None = None

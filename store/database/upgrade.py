@@ -14,7 +14,7 @@ from store.database.schema import VERSION_TABLE
 from store.database.session import Session
 from store.errors import DatabaseError
 
-REVISION = "2.0"
+REVISION = "3.0"
 
 progress = logging.getLogger("store.upgrade")
 """Migrations report each step here, at the level INFO."""

@@ -127,7 +127,7 @@ def _without_lock(scope: Scope, addition: Addition) -> Appended | Conflict | Non
                 return None
             head, end = stored
             scope.permitted(head)
-            if head.draft_mark is None and (window is None or window._write_mark == head.write_mark):
+            if head.draft_id is None and (window is None or window._write_mark == head.write_mark):
                 return _add(Transaction(session, head, scope.saver, end=end), addition)
     except DatabaseError as error:
         if not lost_a_race(error):

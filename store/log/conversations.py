@@ -45,7 +45,7 @@ class Head(msgspec.Struct, frozen=True, gc=False):
     """While this stays the same, messages have only been added, so what was read stays true."""
     write_mark: int = 0
     """While this stays the same, nothing has been written, but for the events of a draft."""
-    draft_mark: int | None = None
+    draft_id: int | None = None
     redacted_version: int | None = None
 
     def next_time(self) -> int:

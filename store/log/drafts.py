@@ -1,6 +1,6 @@
 """A reply that is still arriving: its rows, the thread that saves them, and folding them into messages.
 
-Its events are stored as they came, a chunk for each save. The conversation's ``draft_mark`` says whose draft it is.
+Its events are stored as they came, a chunk for each save. The conversation's ``draft_id`` says whose draft it is.
 """
 
 import contextvars
@@ -68,7 +68,7 @@ def read_chunks(session: Session, id: str, start: int) -> Chunks:
 
 
 _MARKED = select(conversations.c.id).where(
-    in_conversation(conversations), conversations.c.draft_mark == bindparam("mark")
+    in_conversation(conversations), conversations.c.draft_id == bindparam("mark")
 )
 _IS_CURRENT = Prepared(_MARKED)
 _HOLD = Prepared(_MARKED.with_for_update(read=True, skip_locked=True))
@@ -138,7 +138,7 @@ class DraftSaver:
 
     def stored_draft(self, session: Session, head: Head) -> "StoredDraft | None":
         """A conversation's draft, with the events that this store has yet to save."""
-        return None if head.draft_mark is None else StoredDraft(session, head.id, self.find(head.draft_mark))
+        return None if head.draft_id is None else StoredDraft(session, head.id, self.find(head.draft_id))
 
     def all(self) -> list[LiveDraft]:
         with self._lock:

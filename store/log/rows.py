@@ -75,16 +75,16 @@ def _pages(table: Table, *, is_first: bool) -> tuple[Executable, Executable]:
 
 def scan(session: Session, table: Table, holder: str) -> Iterator[Columns]:
     """The rows whose key begins with ``holder``, in the key's order. One row can be large, so sizes are read first."""
-    after: Columns = {}
+    names, after = declared[table].record.__struct_fields__, Columns()
     while True:
         of_sizes, of_rows = _pages(table, is_first=not after)
         sizes = session.column(of_sizes, holder=holder, limit=_PAGE_ROWS, **after)
         count = _fitting(sizes)
-        rows = [row._asdict() for row in session.rows(of_rows, holder=holder, limit=count, **after)] if sizes else []
-        yield from rows
+        rows = session.rows(of_rows, holder=holder, limit=count, **after) if sizes else []
+        yield from (dict(zip(names, row, strict=True)) for row in rows)
         if not rows or count == len(sizes) < _PAGE_ROWS:
             return
-        after = {f"after_{column.name}": rows[-1][column.name] for column in table.primary_key}
+        after = {f"after_{name}": value for name, value in zip(names, rows[-1], strict=True)}
 
 
 _SIZES = [
@@ -118,7 +118,7 @@ _RECORDS = {table: its.record for table, its in declared.items() if Travels.ARCH
 _NAMES = {table: table.name.removeprefix("store_") for table in _RECORDS}
 _BY_NAME = {_NAMES[table]: table for table in _OF_A_CONVERSATION}
 _WHOSE = ("conversation_id", "owner")
-_MARKS = ("history_mark", "write_mark", "draft_mark")
+_MARKS = ("history_mark", "write_mark", "draft_id")
 """They tell caches and writers whether this database has changed, and mean nothing in another."""
 _NULLS = {
     table: {name: None for name in kind.__struct_fields__ if table.c[name].nullable} for table, kind in _RECORDS.items()

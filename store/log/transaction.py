@@ -261,7 +261,7 @@ class Transaction:
     def drop_draft(self, *, bill: list[Encoded]) -> None:
         """Remove the draft. ``bill`` has the usage that it reported, unless its reply will be stored."""
         drafts.remove(self.session, self.id)
-        self.touch(draft_mark=None)
+        self.touch(draft_id=None)
         if bill:
             self.bill(bill)
 

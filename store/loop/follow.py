@@ -99,10 +99,10 @@ class Follower:
         earlier_ids = _ids_before(session, head, start) if before is None or was_rewritten else self._earlier_ids
         entries = next(_pages(session, head, resumed), [])
         is_behind = bool(entries) and entries[-1].position + 1 < head.next_position
-        draft = None if is_behind or head.draft_mark is None else StoredDraft(session, head.id)
+        draft = None if is_behind or head.draft_id is None else StoredDraft(session, head.id)
 
         # The reads above are tried again if a rewrite gets in their way, so nothing is remembered until here.
-        lost_draft = before and self._shown and not entries and head.draft_mark != before.draft_mark
+        lost_draft = before and self._shown and not entries and head.draft_id != before.draft_id
         news: list[News] = (
             [Reset(resumed)] if start < self._start or kept < len(self._fingerprints) or lost_draft else []
         )

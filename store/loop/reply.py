@@ -82,7 +82,7 @@ class DraftWriter:
             log.end_draft(as_branch=True)
             body = _encode(window._record).decode() if window else None
             log.session.insert(schema.drafts, [schema.DraftRecord(log.id, self._codec.name, body)])
-            log.touch(draft_mark=self._live.mark)
+            log.touch(draft_id=self._live.mark)
         return True
 
     def add(self, received: Any) -> None:
@@ -146,7 +146,7 @@ class DraftWriter:
         reply, record = encoded_messages(scope.id, messages), self._window._record if self._window else None
         # The draft's mark shows whose it is, so a deletion is the same news through any kind of handle.
         with Scope(scope.shared, scope.id).transaction() as log:
-            if log.head.draft_mark != self._live.mark:
+            if log.head.draft_id != self._live.mark:
                 raise self._ended_by_another()
             # Whoever discards a reply will store it, with its usage.
             log.drop_draft(bill=[] if reply or self.is_discarded else bill_of(log.id, self._fold, record))
@@ -163,7 +163,7 @@ class DraftWriter:
 def interrupt(scope: Scope, mark: int | None = None) -> bool:
     """End a draft that its writer has not finished; with a ``mark``, only that one. Returns whether there was one."""
     with scope.transaction() as log:
-        if (ended := log.head.draft_mark) is None or mark not in (None, ended):
+        if (ended := log.head.draft_id) is None or mark not in (None, ended):
             return False
         log.end_draft()
     if live := scope.saver.find(ended):

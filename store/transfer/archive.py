@@ -8,17 +8,20 @@ What a release has written must be read by every later one, so nothing here may 
 import hashlib
 import io
 import json
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from store.database.schema import ConversationRecord
 from store.database.session import Mode, Session
 from store.errors import Conflict, InvalidArgument, NotOwner
 from store.log import rows
 from store.log.conversations import child_id, lock_head
+from store.log.conversion import convert
 from store.log.state import StateValue, Values, checked_names
 from store.log.transaction import Shared
 from store.model import arguments
@@ -26,7 +29,8 @@ from store.model.json import Json
 from store.transfer.output import Write, escape_controls
 from store.transfer.transcript import Tally
 
-VERSION = 1
+VERSION = 2
+"""1 holds the rows of format 2.0, and 2 those of 3.0."""
 _NAME = "transcript-store-archive"
 _KINDS = ("conversation", "owner")
 _encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder().decode
@@ -42,6 +46,7 @@ class Section(NamedTuple):
     """The conversation's own row, or the owner's name."""
     rows: Iterator[tuple[str, Json]]
     """Raises `Damaged` after the last row if the section does not match its checksum."""
+    version: int
 
 
 class ArchiveWriter:
@@ -90,7 +95,7 @@ class ArchiveReader:
             if kind is None or not isinstance(opening[kind], dict):
                 raise self._damaged()
             rows = self._rows()
-            yield Section(kind, opening[kind], rows)
+            yield Section(kind, opening[kind], rows, first[_NAME])
             for _ in rows:  # Read the rows that the caller skipped, since the checksums cover them too.
                 pass
         if self._line():
@@ -176,8 +181,8 @@ class Restorer:
                 whose = "no owner" if record.owner is None else f"the owner {record.owner!r}"
                 raise NotOwner(f"it has {whose}, and the stored conversation {head.id!r} has not. Give it another id.")
         if stored is None:
-            tally.conversations, tally.messages = 1, rows.restore(session, record, section.rows)
-        elif rows.is_stored(session, record, section.rows):
+            tally.conversations, tally.messages = 1, _restore(session, record, section)
+        elif _is_stored(session, record, section):
             tally.unchanged = 1
         else:
             raise Conflict("it exists, and differs from the archive's. Delete it first, or import under another id.")
@@ -194,3 +199,23 @@ class Restorer:
                     differs = values.stored(value.namespace, value.key) != value
                     tally.passed_over["values of an owner's state that differ from the stored ones"] += differs
         return tally
+
+
+def _restore(session: Session, record: ConversationRecord, section: Section) -> int:
+    count = rows.restore(session, record, section.rows)
+    if section.version < VERSION:
+        convert(session, record.id)
+    return count
+
+
+def _is_stored(session: Session, record: ConversationRecord, section: Section) -> bool:
+    """Whether the database has this conversation exactly."""
+    if section.version == VERSION:
+        return rows.is_stored(session, record, section.rows)
+    # Older rows can be compared only once they are converted, which is done on a copy that is never kept.
+    session.sql("SAVEPOINT comparison")
+    _restore(session, copy := replace(record, id=uuid.uuid4().hex), section)
+    converted = rows.conversation_record((rows.conversation(session, copy.id) or {}) | {"id": record.id})
+    is_stored = rows.is_stored(session, converted, rows.rows_of_conversation(session, copy.id))
+    session.sql("ROLLBACK TO SAVEPOINT comparison")
+    return is_stored

@@ -59,7 +59,7 @@ def _store(log: Transaction, scope: Scope, transcript: Transcript) -> Tally:
     tally.passed_over["messages that follow pruned ones"] += match.after_pruned
     tally.messages = len(match.new) + len(match.grown)
     if tally.messages:
-        if log.head.draft_mark is not None:
+        if log.head.draft_id is not None:
             raise Conflict(f"a reply is being streamed into conversation {log.id!r}. Import it when that has ended.")
         _Graft(log, transcript, match).write()
     is_changed = _describe(log, transcript, tally) or tally.messages or log.is_new

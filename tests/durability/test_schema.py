@@ -10,10 +10,12 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import inspect
 
 from harness.shared import ROOT
-from store import DatabaseError, Store
+from store import DatabaseError, Message, Policy, Store
 from store.database import upgrade
-from store.database.schema import VERSION_TABLE, metadata
-from tests.samples import user
+from store.database.schema import CONVERSATION_TABLES, VERSION_TABLE, Travels, declared, metadata
+from store.log.redaction import SEARCHED_TABLES
+from tests.samples import answer, calls, says, user
+from tests.streams.drafting import add, opening, save_now
 
 
 def test_the_migrations_build_the_declared_tables(db, engine):
@@ -77,3 +79,33 @@ def test_the_conversation_id_leads_every_key_and_there_are_no_triggers(postgres_
 def test_distribute_needs_citus(db):
     with pytest.raises(DatabaseError, match="Citus"):
         db.distribute()
+
+
+def test_every_table_declares_what_it_holds_and_where_it_goes(db, engine):
+    assert {table.name for table in declared} == set(inspect(engine).get_table_names()) - {VERSION_TABLE}
+    assert {table for table in CONVERSATION_TABLES if declared[table].holds_text} == SEARCHED_TABLES
+    for table, its in declared.items():
+        has_position = "branch" in table.c and len(table.primary_key) > 2
+        assert (Travels.BRANCHES in its.travels) == has_position, table
+        for key in table.foreign_key_constraints:
+            # A row cannot go where the row that it hangs from does not. A conversation's own row is on no branch.
+            assert its.travels in declared[key.referred_table].travels | Travels.BRANCHES, table
+
+
+def test_users_text_is_only_in_tables_that_declare_it(db, sql):
+    secret = "zanzibarquux"
+    chat = db.conversation("c")
+    chat.append([Message("user", secret, name=secret), calls(secret, name=secret), answer(secret, secret)], key="k")
+    window = chat.window(Policy(900, "anthropic", system=secret, model=secret))
+    chat.append(says(secret, model="m"), window=window)
+    chat.append(says(secret), at=3, keep=True)
+    chat.update(title=secret)
+    chat.summarize(secret, through=1)
+    for state in (chat.state, db.state(owner="ann")):
+        state.put(secret, secret, secret)
+    with chat.replying("anthropic") as reply:
+        add(reply, opening(secret))
+        save_now(chat)
+
+        holding = {table.name for table in declared if secret in repr(sql(f"SELECT * FROM {table.name}"))}
+    assert holding == {table.name for table, its in declared.items() if its.holds_text}

@@ -1,22 +1,26 @@
-"""From format 1.0 to 2.0, on a database that the first release wrote."""
+"""From format 1.0 through 2.0 to today's, on a database that the first release wrote."""
 
 import itertools
 import os
 import signal
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 from click.testing import CliRunner
+from msgspec.structs import replace
 from sqlalchemy import Engine, create_engine, event, inspect, make_url
 
 from harness.shared import ROOT
-from store import Store
+from store import InlineData, Message, Store, Text
 from store.cli import main
 from store.database.schema import VERSION_TABLE, metadata
+from store.database.session import Mode
+from store.log.conversion import convert_all
 from tests.durability.processes import context
 from tests.durability.test_released_formats import restore
-from tests.samples import answer
+from tests.samples import answer, calls, says, user, wav
 
 
 @pytest.fixture
@@ -65,12 +69,14 @@ def assert_upgraded(target):
 def test_db_upgrade_shows_each_step(old, target):
     result = CliRunner().invoke(main, ["--db", target, "db", "upgrade"], catch_exceptions=False)
     assert result.exit_code == 0, result.stderr
-    *steps, last = result.stderr.splitlines()
+    *steps, converting, indexing = result.stderr.splitlines()
+    counts = Counter(step.partition(",")[0] for step in steps)
 
+    assert list(counts) == ["Revision 2.0", "Revision 3.0"]
     assert [step.split(":")[0] for step in steps] == [
-        f"Revision 2.0, step {number} of {len(steps)}" for number in range(1, len(steps) + 1)
+        f"{revision}, step {number} of {count}" for revision, count in counts.items() for number in range(1, count + 1)
     ]
-    assert steps and "search index" in last
+    assert "up to date" in converting and "search index" in indexing
     assert_upgraded(target)
 
 
@@ -159,9 +165,64 @@ def test_a_kill_at_any_point_leaves_one_revision_or_the_other(old, target, engin
         upgrading.start()
         upgrading.join()
         assert upgrading.exitcode == -signal.SIGKILL
-        if sql(f"SELECT * FROM {VERSION_TABLE}") == [("2.0",)]:
+        if sql(f"SELECT * FROM {VERSION_TABLE}") == [("3.0",)]:
             break
         assert contents(engine) == before
 
     assert statements > 50
     assert_upgraded(target)
+
+
+def as_the_first_release_stored_it(db, sql):
+    """A recording counted at a flat 2,000 tokens, on the path and on a branch, and a call that was cut off."""
+    recording = Message("user", [Text("Listen."), InlineData("audio/wav", wav(seconds=2))])
+    chat = db.conversation("c")
+    chat.append([user(), says(), recording])
+    chat.append([recording, says(), recording, calls("whole"), user()], at=2, keep=True)
+    chat.append(replace(calls("cut"), stop_reason="max_tokens"))
+    right = chat.entries(), chat.info(), chat.tool_calls(), chat.branches(2)
+    more = 2000 - sql("SELECT tokens FROM store_parts WHERE type = 'InlineData'")[0][0]
+    sql("UPDATE store_parts SET tokens = 2000, file_facts = NULL WHERE type = 'InlineData'")
+    sql(f"UPDATE store_messages SET tokens = tokens + {more} WHERE position IN (2, 4)")
+    for position in (2, 4):
+        sql(f"UPDATE store_messages SET running_tokens = running_tokens + {more} WHERE position >= {position}")
+    sql(f"UPDATE store_conversations SET tokens = tokens + {2 * more}")
+    sql("UPDATE store_tool_calls SET status = 'pending', marked_status = NULL")
+    assert db.check() == [] and chat.info() != right[1] and [call.status for call in right[2]] == ["pending", "void"]
+    return right
+
+
+def assert_converted(db, sql, right):
+    chat = db.conversation("c")
+    assert (chat.entries(), chat.info(), chat.tool_calls(), chat.branches(2)) == right
+    assert db.check() == [] and sql("SELECT count(file_facts) FROM store_parts") == [(3,)]
+
+
+def test_files_are_counted_again_and_a_call_that_was_cut_off_is_void(db, engine, sql):
+    right = as_the_first_release_stored_it(db, sql)
+    with db._database.session(Mode.WRITE) as session:
+        convert_all(session)
+
+    assert_converted(db, sql, right)
+
+
+def test_an_archive_of_such_rows_is_converted_too_and_a_second_import_adds_nothing(db, sql, tmp_path, monkeypatch):
+    right = as_the_first_release_stored_it(db, sql)
+    with monkeypatch.context() as patch:
+        patch.setattr("store.transfer.archive.VERSION", 1)
+        db.export(tmp_path / "old.jsonl")
+    db.conversation("c").delete()
+
+    assert db.import_file(tmp_path / "old.jsonl").conversations == 1
+    assert db.import_file(tmp_path / "old.jsonl").unchanged == 1
+    assert_converted(db, sql, right)
+    assert [info.id for info in db.conversations()] == ["c"]
+
+
+def test_the_upgrade_converts_what_the_first_release_stored(old, target, sql):
+    [(position,)] = sql("SELECT position FROM store_tool_calls WHERE conversation_id = 'c' AND call_id = 'b'")
+    cut_off = """envelope = '{"stop_reason":"max_tokens"}'"""
+    sql(f"UPDATE store_messages SET {cut_off} WHERE conversation_id = 'c' AND position = {position}")
+
+    with Store(target) as db:
+        assert db.conversation("c").tool_call("b").status == "void" and db.check() == []

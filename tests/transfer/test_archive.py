@@ -18,7 +18,7 @@ from tests.durability.test_owners import done
 from tests.samples import says, task, user
 from tests.transfer.full_store import everything, fill
 
-NOT_CARRIED = {"store_drafts", "store_draft_chunks", "history_mark", "write_mark", "draft_mark"}
+NOT_CARRIED = {"store_drafts", "store_draft_chunks", "history_mark", "write_mark", "draft_id"}
 
 
 def tables_of(target):
@@ -58,7 +58,7 @@ def rewritten(archive, path, change):
     """A sound archive with other content, as a tool that edits one would leave it."""
     with archive.open("rb") as old, path.open("wb") as new:
         writer = ArchiveWriter(new.write)
-        for kind, about, rows in ArchiveReader(old).sections():
+        for kind, about, rows, _ in ArchiveReader(old).sections():
             change(about, rows := list(rows))
             writer.section(kind, about, iter(rows))
         writer.end()
@@ -218,7 +218,7 @@ def test_what_this_release_could_not_keep_or_read_is_refused(empty, tmp_path, ch
 
 
 def test_a_later_version_is_refused_by_name(empty, tmp_path):
-    (tmp_path / "next.jsonl").write_text(json.dumps({"transcript-store-archive": 2}))
+    (tmp_path / "next.jsonl").write_text(json.dumps({"transcript-store-archive": 3}))
 
     with pytest.raises(InvalidArgument, match="newer release"):
         empty.import_file(tmp_path / "next.jsonl")

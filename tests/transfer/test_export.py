@@ -103,8 +103,7 @@ def test_one_long_turn_is_written_in_a_fraction_of_its_size(tmp_path, monkeypatc
     with Store(":memory:") as db:
         steps = [one for step in range(100) for one in (calls(f"c{step}"), answer(f"c{step}", "long " * 2400))]
         db.conversation("c").append([user(), *steps, says()])
-        db.conversation("short").append([user(), *steps[:6], says()])
-        db.export(tmp_path / "out", format=format, ids=["short"])  # The statements are compiled on first use.
+        db.export(tmp_path / "out", format=format)  # The statements are compiled on first use.
         tracemalloc.start()
         db.export(tmp_path / "out", format=format)
         peak = tracemalloc.get_traced_memory()[1]

@@ -1,0 +1,53 @@
+"""Format 3.0. What depends on the content of messages is brought up to date afterwards, by ``store.log.conversion``.
+
+A worker of the second release may still be running. Whatever it does with a conversation names ``draft_mark``. That
+name goes, so it fails before it reads or writes anything wrong.
+"""
+
+import logging
+from collections.abc import Callable
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "3.0"
+down_revision = "2.0"
+
+_progress = logging.getLogger("store.upgrade")
+
+
+def _on_sqlite() -> bool:
+    return op.get_context().dialect.name == "sqlite"
+
+
+def _if_sharded(sql: str) -> None:
+    """Run ``sql`` only where Citus has distributed the store's tables."""
+    if not _on_sqlite():
+        op.execute(
+            "DO $$ BEGIN IF EXISTS (SELECT FROM pg_extension WHERE extname = 'citus') THEN "
+            "IF EXISTS (SELECT FROM pg_dist_partition WHERE logicalrelid = 'store_conversations'::regclass "
+            f"AND partmethod = 'h') THEN {sql}; END IF; END IF; END $$"
+        )
+
+
+def _change_conversations() -> None:
+    op.alter_column("store_conversations", "draft_mark", new_column_name="draft_id")
+
+
+_STEPS: dict[str, Callable[[], None]] = {
+    "changing store_conversations": _change_conversations,
+}
+
+
+def upgrade() -> None:
+    # Citus can change tables that have foreign keys between them in one transaction only shard after shard.
+    _if_sharded("SET LOCAL citus.multi_shard_modify_mode = 'sequential'")
+    is_new = op.get_context().as_sql or not op.get_bind().scalar(sa.text("SELECT 1 FROM store_conversations LIMIT 1"))
+    for number, (doing, step) in enumerate(_STEPS.items(), 1):
+        if not is_new:
+            _progress.info("Revision %s, step %d of %d: %s.", revision, number, len(_STEPS), doing)
+        step()
+
+
+def downgrade() -> None:
+    raise NotImplementedError("Format 2.0 cannot hold all that 3.0 does. Restore a backup to go back to it.")
