@@ -157,8 +157,11 @@ class Database:
         while True:
             # Between two tries for the lock, a writer holds no connection and is outside the gate.
             with self._gate, self._connect() as connection:
+                session = Session(connection, self.dialect, is_ours=self.is_ours)
+                if self.is_ours and not mode.is_transaction:  # There is nothing to begin, and no listener to tell.
+                    yield session
+                    return
                 try:
-                    session = Session(connection, self.dialect, is_ours=self.is_ours)
                     if self.dialect.begin(session, mode, time.monotonic() - started):
                         yield session
                         connection.commit()
