@@ -4,6 +4,9 @@ The names below, ``store.counters`` and the modules of ``store.integrations`` ar
 """
 
 from store import formats
+from store.api.aio import AsyncConversation, AsyncState, AsyncStore
+from store.api.conversation import Conversation
+from store.api.store import Store
 from store.database.schema import include_name
 from store.errors import (
     BudgetTooSmall,
@@ -70,9 +73,6 @@ from store.model.steps import Summary
 from store.model.window import Edit, EditKind, Window
 from store.render import render_html
 from store.render.slots import Slots
-from store.repository.aio import AsyncConversation, AsyncState, AsyncStore
-from store.repository.conversation import Conversation
-from store.repository.store import Store
 from store.transfer.exporter import export_formats
 from store.transfer.files import has_checkpoints
 from store.transfer.importer import Imported, ImportFailure, has_conversations, import_formats

@@ -1,7 +1,7 @@
 """Conversations as HTML. Importing this package loads no template engine and no Markdown parser."""
 
+from store.api.conversation import Conversation
 from store.errors import InvalidArgument
-from store.repository.conversation import Conversation
 from store.window.policy import Policy
 
 

@@ -15,6 +15,8 @@ import msgspec
 from markupsafe import Markup
 from msgspec import UNSET, UnsetType
 
+from store.api.conversation import Conversation
+from store.api.store import Store
 from store.errors import BudgetTooSmall
 from store.model.message import as_resource
 from store.model.parts import Citation, Data, FileData, InlineData, Part, Resource, Text, describe, output_parts
@@ -26,8 +28,6 @@ from store.render import panes
 from store.render.calls import BranchCalls, loops_in
 from store.render.slots import Slots, embedded, is_safe_link, link, markdown, printable
 from store.render.words import MEANINGS, counted, cut_from, gist, speaker
-from store.repository.conversation import Conversation
-from store.repository.store import Store
 from store.transfer.output import written_to
 from store.window.policy import Policy
 

@@ -23,9 +23,9 @@ from store import (
     Usage,
     render_html,
 )
+from store.api.aio import AsyncState
 from store.database.schema import metadata
 from store.log.state import State
-from store.repository.aio import AsyncState
 from tests.samples import calls, says, task, user
 
 

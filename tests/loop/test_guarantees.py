@@ -1,6 +1,6 @@
 """All fourteen guarantees at every step of a loop, from any log, with every option together.
 
-The numbers are those of docs/windows.md. For 7, tests/repository/test_work.py counts what the database does.
+The numbers are those of docs/windows.md. For 7, tests/log/test_work.py counts what the database does.
 """
 
 import json

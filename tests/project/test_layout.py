@@ -17,7 +17,7 @@ LAYERS = [
     {"log"},
     {"loop"},
     {"transfer"},
-    {"repository"},
+    {"api"},
     {"render"},
     {"integrations"},
     {"cli"},

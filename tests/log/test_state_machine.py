@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from store import BudgetTooSmall, NotFound, Text, fit
-from tests.repository.plain_tree import PlainTree
+from tests.log.plain_tree import PlainTree
 from tests.rules import violations
 from tests.samples import answer, calls, says, user
 

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 
 from msgspec import UNSET, UnsetType
 
+from store.api.conversation import Conversation
 from store.database import postgresql, search_index
 from store.database.engine import Database
 from store.database.session import Mode, Session
@@ -23,7 +24,6 @@ from store.loop.reply import interrupt_all
 from store.model import arguments
 from store.model.reports import Stats, ToolStats
 from store.model.results import ConversationInfo, Grouping, SearchHit, Spend, Status, ToolExchange
-from store.repository.conversation import Conversation
 from store.transfer.exporter import ExportFormat, choice_of, chosen, export
 from store.transfer.importer import Imported, Importer, ImportFailure
 from store.transfer.output import File

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from msgspec import UNSET, UnsetType
 
+from store.api.conversation import Conversation
+from store.api.store import Store
 from store.database.postgresql import POOL_SIZE
 from store.database.targets import Target
 from store.errors import DatabaseError
@@ -24,8 +26,6 @@ from store.model import arguments
 from store.model.results import Draft, Entry, Reset
 from store.model.steps import Summary
 from store.model.window import Window
-from store.repository.conversation import Conversation
-from store.repository.store import Store
 from store.window.policy import Policy
 
 if TYPE_CHECKING:
