@@ -219,7 +219,7 @@ class Conversation:
     def summary(self) -> Summary | None:
         """The newest summary."""
         with self._scope.database.session() as session:
-            outline = history.outline(self._scope, session)
+            outline = history.permitted_outline(self._scope, session)
         return outline.summary if outline else None
 
     def prune(self, budget: int | Policy, *, expect: int | None = None) -> int:

@@ -219,8 +219,8 @@ class CacheControl(CacheMarks):
     def _maybe_marked(self, sent: list[SentMessage]) -> list[int]:
         indexes = {
             at
-            for at, one in enumerate(sent)
-            for part in one.message.content
+            for at, outgoing in enumerate(sent)
+            for part in outgoing.message.content
             if (part.extra is not None and self.key in part.extra)
             or type(part) is AnyPart
             or (type(part) is ToolOutput and type(part.output) is list)
@@ -288,8 +288,8 @@ class CachePoints(CacheMarks):
     def _maybe_marked(self, sent: list[SentMessage]) -> list[int]:
         indexes = {
             at
-            for at, one in enumerate(sent)
-            for holder in (one.message, *one.message.content)
+            for at, outgoing in enumerate(sent)
+            for holder in (outgoing.message, *outgoing.message.content)
             if holder.extra and CACHE_POINTS in holder.extra
         }
         return sorted(indexes)

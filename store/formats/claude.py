@@ -83,15 +83,15 @@ class ClaudeRules(Rules):
     def _well_ended(self, sent: list[SentMessage], edits: list[Edit]) -> list[SentMessage]:
         """No assistant turn ends with thinking, and the request does not end with the assistant's white space."""
         kept: list[SentMessage] = []  # Newest first.
-        for one in reversed(sent):
-            if one.message.role == "assistant" and not (kept and kept[-1].message.role == "assistant"):
-                content = self._without_last_thinking(one.message.content)
+        for outgoing in reversed(sent):
+            if outgoing.message.role == "assistant" and not (kept and kept[-1].message.role == "assistant"):
+                content = self._without_last_thinking(outgoing.message.content)
                 content = content if kept else _without_last_space(content)
-                if content is not one.message.content:
-                    edits.append(Edit("mended", one.position))
-                    kept += [one.holding(content)] if says_something(content) else []
+                if content is not outgoing.message.content:
+                    edits.append(Edit("mended", outgoing.position))
+                    kept += [outgoing.holding(content)] if says_something(content) else []
                     continue
-            kept.append(one)
+            kept.append(outgoing)
         return kept[::-1]
 
 

@@ -26,6 +26,7 @@ from store.window.policy import Policy, recorded_policy
 from store.window.steps import ListedLog
 
 SMALL_PAGE_TOKENS, LARGEST_PAGE_TOKENS = 500, 2**22
+_MOST_RECORDS_SEARCHED = 100
 _position = attrgetter("position")
 
 
@@ -35,7 +36,10 @@ def no_further_than(tokens: int, start: int, stop: int) -> int:
 
 
 class StoredLog:
-    """``tokens`` is how much of the log's end to fetch at first."""
+    """The `Log` of a stored conversation. ``tokens`` is how much of its end to fetch at first.
+
+    Each method borrows a connection for one read, so none is held while a policy's functions run.
+    """
 
     def __init__(self, sessions: Sessions, outline: Outline, tokens: float) -> None:
         self._sessions, self._head, self._tokens = sessions, outline.head, tokens
@@ -102,12 +106,9 @@ class StoredLog:
         if not self._has_records:
             return {}
         with self._sessions() as session:
-            found = records.newest(session, self._head.id, start, self.end, END)
+            pairs = records.newest(session, self._head.id, start, self.end, END)
             confirm(session, self._head)
-        return {at + offset: record.digest for at, record in found for offset in range(record.messages)}
-
-
-_MOST_RECORDS_SEARCHED = 100
+        return {at + offset: record.digest for at, record in pairs for offset in range(record.messages)}
 
 
 def window(scope: Scope, policy: Policy, last: ReplyRecord | None = None, *, to_summarise: bool = False) -> Window:
@@ -119,7 +120,7 @@ def window(scope: Scope, policy: Policy, last: ReplyRecord | None = None, *, to_
     return scope.read_lazily(make)
 
 
-def outline(scope: Scope, session: Session) -> Outline | None:
+def permitted_outline(scope: Scope, session: Session) -> Outline | None:
     stored = read_outline(session, scope.id)
     scope.permitted(stored.head if stored else None)
     return stored
@@ -139,18 +140,20 @@ def _window(
 ) -> tuple[Window, History, Log]:
     ready, newest = ReadyMessages(), None
     with sessions() as session:
-        found = outline(scope, session)
-        if found and found.record:
-            newest = records.decode_record(found.record, scope.id)
-            policy, recorded = _from_the_records(_records(session, found, newest), policy)
+        outline = permitted_outline(scope, session)
+        if outline and outline.record:
+            newest = records.decode_record(outline.record, scope.id)
+            policy, recorded = _from_the_records(_records(session, outline, newest), policy)
             last = last or recorded
         last = last or ReplyRecord(policy.settings)
         tokens = Plan(room=last.room).reach / policy.rules.rates.text
-        if found:
-            ready = _ready(session, found, tokens, last.plan, policy)
-    log: Log = StoredLog(sessions, found, SMALL_PAGE_TOKENS if ready.positions else tokens) if found else ListedLog([])
+        if outline:
+            ready = _ready(session, outline, tokens, last.plan, policy)
+    log: Log = (
+        StoredLog(sessions, outline, SMALL_PAGE_TOKENS if ready.positions else tokens) if outline else ListedLog([])
+    )
     history = history_of(log, ready, policy, last, to_summarise=to_summarise)
-    made = window_of(history, log, policy, last, found.head.version if found else 0)
+    made = window_of(history, log, policy, last, outline.head.version if outline else 0)
     prompts = dict(policy.prompts)
     if log.pins:
         pins = dumps(list(log.pins))
@@ -161,17 +164,19 @@ def _window(
         _record=replace(made._record, **{name: digest for name, (digest, _) in prompts.items()}),
         _prompts={digest: text for digest, text in prompts.values() if digest not in stored},
         _conversation_id=scope.id,
-        _created_at=found.head.created_at if found else None,
-        _write_mark=found.head.write_mark if found else None,
-        _last_nonce=found.last_nonce if found else None,
+        _created_at=outline.head.created_at if outline else None,
+        _write_mark=outline.head.write_mark if outline else None,
+        _last_nonce=outline.last_nonce if outline else None,
     )
     return made, history, log
 
 
-def _records(session: Session, found: Outline, newest: ReplyRecord) -> Iterator[ReplyRecord]:
+def _records(session: Session, outline: Outline, newest: ReplyRecord) -> Iterator[ReplyRecord]:
     """Newest first. The older ones are read only if the newest was for another model or budget."""
     yield newest
-    for _, record in records.newest(session, found.head.id, 0, found.head.next_position, _MOST_RECORDS_SEARCHED)[1:]:
+    for _, record in records.newest(session, outline.head.id, 0, outline.head.next_position, _MOST_RECORDS_SEARCHED)[
+        1:
+    ]:
         yield record
 
 
@@ -197,23 +202,23 @@ def _from_the_records(stored: Iterator[ReplyRecord], policy: Policy) -> tuple[Po
     )
 
 
-def _ready(session: Session, found: Outline, tokens: float, plan: Plan, policy: Policy) -> ReadyMessages:
+def _ready(session: Session, outline: Outline, tokens: float, plan: Plan, policy: Policy) -> ReadyMessages:
     """Masks and a counter have to look at every message, so with those none takes the direct path."""
     bit = READY_BITS.get(policy.format) if policy.rules.sends_as_stored else None
-    if bit is None or found.first is None or policy.keep_outputs is not None or policy.counter is not None:
+    if bit is None or outline.first is None or policy.keep_outputs is not None or policy.counter is not None:
         return ReadyMessages()
     # The message that opened the turn of a recorded cut is sent too, and is often just before it.
     recorded = (plan.cut or 0) - SPARE_ROWS
-    start = max(found.first, found.summary.through if found.summary else 0, recorded)
+    start = max(outline.first, outline.summary.through if outline.summary else 0, recorded)
     most = int(min(tokens, LARGEST_PAGE_TOKENS))
-    return read_ready(session, found.head, no_further_than(most, start, found.head.next_position), most, bit)
+    return read_ready(session, outline.head, no_further_than(most, start, outline.head.next_position), most, bit)
 
 
 def seen(scope: Scope, where: int | str, policy: Policy | None) -> Window | None:
     def make(sessions: Sessions) -> Window | None:
         with sessions() as session:
-            found = outline(scope, session)
-            if found is None:
+            outline = permitted_outline(scope, session)
+            if outline is None:
                 raise not_found(scope.id)
             position = position_on_path(session, scope.id, where)
             newest = records.newest(session, scope.id, 0, position + 1, 1)
@@ -221,12 +226,12 @@ def seen(scope: Scope, where: int | str, policy: Policy | None) -> Window | None
                 return None
             record = newest[0][1]
             system, tools, pins = (
-                records.prompt(session, scope.id, one) for one in (record.system, record.tools, record.pins)
+                records.prompt(session, scope.id, digest) for digest in (record.system, record.tools, record.pins)
             )
             before = counted_back(session, scope.id, 0, record.end, 1)
-            last = [] if before is None else read_rows(session, found.head, before, before + 1)
+            last = [] if before is None else read_rows(session, outline.head, before, before + 1)
             summary = None if record.summary is None else windows.summary_through(session, scope.id, record.summary)
-        then = replace(found, head=replace(found.head, next_position=record.end), summary=summary, has_pins=False)
+        then = replace(outline, head=replace(outline.head, next_position=record.end), summary=summary, has_pins=False)
         log = StoredLog(sessions, replace(then, compaction=last[0].compaction if last else None), record.estimate + 100)
         log.pins = [pin for pin in pins or () if log.rows(pin, pin + 1)]
         system = None if system is None else read("anda", system)

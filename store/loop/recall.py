@@ -35,9 +35,9 @@ def recall(scope: Scope, ref: str | None, query: str | None, offset: int) -> str
         page = _page(_text_at(scope, ref), str(ref).strip(), offset)
     else:
         hits = _hits_in(_text_at(scope, ref), ref.strip(), words) if ref else _hits(scope, words)
-        found = list(islice(hits, offset, offset + _HITS_A_PAGE + 1))
+        shown = list(islice(hits, offset, offset + _HITS_A_PAGE + 1))
         more = f"[There are more; the same query with offset={offset + _HITS_A_PAGE} gives them.]"
-        page = "\n\n".join([*found[:_HITS_A_PAGE], *[more] * (len(found) > _HITS_A_PAGE)]) or "[Nothing was found.]"
+        page = "\n\n".join([*shown[:_HITS_A_PAGE], *[more] * (len(shown) > _HITS_A_PAGE)]) or "[Nothing was found.]"
     sendable: str = strict(page)
     return sendable
 
@@ -50,7 +50,7 @@ def _text_at(scope: Scope, ref: object) -> str:
         part = read_part(session, scope.id, place) if place else None
         if is_output and isinstance(part, ToolCall):
             wanted = CallFilter(conversation=scope.id, place=place)
-            part = next((one.output for one in calls.exchanges(session, wanted)), None)
+            part = next((exchange.output for exchange in calls.exchanges(session, wanted)), None)
     if part is None or isinstance(part, ToolOutput) != is_output or isinstance(part, Reasoning):
         raise NotFound(f"Conversation {scope.id!r} has no tool output with this ref. Use the ref in a marker.")
     return readable(part)
@@ -72,13 +72,13 @@ def _hits(scope: Scope, words: list[str]) -> Iterator[str]:
     with scope.database.session() as session:
         scope.head(session)
         wanted = CallFilter(conversation=scope.id, name=RECALL)
-        own = {parse_ref(one.ref) for one in calls.exchanges(session, wanted)}
+        own_calls = {parse_ref(exchange.ref) for exchange in calls.exchanges(session, wanted)}
     stop = None
     while rows := scope.read_range(read_rows, 0, stop, _ROWS_A_READ):
         for row in reversed(rows):
             for index, part in enumerate(row.message.content):
                 place = (row.answers or {}).get(index, (row.position, index))
-                if place not in own and not isinstance(part, Reasoning):
+                if place not in own_calls and not isinstance(part, Reasoning):
                     ref = make_ref(*place) if isinstance(part, ToolOutput) else _OTHER + make_ref(*place)[1:]
                     speaker = "tool" if isinstance(part, ToolOutput) else row.message.role
                     yield from islice(_hits_in(readable(part), ref, words, f"{speaker}, "), 1)
@@ -92,7 +92,7 @@ def _hits_in(text: str, ref: str, words: list[str], speaker: str = "") -> Iterat
     phrase = re.compile(r"\s+".join(map(re.escape, words)), re.IGNORECASE)
     sought = phrase if phrase.search(text) else re.compile(re.escape(max(words, key=len)), re.IGNORECASE)
     shown_to = 0
-    for found in sought.finditer(text):
-        if found.start() >= shown_to:
-            start, shown_to = max(0, found.start() - _BEFORE), found.start() + _AFTER
+    for match in sought.finditer(text):
+        if match.start() >= shown_to:
+            start, shown_to = max(0, match.start() - _BEFORE), match.start() + _AFTER
             yield f'[{speaker}ref="{ref}", offset={start}] {" ".join(text[start:shown_to].split())}'

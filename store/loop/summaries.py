@@ -63,8 +63,8 @@ def summarised(
                 halvings += 1
                 continue
             if not isinstance(text, str) or not text.strip():
-                given = "empty text" if isinstance(text, str) else f"a value of type {type(text).__name__}"
-                raise InvalidArgument(f"The summarizer must return the summary as text, and returned {given}.")
+                returned = "empty text" if isinstance(text, str) else f"a value of type {type(text).__name__}"
+                raise InvalidArgument(f"The summarizer must return the summary as text, and returned {returned}.")
             summary = Summary(within(text, int(SUMMARY_SHARE * room) - _HEADING_TOKENS, policy), batch.through)
             has_won = yield InStore(functools.partial(_commit, batch.before, summary), writes=True)
             stored, batches = summary if has_won else stored, batches + 1
@@ -79,18 +79,18 @@ def summarised(
 def _next_batch(stop: int, room: int, halvings: int, policy: Policy, scope: Scope) -> _Batch | None:
     def read(sessions: Sessions) -> _Batch | None:
         with sessions() as session:
-            if (found := history.outline(scope, session)) is None or found.first is None:
+            if (outline := history.permitted_outline(scope, session)) is None or outline.first is None:
                 return None
-            start = max(found.first, found.summary.through + 1 if found.summary else 0)
+            start = max(outline.first, outline.summary.through + 1 if outline.summary else 0)
             end = reached_by(session, scope.id, start, stop, room)
-            rows = read_rows(session, found.head, start, end)
-            confirm(session, found.head)
-        taken = PROMPT_TOKENS + (policy.cost(Message("user", found.summary.text)) if found.summary else 0)
+            rows = read_rows(session, outline.head, start, end)
+            confirm(session, outline.head)
+        taken = PROMPT_TOKENS + (policy.cost(Message("user", outline.summary.text)) if outline.summary else 0)
         left = max(room // 4, int(room * (1 - _REPLY_SHARE)) - taken) // 2**halvings
         if not rows:
             return None
         messages, through = first_batch(rows, left, policy)
-        return _Batch(found, messages, stop - 1 if end == stop and len(messages) == len(rows) else through)
+        return _Batch(outline, messages, stop - 1 if end == stop and len(messages) == len(rows) else through)
 
     return scope.read_lazily(read)
 

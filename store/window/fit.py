@@ -64,7 +64,7 @@ class Histories:
         self._summarised, self._direct = summaries(log, summary, policy.rules, plan.cap), direct_of(ready, policy)
         prompt: list[list[Row] | Message] = [*(policy.system_messages or ())]
         prompt += [[row] for row in log.system if policy.system_messages is None or row.position in log.pins]
-        self._system = [translated(repaired(one, {}, policy, leads=True), policy) for one in prompt]
+        self._system = [translated(repaired(step, {}, policy, leads=True), policy) for step in prompt]
         self._fixed = policy.fixed_cost + sum(step.cost for step in self._system)
         self._unsummarised = log.start if (through := self._summarised.through) is None else max(log.start, through + 1)
         oldest = max(self._unsummarised, plan.cut or 0)
@@ -110,15 +110,15 @@ class Histories:
             yield from ((cuts[-1] if cuts else None, is_uncapped) for is_uncapped in (True, False))
         ranked = best_first(cuts, room, grid_of(self._plan, self._policy))
         if moves_by_slack and (probe := next(best_first(cuts, room * (1 - self._policy.settings.slack), 0), None)):
-            goal, ahead = budget * (1 - self._policy.settings.slack) - self._fixed, self._cost_ahead(probe)
+            goal, preamble = budget * (1 - self._policy.settings.slack) - self._fixed, self._preamble_cost(probe)
             # The probe's turn may open with a large file, which a cut in a later turn would not have to send.
-            ahead = min(ahead, self._cost_ahead(next(moved_by_slack(cuts, room, goal - ahead))))
-            ranked = moved_by_slack(cuts, room, goal - ahead)
+            preamble = min(preamble, self._preamble_cost(next(moved_by_slack(cuts, room, goal - preamble))))
+            ranked = moved_by_slack(cuts, room, goal - preamble)
         for cut in ranked:
-            if self._preamble.least_cost(cut) + cut.cost <= room and self._cost_ahead(cut) + cut.cost <= room:
+            if self._preamble.least_cost(cut) + cut.cost <= room and self._preamble_cost(cut) + cut.cost <= room:
                 yield cut, False
 
-    def _cost_ahead(self, cut: Cut) -> int:
+    def _preamble_cost(self, cut: Cut) -> int:
         return sum(step.cost for step in self._preamble.of(cut))
 
     def _squeezed(self, budget: int) -> History:
@@ -158,8 +158,8 @@ class Histories:
         steps = [*map(as_it_is, preamble), *tail]
         if plan.squeeze is not None:
             how = Shortening(plan.squeeze, EVERYTHING)
-            slow = (one for step in steps for one in on_the_slow_path(step.whole, policy))
-            return [sized(one, WHOLE if is_pinned(one.span, log) else how, policy) for one in slow]
+            slow = (slow_step for step in steps for slow_step in on_the_slow_path(step.whole, policy))
+            return [sized(slow_step, WHOLE if is_pinned(slow_step.span, log) else how, policy) for slow_step in slow]
         if plan.is_uncapped:
             return [sized(step.whole, Shortening(mask=step.how.mask), policy) for step in steps]
         return steps

@@ -82,17 +82,19 @@ class FileLimits:
             return rules.file_given_up(part) if isinstance(part, File) and next(numbers) in unwanted else part
 
         result, after_change = [], 0 if was_changed else len(sent)
-        for at, one in enumerate(sent):
-            content = [kept(part) for part in one.message.content]
-            if content != one.message.content:
-                edits.append(Edit("over-limit", one.position))
-                one, after_change = one.holding(content), min(after_change, at + 1)
-            result.append(one)
+        for at, outgoing in enumerate(sent):
+            content = [kept(part) for part in outgoing.message.content]
+            if content != outgoing.message.content:
+                edits.append(Edit("over-limit", outgoing.position))
+                outgoing, after_change = outgoing.holding(content), min(after_change, at + 1)
+            result.append(outgoing)
         return result[:after_change] + unbound(result[after_change:], rules, edits, recorded)
 
     def _measure(self, sent: list[SentMessage]) -> None:
-        self._files += [part for one in sent for part in flattened(one.message.content) if isinstance(part, File)]
-        self._size += sum(len(_encode(self._policy.codec.write_message(one.message))) for one in sent)
+        self._files += [
+            part for outgoing in sent for part in flattened(outgoing.message.content) if isinstance(part, File)
+        ]
+        self._size += sum(len(_encode(self._policy.codec.write_message(outgoing.message))) for outgoing in sent)
 
 
 def _over_limits(files: list[File], size: int, limits: Limits, slack: float) -> set[int]:
@@ -183,28 +185,32 @@ def alternating(
 ) -> list[SentMessage]:
     """``edits`` has those that earlier passes made in this stretch."""
     changes = _opening_changes(sent, coverage, policy, edits) if is_first else {}
-    roles = [one.message.role for one in sent]
+    roles = [outgoing.message.role for outgoing in sent]
     if not changes and _OUT_OF_TURN.isdisjoint(pairwise(roles)):
         return sent
     thinned = {edit.position for edit in edits if edit.kind in _THINNING}
 
-    def was_changed(before: SentMessage, one: SentMessage, skipped: range) -> bool:
-        spoken = [each.position for each in (before, one) if _speaks(each.message, "user")]
-        if None in spoken or not coverage.quoted.isdisjoint(spoken) or one.position in coverage.unended:
+    def was_changed(before: SentMessage, outgoing: SentMessage, skipped: range) -> bool:
+        spoken = [each.position for each in (before, outgoing) if _speaks(each.message, "user")]
+        if None in spoken or not coverage.quoted.isdisjoint(spoken) or outgoing.position in coverage.unended:
             return True
         return coverage.lost_a_step(skipped) or not (
             thinned.isdisjoint(skipped) and coverage.thinned.isdisjoint(skipped)
         )
 
     for at in [at for at, pair in enumerate(pairwise(roles), 1) if pair in _OUT_OF_TURN]:
-        before, one, skipped = sent[at - 1].message, sent[at], _skipped_before(at, sent)
+        before, outgoing, skipped = sent[at - 1].message, sent[at], _skipped_before(at, sent)
         if roles[at] == "assistant":
             if _is_finished(before) and coverage.lost_a_step(skipped):
-                changes[at] = [_bridge("user", USER_BRIDGE, edits), one]
-        elif _speaks(one.message, "user") and (policy.rules.must_alternate or was_changed(sent[at - 1], one, skipped)):
-            can_join = _speaks(before, "user") and len({before.name, one.message.name} - {None}) < 2
-            changes[at] = [_joining(one, edits)] if can_join else [_bridge("assistant", ASSISTANT_BRIDGE, edits), one]
-    return [new for at, one in enumerate(sent) for new in changes.get(at, (one,))] if changes else sent
+                changes[at] = [_bridge("user", USER_BRIDGE, edits), outgoing]
+        elif _speaks(outgoing.message, "user") and (
+            policy.rules.must_alternate or was_changed(sent[at - 1], outgoing, skipped)
+        ):
+            can_join = _speaks(before, "user") and len({before.name, outgoing.message.name} - {None}) < 2
+            changes[at] = (
+                [_joining(outgoing, edits)] if can_join else [_bridge("assistant", ASSISTANT_BRIDGE, edits), outgoing]
+            )
+    return [new for at, outgoing in enumerate(sent) for new in changes.get(at, (outgoing,))] if changes else sent
 
 
 def _opening_changes(
@@ -214,7 +220,7 @@ def _opening_changes(
 
     Another format's system messages become one, since many templates take only one.
     """
-    prompt = [one.message for one in takewhile(lambda one: one.message.role == "system", sent)]
+    prompt = [outgoing.message for outgoing in takewhile(lambda outgoing: outgoing.message.role == "system", sent)]
     has_crossed = any(message.origin not in (None, policy.format) for message in prompt)
     to_join = range(1, len(prompt) if has_crossed and not policy.codec.stands_apart(prompt) else 0)
     changes = {at: [_joining(sent[at], edits)] for at in to_join}
@@ -241,10 +247,12 @@ def _is_finished(reply: Message) -> bool:
     return not reply.content or type(reply.content[-1]) not in (Reasoning, ToolCall, AnyPart)
 
 
-def _joining(one: SentMessage, edits: list[Edit]) -> SentMessage:
+def _joining(outgoing: SentMessage, edits: list[Edit]) -> SentMessage:
     """Mark ``one`` to be joined when the request is written. Until then it keeps its own position and cost."""
-    edits.append(Edit("joined", one.position))
-    return replace(one, message=replace(one.message, extra={**(one.message.extra or {}), JOINS_PREVIOUS: True}))
+    edits.append(Edit("joined", outgoing.position))
+    return replace(
+        outgoing, message=replace(outgoing.message, extra={**(outgoing.message.extra or {}), JOINS_PREVIOUS: True})
+    )
 
 
 def _bridge(role: str, words: str, edits: list[Edit]) -> SentMessage:
@@ -289,16 +297,16 @@ def with_valid_thinking(
 ) -> list[SentMessage]:
     """Leave out thinking whose history has changed. ``recorded`` maps a reply's position to its request's digest."""
     kept = []
-    for one in sent:
-        message = one.message
-        if one.position is not None and one.position in recorded and message.origin == rules.name:
+    for outgoing in sent:
+        message = outgoing.message
+        if outgoing.position is not None and outgoing.position in recorded and message.origin == rules.name:
             content = [
                 part for part in message.content if type(part) is not Reasoning or not rules.is_bound(part, message)
             ]
-            if len(content) < len(message.content) and recorded[one.position] != digest.value():
-                edits.append(Edit("unbound", one.position))
-                one = one.holding(content)
-        if one.message.content or not message.content:
-            digest.unhashed.append(one.message)
-            kept.append(one)
+            if len(content) < len(message.content) and recorded[outgoing.position] != digest.value():
+                edits.append(Edit("unbound", outgoing.position))
+                outgoing = outgoing.holding(content)
+        if outgoing.message.content or not message.content:
+            digest.unhashed.append(outgoing.message)
+            kept.append(outgoing)
     return kept

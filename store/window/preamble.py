@@ -42,7 +42,7 @@ class Preamble:
 
     def _add_pin(self, step: list[Row], position: int) -> None:
         rules, [row] = self._policy.rules, [row for row in step if row.position == position]
-        if (settings := settings_of(row.message)) and not any(one.message.pinned for one in step):
+        if (settings := settings_of(row.message)) and not any(held.message.pinned for held in step):
             if row.message.origin != rules.name and not rules.takes_everything:
                 return
             step, self._settings[position] = [row], settings
@@ -88,7 +88,7 @@ class Preamble:
             sent = {position for pin in pins for position in pin.span}
             if words := earlier_words(log.user_texts(turn, MOST_WORDS + len(pins), room), sent, room, policy):
                 placed.append((words.edits[0].position or 0, words))
-        return [step for _, step in sorted(placed, key=lambda one: one[0])]
+        return [step for _, step in sorted(placed, key=lambda pair: pair[0])]
 
     def _opener(self, turn: int) -> list[SentStep]:
         return [whole_step([row], self._log, self._policy) for row in self._log.rows(turn, turn + 1)]
@@ -124,8 +124,10 @@ def earlier_words(said: list[UserText], sent: Container[int], room: int, policy:
 
     The step holds those that fit in ``room``, and has an edit for each.
     """
-    first = [one for one in said[:1] if one.position not in sent and one.text.strip()]
-    newest = [one for one in reversed(said[1:]) if one.position not in sent and one.text.strip()][:MOST_WORDS]
+    first = [user_text for user_text in said[:1] if user_text.position not in sent and user_text.text.strip()]
+    newest = [
+        user_text for user_text in reversed(said[1:]) if user_text.position not in sent and user_text.text.strip()
+    ][:MOST_WORDS]
     if first and _cost(first, policy) > room:
         [whole] = first
         shorter = largest_that_fits(
@@ -137,12 +139,12 @@ def earlier_words(said: list[UserText], sent: Container[int], room: int, policy:
     kept = [*first, *newest[::-1]]
     if (cost := _cost(kept, policy)) > room:
         kept = first
-        for one in newest:
-            kept = tried if _cost(tried := sorted([*kept, one]), policy) <= room else kept
+        for user_text in newest:
+            kept = tried if _cost(tried := sorted([*kept, user_text]), policy) <= room else kept
         cost = _cost(kept, policy)
     if not kept:
         return None
-    edits = [Edit("earlier-words", one.position) for one in kept]
+    edits = [Edit("earlier-words", user_text.position) for user_text in kept]
     return SentStep(
         range(0), [SentMessage(None, _message(kept), cost=cost)], edits, call_ids=(), cost=cost, may_be_bound=False
     )
@@ -162,4 +164,4 @@ def _cost(kept: list[UserText], policy: Policy) -> int:
     """The message's cost. It uses the stored estimates, so that the text is not counted again for every window."""
     if policy.counter is not None:
         return policy.cost(_message(kept))
-    return policy.cost(_NO_FILES, _FRAME_TOKENS + sum([one.tokens + _SEPARATOR_TOKENS for one in kept]))
+    return policy.cost(_NO_FILES, _FRAME_TOKENS + sum([user_text.tokens + _SEPARATOR_TOKENS for user_text in kept]))

@@ -123,14 +123,14 @@ def _taking_these_outputs(message: Message, before: Message, calls_due: int) -> 
 
 
 def _taking_it_unchanged(message: Message) -> int:
-    own = READY_BITS.get(message.origin or "", 0)
+    own_format = READY_BITS.get(message.origin or "", 0)
     formats = _ALL if message.extra is None and message.name is None else 0
     for part in message.content:
         if part.extra is not None:
-            formats &= own if part.extra == _SPACED else 0
+            formats &= own_format if part.extra == _SPACED else 0
         formats &= _TAKE_PLAIN[type(part)] if formats and _is_plain(part) else 0
-    if own and not own & formats and _needs_no_mending(message, writable[message.origin or ""].rules):
-        formats |= own
+    if own_format and not own_format & formats and _needs_no_mending(message, writable[message.origin or ""].rules):
+        formats |= own_format
     return formats | _TAKE_EVERYTHING
 
 
@@ -180,29 +180,29 @@ def direct_of(ready: ReadyMessages, policy: Policy) -> Direct:
     messages = ready.messages
     if not rules.takes_everything:  # Relabel another format's outputs as a tool message of this format.
         messages = [
-            one
-            if one.origin == name or type(one.content[0]) is not ToolOutput
-            else Message("tool", one.content, origin=name)
-            for one in messages
+            message
+            if message.origin == name or type(message.content[0]) is not ToolOutput
+            else Message("tool", message.content, origin=name)
+            for message in messages
         ]
     costs = rules.rates.costs_of_text(messages, ready.tokens)
     sent = list(map(SentMessage, ready.positions, messages, repeat(None), ready.tokens, costs))
     costs_before = if_cut = list(accumulate(costs, initial=0))
     if rules.binds_thinking and sent and (whole := _as_one(sent, ready, slice(0, len(sent)))).may_be_bound:
-        kept = {one.position: one.cost or 0 for one in after_change(whole, policy).messages}
+        kept = {outgoing.position: outgoing.cost or 0 for outgoing in after_change(whole, policy).messages}
         if_cut = list(accumulate(map(kept.get, ready.positions, repeat(0)), initial=0))
     return Direct(ready, sent, costs_before, if_cut)
 
 
 def _as_one(all_sent: list[SentMessage], ready: ReadyMessages, indexes: slice) -> SentStep:
     sent = all_sent[indexes]
-    replies = [part for one in sent if one.message.role == "assistant" for part in one.message.content]
+    replies = [part for outgoing in sent if outgoing.message.role == "assistant" for part in outgoing.message.content]
     return SentStep(
         range(sent[0].position or 0, (sent[-1].position or 0) + 1),
         sent,
         edits=(),
         call_ids=[part.call_id for part in replies if type(part) is ToolCall and part.call_id],
-        cost=sum([one.cost or 0 for one in sent]),
+        cost=sum([outgoing.cost or 0 for outgoing in sent]),
         may_be_bound=Reasoning in map(type, replies),
         turn=ready.turns[indexes.start],
         stored=ready.messages[indexes],
@@ -218,4 +218,4 @@ def on_the_slow_path(step: SentStep, policy: Policy) -> list[SentStep]:
         placer.place(position, message, sent.tokens or 0, is_compaction)
         for position, message, sent in zip(step.span, step.stored, step.messages, strict=True)
     ]
-    return [translated(repaired(one, {}, policy), policy) for one in steps_backwards(reversed(rows))][::-1]
+    return [translated(repaired(step_rows, {}, policy), policy) for step_rows in steps_backwards(reversed(rows))][::-1]

@@ -58,7 +58,7 @@ def repaired(step: list[Row] | Message, names: dict[Place, str], policy: Policy,
     ``names`` has the tool's name for each late output.
     """
     rows = [] if isinstance(step, Message) else step
-    given = [SentMessage(row.position, row.message, row.answers, row.tokens) for row in rows]
+    stored = [SentMessage(row.position, row.message, row.answers, row.tokens) for row in rows]
     span, turn = (range(rows[0].position, rows[-1].position + 1), rows[0].turn) if rows else (range(0), None)
     done = RepairedStep(span, messages=[], edits=[], strays=set(), leads=leads, turn=turn)
     on_time = {call for row in rows for call in (row.answers or {}).values() if in_time(row, call)}
@@ -66,36 +66,38 @@ def repaired(step: list[Row] | Message, names: dict[Place, str], policy: Policy,
     marks: dict[Place, str] = dict.fromkeys(void_calls(rows), "void")
     marks |= {(row.position, index): status for row in rows for index, status in (row.marks or {}).items()}
     waiting: dict[Place, ToolCall] = {}
-    for one in [SentMessage(None, step)] if isinstance(step, Message) else given:
-        if done.messages and begins_reply(done.messages[-1].message, one.message):
+    for outgoing in [SentMessage(None, step)] if isinstance(step, Message) else stored:
+        if done.messages and begins_reply(done.messages[-1].message, outgoing.message):
             _stand_in_for(waiting, marks, done, policy)
-        if policy.resolve and any(type(part) is Resource for part in flattened(one.message.content)):
-            one = _resolved(one, policy.resolve)
-        if one.position not in known_strict and not is_strict(one.message):
-            one = SentMessage(one.position, strict(one.message), one.answers)
-            done.edits.append(Edit("encoding", one.position))
+        if policy.resolve and any(type(part) is Resource for part in flattened(outgoing.message.content)):
+            outgoing = _resolved(outgoing, policy.resolve)
+        if outgoing.position not in known_strict and not is_strict(outgoing.message):
+            outgoing = SentMessage(outgoing.position, strict(outgoing.message), outgoing.answers)
+            done.edits.append(Edit("encoding", outgoing.position))
         changes: dict[int, Part] = {}
-        taken_back = withdrawn(one.message)
-        for index, part in enumerate(one.message.content):
+        taken_back = withdrawn(outgoing.message)
+        for index, part in enumerate(outgoing.message.content):
             if index in taken_back:
-                done.strays.add((one.position, index))
-                done.edits.append(Edit("dropped", one.position, getattr(part, "call_id", None)))
+                done.strays.add((outgoing.position, index))
+                done.edits.append(Edit("dropped", outgoing.position, getattr(part, "call_id", None)))
             elif type(part) is ToolCall:
-                if one.message.role == "assistant" and one.position is not None:
-                    waiting[one.position, index] = part
+                if outgoing.message.role == "assistant" and outgoing.position is not None:
+                    waiting[outgoing.position, index] = part
                 else:
                     changes[index] = Text(describe(part))
-                    done.edits.append(Edit("described", one.position, part.call_id))
+                    done.edits.append(Edit("described", outgoing.position, part.call_id))
             elif type(part) is ToolOutput:
-                call = one.answers.get(index) if one.answers else None
+                call = outgoing.answers.get(index) if outgoing.answers else None
                 if call is None or call not in on_time or waiting.pop(call, None) is None:
-                    done.strays.add((one.position, index))
-                    done.edits.append(Edit("late" if call else "orphan", one.position, part.call_id))
+                    done.strays.add((outgoing.position, index))
+                    done.edits.append(Edit("late" if call else "orphan", outgoing.position, part.call_id))
                     if call is not None and call in names:
                         changes[index] = replace(part, name=strict(names[call]))
         if changes:
-            one = one.holding([changes.get(index, part) for index, part in enumerate(one.message.content)])
-        done.messages.append(one)
+            outgoing = outgoing.holding(
+                [changes.get(index, part) for index, part in enumerate(outgoing.message.content)]
+            )
+        done.messages.append(outgoing)
     _stand_in_for(waiting, marks, done, policy)
     return done
 
@@ -103,27 +105,29 @@ def repaired(step: list[Row] | Message, names: dict[Place, str], policy: Policy,
 def _stand_in_for(waiting: dict[Place, ToolCall], marks: dict[Place, str], done: RepairedStep, policy: Policy) -> None:
     """Add a stand-in output for each call in ``waiting``, unless the provider lets that call stay open."""
     rules = policy.rules
-    own = {one.position for one in done.messages if one.message.origin == rules.name} if waiting else ()
+    own_positions = (
+        {outgoing.position for outgoing in done.messages if outgoing.message.origin == rules.name} if waiting else ()
+    )
     for place, call in waiting.items():
         status = marks.get(place, "pending")
-        if status == "void" or place[0] not in own or not rules.stays_open(call):
+        if status == "void" or place[0] not in own_positions or not rules.stays_open(call):
             output = _stand_in(call, status, policy)
             done.messages.append(SentMessage(None, Message("tool", [output]), {0: place}))
             done.edits.append(Edit("stand-in", place[0], call.call_id))
     waiting.clear()
 
 
-def _resolved(one: SentMessage, resolve: Resolve) -> SentMessage:
+def _resolved(outgoing: SentMessage, resolve: Resolve) -> SentMessage:
     def read(part: Part) -> Part:
         if type(part) is ToolOutput and (held := output_parts(part)):
             return replace(part, output=[read(inner) for inner in held])
-        found = resolve(copied(part)) if type(part) is Resource else None
-        if isinstance(found, (ToolCall, ToolOutput)):
+        resolved = resolve(copied(part)) if type(part) is Resource else None
+        if isinstance(resolved, (ToolCall, ToolOutput)):
             raise InvalidArgument("resolve must return text or a file, not a tool's call or output.")
-        return part if found is None else Text(found) if isinstance(found, str) else found
+        return part if resolved is None else Text(resolved) if isinstance(resolved, str) else resolved
 
-    message = replace(one.message, content=[read(part) for part in one.message.content])
-    return SentMessage(one.position, checked(message, one.position or 0), one.answers)
+    message = replace(outgoing.message, content=[read(part) for part in outgoing.message.content])
+    return SentMessage(outgoing.position, checked(message, outgoing.position or 0), outgoing.answers)
 
 
 def _stand_in(call: ToolCall, status: str, policy: Policy) -> ToolOutput:
@@ -146,21 +150,23 @@ def with_strays_quoted(messages: list[SentMessage], strays: set[Slot]) -> list[S
     """
     result: list[SentMessage] = []
     after: list[SentMessage] = []
-    for one in messages:
-        content = list(one.message.content)
-        found = [(at, part) for at, part in enumerate(content) if (one.position, at) in strays]
-        quotes = {at: _quoted(part) for at, part in found if isinstance(part, ToolOutput)}
-        if quotes and one.message.role == "assistant":
+    for outgoing in messages:
+        content = list(outgoing.message.content)
+        stray_parts = [(at, part) for at, part in enumerate(content) if (outgoing.position, at) in strays]
+        quotes = {at: _quoted(part) for at, part in stray_parts if isinstance(part, ToolOutput)}
+        if quotes and outgoing.message.role == "assistant":
             after.append(
-                SentMessage(one.position, Message("user", [part for quote in quotes.values() for part in quote]))
+                SentMessage(outgoing.position, Message("user", [part for quote in quotes.values() for part in quote]))
             )
         elif quotes:
             for at, (text, *files) in quotes.items():
                 content[at] = text
                 content += files
-            role = "system" if one.message.role == "system" else "user"
-            one = SentMessage(one.position, replace(one.message, role=role, content=content, extra=None), one.answers)
-        result.append(one)
+            role = "system" if outgoing.message.role == "system" else "user"
+            outgoing = SentMessage(
+                outgoing.position, replace(outgoing.message, role=role, content=content, extra=None), outgoing.answers
+            )
+        result.append(outgoing)
     return result + after
 
 
@@ -199,14 +205,19 @@ def translated(step: RepairedStep, policy: Policy, taken: AbstractSet[str] = fro
     """``taken`` are the call ids that earlier steps use."""
     messages = with_strays_quoted(step.messages, step.strays) if step.strays else step.messages
     done = arrange(messages, policy.rules, repair=True, taken=taken, leading=step.leads, left_out=step.strays)
-    sent = [policy.counted(one) for one in done.messages]
-    kinds = [type(part) for one in step.messages if one.position is not None for part in flattened(one.message.content)]
+    sent = [policy.counted(outgoing) for outgoing in done.messages]
+    kinds = [
+        type(part)
+        for outgoing in step.messages
+        if outgoing.position is not None
+        for part in flattened(outgoing.message.content)
+    ]
     return SentStep(
         step.span,
         sent,
         step.edits + done.edits,
         done.call_ids,
-        cost=sum(one.cost or 0 for one in sent),
+        cost=sum(outgoing.cost or 0 for outgoing in sent),
         may_be_bound=Reasoning in kinds or Citation in kinds,
         has_files=FileData in kinds or InlineData in kinds,
         outputs=kinds.count(ToolOutput),
@@ -220,8 +231,8 @@ def after_change(step: SentStep, policy: Policy, recorded: Container[int | None]
     if not step.may_be_bound:
         return step
     edits = list(step.edits)
-    sent = [policy.counted(one) for one in unbound(step.messages, policy.rules, edits, recorded)]
-    return msgspec.structs.replace(step, messages=sent, edits=edits, cost=sum(one.cost or 0 for one in sent))
+    sent = [policy.counted(outgoing) for outgoing in unbound(step.messages, policy.rules, edits, recorded)]
+    return msgspec.structs.replace(step, messages=sent, edits=edits, cost=sum(outgoing.cost or 0 for outgoing in sent))
 
 
 def unbound(
@@ -232,20 +243,20 @@ def unbound(
     Thinking in a ``recorded`` reply stays for now, since its record tells exactly whether it is still good.
     """
     kept = []
-    for one in sent:
-        message = one.message
+    for outgoing in sent:
+        message = outgoing.message
         content = [
             part
             for part in message.content
             if message.origin != rules.name
             or not rules.is_bound(part, message)
-            or (type(part) is Reasoning and one.position in recorded)
+            or (type(part) is Reasoning and outgoing.position in recorded)
         ]
         if len(content) == len(message.content):
-            kept.append(one)
+            kept.append(outgoing)
         else:
-            edits.append(Edit("unbound", one.position))
-            kept += [one.holding(content)] if content else []
+            edits.append(Edit("unbound", outgoing.position))
+            kept += [outgoing.holding(content)] if content else []
     return kept
 
 
@@ -289,23 +300,23 @@ def _awaited(step: RepairedStep, open_ids: set[str | None], before: Message, rul
 
     If the format puts all outputs in one message, an output that follows text stays quoted.
     """
-    found: dict[Slot, str | None] = {}
+    awaited: dict[Slot, str | None] = {}
     waiting = set(open_ids)
     follows_words = before.role != "assistant" and any(type(part) is not ToolOutput for part in before.content)
-    for one in step.messages:
-        for index, part in enumerate(one.message.content):
-            if one.message.role == "assistant":
+    for outgoing in step.messages:
+        for index, part in enumerate(outgoing.message.content):
+            if outgoing.message.role == "assistant":
                 follows_words = False
             elif type(part) is not ToolOutput:
                 follows_words = True
-            elif (one.position, index) in step.strays:
-                is_awaited = one.message.origin == rules.name and part.call_id in waiting
+            elif (outgoing.position, index) in step.strays:
+                is_awaited = outgoing.message.origin == rules.name and part.call_id in waiting
                 if is_awaited and not (follows_words and rules.joins_outputs):
-                    found[one.position, index] = part.call_id
+                    awaited[outgoing.position, index] = part.call_id
                     waiting -= set() if rules.stays_open(part) else {part.call_id}
                 else:
                     follows_words = True
-    return found
+    return awaited
 
 
 def _unquoted(step: RepairedStep, slots: dict[Slot, str | None]) -> RepairedStep:

@@ -212,21 +212,21 @@ class _Stretches:
         if not rules.takes_everything:
             sent = alternating(sent, coverage, policy, edits, is_first=is_first)
             # No provider takes a request with no history, which is what a log of empty messages comes to.
-            if is_first and count_apart((one.message for one in sent), policy.codec) == len(sent):
+            if is_first and count_apart((outgoing.message for outgoing in sent), policy.codec) == len(sent):
                 sent = [*sent, opener(edits)]
         if before is not None:
             valid = with_valid_thinking(sent, self._signed, recorded, rules, edits)
             sent = sent if valid == sent else rules.mend_request(valid, before, edits)
         elif rules.binds_thinking:
-            self._signed.unhashed += [one.message for one in sent]
-        sent = [policy.counted(one) if one.cost is None else one for one in sent]
+            self._signed.unhashed += [outgoing.message for outgoing in sent]
+        sent = [policy.counted(outgoing) if outgoing.cost is None else outgoing for outgoing in sent]
         self._count(sent)
         self.messages += sent
         self.edits += edits
 
     def _count(self, sent: list[SentMessage]) -> None:
         policy, rules = self._policy, self._policy.rules
-        self.tokens += sum([one.cost or 0 for one in sent])
+        self.tokens += sum([outgoing.cost or 0 for outgoing in sent])
         if policy.definitions:
             self.loaded_tools.update(map(dumps, rules.loaded(policy.definitions, sent)))
         else:
@@ -234,7 +234,7 @@ class _Stretches:
         if policy.counter is None:
             self.tokens += rules.hidden_cost(sent)
             if not rules.counts_earlier_reasoning:
-                self._count_reasoning(one.message for one in sent)
+                self._count_reasoning(outgoing.message for outgoing in sent)
 
     def _count_reasoning(self, messages: Iterable[Message]) -> None:
         for message in messages:

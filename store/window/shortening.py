@@ -52,13 +52,13 @@ def shortened(step: RepairedStep, how: Shortening, policy: Policy) -> RepairedSt
     if cap and step.strays:
         cap = max(0, cap - _QUOTING_TOKENS)
     messages, edits = [], list(step.edits)
-    for one in step.messages:
-        changes, cost = {}, functools.partial(_cost, one, policy)
-        for index, part in enumerate(one.message.content):
+    for outgoing in step.messages:
+        changes, cost = {}, functools.partial(_cost, outgoing, policy)
+        for index, part in enumerate(outgoing.message.content):
             # Never shorten what the window added, such as a stand-in output, since recall could not show it.
-            if one.position is None or type(part) not in kinds or not _may_shorten(part, one.message, policy):
+            if outgoing.position is None or type(part) not in kinds or not _may_shorten(part, outgoing.message, policy):
                 continue
-            ref = make_ref(*(one.answers or {}).get(index, (one.position, index)))
+            ref = make_ref(*(outgoing.answers or {}).get(index, (outgoing.position, index)))
             is_masked = how.mask and type(part) is ToolOutput
             if is_masked:
                 where = f' recall(ref="{ref}") shows it.' if policy.settings.names_recall else ""
@@ -67,17 +67,23 @@ def shortened(step: RepairedStep, how: Shortening, policy: Policy) -> RepairedSt
                 smaller = part if cap is None or cost(part) <= cap else _within(cap, part, ref, cost, policy)
             if smaller is not part and cost(smaller) < cost(part):
                 changes[index] = smaller
-                edits.append(Edit("masked" if is_masked else "shortened", one.position, getattr(part, "call_id", None)))
+                edits.append(
+                    Edit("masked" if is_masked else "shortened", outgoing.position, getattr(part, "call_id", None))
+                )
         messages.append(
-            one.holding([changes.get(*found) for found in enumerate(one.message.content)]) if changes else one
+            outgoing.holding([changes.get(*indexed) for indexed in enumerate(outgoing.message.content)])
+            if changes
+            else outgoing
         )
     return replace(step, messages=messages, edits=edits)
 
 
-def _cost(one: SentMessage, policy: Policy, part: Part) -> int:
+def _cost(outgoing: SentMessage, policy: Policy, part: Part) -> int:
     """What ``part`` would cost as a message of its own. If it is the only part, the stored estimate is used."""
-    is_all = len(one.message.content) == 1 and part is one.message.content[0]
-    return policy.cost(Message(one.message.role, [part], origin=one.message.origin), one.tokens if is_all else None)
+    is_all = len(outgoing.message.content) == 1 and part is outgoing.message.content[0]
+    return policy.cost(
+        Message(outgoing.message.role, [part], origin=outgoing.message.origin), outgoing.tokens if is_all else None
+    )
 
 
 def _cap_for_each(step: list[SentMessage], cap: int, how: Shortening, policy: Policy) -> tuple[int, tuple[type, ...]]:
@@ -89,11 +95,11 @@ def _cap_for_each(step: list[SentMessage], cap: int, how: Shortening, policy: Po
     reply: list[int] = []
     outputs: list[int] = []
     unavoidable = 0
-    for one in step:
-        for part in one.message.content:
+    for outgoing in step:
+        for part in outgoing.message.content:
             if type(part) is ToolOutput:
                 outputs += [] if how.mask else [policy.cost(Message("tool", [part]))]
-            elif type(part) in how.kinds and _may_shorten(part, one.message, policy):
+            elif type(part) in how.kinds and _may_shorten(part, outgoing.message, policy):
                 reply.append(policy.cost(Message("assistant", [part])))
                 emptied = replace(part, args={}) if type(part) is ToolCall else Text("")
                 unavoidable += policy.cost(Message("assistant", [emptied]))
@@ -101,7 +107,12 @@ def _cap_for_each(step: list[SentMessage], cap: int, how: Shortening, policy: Po
     crowds_out = how.kinds != OUTPUTS and sum(reply + outputs) > cap
     if crowds_out or sum(reply) - unavoidable > cap:
         return _share(cap, reply + outputs), how.kinds
-    stored = sum(type(part) is ToolOutput for one in step if one.position is not None for part in one.message.content)
+    stored = sum(
+        type(part) is ToolOutput
+        for outgoing in step
+        if outgoing.position is not None
+        for part in outgoing.message.content
+    )
     return _share(cap, outputs) if stored > 1 and sum(outputs) > 2 * cap else cap, OUTPUTS
 
 

@@ -48,7 +48,7 @@ def linked_steps(rows: Iterable[Row]) -> Iterator[list[Row]]:
         if needed:  # The link is broken, and the format's rules will mend the request.
             looked_at.extendleft(reversed(group[1:]))
             group = [step]
-        yield [row for one in reversed(group) for row in one]
+        yield [row for linked in reversed(group) for row in linked]
 
 
 def _needed(step: list[Row], by_later_steps: set[str]) -> set[str]:
@@ -70,7 +70,9 @@ class ListedLog:
 
     def __init__(self, messages: list[Message]) -> None:
         placer = Placer()
-        self._rows = [placer.place(at, one, one.estimated_tokens(), is_compaction) for at, one in enumerate(messages)]
+        self._rows = [
+            placer.place(at, message, message.estimated_tokens(), is_compaction) for at, message in enumerate(messages)
+        ]
         self.summary: Summary | None = None
         self.compaction = self._rows[-1].compaction if messages else None
         self.system = list(takewhile(lambda row: row.message.role == "system", self._rows))

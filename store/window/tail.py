@@ -100,8 +100,8 @@ def newest_steps(log: Log, direct: Direct, plan: Plan, policy: Policy, *, oldest
     while stop > (oldest if cuts else log.start):
         if cuts and cost > room:
             return Tail(cuts, slow, False)
-        if found := _direct_cuts(direct, range(oldest, stop), cost, room, plan):
-            cuts += found
+        if direct_cuts := _direct_cuts(direct, range(oldest, stop), cost, room, plan):
+            cuts += direct_cuts
         elif (rows := next(linked_steps(log.backwards(stop)), None)) and (not cuts or _goes_on(rows, stop, oldest)):
             # Keep the newest reply whole if possible. Shorten older replies, so that one cannot fill the window.
             kinds = OUTPUTS_AND_REPLIES if cuts else OUTPUTS

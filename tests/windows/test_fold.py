@@ -144,6 +144,23 @@ def test_a_step_that_changes_what_was_sent_before_it_is_heeded(name):
     assert_warm_equals_cold(formats.read(format, history), Policy(None, format, tools=[recall_tool(format)]))
 
 
+@pytest.mark.parametrize(
+    ("format", "history"),
+    [
+        ("anthropic", [*OPEN_SEARCH, claude.user(), *CLAUDES_STEP * 2, claude.says(FOUND)]),
+        (
+            "openai-responses",
+            [responses.user(), responses.APPROVAL_REQUEST, responses.user(), *OPENAIS_STEP * 2, responses.APPROVAL],
+        ),
+    ],
+    ids=["a server tool's result", "an approval"],
+)
+def test_an_answer_that_comes_too_late_to_join_its_step_is_heeded(format, history, monkeypatch):
+    monkeypatch.setattr("store.window.steps.FARTHEST_LINK", 1)
+
+    assert_warm_equals_cold(formats.read(format, history), Policy(None, format))
+
+
 @pytest.mark.parametrize("format", ["anthropic", "bedrock", "gemini", "openai-chat", "openai-responses", "langchain"])
 @pytest.mark.parametrize("limits", [Limits(images=4, request_bytes=10**9), Limits(images=99, request_bytes=5_000)])
 def test_files_are_given_up_alike_in_a_builder_that_is_extended(format, limits, monkeypatch):

@@ -143,18 +143,18 @@ class AnthropicRules(ClaudeRules):
         return type(part) is Citation and note(part, "type") != "web_search_result_location"
 
     def mend_request(self, sent: list[SentMessage], prefix: Prefix, edits: list[Edit]) -> list[SentMessage]:
-        leading = [one.message for one in takewhile(lambda one: one.message.role == "system", sent)]
+        leading = [outgoing.message for outgoing in takewhile(lambda outgoing: outgoing.message.role == "system", sent)]
         if leading and note(leading[0], "$role") and self._is_only_text(leading[0]):
             leading[0] = replace(leading[0], extra=None)
             edits.append(Edit("mended", sent[0].position))
             sent = [SentMessage(sent[0].position, leading[0]), *sent[1:]]
-        apart = len(list(takewhile(lambda one: not note(one, "$role"), leading)))
+        apart = len(list(takewhile(lambda outgoing: not note(outgoing, "$role"), leading)))
         body = sent[apart:]
         # The rules on references, links and marks apply to few messages, so find those in one pass.
         special = [
-            one
-            for one in sent
-            for part in one.message.content
+            outgoing
+            for outgoing in sent
+            for part in outgoing.message.content
             if part.extra is not None
             or type(part) is AnyPart
             or (type(part) is ToolOutput and type(part.output) is list)
@@ -166,7 +166,7 @@ class AnthropicRules(ClaudeRules):
         if special or prefix.names[_OPEN_USES]:
             body = _server_tools_paired(body, self, prefix, edits)
         body = with_system_in_place(self._well_ended(body, edits), edits, follows_input=not prefix.is_empty)
-        if sent and all(is_directive(one.message) for one in body):
+        if sent and all(is_directive(outgoing.message) for outgoing in body):
             body = [*body, opener(edits)]
         sent = sent[:apart] + body
         return self.cache_marks.within_limits(sent, prefix, edits) if special else sent
@@ -211,7 +211,9 @@ _OPEN_USES, _ABANDONED_USES = "open uses", "abandoned uses"
 
 def _without_foreign_thinking(sent: list[SentMessage], edits: list[Edit]) -> list[SentMessage]:
     """Servers that copy this API sign their thinking in ways that Anthropic refuses."""
-    foreign = {at for at, one in enumerate(sent) if one.message.model and "claude" not in one.message.model}
+    foreign = {
+        at for at, outgoing in enumerate(sent) if outgoing.message.model and "claude" not in outgoing.message.model
+    }
     if not foreign:
         return sent
     return _changed(sent, lambda at, part: None if at in foreign and type(part) is Reasoning else part, edits)
@@ -224,15 +226,17 @@ def _changed(
     kept: list[SentMessage] = []
     for _, run in groupby(enumerate(sent), lambda found: found[1].message.role):
         turn = list(run)
-        parts = iter(with_reasoning_apart([change(at, part) for at, one in turn for part in one.message.content]))
-        for _, one in turn:
-            old = one.message.content
+        parts = iter(
+            with_reasoning_apart([change(at, part) for at, outgoing in turn for part in outgoing.message.content])
+        )
+        for _, outgoing in turn:
+            old = outgoing.message.content
             new = [part for part in islice(parts, len(old)) if part is not None]
             if new == old:
-                kept.append(one)
+                kept.append(outgoing)
             else:
-                edits.append(Edit("dropped" if len(new) < len(old) else "mended", one.position))
-                kept += [one.holding(new)] if says_something(new) else []
+                edits.append(Edit("dropped" if len(new) < len(old) else "mended", outgoing.position))
+                kept += [outgoing.holding(new)] if says_something(new) else []
     return kept
 
 
@@ -243,14 +247,14 @@ def _server_tools_paired(sent: list[SentMessage], rules: Rules, prefix: Prefix, 
     """
     linked = [
         (at, part)
-        for at, one in enumerate(sent)
-        for part in one.message.content
+        for at, outgoing in enumerate(sent)
+        for part in outgoing.message.content
         if type(part) is AnyPart or (part.extra is not None and "caller" in part.extra and rules.links(part).needs)
     ]
     open_uses, abandoned = prefix.names[_OPEN_USES], prefix.names[_ABANDONED_USES]
     if not linked and not open_uses:
         return sent
-    spoke = max((at for at, one in enumerate(sent) if _is_users_word(one)), default=-1)
+    spoke = max((at for at, outgoing in enumerate(sent) if _is_users_word(outgoing)), default=-1)
     answered_at = {rules.links(part).needs[-1]: at for at, part in linked if any_type(part).endswith("_tool_result")}
     open_uses.difference_update(answered_at)
     if (open_uses and spoke >= 0) or not abandoned.isdisjoint(answered_at):
@@ -268,8 +272,8 @@ def _server_tools_paired(sent: list[SentMessage], rules: Rules, prefix: Prefix, 
     return _changed(sent, paired, edits)
 
 
-def _is_users_word(one: SentMessage) -> bool:
-    return one.message.role == "user" and any(type(part) is not ToolOutput for part in one.message.content)
+def _is_users_word(outgoing: SentMessage) -> bool:
+    return outgoing.message.role == "user" and any(type(part) is not ToolOutput for part in outgoing.message.content)
 
 
 # System messages after the conversation has begun.
@@ -285,28 +289,28 @@ def with_system_in_place(sent: list[SentMessage], edits: list[Edit], *, follows_
 
     Such a place comes after the model's input, and is not followed by more input.
     """
-    if not [one for one in sent if one.message.role == "system"]:
+    if not [outgoing for outgoing in sent if outgoing.message.role == "system"]:
         return sent
     kept: list[SentMessage] = []
     held: list[tuple[int, SentMessage]] = []
     last_place = None
 
     def release(at: int) -> None:
-        edits.extend(Edit("moved", one.position) for was_at, one in held if was_at != at)
-        kept[at:at] = [one for _, one in held]
+        edits.extend(Edit("moved", outgoing.position) for was_at, outgoing in held if was_at != at)
+        kept[at:at] = [outgoing for _, outgoing in held]
         held.clear()
 
-    for one in sent:
-        message = one.message
+    for outgoing in sent:
+        message = outgoing.message
         if is_directive(message) and not held:
-            kept.append(one)
+            kept.append(outgoing)
         elif message.role == "system":
-            held.append((len(kept), one))
+            held.append((len(kept), outgoing))
         else:
             if message.role == "assistant" and follows_input:
                 release(len(kept))
                 last_place = len(kept)
-            kept.append(one)
+            kept.append(outgoing)
             follows_input = message.role != "assistant" or any_type(message.content[-1]).endswith("_tool_result")
     if held and not follows_input and last_place is None:
         kept.append(opener(edits))
@@ -333,8 +337,8 @@ def links_of(part: Part) -> Links:
 
 def _blocks(sent: list[SentMessage]) -> Iterator[Json]:
     """The blocks that can refer to a tool or define one."""
-    for one in sent:
-        for part in flattened(one.message.content):
+    for outgoing in sent:
+        for part in flattened(outgoing.message.content):
             if type(part) is AnyPart and any_type(part):
                 yield part.value
                 yield from objects(part.value.get("tool_changes"))

@@ -134,11 +134,13 @@ class BedrockRules(ClaudeRules):
         return stand_ins(sent)
 
     def mend_request(self, sent: list[SentMessage], prefix: Prefix, edits: list[Edit]) -> list[SentMessage]:
-        prompt = list(takewhile(lambda one: one.message.role == "system" and not note(one.message, "$role"), sent))
+        prompt = list(
+            takewhile(lambda outgoing: outgoing.message.role == "system" and not note(outgoing.message, "$role"), sent)
+        )
         body, maker = sent[len(prompt) :], self._maker
-        parts = [part for one in body for part in one.message.content if type(part) is not Text]
+        parts = [part for outgoing in body for part in outgoing.message.content if type(part) is not Text]
         if maker and Reasoning in map(type, parts):
-            body = [_with_reasoning_for(maker, one, edits) for one in body]
+            body = [_with_reasoning_for(maker, outgoing, edits) for outgoing in body]
         body = _joined(self._well_ended(body, edits), self.name, edits)
         if any(map(_may_hold_files, parts)):
             body = with_files_in_order(body, prefix.names["documents"], edits)
@@ -209,31 +211,31 @@ def _may_hold_files(part: Part) -> bool:
     return type(part) in (FileData, InlineData) or (type(part) is ToolOutput and type(part.output) is list)
 
 
-def _with_reasoning_for(maker: str, one: SentMessage, edits: list[Edit]) -> SentMessage:
+def _with_reasoning_for(maker: str, outgoing: SentMessage, edits: list[Edit]) -> SentMessage:
     """Claude refuses reasoning that it did not sign, and the other models refuse Claude's."""
-    author = maker_of(one.message.model)
+    author = maker_of(outgoing.message.model)
 
     def is_taken(part: Part) -> bool:
         if maker == "anthropic":
             return is_signed(part) and author in (None, maker)
         return author == maker if author else not note(part, "signature")
 
-    content = [part for part in one.message.content if type(part) is not Reasoning or is_taken(part)]
-    if len(content) == len(one.message.content):
-        return one
-    edits.append(Edit("dropped", one.position))
-    return one.holding(content)
+    content = [part for part in outgoing.message.content if type(part) is not Reasoning or is_taken(part)]
+    if len(content) == len(outgoing.message.content):
+        return outgoing
+    edits.append(Edit("dropped", outgoing.position))
+    return outgoing.holding(content)
 
 
 def _joined(body: list[SentMessage], name: str, edits: list[Edit]) -> list[SentMessage]:
     """Bedrock has refused neighbours of one role in the past, and every model takes them as one message."""
     joined = list(body)
-    for at, pair in enumerate(pairwise([one.message.role for one in body]), 1):
+    for at, pair in enumerate(pairwise([outgoing.message.role for outgoing in body]), 1):
         if pair in _ONE_SIDE and not note(body[at].message, JOINS_PREVIOUS):
-            one = body[at]
-            extra = {**(one.message.extra or {}), JOINS_PREVIOUS: True}
-            joined[at] = replace(one, message=replace(one.message, extra=extra))
-            edits += [Edit("joined", one.position)] if one.message.origin == name else []
+            outgoing = body[at]
+            extra = {**(outgoing.message.extra or {}), JOINS_PREVIOUS: True}
+            joined[at] = replace(outgoing, message=replace(outgoing.message, extra=extra))
+            edits += [Edit("joined", outgoing.position)] if outgoing.message.origin == name else []
     return joined
 
 
@@ -247,8 +249,10 @@ _BESIDE_A_DOCUMENT = "[A document is attached.]"
 
 def with_files_in_order(body: list[SentMessage], names: set[str], edits: list[Edit]) -> list[SentMessage]:
     """Neighbouring user and tool messages are counted together, since they are written as one message."""
-    turns = [list(turn) for _, turn in groupby(body, lambda one: one.message.role in ("user", "tool"))]
-    return [_named(one, names, edits) for turn in turns for one in _with_text(_within_caps(turn, edits), edits)]
+    turns = [list(turn) for _, turn in groupby(body, lambda outgoing: outgoing.message.role in ("user", "tool"))]
+    return [
+        _named(outgoing, names, edits) for turn in turns for outgoing in _with_text(_within_caps(turn, edits), edits)
+    ]
 
 
 def _kind(part: Part) -> str | None:
@@ -257,7 +261,7 @@ def _kind(part: Part) -> str | None:
 
 def _within_caps(turn: list[SentMessage], edits: list[Edit]) -> list[SentMessage]:
     """The oldest files of a kind are given up. A text file is still sent, as text."""
-    kinds = [_kind(part) for one in turn for part in one.message.content]
+    kinds = [_kind(part) for outgoing in turn for part in outgoing.message.content]
     excess = {kind: kinds.count(kind) - most for kind, most in _MOST_IN_A_MESSAGE.items()}
 
     def kept(part: Part) -> Part:
@@ -267,28 +271,28 @@ def _within_caps(turn: list[SentMessage], edits: list[Edit]) -> list[SentMessage
         return Text(readable(part))
 
     result = []
-    for one in turn:
-        if (content := list(map(kept, one.message.content))) != one.message.content:
-            edits.append(Edit("over-limit", one.position))
-            one = one.holding(content)
-        result.append(one)
+    for outgoing in turn:
+        if (content := list(map(kept, outgoing.message.content))) != outgoing.message.content:
+            edits.append(Edit("over-limit", outgoing.position))
+            outgoing = outgoing.holding(content)
+        result.append(outgoing)
     return result
 
 
 def _with_text(turn: list[SentMessage], edits: list[Edit]) -> list[SentMessage]:
     """A document needs a text block in its message. Each message gets its own, in case the two are kept apart."""
     result = []
-    for one in turn:
-        content = one.message.content
+    for outgoing in turn:
+        content = outgoing.message.content
         has_text = any(type(part) is Text and not note(part, "$kind") for part in content)
         if not has_text and "document" in map(_kind, content):
-            edits.append(Edit("mended", one.position))
-            one = one.holding([*content, Text(_BESIDE_A_DOCUMENT)])
-        result.append(one)
+            edits.append(Edit("mended", outgoing.position))
+            outgoing = outgoing.holding([*content, Text(_BESIDE_A_DOCUMENT)])
+        result.append(outgoing)
     return result
 
 
-def _named(one: SentMessage, taken: set[str], edits: list[Edit]) -> SentMessage:
+def _named(outgoing: SentMessage, taken: set[str], edits: list[Edit]) -> SentMessage:
     """Give each document a legal, unique name.
 
     It depends only on earlier ones, so a new one does not spoil the cache.
@@ -306,8 +310,8 @@ def _named(one: SentMessage, taken: set[str], edits: list[Edit]) -> SentMessage:
             name = next(other for other in numbered if other not in taken)
         taken.add(name)
         if given not in (None, name):
-            edits.append(Edit("mended", one.position))
+            edits.append(Edit("mended", outgoing.position))
         return noted(part, {"name": name})
 
-    content = list(map(named, one.message.content))
-    return one if content == one.message.content else one.holding(content)
+    content = list(map(named, outgoing.message.content))
+    return outgoing if content == outgoing.message.content else outgoing.holding(content)

@@ -153,17 +153,17 @@ class GeminiRules(Rules):
     def mend_request(self, sent: list[SentMessage], prefix: Prefix, edits: list[Edit]) -> list[SentMessage]:
         """Gemini wants a call straight after a user turn, so join any model turns before a call to that call's turn."""
         kept: list[SentMessage] = []
-        for one in sent:
-            if one.message.role == "assistant" and one.message.tool_calls():
+        for outgoing in sent:
+            if outgoing.message.role == "assistant" and outgoing.message.tool_calls():
                 while kept and kept[-1].message.role == "assistant":
                     earlier = kept.pop()
                     edits.append(Edit("joined", earlier.position))
-                    message = replace(one.message, content=earlier.message.content + one.message.content)
-                    one = SentMessage(earlier.position, message)
+                    message = replace(outgoing.message, content=earlier.message.content + outgoing.message.content)
+                    outgoing = SentMessage(earlier.position, message)
                 if prefix.is_empty and all(other.message.role == "system" for other in kept):
                     kept.append(opener(edits))
-            kept.append(one)
-        if kept and all(one.message.role == "system" for one in kept):
+            kept.append(outgoing)
+        if kept and all(outgoing.message.role == "system" for outgoing in kept):
             kept.append(opener(edits))
         return kept
 

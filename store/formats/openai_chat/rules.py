@@ -114,10 +114,13 @@ class ChatRules(OpenAIRules):
         if self._family is None:
             return sent
         mended = list(sent)
-        for at, one in enumerate(sent):
-            if one.message.role == "assistant" and (reply := self._for_this_model(one.message)) is not one.message:
-                mended[at] = SentMessage(one.position, reply)
-                edits.append(Edit("mended", one.position))
+        for at, outgoing in enumerate(sent):
+            if (
+                outgoing.message.role == "assistant"
+                and (reply := self._for_this_model(outgoing.message)) is not outgoing.message
+            ):
+                mended[at] = SentMessage(outgoing.position, reply)
+                edits.append(Edit("mended", outgoing.position))
         return mended
 
     def _for_this_model(self, reply: Message) -> Message:

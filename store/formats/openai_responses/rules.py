@@ -218,53 +218,57 @@ def _can_follow(reasoning: Part, message: Message) -> bool:
 def in_sequence(sent: list[SentMessage], rules: Rules, prefix: Prefix, edits: list[Edit]) -> list[SentMessage]:
     """Remove repeated ids, reasoning whose next item is missing, and the ids of items whose reasoning is missing."""
     for_this_turn = prefix.names["reasoning that ends with its turn"]
-    if for_this_turn and any(one.message.role == "user" for one in sent):
+    if for_this_turn and any(outgoing.message.role == "user" for outgoing in sent):
         raise PrefixChanged
     if not [
         part
-        for one in sent
-        for part in one.message.content
+        for outgoing in sent
+        for part in outgoing.message.content
         if type(part) in _ITEMS_WITH_RULES
         or (part.extra and ("id" in part.extra or "caller" in part.extra))
-        or one.message.extra
+        or outgoing.message.extra
     ]:
         return sent
     unique: list[SentMessage] = []
     seen = prefix.names["items"]
-    for one in sent:
-        if one.message.origin is not None and (found := item_id(one.message)):
+    for outgoing in sent:
+        if outgoing.message.origin is not None and (found := item_id(outgoing.message)):
             if str(found) in seen:
-                renewed = without_id(one.message)
-                edits.append(Edit("mended" if renewed else "dropped", one.position))
-                unique += [SentMessage(one.position, renewed)] if renewed else []
+                renewed = without_id(outgoing.message)
+                edits.append(Edit("mended" if renewed else "dropped", outgoing.position))
+                unique += [SentMessage(outgoing.position, renewed)] if renewed else []
                 continue
             seen.add(str(found))
-        unique.append(one)
+        unique.append(outgoing)
     kept: list[SentMessage] = []  # Newest first.
     is_current = True
-    for one in reversed(with_links_whole(unique, rules, prefix, edits) if _has_links(unique) else unique):
-        content, is_current = one.message.content, is_current and one.message.role != "user"
+    for outgoing in reversed(with_links_whole(unique, rules, prefix, edits) if _has_links(unique) else unique):
+        content, is_current = outgoing.message.content, is_current and outgoing.message.role != "user"
         if (
             content
             and type(content[-1]) is Reasoning
             and (
                 not (kept and _can_follow(content[-1], kept[-1].message))
-                or _is_from_elsewhere(content[-1], one.message, rules.model, is_current=is_current)
+                or _is_from_elsewhere(content[-1], outgoing.message, rules.model, is_current=is_current)
             )
         ):
-            edits.append(Edit("dropped", one.position))
+            edits.append(Edit("dropped", outgoing.position))
             _detach(kept, edits)
             spoken = [part for part in content if type(part) is not Reasoning]
-            kept += [one.holding(list(spoken))] if spoken else []
+            kept += [outgoing.holding(list(spoken))] if spoken else []
         else:
-            if content and type(content[-1]) is Reasoning and _is_from_elsewhere(content[-1], one.message, rules.model):
-                for_this_turn.add(str(one.position))
-            kept.append(one)
+            if (
+                content
+                and type(content[-1]) is Reasoning
+                and _is_from_elsewhere(content[-1], outgoing.message, rules.model)
+            ):
+                for_this_turn.add(str(outgoing.position))
+            kept.append(outgoing)
     return kept[::-1]
 
 
 def _has_links(sent: list[SentMessage]) -> bool:
-    return any(type(part) is AnyPart or note(part, "caller") for one in sent for part in one.message.content)
+    return any(type(part) is AnyPart or note(part, "caller") for outgoing in sent for part in outgoing.message.content)
 
 
 def _detach(later: list[SentMessage], edits: list[Edit]) -> None:
@@ -303,28 +307,30 @@ def links_of(part: Part) -> Links:
 def with_links_whole(sent: list[SentMessage], rules: Rules, prefix: Prefix, edits: list[Edit]) -> list[SentMessage]:
     """Repair the items that name a missing one, and add a denial for each request for approval that nobody decided."""
     named, kept = Named(rules, prefix), list[SentMessage]()
-    items = [part.value for one in sent for part in one.message.content if type(part) is AnyPart and any_type(part)]
+    items = [
+        part.value for outgoing in sent for part in outgoing.message.content if type(part) is AnyPart and any_type(part)
+    ]
     decided, denied = prefix.names["decided requests"], prefix.names["denied requests"]
     decisions = {str(item.get("approval_request_id")) for item in items}
     if not denied.isdisjoint(decisions):
         raise PrefixChanged
     decided.update(decisions)
     denials: list[SentMessage] = []
-    for one in sent:
-        if one.message.role != "assistant":
+    for outgoing in sent:
+        if outgoing.message.role != "assistant":
             kept += denials
             denials = []
-        content = [mended for part in one.message.content if (mended := named.mended(part)) is not None]
-        if content == one.message.content:
-            kept.append(one)
+        content = [mended for part in outgoing.message.content if (mended := named.mended(part)) is not None]
+        if content == outgoing.message.content:
+            kept.append(outgoing)
         else:
-            edits.append(Edit("mended" if content else "dropped", one.position))
-            kept += [one.holding(content)] if content else []
+            edits.append(Edit("mended" if content else "dropped", outgoing.position))
+            kept += [outgoing.holding(content)] if content else []
         for part in content:
             if any_type(part) == "mcp_approval_request" and (id := links_of(part).name) not in decided:
                 denied.add(str(id))
                 denial = {"type": "mcp_approval_response", "approval_request_id": id, "approve": False}
                 answer = AnyPart({**denial, "reason": _UNDECIDED}, extra={ITEM: True})
                 denials.append(SentMessage(None, Message("tool", [answer], origin=rules.name)))
-                edits.append(Edit("stand-in", one.position, id))
+                edits.append(Edit("stand-in", outgoing.position, id))
     return kept + denials
