@@ -4,6 +4,7 @@ import bisect
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from itertools import chain
 from operator import attrgetter
 
@@ -36,10 +37,7 @@ def no_further_than(tokens: int, start: int, stop: int) -> int:
 
 
 class StoredLog:
-    """The `Log` of a stored conversation. ``tokens`` is how much of its end to fetch at first.
-
-    Each method borrows a connection for one read, so none is held while a policy's functions run.
-    """
+    """The `Log` of a stored conversation. ``tokens`` is how much of its end to fetch at first."""
 
     def __init__(self, sessions: Sessions, outline: Outline, tokens: float) -> None:
         self._sessions, self._head, self._tokens = sessions, outline.head, tokens
@@ -111,11 +109,14 @@ class StoredLog:
         return {at + offset: record.digest for at, record in pairs for offset in range(record.messages)}
 
 
-def window(scope: Scope, policy: Policy, last: ReplyRecord | None = None, *, to_summarise: bool = False) -> Window:
-    """``last`` stands in for the stored records, as after a refusal that none of them has yet."""
+def window(scope: Scope, policy: Policy, last: ReplyRecord | None = None, *, to_send: bool = False) -> Window:
+    """``last`` stands in for the stored records, as after a refusal that none of them has yet.
+
+    A window ``to_send`` gets its digest at once, and is cut for the policy's summarizer.
+    """
 
     def make(sessions: Sessions) -> Window:
-        return _window(sessions, scope, policy, last, to_summarise=to_summarise)[0]
+        return _window(sessions, scope, policy, last, to_send=to_send)[0]
 
     return scope.read_lazily(make)
 
@@ -136,10 +137,11 @@ def spared(session: Session, scope: Scope, policy: Policy) -> tuple[list[int], i
 
 
 def _window(
-    sessions: Sessions, scope: Scope, policy: Policy, last: ReplyRecord | None = None, *, to_summarise: bool = False
+    sessions: Sessions, scope: Scope, policy: Policy, last: ReplyRecord | None = None, *, to_send: bool = False
 ) -> tuple[Window, History, Log]:
     ready, newest = ReadyMessages(), None
-    with sessions() as session:
+    with ExitStack() as borrowed:
+        session = borrowed.enter_context(sessions())
         outline = permitted_outline(scope, session)
         if outline and outline.record:
             newest = records.decode_record(outline.record, scope.id)
@@ -149,11 +151,14 @@ def _window(
         tokens = Plan(room=last.room).reach / policy.rules.rates.text
         if outline:
             ready = _ready(session, outline, tokens, last.plan, policy)
-    log: Log = (
-        StoredLog(sessions, outline, SMALL_PAGE_TOKENS if ready.positions else tokens) if outline else ListedLog([])
-    )
-    history = history_of(log, ready, policy, last, to_summarise=to_summarise)
-    made = window_of(history, log, policy, last, outline.head.version if outline else 0)
+        if policy.counter or policy.pending or policy.resolve:
+            borrowed.close()  # They may be slow, or use the store themselves, so each later read borrows for itself.
+        else:
+            sessions = within(session)
+        first_page = SMALL_PAGE_TOKENS if ready.positions else tokens
+        log: Log = StoredLog(sessions, outline, first_page) if outline else ListedLog([])
+        history = history_of(log, ready, policy, last, to_summarise=to_send and policy.summarizer is not None)
+    made = window_of(history, log, policy, last, version=outline.head.version if outline else 0, is_hashed=to_send)
     prompts = dict(policy.prompts)
     if log.pins:
         pins = dumps(list(log.pins))
@@ -246,8 +251,10 @@ def _rebuilt(log: Log, policy: Policy, record: ReplyRecord, version: int) -> Win
     histories = Histories(log, ReadyMessages(), policy, record.plan, reach=math.inf, summary=log.summary)
     history = histories.following(replace(record.plan, cut=histories.oldest_cut))
     assert history is not None
-    made = window_of(history, log, policy, ReplyRecord(record.settings, ceiling=record.ceiling), version)
-    is_exact = history.request.digest() == record.digest
+    made = window_of(
+        history, log, policy, ReplyRecord(record.settings, ceiling=record.ceiling), version=version, is_hashed=True
+    )
+    is_exact = made._record.digest == record.digest
     # The digest leaves out stand-in tools, and the second release sent none under a plain budget.
     is_exact = is_exact and not (history.request.stand_in_tools and record.settings.keep_user is None)
     return dataclasses.replace(made, tokens=record.tokens if is_exact else made.tokens, exact=is_exact)

@@ -69,7 +69,7 @@ def prepared(policy: Policy) -> Errands[Window]:
 
 
 def _window_to_send(policy: Policy, refusal: ReplyRecord | None, scope: Scope) -> Window:
-    return history.window(scope, policy, refusal, to_summarise=policy.summarizer is not None)
+    return history.window(scope, policy, refusal, to_send=True)
 
 
 def _after_summaries(

@@ -40,7 +40,7 @@ def compacted(policy: Policy) -> Errands[Summary | None]:
     policy = checked_policy(policy)
     if policy.summarizer is None:
         raise InvalidArgument("compact needs a Policy that has a summarizer.")
-    window = yield InStore(lambda scope: history.window(scope, policy, to_summarise=True))
+    window = yield InStore(lambda scope: history.window(scope, policy, to_send=True))
     return (yield from summarised(window, policy, policy.summarizer))
 
 
@@ -71,7 +71,7 @@ def summarised(
             if has_won and summary.through + 1 < gap.stop:
                 continue
         # The summary takes room too, and another worker may have written, so the window is looked at again.
-        window = yield InStore(lambda scope: history.window(scope, policy, last, to_summarise=True))
+        window = yield InStore(lambda scope: history.window(scope, policy, last, to_send=True))
         gap = range(0) if batch is None and window._gap == gap else window._gap
     return stored
 

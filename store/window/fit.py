@@ -219,8 +219,10 @@ def _best(log: Log, ready: ReadyMessages, policy: Policy, plan: Plan, *, moves_b
     raise min(errors, key=lambda error: error.needed)
 
 
-def window_of(history: History, log: Log, policy: Policy, last: ReplyRecord, version: int = 0) -> Window:
-    request, edits = history.request.write()
+def window_of(
+    history: History, log: Log, policy: Policy, last: ReplyRecord, *, version: int = 0, is_hashed: bool = False
+) -> Window:
+    request, edits, digest = history.request.write(is_hashed=is_hashed)
     edits += [Edit("ceiling", None)] if last.ceiling is not None else []
     edits += [Edit("gap", history.gap.start)] if history.gap and policy.settings.summarizes else []
     record = ReplyRecord(
@@ -232,6 +234,7 @@ def window_of(history: History, log: Log, policy: Policy, last: ReplyRecord, ver
         calibration=last.calibration,
         ceiling=last.ceiling,
         summary=history.summary.through if history.summary else None,
+        digest=digest,
         answered_by=last.answered_by,
         is_ceiling_estimated=last.is_ceiling_estimated,
     )

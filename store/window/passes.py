@@ -8,6 +8,7 @@ import hashlib
 import math
 from collections.abc import Container, Mapping
 from itertools import pairwise, takewhile
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -272,17 +273,21 @@ class Digest:
         self.unhashed: list[Message] = []
         """The request's next messages go here. They are hashed only once the `value` is wanted."""
 
-    def value(self) -> str:
-        codec, unmarked, messages = self._codec, self._rules.unmarked, self.unhashed
+    def add_written(self, apart: list[Message], entries: list[Any]) -> "hashlib._Hash":
+        """Hash the next messages, which the caller has written. Only the first ones can stand ``apart``."""
+        unmarked = self._rules.unmarked
         if self._hashed is None:
-            apart = count_apart(messages, codec)
-            prompt = _encode(unmarked(codec.write_request(messages[:apart], [])))
-            self._hashed, messages = hashlib.sha256(prompt + (self._tools_json or "").encode()), messages[apart:]
-        for message in messages:
-            for entry in codec.write_message(message):
-                self._hashed.update(_encode(unmarked(entry)))
-        self.unhashed = []
-        return digest_of(self._hashed)
+            prompt = _encode(unmarked(self._codec.write_request(apart, [])))
+            self._hashed = hashlib.sha256(prompt + (self._tools_json or "").encode())
+        for entry in entries:
+            self._hashed.update(_encode(unmarked(entry)))
+        return self._hashed
+
+    def value(self) -> str:
+        messages, self.unhashed = self.unhashed, []
+        apart = count_apart(messages, self._codec) if self._hashed is None else 0
+        entries = [entry for message in messages[apart:] for entry in self._codec.write_message(message)]
+        return digest_of(self.add_written(messages[:apart], entries))
 
     def copy(self) -> "Digest":
         other = Digest(self._codec, self._rules, self._tools_json)

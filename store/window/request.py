@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from store.formats.extras import JOINS_PREVIOUS
 from store.formats.registry import count_apart, entries_of, writer
 from store.formats.rules import Prefix, PrefixChanged
 from store.model.json import copied, dumps
@@ -142,18 +143,16 @@ class RequestBuilder:
             return tokens + policy.cost(Message("system", dumps(loaded)))
         return tokens
 
-    def digest(self) -> str:
-        return self._mended.digest().value()
-
-    def write(self) -> tuple[dict[str, Any], list[Edit]]:
-        """The request, which is the caller's to change, and all its edits. Only a finished builder has one."""
+    def write(self, *, is_hashed: bool) -> tuple[dict[str, Any], list[Edit], str]:
+        """Once it is finished: the request, which is the caller's to change, its edits, and its digest if asked for."""
         policy, mended = self._policy, self._mended
-        mended.write()
+        mended.write(is_hashed=is_hashed)
+        digest = mended.digest.value() if is_hashed else ""
         request = policy.codec.write_request(mended.apart, mended.entries)
         if tools := msgspec.json.decode(policy.tools_json) if policy.tools_json else copied(self.stand_in_tools):
             policy.codec.add_tools(request, tools)
         marks_removed = policy.rules.mark_for_cache(request, mended.marked) if policy.cache else 0
-        return request, self.edits() + [Edit("cache-mark", None)] * marks_removed
+        return request, self.edits() + [Edit("cache-mark", None)] * marks_removed, digest
 
 
 def _last_stretch(sent: list[SentMessage], start: int) -> int:
@@ -195,8 +194,8 @@ class _Stretches:
         self.apart: list[Message] = []
         self.entries: list[Any] = []
         self.marked: list[int] = []
-        self._digest = Digest(policy.codec, policy.rules, policy.tools_json)
-        self._written = self._hashed = 0
+        self.digest = Digest(policy.codec, policy.rules, policy.tools_json)
+        self._written = 0
 
     def add(self, sent: list[SentMessage], coverage: Coverage, recorded: Mapping[int, str], *, has_files: bool) -> None:
         policy, rules, is_first = self._policy, self._policy.rules, self._prefix.is_empty
@@ -246,34 +245,50 @@ class _Stretches:
                 self.uncounted_reasoning += self._reasoning_in_turn
                 self._reasoning_in_turn = 0
 
-    def write(self) -> None:
-        apart, entries = entries_of([sent.message for sent in self.messages[self._written :]], self._policy.codec)
+    def write(self, *, is_hashed: bool) -> None:
+        messages = [outgoing.message for outgoing in self.messages[self._written :]]
+        self._written = len(self.messages)
+        # A digest is of each message on its own, so it shares the request's entries only after the last join.
+        unjoined = _after_the_joins(messages) if is_hashed else 0
+        if unjoined:
+            self._write(messages[:unjoined])
+            self.digest.unhashed += messages[:unjoined]
+            self.digest.value()
+        apart, entries = self._write(messages[unjoined:])
+        if is_hashed and messages:
+            self.digest.add_written(apart, entries)
+
+    def _write(self, messages: list[Message]) -> tuple[list[Message], list[Any]]:
+        apart, entries = entries_of(messages, self._policy.codec)
         if self._policy.cache:
             self.marked += [len(self.entries) + at for at in self._policy.rules.marked(entries)]
         self.apart += apart
         self.entries += entries
-        self._written = len(self.messages)
-
-    def digest(self) -> Digest:
-        self._digest.unhashed += [sent.message for sent in self.messages[self._hashed :]]
-        self._hashed = len(self.messages)
-        return self._digest
+        return apart, entries
 
     def copy(self) -> "_Stretches":
-        self.write()
-        digest = self.digest()
+        self.write(is_hashed=True)
         other = copy.copy(self)
         other.messages, other.edits = list(self.messages), list(self.edits)
         other.stand_in_tools, other.loaded_tools = dict(self.stand_in_tools), set(self.loaded_tools)
         other._prefix, other._limits = self._prefix.copy(), self._limits.copy()
-        other._signed, other._digest = self._signed.copy(), digest.copy()
+        other._signed, other.digest = self._signed.copy(), self.digest.copy()
         other.apart, other.marked = list(self.apart), list(self.marked)
         other.entries = pickle.loads(pickle.dumps(self.entries))  # The quickest deep copy of JSON that may hold bytes.
         return other
 
 
+def _after_the_joins(messages: list[Message]) -> int:
+    """The first message after all that are joined. It is no system message, which might be taken for the prompt."""
+    joined = [at for at, message in enumerate(messages) if message.extra and JOINS_PREVIOUS in message.extra]
+    later = range(joined[-1] + 1 if joined else 0, len(messages))
+    return next((at for at in later if messages[at].role != "system"), len(messages)) if joined else 0
+
+
 def with_digest(window: Window) -> Window:
-    """``window``, with the digest of its request in its record."""
+    """``window``, with the digest of its request in its record. One that was made to be sent has it already."""
+    if window._record.digest:
+        return window
     format = writer(window._record.settings.format)
     digest = Digest(format.codec, format.rules, window._tools_json)
     digest.unhashed += [sent.message for sent in window._sent]

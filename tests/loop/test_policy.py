@@ -7,10 +7,22 @@ import re
 from contextlib import nullcontext
 
 import pytest
+from sqlalchemy import create_engine
 
 from harness.prompt_cache import PromptCache, blocks_of
 from harness.shared import PROVIDERS
-from store import BudgetTooSmall, InvalidArgument, LimitExceeded, Message, NotFound, Policy, fit, formats, recall_tool
+from store import (
+    BudgetTooSmall,
+    InvalidArgument,
+    LimitExceeded,
+    Message,
+    NotFound,
+    Policy,
+    Store,
+    fit,
+    formats,
+    recall_tool,
+)
 from tests.rules import violations
 from tests.samples import answer, calls, prose, says, system, task, user
 
@@ -103,6 +115,22 @@ def test_the_work_grows_in_proportion_to_the_pins(new_chat, use):
         return sum(entry.callcount for entry in profile.getstats())
 
     assert function_calls(400) < 12 * function_calls(50)
+
+
+@pytest.mark.parametrize("function", ["counter", "pending"])
+def test_a_policys_function_may_use_the_store(engine, function):
+    """The store has one connection, so a window that held it meanwhile would wait for ever."""
+    with Store(create_engine(engine.url, pool_size=1, max_overflow=0, pool_timeout=2)) as narrow:
+        chat, versions = narrow.conversation("c"), []
+        chat.append([*task(30), calls("open")])
+
+        def looks(_):
+            versions.append(chat.info().version)
+            return 30 if function == "counter" else "Still running."
+
+        chat.window(600, **{function: looks})
+
+    assert set(versions) == {1}
 
 
 def turns(count, words=60):

@@ -1,16 +1,18 @@
 """A request is a fold over steps: a builder that is extended step by step must give what a new one gives."""
 
 import math
+from contextlib import suppress
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from store import InlineData, Message, Policy, formats, recall_tool
+from store import BudgetTooSmall, InlineData, Message, Policy, formats, recall_tool
 from store.formats.rules import Limits
 from store.model.steps import ReadyMessages
 from store.model.window import Plan
 from store.window.fit import Histories
+from store.window.request import with_digest
 from store.window.steps import ListedLog
 from tests.logs import linked_items, logs
 from tests.made_up import anthropic as claude
@@ -30,8 +32,8 @@ MODELS = {
 
 
 def outcome(builder):
-    request, edits = builder.finish().write()
-    return request, edits, builder.tokens(), builder.cut, builder.messages, builder.digest()
+    request, edits, digest = builder.finish().write(is_hashed=True)
+    return request, edits, builder.tokens(), builder.cut, builder.messages, digest
 
 
 def spoil(value):
@@ -87,6 +89,15 @@ def test_a_builder_that_is_extended_gives_the_request_of_a_new_one(format, runs,
 
 def whole(messages, policy):
     return Plan(histories_of(messages, policy).oldest_cut, policy.budget)
+
+
+@each_format
+@given(logs(), st.sampled_from([None, 600, 1500]))
+def test_the_digest_that_is_made_while_writing_is_that_of_the_messages(new_chat, format, messages, budget):
+    chat, policy = new_chat(), Policy(budget, format)
+    chat.append(messages)
+    with suppress(BudgetTooSmall):
+        assert chat.prepare(policy)._record.digest == with_digest(chat.window(policy))._record.digest != ""
 
 
 TALK = [user(), says(stop_reason="stop"), user(), calls("t"), answer("t"), says(stop_reason="stop")]
