@@ -19,13 +19,15 @@ from benchmarks.workload import conversation
 _EDGES = {
     "database": [
         *(f"database.session.Session.{name}" for name in ("rows", "run", "each")),
-        *(f"database.own_engine.OwnEngine.{name}" for name in ("begin", "give_back")),
+        "database.sqlite.SQLite.begin",
+        "database.postgresql.PostgreSQL.begin",
+        "database.session.Connection.commit",
         "database.sqlite.SQLite.insert",
         "database.postgresql.PostgreSQL.insert",
     ],
-    "counting tokens": ["database.records.part_tokens"],
+    "counting tokens": ["database.encoding.part_tokens"],
     "the provider's format": [
-        "repository.appending.read",
+        "log.append.read",
         "window.passes.Digest.value",
         "window.request.RequestBuilder.write",
         "formats.write",
