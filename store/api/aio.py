@@ -44,6 +44,8 @@ class _Workers:
     def _start(self) -> None:
         self._readers = ThreadPoolExecutor(POOL_SIZE, "transcript-store-read")
         self._writers = ThreadPoolExecutor(POOL_SIZE, "transcript-store-write")
+        # Calls that come one after another all go to one thread. A pool would pass them round, which is a tenth slower.
+        self._alone = ThreadPoolExecutor(1, "transcript-store")
         self._under_way: set[Future[Any]] = set()
         self._pid = os.getpid()
 
@@ -51,7 +53,8 @@ class _Workers:
         """If the future is cancelled, work that has not begun is dropped, and work that has is finished."""
         if self._pid != os.getpid():  # Threads do not survive a fork.
             self._start()
-        job = (self._writers if writes else self._readers).submit(contextvars.copy_context().run, _for_a_future, work)
+        threads = self._alone if not self._under_way else self._writers if writes else self._readers
+        job = threads.submit(contextvars.copy_context().run, _for_a_future, work)
         self._under_way.add(job)
         job.add_done_callback(self._under_way.discard)
         return asyncio.wrap_future(job)
@@ -61,8 +64,8 @@ class _Workers:
         if self._pid == os.getpid():
             wait(self._under_way.copy())
             if for_good:
-                self._readers.shutdown()
-                self._writers.shutdown()
+                for threads in (self._alone, self._readers, self._writers):
+                    threads.shutdown()
 
 
 def _for_a_future(work: Callable[[], T]) -> T:

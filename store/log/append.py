@@ -102,7 +102,8 @@ def _commit(scope: Scope, addition: Addition) -> Appended:
     create = bool(addition.messages or addition.state) and not (addition.window and addition.window._write_mark)
 
     def under_lock(session: Session) -> Appended | Conflict:
-        with scope.lock(session, create=create) as log:
+        # On SQLite, a write has the lock of every conversation from its start.
+        with (scope.database.is_sqlite and scope.at_end(session)) or scope.lock(session, create=create) as log:
             return _add(log, addition)
 
     outcome = _without_lock(scope, addition) or scope.database.committed(under_lock)
@@ -123,12 +124,9 @@ def _without_lock(scope: Scope, addition: Addition) -> Appended | Conflict | Non
         return None
     try:
         with database.session(Mode.LONE_WRITE) as session, suppress(Conflict):
-            if (stored := writer.read_end(session, scope.id)) is None:
-                return None
-            head, end = stored
-            scope.permitted(head)
-            if head.draft_id is None and (window is None or window._write_mark == head.write_mark):
-                return _add(Transaction(session, head, scope.saver, end=end), addition)
+            log = scope.at_end(session)
+            if log and log.head.draft_id is None and (window is None or window._write_mark == log.head.write_mark):
+                return _add(log, addition)
     except DatabaseError as error:
         if not lost_a_race(error):
             raise

@@ -112,7 +112,8 @@ class Transaction:
         marks: Marks = _NO_MARKS,
     ) -> Appended:
         """Add to the current path. ``record`` is of the window that the reply among the messages answered."""
-        refuse_taken_ids(self.session, self.id, [encoded.record.id for encoded in messages if encoded.record.id])
+        if ids := [encoded.record.id for encoded in messages if encoded.record.id]:
+            refuse_taken_ids(self.session, self.id, ids)
         start = self.head.next_position
         end = writer.end_for(self.session, self.id, messages, self._end) if self.head.message_count else End()
         self.raise_version(
@@ -338,6 +339,14 @@ class Scope(msgspec.Struct, frozen=True):
                 log = Transaction(session, head, self.saver)
                 log.is_new = True
                 return log
+
+    def at_end(self, session: Session) -> Transaction | None:
+        """A transaction that takes no lock, and has read the end too. Its write fails if another came first."""
+        if (stored := writer.read_end(session, self.id)) is None:
+            return None
+        head, end = stored
+        self.permitted(head)
+        return Transaction(session, head, self.saver, end=end)
 
     def read(self, read: Callable[[Session, Head | None], T]) -> T:
         """What ``read`` gives, all from one state of the conversation."""

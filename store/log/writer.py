@@ -295,7 +295,8 @@ def write(session: Session, seen: Head, new: Head, batch: Batch) -> bool:
         return False
     for table, rows in records.items():
         session.insert(table, rows)
-    _write_answers(session, new.id, batch.answers)
+    if batch.answers:
+        _write_answers(session, new.id, batch.answers)
     return True
 
 

@@ -106,7 +106,8 @@ def test_most_requests_extend_the_one_before(chat, keep_outputs, share):
     chat.append(log[:201])
     for at in range(201, len(log), 2):
         chat.append(log[at : at + 2])
-        requests.append(chat.window(2000, format="openai-chat", keep_outputs=keep_outputs).request["messages"])
+        window = chat.window(2000, format="openai-chat", keep_outputs=keep_outputs, recall=True)
+        requests.append(window.request["messages"])
 
     assert sum(new[: len(old)] == old for old, new in pairwise(requests)) > share * len(requests)
 
