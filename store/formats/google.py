@@ -1,0 +1,97 @@
+"""What Gemini's two APIs share: the files that the models take, their signatures, and how they count."""
+
+import base64
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from store.formats.content import guess_type_of_url, is_public
+from store.formats.costs import as_signatures, version_in
+from store.formats.extras import note
+from store.formats.rules import Limits, Rules
+from store.model.json import Json
+from store.model.parts import File, FileData, Part, ToolOutput, output_parts
+from store.model.rates import Rates
+from store.model.window import SentMessage
+from store.tokens.media import PDF, MediaRates
+
+PLACEHOLDER_SIGNATURE = base64.b64encode(b"skip_thought_signature_validator").decode()
+"""What Google says to put on a call that Gemini did not sign. A signature is bytes, and so base64 in JSON."""
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/webp", "image/heic", "image/heif", "image/gif", "image/*")
+_TYPED_BY_GOOGLE = re.compile(r"https://(generativelanguage\.googleapis\.com|(www\.)?youtube\.com|youtu\.be)/")
+_USUAL_TYPES = {"image/*": "image/jpeg", "audio/*": "audio/mpeg", "video/*": "video/mp4"}
+_SIGNATURE_CHARACTERS_A_TOKEN = 6
+_AROUND_A_TOOL = 12
+
+
+def _tiled_image(width: int, height: int) -> int:
+    if max(width, height) <= 384:
+        return 258
+    scale = min(1, 3072 / max(width, height))
+    tile = min(768, max(256, min(width, height) * scale // 1.5))
+    return 258 * math.ceil(width * scale / tile) * math.ceil(height * scale / tile)
+
+
+_USUAL_RATES = Rates(text=1.12, message=1, media=MediaRates(_tiled_image, page=560))
+_BEFORE_3 = Rates(text=1.12, message=1, media=MediaRates(_tiled_image, page=258))
+_FROM_3 = Rates(text=1.12, message=1, media=MediaRates(lambda width, height: 1_100, page=540, video_second=100))
+
+
+class GoogleRules(Rules):
+    """What holds for both APIs."""
+
+    rates = _USUAL_RATES
+    longest_id = 256
+    longest_name = 128
+    system_in_history = False
+    limits = Limits(images=900, request_bytes=20 * 10**6)
+
+    def __init__(self, name: str, model: str | None = None) -> None:
+        super().__init__(name, model)
+        version = version_in(model, r"gemini-(\d)(?:\.(\d))?")
+        self._is_before_3 = version is not None and version < (3, 0)
+        self.rates = _USUAL_RATES if version is None else _BEFORE_3 if self._is_before_3 else _FROM_3
+
+    def tools_cost(self, tools: list[Any], as_json: int) -> int:
+        """From Gemini 3 on, definitions cost about what their JSON does."""
+        if not self._is_before_3:
+            return as_json
+        return min(as_json, round(as_signatures(tools) * self.rates.text) + _AROUND_A_TOOL * len(tools))
+
+    def takes_file(self, file: File) -> bool:
+        kind = file.mime_type or ""
+        if isinstance(file, FileData) and not (is_public(file) or file.file_uri.startswith("gs://")):
+            return False
+        return kind in (*_IMAGE_TYPES, PDF) or kind.startswith(("audio/", "video/"))
+
+
+def signed_thoughts(sent: list[SentMessage], key: str) -> int:
+    """A signature under ``key`` holds the thinking that led to its part, and Google often counts that again."""
+    replies = (outgoing.message for outgoing in sent if outgoing.message.role == "assistant")
+    signatures = (note(part, key) for reply in replies for part in reply.content)
+    return sum(len(text) // _SIGNATURE_CHARACTERS_A_TOKEN for text in signatures if isinstance(text, str))
+
+
+def refs_in(value: Any) -> Iterator[Json]:
+    """The objects in ``value`` that have a ``$ref`` key."""
+    waiting = [value]
+    while waiting:
+        if type(item := waiting.pop()) is dict:
+            if "$ref" in item:
+                yield item
+            waiting += item.values()
+        elif type(item) is list:
+            waiting += item
+
+
+def with_type(part: Part) -> Part:
+    """Vertex AI refuses an address with no MIME type, so one is guessed from its ending or from the kind of file."""
+    if type(part) is ToolOutput and (held := output_parts(part)):
+        return replace(part, output=list(map(with_type, held)))
+    if type(part) is not FileData or _TYPED_BY_GOOGLE.match(part.file_uri):
+        return part
+    guess = _USUAL_TYPES.get(part.mime_type) if part.mime_type else guess_type_of_url(part.file_uri)
+    return replace(part, mime_type=guess) if guess else part
