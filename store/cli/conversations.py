@@ -29,6 +29,7 @@ from store.model import parts
 from store.model.json import as_text
 from store.model.steps import make_ref
 from store.render.words import counted
+from store.transfer.output import MOST_NESTED
 
 _STATUS_STYLES = {"ok": "green", "error": "red", "pending": "yellow", "void": "dim", "waiting": "blue"}
 _TABLE_ROWS = 50
@@ -72,24 +73,27 @@ def list_(owner: Any, limit: int | None, as_json: bool) -> None:
     store = open_store()
     infos = store.conversations(owner=owner, limit=_rows_to_fetch(limit, as_json, _LIST_ROWS))
     if as_json:
-        print_json([_info_json(store, info) for info in infos])
+        print_json(_families_json(store, infos))
         return
     rows = []
     for info, depth in with_children(store, infos):
-        indented = Text("  " * (depth - 1) + ("↳ " if depth else "") + one_line(info.id))
+        indented = Text("  " * (min(depth, MOST_NESTED) - 1) + ("↳ " if depth else "") + one_line(info.id))
         rows.append((indented, info.owner, info.title, info.messages, info.tokens, local_time(info.updated_at)))
     headings = ["id", "owner", "~title", ">messages", ">tokens", "changed"]
     _print_rows(headings, rows, limit, empty="There are no conversations.", default=_LIST_ROWS)
 
 
-def _info_json(store: Store, info: ConversationInfo) -> dict[str, Any]:
+def _families_json(store: Store, infos: list[ConversationInfo]) -> list[dict[str, Any]]:
     """The keys about a parent or children appear only where there are any."""
-    fields = json_of(info)
-    if info.parent is None:
-        del fields["parent"], fields["child_name"], fields["parent_call"]
-    if children := store.conversation(info.id).children():
-        fields["children"] = [_info_json(store, child) for child in children]
-    return fields
+    outermost: list[dict[str, Any]] = []
+    by_id: dict[str | None, dict[str, Any]] = {}
+    for info, depth in with_children(store, infos):
+        fields = by_id[info.id] = json_of(info)
+        if info.parent is None:
+            del fields["parent"], fields["child_name"], fields["parent_call"]
+        siblings = by_id[info.parent].setdefault("children", []) if depth % MOST_NESTED else outermost
+        siblings.append(fields)
+    return outermost
 
 
 @click.command()

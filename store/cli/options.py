@@ -73,10 +73,10 @@ def existing(store: Store, id: str, owner: Any = UNSET) -> Conversation:
     return chat
 
 
-def with_children(
-    store: Store, infos: Iterable[ConversationInfo], depth: int = 0
-) -> Iterator[tuple[ConversationInfo, int]]:
+def with_children(store: Store, infos: Iterable[ConversationInfo]) -> Iterator[tuple[ConversationInfo, int]]:
     """Yield each conversation and then its descendants, each with its depth."""
-    for info in infos:
+    waiting = [(info, 0) for info in infos][::-1]
+    while waiting:
+        info, depth = waiting.pop()
         yield info, depth
-        yield from with_children(store, store.conversation(info.id).children(), depth + 1)
+        waiting += [(child, depth + 1) for child in reversed(store.conversation(info.id).children())]

@@ -165,9 +165,7 @@ def _read_metadata(ctx: click.Context, param: click.Parameter, pairs: tuple[str,
 @click.option(
     "--format",
     type=click.Choice([*export_formats(), "html"]),
-    default="anda",
-    show_default=True,
-    help="What to write.",
+    help="What to write. By default anda, or with --owner and no ID an archive.",
 )
 @click.option("--output", "-o", type=click.Path(path_type=Path), help="A file, or for html a folder, to write.")
 @owner_option()
@@ -194,6 +192,8 @@ def export(
       transcript-store export --format archive -o backup.jsonl
       transcript-store export --owner u42 > u42.jsonl
     """
+    # This is how a user's request for their data is answered, and only an archive has all of it.
+    format = format or ("anda" if ids or filters["owner"] is UNSET else "archive")
     is_filtered = any(filters[name] for name in ("since", "until", "metadata"))
     is_one = len(ids) == 1 and not is_filtered
     if budget is not None and format != "html":

@@ -28,7 +28,7 @@ from store.render import panes
 from store.render.calls import BranchCalls, loops_in
 from store.render.slots import Slots, embedded, is_safe_link, link, markdown, printable
 from store.render.words import MEANINGS, counted, cut_from, gist, speaker
-from store.transfer.output import written_to
+from store.transfer.output import make_folder, written_to
 from store.window.policy import Policy
 
 _MOST_MAP_ROWS = 4
@@ -167,7 +167,7 @@ def write_site(
 
     One conversation is in memory at a time, and one that is given twice is written once.
     """
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     rows: dict[str, _IndexRow] = {}
     for info in _parents_first(store.conversation(id, owner=owner).info() for id in ids):
         waiting = [(info.id, 0)]

@@ -3,6 +3,7 @@
 A family is a conversation with its children at any depth. Each is read in one snapshot, and a page at a time.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import Any, Literal, TypeAlias
@@ -84,13 +85,16 @@ def _write_family(session: Session, family: list[ConversationInfo], format: Any,
         write_json(LazyObject(members), out, encode)
         out(b"\n")
 
+    children: dict[str | None, list[ConversationInfo]] = defaultdict(list)
+    for info in family:
+        children[info.parent].append(info)
     if format == "atif":
-        for trajectory in writers.trajectories(_paged(session, family[0], family)):
+        for trajectory in writers.trajectories(_paged(session, family[0], children)):
             write_line(trajectory, strict_json)
         return sum(info.messages > 0 for info in family)
     count = 0
     for info in family:
-        conversation = _paged(session, info, family)
+        conversation = _paged(session, info, children)
         if format == "fine-tuning":
             if (example := writers.fine_tuning_example(conversation)) is None:
                 continue
@@ -106,7 +110,9 @@ def _write_family(session: Session, family: list[ConversationInfo], format: Any,
     return count
 
 
-def _paged(session: Session, info: ConversationInfo, family: list[ConversationInfo]) -> PagedConversation:
+def _paged(
+    session: Session, info: ConversationInfo, children: Mapping[str | None, list[ConversationInfo]]
+) -> PagedConversation:
     system = tools = None
     for _, record in records.newest(session, info.id, 0, END, 1):
         system, tools = (records.prompt(session, info.id, digest) for digest in (record.system, record.tools))
@@ -116,7 +122,7 @@ def _paged(session: Session, info: ConversationInfo, family: list[ConversationIn
         _pages(session, info.id),
         None if system is None else read("anda", system),
         tools if isinstance(tools, list) else [],
-        lambda: [_paged(session, member, family) for member in family if member.parent == info.id],
+        lambda: [_paged(session, child, children) for child in children.get(info.id, ())],
     )
 
 

@@ -67,7 +67,8 @@ def read_file(
         with path.open("rb") as file:
             for result in _guarded(str(path), _read_any(path, file, format)):
                 if isinstance(result, Transcript):
-                    mark_failures(result, errors)
+                    for member in result.family():
+                        mark_failures(member, errors)
                 yield result
                 if progress and not file.closed and file.seekable():
                     progress(file.tell())

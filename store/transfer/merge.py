@@ -1,10 +1,13 @@
 """Storing a conversation that was read from a file, with its children, in one transaction."""
 
 import time
+from collections import deque
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from msgspec import UNSET
+from msgspec.structs import replace
 
 from store.database.encoding import Encoded, encoded_messages, label
 from store.database.session import Mode
@@ -40,20 +43,42 @@ def store_transcript(
         if owner is None and transcript.owner is None and log.head.owner is not None:
             reason = f"its owner is null, and conversation {scope.id!r} has one."
             raise NotOwner(reason, argument="owner", advice="Give owner=, or another id=.")
-        return (log.id, _store(log, scope, transcript)) if parent is None else _store_child(log, scope, id, transcript)
+        if parent is None:
+            tally, waiting = _store(log, transcript), _children(log, scope, transcript.children)
+        else:
+            tally, waiting = Tally(), _children(log, scope, [replace(transcript, id=id)])
+            scope = waiting[0].scope
+        while waiting:
+            child = waiting.popleft()
+            with child.scope.lock(session) as child_log:
+                info = stored_info(session, child_log.id)
+                if child.link and info and info.parent_call is None:
+                    child_log.describe(parent_call=child.link)
+                tally.add(_store(child_log, child.transcript))
+                waiting += _children(child_log, child.scope, child.transcript.children)
+    return scope.id, tally
 
 
-def _store_child(parent: Transaction, scope: Scope, name: str, transcript: Transcript) -> tuple[str, Tally]:
-    scope = edits.child(parent, scope, name)
-    with scope.lock(parent.session) as log:
-        info = stored_info(log.session, log.id)
-        link = transcript.call_id and link_to_call_id(log.session, parent.id, transcript.call_id)
-        if link and info and info.parent_call is None:
-            log.describe(parent_call=link)
-        return log.id, _store(log, scope, transcript)
+class _Child(NamedTuple):
+    scope: Scope
+    transcript: Transcript
+    link: str | None
+    """To the parent's call that it works for."""
 
 
-def _store(log: Transaction, scope: Scope, transcript: Transcript) -> Tally:
+def _children(parent: Transaction, scope: Scope, transcripts: list[Transcript]) -> deque[_Child]:
+    """Make the children's conversations, for the caller to fill."""
+    return deque(
+        _Child(
+            edits.child(parent, scope, child.id),
+            child,
+            child.call_id and link_to_call_id(parent.session, parent.id, child.call_id),
+        )
+        for child in transcripts
+    )
+
+
+def _store(log: Transaction, transcript: Transcript) -> Tally:
     match, tally = matched(log.session, log.head, transcript), Tally(passed_over=transcript.passed_over.copy())
     tally.passed_over["messages that differ from the stored ones"] += match.differing
     tally.passed_over["messages that follow pruned ones"] += match.after_pruned
@@ -64,8 +89,6 @@ def _store(log: Transaction, scope: Scope, transcript: Transcript) -> Tally:
         _Graft(log, transcript, match).write()
     is_changed = _describe(log, transcript, tally) or tally.messages or log.is_new
     tally.conversations, tally.unchanged = (1, 0) if is_changed else (0, 1)
-    for child in transcript.children:
-        tally.add(_store_child(log, scope, child.id, child)[1])
     return tally
 
 

@@ -18,6 +18,9 @@ from store.transfer.records import SQLITE_HEADER
 File: TypeAlias = str | os.PathLike[str] | IO[bytes] | IO[str]
 Write: TypeAlias = Callable[[bytes], object]
 
+MOST_NESTED = 30
+"""Children are nested this deep in JSON, and then begin again at the top, since parsers refuse deep values."""
+
 # JSON lets these stand, but a terminal acts on them, and some readers of JSON Lines take them for line ends.
 _CONTROLS = re.compile(rb"\x7f|\xc2[\x80-\x9f]|\xe2\x80[\xa8-\xae]|\xe2\x81[\xa6-\xa9]")
 
@@ -62,9 +65,19 @@ def write_json(value: Any, out: Write, encode: Callable[[Any], bytes]) -> None:
         out(encode(value))
 
 
+def make_folder(folder: Path) -> None:
+    """Make it and any that are missing above it, each for its owner alone."""
+    for each in (*reversed(folder.parents), folder):
+        if not each.is_dir():
+            each.mkdir(mode=0o700, exist_ok=True)
+
+
 @contextmanager
 def written_to(file: File) -> Iterator[Write]:
-    """A path gets all that is written, or stays as it was. An open file is left open."""
+    """A path gets all that is written, or stays as it was, and a new file is for its owner alone.
+
+    An open file is left open.
+    """
     if isinstance(file, (str, os.PathLike)):
         with _replacing(Path(file)) as opened:
             yield opened.write
@@ -93,7 +106,7 @@ def _replacing(path: Path) -> Iterator[IO[bytes]]:
         raise InvalidArgument(f"There is no folder {path.parent} to export into. Make it first.")
     partial = path.with_name(f".{path.name[:50]}.{os.urandom(4).hex()}.partial")
     try:
-        with partial.open("xb") as new:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as new:
             if path.exists():
                 shutil.copymode(path, partial)
             yield new

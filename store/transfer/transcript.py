@@ -91,6 +91,13 @@ class Transcript(msgspec.Struct, kw_only=True):
         """The messages of the current path."""
         return [self.nodes[at].message for at in self.path()]
 
+    def family(self) -> list["Transcript"]:
+        """This one and its children at any depth, parents first."""
+        family = [self]
+        for member in family:
+            family += member.children
+        return family
+
     def leaves(self) -> list[int]:
         parents = {node.parent for node in self.nodes}
         return [at for at in range(len(self.nodes)) if at not in parents]

@@ -1,6 +1,6 @@
 """A conversation as a line of an export: a history in some format, a fine-tuning example, or an ATIF trajectory."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from itertools import chain, groupby
 from typing import Any, TypeAlias
@@ -32,7 +32,7 @@ from store.model.parts import (
 )
 from store.model.results import ConversationInfo, Entry
 from store.model.steps import Place, Summary, make_ref
-from store.transfer.output import LazyObject
+from store.transfer.output import MOST_NESTED, LazyObject
 from store.transfer.sources.atif import TOKEN_COUNTS, is_atif
 from store.window.fit import fit
 
@@ -153,21 +153,30 @@ def _without_compaction(message: Message) -> Message:
     return replace(message, content=[part for part in message.content if not is_compaction(part)])
 
 
-def trajectories(conversation: PagedConversation) -> list[Members]:
-    """The conversation in Harbor's ATIF, with its children embedded."""
-    return [_trajectory(root, root.info.id) for root in _with_messages([conversation])]
+def trajectories(conversation: PagedConversation) -> Iterator[Members]:
+    """The conversation in Harbor's ATIF, with its children embedded. Write each before asking for the next."""
+    waiting = deque(_with_messages([conversation]))
+    while waiting:
+        root = waiting.popleft()
+        yield _trajectory(root, root.info.id, depth=1, too_deep=waiting)
 
 
 def _with_messages(conversations: list[PagedConversation]) -> list[PagedConversation]:
     """Replace each conversation that has no messages with its children, since a trajectory must have a step."""
-    kept = []
-    for conversation in conversations:
-        kept += [conversation] if conversation.info.messages else _with_messages(conversation.children())
+    kept, waiting = [], conversations[::-1]
+    while waiting:
+        if (conversation := waiting.pop()).info.messages:
+            kept.append(conversation)
+        else:
+            waiting += reversed(conversation.children())
     return kept
 
 
-def _trajectory(conversation: PagedConversation, id: str) -> Members:
+def _trajectory(conversation: PagedConversation, id: str, *, depth: int, too_deep: deque[PagedConversation]) -> Members:
     info, children = conversation.info, _with_messages(conversation.children())
+    if depth == MOST_NESTED:
+        too_deep += children
+        children = []
     sub_agents: dict[str | None, list[Json]] = {}
     for child in children:
         call = child.info.parent_call if child.info.parent == info.id else None
@@ -186,8 +195,11 @@ def _trajectory(conversation: PagedConversation, id: str) -> Members:
     yield from {"schema_version": _ATIF_VERSION, "session_id": info.id, "trajectory_id": id}.items()
     yield "steps", counted_steps()
     if children:
-        embedded = (LazyObject(_trajectory(child, _embedded_id(child, conversation))) for child in children)
-        yield "subagent_trajectories", embedded
+        embedded = (
+            _trajectory(child, _embedded_id(child, conversation), depth=depth + 1, too_deep=too_deep)
+            for child in children
+        )
+        yield "subagent_trajectories", map(LazyObject, embedded)
     extra = _filled(title=info.title) | _extra(info.metadata or {})
     metrics = {**totals, "total_steps": step_count}
     # The imported totals, such as the cost, hold as long as the conversation has not gone on.

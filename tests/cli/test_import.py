@@ -121,7 +121,7 @@ def test_an_owners_export_is_imported_whole(db, cli, saved, tmp_path):
     chat.update(title="Lost bag", metadata={"desk": 3})
     summary = chat.summarize("Lost.", through=1)
     db.conversation("other", owner="bob").append(task(1))
-    path = saved(cli("export", "--owner", "ann"))
+    path = saved(cli("export", "--owner", "ann", "--format", "anda"))
     db.erase(owner="ann")
     cli("import", path)
 
@@ -223,7 +223,7 @@ def test_the_export_of_a_summarised_and_pruned_conversation_gives_the_same_windo
     chat.append(task(1) + task(1))
     chat.summarize("Lost.", through=2)
     chat.prune(1000)
-    before, path = chat.window(None).messages, saved(cli("export", "--owner", "ann"))
+    before, path = chat.window(None).messages, saved(cli("export", "--owner", "ann", "--format", "anda"))
     chat.delete()
     cli("import", path)
 

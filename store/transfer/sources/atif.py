@@ -39,6 +39,17 @@ def is_atif(keys: Json) -> bool:
 
 
 def read(data: Json, into: Transcript) -> None:
+    trajectories: list[tuple[Json, Transcript, dict[str, str | None]]] = [(data, into, {})]
+    for trajectory, agent, parents_call_ids in trajectories:
+        call_ids_by_child = _read_trajectory(trajectory, agent)
+        agent.call_id = parents_call_ids.get(agent.id)
+        for number, embedded in enumerate(listed(trajectory.get("subagent_trajectories"), "subagent_trajectories"), 1):
+            agent.children.append(agent.another(f"agent-{number}"))
+            trajectories.append((embedded, agent.children[-1], call_ids_by_child))
+
+
+def _read_trajectory(data: Json, into: Transcript) -> dict[str, str | None]:
+    """Returns, by each sub-agent's id, the id of the call that it works for."""
     version, agent = str(data.get("schema_version") or "ATIF-v1."), field(data, "agent")
     if not version.startswith("ATIF-v1."):
         raise Unreadable(f"its schema_version is {version[:40]!r}, and only ATIF-v1 is read.")
@@ -60,11 +71,7 @@ def read(data: Json, into: Transcript) -> None:
             for ref in objects(result.get("subagent_trajectory_ref")):
                 child_id = str(ref.get("trajectory_id") or ref.get("session_id"))
                 call_ids_by_child[child_id] = text_or_none(result.get("source_call_id"))
-    for number, embedded in enumerate(listed(data.get("subagent_trajectories"), "subagent_trajectories"), 1):
-        child = into.another(f"agent-{number}")
-        read(embedded, child)
-        child.call_id = call_ids_by_child.get(child.id)
-        into.children.append(child)
+    return call_ids_by_child
 
 
 def _message(step: Json, model: str | None) -> Message:

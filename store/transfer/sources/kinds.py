@@ -79,8 +79,6 @@ def document_kind(data: Any) -> DocumentKind | None:
 
 def mark_failures(transcript: Transcript, errors: str | re.Pattern[str] | None) -> None:
     """Give the status ``error`` to each call whose output has no flag, but matches ``errors`` or its kind's pattern."""
-    for child in transcript.children:
-        mark_failures(child, errors)
     pattern = _FAILED_BY_KIND.get(transcript.kind, _FAILED) if errors is None else re.compile(errors)
     if pattern is None:
         return
