@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from store.formats.bookkeeping import CHANNEL_TAGS, EXTRA, METADATA, OTHERS, STATE, Holds, Layout
 from store.formats.extras import RESPONSE_ONLY, UNSIGNED, is_signed, note, without
 from store.formats.openai_responses.codec import KIND
 from store.formats.openai_responses.rules import item_id, without_id
@@ -32,9 +33,10 @@ from store.model.text import Redactor
 PAYLOAD_KEYS = frozenset({"input", "args", "arguments", "output", "response", "metadata", "artifact"})
 """Under these keys, a provider's JSON holds the host's or the model's own values."""
 
-_KEYWORD = re.compile(r"[$A-Za-z_./+*-]+[0-9]{0,2}|[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9:.+Z-]+")
+_KEYWORD = re.compile(r"[$A-Za-z_./+*-]+[0-9]{0,2}")
+_TIME = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9:.+Z-]+")
 _HOLDS_KEYWORD = re.compile(
-    r"\$(?!\$|spelling|part|block).*|role|status|state|timestamp|detail|format|(.*_)?(kind|type)|mimeType"
+    r"\$(?!\$|spelling|part|block).*|role|status|state|detail|format|(.*_)?(kind|type)|mimeType"
 )
 _HOLDS_ID = re.compile(r"id|.*_id|.*Id")
 _LONGEST_COUNTER = 6
@@ -49,9 +51,53 @@ def redacted(message: Message, redactor: Redactor) -> Message:
         name=message.name and redactor.text(message.name),
         user=message.user and redactor.text(message.user),
         stop_reason=message.stop_reason and _keyword(message.stop_reason, redactor),
-        metadata=redactor.value(message.metadata),
-        extra=provider_json(message.extra, redactor),
+        metadata=redacted_metadata(message.metadata, redactor),
+        extra=_by_layout(message.extra, EXTRA.get(message.origin, Holds.FIELDS), redactor),
     )
+
+
+def redacted_metadata(metadata: Any, redactor: Redactor) -> Any:
+    return _by_layout(metadata, METADATA, redactor)
+
+
+def redacted_state(namespace: str, key: str, value: Any, redactor: Redactor) -> tuple[str, str, Any] | None:
+    """``None`` for bytes that hold the secret, since an edit would break them."""
+    layout = STATE.get(namespace) or STATE.get(namespace.partition("/")[0] + "/")
+    if layout is None:
+        namespace, layout = redactor.text(namespace), Holds.TEXT
+    is_bytes = isinstance(value, bytes)
+    [(key, new)] = _by_layout({key: None if is_bytes else value}, layout, redactor).items()
+    if is_bytes and layout is not Holds.BOOKKEEPING and redactor.is_in(value):
+        return None
+    return namespace, key, value if is_bytes else new
+
+
+def _by_layout(value: Any, layout: Layout, redactor: Redactor, key: str = "") -> Any:
+    """A value that is not as its layout says is searched whole."""
+    match layout, value:
+        case Holds.BOOKKEEPING, _:
+            return value
+        case Holds.FIELDS, _:
+            return provider_json(value, redactor, key)
+        case Holds.CALL_IDS, str():
+            return redactor.identifier(value)
+        case tuple(), list() if len(value) == len(layout):
+            return [_by_layout(item, inner, redactor) for item, inner in zip(value, layout, strict=True)]
+        case dict() | Holds.CALL_IDS | Holds.CHANNEL, list():
+            return [_by_layout(item, layout, redactor) for item in value]
+        case Holds.CHANNEL, dict() if len(value) == 1 and value.keys() <= CHANNEL_TAGS.keys():
+            return _by_layout(value, CHANNEL_TAGS, redactor)
+        case Holds.CHANNEL, dict():
+            names = redactor.value(dict.fromkeys(value))
+            return {name: _by_layout(item, layout, redactor) for name, item in zip(names, value.values(), strict=True)}
+        case dict(), dict():
+            declared = {
+                name: _by_layout(item, inner, redactor, name)
+                for name, item in value.items()
+                if (inner := layout.get(name, layout.get(OTHERS)))
+            }
+            return redactor.value({name: item for name, item in value.items() if name not in declared}) | declared
+    return redactor.value(value)
 
 
 def provider_json(value: Any, redactor: Redactor, key: str = "") -> Any:
@@ -64,6 +110,8 @@ def provider_json(value: Any, redactor: Redactor, key: str = "") -> Any:
     if isinstance(value, list):
         return [provider_json(item, redactor, key) for item in value]
     if isinstance(value, str):
+        if key.endswith("timestamp") and _TIME.fullmatch(value):
+            return value
         if _HOLDS_KEYWORD.fullmatch(key):
             return _keyword(value, redactor)
         return redactor.identifier(value) if _HOLDS_ID.fullmatch(key) else redactor.text(value)

@@ -12,7 +12,7 @@ from store.database.encoding import decode_text, encode_text
 from store.database.session import Session, in_conversation
 from store.errors import InvalidArgument
 from store.formats.registry import read, write
-from store.formats.secrets import provider_json, redacted, unsealed
+from store.formats.secrets import provider_json, redacted, redacted_metadata, redacted_state, unsealed
 from store.log import branches, rows
 from store.log.append import ANY_MESSAGES
 from store.log.conversations import Head, family_of, lock_head
@@ -67,12 +67,10 @@ class RedactionPlan:
         self.places += Counter({place: count})
         return count > 0
 
-    def _json(self, column: str | None) -> str | None:
-        return column and dumps(self._redactor.value(loads(column)))
-
     def _description(self, row: Columns) -> Columns:
         title = row["title"] and encode_text(self._redactor.text(decode_text(row["title"])))
-        return {"title": title, "metadata": self._json(row["metadata"])}
+        metadata = row["metadata"] and dumps(redacted_metadata(loads(row["metadata"]), self._redactor))
+        return {"title": title, "metadata": metadata}
 
     def _summary(self, row: Columns) -> Columns | None:
         text = self._redactor.text(decode_text(row["text"]))
@@ -91,12 +89,15 @@ class RedactionPlan:
             self._redactor.text(text)
 
     def _state(self, row: Columns) -> Columns | None:
-        namespace, key = map(self._redactor.text, stored := (row["namespace"], row["key"]))
+        stored, is_json = (row["namespace"], row["key"]), row["data"] is None
+        new = redacted_state(*stored, loads(row["body"]) if is_json else bytes(row["data"]), self._redactor)
+        if new is None:
+            return None
+        namespace, key, value = new
         while (namespace, key) != stored and (namespace, key) in self._state_keys:
             key += "_"
         self._state_keys.add((namespace, key))
-        changes = {"namespace": namespace, "key": key, "body": self._json(row["body"])}
-        return None if row["data"] is not None and self._redactor.is_in(bytes(row["data"])) else changes
+        return {"namespace": namespace, "key": key, "body": dumps(value) if is_json else None}
 
     def _search_draft(self, draft: StoredDraft) -> None:
         """The events can hold text that is in no message, such as an echo of the request, so both are searched."""
