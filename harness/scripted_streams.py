@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 Json = dict[str, Any]
-STREAMED = ("openai-chat", "openai-responses", "anthropic", "gemini", "bedrock")
+STREAMED = ("openai-chat", "openai-responses", "anthropic", "gemini", "bedrock", "gemini-interactions")
 
 
 def _chat(pieces: Iterable[str], input_tokens: int) -> Iterator[Json]:
@@ -71,9 +71,19 @@ def _bedrock(pieces: Iterable[str], input_tokens: int) -> Iterator[Json]:
     yield {"metadata": {"usage": {"inputTokens": input_tokens, "outputTokens": 5, "totalTokens": input_tokens + 5}}}
 
 
+def _interactions(pieces: Iterable[str], input_tokens: int) -> Iterator[Json]:
+    interaction = {"id": "", "model": "m", "status": "in_progress"}
+    yield {"event_type": "interaction.created", "interaction": interaction}
+    yield {"event_type": "step.start", "index": 0, "step": {"type": "model_output"}}
+    yield from ({"event_type": "step.delta", "index": 0, "delta": {"type": "text", "text": piece}} for piece in pieces)
+    yield {"event_type": "step.stop", "index": 0}
+    ending = {"status": "completed", "usage": {"total_input_tokens": input_tokens, "total_output_tokens": 5}}
+    yield {"event_type": "interaction.completed", "interaction": interaction | ending}
+
+
 def events(format: str, pieces: Iterable[str], input_tokens: int = 10) -> Iterator[Json]:
     """Each piece is asked for only when its event is, so ``pieces`` can set the pace."""
-    spell = dict(zip(STREAMED, (_chat, _responses, _anthropic, _gemini, _bedrock), strict=True))[format]
+    spell = dict(zip(STREAMED, (_chat, _responses, _anthropic, _gemini, _bedrock, _interactions), strict=True))[format]
     return spell(pieces, input_tokens)
 
 

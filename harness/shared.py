@@ -11,6 +11,9 @@ from harness.missing import missing
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
 PROVIDERS = ("openai-chat", "openai-responses", "anthropic", "gemini")
+UNRECORDED = "gemini-interactions"
+"""There are no recordings of it, and no second check of its rules."""
+APIS = (*PROVIDERS, UNRECORDED)
 
 
 def shared_path(name: str) -> Path:

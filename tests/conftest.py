@@ -16,6 +16,7 @@ from sqlalchemy import create_engine
 from harness.missing import missing
 from harness.offline import go_offline
 from harness.servers import Postgres, own_schema, postgres_binaries
+from harness.shared import UNRECORDED
 from store import Store
 from store.database.targets import url_of
 from tests.traffic import traffic_named
@@ -59,8 +60,15 @@ def pytest_ignore_collect(collection_path, config):
 
 
 @pytest.hookimpl(tryfirst=True)
+def _needs_recordings_that_do_not_exist(item):
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    sources = [value for key in ("traffic", "source", "provider", "format") if isinstance(value := given.get(key), str)]
+    return "recorded" in sources and UNRECORDED in sources
+
+
 def pytest_collection_modifyitems(items):
     """A test that needs a server, a browser or the recordings is slow without saying so."""
+    items[:] = [item for item in items if not _needs_recordings_that_do_not_exist(item)]
     for item in items:
         given = item.callspec.params.values() if hasattr(item, "callspec") else ()
         needs = {*item.fixturenames, *(value for value in given if isinstance(value, str))}

@@ -67,6 +67,11 @@ def _native(draw):
                     ]},
                     {"role": "user", "parts": [{"functionResponse": {"name": "find", "response": {"r": text}}}]},
                 ]),
+                ("gemini-interactions", [
+                    {"type": "thought", "signature": "c2ln"},
+                    {"type": "function_call", "id": id, "name": "find", "arguments": {"q": text}},
+                    {"type": "function_result", "call_id": id, "result": {"r": text}},
+                ]),
                 ("openai-chat", [
                     {"role": "assistant", "content": None, "tool_calls": [
                         {"id": id, "type": "function", "function": {"name": "find", "arguments": text}},
@@ -103,6 +108,12 @@ def linked_items(draw):
                 ]),
                 ("openai-responses", [call | {"async": True}, {"role": "user", "content": "Well?"}, says, output]),
                 ("openai-responses", [call | {"arguments": '{"q":' + " " * 900 + "1}"}, output | {"note": prose(200)}]),
+                ("gemini-interactions", [
+                    {"type": "system_input", "content": [{"type": "text", "text": text}]},
+                    {"type": "system_input", "added_tools": [{"type": "function", "name": id}]},
+                    {"type": "url_context_call", "id": id, "arguments": {}},
+                    {"type": "url_context_result", "call_id": id, "result": []},
+                ]),
                 ("anthropic", [
                     {"role": "assistant", "content": [runs, use | code]},
                     {"role": "user", "content": [result]},
@@ -138,7 +149,9 @@ _runs = st.one_of(
     _messages(
         st.sampled_from(["system", "user", "assistant", "tool", "critic"]),
         _any_part,
-        origin=st.sampled_from([None, None, "openai-chat", "openai-responses", "anthropic", "gemini"]),
+        origin=st.sampled_from(
+            [None, None, "openai-chat", "openai-responses", "anthropic", "gemini", "gemini-interactions"]
+        ),
     ),
 )
 

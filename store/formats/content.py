@@ -1,4 +1,4 @@
-"""Content that several providers spell alike: files, citations and a call's arguments."""
+"""Content that several providers spell alike: files, citations, reasoning and a call's arguments."""
 
 import base64
 import json
@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 
 from store.formats.extras import note, noted, rest, restored
-from store.model.json import MAX_DEPTH, Json, copied, dumps, loads, plain
-from store.model.parts import Citation, File, FileData, InlineData, ToolCall
+from store.model.json import MAX_DEPTH, Json, copied, dumps, is_text, loads, plain
+from store.model.parts import Citation, File, FileData, InlineData, Part, Reasoning, ToolCall, describe
 from store.tokens.media import PDF
 
 # Files: base64, data URLs and addresses.
@@ -99,9 +99,9 @@ def is_pdf(file: File) -> bool:
 # Citations. No value is kept both in a typed field and in ``extra``.
 
 _FIELDS = {
-    "uri": ("url", "source"),
-    "resource_id": ("file_id",),
-    "label": ("title", "document_title", "filename"),
+    "uri": ("url", "source", "document_uri"),
+    "resource_id": ("file_id", "place_id"),
+    "label": ("title", "document_title", "filename", "file_name", "name"),
     "excerpt": ("cited_text",),
 }
 
@@ -124,6 +124,25 @@ def write_citation(citation: Citation) -> Json:
     body: dict[str, Any] = {key: getattr(citation, str(name), None) for key, name in note(citation, "$keys").items()}
     nest = note(citation, "$nest")
     return restored({str(nest): body} if nest else body, citation.extra)
+
+
+# Reasoning that comes as a list of texts. The part has one text, and a note of where each ended.
+
+
+def read_sections(texts: list[Any]) -> Reasoning | None:
+    if not is_text(*texts):
+        return None
+    notes = {"$lengths": [len(text) for text in texts]} if len(texts) > 1 or texts == [""] else None
+    return Reasoning("\n\n".join(texts), extra=notes)
+
+
+def write_sections(part: Part) -> list[str]:
+    text, lengths = describe(part), note(part, "$lengths")
+    texts, start = [], 0
+    for length in lengths if isinstance(lengths, list) and all(type(length) is int for length in lengths) else ():
+        texts.append(text[start : start + length])
+        start += length + 2
+    return texts if "\n\n".join(texts) == text else [text]
 
 
 # Arguments that are sent as JSON text. The value is typed, and ``extra`` notes only how it was spelled.

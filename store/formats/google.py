@@ -3,7 +3,7 @@
 import base64
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,7 +15,6 @@ from store.formats.rules import Limits, Rules
 from store.model.json import Json
 from store.model.parts import File, FileData, Part, ToolOutput, output_parts
 from store.model.rates import Rates
-from store.model.window import SentMessage
 from store.tokens.media import PDF, MediaRates
 
 PLACEHOLDER_SIGNATURE = base64.b64encode(b"skip_thought_signature_validator").decode()
@@ -68,10 +67,9 @@ class GoogleRules(Rules):
         return kind in (*_IMAGE_TYPES, PDF) or kind.startswith(("audio/", "video/"))
 
 
-def signed_thoughts(sent: list[SentMessage], key: str) -> int:
+def signed_thoughts(parts: Iterable[Part], key: str) -> int:
     """A signature under ``key`` holds the thinking that led to its part, and Google often counts that again."""
-    replies = (outgoing.message for outgoing in sent if outgoing.message.role == "assistant")
-    signatures = (note(part, key) for reply in replies for part in reply.content)
+    signatures = (note(part, key) for part in parts)
     return sum(len(text) // _SIGNATURE_CHARACTERS_A_TOKEN for text in signatures if isinstance(text, str))
 
 
@@ -91,7 +89,7 @@ def with_type(part: Part) -> Part:
     """Vertex AI refuses an address with no MIME type, so one is guessed from its ending or from the kind of file."""
     if type(part) is ToolOutput and (held := output_parts(part)):
         return replace(part, output=list(map(with_type, held)))
-    if type(part) is not FileData or _TYPED_BY_GOOGLE.match(part.file_uri):
+    if type(part) is not FileData or note(part, "$guessed") or _TYPED_BY_GOOGLE.match(part.file_uri):
         return part
     guess = _USUAL_TYPES.get(part.mime_type) if part.mime_type else guess_type_of_url(part.file_uri)
     return replace(part, mime_type=guess) if guess else part

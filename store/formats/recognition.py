@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from store.errors import InvalidArgument
+from store.formats.gemini_interactions.codec import CONTENT_TYPES
 from store.formats.registry import readable
 from store.model.json import Json, field, objects
 from store.model.message import Message
@@ -38,7 +39,7 @@ _LANGCHAIN_TYPES = ("human", "ai", "system", "tool", "chat", "function", "AIMess
 def marks_in(data: Any) -> set[str]:
     """The formats of which ``data`` has a key or a type that no other format has."""
     records = [data] if isinstance(data, dict) else objects(data)
-    formats = {format for message in _messages(records) for format in _marks_of(message)}
+    formats = _marks_of_all(records)
     systems = [record["system"] for record in records if "messages" in record and record.get("system")]
     return formats | {"anthropic" for system in systems if all("type" in block for block in objects(system))}
 
@@ -72,8 +73,14 @@ def likely_format(data: Any) -> str | None:
     if not (records := objects(list(map(readable["anda"].as_json, items)))):
         return None
     formats = {name for name, codec in readable.items() if codec.is_stream(records)}
-    formats = formats or {format for message in _messages(records) for format in _marks_of(message)}
+    formats = formats or _marks_of_all(records)
     return None if "anda" in formats else min(formats, default=None)
+
+
+def _marks_of_all(records: list[Json]) -> set[str]:
+    """Google's Interactions API has an ``input`` and kinds of call in common with OpenAI's Responses."""
+    formats = {format for message in _messages(records) for format in _marks_of(message)}
+    return formats - {"openai-responses"} if "gemini-interactions" in formats else formats
 
 
 def _marks_of(record: Json) -> Iterator[str]:
@@ -84,6 +91,8 @@ def _marks_of(record: Json) -> Iterator[str]:
         yield "ui-message"
     elif "parts" in record:
         yield "pydantic-ai" if record.get("kind") in ("request", "response") else "gemini"
+    elif "role" not in record and _is_interactions(record):
+        yield "gemini-interactions"
     elif "role" not in record and _is_responses(record):
         yield "openai-responses"
     else:
@@ -98,6 +107,29 @@ def _marks_of(record: Json) -> Iterator[str]:
 
 def _is_bedrock_block(block: Json) -> bool:
     return len(block) == 1 and not _BEDROCK_BLOCKS.isdisjoint(block)
+
+
+def _is_interactions(record: Json) -> bool:
+    """A step, or a request or a response that has one or has a key of this API's own."""
+    if "type" in record:
+        return _is_step(record)
+    history = record.get("input")
+    inputs = [history] if isinstance(history, dict) else objects(history)
+    has_settings = history is not None and not record.keys().isdisjoint(("system_instruction", "generation_config"))
+    has_content = any(block.get("type") in CONTENT_TYPES and "content" not in block for block in inputs)
+    has_steps = any(map(_is_step, inputs + objects(record.get("steps"))))
+    return has_settings or has_content or has_steps or record.get("object") == "interaction"
+
+
+def _is_step(record: Json) -> bool:
+    match record:
+        case {"type": "user_input" | "model_output" | "system_input", "content": list()}:
+            return True
+        case {"type": "thought", "signature": str()} | {"type": "function_result", "call_id": str()}:
+            return True
+        case {"type": "function_call", "id": str(), "arguments": dict()}:
+            return "call_id" not in record
+    return False
 
 
 def _is_responses(record: Json) -> bool:

@@ -19,6 +19,8 @@ from store.formats.extras import JOINS_PREVIOUS, is_compaction, note
 from store.formats.frameworks import FrameworkRules
 from store.formats.gemini.codec import GeminiCodec
 from store.formats.gemini.rules import GeminiRules
+from store.formats.gemini_interactions.codec import InteractionsCodec
+from store.formats.gemini_interactions.rules import InteractionsRules
 from store.formats.langchain import LangChainCodec, LangChainRules
 from store.formats.openai_chat.codec import ChatCodec
 from store.formats.openai_chat.rules import ChatRules
@@ -46,6 +48,7 @@ FormatName: TypeAlias = (
         "langchain",
         "bedrock",
         "ui-message",
+        "gemini-interactions",
     ]
     | RegisteredName
 )
@@ -87,6 +90,7 @@ FORMATS: tuple[FormatName, ...] = (
     register("langchain", LangChainCodec, LangChainRules),
     register("bedrock", BedrockCodec, BedrockRules),
     register("ui-message", UIMessageCodec, UIMessageRules),
+    register("gemini-interactions", InteractionsCodec, InteractionsRules),
 )
 """The built-in formats that can be both read and written."""
 

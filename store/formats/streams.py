@@ -192,6 +192,8 @@ def format_of(event: Json) -> str | None:
             return "openai-responses"
         if kind == "chunk" and "chunk" in event:
             return "openai-chat"
+    if type(kind := event.get("event_type")) is str and kind.startswith(("interaction.", "step.")):
+        return "gemini-interactions"
     if "choices" in event:
         return "openai-chat" if _is_chunk(event) else None
     if not _BEDROCK.isdisjoint(event):

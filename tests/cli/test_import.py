@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from harness.shared import PROVIDERS, lines, shared_path
+from harness.shared import APIS, lines, shared_path
 from store import Message, Store, Text, ToolCall, formats
 from tests.rules import violations
 from tests.samples import every_kind_of_part, task
@@ -61,7 +61,7 @@ def test_runs_are_imported_once(cli, saved, traffic):
     assert stored(cli, runs[7]["id"]) == {"messages": runs[7]["messages"]}
 
 
-@pytest.mark.parametrize("provider", PROVIDERS)
+@pytest.mark.parametrize("provider", APIS)
 def test_the_format_of_each_request_is_recognised(on_sqlite, saved, traffic, provider):
     cases = traffic.cases(provider)
     on_sqlite("import", saved(as_lines({"id": case["id"], **case["request"]} for case in cases)))

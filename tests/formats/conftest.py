@@ -1,9 +1,9 @@
 import pytest
 
-from harness.shared import PROVIDERS
+from harness.shared import APIS
 
 
-@pytest.fixture(params=PROVIDERS)
+@pytest.fixture(params=APIS)
 def provider(request):
     return request.param
 

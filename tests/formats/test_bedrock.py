@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.shared import PROVIDERS, lines
+from harness.shared import APIS, lines
 from store import (
     AnyPart,
     BudgetTooSmall,
@@ -104,7 +104,7 @@ def test_a_reply_is_read_with_its_usage_and_sources():
     assert reply.thoughts() and reply.tool_calls() == [ToolCall("tides", {"port": "Hull"}, "tooluse_a")]
 
 
-@pytest.mark.parametrize("source", [*PROVIDERS, "bedrock"])
+@pytest.mark.parametrize("source", [*APIS, "bedrock"])
 def test_every_history_crosses_to_bedrock(traffic, source):
     cases = traffic.cases(source)
     assert cases
@@ -124,7 +124,7 @@ def test_every_compatible_servers_history_crosses_to_bedrock():
         assert_accepted(fit(whole("openai-chat", case), None, format="bedrock").request, NOVA, case["id"])
 
 
-@pytest.mark.parametrize("target", PROVIDERS)
+@pytest.mark.parametrize("target", APIS)
 def test_every_history_crosses_from_bedrock_with_its_text_and_calls(traffic, target):
     cases = traffic.cases("bedrock")
     assert cases

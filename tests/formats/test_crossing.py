@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from harness.shared import PROVIDERS
+from harness.shared import APIS
 from store import (
     Action,
     Data,
@@ -43,7 +43,7 @@ def _is_compacted_midway(request):
 
 
 @by_topic
-@pytest.mark.parametrize("target", PROVIDERS)
+@pytest.mark.parametrize("target", APIS)
 def test_every_history_is_accepted_with_its_text_calls_and_outputs(provider, corpus, target):
     whole = [case for case in corpus if not case["stateful"]]
     whole = [case for case in whole if target != provider or not _is_compacted_midway(case["request"])]
@@ -96,7 +96,11 @@ def test_images_and_pdfs_are_kept(provider, file, where):
 
 
 def test_an_error_is_flagged_in_the_targets_way(provider):
-    flags = {"anthropic": '"is_error": true', "gemini": '{"error": "no such tag"}'}
+    flags = {
+        "anthropic": '"is_error": true',
+        "gemini": '{"error": "no such tag"}',
+        "gemini-interactions": '"is_error": true',
+    }
     sent = _sent([user(), calls("a"), answer("a", "no such tag", error=True)], provider)
 
     assert flags.get(provider, "Error: no such tag") in sent

@@ -20,6 +20,7 @@ _TYPED = {
     "image", "image_url", "input_image", "input_audio", "file", "input_file", "function", "message", "reasoning",
     "function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output", "computer_call",
     "functionCall", "functionResponse", "function_response", "inlineData", "inline_data", "fileData",
+    "thought", "function_result", "audio", "video",
 }  # fmt: skip
 
 
@@ -88,6 +89,9 @@ NEW_KINDS = {
     "openai-responses": {"input": [{"role": "user", "content": "Hi"}, {"type": "smell_call", "id": "s1", "of": [1]}]},
     "anthropic": {"messages": [{"role": "user", "content": [{"type": "smell", "of": [1]}]}]},
     "gemini": {"contents": [{"role": "user", "parts": [{"smell": {"of": [1]}}]}]},
+    "gemini-interactions": {
+        "input": [{"type": "user_input", "content": [{"type": "smell"}]}, {"type": "sniff", "of": [1]}]
+    },
 }
 
 
@@ -97,7 +101,7 @@ def test_a_kind_of_block_that_is_not_known_yet_survives(chat, provider):
     assert formats.write(provider, chat.messages()) == NEW_KINDS[provider]
 
 
-@pytest.mark.parametrize("provider", ["openai-responses", "anthropic"])
+@pytest.mark.parametrize("provider", ["openai-responses", "anthropic", "gemini-interactions"])
 def test_a_kind_of_block_that_is_not_known_yet_is_sent_back(provider):
     assert fit(formats.read(provider, NEW_KINDS[provider]), None, format=provider).request == NEW_KINDS[provider]
 

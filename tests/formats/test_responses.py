@@ -29,7 +29,9 @@ def test_each_reply_goes_back_accepted_with_its_signatures(new_chat, provider, r
         request = chat.window(None, format=provider).request
 
         assert violations(provider, request) == [], case["id"]
-        said = [case["response"].get(key) for key in ("content", "output")] + case["response"].get("candidates", [])[:1]
+        said = [case["response"].get(key) for key in ("content", "output", "steps")] + case["response"].get(
+            "candidates", []
+        )[:1]
         assert set(signatures_in(said)) <= set(signatures_in(request)), case["id"]
 
 
@@ -38,7 +40,7 @@ def _native_citations(provider, response):
         first = (response.get("candidates") or [{}])[0]
         chunks = (first.get("groundingMetadata") or {}).get("groundingChunks") or []
         return [source.get("uri") for chunk in chunks for source in chunk.values()]
-    said = response["choices"][0] if provider == "openai-chat" else response.get("output") or response.get("content")
+    said = [response.get(key) for key in ("output", "content", "steps")] + response.get("choices", [])[:1]
     lists = [one.get("annotations") or one.get("citations") for one in objects_in(said)]
     cited = [one for some in lists if isinstance(some, list) for one in some]
     return [one.get("url") or one.get("url_citation", {}).get("url") for one in cited]
@@ -99,6 +101,17 @@ RESPONSES = {
             "candidatesTokenCount": 2,
             "thoughtsTokenCount": 5,
             "cachedContentTokenCount": 60,
+        },
+    },
+    "gemini-interactions": {
+        "status": "completed",
+        "steps": [{"type": "model_output", "content": [{"type": "text", "text": "No."}]}],
+        "usage": {
+            "total_input_tokens": 90,
+            "total_tool_use_tokens": 10,
+            "total_output_tokens": 2,
+            "total_thought_tokens": 5,
+            "total_cached_tokens": 60,
         },
     },
 }

@@ -14,6 +14,7 @@ from google import genai
 
 from harness.shared import PROVIDERS
 from store import Message, fit, formats, recall_tool
+from tests import made_up
 from tests.formats.test_responses import answered
 from tests.mock_provider import mock_provider
 from tests.rules import violations
@@ -24,8 +25,10 @@ def sender(provider, url):
     if provider == "anthropic":
         client = anthropic.Anthropic(base_url=url, api_key="none", max_retries=0)
         return lambda request: client.messages.create(model="m", max_tokens=9, **request)
-    if provider == "gemini":
+    if provider.startswith("gemini"):
         client = genai.Client(api_key="none", vertexai=False, http_options={"base_url": url})
+        if provider == "gemini-interactions":
+            return lambda request: client.interactions.create(model="m", store=False, **request)
         return lambda request: client.models.generate_content(
             model="m", contents=request["contents"], config={k: v for k, v in request.items() if k != "contents"}
         )
@@ -72,6 +75,9 @@ def test_a_request_arrives_as_it_was_written(provider, traffic, corpus):
             arrived = server.bodies[-1]
             if provider == "gemini":
                 arrived, request = _as_gemini_reads(arrived), _as_gemini_reads(request)
+
+            if provider == "gemini-interactions" and type(request["input"]) is list and "text" in request["input"][0]:
+                request["input"] = [{"type": "user_input", "content": request["input"]}]  # The SDK wraps blocks.
 
             assert {key: arrived.get(key) for key in request} == request, id
 
@@ -143,3 +149,29 @@ def test_a_request_crossed_to_gemini_is_of_the_sdks_type(traffic):
             read = genai.types.Content.model_validate_json(json.dumps(content))  # It forbids unknown keys.
 
             assert len(read.parts) == len(content["parts"]), id
+
+
+def _untyped(value):
+    """What the SDK's types took only because they forgive unknown kinds and keys."""
+    if isinstance(value, list):
+        return [fault for item in value for fault in _untyped(item)]
+    if not hasattr(value, "model_extra") or type(value).__name__ == "FunctionResultStepResult":
+        return []
+    unknown = [value.raw] if getattr(value, "is_unknown", False) else list(value.model_extra)
+    return unknown + _untyped(list(vars(value).values()))
+
+
+def test_a_request_for_gemini_interactions_is_of_the_sdks_type(traffic):
+    format, kind = "gemini-interactions", genai.interactions.CreateModelInteraction
+    own = [
+        (case["id"], fit(formats.read(format, case["request"]), None, format=format).request)
+        for case in made_up.cases(format)
+    ]
+    for id, request in [*_crossed(traffic, format), *own]:
+        typed = kind.model_validate({"model": "m", **request})
+        calls = [step for step in request["input"] if isinstance(step, dict) and step["type"] == "function_call"]
+
+        # A call's signature is the one key that the API takes and the SDK's types lack.
+        assert _untyped(typed) == ["signature" for call in calls if "signature" in call], id
+        assert typed.model_dump(exclude_unset=True, warnings=False) == {"model": "m", **request}, id
+    assert _untyped(kind.model_validate({"model": "m", "input": [{"type": "user_input", "role": "user"}]})) == ["role"]

@@ -256,6 +256,7 @@ ERRORS = {
     "openai-responses": {"type": "response.failed", "response": {"status": "failed", "output": []}},
     "anthropic": {"type": "error", "error": {"type": "overloaded_error"}},
     "gemini": {"error": {"code": 503}},
+    "gemini-interactions": {"event_type": "error", "error": {"code": "unavailable"}},
     "bedrock": {"modelStreamErrorException": {"message": "Overloaded."}},
 }
 

@@ -23,7 +23,7 @@ def text_in(format, event):
         return content + (delta.get("refusal") or "")
     if format == "openai-responses":
         return event["delta"] if event["type"] in ("response.output_text.delta", "response.refusal.delta") else ""
-    if format == "anthropic":
+    if format in ("anthropic", "gemini-interactions"):
         return event.get("delta", {}).get("text", "")
     if format == "gemini":
         parts = [part for one in event.get("candidates", []) for part in one["content"].get("parts", [])]

@@ -25,7 +25,7 @@ from tests.rules import violations
 
 UI = "ui-message"
 STEP = {"type": "step-start"}
-PROVIDERS = ["openai-chat", "openai-responses", "anthropic", "gemini"]
+PROVIDERS = ["openai-chat", "openai-responses", "anthropic", "gemini", "gemini-interactions"]
 
 
 def tool(id, state, **keys):

@@ -8,11 +8,11 @@ import pytest
 from harness.agent_run import RULE, TASK, steps
 from harness.prompt_cache import PromptCache, extends
 from harness.scripted import CountingProvider
-from harness.shared import PROVIDERS
+from harness.shared import APIS
 from store import Policy, Store, fit, recall_tool
 from tests.rules import violations
 
-each_provider = pytest.mark.parametrize("format", PROVIDERS)
+each_provider = pytest.mark.parametrize("format", APIS)
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 from sqlalchemy import create_engine
 
 from harness.prompt_cache import PromptCache, blocks_of
-from harness.shared import PROVIDERS
+from harness.shared import APIS
 from store import (
     BudgetTooSmall,
     InvalidArgument,
@@ -26,7 +26,7 @@ from store import (
 from tests.rules import violations
 from tests.samples import answer, calls, prose, says, system, task, user
 
-each_provider = pytest.mark.parametrize("format", PROVIDERS)
+each_provider = pytest.mark.parametrize("format", APIS)
 
 
 @pytest.mark.parametrize(

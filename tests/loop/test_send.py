@@ -11,7 +11,7 @@ from google import genai
 from google.genai import types
 
 from harness.scripted import CountingProvider, TooLong, response
-from harness.shared import PROVIDERS, lines
+from harness.shared import APIS, lines
 from store import (
     AsyncStore,
     BudgetTooSmall,
@@ -36,12 +36,15 @@ TOO_LONG = {
     "anthropic": {"type": "error", "error": {"message": "prompt is too long: 2200 tokens > 1500 maximum"}},
     "gemini": {"error": {"code": 400, "message": "The input token count (2200) exceeds what is allowed (1500)."}},
 }
+TOO_LONG["gemini-interactions"] = {"error": TOO_LONG["gemini"]["error"] | {"code": "invalid_request"}}
 
 
 def method(format, url, awaited=False):
     """The SDK's method, and the arguments that it insists on."""
-    if format == "gemini":
+    if format.startswith("gemini"):
         client = genai.Client(api_key="none", http_options={"base_url": url})
+        if format == "gemini-interactions":
+            return lambda **given: (client.aio if awaited else client).interactions.create(**given), {}
         return lambda **given: (client.aio if awaited else client).models.generate_content(**given), {}
     if format == "anthropic":
         kind = anthropic.AsyncAnthropic if awaited else anthropic.Anthropic
@@ -68,7 +71,7 @@ def assert_sent_shrunk_and_stored(chat, server, format, reply):
     assert window.exact and "ceiling" in [edit.kind for edit in chat.window(policy_for(format)).edits]
 
 
-@pytest.mark.parametrize("format", PROVIDERS)
+@pytest.mark.parametrize("format", APIS)
 def test_a_blocking_client_is_called_again_after_an_overflow_and_its_reply_stored(chat, format):
     chat.append(task(60))
     with refusing_once(format) as server:
@@ -79,7 +82,7 @@ def test_a_blocking_client_is_called_again_after_an_overflow_and_its_reply_store
 
 
 @pytest.mark.parametrize("awaited", [True, False], ids=["async client", "blocking client"])
-@pytest.mark.parametrize("format", PROVIDERS)
+@pytest.mark.parametrize("format", APIS)
 def test_an_async_store_takes_either_kind_of_client(db, target, format, awaited):
     async def main():
         call, arguments = method(format, server.url, awaited)

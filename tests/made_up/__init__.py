@@ -5,7 +5,7 @@ Each provider's module has ``CASES``: by topic and then by name, a request and i
 
 import copy
 
-from tests.made_up import anthropic, bedrock, gemini, openai_chat, openai_responses
+from tests.made_up import anthropic, bedrock, gemini, gemini_interactions, openai_chat, openai_responses
 
 TOPICS = ("text", "calls", "reasoning", "media", "sources", "caching", "spellings", "broken")
 """``sources`` has citations and server tools, and ``caching`` has cache marks and compaction.
@@ -19,6 +19,7 @@ _CASES = {
     "anthropic": anthropic.CASES,
     "gemini": gemini.CASES,
     "bedrock": bedrock.CASES,
+    "gemini-interactions": gemini_interactions.CASES,
 }
 
 

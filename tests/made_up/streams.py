@@ -6,7 +6,7 @@ import json
 
 from tests.made_up import TOPICS, cases
 
-FORMATS = ("openai-chat", "openai-responses", "anthropic", "gemini", "bedrock")
+FORMATS = ("openai-chat", "openai-responses", "anthropic", "gemini", "bedrock", "gemini-interactions")
 
 
 def pieces(text):
@@ -138,8 +138,43 @@ def _converse_block(kind, body):
     return None, [{kind: {key: one}} for key, text in body["reasoningText"].items() for one in pieces(text)]
 
 
+def _interactions(response):
+    ended = {"id": "", **_less(response, "steps")}
+    begun = {**_less(ended, "usage", "continuation_token"), "status": "in_progress"}
+    events = [
+        {"event_type": "interaction.created", "interaction": begun},
+        {"event_type": "interaction.status_update", "interaction_id": "", "status": "in_progress"},
+    ]
+    for index, step in enumerate(response["steps"]):
+        start, deltas = _interaction_step(step)
+        events.append({"event_type": "step.start", "index": index, "step": start})
+        events += [{"event_type": "step.delta", "index": index, "delta": delta} for delta in deltas]
+        events.append({"event_type": "step.stop", "index": index})
+    return [*events, {"event_type": "interaction.completed", "interaction": ended}]
+
+
+def _interaction_step(step):
+    def cut(block):
+        if block["type"] != "text":
+            return [block]
+        cited = [{"type": "text_annotation_delta", "annotations": [one]} for one in block.get("annotations", [])]
+        return [*({"type": "text", "text": one} for one in pieces(block["text"])), *cited]
+
+    if step["type"] == "model_output":
+        return _less(step, "content"), [delta for block in step["content"] for delta in cut(block)]
+    if step["type"] == "thought":
+        said = [{"type": "thought_summary", "content": one} for block in step.get("summary", []) for one in cut(block)]
+        return {"type": "thought"}, [*said, {"type": "thought_signature", "signature": step["signature"]}]
+    if step["type"] == "function_call":
+        given = [{"type": "arguments_delta", "arguments": one} for one in pieces(json.dumps(step["arguments"]))]
+        return {**step, "arguments": {}}, given
+    if step["type"] == "user_input":
+        return step, []
+    return _less(step, "arguments", "result", "signature"), [_less(step, "id", "call_id")]
+
+
 def events_of(format, response):
-    cut = dict(zip(FORMATS, (_chat, _responses, _anthropic, _gemini, _bedrock), strict=True))[format]
+    cut = dict(zip(FORMATS, (_chat, _responses, _anthropic, _gemini, _bedrock, _interactions), strict=True))[format]
     return json.loads(json.dumps(cut(copy.deepcopy(response)), default=lambda data: base64.b64encode(data).decode()))
 
 

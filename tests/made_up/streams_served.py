@@ -64,10 +64,12 @@ def ways_to_stream(format, url):
     if format == "bedrock":
         client = client_of(url)
         return [lambda: client.converse_stream(modelId="m", messages=[])["stream"]], []
-    if format == "gemini":
+    if format.startswith("gemini"):
         from google import genai
 
         client = genai.Client(api_key="none", vertexai=False, http_options={"base_url": url})
+        if format == "gemini-interactions":
+            return [lambda: client.interactions.create(model="m", input="Hi", stream=True)], []
         return [lambda: client.models.generate_content_stream(model="m", contents="Hi")], []
     if format == "anthropic":
         import anthropic

@@ -2,12 +2,13 @@
 
 import pytest
 
-from harness.shared import lines, shared_violations
+from harness.shared import UNRECORDED, lines, shared_violations
 from tests import made_up, rules
 from tests.made_up.runs import runs
 from tests.rules import RULEBOOKS, violations
 from tests.rules.refused import REFUSED
 
+CHECKED_TWICE = [format for format in RULEBOOKS if format != UNRECORDED]
 each_refused = pytest.mark.parametrize(
     ("format", "name"), [(format, name) for format, by_rule in REFUSED.items() for name in by_rule]
 )
@@ -46,7 +47,7 @@ def test_the_made_up_runs_are_accepted():
     assert [broken("openai-chat", run) for run in runs()] == [set()] * 10
 
 
-@pytest.mark.parametrize("file", [*RULEBOOKS, "compatible", "tokens", "rejected"])
+@pytest.mark.parametrize("file", [*CHECKED_TWICE, "compatible", "tokens", "rejected"])
 def test_both_checks_refuse_the_same_recorded_requests(file):
     cases = [(case["id"], case.get("format", file), case["request"]) for case in lines(f"corpus/{file}.jsonl")]
     ours, theirs = ([id for id, *asked in cases if check(*asked)] for check in (broken, shared_violations))
@@ -54,7 +55,7 @@ def test_both_checks_refuse_the_same_recorded_requests(file):
     assert cases and ours == theirs
 
 
-@pytest.mark.parametrize("provider", RULEBOOKS)
+@pytest.mark.parametrize("provider", CHECKED_TWICE)
 def test_both_checks_refuse_the_same_made_up_requests(provider):
     refused = [case["id"] for case in made_up.cases(provider) if shared_violations(provider, case["request"])]
 

@@ -76,7 +76,7 @@ def test_a_stream_that_breaks_off_keeps_its_text_and_leaves_no_call_to_run(chat,
 
     assert said(chat.messages())[1] == ("I will refund", "interrupted")
     assert [one.status for one in chat.tool_calls()] == ["void"]
-    assert [violations(format, chat.window(Policy(2000, format)).request) for format in STREAMED] == [[]] * 5
+    assert [violations(format, chat.window(Policy(2000, format)).request) for format in STREAMED] == [[]] * 6
 
 
 def test_a_stream_with_no_content_appends_nothing(chat):

@@ -31,6 +31,7 @@ WAYS = {
     "messages.stream": ("anthropic", {"max_tokens": 9}),
     "beta.messages.stream": ("anthropic", {"max_tokens": 9}),
     "models.generate_content_stream": ("gemini", {}),
+    "interactions.create": ("gemini-interactions", {"stream": True}),
     "converse_stream": ("bedrock", {}),
 }
 _clients = []
@@ -40,7 +41,7 @@ def method(way, url, awaited=False):
     format = WAYS[way][0]
     if format == "bedrock":
         found = client_of(url)
-    elif format == "gemini":
+    elif format.startswith("gemini"):
         _clients.append(genai.Client(api_key="none", http_options={"base_url": url}))  # It closes when it is collected.
         found = _clients[-1].aio if awaited else _clients[-1]
     else:

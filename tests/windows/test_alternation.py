@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.shared import PROVIDERS
+from harness.shared import APIS
 from store import BudgetTooSmall, Message, Policy, Reasoning, ToolOutput, fit, formats
 from tests.rules import violations
 from tests.samples import answer, calls, prose, says, system, task, user
 
-each_format = pytest.mark.parametrize("format", [*PROVIDERS, "bedrock", "langchain"])
+each_format = pytest.mark.parametrize("format", [*APIS, "bedrock", "langchain"])
 
 
 def speakers(format, request):

@@ -17,7 +17,7 @@ from tests.rules.rulebook import objects_in
 from tests.samples import answer, calls, pdf, png, user
 from tests.windows.sweeping import of_type, sent
 
-PROVIDERS = ["openai-chat", "openai-responses", "anthropic", "gemini", "bedrock"]
+PROVIDERS = ["openai-chat", "openai-responses", "anthropic", "gemini", "bedrock", "gemini-interactions"]
 each_target = pytest.mark.parametrize("target", [*PROVIDERS, "pydantic-ai", "langchain"])
 
 

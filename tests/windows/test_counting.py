@@ -15,7 +15,7 @@ from tests.made_up.files import encoded
 from tests.rules.rulebook import objects_in
 from tests.samples import png, prose
 
-PROVIDERS = ["openai-chat", "openai-responses", "anthropic", "gemini", "bedrock"]
+PROVIDERS = ["openai-chat", "openai-responses", "anthropic", "gemini", "bedrock", "gemini-interactions"]
 _FUNCTION = {"name": "find", "arguments": '{"q":"bag"}'}
 _CITED = {"type": "web_search_result_location", "url": "https://example.org", "title": "Log", "cited_text": "Seen."}
 HISTORIES = {

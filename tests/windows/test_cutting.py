@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 
 from harness import long_steps, replays
-from harness.shared import PROVIDERS
+from harness.shared import APIS
 from store import (
     BudgetTooSmall,
     InlineData,
@@ -25,7 +25,7 @@ from store.log.messages import read_rows
 from tests.rules import violations
 from tests.samples import answer, calls, png, prose, says, system, task, user
 
-each_provider = pytest.mark.parametrize("format", PROVIDERS)
+each_provider = pytest.mark.parametrize("format", APIS)
 
 
 def refs_in(window):

@@ -46,10 +46,10 @@ def nearly_tidy_step(draw):
         spelled = spelled_in(origin, step)
         mixed = [one for one in spelled if one.role == "assistant"] + step[len(step) - len(groups) :]
         step = mixed if draw(rarely) else spelled
-    if origin in ("anthropic", "bedrock", "openai-responses") and draw(st.booleans()):
+    if origin in ("anthropic", "bedrock", "openai-responses", "gemini-interactions") and draw(st.booleans()):
         thought = Reasoning("Hm.", extra={"signature": "c2ln", "id": f"rs_{draw(st.integers(0, 99))}"})
         reply = next(one for one in step if one.role == "assistant")
-        if origin != "openai-responses":
+        if origin in ("anthropic", "bedrock"):
             reply.content.insert(0, thought)
         else:
             step.insert(step.index(reply), Message("assistant", [thought], origin=origin))
@@ -86,7 +86,9 @@ def test_a_formats_own_tidy_steps_take_the_direct_path(chat, repaired, format):
     assert repaired in ([], [0])  # The turn's opening message can lie beyond what was read.
 
 
-@pytest.mark.parametrize("format", ["anda", "openai-chat", "openai-responses", "anthropic", "bedrock"])
+@pytest.mark.parametrize(
+    "format", ["anda", "openai-chat", "openai-responses", "anthropic", "bedrock", "gemini-interactions"]
+)
 def test_plain_messages_take_the_direct_path_in_any_format_that_needs_nothing_added(chat, repaired, format):
     chat.append([*task(5), says(), user()])
 

@@ -28,6 +28,7 @@ MODELS = {
     "openai-chat": ["gpt-5", "mistral-large", "deepseek-v4"],
     "openai-responses": ["gpt-5"],
     "gemini": ["gemini-3-pro"],
+    "gemini-interactions": ["gemini-3-pro", "gemini-2.5-pro"],
 }
 
 
@@ -172,7 +173,7 @@ def test_an_answer_that_comes_too_late_to_join_its_step_is_heeded(format, histor
     assert_warm_equals_cold(formats.read(format, history), Policy(None, format))
 
 
-@pytest.mark.parametrize("format", ["anthropic", "bedrock", "gemini", "openai-chat", "openai-responses", "langchain"])
+@pytest.mark.parametrize("format", [*MODELS, "langchain"])
 @pytest.mark.parametrize("limits", [Limits(images=4, request_bytes=10**9), Limits(images=99, request_bytes=5_000)])
 def test_files_are_given_up_alike_in_a_builder_that_is_extended(format, limits, monkeypatch):
     policy = Policy(None, format, slack=0.5)
@@ -185,7 +186,7 @@ def test_files_are_given_up_alike_in_a_builder_that_is_extended(format, limits, 
 
 
 @by_topic
-@pytest.mark.parametrize("provider", ["anthropic", "bedrock", "gemini", "openai-chat", "openai-responses"])
+@pytest.mark.parametrize("provider", MODELS)
 def test_providers_own_histories_fold_alike_when_they_follow_each_other(traffic, provider):
     cases = traffic.cases(provider)
     for first in range(0, len(cases), 4):

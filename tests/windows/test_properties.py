@@ -8,7 +8,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from harness.shared import PROVIDERS
+from harness.shared import APIS
 from store import BudgetTooSmall, Message, Store, Text, ToolCall, ToolOutput, fit, formats, recall_tool
 from store.formats.registry import writer
 from store.render.words import MEANINGS
@@ -23,7 +23,7 @@ def by_length(message):
 
 
 @st.composite
-def options(draw, formats=PROVIDERS):
+def options(draw, formats=APIS):
     format = draw(st.sampled_from(formats))
     choices = {
         "system": ["Be exact.", ""],
@@ -84,7 +84,7 @@ def _seen(window):
 @pytest.mark.slow
 @given(logs(), st.data())
 def test_what_a_store_remembers_never_changes_a_window(messages, data):
-    asked = data.draw(st.lists(st.tuples(budgets, options(PROVIDERS[1:3])), min_size=1, max_size=2))
+    asked = data.draw(st.lists(st.tuples(budgets, options(APIS[1:3])), min_size=1, max_size=2))
     with Store(":memory:") as db:
         chat, held = db.conversation("c"), []
         for number, message in enumerate(messages):
@@ -109,7 +109,7 @@ def _spoil(value):
     value.clear()
 
 
-@given(logs(), st.sampled_from(PROVIDERS))
+@given(logs(), st.sampled_from(APIS))
 def test_what_was_sent_before_a_reply_never_changes(messages, format):
     settled = [*messages, Message("user", "Well?"), Message("assistant", "Done.", stop_reason="stop")]
     later = [Message("user", [Text("More.")]), *copy.deepcopy([m for m in messages if m.role == "tool"])]
@@ -119,11 +119,11 @@ def test_what_was_sent_before_a_reply_never_changes(messages, format):
 
 
 @by_topic
-@pytest.mark.parametrize("provider", PROVIDERS)
+@pytest.mark.parametrize("provider", APIS)
 def test_every_history_with_its_reply_is_accepted_wherever_it_is_cut(traffic, provider):
     for number, case in enumerate(traffic.cases(provider)):
         messages = [one for body in (case["request"], case["response"]) if body for one in formats.read(provider, body)]
-        for format in {provider, PROVIDERS[number % 4]}:
+        for format in {provider, APIS[number % len(APIS)]}:
             make = functools.partial(fit, messages, format=format)
             smallest, whole = fitting(make, 0)[1], make(None).tokens
             for budget in {smallest + (whole - smallest) * share // 4 for share in range(4)}:
@@ -137,7 +137,7 @@ def test_every_run_fits_and_is_accepted_from_the_smallest_budget_to_the_whole(ne
     for number, run in enumerate(traffic.runs()):
         chat = new_chat()
         chat.append(run["messages"], format="openai-chat")
-        for format in {"openai-chat", PROVIDERS[number % 4]}:
+        for format in {"openai-chat", APIS[number % len(APIS)]}:
             smallest = fitting(lambda budget, chat=chat, format=format: chat.window(budget, format=format), 0)[1]
             whole = chat.window(None, format=format).tokens
             for budget in {smallest + (whole - smallest) * share**2 // 16 for share in range(5)}:

@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from harness.shared import PROVIDERS
+from harness.shared import APIS
 from store import BudgetTooSmall, Message, ToolCall, fit, formats
 from tests import made_up
 from tests.rules import violations
 
-BROKEN = {case["id"]: (provider, case) for provider in PROVIDERS for case in made_up.cases(provider, ["broken"])}
+BROKEN = {case["id"]: (provider, case) for provider in APIS for case in made_up.cases(provider, ["broken"])}
 EDITS = {
     "openai-chat-half-answered": {("stand-in", 1)},
     "openai-chat-answered-late": {("stand-in", 1), ("late", 4)},
@@ -26,6 +26,12 @@ EDITS = {
     "gemini-half-answered": {("stand-in", 1)},
     "gemini-an-id-twice-in-split-turns": {("id", 2), ("joined", 2), ("mended", 2)},
     "gemini-a-call-first": {("opened", None)},
+    "gemini-interactions-unsigned": {("dropped", 1), ("mended", 2)},
+    "gemini-interactions-half-answered": {("stand-in", 3)},
+    "gemini-interactions-a-call-first": {("opened", None)},
+    "gemini-interactions-search-cut-off": {("dropped", 2)},
+    "gemini-interactions-system-before-a-reply": {("mended", 1), ("joined", 1)},
+    "gemini-interactions-tools-change-before-a-reply": {("bridged", None)},
 }
 
 
@@ -41,7 +47,7 @@ def test_a_repair_is_accepted_and_explained_and_leaves_the_log_alone(chat, id):
     assert formats.write(provider, chat.messages()) == case["request"]
 
 
-@pytest.mark.parametrize("format", PROVIDERS)
+@pytest.mark.parametrize("format", APIS)
 def test_only_the_call_that_has_no_output_gets_a_stand_in(format):
     provider, case = BROKEN["openai-chat-half-answered"]
     sent = json.dumps(fit(formats.read(provider, case["request"]), None, format=format).request)

@@ -2,13 +2,13 @@ import json
 
 import pytest
 
-from harness.shared import PROVIDERS
+from harness.shared import APIS
 from store import BudgetTooSmall, Message, fit, formats
 from tests.rules import violations
 from tests.samples import prose, says, system, task, user
 
 
-@pytest.mark.parametrize("format", PROVIDERS)
+@pytest.mark.parametrize("format", APIS)
 @pytest.mark.parametrize(("through", "cut"), [(9, 10), (8, 8)])
 def test_a_summary_stands_in_and_never_splits_a_step(chat, format, through, cut):
     chat.append([system(), *task(8)])
@@ -67,11 +67,11 @@ def test_a_summary_of_the_whole_log_is_sent_even_where_nothing_follows_it(chat):
     chat.append([system(), user("Hi."), says("")])
     chat.summarize("They said hello.", through=2)
 
-    for format in PROVIDERS:
+    for format in APIS:
         assert "They said hello." in json.dumps(chat.window(500, format=format).request)
 
 
-@pytest.mark.parametrize("format", PROVIDERS)
+@pytest.mark.parametrize("format", APIS)
 @pytest.mark.parametrize("through", [0, 1, 2])
 def test_a_summary_never_raises_the_least_budget_that_works(chat, format, through):
     log = [user("Hi."), Message("assistant", "Mind the gap.", pinned=True), says("Yes."), user(prose(300))]

@@ -23,7 +23,8 @@ class GeminiRules(GoogleRules):
     needs_output_names = True
 
     def hidden_cost(self, sent: list[SentMessage]) -> int:
-        return signed_thoughts(sent, "thoughtSignature")
+        replies = (outgoing.message for outgoing in sent if outgoing.message.role == "assistant")
+        return signed_thoughts((part for reply in replies for part in reply.content), "thoughtSignature")
 
     def reuses_ids(self, message: Message) -> bool:
         return message.origin == self.name

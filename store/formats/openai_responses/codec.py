@@ -13,10 +13,12 @@ from store.formats.content import (
     is_image,
     read_arguments,
     read_base64,
+    read_sections,
     read_url,
     write_arguments,
     write_base64,
     write_citation,
+    write_sections,
     write_url,
 )
 from store.formats.extras import (
@@ -438,23 +440,12 @@ def _output(output: ToolOutput) -> Json:
 
 def _read_reasoning(item: Json) -> Reasoning | None:
     key = "content" if item.get("content") and not item.get("summary") else "summary"
-    texts: list[Any] = [section.get("text") for section in objects(item.get(key))]
-    if not is_text(*texts):
-        return None
-    notes: Json = {"$key": key} if key == "content" else {}
-    if len(texts) > 1 or texts == [""]:
-        notes["$lengths"] = [len(text) for text in texts]
-    return Reasoning("\n\n".join(texts), extra=notes or None)
+    reasoning = read_sections([section.get("text") for section in objects(item.get(key))])
+    return noted(reasoning, {"$key": key}) if reasoning and key == "content" else reasoning
 
 
 def _reasoning(part: Part) -> Json:
-    text, lengths = describe(part), note(part, "$lengths")
-    texts, start = [], 0
-    for length in lengths if isinstance(lengths, list) and all(type(length) is int for length in lengths) else ():
-        texts.append(text[start : start + length])
-        start += length + 2
-    if "\n\n".join(texts) != text:
-        texts = [text]
+    texts = write_sections(part)
     if note(part, "$key"):
         content = [{"type": "reasoning_text", "text": text} for text in texts]
         return {"type": "reasoning", "summary": [], "content": content}

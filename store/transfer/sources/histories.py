@@ -21,7 +21,11 @@ _OTHER_HISTORY_KEYS = ("traj", "conversation", "conversations")
 _TOOL_BLOCK = re.compile(r"(tool|function)[_-]?(call|use|result|response)", re.IGNORECASE)
 _CALL_KEYS = ("tool_calls", "toolCalls", "toolInvocations")
 _TIME_KEYS = ("timestamp", "created_at", "createdAt", "created", "started_at", "start_time", "time")
-_SYSTEM_KEYS = {"openai-responses": ["instructions"], "gemini": ["systemInstruction", "system_instruction"]}
+_SYSTEM_KEYS = {
+    "openai-responses": ["instructions"],
+    "gemini": ["systemInstruction", "system_instruction"],
+    "gemini-interactions": ["system_instruction"],
+}
 _NOT_METADATA = ("system", "request", "response", "owner", "tools", "toolConfig")
 _NAME_THE_FORMAT = "If it holds messages, name its format with format=."
 _UNREAD_KINDS = {

@@ -1,6 +1,6 @@
 """For each format and each of its rules, requests that break that rule alone."""
 
-from tests.rules.refused import anthropic, bedrock, gemini, openai_chat, openai_responses
+from tests.rules.refused import anthropic, bedrock, gemini, gemini_interactions, openai_chat, openai_responses
 
 REFUSED = {
     "openai-chat": openai_chat.REFUSED,
@@ -8,4 +8,5 @@ REFUSED = {
     "anthropic": anthropic.REFUSED,
     "gemini": gemini.REFUSED,
     "bedrock": bedrock.REFUSED,
+    "gemini-interactions": gemini_interactions.REFUSED,
 }

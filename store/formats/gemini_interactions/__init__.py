@@ -1,0 +1,1 @@
+"""Google's Interactions API, with the history kept here and not at Google."""

@@ -1,0 +1,301 @@
+"""How Google's Interactions API is spelled. Each step is one message."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from store.errors import InvalidArgument, InvalidMessage
+from store.formats.codec import Codec, merged, usage_of
+from store.formats.content import (
+    attached,
+    guess_type_of_url,
+    is_attached,
+    read_base64,
+    read_sections,
+    write_base64,
+    write_citation,
+    write_sections,
+)
+from store.formats.extras import as_read, lossless, note, noted, rest, restored
+from store.formats.gemini_interactions.stream import InteractionsFold
+from store.formats.streams import fields_of
+from store.model.json import Json, as_text, copied, field, is_text, objects, present, text_or_none
+from store.model.message import Message, Usage
+from store.model.parts import (
+    AnyPart,
+    Citation,
+    File,
+    FileData,
+    InlineData,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolOutput,
+    describe,
+    output_parts,
+)
+
+STEP = "$item"
+"""Marks an `AnyPart` that is a whole step, and not content."""
+CONTENT_TYPES = ("text", "image", "audio", "video", "document")
+_ROLES = {"user_input": "user", "model_output": "assistant", "system_input": "system"}
+_STEP_TYPES = {role: kind for kind, role in _ROLES.items()}
+_FOR_THE_REQUEST = "$request"
+"""On a written step, until the request is made: the short form in which its message was the whole input."""
+_KEPT_AT_GOOGLE = ("store", "background", "previous_interaction_id", "continuation_token", "cached_content")
+
+
+class InteractionsCodec(Codec):
+    history_key = "input"
+    has_system_key = True
+    fold_type = InteractionsFold
+
+    def read(self, data: Any) -> list[Message]:
+        return self.read_request({"input": data}) if isinstance(data, str) else super().read(data)
+
+    def is_request(self, data: Json) -> bool:
+        return "type" not in data and super().is_request(data)
+
+    def is_response(self, data: Json) -> bool:
+        """One that failed may have no steps. OpenAI's responses have a status too, beside their ``output``."""
+        has_only_a_status = is_text(data.get("status")) and data.keys().isdisjoint(("output", "outputs", "event_type"))
+        return "type" not in data and (isinstance(data.get("steps"), list) or has_only_a_status)
+
+    def is_prelude(self, event: Any) -> bool:
+        return fields_of(event).get("event_type") in ("interaction.created", "interaction.status_update")
+
+    def read_request(self, request: Json) -> list[Message]:
+        prompt, history = request.get("system_instruction"), self.as_json(request["input"])
+        if prompt is not None and not isinstance(prompt, str):
+            raise InvalidMessage(f"'system_instruction' must be text in the {self.name} format.")
+        system = [] if prompt is None else [Message("system", prompt, origin=self.name)]
+        content: list[Any]
+        if isinstance(history, str):
+            content, form = [{"type": "text", "text": history}], "text"
+        elif _is_content(history):
+            content, form = [history], "one"
+        elif isinstance(history, (list, tuple)) and history and all(map(_is_content, map(self.as_json, history))):
+            content, form = list(history), "list"
+        else:
+            return system + super().read_request(request)
+        [message] = self.read_message({"type": "user_input", "content": content})
+        return [*system, noted(message, {"$bare": form})]
+
+    def read_response(self, data: Json) -> list[Message]:
+        steps = objects([self.as_json(step) for step in data["steps"]]) if isinstance(data.get("steps"), list) else []
+        messages = [self.read_message(step)[0] for step in steps if is_text(step.get("type"))]
+        model = text_or_none(data.get("model"))
+        messages = [replace(message, model=model) if message.role == "assistant" else message for message in messages]
+        if not messages or messages[-1].role in ("user", "system"):
+            messages.append(Message("assistant", origin=self.name))
+        status, usage = text_or_none(data.get("status")) or "completed", _read_usage(field(data, "usage"))
+        return [*messages[:-1], replace(messages[-1], model=model, usage=usage, stop_reason=status)]
+
+    def read_reply(self, response: Any) -> list[Message]:
+        """A response may repeat the input that it answers, which is stored already."""
+        return [message for message in super().read_reply(response) if message.role not in ("user", "system")]
+
+    def read_message(self, data: Json) -> list[Message]:
+        if not isinstance(kind := data.get("type"), str):
+            raise InvalidMessage("it is no step, since it has no type")
+        if kind in CONTENT_TYPES:
+            return [Message("user", _read_content(data), origin=self.name)]
+        lists = [key for key in ("content", "summary", "result") if isinstance(data.get(key), (list, tuple))]
+        data = {**data, **{key: list(map(self.as_json, data[key])) for key in lists}}
+        if kind not in _ROLES:
+            return [Message("tool" if kind == "function_result" else "assistant", _read_step(data), origin=self.name)]
+        if data.get("content") is not None and "content" not in lists:
+            raise InvalidMessage("its content must be a list")
+        extra = rest(data, ("type", "content") if "content" in lists else ("type",))
+        extra |= {} if "content" in lists else {"$omit": ["content"]}
+        extra |= {"$role": kind} if kind == "system_input" else {}
+        parts = [part for block in data.get("content") or () for part in _read_content(block)]
+        return [Message(_ROLES[kind], parts, origin=self.name, extra=extra or None)]
+
+    def write_message(self, message: Message) -> list[Any]:
+        steps: list[Any] = []
+        run: list[Part] = []
+        for part in message.content:
+            if isinstance(part, (ToolCall, ToolOutput, Reasoning)) or note(part, STEP):
+                steps += [_write_run(message, run)] if run else []
+                steps.append(as_read(part, _step))
+                run = []
+            elif type(at := note(part, "$summary")) is int and steps and steps[-1].get("type") == "thought":
+                summary = objects(steps[-1].get("summary"))
+                steps[-1]["summary"] = [*summary[:at], as_read(part, _content), *summary[at:]]
+            else:
+                run.append(part)
+        return [*steps, _write_run(message, run)] if run or not steps else steps
+
+    def write_request(self, apart: list[Message], entries: list[Any]) -> Json:
+        texts = [describe(part) for message in apart for part in message.content]
+        request: Json = {"system_instruction": "\n\n".join(texts)} if apart else {}
+        forms = [step.pop(_FOR_THE_REQUEST) for step in entries if _FOR_THE_REQUEST in step]
+        match forms, entries:
+            case ["text"], [{"content": [{"text": text}]}]:
+                return request | {"input": text}
+            case ["one"], [{"content": [block]}]:
+                return request | {"input": block}
+            case ["list"], [{"content": blocks}]:
+                return request | {"input": blocks}
+        return request | {"input": entries}
+
+    def write_tool(self, name: str, description: str, schema: Json) -> Json:
+        return {"type": "function", **super().write_tool(name, description, schema)}
+
+    def call_arguments(self, request: Json, arguments: Json) -> Json:
+        """Google keeps every interaction unless it is told not to. The SDK lets ``extra_body`` override the rest."""
+        overrides = dict(arguments.get("extra_body") or {})
+        for key in _KEPT_AT_GOOGLE:
+            if arguments.get(key) or overrides.get(key):
+                raise InvalidArgument(
+                    f"With {key}, Google would keep a history or use one that it has kept, out of reach of windows and "
+                    "redaction. Leave it out: each request is sent whole, with store=False."
+                )
+        merged(request, overrides)
+        unstored = {"extra_body": overrides | {"store": False}} if "store" in overrides else {}
+        return merged(request, arguments) | unstored | {"store": False}
+
+
+def _read_usage(counts: Json) -> Usage | None:
+    """The prompts of Google's own tools, and the thoughts, are counted beside the input and the output."""
+    if not counts:
+        return None
+    sent = total_of(counts.get("total_input_tokens"), counts.get("total_tool_use_tokens"))
+    received = total_of(counts.get("total_output_tokens"), counts.get("total_thought_tokens"))
+    return usage_of(sent, received, counts.get("total_cached_tokens"))
+
+
+def total_of(*counts: Any) -> int:
+    return sum(count for count in counts if type(count) is int)
+
+
+# Content: text with its citations, and files.
+
+
+def _is_content(value: Any) -> bool:
+    return isinstance(value, dict) and value.get("type") in CONTENT_TYPES
+
+
+def _read_content(block: Any) -> list[Part]:
+    part: Part | None = None
+    citations: list[Part] = []
+    match block:
+        case {"type": "text", "text": str(text)}:
+            part = Text(text)
+            cited = [one for one in objects(block.get("annotations")) if str(one.get("type")).endswith("_citation")]
+            if cited and cited == block["annotations"]:
+                citations = [attached(_read_citation(annotation), annotation) for annotation in cited]
+                block = {key: value for key, value in block.items() if key != "annotations"}
+        case {"type": "image" | "audio" | "video" | "document"}:
+            part = _read_file(block)
+    return [lossless(part, block, _content), *citations]
+
+
+def _read_citation(annotation: Json) -> Citation:
+    def first_of(*keys: str) -> str:
+        return next((text for key in keys if (text := text_or_none(annotation.get(key)))), "")
+
+    uri = first_of("url", "document_uri")
+    resource_id = first_of("place_id") or uri or first_of("file_name")
+    return Citation(resource_id, first_of("title", "file_name", "name") or resource_id, uri)
+
+
+def _read_file(block: Json) -> File | None:
+    kind, uri = block["type"], text_or_none(block.get("uri"))
+    mime_type, notes = text_or_none(block.get("mime_type")), dict[str, Any]()
+    if mime_type is None:
+        guess, notes["$guessed"] = guess_type_of_url(uri or ""), True
+        mime_type = guess if guess and _kind_of(guess) == kind else f"{kind}/*".replace("document", "application")
+    if _kind_of(mime_type) != kind:
+        notes["$kind"] = kind
+    file = read_base64(mime_type, block.get("data")) if uri is None else FileData(uri, mime_type)
+    return None if file is None else noted(file, notes)
+
+
+def _kind_of(mime_type: str | None) -> str:
+    family = (mime_type or "").partition("/")[0]
+    return family if family in ("image", "audio", "video") else "document"
+
+
+def _content(part: Part) -> Json:
+    if not isinstance(part, File):
+        return {"type": "text", "text": describe(part)}
+    block: Json = {"type": note(part, "$kind") or _kind_of(part.mime_type)}
+    if part.mime_type is not None and not part.mime_type.endswith("/*") and not note(part, "$guessed"):
+        block["mime_type"] = part.mime_type
+    return block | ({"data": write_base64(part)} if isinstance(part, InlineData) else {"uri": part.file_uri})
+
+
+def _blocks(parts: list[Part]) -> list[Any]:
+    blocks: list[Any] = []
+    for part in parts:
+        if type(part) is Citation and is_attached(part) and blocks and isinstance(blocks[-1], dict):
+            blocks[-1]["annotations"] = [*objects(blocks[-1].get("annotations")), write_citation(part)]
+        else:
+            blocks.append(as_read(part, _content))
+    return blocks
+
+
+def _write_run(message: Message, parts: list[Part]) -> Json:
+    """One step for neighbouring parts that are not steps themselves."""
+    step = restored({"type": _STEP_TYPES.get(message.role, "user_input"), "content": _blocks(parts)}, message.extra)
+    return {**step, _FOR_THE_REQUEST: form} if (form := note(message, "$bare")) else step
+
+
+# The steps that are one part: thoughts, calls and results. Those of Google's own tools stay as they are.
+
+
+def _read_step(step: Json) -> list[Part]:
+    part: Part | None = None
+    images: list[Part] = []
+    bare = step
+    match step:
+        case {"type": "function_call", "name": str(name)}:
+            part = ToolCall(
+                name, {} if step.get("arguments") is None else step["arguments"], text_or_none(step.get("id"))
+            )
+        case {"type": "function_result"}:
+            part = _read_output(step)
+        case {"type": "thought"}:
+            summary = objects(step.get("summary"))
+            sections = [block for block in summary if "text" in block]
+            part = read_sections([block["text"] for block in sections])
+            if len(sections) < len(summary) and summary == step["summary"]:
+                bare = {**step, "summary": sections}
+                images = [
+                    noted(_read_content(block)[0], {"$summary": at})
+                    for at, block in enumerate(summary)
+                    if "text" not in block
+                ]
+    part = lossless(part, bare, _step)
+    return [AnyPart(step, extra={STEP: True})] if type(part) is AnyPart else [part, *images]
+
+
+def _read_output(step: Json) -> ToolOutput:
+    value, notes = step.get("result"), None
+    if value and objects(value) == value and all(_is_content(one) or one.get("type") == "function" for one in value):
+        value = [part for block in value for part in _read_content(block)]
+    elif value is None:
+        value = ""
+    elif not isinstance(value, str):
+        notes = {"$value": True}
+    failed = step["is_error"] if type(step.get("is_error")) is bool else None
+    return ToolOutput(
+        text_or_none(step.get("name")) or "", value, failed, text_or_none(step.get("call_id")), extra=notes
+    )
+
+
+def _step(part: Part) -> Json:
+    if type(part) is ToolCall:
+        step = present({"type": "function_call", "id": part.call_id, "name": part.name})
+        return step | {"arguments": copied(part.args)}
+    if type(part) is ToolOutput:
+        fields = {"call_id": part.call_id, "name": part.name or None, "is_error": part.is_error}
+        step = {"type": "function_result", **present(fields)}
+        if held := output_parts(part):
+            return step | {"result": _blocks(held)}
+        return step | {"result": copied(part.output) if note(part, "$value") else as_text(part.output)}
+    summary = [{"type": "text", "text": text} for text in write_sections(part)]
+    return {"type": "thought", "summary": summary} if summary else {"type": "thought"}

@@ -1,0 +1,230 @@
+"""What is particular to Google's Interactions API. The suites for every format cover the rest."""
+
+import asyncio
+import base64
+import json
+
+import pytest
+from google import genai
+
+from store import AsyncStore, InlineData, InvalidArgument, Message, Policy, Reasoning, Usage, fit, formats
+from store.formats.recognition import likely_format, recognised
+from store.formats.registry import READY_BITS
+from tests import made_up
+from tests.made_up.files import PNG, encoded, signature
+from tests.made_up.gemini_interactions import (
+    CODE,
+    RAN,
+    TIDES,
+    call,
+    file,
+    request,
+    response,
+    result,
+    says,
+    system,
+    text,
+    thought,
+    user,
+)
+from tests.made_up.streams import events_of
+from tests.mock_provider import mock_provider
+from tests.rules import violations
+from tests.samples import answer, calls, png, prose, task
+
+FORMAT = "gemini-interactions"
+POLICY = Policy(2000, FORMAT, model="gemini-3-flash")
+PLACEHOLDER = encoded(b"skip_thought_signature_validator")
+
+
+def sent(messages, policy=POLICY):
+    window = fit(messages, policy)
+    assert violations(FORMAT, window.request) == []
+    return window.request["input"]
+
+
+def client_for(server):
+    return genai.Client(api_key="none", vertexai=False, http_options={"base_url": server.url})
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_tool_loop_goes_through_the_sdk_whole_and_unstored(chat, target, awaited, streamed):
+    first = [thought(text("The timetable.")), call()]
+    replies = iter([response(*first, status="requires_action"), response()])
+
+    async def ask_awaited():
+        async with AsyncStore(target) as db:
+            with client_for(server) as client:
+                handle, create = db.conversation(chat.id), client.aio.interactions.create
+                if streamed:
+                    return [event async for event in handle.stream(POLICY, create, stream=True)]
+                return await handle.send(POLICY, create)
+
+    def ask():
+        if awaited:
+            return asyncio.run(ask_awaited())
+        with client_for(server) as client:
+            create = client.interactions.create
+            return list(chat.stream(POLICY, create, stream=True)) if streamed else chat.send(POLICY, create)
+
+    chat.append(user(), format=FORMAT)
+    with mock_provider(lambda body: iter(events_of(FORMAT, next(replies))) if streamed else next(replies)) as server:
+        ask()
+        assert chat.tool_call("t1").status == "pending"
+        chat.append(answer("t1", "At 09:30."))
+        ask()
+
+    assert [body["store"] for body in server.bodies] == [False, False]
+    assert server.bodies[1]["input"] == [user(), *first, result(result="At 09:30.")]
+    assert chat.messages()[-1].text() == text()["text"] and chat.seen(4).exact
+
+
+KEPT = [
+    {"store": True},
+    {"background": True},
+    {"previous_interaction_id": "v1_a"},
+    {"continuation_token": "c2ln"},
+    {"cached_content": "cachedContents/a"},
+]
+
+
+@pytest.mark.parametrize("arguments", [*KEPT, *({"extra_body": one} for one in [*KEPT, {"input": "Hi"}])], ids=str)
+def test_an_argument_that_keeps_or_uses_a_history_at_google_is_refused_before_any_call(chat, arguments):
+    [key] = arguments.get("extra_body", arguments)
+    chat.append(user(), format=FORMAT)
+
+    with pytest.raises(InvalidArgument, match=key):
+        chat.send(POLICY, lambda **request: pytest.fail("called"), **arguments)
+    with pytest.raises(InvalidArgument, match=key):
+        list(chat.stream(POLICY, lambda **request: pytest.fail("called"), stream=True, **arguments))
+
+
+@pytest.mark.parametrize("arguments", [{"store": None}, {"store": False}, {"extra_body": {"store": None}}], ids=str)
+def test_a_null_does_not_bring_back_googles_default_of_storing(chat, arguments):
+    chat.append(user(), format=FORMAT)
+    with mock_provider(lambda body: response()) as server, client_for(server) as client:
+        chat.send(POLICY, client.interactions.create, **arguments)
+
+    assert server.bodies[0]["store"] is False
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_reply_that_the_sdk_continues_is_one_reply_with_the_usage_of_every_request(chat, streamed):
+    first = response(user(), says(text("At half ")), status="requires_continuation") | {"continuation_token": "c2ln"}
+    replies = iter([first, response(user(), says(text("past nine.")))])
+    chat.append(user(), format=FORMAT)
+    with (
+        mock_provider(lambda body: iter(events_of(FORMAT, next(replies))) if streamed else next(replies)) as server,
+        client_for(server) as client,
+    ):
+        create = client.interactions.create
+        list(chat.stream(POLICY, create, stream=True)) if streamed else chat.send(POLICY, create)
+    _, *reply = chat.messages()
+
+    assert [(body["store"], body["input"]) for body in server.bodies] == [(False, [user()])] * 2
+    assert [(one.text(), one.stop_reason) for one in reply] == [("At half ", None), ("past nine.", "completed")]
+    assert reply[-1].usage == Usage(120, 20)
+
+
+@pytest.mark.parametrize("status", ["incomplete", "failed", "cancelled"])
+def test_a_call_does_not_run_if_its_reply_did_not_end_well(chat, status):
+    chat.append([user(), response(thought(), call(), status=status)], format=FORMAT)
+
+    assert chat.tool_call("t1").status == "void"
+
+
+def test_a_response_with_no_steps_keeps_its_ending_and_its_usage():
+    [reply] = formats.read(FORMAT, {"status": "incomplete", "usage": {"total_input_tokens": 9}})
+
+    assert (reply.content, reply.stop_reason, reply.usage) == ([], "incomplete", Usage(9))
+
+
+def test_only_the_first_call_of_another_providers_reply_gets_the_placeholder():
+    steps = sent([Message("user", "Go."), calls("a", "b"), answer("a"), answer("b")])
+
+    assert [step.get("signature") for step in steps] == [None, PLACEHOLDER, None, None, None]
+
+
+def test_a_result_gets_the_name_of_its_function():
+    nameless = {key: value for key, value in result().items() if key != "name"}
+
+    assert sent(formats.read(FORMAT, [user(), thought(), call(), nameless]))[-1] == result()
+
+
+@pytest.mark.parametrize("value", [{"schema": {"$ref": "#/Pier"}}, [{"pier": "north"}], 7])
+def test_a_result_that_google_would_misread_goes_as_text(value):
+    steps = [user(), thought(), call(), result(result=value)]
+    messages = formats.read(FORMAT, steps)
+
+    assert json.loads(sent(messages)[-1]["result"]) == value
+    assert formats.write(FORMAT, messages) == request(*steps)
+
+
+@pytest.mark.parametrize(("model", "holder"), [("gemini-3-flash", "function_result"), ("gemini-2.5-pro", "user_input")])
+def test_an_outputs_files_follow_it_for_older_models(model, holder):
+    last = sent([Message("user", "Go."), calls("a"), answer("a", [png()])], Policy(5000, FORMAT, model=model))[-1]
+
+    assert (last["type"], (last.get("result") or last["content"])[-1]["type"]) == (holder, "image")
+
+
+def test_a_change_of_the_tools_outlasts_a_cut():
+    change = {"type": "system_input", "added_tools": [TIDES]}
+    steps = sent([*formats.read(FORMAT, [user(), says(), change, user(), says(), system(), user()]), *task(200)])
+
+    assert change in steps and system() not in steps
+
+
+def test_a_deferred_function_costs_only_its_short_description():
+    tool = TIDES | {"description": prose(300), "short_description": "Tides."}
+    shown, deferred = (
+        fit([Message("user", "Hi")], None, format=FORMAT, tools=[tool | {"defer_loading": defers}]).tokens
+        for defers in (False, True)
+    )
+
+    assert deferred < 50 < 300 < shown
+
+
+def test_a_redaction_leaves_no_signature_and_no_half_of_a_tool_that_google_ran(chat):
+    chat.append([user(text("I am on 555-0199.")), thought(text("Hm.")), CODE, RAN, call(), result()], format=FORMAT)
+    chat.redact("555-0199")
+
+    assert chat.window(POLICY).request["input"][1:] == [call(signature=PLACEHOLDER), result()]
+    assert not [seed for seed in ("first", "ran") if signature(seed) in repr(chat.messages())]
+
+
+def test_an_image_in_a_thought_is_a_file():
+    [message] = formats.read(FORMAT, thought(file(), text("A sketch.")))
+
+    assert [type(part) for part in message.content] == [Reasoning, InlineData]
+    assert formats.write(FORMAT, [message]) == request(thought(file(), text("A sketch.")))
+
+
+def test_sound_in_many_deltas_is_one_file_and_two_images_are_two():
+    deltas = [file("audio", "audio/l16", encoded(piece)) for piece in (b"\0\0\0\1", b"\0\0\0\2")] + [file(), file()]
+    events = [{"event_type": "step.delta", "index": 0, "delta": delta} for delta in deltas]
+    [reply] = formats.read(FORMAT, events)
+
+    assert [part.data for part in reply.content] == [b"\0\0\0\1\0\0\0\2", *[base64.b64decode(PNG)] * 2]
+
+
+def test_a_signature_counts_only_once_its_step_has_stopped():
+    events = events_of(FORMAT, response(thought(text("Hm.")), says()))
+    stop = [event["event_type"] for event in events].index("step.stop")
+
+    assert formats.read(FORMAT, events[:stop])[0].content == [Reasoning("Hm.", extra={"$unsigned": True})]
+    assert sent(formats.read(FORMAT, [user()]) + formats.read(FORMAT, events[: stop + 1]))[-1] == thought(text("Hm."))
+
+
+def test_requests_responses_steps_and_events_are_told_from_openais():
+    for case in made_up.cases(FORMAT):
+        assert recognised(case["request"]) == FORMAT, case["id"]
+        if reply := case["response"]:
+            assert recognised([case["request"], reply]) == recognised(reply["steps"]) == FORMAT, case["id"]
+            assert likely_format(reply) == likely_format(events_of(FORMAT, reply)) == FORMAT, case["id"]
+
+
+def test_the_stored_bits_of_older_formats_keep_their_meaning():
+    released = "anda openai-chat openai-responses anthropic gemini pydantic-ai langchain bedrock ui-message"
+
+    assert [READY_BITS[name] for name in [*released.split(), FORMAT]] == [2**number for number in range(10)]
