@@ -39,7 +39,7 @@ def _all_text(messages):
 def _is_compacted_midway(request):
     """Its own provider's window starts at the compaction, and so is not the whole history."""
     entries = request.get("messages") or request.get("input") or []
-    return any(one.get("type") == "compaction" for one in objects_in(entries[1:]))
+    return any(one.get("type") == "compaction" for one in objects_in(list(entries)[1:]))
 
 
 @by_topic

@@ -49,14 +49,14 @@ def client_for(server):
 
 @pytest.mark.parametrize("awaited", [False, True])
 @pytest.mark.parametrize("streamed", [False, True])
-def test_a_tool_loop_goes_through_the_sdk_whole_and_unstored(chat, target, awaited, streamed):
-    first = [thought(text("The timetable.")), call()]
+def test_a_tool_loop_goes_through_the_sdk_whole_and_unstored(db, target, awaited, streamed):
+    chat, first = db.conversation("c"), [thought(text("The timetable.")), call()]
     replies = iter([response(*first, status="requires_action"), response()])
 
     async def ask_awaited():
-        async with AsyncStore(target) as db:
+        async with AsyncStore(target) as store:
             with client_for(server) as client:
-                handle, create = db.conversation(chat.id), client.aio.interactions.create
+                handle, create = store.conversation("c"), client.aio.interactions.create
                 if streamed:
                     return [event async for event in handle.stream(POLICY, create, stream=True)]
                 return await handle.send(POLICY, create)

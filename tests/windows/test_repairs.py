@@ -30,7 +30,7 @@ EDITS = {
     "gemini-interactions-half-answered": {("stand-in", 3)},
     "gemini-interactions-a-call-first": {("opened", None)},
     "gemini-interactions-search-cut-off": {("dropped", 2)},
-    "gemini-interactions-system-before-a-reply": {("mended", 1), ("joined", 1)},
+    "gemini-interactions-system-before-a-reply": {("mended", 1)},
     "gemini-interactions-tools-change-before-a-reply": {("bridged", None)},
 }
 
