@@ -224,6 +224,17 @@ def test_requests_responses_steps_and_events_are_told_from_openais():
             assert likely_format(reply) == likely_format(events_of(FORMAT, reply)) == FORMAT, case["id"]
 
 
+@pytest.mark.parametrize("steps", [[says()], [user(), says()]], ids=["the reply alone", "with the input"])
+def test_an_interaction_that_was_fetched_from_google_is_imported_whole(db, tmp_path, steps):
+    path = tmp_path / "fetched.json"
+    path.write_text(json.dumps(response(*steps) | request(user(), system_instruction="Be brief.")))
+    db.import_file(path)
+    chat = db.conversation("fetched")
+
+    assert formats.write(FORMAT, chat.messages()) == request(user(), says(), system_instruction="Be brief.")
+    assert chat.messages()[-1].usage == Usage(60, 10) and "ferry" not in str(chat.info().metadata)
+
+
 def test_the_stored_bits_of_older_formats_keep_their_meaning():
     released = "anda openai-chat openai-responses anthropic gemini pydantic-ai langchain bedrock ui-message"
 

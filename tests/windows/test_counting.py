@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from store import BudgetTooSmall, InlineData, Message, fit, formats
 from tests.made_up import anthropic as claude
 from tests.made_up import gemini, openai_responses
+from tests.made_up import gemini_interactions as steps
 from tests.made_up.files import encoded
 from tests.rules.rulebook import objects_in
 from tests.samples import png, prose
@@ -52,6 +53,16 @@ HISTORIES = {
         {"role": "user", "content": [{"toolResult": {"toolUseId": "a", "content": [{"json": {"at": "Oslo"}}]}}]},
     ],
     "gemini": [gemini.user(), gemini.says(gemini.signed(gemini.call())), gemini.user(gemini.result())],
+    "gemini-interactions": [
+        steps.system(added_tools=[steps.TIDES]),
+        steps.user(),
+        steps.thought(steps.text()),
+        steps.CODE,
+        steps.RAN,
+        steps.says(steps.text(annotations=[{"type": "url_citation", "url": "https://example.org", "title": "Log"}])),
+        steps.call(signature="c2ln"),
+        steps.result(result=[steps.text()]),
+    ],
 }
 BULKS = {"prose": prose(20_000), "letters": "QUJD" * 25_000, "spaces": " " * 100_000}
 

@@ -65,6 +65,15 @@ def _with_usual_key(run: Json) -> Json:
     return run
 
 
+def _with_response_apart(run: Json) -> Json:
+    """An interaction that was fetched from Google is a request and a response in one. Its steps may hold the input."""
+    if not ("input" in run and isinstance(run.get("steps"), list) and marks_in(run) == {"gemini-interactions"}):
+        return run
+    has_input = any(step.get("type") == "user_input" for step in objects(run["steps"]))
+    request = {key: value for key, value in run.items() if key not in ("steps", "status", "usage")}
+    return request | {"input": [] if has_input else run["input"] or [], "response": run}
+
+
 def seeming_format(data: Any) -> str:
     if not (name := recognised(field(data, "request") or data)):
         raise _unrecognised(data)
@@ -73,7 +82,7 @@ def seeming_format(data: Any) -> str:
 
 def read(data: Any, into: Transcript, format: str | None) -> None:
     """Read a list of messages, a request, or a run: an object with either of those and perhaps a response."""
-    run = _with_usual_key(data) if isinstance(data, dict) else {}
+    run = _with_response_apart(_with_usual_key(data)) if isinstance(data, dict) else {}
     history, response = field(run, "request") or run or data, field(run, "response")
     exchange = [history, response] if response else history
     declared = run.get("format") if run.get("format") in list(readable) else None
