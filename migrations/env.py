@@ -5,12 +5,14 @@ from typing import Any
 
 from alembic import context
 
+from store.database import search_index
 from store.database.engine import Database
 from store.database.schema import VERSION_TABLE, metadata
 from store.database.session import Mode, Session
 from store.database.targets import url_of
-from store.database.upgrade import REVISION, migrating, progress, stored_revision
+from store.database.upgrade import REVISION, progress, stored_revision
 from store.log.conversion import convert_all
+from store.log.terms import rebuild_index
 
 
 def _is_ours(name: str | None, type_: str, parent_names: object) -> bool:
@@ -28,10 +30,14 @@ def _migrate(**source: Any) -> None:
 
 def _migrate_online(session: Session) -> None:
     before = stored_revision(session)
+    had_search = search_index.is_begun(session) or session.dialect.has(session, "store_search_words")  # Until 3.0.
     _migrate(connection=session.connection)
     if before not in (None, REVISION) and stored_revision(session) == REVISION:
         progress.info("Bringing the stored messages up to date.")
         convert_all(session)
+        if had_search:
+            progress.info("Building the search index again.")
+            rebuild_index(session)
 
 
 def _from_the_command() -> None:
@@ -45,7 +51,7 @@ def _from_the_command() -> None:
         return
     database = Database(url)
     try:
-        with database.session(Mode.WRITE) as session, migrating(session):
+        with database.session(Mode.WRITE) as session, session.dialect.changing_schema(session):
             _migrate_online(session)
     finally:
         database.close()

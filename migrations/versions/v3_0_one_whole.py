@@ -30,11 +30,23 @@ def _if_sharded(sql: str) -> None:
         )
 
 
+def _replace_search_index() -> None:
+    """The old index goes. If there was one, the new one is built from ``terms`` once the messages can be read."""
+    if _on_sqlite():
+        old = ["TRIGGER insert", "TRIGGER delete", "TABLE words", "TABLE rows"]
+    else:
+        old = ["INDEX words", "INDEX newest"]
+    for kind, name in map(str.split, old):
+        op.execute(f"DROP {kind} IF EXISTS store_search_{name}")
+    op.add_column("store_parts", sa.Column("terms", sa.Text().with_variant(sa.Text(collation="C"), "postgresql")))
+
+
 def _change_conversations() -> None:
     op.alter_column("store_conversations", "draft_mark", new_column_name="draft_id")
 
 
 _STEPS: dict[str, Callable[[], None]] = {
+    "replacing the search index": _replace_search_index,
     "changing store_conversations": _change_conversations,
 }
 

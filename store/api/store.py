@@ -10,20 +10,20 @@ from typing import Any, Self, TypeVar
 from msgspec import UNSET, UnsetType
 
 from store.api.conversation import Conversation
-from store.database import postgresql, search_index
+from store.database import postgresql
 from store.database.engine import Database
 from store.database.session import Mode, Session
 from store.database.targets import Target
-from store.log import calls, integrity, reports, retention, usage
+from store.log import calls, integrity, reports, retention, terms, usage
 from store.log.conversations import list_conversations
-from store.log.search import search
+from store.log.search import Reach, roles_of, search
 from store.log.state import State
 from store.log.transaction import Scope, Shared
 from store.log.usage import Period
 from store.loop.reply import interrupt_all
 from store.model import arguments
 from store.model.reports import Stats, ToolStats
-from store.model.results import ConversationInfo, Grouping, SearchHit, Spend, Status, ToolExchange
+from store.model.results import ConversationInfo, Grouping, SearchHit, SearchOrder, Spend, Status, ToolExchange
 from store.transfer.exporter import ExportFormat, choice_of, chosen, export
 from store.transfer.importer import Imported, Importer, ImportFailure
 from store.transfer.output import File
@@ -141,23 +141,31 @@ class Store:
             return report(session, period)
 
     def enable_search(self) -> None:
-        """Build the full-text index, once for the database. Writers wait while it is built."""
-        with self._database.session(Mode.WRITE) as session:
-            search_index.enable(session)
+        """Build the index that makes searching a large store quick, once for the database. Writers go on meanwhile."""
+        terms.build_index(self._database)
 
     def search(
         self,
         text: str,
         *,
         owner: str | UnsetType = UNSET,
+        conversation: str | None = None,
+        roles: Iterable[str] | None = None,
+        order: SearchOrder = "newest",
         limit: int | None = None,
         after: SearchHit | str | None = None,
     ) -> list[SearchHit]:
-        """The messages with a part that has every word of ``text``, newest first. No character is syntax."""
-        text, whose = arguments.text(text, "The search text"), arguments.owner_of(owner)
-        limit, start = arguments.count(limit, "limit"), arguments.page_start(after, SearchHit, "search", whose)
+        """The ``newest`` messages with a part that has every word of ``text``, or those that answer it ``best``.
+
+        No character is syntax. A tool's output has the role ``tool``, in whatever message it is.
+        """
+        id = None if conversation is None else arguments.name(conversation, "The conversation id")
+        whose = arguments.owner_of(owner)
         with self._database.session() as session:
-            return search(session, text, owner=whose, limit=limit, after=start)
+            if id is not None:
+                Scope(self._shared, id, whose).head(session)
+            reach = Reach(whose, id, roles_of(roles))
+            return search(session, text, reach, order=order, limit=arguments.count(limit, "limit"), after=after)
 
     def import_file(
         self,

@@ -204,6 +204,8 @@ class PartRecord(Record):
     """What the host said of an output that has no flag. It is kept here so that it goes wherever the output goes."""
     file_facts: str | None = None
     """What the files in ``data`` were found to be when they were appended, as JSON."""
+    terms: Name | None = None
+    """The hashes of its terms, which the search index is made from. ``None`` until it is indexed."""
 
 
 parts = _table("store_parts", PartRecord, key=_PART_KEY, parent=messages, holds_text=True, travels=Travels.EVERYWHERE)

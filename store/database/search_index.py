@@ -1,101 +1,134 @@
-"""The full-text index. The database keeps it up itself, so it also follows writers that opened before it was made."""
+"""The search index, which the database keeps up from the column ``terms`` of the parts.
 
-import functools
+That column holds a short hash of each term, so no index ever spells a word. It is null for a part that is not indexed
+yet, and a search reads all of those. So nothing depends on a writer's knowing that there is an index.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from sqlalchemy import Column, MetaData, Table
 
-from store.database.session import Session
+from store.database.session import Session, driver_of
 
-INDEXED_CHARACTERS = 200_000
-"""Of one part, on PostgreSQL, whose tsvector holds 1 MB."""
+_BY_TIME = "store_search_newest"
+_BY_TERM = "store_search_terms"
+_UNINDEXED = "store_search_unindexed"
+_INDEXES = {
+    _BY_TIME: "store_messages (created_at, conversation_id, position) WHERE branch = 0",
+    _BY_TERM: "store_parts USING gin (string_to_array(terms, ' ')) WHERE branch = 0",
+    _UNINDEXED: "store_parts (conversation_id, position) WHERE branch = 0 AND terms IS NULL",
+}
+_BUILD_LOCK = int.from_bytes(b"srch")
 
-_PUNCTUATION = "[\\x01-/:-@[-`{-\\x7f]+"
-SEARCHED_TYPES = "('Text', 'ToolCall', 'ToolOutput')"
-_FIELD = "CASE type WHEN 'Text' THEN 'text' WHEN 'ToolCall' THEN 'args' ELSE 'output' END"
+postings = Table(_BY_TERM, MetaData(), *map(Column, ("term", "created_at", "position", "holders")))
+"""On SQLite, how many parts hold a term, for each time and position. A fork has both in common with its source."""
 
-# A JSON escape or a colour code would glue its letter to the next word, so those are blanked. "\\name" is either a
-# path, or a line break in JSON that a tool gave as text, and so is indexed both ways. Punctuation is blanked because
-# the parser would keep paths and addresses in one piece, and leave out whatever looks like a tag.
-VECTOR = (
-    "to_tsvector('simple', regexp_replace(regexp_replace(regexp_replace("
-    f"left((body::json -> {_FIELD})::text, {INDEXED_CHARACTERS}), "
-    r"'\\\\([nrt])([A-Za-z0-9]*)|\\+u001b\[[0-9;]*m|\\(?:u[0-9a-f]{4}|.)', ' \1\2 \2', 'g'), "
-    f"'{_PUNCTUATION}', ' ', 'g'), "
-    r"'[\u00a0-\u00a9\u00ab\u00bb\u00bf\u2000-\u206f\u3000-\u3002\uff01\uff0c\uff1a\uff1b\uff1f\ufffd]', ' ', 'g'))"
-)
-_ON_POSTGRESQL = [
-    f"""CREATE INDEX store_search_words ON store_parts USING gin ({VECTOR})
-        WHERE branch = 0 AND type IN {SEARCHED_TYPES}""",
-    "CREATE INDEX store_search_newest ON store_messages (created_at, conversation_id, position) WHERE branch = 0",
-]
 
-_SAME_PART = "conversation_id = {0}.conversation_id AND position = {0}.position AND part_index = {0}.part_index"
-# A colour code ends in a digit and "m", which would be glued to the next word.
-_UNCOLOURED = functools.reduce(lambda text, digit: f"replace({text}, '{digit}m', '{digit}m ')", range(10), "words")
-_WORDS = f"""
-    SELECT id, iif(instr(words, char(27)), {_UNCOLOURED}, words),
-        (SELECT hex(owner) FROM store_conversations WHERE id = conversation_id)
-    FROM (
-        SELECT id, conversation_id, CASE WHEN json_valid(value) AND substr(ltrim(value), 1, 1) IN ('{{{{', '[') THEN (
-            SELECT group_concat(iif(typeof(node.key) = 'text', node.key, '') || ' ' || coalesce(node.atom, ''), ' ')
-            FROM json_tree(found.value) AS node
-        ) ELSE value END AS words
-        FROM (
-            SELECT id, conversation_id, json_extract(body, '$.' || {_FIELD}) AS value
-            FROM store_search_rows CROSS JOIN store_parts USING (conversation_id, position, part_index)
-            WHERE branch = 0 AND {{}}
-        ) AS found
-    )
-"""
-# The parts' own rowids can change in a VACUUM or a restore, so the index numbers them itself. No message with a lower
-# number is newer than a row's newest_so_far, which tells a search where it can stop. The owner is indexed as one word.
+def _postings_of(part: str, tables: str = "") -> str:
+    return f"""
+        SELECT term.value, message.created_at, message.position
+        FROM {tables} store_messages AS message, json_each('["' || replace({part}.terms, ' ', '","') || '"]') AS term
+        WHERE {part}.branch = 0 AND {part}.terms <> '' AND message.branch = 0
+            AND message.conversation_id = {part}.conversation_id AND message.position = {part}.position"""
+
+
+def _adding(postings: str) -> str:
+    return f"""INSERT INTO {_BY_TERM} (term, created_at, position) {postings}
+        ON CONFLICT (term, created_at, position) DO UPDATE SET holders = holders + 1"""
+
+
+_IS_OLD = f"(term, created_at, position) IN ({_postings_of('old')})"
+_ADD = _adding(_postings_of("new"))
+_REMOVE = f"""DELETE FROM {_BY_TERM} WHERE holders = 1 AND {_IS_OLD};
+    UPDATE {_BY_TERM} SET holders = holders - 1 WHERE {_IS_OLD}"""
+# Unlike FTS5, a plain table is in the order of the hits, and keeps nothing of a deleted row.
 _ON_SQLITE = [
-    """CREATE TABLE store_search_rows (
-        id INTEGER PRIMARY KEY, conversation_id TEXT, position INTEGER, part_index INTEGER,
-        created_at INTEGER, newest_so_far INTEGER, UNIQUE (conversation_id, position, part_index)
-    )""",
-    """CREATE VIRTUAL TABLE store_search_words
-        USING fts5(words, owner, tokenize = "unicode61 remove_diacritics 0 categories 'L* N* M* Co'")""",
-    f"""INSERT INTO store_search_rows
-        SELECT NULL, conversation_id, position, part_index, created_at, created_at
-        FROM store_parts JOIN store_messages USING (conversation_id, branch, position)
-        WHERE branch = 0 AND type IN {SEARCHED_TYPES} ORDER BY created_at, conversation_id, position, part_index""",
-    f"INSERT INTO store_search_words (rowid, words, owner) {_WORDS.format('true')}",
-    f"""CREATE TRIGGER store_search_insert AFTER INSERT ON store_parts
-    WHEN new.branch = 0 AND new.type IN {SEARCHED_TYPES} BEGIN
-        INSERT INTO store_search_rows
-        SELECT NULL, conversation_id, position, new.part_index, created_at,
-            max(created_at, coalesce((SELECT newest_so_far FROM store_search_rows ORDER BY id DESC LIMIT 1), 0))
-        FROM store_messages WHERE conversation_id = new.conversation_id AND branch = 0 AND position = new.position;
-        INSERT INTO store_search_words (rowid, words, owner) {_WORDS.format(_SAME_PART.format("new"))};
-    END""",
-    f"""CREATE TRIGGER store_search_delete AFTER DELETE ON store_parts
-    WHEN old.branch = 0 AND old.type IN {SEARCHED_TYPES} BEGIN
-        DELETE FROM store_search_words
-        WHERE rowid = (SELECT id FROM store_search_rows WHERE {_SAME_PART.format("old")});
-        DELETE FROM store_search_rows WHERE {_SAME_PART.format("old")};
-    END""",
+    f"""CREATE TABLE {_BY_TERM} (
+        term TEXT, created_at INTEGER, position INTEGER, holders INTEGER DEFAULT 1,
+        PRIMARY KEY (term, created_at, position)
+    ) WITHOUT ROWID""",
+    _adding(_postings_of("part", "store_parts AS part CROSS JOIN")),
+    f"CREATE TRIGGER store_search_insert AFTER INSERT ON store_parts BEGIN {_ADD}; END",
+    f"CREATE TRIGGER store_search_fill AFTER UPDATE OF terms ON store_parts WHEN old.terms IS NULL BEGIN {_ADD}; END",
+    f"CREATE TRIGGER store_search_delete AFTER DELETE ON store_parts BEGIN {_REMOVE}; END",
 ]
-search_rows = Table(
-    "store_search_rows",
-    MetaData(),
-    *map(Column, ("id", "conversation_id", "position", "part_index", "created_at", "newest_so_far")),
-)
-search_words = Table("store_search_words", MetaData(), Column("rowid"), Column("store_search_words"))
 
 
-def is_enabled(session: Session) -> bool:
-    return session.dialect.has(session, "store_search_words")
+def is_begun(session: Session) -> bool:
+    """Whether writers are to store terms."""
+    return session.dialect.has(session, _BY_TIME)
 
 
-def enable(session: Session) -> None:
+def is_built(session: Session) -> bool:
+    return session.dialect.has(session, _UNINDEXED)
+
+
+def begin(session: Session, *, concurrently: bool) -> None:
+    """What must be there before the terms are stored. Unless it goes ``concurrently``, the session is a write."""
+    _create(session, _BY_TIME, concurrently=concurrently)
+    if session.dialect.name == "sqlite" and not session.dialect.has(session, _BY_TERM):
+        for sql in _ON_SQLITE:
+            session.sql(sql)
+
+
+def finish(session: Session, *, concurrently: bool) -> None:
+    """What is quicker to build once they are."""
+    if session.dialect.name == "postgresql":
+        _create(session, _BY_TERM, concurrently=concurrently)
+    _create(session, _UNINDEXED, concurrently=concurrently)
+
+
+def _create(session: Session, name: str, *, concurrently: bool) -> None:
+    if concurrently:
+        _create_concurrently(session, name)
+        return
     with session.dialect.changing_schema(session):
-        if not is_enabled(session):
-            for sql in _ON_SQLITE if session.dialect.name == "sqlite" else _ON_POSTGRESQL:
-                session.sql(sql)
+        if not session.dialect.has(session, name):
+            if session.dialect.name == "postgresql":  # Every writer begins with this table, so none can deadlock.
+                session.sql("LOCK TABLE store_conversations IN EXCLUSIVE MODE")
+            session.sql(f"CREATE INDEX {name} ON {_INDEXES[name]}")
 
 
-def forget_deleted(session: Session) -> None:
-    """FTS5 keeps the words of deleted rows in its tables until it merges them."""
-    if session.dialect.name == "sqlite" and is_enabled(session):
-        session.sql("INSERT INTO store_search_words (store_search_words) VALUES ('optimize')")
+def _create_concurrently(session: Session, name: str) -> None:
+    [(schema, number)] = session.sql(
+        "SELECT relnamespace::regnamespace::text, oid::int4 FROM pg_class "
+        "WHERE oid = to_regclass(concat(quote_ident(%s) || '.', 'store_parts'))",
+        (session.dialect.schema,),
+    )
+    with _outside_a_transaction(session) as cursor:
+
+        def ask(sql: str, *values: Any) -> bool:
+            cursor.execute(sql, values)
+            return any(answer for (answer,) in cursor.fetchall())
+
+        def is_valid() -> bool:
+            return ask("SELECT indisvalid FROM pg_index WHERE indexrelid = to_regclass(%s)", f"{schema}.{name}")
+
+        while not is_valid():
+            # A statement that waited for the lock would hold a snapshot, which the lock's holder waits for in turn.
+            if not ask("SELECT pg_try_advisory_lock(%s, %s)", _BUILD_LOCK, number):
+                time.sleep(0.1)
+                continue
+            try:
+                if not is_valid():
+                    cursor.execute(f"DROP INDEX CONCURRENTLY IF EXISTS {schema}.{name}")  # Left by a build that died.
+                    cursor.execute(f"CREATE INDEX CONCURRENTLY {name} ON {schema}.{_INDEXES[name]}")
+                    cursor.execute(f"ANALYZE {schema}.{_INDEXES[name].split()[0]}")
+            finally:
+                ask("SELECT pg_advisory_unlock(%s, %s)", _BUILD_LOCK, number)
+
+
+@contextmanager
+def _outside_a_transaction(session: Session) -> Iterator[Any]:
+    """The driver's cursor. On a host's engine, even a lone statement has begun a transaction."""
+    driver = driver_of(session.connection)
+    session.dialect.end(driver, commit=True)
+    usual, driver.autocommit = driver.autocommit, True
+    try:
+        yield driver.cursor()
+    finally:
+        if not driver.closed:
+            driver.autocommit = usual

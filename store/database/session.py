@@ -176,6 +176,8 @@ class Dialect:
         """The schema of our tables, where the search path does not lead to them."""
         self.key = self.name, engine.dialect.driver, engine.dialect.paramstyle, schema
         self.driver_error: type[Exception] = engine.dialect.loaded_dbapi.Error
+        self.keeps_terms, self.parts_until_look = False, 0
+        """Whether this database was seen to have a search index, and when a writer looks for one again."""
 
     def in_transaction(self, driver: Any) -> bool:
         raise NotImplementedError

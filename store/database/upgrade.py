@@ -3,13 +3,10 @@
 import logging
 import re
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from sqlalchemy import Column, MetaData, Table, Text, select
 
-from store.database import search_index
 from store.database.schema import VERSION_TABLE
 from store.database.session import Session
 from store.errors import DatabaseError
@@ -54,17 +51,6 @@ def scripts() -> Path:
     return package / "migrations" if (package / "migrations").is_dir() else package.parent / "migrations"
 
 
-@contextmanager
-def migrating(session: Session) -> Iterator[None]:
-    """Within the one write that migrations run in. If one of them drops the search index, it is built again."""
-    with session.dialect.changing_schema(session):
-        had_search = search_index.is_enabled(session)
-        yield
-        if had_search and not search_index.is_enabled(session):
-            progress.info("Building the search index again.")
-            search_index.enable(session)
-
-
 def upgrade(session: Session, where: str) -> None:
     """Migrate, unless another process did while we waited for the lock."""
     from alembic import command  # Slow to import, and seldom needed.
@@ -72,7 +58,7 @@ def upgrade(session: Session, where: str) -> None:
 
     config = Config(attributes={"session": session})
     config.set_main_option("script_location", str(scripts()).replace("%", "%%"))
-    with migrating(session):
+    with session.dialect.changing_schema(session):
         if is_behind(stored_revision(session), where):
             with _alembic_lock:
                 command.upgrade(config, "head")

@@ -261,8 +261,8 @@ def stored_part(id: str, place: Place, body: str, exact_json: str | None, data: 
         raise damaged(id, *place) from error
 
 
-def read_part(session: Session, id: str, place: Place) -> Part | None:
-    query = select(_p.body, _p.exact_json, _p.data).where(on_path(parts, id))
+def read_part(session: Session, id: str, place: Place, branch: int = 0) -> Part | None:
+    query = select(_p.body, _p.exact_json, _p.data).where(on_branch(parts, id, branch))
     row = session.row(query.where(_p.position == place[0], _p.part_index == place[1]))
     return None if row is None else stored_part(id, place, *row)
 

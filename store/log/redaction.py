@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Table, delete, select, update
 
-from store.database import schema, search_index
+from store.database import schema
 from store.database.encoding import decode_text, encode_text
 from store.database.session import Session, in_conversation
 from store.errors import InvalidArgument
@@ -214,7 +214,6 @@ def redact(scope: Scope, what: str | re.Pattern[str], replacement: str, *, expec
         for plan in plans:
             if plan.places or (count and plan.log.id == scope.id):
                 plan.carry_out()
-        search_index.forget_deleted(log.session)
     # Even with no match, the file can still have the bytes of a message that was removed before.
     scrub(scope.database, "The text is redacted", "redact it again")
     return count

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from sqlalchemy import ColumnElement, bindparam, delete
 
-from store.database import search_index, sqlite
+from store.database import sqlite
 from store.database.engine import Database
 from store.database.schema import CONVERSATION_TABLES, conversations, owner_state
 from store.database.session import Mode, Session, in_conversation
@@ -34,14 +34,12 @@ def prune(log: Transaction, spared: list[int], cut: int) -> int:
     gaps = zip([0, *(position + 1 for position in spared)], [*spared, cut], strict=True)
     if count := sum(log.delete_between(start, stop) for start, stop in gaps if start < stop):
         log.derive(0)  # An output that came late may have lost its call.
-        search_index.forget_deleted(log.session)
     return count
 
 
 def delete_family(log: Transaction) -> None:
     if log.exists:
         _remove(log.session, [family_of(log.session, log.head, lock_head)])
-        search_index.forget_deleted(log.session)
 
 
 def _remove(session: Session, families: list[list[Head]]) -> None:
@@ -71,10 +69,7 @@ def expire(database: Database, before: int) -> int:
     def is_due(family: list[Head]) -> bool:
         return all(head.updated_at < before for head in family)
 
-    count = _remove_all(database, (_c.updated_at < before) & _c.parent_id.is_(None), is_due, at_once=_FAMILIES_AT_ONCE)
-    with database.session(Mode.WRITE) as session:
-        search_index.forget_deleted(session)
-    return count
+    return _remove_all(database, (_c.updated_at < before) & _c.parent_id.is_(None), is_due, at_once=_FAMILIES_AT_ONCE)
 
 
 def erase(database: Database, owner: str) -> int:
@@ -87,7 +82,6 @@ def erase(database: Database, owner: str) -> int:
     count += _remove_all(database, (_c.owner == owner) & _c.parent_id.is_not(None), is_due, at_once=1)
     with database.session(Mode.WRITE) as session:
         session.run(delete(owner_state).where(owner_state.c.owner == owner))
-        search_index.forget_deleted(session)
     scrub(database, "The conversations are deleted", "erase this owner again")
     return count
 

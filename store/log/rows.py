@@ -118,6 +118,8 @@ _RECORDS = {table: its.record for table, its in declared.items() if Travels.ARCH
 _NAMES = {table: table.name.removeprefix("store_") for table in _RECORDS}
 _BY_NAME = {_NAMES[table]: table for table in _OF_A_CONVERSATION}
 _WHOSE = ("conversation_id", "owner")
+_LOCAL = (*_WHOSE, "terms")
+"""The terms belong to the search index of one database."""
 _MARKS = ("history_mark", "write_mark", "draft_id")
 """They tell caches and writers whether this database has changed, and mean nothing in another."""
 _NULLS = {
@@ -146,7 +148,7 @@ def about(record: ConversationRecord) -> Columns:
 
 def rows_of_conversation(session: Session, id: str) -> Iterator[ArchivedRow]:
     for table in _OF_A_CONVERSATION:
-        yield from ((_NAMES[table], _archived(row, _WHOSE)) for row in scan(session, table, id))
+        yield from ((_NAMES[table], _archived(row, _LOCAL)) for row in scan(session, table, id))
 
 
 def rows_of_owner(session: Session, owner: str) -> Iterator[ArchivedRow]:
@@ -190,7 +192,7 @@ def restore(session: Session, chat: ConversationRecord, rows: Iterator[ArchivedR
 def is_stored(session: Session, chat: ConversationRecord, rows: Iterator[ArchivedRow]) -> bool:
     """Whether the database has this conversation exactly."""
     stored = rows_of_conversation(session, chat.id)
-    read = ((_NAMES[t], _archived(msgspec.structs.asdict(record), _WHOSE)) for t, record in _records(chat, rows))
+    read = ((_NAMES[t], _archived(msgspec.structs.asdict(record), _LOCAL)) for t, record in _records(chat, rows))
     same = conversation(session, chat.id) == about(chat) and all(row == next(stored, None) for row in read)
     return same and next(stored, None) is None
 
@@ -202,7 +204,7 @@ def _records(chat: ConversationRecord, rows: Iterator[ArchivedRow]) -> Iterator[
         whose = (
             {"conversation_id": chat.id, "owner": chat.owner} if "owner" in table.c else {"conversation_id": chat.id}
         )
-        yield table, _record(table, columns | whose)
+        yield table, _record(table, columns | whose | ({"terms": None} if table is parts else {}))
 
 
 def _record(table: Table, columns: Columns) -> Any:

@@ -1,262 +1,347 @@
-"""Searching the full-text index.
+"""Finding the stored parts that hold a query's terms, newest first or best first.
 
-Hits come newest first, and neither database's index has that order. So a search first looks among the newest messages
-or matches, and reads all matches only if that does not settle it.
+The index only narrows down which parts are read. Every part is then checked in its text, so the hits are the same
+with the index and without, and on both databases.
 """
 
-import json
+import heapq
 import re
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import groupby, islice, takewhile
+from operator import attrgetter
+from typing import Any, Literal, NamedTuple, TypeAlias
 
+import msgspec
 from sqlalchemy import (
     ClauseElement,
     ColumnElement,
     FromClause,
     Select,
-    Subquery,
+    Text,
     and_,
     bindparam,
+    exists,
     func,
     literal_column,
+    or_,
     select,
+    true,
     tuple_,
 )
 
-from store.database.schema import Record, columns_of, conversations, messages, parts
-from store.database.search_index import SEARCHED_TYPES, VECTOR, is_enabled, search_rows, search_words
-from store.database.session import Prepared, Session, is_current, prepared
-from store.errors import InvalidArgument, StoreError
-from store.log.messages import stored_part
-from store.model.arguments import END
-from store.model.json import as_text, strict
-from store.model.parts import Part, ToolCall, describe
-from store.model.results import SearchHit, make_cursor
+from store.database import search_index
+from store.database.encoding import decode_text
+from store.database.schema import conversations, messages, parts
+from store.database.search_index import postings
+from store.database.session import CONVERSATION, ZERO, Prepared, Session, constant, is_current, prepared
+from store.errors import InvalidArgument
+from store.log.messages import Rewritten
+from store.log.terms import StoredText, key_of
+from store.model import arguments
+from store.model.json import strict
+from store.model.passages import PASSAGE_TOKENS, Passage, Source, held_terms, passages_of, ranked
+from store.model.results import SearchHit, SearchOrder, make_cursor
+from store.model.terms import Query
 
-_Query = Select[*tuple[Any, ...]]
+MOST_PARTS_A_TERM = 5_000
+"""A ranking takes only the newest parts that hold a term, so that a common word costs the same in any store."""
 
-_MOST_WORDS = 256
-_FIRST_LOOK = 64
-_WIDENING = 4
-_MOST_MESSAGES_READ = 4096
-_FEW_MESSAGES = 1024
-_COMMON = 32
-"""A word is common if about one message in this many has it."""
+_FIRST_PAGE, _LARGE_PAGE = 16, 1_024
+_FEW_MESSAGES = 2_000
+_MOST_NEEDS = 4
+_SAMPLE, _COMMON = 128, 32
+"""A word is common if about one message in `_COMMON` has it."""
 
-_p, _m = parts.c, messages.c
+_c, _m, _p = conversations.c, messages.c, parts.c
+_Query: TypeAlias = Select[*tuple[Any, ...]]
+_Way: TypeAlias = Literal["all", "walk", "recent", "index", "unindexed"]
+"""How a page finds its messages. It takes all, or those whose terms may match: by walking back through the scope, by
+walking only so far, or by the index. The parts that are not indexed come apart from the index."""
 
-
-HitPlace = tuple[int, str, int]
+MessagePlace: TypeAlias = tuple[int, str, int]
 """A message's time, conversation and position, which is the order of hits."""
 
 
-class _Filters(NamedTuple):
+class Reach(msgspec.Struct, frozen=True):
+    """What is searched. ``None`` leaves nothing out."""
+
+    owner: str | None = None
+    conversation: str | None = None
+    roles: frozenset[str] | None = None
+    types: tuple[str, ...] | None = ("Text", "ToolCall", "ToolOutput")
+    children: bool = True
+
+
+class _Shape(NamedTuple):
     """Which conditions a statement has."""
 
-    owned: bool
-    paged: bool
-
-
-class _Hit(Record):
-    conversation_id: str
-    position: int
-    part_index: int
-    created_at: int
-    body: str
-    exact_json: str | None
-    data: bytes | None
-
-
-def _words_of(text: str) -> list[str]:
-    """What is searched for. No character that means something in a query is left."""
-    return re.sub("[\\x00-/:-@[-`{-\\x7f\ud800-\udfff]", " ", text).split()
-
-
-def search(
-    session: Session, text: str, *, owner: str | None, limit: int | None, after: HitPlace | None
-) -> list[SearchHit]:
-    """For each message that has a part with every word of ``text``, the first such part."""
-    words = list(dict.fromkeys(_words_of(text)))
-    if len(words) > _MOST_WORDS:
-        raise InvalidArgument(f"A search takes up to {_MOST_WORDS} different words. Search for fewer.")
-    if not is_enabled(session):
-        raise StoreError("Search is off. Call enable_search(), or run `transcript-store db enable-search`.")
-    if not words or limit == 0:
-        return []
-    find = _find_on_sqlite if session.dialect.name == "sqlite" else _find_on_postgresql
-    values = {"owner": owner, "limit": limit or END} | {f"before_{at}": value for at, value in enumerate(after or ())}
-    hits = []
-    for hit in find(session, words, _Filters(owned=owner is not None, paged=after is not None), values):
-        id, position = hit.conversation_id, hit.position
-        part = stored_part(id, (position, hit.part_index), hit.body, hit.exact_json, hit.data)
-        hits.append(
-            SearchHit(id, position, _snippet(part, words), make_cursor("search", owner, hit.created_at, id, position))
-        )
-    return hits
-
-
-def _hits(session: Session, query: Prepared, /, **values: Any) -> list[_Hit]:
-    return [_Hit(*row) for row in session.rows(query, **values)]
+    dialect: str
+    has_owner: bool
+    has_conversation: bool
+    children: bool
+    types: tuple[str, ...] | None
+    needs: int = 0
+    is_paged: bool = False
 
 
 def _order(source: FromClause) -> list[ColumnElement[Any]]:
     return [source.c[name] for name in ("created_at", "conversation_id", "position")]
 
 
-def _newest(query: _Query, source: FromClause, limit: str) -> _Query:
-    return query.order_by(*(column.desc() for column in _order(source))).limit(bindparam(limit))
+def _of_conversations(shape: _Shape) -> list[ColumnElement[bool]]:
+    conditions = [_c.owner == bindparam("owner")] if shape.has_owner else []
+    conditions += [_c.id == CONVERSATION] if shape.has_conversation else []
+    return conditions if shape.children else [*conditions, _c.parent_id.is_(None)]
 
 
-def _on_page(query: _Query, source: FromClause, paged: bool) -> _Query:
-    return (
-        query.where(tuple_(*_order(source)) < tuple_(*(bindparam(f"before_{at}") for at in range(3))))
-        if paged
-        else query
+def _newest(query: _Query, shape: _Shape, order: Sequence[ColumnElement[Any]], limit: str = "count") -> _Query:
+    """The first messages of ``query`` that are in reach and on the page."""
+    query = query.add_columns(order[0].label("created_at"), _m.conversation_id, _m.position).where(is_current(messages))
+    if conditions := _of_conversations(shape):
+        query = query.where(_c.id == _m.conversation_id, *conditions)
+    if shape.has_conversation:
+        query = query.where(_m.conversation_id == CONVERSATION)
+    if shape.is_paged:
+        before = [bindparam(f"before_{at}", type_=column.type) for at, column in enumerate(_order(messages))]
+        query = query.where(order[0] <= before[0], tuple_(*order) < tuple_(*before))
+    return query.order_by(*(column.desc() for column in order)).limit(bindparam(limit))
+
+
+def _keys(need: int) -> list[ColumnElement[str]]:
+    return [bindparam(f"key_{need}_{at}", type_=Text) for at in range(2)]
+
+
+def _has_keys(shape: _Shape) -> ColumnElement[bool]:
+    find = func.instr if shape.dialect == "sqlite" else func.strpos
+    return and_(true(), *(or_(*(find(_p.terms, key) > ZERO for key in _keys(need))) for need in range(shape.needs)))
+
+
+def _may_match(source: FromClause, shape: _Shape) -> list[ColumnElement[bool]]:
+    """The parts of the message in ``source`` that have to be read."""
+    conditions = [is_current(parts), _p.conversation_id == source.c.conversation_id, _p.position == source.c.position]
+    if shape.types:
+        conditions.append(_p.type.in_([literal_column(f"'{name}'") for name in shape.types]))
+    return [*conditions, or_(_p.terms.is_(None), _has_keys(shape))] if shape.needs else conditions
+
+
+def _has_match(source: FromClause, shape: _Shape) -> ColumnElement[bool]:
+    # The offset keeps PostgreSQL from turning this into one pass over all parts.
+    return exists(select(ZERO).where(*_may_match(source, shape)).correlate(source).offset(ZERO))
+
+
+def _messages(way: _Way, shape: _Shape) -> _Query:
+    of_message, order = select(_m.role, _m.envelope), _order(messages)
+    # The sum hides the index of times, which the planner would walk in the hope of meeting the limit early.
+    unordered = [_m.created_at + ZERO, *order[1:]]
+    is_narrow = shape.has_owner or shape.has_conversation
+    if way == "all":
+        return _newest(of_message, shape, unordered if is_narrow else order)
+    if way == "walk":
+        return _newest(of_message.where(_has_match(messages, shape)), shape, unordered)
+    if way == "recent":
+        recent = _newest(of_message, shape, order, "reach").subquery()
+        newest_first = (column.desc() for column in _order(recent))
+        return select(recent).where(_has_match(recent, shape)).order_by(*newest_first).limit(bindparam("count"))
+    if way == "index" and shape.dialect == "sqlite":
+        is_posted = postings.c.created_at == _m.created_at, postings.c.position == _m.position
+        query = of_message.where(postings.c.term == bindparam("key"), *is_posted, _has_match(messages, shape))
+        return _newest(query, shape, [postings.c.created_at, *order[1:]])
+    is_wanted: ColumnElement[bool] = _p.terms.is_(None)
+    if way == "index":
+        held = func.string_to_array(_p.terms, literal_column("' '"))
+        wanted = (func.string_to_array(a + " " + b, literal_column("' '")) for a, b in map(_keys, range(shape.needs)))
+        is_wanted = and_(*map(held.bool_op("&&"), wanted))
+    places = select(_p.conversation_id, _p.position).where(is_current(parts), is_wanted)
+    return _newest(of_message.where(tuple_(*order[1:]).in_(places)), shape, unordered)
+
+
+@prepared
+def _page(way: _Way, shape: _Shape) -> ClauseElement:
+    """The parts of the next messages. A message with none to read still has a row, since the next page follows it."""
+    page = _messages(way, shape).subquery()
+    of_parts: FromClause = parts
+    is_its_own = and_(*_may_match(page, shape))
+    if shape.dialect == "postgresql":
+        wanted = select(_p.part_index, _p.type, _p.body).where(is_its_own).correlate(page)
+        of_parts, is_its_own = wanted.offset(ZERO).lateral(), true()
+    columns = *_order(page), of_parts.c.part_index, page.c.envelope, of_parts.c.type, of_parts.c.body, page.c.role
+    return select(*columns).select_from(page.outerjoin(of_parts, is_its_own))
+
+
+@prepared
+def _size(shape: _Shape) -> ClauseElement:
+    return select(func.sum(_c.message_count), func.sum(_c.tokens)).where(*_of_conversations(shape))
+
+
+@prepared
+def _matches_among_newest(shape: _Shape) -> ClauseElement:
+    newest = _newest(select(), shape, _order(messages)).subquery()
+    return select(func.count()).select_from(newest).where(_has_match(newest, shape))
+
+
+_POSTINGS = Prepared(
+    select(func.count()).select_from(
+        select(ZERO).where(postings.c.term.in_(_keys(0))).limit(constant(_FEW_MESSAGES)).subquery()
     )
+)
 
 
-def _filtered(query: _Query, source: FromClause, filters: _Filters) -> _Query:
-    query = _on_page(query, source, filters.paged)
-    if not filters.owned:
-        return query
-    is_its_own = conversations.c.id == source.c.conversation_id
-    return query.join(conversations, is_its_own).where(conversations.c.owner == bindparam("owner"))
+def _place(row: Sequence[Any]) -> tuple[int, str, int, int]:
+    """Descending, this gives the newest message first, and its parts in their order."""
+    return row[0], row[1], row[2], -(row[3] or 0)
 
 
-def _in_message(source: FromClause) -> ColumnElement[bool]:
-    return and_(is_current(parts), _p.conversation_id == source.c.conversation_id, _p.position == source.c.position)
+def _merged(streams: Iterable[Iterator[Any]]) -> Iterator[Any]:
+    return (next(same) for _, same in groupby(heapq.merge(*streams, key=_place, reverse=True), _place))
 
 
-def _with_parts(places: Subquery) -> ClauseElement:
-    query = select(*columns_of(_Hit, parts, created_at=places.c.created_at))
-    query = query.join_from(places, parts, and_(_in_message(places), _p.part_index == places.c.part_index))
-    return _newest(query, places, "limit")
+class Finder:
+    """One search. It reads in pages, and only as far as its results are taken."""
+
+    def __init__(self, session: Session, reach: Reach) -> None:
+        self._session, self._reach = session, reach
+        is_named = reach.owner is not None, reach.conversation is not None
+        self._shape = _Shape(session.dialect.name, *is_named, reach.children, reach.types)
+        self._values = {"owner": reach.owner, "conversation": reach.conversation}
+        self._is_indexed = search_index.is_built(session)
+        self._is_small = self._is_indexed and any(is_named) and self._size()[0] <= _FEW_MESSAGES
+
+    def _size(self) -> tuple[int, int]:
+        """The messages in reach, and their tokens."""
+        count, tokens = self._session.row(_size(self._shape), **self._values)
+        return int(count or 0), int(tokens or 0)
+
+    def newest(self, query: Query, before: MessagePlace | None, expected: int | None) -> Iterator[Source]:
+        """For each message that has a part with every word, the first such part."""
+        count = min(expected or _LARGE_PAGE, _LARGE_PAGE)
+        if self._is_indexed:
+            rows = self._candidates(query.needs, before, count)
+            rows = rows if self._is_small else _merged([rows, self._rows("unindexed", {}, before, count)])
+        else:
+            rows = self._rows("all", {}, before, max(count, _LARGE_PAGE // 4))
+        matches = (source for source in self._sources(rows) if query.is_all_in(source.text))
+        return (next(same) for _, same in groupby(matches, attrgetter("conversation_id", "position")))
+
+    def best(self, query: Query, is_wanted: Callable[[Source], bool] | None = None) -> list[Passage]:
+        """The passages that hold a term, best first."""
+        holders: Counter[str] = Counter()
+
+        def is_open(term: str) -> bool:
+            return holders[term] < MOST_PARTS_A_TERM
+
+        def of_term(term: str) -> Iterator[Any]:
+            return takewhile(lambda _: is_open(term), self._candidates([(term,)], None, _LARGE_PAGE))
+
+        if self._is_indexed and not self._is_small:
+            rows = _merged([*map(of_term, query.terms), self._rows("unindexed", {}, None, _LARGE_PAGE)])
+        else:
+            rows = self._rows("all", {}, None, _LARGE_PAGE)
+        matching = []
+        for source in filter(is_wanted, self._sources(rows)):
+            if any(map(is_open, held := held_terms(passages := passages_of(source, query)))):
+                matching.append(passages)
+                holders.update(held)
+                if not any(map(is_open, query.terms)):
+                    break
+        count, tokens = self._size()
+        passages = ranked(matching, count + tokens // PASSAGE_TOKENS)
+        return [passage for passage in passages if passage.terms or passage.is_exact]
+
+    def _sources(self, rows: Iterator[Any]) -> Iterator[Source]:
+        roles = self._reach.roles
+        for created_at, *columns, stored_role in rows:
+            stored = StoredText(*columns)
+            role = "tool" if stored.type == "ToolOutput" else decode_text(stored_role)
+            if roles is None or role in roles:
+                with suppress(Rewritten):
+                    name, text = stored.read(self._session)
+                    place = stored.conversation_id, stored.position, stored.part_index
+                    yield Source(created_at, *place, role, name, text, stored.type)
+
+    def _candidates(self, needs: list[tuple[str, ...]], before: MessagePlace | None, count: int) -> Iterator[Any]:
+        """The indexed parts that may meet all ``needs``. The longest terms are likely to rule out the most."""
+        longest = sorted(needs, key=lambda need: -len(need[-1]))[:_MOST_NEEDS]
+        pairs = [(key_of(need[0]), key_of(need[-1])) for need in longest]
+        keys = {f"key_{number}_{at}": key for number, pair in enumerate(pairs) for at, key in enumerate(pair)}
+        if self._is_small:
+            return self._rows("walk", keys, before, count)
+        if self._shape.dialect == "sqlite":
+            rarest = min(pairs, key=self._postings) if len(pairs) > 1 else pairs[0]
+            return _merged(self._rows("index", keys | {"key": key}, before, count) for key in set(rarest))
+        # PostgreSQL's index gives all matches or none. For a common word, it is less work to read the newest messages.
+        everyone = _Shape(self._shape.dialect, False, False, True, None, len(pairs))
+        is_common = self._session.value(_matches_among_newest(everyone), count=_SAMPLE, **keys) * _COMMON >= _SAMPLE
+        return self._rows("recent" if is_common else "index", keys, before, count)
+
+    def _postings(self, pair: tuple[str, str]) -> int:
+        count: int = self._session.value(_POSTINGS, key_0_0=pair[0], key_0_1=pair[1])
+        return count
+
+    def _rows(self, way: _Way, keys: dict[str, str], before: MessagePlace | None, count: int) -> Iterator[Any]:
+        read = 0
+        while True:
+            shape = self._shape._replace(needs=len(keys) // 2, is_paged=before is not None)
+            values = self._values | keys | {f"before_{at}": value for at, value in enumerate(before or ())}
+            rows = self._session.rows(_page(way, shape), count=count, reach=2 * _COMMON * count, **values)
+            rows.sort(key=_place, reverse=True)
+            yield from (row for row in rows if row[3] is not None)
+            if len({row[1:3] for row in rows}) < count:
+                if way != "recent":
+                    return
+                way = "index"
+            before, read = rows[-1][:3] if rows else before, read + count
+            # Without the index each page sorts the whole scope, so the pages go on growing with what was read.
+            count = max(min(4 * count, _LARGE_PAGE), _FIRST_PAGE, read // 4)
 
 
-# SQLite's index gives its matches in the order in which they were written.
+def roles_of(roles: Any) -> frozenset[str] | None:
+    if roles is None:
+        return None
+    if isinstance(roles, str) or not isinstance(roles, Iterable):
+        raise InvalidArgument('roles must be a list of roles, such as ["user", "assistant"].')
+    return frozenset(arguments.text(role, "A role") for role in roles)
 
 
-def _fts_matches(filters: _Filters) -> _Query:
-    query: ColumnElement[str] = bindparam("query")
-    if filters.owned:
-        query = query.concat(literal_column("' AND owner : '")).concat(func.hex(bindparam("owner")))
-    joined = search_words.join(search_rows, search_rows.c.id == search_words.c.rowid)
-    found = select().select_from(joined).where(search_words.c.store_search_words.match(query))
-    return _on_page(found, search_rows, filters.paged)
+def search(
+    session: Session, text: str, reach: Reach, *, order: SearchOrder, limit: int | None, after: SearchHit | str | None
+) -> list[SearchHit]:
+    """A hit for each message. A page of the best begins at a rank, and a page of the newest after a message."""
+    if order not in ("newest", "best"):
+        raise InvalidArgument(f'order must be "newest" or "best"; it is {order!r}.')
+    query, owner = Query(arguments.text(text, "The search text")), reach.owner
+    start = arguments.page_start(after, SearchHit, "search" if order == "newest" else "best", owner)
+    if not query.needs or limit == 0:
+        return []
+    finder = Finder(session, reach)
+    if order == "newest":
+        return [
+            _hit(source, query.first_in(source.text), make_cursor("search", owner, *_message_of(source)))
+            for source in islice(finder.newest(query, start, limit), limit)
+        ]
+    by_message: dict[MessagePlace, Passage] = {}
+    for passage in finder.best(query):
+        by_message.setdefault(_message_of(passage.source), passage)
+    return [
+        _hit(passage.source, passage.start + query.first_in(passage.text), make_cursor("best", owner, rank, ""))
+        for rank, passage in islice(enumerate(by_message.values(), 1), start[0] if start else 0, None)
+        if limit is None or rank <= limit + (start[0] if start else 0)
+    ]
 
 
-@prepared
-def _match_counted_back(filters: _Filters) -> ClauseElement:
-    query = _fts_matches(filters).add_columns(search_rows.c.id, search_rows.c.newest_so_far)
-    return query.order_by(search_words.c.rowid.desc()).limit(literal_column("1")).offset(bindparam("count"))
+def _message_of(source: Source) -> MessagePlace:
+    return source.created_at, source.conversation_id, source.position
 
 
-@prepared
-def _hits_written_after(filters: _Filters) -> ClauseElement:
-    first_part = func.min(search_rows.c.part_index).label("part_index")
-    found = _fts_matches(filters).add_columns(*_order(search_rows), first_part).group_by(*_order(search_rows))
-    return _with_parts(_newest(found.where(search_words.c.rowid > bindparam("after")), search_rows, "limit").subquery())
-
-
-def _find_on_sqlite(session: Session, words: list[str], filters: _Filters, values: dict[str, Any]) -> list[_Hit]:
-    phrases = " ".join(f'"{word}"' for word in words)
-    values, limit = values | {"query": f"words : ({phrases})"}, values["limit"]
-    count = max(_FIRST_LOOK, 2 * limit)
-    while left_out := session.row(_match_counted_back(filters), count=count, **values):
-        after, newest_left_out = left_out
-        hits = _hits(session, _hits_written_after(filters), after=after, **values)
-        # A fork writes old messages anew, so what was written earlier can still be newer.
-        if len(hits) == limit and hits[-1].created_at > newest_left_out:
-            return hits
-        count *= _WIDENING
-    return _hits(session, _hits_written_after(filters), after=0, **values)
-
-
-# PostgreSQL's index gives all matches or none. For a common word, it is less work to read the newest messages.
-
-
-def _has_words(type: ColumnElement[str]) -> ColumnElement[bool]:
-    typed, escaped = (func.plainto_tsquery(literal_column("'simple'"), bindparam(one)) for one in ("query", "escaped"))
-    has_them = literal_column(VECTOR).op("@@")(typed.op("||")(escaped).self_group())
-    return and_(type.op("IN")(literal_column(SEARCHED_TYPES)), has_them)
-
-
-def _newest_messages(filters: _Filters, *columns: ColumnElement[Any]) -> Subquery:
-    query = select(*_order(messages), *columns).select_from(messages).where(is_current(messages))
-    return _newest(_filtered(query, messages, filters), messages, "count").subquery()
-
-
-@prepared
-def _count_spelled_in_newest() -> ClauseElement:
-    """A rough count, many times cheaper than splitting the text into words."""
-    text = func.lower(func.left(_p.body, literal_column("20000")))
-    # The planner could turn an EXISTS into one pass over all parts.
-    has_words = text.op("LIKE")(func.all(bindparam("patterns")))
-    spelled = select(func.bool_or(has_words)).where(_in_message(messages)).scalar_subquery()
-    newest = _newest_messages(_Filters(owned=False, paged=False), spelled.label("spelled"))
-    return select(func.count()).where(newest.c.spelled)
-
-
-@prepared
-def _count_messages() -> ClauseElement:
-    return select(func.sum(conversations.c.message_count)).where(conversations.c.owner == bindparam("owner"))
-
-
-@prepared
-def _hits_among_newest(filters: _Filters) -> ClauseElement:
-    # Wrapped, the type no longer meets the index's condition, so the index is not read again for each message.
-    has_words = _has_words(func.coalesce(_p.type, literal_column("''")))
-    first_part = select(func.min(_p.part_index)).where(_in_message(messages), has_words).scalar_subquery()
-    return _with_parts(_newest_messages(filters, first_part.label("part_index")))
-
-
-@prepared
-def _hits_in_index(filters: _Filters) -> ClauseElement:
-    # Adding 0 hides the index of times. With it, the planner would read the messages newest first, in the hope of
-    # meeting the limit early, and for a rare word it would read them all.
-    found = select(_p.conversation_id, _p.position, func.min(_p.part_index).label("part_index"))
-    matched = found.where(is_current(parts), _has_words(_p.type)).group_by(_p.conversation_id, _p.position).subquery()
-    is_its_own = and_(
-        is_current(messages), _m.conversation_id == matched.c.conversation_id, _m.position == matched.c.position
-    )
-    created_at = (_m.created_at + literal_column("0")).label("created_at")
-    dated = select(matched, created_at).join_from(matched, messages, is_its_own).subquery()
-    return _with_parts(_newest(_filtered(select(dated), dated, filters), dated, "limit").subquery())
-
-
-def _is_common(session: Session, words: list[str]) -> bool:
-    patterns, count = [f"%{word.lower()}%" for word in words], 2 * _FIRST_LOOK
-    [found] = session.row(_count_spelled_in_newest(), patterns=patterns, count=count)
-    return bool(found * _COMMON >= count)
-
-
-def _find_on_postgresql(session: Session, words: list[str], filters: _Filters, values: dict[str, Any]) -> list[_Hit]:
-    query, owner, limit = " ".join(words), values["owner"], values["limit"]
-    # In JSON that a tool gave as text, letters outside ASCII are often escapes, and PostgreSQL indexes them so.
-    values = values | {"query": query, "escaped": " ".join(_words_of(json.dumps(query)))}
-    if (filters.owned or limit <= _FEW_MESSAGES) and _is_common(session, words):
-        total = session.row(_count_messages(), owner=owner)[0] or 0 if filters.owned else float("inf")
-        count = _FIRST_LOOK
-        while count <= _MOST_MESSAGES_READ:
-            hits = _hits(session, _hits_among_newest(filters), count=count, **values)
-            if len(hits) == limit or count >= total:
-                return hits
-            if len(hits) * _COMMON < count and total > _FEW_MESSAGES:
-                break
-            count *= _WIDENING
-    return _hits(session, _hits_in_index(filters), **values)
-
-
-_BEFORE, _AFTER = 60, 120
+_BEFORE, _AFTER = 60, 140
 _ESCAPED_SPACE = re.compile(r"\\[nrt]")
 
 
-def _snippet(part: Part, words: list[str]) -> str:
-    text = as_text(part.args) if isinstance(part, ToolCall) else describe(part)
-    if text.lstrip()[:1] in ("{", "["):
-        text = _ESCAPED_SPACE.sub(" ", text)
-    sought = "|".join(map(re.escape, words))
-    found = re.search(rf"(?<![^\W_])({sought})(?![^\W_])", text, re.IGNORECASE)
-    at, end = found.span() if found else (0, 0)
-    start, stop = max(0, at - _BEFORE), end + _AFTER
-    shown: str = strict(" ".join(text[start:stop].split()))
-    return f"{'…' if start else ''}{shown}{'…' if stop < len(text) else ''}"
+def _hit(source: Source, at: int, cursor: str) -> SearchHit:
+    start, stop = max(0, at - _BEFORE), at + _AFTER
+    shown = source.text[start:stop]
+    if source.text[:_BEFORE].lstrip()[:1] in ("{", "["):
+        shown = _ESCAPED_SPACE.sub(" ", shown)
+    snippet = f"{'…' if start else ''}{strict(' '.join(shown.split()))}{'…' if stop < len(source.text) else ''}"
+    return SearchHit(source.conversation_id, source.position, snippet, cursor, source.role)

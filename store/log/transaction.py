@@ -20,6 +20,7 @@ from store.log.conversations import Head, create_head, lock_head, read_head
 from store.log.drafts import DraftSaver, StoredDraft
 from store.log.messages import Location, Rewritten, amount, confirm, counted_back, refuse_taken_ids
 from store.log.records import window_records
+from store.log.terms import add_terms
 from store.log.writer import Batch, Derivation, End, Marks
 from store.model import arguments
 from store.model.arguments import END
@@ -122,6 +123,7 @@ class Transaction:
             next_position=start + len(messages),
         )
         head = self._next_head()
+        add_terms(self.session, messages)
         batch = writer.batch_of(head, messages, Location(0, start), end.placer(), marks, ready=end.has_all_calls)
         batch.records[schema.windows] = window_records(record, messages)
         if key is not None:
@@ -145,6 +147,7 @@ class Transaction:
     ) -> None:
         """Add to the end of a branch. A ``placer`` that has seen the way there pairs outputs with earlier calls."""
         head = self._next_head()
+        add_terms(self.session, messages)
         batch = writer.batch_of(head, messages, at, placer or End().placer(), marks, ready=True)
         batch.records[schema.windows] = window_records(record, messages)
         self._write(head, batch)
@@ -223,6 +226,7 @@ class Transaction:
         tokens = self.head.tokens
         for change in changes:
             [new] = encoded_messages(self.id, [change.new], first=change.at.position)
+            add_terms(self.session, [new])
             writer.rewrite(self.session, self.id, change.at, new, change.former_indexes)
             tokens += 0 if change.at.branch else new.record.tokens - change.old.tokens
         self.rewritten(tokens=tokens)

@@ -14,11 +14,11 @@ from store.model.message import Message
 from store.model.parts import ToolCall, ToolOutput
 from store.model.steps import parse_ref
 
-ListName: TypeAlias = Literal["conversations", "tool_calls", "search"]
+ListName: TypeAlias = Literal["conversations", "tool_calls", "search", "best"]
 
 _CHECKSUM_BYTES = 6
 _LONGEST = 4_096
-_INDEXES: dict[ListName, int] = {"conversations": 0, "tool_calls": 2, "search": 1}
+_INDEXES: dict[ListName, int] = {"conversations": 0, "tool_calls": 2, "search": 1, "best": 0}
 
 
 class _Cursor(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
@@ -66,6 +66,8 @@ def _decoded(text: str) -> _Cursor:
 def read_cursor(text: str, list_name: ListName, owner: str | None) -> tuple[Any, ...]:
     """The time, the conversation and the indexes that `make_cursor` was given. ``owner`` is whose list it is for."""
     cursor = _decoded(text)
+    if {cursor.list_name, list_name} == {"search", "best"}:
+        raise InvalidArgument("after is a cursor of a search in the other order. Begin again at the first page.")
     if cursor.list_name != list_name:
         raise InvalidArgument(f"after is a cursor of {cursor.list_name}(), so it cannot page {list_name}().")
     if owner is not None and cursor.owner_digest != _owner_digest(owner):
@@ -76,6 +78,7 @@ def read_cursor(text: str, list_name: ListName, owner: str | None) -> tuple[Any,
 Status: TypeAlias = Literal["pending", "ok", "error", "void", "waiting"]
 OPEN_STATUSES: tuple[Status, ...] = ("pending", "waiting", "void")
 """The statuses of a call that has no output."""
+SearchOrder: TypeAlias = Literal["newest", "best"]
 Grouping: TypeAlias = Literal["model", "owner", "conversation", "day"]
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -204,13 +207,15 @@ class Spend(msgspec.Struct, frozen=True):
 
 
 class SearchHit(msgspec.Struct, frozen=True, eq=False):
-    """A message that holds all the words searched for."""
+    """A message that a search found."""
 
     conversation_id: str
     position: int
     snippet: str
     cursor: str = ""
     """Text for a URL, which ``after`` takes in place of this item. Equality ignores it."""
+    role: str = ""
+    """Who said it; ``tool`` for an output, in whatever message it is. Equality ignores it too."""
 
     def _compared(self) -> tuple[str, int, str]:
         return self.conversation_id, self.position, self.snippet

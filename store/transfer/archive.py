@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from store.database.schema import ConversationRecord
 from store.database.session import Mode, Session
 from store.errors import Conflict, InvalidArgument, NotOwner
-from store.log import rows
+from store.log import rows, terms
 from store.log.conversations import child_id, lock_head
 from store.log.conversion import convert
 from store.log.state import StateValue, Values, checked_names
@@ -205,6 +205,7 @@ def _restore(session: Session, record: ConversationRecord, section: Section) -> 
     count = rows.restore(session, record, section.rows)
     if section.version < VERSION:
         convert(session, record.id)
+    terms.fill(session, record.id)
     return count
 
 

@@ -121,7 +121,6 @@ def test_the_page_and_stats_agree_on_whose_tokens_a_message_holds(db, cli):
 
 
 def test_search(cli, chat):
-    assert "db enable-search" in cli.error("search", "declined")
     cli("db", "enable-search")
 
     assert cli.json("search", "declined") == [{"conversation_id": chat.id, "position": 27, "snippet": "declined"}]

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from store import Message, Reasoning, Store, StoreError, Text
+from store import Message, Reasoning, Store, Text
 from tests.samples import answer, calls, every_kind_of_part, png, prose, says, user
 
 
@@ -18,10 +18,9 @@ def found(db, text):
     return [hit.position for hit in db.search(text)]
 
 
-def test_search_is_off_until_it_is_enabled_and_then_finds_what_was_there(db):
+def test_search_needs_no_set_up_and_the_index_takes_in_what_was_there(db):
     db.conversation("c").append(every_kind_of_part())
-    with pytest.raises(StoreError, match="enable_search"):
-        db.search("Lisbon")
+    assert found(db, "lisbon") == [4, 3]
     db.enable_search()
     db.enable_search()
 
@@ -74,7 +73,7 @@ def test_operators_are_words_like_any_other(searched):
     searched.conversation("c").append([user("cats OR dogs"), user("cats"), user("NEAR not")])
     queries = ["cats OR dogs", "cat*", "-dogs", "NEAR(", "cats & !dogs", "words:cats", '"']
 
-    assert [found(searched, query) for query in queries] == [[0], [], [0], [2], [0], [], []]
+    assert [found(searched, query) for query in queries] == [[0], [1, 0], [0], [2], [0], [], []]
 
 
 def test_no_text_breaks_a_query_or_an_append(searched):
@@ -95,10 +94,10 @@ def test_a_huge_part_is_stored_and_its_start_is_found(searched):
     assert found(searched, "w2az") == [0]
 
 
-def test_a_script_without_spaces_is_found_by_whole_runs(searched):
+def test_a_script_without_spaces_is_found_inside_its_runs(searched):
     searched.conversation("c").append(says("行李到了，在里斯本。"))
 
-    assert (found(searched, "在里斯本"), found(searched, "里斯本")) == ([0], [])
+    assert (found(searched, "在里斯本"), found(searched, "里斯本"), found(searched, "本里")) == ([0], [0], [])
 
 
 @pytest.mark.parametrize(

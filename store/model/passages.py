@@ -1,0 +1,132 @@
+"""Cutting texts into passages, and ranking those by BM25 on their sets of terms."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+import msgspec
+
+from store.model.results import as_time
+from store.model.terms import Query
+
+PASSAGE_TOKENS = 100
+"""About what a full passage costs."""
+
+# A passage ends with a sentence if it can, and else between two words.
+_PASSAGE = re.compile(
+    r".{1,500}\Z|.{250,500}(?:\n|[.!?]\s|[\u3002\uff01\uff1f])|.{250,500}\s|.{250,500}[^\w\\]|.{500}", re.DOTALL
+)
+_K1, _B, _USUAL_LENGTH = 1.2, 0.75, 400
+_USER_WEIGHT = 2
+_NEIGHBOURS = {-2: 0.15, -1: 0.3, 1: 0.3, 2: 0.15}
+_FAR = 3
+
+
+class Source(msgspec.Struct, gc=False):
+    """The text of one stored part."""
+
+    created_at: int
+    conversation_id: str
+    position: int
+    index: int
+    role: str
+    """``tool`` for an output, in whatever message it is."""
+    name: str | None
+    text: str
+    type: str = "Text"
+
+    @property
+    def speaker(self) -> str:
+        return f"{self.role} {self.name[:60]}" if self.name else self.role
+
+    @property
+    def date(self) -> str:
+        return as_time(self.created_at).date().isoformat()
+
+
+class Passage(msgspec.Struct, gc=False):
+    source: Source
+    start: int
+    stop: int
+    terms: list[str]
+    """Those of the query that it holds. Its speaker's name counts as part of it."""
+    is_exact: bool = False
+    """Whether the query stands in it as a phrase."""
+    score: float = 0
+    rarity: float = 0
+    """The sum of ln(N / df) over its terms."""
+
+    @property
+    def text(self) -> str:
+        return self.source.text[self.start : self.stop]
+
+
+def passages_of(source: Source, query: Query) -> list[Passage]:
+    of_name = query.held_by(source.name) if source.name else ()
+    passages = [Passage(source, *cut.span(), query.held_by(cut[0])) for cut in _PASSAGE.finditer(source.text)]
+    if len(held_terms(passages)) == len(query.terms):
+        _mark_phrases(passages, query.phrases_in(source.text))
+    for passage in passages if of_name else ():
+        passage.terms += [term for term in of_name if term not in passage.terms]
+    return passages
+
+
+def held_terms(passages: list[Passage]) -> set[str]:
+    return {term for passage in passages for term in passage.terms}
+
+
+def _mark_phrases(passages: list[Passage], phrases: list[tuple[int, int]]) -> None:
+    """The passage in which a phrase begins grows to hold all of it."""
+    remaining = iter(passages)
+    passage, end = None, 0
+    for start, stop in phrases:
+        while passage is None or end <= start:
+            end = (passage := next(remaining)).stop
+        passage.is_exact, passage.stop = True, max(passage.stop, stop)
+
+
+def ranked(parts: Iterable[list[Passage]], total: int) -> list[Passage]:
+    """The passages that hold a term or stand near one that does, best first.
+
+    ``parts`` has the passages of each source. ``total`` is about how many passages the whole scope has.
+    """
+    placed = dict(_in_reading_order(parts))
+    frequency = Counter(chain.from_iterable(passage.terms for passage in placed.values()))
+    total = max([total, *frequency.values()])
+    weight = {term: math.log(1 + (total - count + 0.5) / (count + 0.5)) for term, count in frequency.items()}
+    rarity = {term: math.log(total / count) for term, count in frequency.items()}
+    for at, passage in placed.items():
+        if passage.terms:
+            length = (passage.stop - passage.start) / _USUAL_LENGTH
+            score = sum(map(weight.__getitem__, passage.terms)) * (_K1 + 1) / (1 + _K1 * (1 - _B + _B * length))
+            passage.score += score
+            passage.rarity = sum(map(rarity.__getitem__, passage.terms))
+            for distance, share in _NEIGHBOURS.items():
+                if neighbour := placed.get(at + distance):
+                    neighbour.score += share * score
+    return sorted((passage for passage in placed.values() if passage.score), key=_merit, reverse=True)
+
+
+def _merit(passage: Passage) -> tuple[bool, float, int, str, int, int, int]:
+    """Of two that score the same, the newer comes first, and in one message the earlier."""
+    source = passage.source
+    score = passage.score * (_USER_WEIGHT if source.role == "user" else 1)
+    newness = source.created_at, source.conversation_id, source.position
+    return passage.is_exact, score, *newness, -source.index, -passage.start
+
+
+def _place(passages: list[Passage]) -> tuple[str, int, int]:
+    source = passages[0].source
+    return source.conversation_id, source.position, source.index
+
+
+def _in_reading_order(parts: Iterable[list[Passage]]) -> Iterator[tuple[int, Passage]]:
+    """Each passage with a number that says which are its neighbours. A message that is not among them counts as one."""
+    at, last_id, last_position = 0, "", 0
+    for passages in sorted(filter(None, parts), key=_place):
+        id, position, _ = _place(passages)
+        at += max(0, position - last_position - 1) if id == last_id else _FAR
+        yield from enumerate(passages, at)
+        at, last_id, last_position = at + len(passages), id, position

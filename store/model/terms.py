@@ -1,0 +1,178 @@
+"""The terms of a text, and a query that looks for them. Every search uses these, with the index and without.
+
+A term is an English word's stem, a part of an identifier, or one or two characters of a script that has no spaces.
+"""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+from Stemmer import Stemmer
+
+from store.errors import InvalidArgument
+
+MOST_WORDS, LONGEST_QUERY = 256, 100_000
+_LONGEST_IDENTIFIER = 64
+
+_HAN = "\u3005\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
+# Thai, Lao, Tibetan, Burmese, Khmer and kana. Korean has spaces, but joins its particles to the word.
+_UNSPACED = re.compile(f"[{_HAN}\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\uac00-\ud7af]+")
+_ONE_HAN = re.compile(f"[{_HAN}]")
+_ESCAPE = re.compile(r"(?:\x1b|\\+u001b)\[[0-9;]*m|\\(?:u([0-9a-fA-F]{4})|([nrt])([A-Za-z0-9]*))")
+_BEYOND_ASCII = re.compile(r"[^\x00-\x7f]+")
+_NO_LETTER = re.compile(r"\W")
+_HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
+_SEPARATORS_BLANKED = bytes(byte if byte > 127 or chr(byte).isalnum() else 32 for byte in range(256))
+
+_FILLER = frozenset(
+    re.findall(
+        r"\w+",
+        """a about after again all also am an and any are aren as at be because been before being both but by can could
+        couldn d did didn do does doesn doing don each for from had has have having he her here hers him his how i if in
+        into is isn it its just ll m me might more most much must my myself no nor not now of on once only or other our
+        ours re s shall she should so some such t than that the their theirs them then there these they this those to
+        too us ve very was wasn we were what when where which while who whom whose why will with would you your yours
+        hello hey hi ok okay please sure thank thanks yeah yes""",
+    )
+)
+
+
+def _unescaped(escape: re.Match[str]) -> str:
+    code, letter, rest = escape.groups()
+    if letter:  # It is either a path, or a line break in JSON.
+        return f" {letter}{rest} {rest}"
+    return chr(int(code, 16)) if code else " "
+
+
+def _mark_or_space(character: re.Match[str]) -> str:
+    """To `re`, the vowel signs of Indian scripts are no letters. A variation selector only picks a glyph."""
+    is_mark = unicodedata.category(character[0]) in ("Mn", "Mc") and not "\ufe00" <= character[0] <= "\ufe0f"
+    return character[0] if is_mark else " "
+
+
+def _folded(run: re.Match[str]) -> str:
+    letters = run[0].casefold()
+    letters = letters if letters.isalnum() else _NO_LETTER.sub(_mark_or_space, letters)
+    return letters if max(letters) < "\u0e00" else _UNSPACED.sub(r" \g<0> ", letters)
+
+
+def _words(text: str) -> bytes:
+    """The words with spaces between them. ASCII letters keep their case, which shows the parts of an identifier."""
+    if "\\" in text or "\x1b" in text:
+        text = _ESCAPE.sub(_unescaped, text)
+    if not text.isascii():
+        text = _BEYOND_ASCII.sub(_folded, unicodedata.normalize("NFKC", text))
+    return text.encode().translate(_SEPARATORS_BLANKED)
+
+
+def _is_unspaced(word: str) -> bool:
+    return not word.isascii() and _UNSPACED.match(word) is not None
+
+
+def _pairs(run: str) -> list[str]:
+    return [run[at : at + 2] for at in range(len(run) - 1)]
+
+
+def _forms(word: str) -> list[str]:
+    """The word, and then its parts if it has any."""
+    lower = word.lower()
+    if word[1:] == lower[1:] or len(word) > _LONGEST_IDENTIFIER or len(parts := _HUMP.split(word)) == 1:
+        return [lower]
+    return [lower, *map(str.lower, parts)]
+
+
+def _stems(forms: Iterable[str]) -> list[str]:
+    stem = Stemmer("english", 0).stemWord  # One stemmer must not serve two threads, and making one costs little.
+    return [stem(form) if form.isascii() and form.isalpha() else form for form in forms]
+
+
+def _terms(words: Iterable[str]) -> set[str]:
+    forms: set[str] = set()
+    for word in words:
+        forms.update([*word, *_pairs(word)] if _is_unspaced(word) else _forms(word))
+    return set(_stems(forms))
+
+
+def terms_of(text: str) -> set[str]:
+    return _terms(set(_words(text).decode().split()))
+
+
+def _root(term: str) -> str:
+    """What every word with this term spells. A stem can end otherwise: "hoping" gives "hope", and "dying" "die"."""
+    if not (term.isascii() and term.isalpha()) or len(term) < 3:
+        return term
+    return term[0] if term[1:] == "ie" else term[:-1] if term[-1] in "eily" else term
+
+
+class Query:
+    """What a caller typed. No character in it is syntax."""
+
+    def __init__(self, text: str) -> None:
+        if len(text) > LONGEST_QUERY:
+            raise InvalidArgument(f"A search takes up to {LONGEST_QUERY:,} characters. Search for less.")
+        typed = _words(text).decode().split()
+        if len(words := dict.fromkeys(typed)) > MOST_WORDS:
+            raise InvalidArgument(f"A search takes up to {MOST_WORDS} different words. Search for fewer.")
+        self.needs: list[tuple[str, ...]] = []
+        """A text has every word if it has one term of each of these. An identifier can be there whole or in parts."""
+        telling: list[str] = []
+        for word in words:
+            if _is_unspaced(word):
+                self.needs += [(pair,) for pair in _pairs(word) or [word]]
+                telling += [*(_pairs(word) or [word]), *_ONE_HAN.findall(word)]
+            else:
+                whole, *parts = _stems(forms := _forms(word))
+                self.needs += [(whole, part) for part in parts] or [(whole,)]
+                telling += [term for term, form in zip([whole, *parts], forms, strict=True) if form not in _FILLER]
+        self.needs = list(dict.fromkeys(self.needs))
+        if len(self.needs) > 4 * MOST_WORDS:
+            raise InvalidArgument(f"A search takes up to {4 * MOST_WORDS:,} different terms. Search for less.")
+        self.is_filler = not telling
+        """Whether it has only words such as "the" and "thanks"."""
+        self.terms = list(dict.fromkeys(telling or (term for need in self.needs for term in need)))
+        """Those that rank a passage. Filler counts only where there is nothing else."""
+        self._phrase = r"[\W_]*".join(map(re.escape, typed)) if len(typed) <= MOST_WORDS else None
+        self._roots = {term: _root(term).encode() for terms in (self.terms, *self.needs) for term in terms}
+        self._terms_of_word: dict[bytes, set[str]] = {}
+
+    def held_by(self, text: str, terms: Iterable[str] | None = None) -> list[str]:
+        """Which of the query's ``terms`` are in ``terms_of(text)``. Only the words that spell a root are stemmed."""
+        words, roots = _words(text) + b" ", self._roots
+        lower = words.lower()
+        return [
+            term
+            for term in (self.terms if terms is None else terms)
+            if (at := lower.find(roots[term])) >= 0 and self._has(term, words, lower, at)
+        ]
+
+    def _has(self, term: str, words: bytes, lower: bytes, at: int) -> bool:
+        if _is_unspaced(term):
+            return True
+        while at >= 0:
+            stop = words.find(b" ", at)
+            word = words[words.rfind(b" ", 0, at) + 1 : stop]
+            if (terms := self._terms_of_word.get(word)) is None:
+                terms = self._terms_of_word[word] = _terms([word.decode()])
+            if term in terms:
+                return True
+            at = lower.find(self._roots[term], stop)
+        return False
+
+    def is_all_in(self, text: str) -> bool:
+        held = set(self.held_by(text, self._roots))
+        return not any(map(held.isdisjoint, self.needs))
+
+    def phrases_in(self, text: str) -> list[tuple[int, int]]:
+        """Where the words stand as they were typed, but for case and punctuation."""
+        if not self._phrase:
+            return []
+        whole_words = f"(?<![a-z0-9]){self._phrase}(?![a-z0-9])"
+        return [match.span() for match in re.finditer(whole_words, text, re.IGNORECASE)]
+
+    def first_in(self, text: str) -> int:
+        """Where to show a text: at the phrase, or else at the first word that begins like one of the terms."""
+        if phrases := self.phrases_in(text):
+            return phrases[0][0]
+        roots = "|".join(re.escape(_root(term)) for term in self.terms)
+        match = re.search(f"(?<![a-z0-9])(?:{roots})", text, re.IGNORECASE) or re.search(roots, text, re.IGNORECASE)
+        return match.start() if match else 0
