@@ -145,7 +145,8 @@ def _messages(way: _Way, shape: _Shape) -> _Query:
         newest_first = (column.desc() for column in _order(recent))
         return select(recent).where(_has_match(recent, shape)).order_by(*newest_first).limit(bindparam("count"))
     if way == "index" and shape.dialect == "sqlite":
-        is_posted = postings.c.created_at == _m.created_at, postings.c.position == _m.position
+        # The sums make the planner begin with the postings.
+        is_posted = postings.c.created_at + ZERO == _m.created_at, postings.c.position + ZERO == _m.position
         query = of_message.where(postings.c.term == bindparam("key"), *is_posted, _has_match(messages, shape))
         return _newest(query, shape, [postings.c.created_at, *order[1:]])
     is_wanted: ColumnElement[bool] = _p.terms.is_(None)

@@ -178,6 +178,8 @@ def build_index(database: Database) -> None:
     mode = Mode.STATEMENT if concurrently else Mode.WRITE
     with database.session(mode) as session:
         search_index.begin(session, concurrently=concurrently)
+        if database.is_hosted:  # PostgreSQL uses no index in the transaction that built it over updated rows.
+            search_index.finish(session, concurrently=False)
     database.dialect.keeps_terms = True
     id: str | None = ""
     while True:

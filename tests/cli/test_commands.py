@@ -121,9 +121,10 @@ def test_the_page_and_stats_agree_on_whose_tokens_a_message_holds(db, cli):
 
 
 def test_search(cli, chat):
+    hit = {"conversation_id": chat.id, "position": 27, "snippet": "declined", "role": "tool"}
+    assert cli.json("search", "declined") == [hit]
     cli("db", "enable-search")
-
-    assert cli.json("search", "declined") == [{"conversation_id": chat.id, "position": 27, "snippet": "declined"}]
+    assert cli.json("search", "declined") == [hit]
 
 
 def test_db_check_fails_until_it_has_repaired(cli, chat, sql):

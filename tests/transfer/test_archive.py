@@ -77,6 +77,7 @@ def test_a_store_that_uses_every_feature_reads_back_equal(tmp_path, monkeypatch,
         Store(second) as new,
     ):
         fill(old)
+        old.enable_search()
         new.enable_search()
 
         assert old.export(tmp_path / "all.jsonl") == new.import_file(tmp_path / "all.jsonl").conversations == 6
