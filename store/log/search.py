@@ -5,6 +5,7 @@ with the index and without, and on both databases.
 """
 
 import heapq
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -35,7 +36,7 @@ from store.database import search_index
 from store.database.encoding import decode_text
 from store.database.schema import conversations, messages, parts
 from store.database.search_index import postings
-from store.database.session import CONVERSATION, ZERO, Prepared, Session, constant, is_current, prepared
+from store.database.session import CONVERSATION, ONE, ZERO, Prepared, Session, constant, is_current, prepared
 from store.errors import InvalidArgument
 from store.log.messages import Rewritten
 from store.log.terms import StoredText, key_of
@@ -182,10 +183,12 @@ def _matches_among_newest(shape: _Shape) -> ClauseElement:
     return select(func.count()).select_from(newest).where(_has_match(newest, shape))
 
 
-_POSTINGS = Prepared(
-    select(func.count()).select_from(
-        select(ZERO).where(postings.c.term.in_(_keys(0))).limit(constant(_FEW_MESSAGES)).subquery()
-    )
+_SAMPLE_START = Prepared(
+    select(postings.c.created_at)
+    .where(postings.c.term == bindparam("key"))
+    .order_by(postings.c.created_at.desc())
+    .limit(ONE)
+    .offset(constant(_SAMPLE))
 )
 
 
@@ -269,16 +272,16 @@ class Finder:
         if self._is_small:
             return self._rows("walk", keys, before, count)
         if self._shape.dialect == "sqlite":
-            rarest = min(pairs, key=self._postings) if len(pairs) > 1 else pairs[0]
+            rarest = min(pairs, key=self._frequency) if len(pairs) > 1 else pairs[0]
             return _merged(self._rows("index", keys | {"key": key}, before, count) for key in set(rarest))
         # PostgreSQL's index gives all matches or none. For a common word, it is less work to read the newest messages.
         everyone = _Shape(self._shape.dialect, False, False, True, None, len(pairs))
         is_common = self._session.value(_matches_among_newest(everyone), count=_SAMPLE, **keys) * _COMMON >= _SAMPLE
         return self._rows("recent" if is_common else "index", keys, before, count)
 
-    def _postings(self, pair: tuple[str, str]) -> int:
-        count: int = self._session.value(_POSTINGS, key_0_0=pair[0], key_0_1=pair[1])
-        return count
+    def _frequency(self, pair: tuple[str, str]) -> float:
+        """The more common a term is, the later its newest postings begin."""
+        return max(self._session.value(_SAMPLE_START, key=key) or -math.inf for key in set(pair))
 
     def _rows(self, way: _Way, keys: dict[str, str], before: MessagePlace | None, count: int) -> Iterator[Any]:
         read = 0

@@ -4,7 +4,7 @@ import base64
 import functools
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from sqlalchemy import and_, bindparam, select, tuple_, update
 
@@ -48,8 +48,7 @@ def text_of(part: Part) -> str:
 def searched_text(type: str, body: str, whole: Callable[[], Part]) -> str:
     """The `text_of` a stored part. Only for a text file is the ``whole`` part read, so no search reads media."""
     if type == "Text":
-        text: str = decode_simple_part(body).text
-        return text
+        return cast(Text, decode_simple_part(body)).text
     if type == "Reasoning":
         return ""
     if type == "InlineData" or (type == "ToolOutput" and HOLDS_PARTS in body):
