@@ -26,6 +26,9 @@ from tests.rules import violations
 from tests.samples import answer, calls, pdf, png, says, user
 from tests.traffic import by_topic
 
+_PLACEHOLDER = base64.b64encode(b"skip_thought_signature_validator").decode()
+"""It is no model's signature, and both of Gemini's formats add it."""
+
 
 def _of_kind(kind, messages):
     return [part for message in messages for part in message.content if isinstance(part, kind)]
@@ -65,7 +68,7 @@ def test_every_history_is_accepted_with_its_text_calls_and_outputs(provider, cor
             for one in said or strings_in(output.output):
                 assert one.strip() in text or json.dumps(one, ensure_ascii=False) in text, case["id"]
         if target != provider:
-            assert not set(signatures_in(case["request"])) & set(signatures_in(request)), case["id"]
+            assert set(signatures_in(case["request"])) & set(signatures_in(request)) <= {_PLACEHOLDER}, case["id"]
 
 
 def test_a_history_that_needs_no_repair_is_sent_as_stored(provider, corpus):
