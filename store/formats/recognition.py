@@ -6,7 +6,7 @@ from typing import Any
 
 from store.errors import InvalidArgument
 from store.formats.gemini_interactions.codec import CONTENT_TYPES
-from store.formats.registry import readable
+from store.formats.registry import RegisteredName, readable
 from store.model.json import Json, field, objects
 from store.model.message import Message
 from store.model.parts import PART_TYPES
@@ -20,6 +20,7 @@ _BY_KEY = {
     "tool_calls": "openai-chat",
     "tool_call_id": "openai-chat",
     "function_call": "openai-chat",
+    "reasoning_content": "openai-chat",
     "origin": "anda",
 }
 _BY_BLOCK = {
@@ -50,12 +51,8 @@ def _messages(records: list[Json]) -> list[Json]:
 
 def recognised(data: Any) -> str | None:
     """Messages of text alone mean the same in every format, and are read as OpenAI's."""
-    formats = marks_in(data)
-    if len(formats) > 1:
-        reason = f"it has the marks of {' and '.join(sorted(formats))}."
-        raise InvalidArgument(reason, argument="format", advice="Name its format with format=.")
-    if formats:
-        return formats.pop()
+    if formats := marks_in(data):
+        return _the_only(formats)
     records = [data] if isinstance(data, dict) else objects(data)
     messages = _messages(records)
     blocks = [block for message in messages for block in objects(message.get("content"))]
@@ -67,14 +64,22 @@ def recognised(data: Any) -> str | None:
     return "anthropic" if any("cache_control" in block or "citations" in block for block in blocks) else "openai-chat"
 
 
-def likely_format(data: Any) -> str | None:
-    """The format of a provider's JSON, objects or events; ``None`` for messages of ours, and for plain text."""
+def likely_format(data: Any) -> RegisteredName:
+    """The format to read ``data`` in, where none is named. As ``anda``, a provider's calls would be lost."""
     items = [item for item in (data if isinstance(data, (list, tuple)) else [data]) if not isinstance(item, Message)]
     if not (records := objects(list(map(readable["anda"].as_json, items)))):
-        return None
-    formats = {name for name, codec in readable.items() if codec.is_stream(records)}
-    formats = formats or _marks_of_all(records)
-    return None if "anda" in formats else min(formats, default=None)
+        return RegisteredName("anda")
+    formats = {name for name, codec in readable.items() if codec.is_stream(records)} or marks_in(records)
+    if not formats and any(hasattr(item, "model_dump") for item in items):  # An SDK's message of text alone.
+        formats = {recognised(records) or "anda"}
+    return RegisteredName("anda" if "anda" in formats or not formats else _the_only(formats))
+
+
+def _the_only(formats: set[str]) -> str:
+    if len(formats) > 1:
+        reason = f"it has the marks of {' and '.join(sorted(formats))}."
+        raise InvalidArgument(reason, argument="format", advice="Name its format with format=.")
+    return next(iter(formats))
 
 
 def _marks_of_all(records: list[Json]) -> set[str]:

@@ -3,7 +3,7 @@
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from collections.abc import Set as AbstractSet
 from typing import Any, ClassVar
 
@@ -74,6 +74,9 @@ class Rules:
     longest_name: ClassVar[int] = 64
     leftovers: ClassVar[frozenset[str]] = frozenset()
     """The keys that an SDK or the collecting of a stream adds to a reply, and that the provider refuses."""
+    known_keys: ClassVar[Mapping[type, AbstractSet[str]]] = {}
+    """For `Message` and for each kind of part, the keys of ``extra`` that the provider knows. Any other is the host's,
+    and is not sent, unless it came in a response. ``a.b`` is a key inside ``a``. A kind that is not here sends all."""
     never_null: ClassVar[frozenset[str]] = frozenset()
     """The keys that an SDK's dump fills with null, where the provider wants them left out."""
     keeps_reasoning_apart: ClassVar[bool] = False
@@ -226,6 +229,13 @@ class Rules:
     def file_given_up(self, file: File) -> Part:
         """What stands for a file that the `limits` leave no room for."""
         return Text(describe(file))
+
+
+def keys(names: str) -> frozenset[str]:
+    """For `Rules.known_keys`, from names with spaces between them. ``a.b`` brings ``a`` and ``a.*``, which says that
+    the keys inside ``a`` are listed."""
+    outer = {name.partition(".")[0] for name in names.split() if "." in name}
+    return frozenset({*names.split(), *outer, *(f"{name}.*" for name in outer)})
 
 
 def plain_name(name: str) -> str:

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from store.formats.content import IMAGE_TYPES, as_object, is_attached
-from store.formats.extras import RESPONSE_ONLY, UNSIGNED, is_compaction, note
+from store.formats.extras import RESPONSE_ONLY, UNSIGNED, Holder, is_compaction, note
 from store.formats.rules import Rules, plain_name
 from store.model.json import Json, field, objects
 from store.model.message import ROLES, Message
@@ -241,6 +241,8 @@ def adapted_parts(message: Message, rules: Rules, *, repair: bool) -> list[Part 
     is_own = message.origin == rules.name
     role = message.role if message.role in ROLES else "user"
     parts = [_adapted(part, role, rules, is_own=is_own, repair=repair) for part in message.content]
+    if is_own and repair and not _is_from_a_response(message):
+        parts = [part and _without_hosts_keys(part, rules) for part in parts]
     if is_own:
         # A citation is written inside the text block before it. If there is no such block, it becomes text.
         for at, part in enumerate(parts):
@@ -389,6 +391,8 @@ def adapted_message(
         message = replace(message, extra=None)
     elif message.extra is not None and (extra := _keys_without_leftovers(message.extra, rules)) is not message.extra:
         message = replace(message, extra=extra or None)
+    if message.extra is not None and not _is_from_a_response(message):
+        message = _without_hosts_keys(message, rules)
     role = message.role
     if (
         role not in ROLES
@@ -450,6 +454,30 @@ def _family(mime_type: str) -> str:
 def _with_short_name(part: ToolCall | ToolOutput, rules: Rules) -> Part:
     """A model can invent a name of any length."""
     return part if len(part.name) <= rules.longest_name else replace(part, name=part.name[: rules.longest_name])
+
+
+def _is_from_a_response(message: Message) -> bool:
+    """If so, its keys are the provider's own. One that is newer than we are may be needed back, as a signature is."""
+    return message.role == "assistant" and (message.model is not None or message.stop_reason is not None)
+
+
+def _without_hosts_keys(holder: Holder, rules: Rules) -> Holder:
+    """A message or a part without the keys that its provider does not know, or the same object if it has none."""
+    if type(holder) is ToolOutput and (held := output_parts(holder)):
+        cleaned = [_without_hosts_keys(part, rules) for part in held]
+        holder = holder if cleaned == held else replace_part(holder, output=cleaned)
+    if holder.extra is None or (known := rules.known_keys.get(type(holder))) is None:
+        return holder
+    extra = _known(holder.extra, known)
+    return holder if extra == holder.extra else replace_part(holder, extra=extra or None)
+
+
+def _known(extra: Json, known: AbstractSet[str], outer: str = "") -> Json:
+    return {
+        key: _known(value, known, f"{key}.") if type(value) is dict and f"{outer}{key}.*" in known else value
+        for key, value in extra.items()
+        if outer + key in known or (key[:1] == "$" and key[:2] != "$$")  # Our own notes stay.
+    }
 
 
 def _without_leftovers(part: Part, rules: Rules) -> Part:

@@ -1,6 +1,5 @@
 """Appending: what the caller asked for is checked and encoded, and then added in one transaction."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -91,10 +90,8 @@ def append_reply(scope: Scope, reply: list[Message], window: Window) -> Appended
 def _read(data: Any, format: ReadableName | None) -> list[Message]:
     if format is None:
         data = list(data) if isinstance(data, Iterator) else data
-        if likely := likely_format(data):
-            remedy = f"Pass format={likely!r}, or its tool calls will not be found."
-            warnings.warn(f"No format is named, and this looks like {likely}. {remedy}", stacklevel=4)
-    return read("anda" if format is None else format, data)
+        format = likely_format(data)
+    return read(format, data)
 
 
 def _commit(scope: Scope, addition: Addition) -> Appended:

@@ -1,10 +1,12 @@
 """Formats from outside the package, and what is said when none is named."""
 
-import warnings
-
 import pytest
+from openai.types.chat import ChatCompletionMessage
 
-from store import InvalidArgument, InvalidMessage, Message, Store, fit, formats
+from harness.scripted import response
+from harness.scripted_streams import events
+from harness.shared import PROVIDERS
+from store import InvalidArgument, Message, Store, ToolCall, fit, formats
 from store.formats import registry
 from tests.samples import every_kind_of_part, png, task, user
 
@@ -49,20 +51,13 @@ def test_a_wrong_registration_is_refused_and_changes_nothing(given, cause):
 
 
 _CALL = {"type": "tool_use", "id": "t", "name": "f", "input": {}}
-STREAMS = {
-    "anthropic": [{"type": "message_start", "message": {}}, {"type": "message_stop"}],
-    "openai-responses": [{"type": "response.created"}, {"type": "response.completed"}],
-    "openai-chat": [{"choices": [{"delta": {"content": "In"}}]}],
-    "gemini": [{"candidates": [{"content": {"parts": [{"text": text}]}}]} for text in ("In Lis", "bon.")],
-}
 
 
-@pytest.mark.parametrize("format", STREAMS)
-def test_the_events_of_a_stream_with_no_format_are_refused_as_such(chat, format):
-    with pytest.warns(UserWarning, match=format), pytest.raises(InvalidMessage):
-        chat.append(STREAMS[format])
+@pytest.mark.parametrize("format", PROVIDERS)
+def test_the_events_of_a_stream_with_no_format_are_read_in_their_own(chat, format):
+    chat.append(list(events(format, ["In Lis", "bon."])))
 
-    assert chat.messages() == []
+    assert [(message.origin, message.text()) for message in chat.messages()] == [(format, "In Lisbon.")]
 
 
 @pytest.mark.parametrize(
@@ -72,21 +67,37 @@ def test_the_events_of_a_stream_with_no_format_are_refused_as_such(chat, format)
         ({"messages": [{"role": "assistant", "content": [_CALL]}]}, "anthropic"),
         ([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}], "openai-chat"),
         (iter([{"role": "user", "content": [{"type": "input_text", "text": "Hi"}]}]), "openai-responses"),
+        ({"system": "Be brief.", "messages": [{"role": "user", "content": "Hi"}]}, "anthropic"),
+        ({"role": "assistant", "content": "Oslo", "reasoning_content": "Hm."}, "openai-chat"),
+        (ChatCompletionMessage(role="assistant", content=None, refusal="No."), "openai-chat"),
     ],
-    ids=["a message", "a request", "a list", "an iterator"],
+    ids=["a message", "a request", "a list", "an iterator", "a system key", "reasoning", "an object"],
 )
-def test_a_providers_json_with_no_format_warns_at_the_callers_line(data, format):
-    with Store(":memory:") as db, pytest.warns(UserWarning, match=f"format='{format}'") as caught:
+def test_a_providers_json_with_no_format_is_read_in_its_own(data, format):
+    with Store(":memory:") as db:
         db.conversation("c").append(data)
 
-        assert db.conversation("c").info().messages == 1
-    assert caught[0].filename == __file__
+        assert {message.origin for message in db.conversation("c").messages()} == {format}
 
 
-def test_our_own_messages_plain_text_and_a_named_format_do_not_warn(chat):
-    with warnings.catch_warnings(action="error"):
-        chat.append([user(), {"role": "user", "content": "Hi"}])
-        chat.append(formats.write("anda", formats.read("anthropic", {"role": "assistant", "content": [_CALL]})))
-        chat.append({"role": "assistant", "content": [_CALL]}, format="anda")
+@pytest.mark.parametrize("format", PROVIDERS)
+def test_a_response_with_no_format_has_its_calls_found_and_its_usage_billed(db, format):
+    chat = db.conversation("c")
+    chat.append(response(format, ToolCall("find", {}, "call_1"), 1200))
 
-    assert chat.info().messages == 4
+    assert (len(chat.tool_calls()), db.usage()[0].input_tokens) == (1, 1200)
+
+
+def test_json_with_the_marks_of_two_formats_is_refused(chat):
+    with pytest.raises(InvalidArgument, match="anthropic and gemini"):
+        chat.append([{"role": "assistant", "content": [_CALL]}, {"role": "user", "parts": [{"text": "Hi"}]}])
+
+    assert chat.messages() == []
+
+
+def test_our_own_messages_plain_text_and_a_named_format_are_read_as_anda(chat):
+    chat.append([user(), {"role": "user", "content": "Hi"}])
+    chat.append(formats.write("anda", formats.read("anthropic", {"role": "assistant", "content": [_CALL]})))
+    chat.append({"role": "assistant", "content": [_CALL]}, format="anda")
+
+    assert [message.origin for message in chat.messages()] == [None, None, "anthropic", None]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterator
 from itertools import groupby, islice, takewhile
+from types import MappingProxyType
 from typing import Any
 
 from msgspec.structs import replace
@@ -22,6 +23,7 @@ from store.formats.rules import (
     Prefix,
     PrefixChanged,
     Rules,
+    keys,
 )
 from store.formats.translation import with_reasoning_apart, words_in
 from store.model.json import Json, dumps, field, objects
@@ -48,12 +50,22 @@ _LARGEST_IMAGE_BYTES = 5 * 2**20 * 3 // 4  # The cap is on the base64.
 # As an AnyPart, a block of one of these types is damaged, or belongs to another provider.
 _NOT_OPAQUE = re.compile(r"|text|image|tool_use|tool_result|thinking|image_url|file|refusal|reasoning|(in|out)put_\w+")
 
+_FILE_KEYS = keys("cache_control citations context source title transformations")
+
 
 class AnthropicRules(ClaudeRules):
     cache_marks = CacheControl()
     longest_id = 256
     longest_name = 200
     leftovers = frozenset({"index", "partial_json", "parsed_output", "parsed", "__json_buf", "json_buf"})
+    known_keys = MappingProxyType({
+        Text: keys("cache_control citations"),
+        Reasoning: keys("signature data"),
+        ToolCall: keys("cache_control caller id input toolset_name"),
+        ToolOutput: keys("cache_control content is_error status tool_use_id toolset_name"),
+        FileData: _FILE_KEYS,
+        InlineData: _FILE_KEYS,
+    })  # fmt: skip
     never_null = frozenset({"caller", "status"})
     limits = Limits(images=100, request_bytes=32 * 10**6, images_if_large=(20, 2000))
 

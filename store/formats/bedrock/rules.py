@@ -2,6 +2,7 @@
 
 import re
 from itertools import count, groupby, pairwise, takewhile
+from types import MappingProxyType
 from typing import Any
 
 from msgspec.structs import replace
@@ -10,7 +11,7 @@ from store.formats.bedrock.codec import FILE_KINDS, file_format, kind_of, stand_
 from store.formats.cache_marks import CACHE_POINTS, CachePoints
 from store.formats.claude import USUAL_RATES, ClaudeRules, binds_thinking, has_allowed_sides
 from store.formats.extras import JOINS_PREVIOUS, is_signed, note, noted, says_something, unnoted
-from store.formats.rules import PLAIN_NAME, Limits, Prefix
+from store.formats.rules import PLAIN_NAME, Limits, Prefix, keys
 from store.model.json import field
 from store.model.message import Message
 from store.model.parts import (
@@ -35,6 +36,7 @@ _LARGEST_BYTES = {"image": 3_750_000, "document": 4_500_000, "video": 18_000_000
 _NOT_OPAQUE = ("type", "text", "json", "cachePoint", "reasoningContent", *FILE_KINDS)
 _OTHERS_RATES = replace(USUAL_RATES, text=1.0, call=10)
 _WANT_OUTPUTS_ALONE = ("meta", "mistral", "writer")
+_FILE_KEYS = keys("citations context error format name source")
 
 
 class BedrockRules(ClaudeRules):
@@ -42,6 +44,14 @@ class BedrockRules(ClaudeRules):
 
     limits = Limits(images=100, request_bytes=20 * 10**6, images_if_large=(20, 2000))
     leftovers = frozenset({"index", "contentBlockIndex"})
+    known_keys = MappingProxyType({
+        Text: keys("qualifiers"),
+        Reasoning: keys("signature data"),
+        ToolCall: keys("input toolUseId type"),
+        ToolOutput: keys("content status toolUseId type"),
+        FileData: _FILE_KEYS,
+        InlineData: _FILE_KEYS,
+    })  # fmt: skip
 
     def __init__(self, name: str, model: str | None = None) -> None:
         super().__init__(name, model)

@@ -44,12 +44,12 @@ from store.model.parts import (
 
 
 @functools.cache
-def _snake_case(key: str) -> str:
+def snake_case(key: str) -> str:
     return re.sub("[A-Z]", r"_\g<0>", key).lower()
 
 
 _SNAKE = {
-    _snake_case(key): key
+    snake_case(key): key
     for key in ("inlineData", "fileData", "functionCall", "functionResponse", "thoughtSignature", "mimeType", "fileUri")
 }
 _FILE_KEYS = ("inlineData", "fileData")
@@ -62,7 +62,7 @@ def get(holder: Any, key: str) -> Any:
     if not isinstance(holder, dict):
         return None
     value = holder.get(key)
-    return holder.get(_snake_case(key)) if value is None else value
+    return holder.get(snake_case(key)) if value is None else value
 
 
 def _renamed(part: Json, names: dict[str, str]) -> Json:

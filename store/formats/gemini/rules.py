@@ -1,23 +1,40 @@
 """What Gemini's generateContent API accepts and counts."""
 
+from types import MappingProxyType
+
 from msgspec.structs import replace
 
 from store.formats.content import parse_arguments
 from store.formats.extras import RESPONSE_ONLY, is_signed, note, noted
-from store.formats.gemini.codec import SERVER_TOOLS, get
+from store.formats.gemini.codec import SERVER_TOOLS, get, snake_case
 from store.formats.google import PLACEHOLDER_SIGNATURE, GoogleRules, refs_in, signed_thoughts, with_type
-from store.formats.rules import NO_LINKS, Links, Prefix, files_set_aside
+from store.formats.rules import NO_LINKS, Links, Prefix, files_set_aside, keys
 from store.model.json import dumps
 from store.model.message import Message
-from store.model.parts import AnyPart, Part, Text, ToolCall, ToolOutput, output_parts
+from store.model.parts import AnyPart, FileData, InlineData, Part, Reasoning, Text, ToolCall, ToolOutput, output_parts
 from store.model.window import Edit, SentMessage, opener
 
-_SERVER_TOOL_KEYS = [key for keys in SERVER_TOOLS for key in keys]
+_SERVER_TOOL_KEYS = [key for pair in SERVER_TOOLS for key in pair]
 _OPAQUE = (*_SERVER_TOOL_KEYS, "thoughtSignature", "videoMetadata")
 _TYPED = ("text", "inlineData", "fileData", "functionCall", "functionResponse")
 
+_PART_KEYS = (
+    "audioMetadata audioTranscription documentMetadata fileData.displayName fileData.mimeType functionCall.args "
+    "functionCall.id functionResponse.id functionResponse.parts functionResponse.response functionResponse.scheduling "
+    "functionResponse.willContinue imageMetadata inlineData.displayName mediaProcessing mediaResolution partMetadata "
+    "speechMetadata spreadsheetMetadata thought thoughtSignature videoMetadata"
+)
+# The codec has put the outer key of a file, a call or a response in camelCase, and left the keys inside it.
+_IN_EITHER_SPELLING = keys(_PART_KEYS) | {
+    f"{outer}{dot}{snake_case(name)}" for outer, dot, name in (key.rpartition(".") for key in _PART_KEYS.split())
+}
+
 
 class GeminiRules(GoogleRules):
+    known_keys = MappingProxyType({
+        Message: keys("parts role"),
+        **dict.fromkeys((Text, Reasoning, ToolCall, ToolOutput, FileData, InlineData), _IN_EITHER_SPELLING),
+    })  # fmt: skip
     takes_plain = (Text,)
     needs_ids = False
     needs_output_names = True

@@ -1,6 +1,7 @@
 """What OpenAI's Chat Completions API accepts and counts."""
 
 import re
+from types import MappingProxyType
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,7 +10,7 @@ from store.formats.content import is_common_image, is_image, is_pdf
 from store.formats.extras import RESPONSE_ONLY, note, says_something, unnoted, without
 from store.formats.openai import REASONING_LISTS, REASONING_TEXTS, OpenAIRules, family_of
 from store.formats.openai_chat.codec import AUDIO_FORMATS, is_keyed, is_thinking
-from store.formats.rules import PLAIN_NAME, Prefix, files_set_aside
+from store.formats.rules import PLAIN_NAME, Prefix, files_set_aside, keys
 from store.model.message import Message
 from store.model.parts import AnyPart, File, FileData, InlineData, Part, Reasoning, Text, ToolCall, ToolOutput, any_type
 from store.model.window import Edit, SentMessage
@@ -21,11 +22,30 @@ _TOOL_INSTRUCTIONS = 80
 _OLDER_GEMMA = re.compile(r"gemma-?[23](?!\d)", re.IGNORECASE)
 _THINKING_DEEPSEEK = re.compile(r"deepseek-(?!chat|r1|coder)[\w.-]+")
 
+# Beside OpenAI's own keys, those that the servers which copy it take.
+_MARKS = "cache_control prompt_cache_breakpoint"
+_SIGNATURES = "encrypted_content extra_content provider_specific_fields signature thought_signature"
+_FILE_KEYS = keys(
+    f"{_MARKS} audio_url document_name document_url file fps image_url.detail image_url.format input_audio max_pixels "
+    "min_pixels uuid video_url"
+)
+
 
 class ChatRules(OpenAIRules):
     takes_files_in_outputs = False
     longest_id = 40
     leftovers = frozenset({"parsed", "parsed_arguments"})
+    known_keys = MappingProxyType({
+        Message: keys(
+            f"{_MARKS} {_SIGNATURES} {' '.join(REASONING_TEXTS + REASONING_LISTS)} annotations audio content "
+            "function_call images name partial phase prefix reasoning_opaque refusal tool_calls tool_plan tools"
+        ),
+        Text: keys(f"{_MARKS} {_SIGNATURES}"),
+        ToolCall: keys(f"{_MARKS} {_SIGNATURES} custom function.arguments function.thought_signature id index type"),
+        ToolOutput: keys(f"{_MARKS} content name tool_call_id"),
+        FileData: _FILE_KEYS,
+        InlineData: _FILE_KEYS,
+    })  # fmt: skip
 
     def __init__(self, name: str, model: str | None = None) -> None:
         super().__init__(name, model)

@@ -2,6 +2,7 @@
 
 import base64
 import re
+from types import MappingProxyType
 from typing import Any
 
 from msgspec.structs import replace
@@ -10,7 +11,7 @@ from store.formats.content import is_common_image, is_image, is_pdf
 from store.formats.extras import RESPONSE_ONLY, note, says_something, unnoted, without
 from store.formats.openai import OpenAIRules
 from store.formats.openai_responses.codec import BUILT_IN, ITEM, KIND, OUTPUT_KINDS, is_item
-from store.formats.rules import NO_LINKS, PLAIN_NAME, Links, Named, Prefix, PrefixChanged, Rules, plain_name
+from store.formats.rules import NO_LINKS, PLAIN_NAME, Links, Named, Prefix, PrefixChanged, Rules, keys, plain_name
 from store.model.json import dumps, field, objects
 from store.model.message import Message
 from store.model.parts import (
@@ -37,6 +38,11 @@ _ONE_PIXEL = base64.b64decode(
 )
 _BLANK_SCREEN = InlineData("image/png", _ONE_PIXEL, extra={"$image": "computer_screenshot"})
 
+_FILE_KEYS = keys(  # A generated image is a whole item, and has the last of these.
+    "detail file_data file_id file_url filename format image_url prompt_cache_breakpoint "
+    "action background error id output_format quality revised_prompt size status svg_usage"
+)
+
 
 class ResponsesRules(OpenAIRules):
     joins_replies = False
@@ -44,6 +50,20 @@ class ResponsesRules(OpenAIRules):
     leftovers = frozenset({
         "parsed", "parsed_arguments", "created_by", "index", "output_index", "content_index", "sequence_number",
         "obfuscation",
+    })  # fmt: skip
+    known_keys = MappingProxyType({
+        Message: keys("id phase status type"),
+        Text: keys("annotations cache_control logprobs prompt_cache_breakpoint"),
+        Reasoning: keys("content encrypted_content format id signature status summary"),
+        ToolCall: keys(
+            "action actions arguments async call_id caller environment execution id namespace pending_safety_checks "
+            "status"
+        ),
+        ToolOutput: keys(
+            "acknowledged_safety_checks call_id caller execution id max_output_length name namespace output status"
+        ),
+        FileData: _FILE_KEYS,
+        InlineData: _FILE_KEYS,
     })  # fmt: skip
 
     def __init__(self, name: str, model: str | None = None) -> None:
@@ -108,8 +128,6 @@ class ResponsesRules(OpenAIRules):
     def mend_message(self, message: Message) -> Message | None:
         if not says_something(message.content):
             return None
-        if message.extra and ("tool_calls" in message.extra or "tool_call_id" in message.extra):
-            message = unnoted(message, "tool_calls", "tool_call_id")
         if (id := item_id(message)) is not None:
             part = message.content[0]
             prefix = "msg" if not is_item(part) else None if note(part, KIND) else _ID_PREFIXES.get(type(part))
