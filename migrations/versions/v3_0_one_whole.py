@@ -43,6 +43,7 @@ def _replace_search_index() -> None:
 
 def _change_conversations() -> None:
     op.alter_column("store_conversations", "draft_mark", new_column_name="draft_id")
+    op.add_column("store_conversations", sa.Column("notes_mark", sa.BigInteger))
 
 
 _STEPS: dict[str, Callable[[], None]] = {

@@ -9,6 +9,7 @@ from typing import Protocol, TypeVar
 from sqlalchemy import Connection, Engine, QueuePool, SingletonThreadPool, StaticPool, event, exc
 
 from store.database import processes, sqlite, upgrade
+from store.database.cache import Cache
 from store.database.session import Mode, Session, driver_of
 from store.database.targets import (
     Target,
@@ -46,6 +47,7 @@ class Database:
         self._in_memory = self.is_sqlite and sqlite.is_in_memory(self._engine.url)
         self._errors = self.dialect.driver_error, exc.SQLAlchemyError
         self._is_closed = self._is_schema_uncommitted = False
+        self.cache = Cache()
         self._make_queues()
         processes.watch(self)
         self._async_engine = sync_engine_of(target)
@@ -169,6 +171,8 @@ class Database:
                         return
                 finally:
                     self._clean(connection)
+                    if session.outdated:
+                        self.cache.forget(session.outdated)
 
     def _connect(self) -> Connection:
         processes.close_inherited()
@@ -192,11 +196,12 @@ class Database:
             raise InvalidArgument("The connection's schema_translate_map has changed. Open a new store on it.")
         # A read leaves the connection as it found it, so that the host can still call begin().
         began = None if host.in_transaction() else host.begin()
+        session = Session(host, self.dialect, is_ours=False)
         try:
-            session = Session(host, self.dialect, is_ours=False)
             has_no_transaction = self.dialect.commits_each_statement(driver_of(host))
             yield from self._whole_write(session, mode) if has_no_transaction else self._savepoint(session, mode)
         finally:
+            self.cache.forget(session.outdated)
             if began is not None and not mode.writes:
                 began.rollback()
 
@@ -247,6 +252,7 @@ class Database:
     def close(self) -> None:
         """A host's engine or connection stays open."""
         self._is_closed = True
+        self.cache.clear()
         if self.is_ours:
             self._gate.shut()
             self._engine.dispose()
@@ -264,6 +270,7 @@ class Database:
         if not in_child:
             self._gate.open()
             return
+        self.cache = Cache()  # Another of the parent's threads may have held its lock.
         self._make_queues()
         if not (self._in_memory or self.is_hosted):
             processes.keep_inherited(pool := self._engine.pool)

@@ -127,6 +127,8 @@ class ConversationRecord(Record):
     """The ref of the parent's call, a space, and that call's time."""
     redacted_version: Big | None = None
     """The version that the last redaction made. No reply to an older window is stored."""
+    notes_mark: Big | None = None
+    """Random, and made anew when a message before the last is pinned, unpinned or annotated."""
 
 
 conversations = _table(

@@ -88,12 +88,14 @@ def prepared(build: Callable[P, ClauseElement]) -> Callable[P, Prepared]:
 class Session:
     """One borrowed connection. It raises the driver's own errors, since SQLAlchemy's quote the rows' content."""
 
-    __slots__ = ("connection", "cursor", "dialect")
+    __slots__ = ("connection", "cursor", "dialect", "outdated")
 
     def __init__(self, connection: Connection, dialect: "Dialect", *, is_ours: bool) -> None:
         self.connection, self.dialect = connection, dialect
         self.cursor: Any = connection.connection.cursor() if is_ours else None
         """The driver's. A host's connection has none, since its listeners must hear every statement."""
+        self.outdated: list[str] = []
+        """The conversations that lost or changed messages. When the write has ended, the cache forgets them."""
 
     def run(self, statement: Executable | Prepared, /, **values: Any) -> int:
         """Returns how many rows it changed."""

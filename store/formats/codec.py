@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
 from typing import Any, ClassVar
 
+import msgspec
 from msgspec.structs import replace
 
 from store.errors import InvalidArgument, InvalidMessage
@@ -58,6 +59,11 @@ class Codec:
 
     def write_request(self, apart: list[Message], entries: list[Any]) -> Json:
         return {self.history_key: entries}
+
+    def copied_entries(self, entries: list[Any]) -> list[Any]:
+        """A copy that `write_request` and the caller may change. It shares text and bytes, which they cannot."""
+        copies: list[Any] = msgspec.to_builtins(entries, builtin_types=(bytes,))
+        return copies
 
     def joined(self, first: Message, second: Message) -> Message:
         """Two neighbours of one role as one message."""

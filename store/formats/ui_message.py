@@ -61,6 +61,9 @@ class UIMessageCodec(Codec):
         """A message cannot be spelled alone, so `write_request` does it."""
         return [message]
 
+    def copied_entries(self, entries: list[Any]) -> list[Any]:
+        return list(entries)
+
     def write_request(self, apart: list[Message], entries: list[Any]) -> Json:
         writer = UIMessageWriter(self.name)
         for message in entries:

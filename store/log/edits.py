@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from sqlalchemy import ColumnElement, delete, insert, literal, select
 
 from store.database import schema
-from store.database.encoding import encode_text, encoded_messages
+from store.database.encoding import encode_text, encoded_messages, new_mark
 from store.database.schema import BranchRecord, Travels, conversations, position_in, summaries, travelling
 from store.database.session import ONE, in_conversation, on_path
 from store.errors import Conflict, DatabaseError, InvalidArgument, NotFound
@@ -98,6 +98,8 @@ def _identity(part: Part) -> object:
 def _set_fields(log: Transaction, at: Location, message: Message) -> None:
     [new] = encoded_messages(log.id, [message], first=at.position)
     writer.rewrite_fields(log.session, log.id, at, new)
+    if not at.branch and at.position + 1 < log.head.next_position:  # A kept window reads the last message anew anyway.
+        log.describe(notes_mark=new_mark())
 
 
 def annotate(log: Transaction, where: int | str, metadata: dict[str, Any]) -> None:

@@ -6,15 +6,15 @@ from typing import Any
 
 import msgspec
 from msgspec.structs import replace
-from sqlalchemy import bindparam, select
+from sqlalchemy import bindparam, func, select
 
 from store.database.encoding import DECODING_ERRORS, Encoded
 from store.database.schema import PromptRecord, WindowRecord, prompts, windows
-from store.database.session import Prepared, Session, in_conversation
+from store.database.session import ONE, Prepared, Session, in_conversation, on_path
 from store.errors import DatabaseError, InvalidArgument, NotFound
 from store.formats.extras import RESPONSE_ONLY, note
 from store.log.conversations import Head
-from store.log.messages import in_range, nonce_at
+from store.log.messages import in_range, is_intact, nonce_at
 from store.model.json import loads
 from store.model.message import Message
 from store.model.parts import AnyPart, Citation, InlineData
@@ -82,6 +82,24 @@ def newest(session: Session, id: str, start: int, stop: int, count: int) -> list
     """The last ``count`` in a range, newest first, each with the position of its reply."""
     rows = session.rows(_NEWEST, conversation=id, start=start, stop=stop, count=count)
     return [(position, decode_record(body, id)) for position, body in rows]
+
+
+def _digests() -> Prepared:
+    at = windows.c.position
+    # A reply of several messages has its record at the first, which may be before the range.
+    before = select(at).where(on_path(windows), at <= bindparam("start")).order_by(at.desc()).limit(ONE).correlate(None)
+    start = func.coalesce(before.scalar_subquery(), bindparam("start"))
+    return Prepared(select(at, windows.c.body).where(in_range(windows, start=start), is_intact()))
+
+
+_DIGESTS = _digests()
+
+
+def digests(session: Session, head: Head, start: int) -> dict[int, str]:
+    """For each message from ``start`` on that is of a recorded reply, the digest of the request that it answered."""
+    values = {"start": start, "stop": head.next_position, "history_mark": head.history_mark}
+    rows = [(at, decode_record(body, head.id)) for at, body in session.rows(_DIGESTS, conversation=head.id, **values)]
+    return {at + offset: record.digest for at, record in rows for offset in range(record.messages)}
 
 
 def prompt(session: Session, id: str, digest: str | None) -> Any:

@@ -45,6 +45,7 @@ def delete_family(log: Transaction) -> None:
 def _remove(session: Session, families: list[list[Head]]) -> None:
     """From each table, since a host's SQLite connection may have foreign keys off."""
     ids = [{"going": head.id} for family in families for head in reversed(family)]
+    session.outdated += [head.id for family in families for head in family]
     for table in reversed(CONVERSATION_TABLES):
         session.each(delete(table).where(in_conversation(table, bindparam("going"))), ids)
 

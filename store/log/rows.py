@@ -120,7 +120,7 @@ _BY_NAME = {_NAMES[table]: table for table in _OF_A_CONVERSATION}
 _WHOSE = ("conversation_id", "owner")
 _LOCAL = (*_WHOSE, "terms")
 """The terms belong to the search index of one database."""
-_MARKS = ("history_mark", "write_mark", "draft_id")
+_MARKS = ("history_mark", "write_mark", "notes_mark", "draft_id")
 """They tell caches and writers whether this database has changed, and mean nothing in another."""
 _NULLS = {
     table: {name: None for name in kind.__struct_fields__ if table.c[name].nullable} for table, kind in _RECORDS.items()

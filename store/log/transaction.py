@@ -99,8 +99,8 @@ class Transaction:
         """Give the change a time other than now."""
         self._time = updated_at
 
-    def describe(self, **columns: str | None) -> None:
-        """Set the title, the metadata or the parent, as their columns hold them."""
+    def describe(self, **columns: str | int | None) -> None:
+        """Set columns that are no part of the head, such as the title, the metadata or the parent."""
         self.session.run(update(conversations).where(in_conversation(conversations, self.id)).values(columns))
         self.touch()
 
@@ -278,6 +278,8 @@ class Transaction:
     def _write(self, head: Head, batch: Batch) -> None:
         if not writer.write(self.session, self._stored, head, batch):
             raise Conflict(f"Conversation {self.id!r} was changed by a writer that ignored its lock. Try again.")
+        if self._is_rewritten:
+            self.session.outdated.append(self.id)
         self.head = self._stored = head
         self._is_changed = self._is_rewritten = False
         self._end = None

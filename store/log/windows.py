@@ -49,43 +49,53 @@ class Outline(msgspec.Struct, frozen=True, gc=False):
     """The position of the first message that is not a system message."""
     compaction: int | None
     last_nonce: int | None
-    has_pins: bool
+    last_pin: int | None
     record: str | None
     """The newest record of a window."""
+    notes_mark: int | None
+    asked_nonce: int | None
+    """That of the message at the position that was asked for."""
+
+    @property
+    def settled(self) -> tuple[Any, ...]:
+        """While this stays the same, and so does some message, a window reads the same of all that comes before it."""
+        return self.head.history_mark, self.notes_mark, self.summary, self.first, self.compaction, self.last_pin
 
 
 def _outline() -> Prepared:
     summary = select().where(on_path(summaries)).order_by(summaries.c.through.desc())
-    positions = select(_m.position).where(on_path(messages)).order_by(_m.position)
     of_path = select().where(on_path(messages))
     lookups = [
         summary.add_columns(summaries.c.text),
         summary.add_columns(summaries.c.through),
-        positions.where(_m.role != literal_column("'system'")),
+        of_path.add_columns(_m.position).where(_m.role != literal_column("'system'")).order_by(_m.position),
         of_path.add_columns(_m.compaction_position).order_by(_m.position.desc()),
         of_path.add_columns(_m.nonce).where(_m.position == conversations.c.next_position - ONE),
-        positions.where(_IS_PINNED),
+        of_path.add_columns(_m.nonce).where(_m.position == bindparam("asked")),
+        of_path.add_columns(_m.position).where(_IS_PINNED).order_by(_m.position.desc()),
         select(windows.c.body).where(on_path(windows)).order_by(windows.c.position.desc()),
     ]
     columns = (lookup.limit(ONE).scalar_subquery() for lookup in lookups)
-    return Prepared(select(*columns, *HEAD).where(in_conversation(conversations)))
+    return Prepared(select(*columns, conversations.c.notes_mark, *HEAD).where(in_conversation(conversations)))
 
 
 _OUTLINE = _outline()
 
 
-def read_outline(session: Session, id: str) -> Outline | None:
-    if (row := session.row(_OUTLINE, conversation=id)) is None:
+def read_outline(session: Session, id: str, asked: int = -1) -> Outline | None:
+    if (row := session.row(_OUTLINE, conversation=id, asked=asked)) is None:
         return None
-    summary, through, first, compaction, nonce, pin, record, *head = row
+    summary, through, first, compaction, nonce, asked_nonce, pin, record, notes_mark, *head = row
     return Outline(
         head=Head(*head),
         summary=None if summary is None else Summary(decode_text(summary), through),
         first=first,
         compaction=compaction,
         last_nonce=nonce,
-        has_pins=pin is not None,
+        last_pin=pin,
         record=record,
+        notes_mark=notes_mark,
+        asked_nonce=asked_nonce,
     )
 
 

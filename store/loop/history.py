@@ -2,11 +2,13 @@
 
 import bisect
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from itertools import chain
 from operator import attrgetter
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -17,13 +19,14 @@ from store.log.calls import attach_marks
 from store.log.messages import SPARE_ROWS, confirm, counted_back, position_on_path, read_part, read_rows
 from store.log.transaction import Scope, Sessions, not_found, within
 from store.log.windows import Outline, read_outline, read_ready
-from store.model.arguments import END
 from store.model.json import dumps
 from store.model.message import MESSAGE_OVERHEAD
 from store.model.steps import Log, Place, ReadyMessages, Row, UserText
 from store.model.window import NO_PLAN, Plan, ReplyRecord, Window, digest_of
 from store.window.fit import Histories, History, history_of, window_of
+from store.window.kept import KeptWindow, kept_of
 from store.window.policy import Policy, recorded_policy
+from store.window.ready import ready_among
 from store.window.steps import ListedLog
 
 SMALL_PAGE_TOKENS, LARGEST_PAGE_TOKENS = 500, 2**22
@@ -41,17 +44,31 @@ class StoredLog:
 
     def __init__(self, sessions: Sessions, outline: Outline, tokens: float) -> None:
         self._sessions, self._head, self._tokens = sessions, outline.head, tokens
-        self._has_records = outline.record is not None
+        self._has_records, self._has_pins = outline.record is not None, outline.last_pin is not None
         self._page: list[Row] = []
         self._page_covers = range(0)
         self.summary, self.compaction, self.end = outline.summary, outline.compaction, outline.head.next_position
         self.start = self.end if outline.first is None else min(outline.first, self.end)
-        self.system = self._range(0, self.start) if self.start else []
-        self.pins: Sequence[int] = ()
-        if outline.has_pins:
-            with sessions() as session:
-                self.pins = [position for position in windows.pins(session, self._head.id) if position < self.end]
-                confirm(session, self._head)
+
+    @functools.cached_property
+    def system(self) -> list[Row]:
+        return self._range(0, self.start) if self.start else []
+
+    @functools.cached_property
+    def pins(self) -> Sequence[int]:
+        if not self._has_pins:
+            return ()
+        with self._sessions() as session:
+            pins = [position for position in windows.pins(session, self._head.id) if position < self.end]
+            confirm(session, self._head)
+        return pins
+
+    def newest(self, start: int) -> list[Row]:
+        """The rows from ``start`` on, which become the page. If they are more than a first page, only as many."""
+        tokens = int(min(self._tokens, LARGEST_PAGE_TOKENS))
+        self._page = [row for row in self._range(start, self.end, tokens) if row.position >= start]
+        self._page_covers = range(self._page[0].position if self._page else self.end, self.end)
+        return self._page
 
     def _range(self, start: int, stop: int, tokens: int | None = None) -> list[Row]:
         with self._sessions() as session:
@@ -104,9 +121,22 @@ class StoredLog:
         if not self._has_records:
             return {}
         with self._sessions() as session:
-            pairs = records.newest(session, self._head.id, start, self.end, END)
-            confirm(session, self._head)
-        return {at + offset: record.digest for at, record in pairs for offset in range(record.messages)}
+            if not (digests := records.digests(session, self._head, start)):
+                confirm(session, self._head)
+        return digests
+
+
+class _Kept(NamedTuple):
+    """What the store's cache has for a conversation."""
+
+    window: KeptWindow
+    settled: tuple[Any, ...]
+    last_nonce: int | None
+    """The marks do not show that a host has rolled back an append, but that message is then gone."""
+    pins: Sequence[int]
+
+    def holds_for(self, outline: Outline, policy: Policy) -> bool:
+        return (self.settled, self.last_nonce) == (outline.settled, outline.asked_nonce) and self.window.is_for(policy)
 
 
 def window(scope: Scope, policy: Policy, last: ReplyRecord | None = None, *, to_send: bool = False) -> Window:
@@ -114,51 +144,75 @@ def window(scope: Scope, policy: Policy, last: ReplyRecord | None = None, *, to_
 
     A window ``to_send`` gets its digest at once, and is cut for the policy's summarizer.
     """
+    cache = scope.database.cache
+    kept, ticket = cache.take(scope.id)
+    to_keep: _Kept | None = None
 
     def make(sessions: Sessions) -> Window:
-        return _window(sessions, scope, policy, last, to_send=to_send)[0]
+        nonlocal kept, to_keep
+        earlier, kept = kept, None  # A try that fails may have changed it.
+        made, history, log, outline = _window(sessions, scope, policy, last, to_send=to_send, kept=earlier)
+        if outline and (kept_window := kept_of(history)):
+            to_keep = _Kept(kept_window, outline.settled, outline.last_nonce, log.pins)
+        return made
 
-    return scope.read_lazily(make)
+    try:
+        return scope.read_lazily(make)
+    finally:
+        cache.give_back(scope.id, ticket, to_keep, to_keep.window.size if to_keep else 0)
 
 
-def permitted_outline(scope: Scope, session: Session) -> Outline | None:
-    stored = read_outline(session, scope.id)
+def permitted_outline(scope: Scope, session: Session, asked: int = -1) -> Outline | None:
+    stored = read_outline(session, scope.id, asked)
     scope.permitted(stored.head if stored else None)
     return stored
 
 
 def spared(session: Session, scope: Scope, policy: Policy) -> tuple[list[int], int]:
     """What a prune must leave: the positions before the cut that the policy's window sends, and the cut."""
-    made, history, log = _window(within(session), scope, policy)
+    made, history, log, _ = _window(within(session), scope, policy)
     cut = min(made.cut, history.gap.start) if policy.summarizer and history.gap else made.cut
     words = (edit.position or 0 for edit in made.edits if edit.kind == "earlier-words")
-    positions = chain((row.position for row in log.system), words, *(step.span for step in history.request.steps))
+    positions = chain((row.position for row in log.system), words, *history.request.spans)
     return sorted({position for position in positions if position < cut}), cut
 
 
 def _window(
-    sessions: Sessions, scope: Scope, policy: Policy, last: ReplyRecord | None = None, *, to_send: bool = False
-) -> tuple[Window, History, Log]:
-    ready, newest = ReadyMessages(), None
+    sessions: Sessions,
+    scope: Scope,
+    policy: Policy,
+    last: ReplyRecord | None = None,
+    *,
+    to_send: bool = False,
+    kept: _Kept | None = None,
+) -> tuple[Window, History, Log, Outline | None]:
+    newest, history, to_summarise = None, None, to_send and policy.summarizer is not None
     with ExitStack() as borrowed:
         session = borrowed.enter_context(sessions())
-        outline = permitted_outline(scope, session)
+        outline = permitted_outline(scope, session, kept.window.end - 1 if kept else -1)
         if outline and outline.record:
             newest = records.decode_record(outline.record, scope.id)
             policy, recorded = _from_the_records(_records(session, outline, newest), policy)
             last = last or recorded
         last = last or ReplyRecord(policy.settings)
         tokens = Plan(room=last.room).reach / policy.rules.rates.text
-        if outline:
-            ready = _ready(session, outline, tokens, last.plan, policy)
         if policy.counter or policy.pending or policy.resolve:
             borrowed.close()  # They may be slow, or use the store themselves, so each later read borrows for itself.
         else:
             sessions = within(session)
-        first_page = SMALL_PAGE_TOKENS if ready.positions else tokens
-        log: Log = StoredLog(sessions, outline, first_page) if outline else ListedLog([])
-        history = history_of(log, ready, policy, last, to_summarise=to_send and policy.summarizer is not None)
-    made = window_of(history, log, policy, last, version=outline.head.version if outline else 0, is_hashed=to_send)
+        log: Log
+        if kept and outline and kept.holds_for(outline, policy):
+            log = StoredLog(sessions, outline, tokens)
+            log.pins, ready = kept.pins, ready_among(log.newest(kept.window.start), _ready_bit(policy))
+            history = kept.window.extended(log, ready, last, to_summarise=to_summarise)
+        is_warm = history is not None and history.fits(last.room)
+        if history is None or not is_warm:
+            ready = _ready(sessions, outline, tokens, last.plan, policy) if outline else ReadyMessages()
+            first_page = SMALL_PAGE_TOKENS if ready.positions else tokens
+            log = StoredLog(sessions, outline, first_page) if outline else ListedLog([])
+            history = history_of(log, ready, policy, last, to_summarise=to_summarise, has_outgrown=history is not None)
+    version = outline.head.version if outline else 0
+    made = window_of(history, log, policy, last, version=version, is_hashed=to_send or is_warm)
     prompts = dict(policy.prompts)
     if log.pins:
         pins = dumps(list(log.pins))
@@ -173,7 +227,7 @@ def _window(
         _write_mark=outline.head.write_mark if outline else None,
         _last_nonce=outline.last_nonce if outline else None,
     )
-    return made, history, log
+    return made, history, log, outline
 
 
 def _records(session: Session, outline: Outline, newest: ReplyRecord) -> Iterator[ReplyRecord]:
@@ -207,16 +261,21 @@ def _from_the_records(stored: Iterator[ReplyRecord], policy: Policy) -> tuple[Po
     )
 
 
-def _ready(session: Session, outline: Outline, tokens: float, plan: Plan, policy: Policy) -> ReadyMessages:
+def _ready_bit(policy: Policy) -> int:
     """Masks and a counter have to look at every message, so with those none takes the direct path."""
-    bit = READY_BITS.get(policy.format) if policy.rules.sends_as_stored else None
-    if bit is None or outline.first is None or policy.keep_outputs is not None or policy.counter is not None:
+    is_direct = policy.rules.sends_as_stored and policy.keep_outputs is None and policy.counter is None
+    return READY_BITS.get(policy.format, 0) if is_direct else 0
+
+
+def _ready(sessions: Sessions, outline: Outline, tokens: float, plan: Plan, policy: Policy) -> ReadyMessages:
+    if not (bit := _ready_bit(policy)) or outline.first is None:
         return ReadyMessages()
     # The message that opened the turn of a recorded cut is sent too, and is often just before it.
     recorded = (plan.cut or 0) - SPARE_ROWS
     start = max(outline.first, outline.summary.through if outline.summary else 0, recorded)
     most = int(min(tokens, LARGEST_PAGE_TOKENS))
-    return read_ready(session, outline.head, no_further_than(most, start, outline.head.next_position), most, bit)
+    with sessions() as session:
+        return read_ready(session, outline.head, no_further_than(most, start, outline.head.next_position), most, bit)
 
 
 def seen(scope: Scope, where: int | str, policy: Policy | None) -> Window | None:
@@ -236,7 +295,7 @@ def seen(scope: Scope, where: int | str, policy: Policy | None) -> Window | None
             before = counted_back(session, scope.id, 0, record.end, 1)
             last = [] if before is None else read_rows(session, outline.head, before, before + 1)
             summary = None if record.summary is None else windows.summary_through(session, scope.id, record.summary)
-        then = replace(outline, head=replace(outline.head, next_position=record.end), summary=summary, has_pins=False)
+        then = replace(outline, head=replace(outline.head, next_position=record.end), summary=summary, last_pin=None)
         log = StoredLog(sessions, replace(then, compaction=last[0].compaction if last else None), record.estimate + 100)
         log.pins = [pin for pin in pins or () if log.rows(pin, pin + 1)]
         system = None if system is None else read("anda", system)

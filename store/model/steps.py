@@ -160,13 +160,17 @@ class Log(Protocol):
     summary: Summary | None
     compaction: int | None
     """The position of the newest message that holds a provider's own summary."""
-    system: list[Row]
-    """The leading system messages."""
     start: int
-    """The position of the first message after those."""
+    """The position of the first message after the leading system messages."""
     end: int
-    pins: Sequence[int]
-    """The positions of the messages that outlast a cut, in order: those that are pinned, and lasting changes."""
+
+    @property
+    def system(self) -> list[Row]:
+        """The leading system messages."""
+
+    @property
+    def pins(self) -> Sequence[int]:
+        """The positions of the messages that outlast a cut, in order: those that are pinned, and lasting changes."""
 
     def backwards(self, stop: int) -> Iterator[Row]:
         """The messages from `start` up to ``stop``, newest first. They are fetched only as far as they are taken."""

@@ -16,7 +16,7 @@ from store.model.window import NO_PLAN, Edit, Plan, ReplyRecord, Window
 from store.window.policy import Policy, PolicyOptions, policy_of
 from store.window.preamble import Preamble
 from store.window.ready import direct_of, on_the_slow_path
-from store.window.repairs import repaired, translated
+from store.window.repairs import SentStep, repaired, translated
 from store.window.request import RequestBuilder
 from store.window.shortening import EVERYTHING, OUTPUTS_AND_REPLIES, WHOLE, Shortening
 from store.window.steps import ListedLog, is_pinned, summaries
@@ -37,6 +37,8 @@ _LEAST_FULL = 0.6
 _LONG_STEP, _LEAST_KEPT = 0.25, 0.1
 _OVERHEAD = 0.03
 """What a step may cost beyond the cap on its parts."""
+FOLLOWED_REACH = 3
+"""How many times its room is read for a recorded plan, since the walk's costs are only a guess at the request's."""
 
 
 class History(msgspec.Struct, frozen=True):
@@ -49,6 +51,13 @@ class History(msgspec.Struct, frozen=True):
     gap: range
     """The positions between the summary and the tail."""
     summary: Summary | None
+    source: "Histories"
+    settled: RequestBuilder
+    """The request without its newest step, which is the only one that a longer log can change."""
+    newly_settled: list[SentStep]
+
+    def fits(self, room: int | None) -> bool:
+        return room is None or self.tokens <= room
 
 
 class Histories:
@@ -70,6 +79,15 @@ class Histories:
         oldest = max(self._unsummarised, plan.cut or 0)
         self._tail = newest_steps(log, self._direct, plan, policy, oldest=oldest, room=reach - self._fixed)
         self._preamble = Preamble(log, self._direct, self._summarised, plan, policy)
+        self._least_ahead: dict[int, int] = {}
+        """For each cut that was tried, what is known of its preamble's cost."""
+
+    def can_be_kept(self, plan: Plan) -> bool:
+        """Whether all that ``plan`` sends before its newest step would be the same for a longer log."""
+        if plan.cut is None or plan.squeeze is not None or self._summary != self._log.summary:
+            return False
+        is_newest_capped = plan.first_cap is not None and plan.cut == self._tail.cuts[0].position
+        return not (is_newest_capped or self._preamble.is_changeable or any(s.is_changeable for s in self._system))
 
     @property
     def oldest_cut(self) -> int | None:
@@ -114,9 +132,12 @@ class Histories:
             # The probe's turn may open with a large file, which a cut in a later turn would not have to send.
             preamble = min(preamble, self._preamble_cost(next(moved_by_slack(cuts, room, goal - preamble))))
             ranked = moved_by_slack(cuts, room, goal - preamble)
-        for cut in ranked:
-            if self._preamble.least_cost(cut) + cut.cost <= room and self._preamble_cost(cut) + cut.cost <= room:
-                yield cut, False
+        yield from ((cut, False) for cut in ranked if self._has_room_ahead(cut, room))
+
+    def _has_room_ahead(self, cut: Cut, room: float) -> bool:
+        least = self._preamble.least_cost(cut)
+        self._least_ahead[cut.position] = cost = least if least + cut.cost > room else self._preamble_cost(cut)
+        return cost + cut.cost <= room
 
     def _preamble_cost(self, cut: Cut) -> int:
         return sum(step.cost for step in self._preamble.of(cut))
@@ -137,10 +158,18 @@ class Histories:
         raise BudgetTooSmall(budget, needed, bool(self._log.pins))
 
     def _history(self, plan: Plan) -> History:
-        request = self.builder()
-        request.add(steps := self.steps(plan), self._digests(steps))
-        gap = range(self._unsummarised, plan.cut or 0)
-        return History(plan, request, request.finish().tokens(), gap, self._summary)
+        return self._folded(plan, self.builder(), self.steps(plan), is_warm=False)
+
+    def _folded(self, plan: Plan, settled: RequestBuilder, steps: list[SizedStep], *, is_warm: bool) -> History:
+        """Add ``steps`` to a builder, but the newest to a copy. Until it is used again, nothing is worth settling."""
+        older, recorded = steps[:-1], self._digests(steps)
+        settled.add(older, recorded)
+        if is_warm:
+            settled.settle()
+        request = settled.copy()
+        request.add(steps[-1:], {})
+        gap, tokens = range(self._unsummarised, plan.cut or 0), request.finish().tokens()
+        return History(plan, request, tokens, gap, self._summary, self, settled, [step.sent for step in older])
 
     def builder(self) -> RequestBuilder:
         return RequestBuilder(self._policy, self._system, self._log.system, self._summarised)
@@ -150,7 +179,7 @@ class Histories:
         policy, log = self._policy, self._log
         cut = None if plan.cut is None else self._tail.cuts[self._tail.index(plan.cut)]
         preamble = self._preamble.of(cut or Cut(log.end, total=0, turn=None, cost=0), plan.extras)
-        tail = self._since(cut) if cut else []
+        tail = self._since(cut.position) if cut else []
         if tail and plan.first_cap is not None:
             first, *others = on_the_slow_path(tail[0].whole, policy)
             how = Shortening(plan.first_cap, OUTPUTS_AND_REPLIES, tail[0].how.mask)
@@ -160,9 +189,10 @@ class Histories:
             how = Shortening(plan.squeeze, EVERYTHING)
             slow = (slow_step for step in steps for slow_step in on_the_slow_path(step.whole, policy))
             return [sized(slow_step, WHOLE if is_pinned(slow_step.span, log) else how, policy) for slow_step in slow]
-        if plan.is_uncapped:
-            return [sized(step.whole, Shortening(mask=step.how.mask), policy) for step in steps]
-        return steps
+        return self._uncapped(steps) if plan.is_uncapped else steps
+
+    def _uncapped(self, steps: list[SizedStep]) -> list[SizedStep]:
+        return [sized(step.whole, Shortening(mask=step.how.mask), self._policy) for step in steps]
 
     def _digests(self, steps: list[SizedStep]) -> Mapping[int, str]:
         """Only signed thinking needs them."""
@@ -171,31 +201,40 @@ class Histories:
         first = next((step.sent.span.start for step in steps if step.sent.may_be_bound), None)
         return {} if first is None else self._log.digests(first)
 
-    def _since(self, cut: Cut) -> list[SizedStep]:
-        """The steps from ``cut`` on, oldest first. Those that are not in the tail's slow steps take the direct path."""
-        steps, start = [], cut.position
+    def _since(self, start: int) -> list[SizedStep]:
+        """The steps from ``start`` on, oldest first. Neighbours on the direct path are one, but for the newest."""
+        steps = []
         for slow in reversed(self._tail.slow):
             if slow.whole.span.start >= start:
                 steps += [*self._direct_steps(start, slow.whole.span.start), slow]
                 start = slow.whole.span.stop
-        return steps + self._direct_steps(start, self._log.end)
+        newest = max(start, self._tail.cuts[0].position)
+        return [*steps, *self._direct_steps(start, newest), *self._direct_steps(newest, self._log.end)]
 
     def _direct_steps(self, start: int, stop: int) -> list[SizedStep]:
         return list(map(as_it_is, self._direct.between(start, stop)))
 
 
 def history_of(
-    log: Log, ready: ReadyMessages, policy: Policy, last: ReplyRecord, *, to_summarise: bool = False
+    log: Log,
+    ready: ReadyMessages,
+    policy: Policy,
+    last: ReplyRecord,
+    *,
+    to_summarise: bool = False,
+    has_outgrown: bool = False,
 ) -> History:
-    """Follow the plan of the ``last`` record if its history still fits, and otherwise make a new plan."""
+    """Follow the plan of the ``last`` record if its history still fits, and otherwise make a new plan.
+
+    The caller may know already that the log ``has_outgrown`` it.
+    """
     room, budget = last.room, policy.settings.budget
     has_plan = last.plan != NO_PLAN
-    if has_plan and last.plan.squeeze is None:
-        # Far more than the room is read, since the costs of the walk are only a guess at what the request will cost.
-        reach = math.inf if room is None else 3 * room
-        kept = Histories(log, ready, policy, last.plan, reach=reach, summary=log.summary).following(last.plan)
-        if kept is not None and (room is None or kept.tokens <= room):
-            return kept
+    if has_plan and last.plan.squeeze is None and not has_outgrown:
+        reach = math.inf if room is None else FOLLOWED_REACH * room
+        followed = Histories(log, ready, policy, last.plan, reach=reach, summary=log.summary).following(last.plan)
+        if followed is not None and followed.fits(room):
+            return followed
     while True:
         try:
             return _best(log, ready, policy, Plan(room=room and max(0, room)), moves_by_slack=has_plan or to_summarise)

@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any, TypedDict
 
 import msgspec
@@ -133,6 +133,12 @@ class Policy:
         texts = {"system": system, "tools": self.tools_json}
         return {name: (digest_of(text.encode()), text) for name, text in texts.items() if text is not None}
 
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Equal for two policies only if they make the same windows. A new field is part of it unless left out here."""
+        # Equality takes 1 for 1.0 and ignores the order of keys, so the system prompt and the tools count as text.
+        return self.settings, self.prompts, *(getattr(self, name) for name in _IN_THE_KEY)
+
     def cost(self, message: Message, tokens: int | None = None) -> int:
         """``tokens`` is ``message.estimated_tokens()``, where the caller has it already."""
         if self.counter is None:
@@ -146,6 +152,13 @@ class Policy:
         if sent.cost is not None:
             return sent
         return SentMessage(sent.position, sent.message, sent.answers, sent.tokens, self.cost(sent.message, sent.tokens))
+
+
+_IN_THE_KEY = [
+    declared.name
+    for declared in fields(Policy)
+    if declared.init and declared.name not in ("system", "tools", "summarizer")
+]
 
 
 class PolicyOptions(TypedDict, total=False):

@@ -58,6 +58,11 @@ class Preamble:
                 set_since.update(settings or ())
         return pins[::-1]
 
+    @property
+    def is_changeable(self) -> bool:
+        """Whether a step that was made so far can come out otherwise from the same rows."""
+        return any(step.is_changeable for steps in (self._pins, *self._by_turn.values()) for step in steps)
+
     def least_cost(self, cut: Cut) -> int:
         """What the pins before ``cut`` cost. It rules out a cut without making its steps."""
         return self._cost_of_pins[bisect_left(self._pins, cut.position, key=lambda pin: pin.span.start)]

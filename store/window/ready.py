@@ -175,6 +175,19 @@ class Direct(msgspec.Struct, frozen=True):
         return [_as_one(self.sent, self.ready, slice(first, last))] if first < last else []
 
 
+NO_DIRECT = Direct(ReadyMessages(), [], [0], [0])
+
+
+def ready_among(rows: list[Row], bit: int) -> ReadyMessages:
+    """The rows that are ready for the format of ``bit``."""
+    columns = (
+        (row.position, row.message, row.tokens, row.total, row.turn, row.ready_from)
+        for row in rows
+        if (row.ready_for or 0) & bit
+    )
+    return ReadyMessages(*zip(*columns, strict=True))
+
+
 def direct_of(ready: ReadyMessages, policy: Policy) -> Direct:
     name, rules = policy.format, policy.rules
     messages = ready.messages

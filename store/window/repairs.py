@@ -50,6 +50,8 @@ class RepairedStep(msgspec.Struct, frozen=True, gc=False):
     """Whether it is part of the system prompt."""
     turn: int | None
     """The position of the user message that opened its turn."""
+    changeable: set[int | None] = msgspec.field(default_factory=set)
+    """The positions of the messages that depend on more than their rows: on a call's status, or on ``resolve``."""
 
 
 def repaired(step: list[Row] | Message, names: dict[Place, str], policy: Policy, leads: bool = False) -> RepairedStep:
@@ -71,6 +73,7 @@ def repaired(step: list[Row] | Message, names: dict[Place, str], policy: Policy,
             _stand_in_for(waiting, marks, done, policy)
         if policy.resolve and any(type(part) is Resource for part in flattened(outgoing.message.content)):
             outgoing = _resolved(outgoing, policy.resolve)
+            done.changeable.add(outgoing.position)
         if outgoing.position not in known_strict and not is_strict(outgoing.message):
             outgoing = SentMessage(outgoing.position, strict(outgoing.message), outgoing.answers)
             done.edits.append(Edit("encoding", outgoing.position))
@@ -109,6 +112,7 @@ def _stand_in_for(waiting: dict[Place, ToolCall], marks: dict[Place, str], done:
         {outgoing.position for outgoing in done.messages if outgoing.message.origin == rules.name} if waiting else ()
     )
     for place, call in waiting.items():
+        done.changeable.add(place[0])
         status = marks.get(place, "pending")
         if status == "void" or place[0] not in own_positions or not rules.stays_open(call):
             output = _stand_in(call, status, policy)
@@ -200,6 +204,11 @@ class SentStep(msgspec.Struct, frozen=True, gc=False):
     stored: Sequence[Message] = ()
     """If it took the direct path, its messages as they are stored."""
 
+    @property
+    def is_changeable(self) -> bool:
+        """Whether it can come out otherwise from the same rows."""
+        return self.source is not None and bool(self.source.changeable)
+
 
 def translated(step: RepairedStep, policy: Policy, taken: AbstractSet[str] = frozenset()) -> SentStep:
     """``taken`` are the call ids that earlier steps use."""
@@ -267,8 +276,8 @@ class OpenCalls:
         self._policy = policy
         self._ids: set[str | None] = set()
         self._last = Message("assistant")
-        self._unread: list[SentStep] = []
-        """Few steps have a late output, so those before one are read only when it comes."""
+        self._unread: list[SentMessage] = []
+        """Few steps have a late output, so the messages before one are read only when it comes."""
 
     def resumed(self, step: SentStep, taken: AbstractSet[str]) -> SentStep:
         """The request's next step, without the quoting of each late output whose call is still open."""
@@ -276,18 +285,17 @@ class OpenCalls:
             self._read()
             if self._ids and (slots := _awaited(step.source, self._ids, self._last, self._policy.rules)):
                 step = translated(_unquoted(step.source, slots), self._policy, taken)
-        self._unread.append(step)
+        self._unread += step.messages
         return step
 
     def copy(self) -> "OpenCalls":
-        self._read()
         other = OpenCalls(self._policy)
-        other._ids, other._last = set(self._ids), self._last
+        other._ids, other._last, other._unread = set(self._ids), self._last, list(self._unread)
         return other
 
     def _read(self) -> None:
         rules = self._policy.rules
-        for message in (sent.message for step in self._unread for sent in step.messages):
+        for message in (sent.message for sent in self._unread):
             self._last = message
             for part in message.content if message.origin == rules.name else ():
                 if type(part) is ToolCall or type(part) is ToolOutput:

@@ -6,7 +6,6 @@ just before a reply, and nearly all that follows leaves it as it is. So only the
 
 import copy
 import dataclasses
-import pickle
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -35,15 +34,15 @@ _NEVER_DROPPED = frozenset({Text, ToolCall, ToolOutput, FileData, InlineData})
 class RequestBuilder:
     """`add` the steps in order, then `finish` once, and read the result. It reads no log.
 
-    To go on after a request, finish a `copy` in its place. The original then takes more steps, and passes over those
-    alone. The exception is a step that changes what was sent before, as an image does that puts an older one over the
-    provider's limit. The passes then start again.
+    To go on after a request, `settle` it and finish a `copy` in its place. The original then takes more steps, and
+    passes over those alone. The exception is a step that changes what was sent before, as an image does that puts an
+    older one over the provider's limit. The passes then start again.
     """
 
     def __init__(self, policy: Policy, system: list[SentStep], stored_system: list[Row], summarised: Summaries) -> None:
         self._policy = policy
-        self.steps: list[SentStep] = []
-        """Those after the system prompt."""
+        self.spans: list[range] = []
+        """The positions of the steps after the system prompt."""
         self.cut, self._next = (stored_system[0].position, stored_system[-1].position + 1) if stored_system else (0, 0)
         if summarised.compaction is not None and summarised.compaction > self._next:
             self.cut = self._next = summarised.compaction
@@ -78,7 +77,7 @@ class RequestBuilder:
         return rules.takes_everything or all(rules.reuses_ids(sent.message) for sent in step.messages)
 
     def _add(self, step: SentStep) -> None:
-        self.steps.append(step)
+        self.spans.append(step.span)
         self._call_ids.update(step.call_ids)
         self._coverage.add(step)
         if step.span:
@@ -94,11 +93,15 @@ class RequestBuilder:
             self._step_edits += step.edits
             self._is_changed = self._is_changed or any(edit.kind in ("masked", "shortened") for edit in step.edits)
 
-    def copy(self) -> "RequestBuilder":
-        """A builder that can change without changing this one. All but the last stretch is first done, for both."""
+    def settle(self) -> None:
+        """Mend, write and hash all but the last stretch, so that no copy has to."""
         self._mend(_last_stretch(self._unmended, self._mended.taken))
+        self._mended.write(is_hashed=True)
+
+    def copy(self) -> "RequestBuilder":
+        """A builder that can change without changing this one."""
         other = copy.copy(self)
-        other.steps, other._step_edits, other._unmended = list(self.steps), list(self._step_edits), list(self._unmended)
+        other.spans, other._step_edits, other._unmended = list(self.spans), list(self._step_edits), list(self._unmended)
         other._call_ids, other._recorded = set(self._call_ids), dict(self._recorded)
         other._open_calls, other._coverage = self._open_calls.copy(), self._coverage.copy()
         other._mended = self._mended.copy()
@@ -106,7 +109,7 @@ class RequestBuilder:
 
     def finish(self) -> "RequestBuilder":
         """End the request with the steps that it has."""
-        if self._unmended or self.steps or self._has_prompt:
+        if self._unmended or self.spans or self._has_prompt:
             self._mend(len(self._unmended), is_end=True)
         return self
 
@@ -267,14 +270,13 @@ class _Stretches:
         return apart, entries
 
     def copy(self) -> "_Stretches":
-        self.write(is_hashed=True)
         other = copy.copy(self)
         other.messages, other.edits = list(self.messages), list(self.edits)
         other.stand_in_tools, other.loaded_tools = dict(self.stand_in_tools), set(self.loaded_tools)
         other._prefix, other._limits = self._prefix.copy(), self._limits.copy()
         other._signed, other.digest = self._signed.copy(), self.digest.copy()
         other.apart, other.marked = list(self.apart), list(self.marked)
-        other.entries = pickle.loads(pickle.dumps(self.entries))  # The quickest deep copy of JSON that may hold bytes.
+        other.entries = self._policy.codec.copied_entries(self.entries)
         return other
 
 

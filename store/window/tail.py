@@ -28,6 +28,8 @@ class Cut(msgspec.Struct, frozen=True, gc=False):
     """The position of the user message that opened its turn."""
     cost: int
     """The cost of the tail that begins here."""
+    outputs: int = 0
+    """How many its step has. They are counted only where outputs are masked."""
 
 
 def grid_of(plan: Plan, policy: Policy) -> float:
@@ -85,6 +87,10 @@ class Tail(msgspec.Struct, frozen=True):
     """The steps that did not take the direct path."""
     is_all: bool
     """Whether the history ran out before the budget did."""
+    oldest: int
+    """The position before which the history was taken to run out."""
+    masked_to: float
+    """The running total up to which outputs are masked."""
 
     def index(self, position: int) -> int:
         """Which of the cuts is at ``position``."""
@@ -99,7 +105,7 @@ def newest_steps(log: Log, direct: Direct, plan: Plan, policy: Policy, *, oldest
     # The newest step is sent even if a summary stands for it.
     while stop > (oldest if cuts else log.start):
         if cuts and cost > room:
-            return Tail(cuts, slow, False)
+            return Tail(cuts, slow, False, oldest, masked_to or 0)
         if direct_cuts := _direct_cuts(direct, range(oldest, stop), cost, room, plan):
             cuts += direct_cuts
         elif (rows := next(linked_steps(log.backwards(stop)), None)) and (not cuts or _goes_on(rows, stop, oldest)):
@@ -109,14 +115,39 @@ def newest_steps(log: Log, direct: Direct, plan: Plan, policy: Policy, *, oldest
             how = WHOLE if is_pinned(range(rows[0].position, rows[-1].position + 1), log) else how
             slow.append(step := sized(whole_step(rows, log, policy), how, policy))
             cost += after_change(step.sent, policy).cost
-            cuts.append(Cut(rows[0].position, rows[0].total - rows[0].tokens, rows[0].turn, cost))
+            cuts.append(Cut(rows[0].position, rows[0].total - rows[0].tokens, rows[0].turn, cost, step.whole.outputs))
             to_spare -= step.whole.outputs
             if to_spare <= 0 and masked_to is None:
                 masked_to = masked_through(cuts[-1].total, grid_of(plan, policy))
         else:
             break
         stop, cost = cuts[-1].position, cuts[-1].cost
-    return Tail(cuts, slow, True)
+    return Tail(cuts, slow, True, oldest, masked_to or 0)
+
+
+def continued(newer: Tail, older: Tail, plan: Plan, policy: Policy, *, oldest: int, room: float) -> Tail | None:
+    """What `newest_steps` would give, from the walk of a shorter log and a walk back to that one's newest step.
+
+    Only the steps of ``newer`` are in it. It is ``None`` if older steps would have to be read or sized again.
+    """
+    joint, cuts = older.cuts[0], list(newer.cuts)
+    if not cuts or cuts[-1].position != joint.position or joint.position < oldest:
+        return None
+    added = cuts[-1].cost - joint.cost
+    is_all = older.is_all and older.oldest <= oldest
+    for cut in older.cuts[1:]:
+        if cuts[-1].position <= oldest or cuts[-1].cost > room:
+            break
+        cuts.append(Cut(cut.position, cut.total, cut.turn, cut.cost + added, cut.outputs))
+    if cuts[-1].position <= oldest or cuts[-1].cost > room:
+        is_all = cuts[-1].position <= oldest
+    elif not is_all:
+        return None
+    masked_to: float = 0
+    if (to_spare := policy.settings.keep_outputs) is not None:
+        last_spared = next((cut for cut in cuts if (to_spare := to_spare - cut.outputs) <= 0), None)
+        masked_to = masked_through(last_spared.total, grid_of(plan, policy)) if last_spared else 0
+    return Tail(cuts, newer.slow, is_all, oldest, masked_to) if masked_to == older.masked_to else None
 
 
 def _goes_on(step: list[Row], stop: int, oldest: int) -> bool:

@@ -18,7 +18,7 @@ from tests.durability.test_owners import done
 from tests.samples import says, task, user
 from tests.transfer.full_store import everything, fill
 
-NOT_CARRIED = {"store_drafts", "store_draft_chunks", "history_mark", "write_mark", "draft_id"}
+NOT_CARRIED = {"store_drafts", "store_draft_chunks", "history_mark", "write_mark", "notes_mark", "draft_id"}
 
 
 def tables_of(target):

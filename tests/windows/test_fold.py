@@ -60,6 +60,7 @@ def assert_warm_equals_cold(messages, policy, *, cut=None, stale=()):
         warm.add([step], new if policy.rules.binds_thinking else {})
         cold = histories.builder()
         cold.add(steps[:count], recorded)
+        warm.settle()
         extended = outcome(warm.copy())
 
         assert extended == outcome(cold)
@@ -217,6 +218,7 @@ def test_a_step_costs_the_same_work_however_many_came_before(format, monkeypatch
     for step in histories.steps(whole(messages, policy)):
         work.append(0)
         builder.add([step], {})
+        builder.settle()
         outcome(builder.copy())
 
     assert len(work) > 60 and 0 < work[-1] == work[5] < 20
