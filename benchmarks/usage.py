@@ -12,7 +12,7 @@ from datetime import UTC, datetime, timedelta
 import psycopg
 
 from benchmarks.arena import BACKENDS, databases, print_table
-from store import Store
+from store import EVERYONE, Store
 
 _SINCE = datetime(2026, 9, 1, tzinfo=UTC)
 _MONTH = timedelta(days=30)
@@ -45,7 +45,7 @@ def fill(target: str, replies: int) -> None:
 def measure(target: str, replies: int) -> list[str]:
     month = {"since": _SINCE, "until": _SINCE + _MONTH}
     best = []
-    with Store(target) as db:
+    with Store(target, owner=EVERYONE) as db:
         bills = db.usage(by="owner", **month)
         assert sum(bill.requests for bill in bills) == replies and all(bill.cost for bill in bills)
         for wanted in ({"by": "owner"}, {"by": "owner", "until": _SINCE + timedelta(days=1)}, {"owner": "user-7"}):

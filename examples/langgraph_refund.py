@@ -44,4 +44,4 @@ with Store("transcripts.db") as db:
     state = graph.invoke(given, {"configurable": {"thread_id": "ticket-4711"}})
 
     print(state["__interrupt__"][0].value if "__interrupt__" in state else state["messages"][-1].content)
-    print([(one.call.name, one.status) for one in db.conversation("ticket-4711").tool_calls()])
+    print([(one.call.name, one.status) for one in db.conversation("ticket-4711", owner="u42").tool_calls()])

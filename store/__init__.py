@@ -28,6 +28,7 @@ from store.loop.reply import AsyncReply, Reply
 from store.loop.summaries import summary_prompt
 from store.model.anda import Attachment, any_from, any_into, to_part
 from store.model.message import Message, Usage
+from store.model.owners import EVERYONE, Everyone
 from store.model.parts import (
     Action,
     AnyPart,
@@ -80,6 +81,7 @@ from store.window.fit import fit
 from store.window.policy import Policy
 
 __all__ = [
+    "EVERYONE",
     "Action",
     "AnyPart",
     "Appended",
@@ -104,6 +106,7 @@ __all__ = [
     "EditKind",
     "Entry",
     "ErasureWarning",
+    "Everyone",
     "FileData",
     "FormatName",
     "Grouping",

@@ -17,7 +17,7 @@ from harness.missing import missing
 from harness.offline import go_offline
 from harness.servers import Postgres, own_schema, postgres_binaries
 from harness.shared import UNRECORDED
-from store import Store
+from store import EVERYONE, Store
 from store.database.targets import url_of
 from tests.traffic import traffic_named
 
@@ -96,7 +96,7 @@ def empty_database(backend, directory):
 
 
 def _opened(backend, target):
-    db = Store(target)
+    db = Store(target, owner=EVERYONE)
     if backend == "citus":
         db.distribute()
     return db

@@ -44,6 +44,17 @@ def _replace_search_index() -> None:
 def _change_conversations() -> None:
     op.alter_column("store_conversations", "draft_mark", new_column_name="draft_id")
     op.add_column("store_conversations", sa.Column("notes_mark", sa.BigInteger))
+    # Any conversation that takes an old one's id later gets a random number.
+    op.add_column("store_conversations", sa.Column("incarnation", sa.BigInteger, nullable=False, server_default="0"))
+    op.add_column("store_conversations", sa.Column("lineage", sa.BigInteger))
+    is_set = sa.text("lineage IS NOT NULL")
+    op.create_index(
+        "store_conversations_by_lineage",
+        "store_conversations",
+        ["lineage"],
+        sqlite_where=is_set,
+        postgresql_where=is_set,
+    )
 
 
 _STEPS: dict[str, Callable[[], None]] = {

@@ -2,13 +2,14 @@
 
 import asyncio
 import contextvars
+import copy
 import functools
 import os
 import threading
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 from msgspec import UNSET, UnsetType
 
@@ -19,10 +20,12 @@ from store.database.targets import Target
 from store.errors import DatabaseError
 from store.formats.registry import FormatName
 from store.log.state import State
+from store.log.transaction import Shared
 from store.loop import errands, reply, send, summaries
 from store.loop.follow import Follower
 from store.loop.reply import AsyncReply, DraftWriter
 from store.model import arguments
+from store.model.owners import Access, Owner
 from store.model.results import Draft, Entry, Reset
 from store.model.steps import Summary
 from store.model.window import Window
@@ -75,8 +78,8 @@ def _for_a_future(work: Callable[[], T]) -> T:
         raise RuntimeError("A callback raised StopIteration.") from error
 
 
-_lent_workers: weakref.WeakKeyDictionary[Store, _Workers] = weakref.WeakKeyDictionary()
-"""The threads that all `AsyncStore`s over one plain store share. They end when that store is collected."""
+_lent_workers: weakref.WeakKeyDictionary[Shared, _Workers] = weakref.WeakKeyDictionary()
+"""The threads that all `AsyncStore`s over one plain store and its views share. They end when it is collected."""
 
 
 def _awaited(
@@ -96,15 +99,26 @@ class AsyncStore:
     ``target`` can also be a `Store` of yours, which then stays open when this one is closed.
     """
 
-    def __init__(self, target: "Target | AsyncEngine | Store", *, migrate: bool = True) -> None:
-        self._open = functools.partial(Store, target, migrate=migrate)  # type: ignore[arg-type]
-        self._store = target if isinstance(target, Store) else None
-        self._closed = False
-        self._is_lent = self._store is not None
+    def __init__(self, target: "Target | AsyncEngine | Store", *, migrate: bool = True, owner: Owner = UNSET) -> None:
+        self._is_lent = isinstance(target, Store)
+        self._access = Access((target._access if isinstance(target, Store) else Access()).reach(owner))
+        self._open: Callable[[], Store] = lambda: Store(cast(Target, target), migrate=migrate, owner=owner)
+        self._store: Store | None = None
         self._workers = _Workers()
-        if self._store is not None:
-            self._workers = _lent_workers.setdefault(self._store, self._workers)
+        if isinstance(target, Store):
+            self._store = target if target._access == self._access else target._view(self._access)
+            self._workers = _lent_workers.setdefault(target._shared, self._workers)
+        self._whole: AsyncStore | None = None
+        """The store that this is a view of."""
+        self._closed = False
         self._opening: dict[int, threading.Lock] = {}
+
+    def for_owner(self, owner: str) -> "AsyncStore":
+        """A cheap view of this store that has ``owner`` filled in, and refuses any other. Closing it does nothing."""
+        view, access = copy.copy(self), Access(self._access.named(owner))
+        view._whole, view._access, view._store, view._opening = self._whole or self, access, None, {}
+        view._open = lambda: self._opened()._view(access)
+        return view
 
     def blocking(self) -> Store:
         """The `Store` under this one, for code that cannot await. It opens the database if that is still to do."""
@@ -123,7 +137,7 @@ class AsyncStore:
         return self._store
 
     def _must_be_open(self) -> None:
-        if self._closed:
+        if (self._whole or self)._closed:
             raise DatabaseError("The store is closed. Open a new one.")
 
     def _run(self, work: Callable[[Store], T], *, writes: bool = False) -> Awaitable[T]:
@@ -139,20 +153,22 @@ class AsyncStore:
 
     async def close(self) -> None:
         """Wait for the calls that are under way, cancelled ones too, and close the store's own connections."""
+        if self._whole is not None:
+            return
         self._closed = True
         await asyncio.to_thread(self._workers.finish, for_good=not self._is_lent)
         if self._store and not self._is_lent:
             await asyncio.to_thread(self._store.close)
 
-    def conversation(self, id: str, *, owner: str | UnsetType = UNSET, create: bool = True) -> "AsyncConversation":
+    def conversation(self, id: str, *, owner: Owner = UNSET, create: bool = True) -> "AsyncConversation":
         """A handle; nothing is read yet."""
-        arguments.owner_of(owner)
+        self._access.reach(owner)
         id = arguments.name(id, "The conversation id")
         return AsyncConversation(self, id, lambda store: store.conversation(id, owner=owner, create=create))
 
-    def state(self, *, owner: str) -> "AsyncState":
+    def state(self, *, owner: str | UnsetType = UNSET) -> "AsyncState":
         """A handle on an owner's values, which outlive conversations."""
-        owner = arguments.name(owner, "owner")
+        owner = self._access.named(owner)
         return AsyncState(self, lambda store: store.state(owner=owner))
 
     conversations = _awaited(Store.conversations, writes=False)
@@ -191,7 +207,12 @@ class AsyncConversation:
     """`Conversation`, awaited. The functions given to `window` run on the worker thread."""
 
     def __init__(self, store: AsyncStore, id: str, handle: Callable[[Store], Conversation]) -> None:
-        self._store, self._id, self._handle = store, id, handle
+        self._store, self._id, self._make = store, id, handle
+        self._made: dict[str, Conversation] = {}
+
+    def _handle(self, store: Store) -> Conversation:
+        """Always the same one, since a handle remembers which conversation it has used."""
+        return self._made.get(self._id) or self._made.setdefault(self._id, self._make(store))
 
     @property
     def id(self) -> str:

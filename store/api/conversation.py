@@ -6,7 +6,6 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar, Unpack
 
 from msgspec import UNSET, UnsetType
-from msgspec.structs import replace
 
 from store.errors import InvalidArgument
 from store.formats.registry import FormatName, ReadableName, recall_tool
@@ -143,7 +142,7 @@ class Conversation:
             exchanges = calls.exchanges(session, wanted, newest_first=newest_first)
             if exchanges:
                 scope.permit(exchanges[0].owner)
-            elif scope.owner is not None or not scope.create:
+            if not exchanges or scope.incarnation is None:
                 scope.head(session)
         return exchanges
 
@@ -249,16 +248,13 @@ class Conversation:
         """Delete the conversation, with its children and all that it holds."""
         with self._scope.transaction(expect=expect) as log:
             retention.delete_family(log)
+        self._scope.incarnation = None
 
     def fork(self, new_id: str, *, stop: int | None = None, expect: int | None = None) -> "Conversation":
         """Copy the messages before position ``stop`` into a new conversation of the same owner."""
-        copy, stop = (
-            replace(self._scope, id=arguments.name(new_id, "The conversation id")),
-            arguments.count(stop, "stop"),
-        )
+        new_id, stop = arguments.name(new_id, "The conversation id"), arguments.count(stop, "stop")
         with self._scope.transaction(expect=expect) as log:
-            edits.fork(log, copy, stop)
-        return Conversation(copy)
+            return Conversation(edits.fork(log, self._scope, new_id, stop))
 
     def child(self, name: str, *, call: str | None = None) -> "Conversation":
         """The conversation of a sub-agent, made if need be. ``call`` is the ref of the call that it works for."""
@@ -276,13 +272,13 @@ class Conversation:
 
     def info(self) -> ConversationInfo:
         """The conversation's counts, title and times."""
-        with self._scope.database.session() as session:
-            info = read_info(session, self.id)
-        if info is None:
-            self._scope.permitted(None)
-            return reports.missing_info(self._scope)
-        self._scope.permit(info.owner)
-        return info
+        scope = self._scope
+        with scope.database.session() as session:
+            if (info := read_info(session, self.id)) is not None:
+                scope.permit(info.owner)
+            if info is None or scope.incarnation is None:
+                scope.head(session)
+        return info or reports.missing_info(scope)
 
     def overview(self) -> Overview:
         """All that a page shows of the conversation: every branch, how the calls ended, and what it cost."""

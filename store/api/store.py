@@ -1,9 +1,11 @@
 """The store, and what it does across conversations."""
 
+import copy
 import functools
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import datetime
 from typing import Any, Self, TypeVar
 
@@ -14,14 +16,16 @@ from store.database import postgresql
 from store.database.engine import Database
 from store.database.session import Mode, Session
 from store.database.targets import Target
+from store.errors import NotOwner
 from store.log import calls, integrity, reports, retention, terms, usage
-from store.log.conversations import list_conversations
-from store.log.search import Reach, roles_of, search
+from store.log.conversations import has_owned_rows, list_conversations
+from store.log.search import Searched, roles_of, search
 from store.log.state import State
 from store.log.transaction import Scope, Shared
 from store.log.usage import Period
 from store.loop.reply import interrupt_all
 from store.model import arguments
+from store.model.owners import EVERYONE, REMEDY, Access, Owner, Reach, name_in
 from store.model.reports import Stats, ToolStats
 from store.model.results import ConversationInfo, Grouping, SearchHit, SearchOrder, Spend, Status, ToolExchange
 from store.transfer.exporter import ExportFormat, choice_of, chosen, export
@@ -35,10 +39,12 @@ class Store:
     """Conversations in a SQLite file or a PostgreSQL database. One store serves all threads, and survives a fork.
 
     ``target`` is a path, a URL, or your SQLAlchemy ``Engine`` or ``Connection``. On a ``Connection`` the store works
-    inside your transaction, and never commits it. Wherever ``owner`` can be left out, that means everyone.
+    inside your transaction, and never commits it. A call that leaves ``owner`` out reaches only what has no owner,
+    unless the store was given ``owner=EVERYONE``.
     """
 
-    def __init__(self, target: Target, *, migrate: bool = True) -> None:
+    def __init__(self, target: Target, *, migrate: bool = True, owner: Owner = UNSET) -> None:
+        self._access, self._is_view = Access(Access().reach(owner)), False
         self._database = Database(target)
         self._database.open(migrate=migrate)
         self._shared = Shared(self._database)
@@ -54,25 +60,51 @@ class Store:
 
     def close(self) -> None:
         """Close the store's own connections. An ``Engine`` or a ``Connection`` of yours stays open."""
-        interrupt_all(self._shared)
-        self._database.close()
+        if not self._is_view:
+            interrupt_all(self._shared)
+            self._database.close()
 
-    def conversation(self, id: str, *, owner: str | UnsetType = UNSET, create: bool = True) -> Conversation:
+    def for_owner(self, owner: str) -> "Store":
+        """A cheap view of this store that has ``owner`` filled in, and refuses any other. Closing it does nothing."""
+        return self._view(Access(self._access.named(owner)))
+
+    def _view(self, access: Access) -> "Store":
+        view = copy.copy(self)
+        view._access, view._is_view = access, True
+        return view
+
+    def _named(self, owner: Owner) -> str:
+        return self._access.named(owner)
+
+    @contextmanager
+    def _across(self, owner: Owner, mode: Mode = Mode.STATEMENT) -> Iterator[tuple[Session, str | None]]:
+        """For a read across conversations: a session, and the owner to filter by, if any."""
+        reach = self._access.reach(owner)
+        with self._database.session(mode) as session:
+            _must_be_unowned(session, reach)
+            yield session, name_in(reach)
+            _must_be_unowned(session, reach)  # The first owned row may have come meanwhile.
+
+    def _reach_across(self, owner: Owner) -> Reach:
+        """The same check, for work that takes sessions of its own."""
+        with self._across(owner):
+            return self._access.reach(owner)
+
+    def conversation(self, id: str, *, owner: Owner = UNSET, create: bool = True) -> Conversation:
         """A handle; nothing is read yet. With ``create=False``, using one that does not exist raises `NotFound`."""
         id = arguments.name(id, "The conversation id")
-        return Conversation(Scope(self._shared, id, arguments.owner_of(owner), create))
+        return Conversation(Scope(self._shared, id, self._access.reach(owner), create))
 
-    def state(self, *, owner: str) -> State:
+    def state(self, *, owner: str | UnsetType = UNSET) -> State:
         """A handle on an owner's values, which outlive conversations."""
-        return State(self._database, arguments.name(owner, "owner"))
+        return State(self._database, self._named(owner))
 
     def conversations(
-        self, *, owner: str | UnsetType = UNSET, limit: int | None = None, after: ConversationInfo | str | None = None
+        self, *, owner: Owner = UNSET, limit: int | None = None, after: ConversationInfo | str | None = None
     ) -> list[ConversationInfo]:
         """The conversations but for children, last changed first. ``after`` is the last one before, or its cursor."""
-        whose = arguments.owner_of(owner)
-        start = arguments.page_start(after, ConversationInfo, "conversations", whose)
-        with self._database.session() as session:
+        with self._across(owner) as (session, whose):
+            start = arguments.page_start(after, ConversationInfo, "conversations", whose)
             return list_conversations(session, owner=whose, after=start, limit=arguments.count(limit, "limit"))
 
     def tool_calls(
@@ -81,24 +113,23 @@ class Store:
         *,
         name: str | None = None,
         status: Status | None = None,
-        owner: str | UnsetType = UNSET,
+        owner: Owner = UNSET,
         since: datetime | None = None,
         limit: int | None = None,
         after: ToolExchange | str | None = None,
     ) -> list[ToolExchange]:
         """The calls that match, in all conversations, newest first. ``after`` is the last before, or its cursor."""
         wanted = calls.call_filter(call_id=call_id, name=name, status=status, limit=limit)
-        wanted.owner = arguments.owner_of(owner)
         wanted.since = None if since is None else arguments.moment(since, "since")
-        wanted.after = arguments.page_start(after, ToolExchange, "tool_calls", wanted.owner)
-        with self._database.session() as session:
+        with self._across(owner) as (session, wanted.owner):
+            wanted.after = arguments.page_start(after, ToolExchange, "tool_calls", wanted.owner)
             return calls.exchanges(session, wanted, newest_first=True)
 
     def usage(
         self,
         *,
         by: Grouping | None = None,
-        owner: str | UnsetType = UNSET,
+        owner: Owner = UNSET,
         conversation: str | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
@@ -109,7 +140,7 @@ class Store:
     def tool_stats(
         self,
         *,
-        owner: str | UnsetType = UNSET,
+        owner: Owner = UNSET,
         conversation: str | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
@@ -117,7 +148,7 @@ class Store:
         """For each tool: its calls, failures, tokens and time to answer. Those that took most tokens come first."""
         return self._report(reports.tool_stats, owner, conversation, since=since, until=until)
 
-    def stats(self, *, owner: str | UnsetType = UNSET, conversation: str | None = None) -> Stats:
+    def stats(self, *, owner: Owner = UNSET, conversation: str | None = None) -> Stats:
         """Where the stored tokens are, how the tools did, and how well the windows were counted."""
         return self._report(reports.stats, owner, conversation)
 
@@ -129,26 +160,27 @@ class Store:
         since: Any = None,
         until: Any = None,
     ) -> T:
-        period = Period(
-            owner=arguments.owner_of(owner),
-            conversation=None if conversation is None else arguments.name(conversation, "The conversation id"),
-            since=None if since is None else arguments.moment(since, "since"),
-            until=None if until is None else arguments.moment(until, "until"),
-        )
-        with self._database.session(Mode.SNAPSHOT) as session:
+        with self._across(owner, Mode.SNAPSHOT) as (session, whose):
+            period = Period(
+                owner=whose,
+                conversation=None if conversation is None else arguments.name(conversation, "The conversation id"),
+                since=None if since is None else arguments.moment(since, "since"),
+                until=None if until is None else arguments.moment(until, "until"),
+            )
             if period.conversation is not None:
-                Scope(self._shared, period.conversation, period.owner).head(session)
+                Scope(self._shared, period.conversation, whose or EVERYONE).head(session)
             return report(session, period)
 
     def enable_search(self) -> None:
         """Build the index that makes searching a large store quick, once for the database. Writers go on meanwhile."""
+        self._access.must_be_whole("enable_search")
         terms.build_index(self._database)
 
     def search(
         self,
         text: str,
         *,
-        owner: str | UnsetType = UNSET,
+        owner: Owner = UNSET,
         conversation: str | None = None,
         roles: Iterable[str] | None = None,
         order: SearchOrder = "newest",
@@ -160,12 +192,11 @@ class Store:
         No character is syntax. A tool's output has the role ``tool``, in whatever message it is.
         """
         id = None if conversation is None else arguments.name(conversation, "The conversation id")
-        whose = arguments.owner_of(owner)
-        with self._database.session() as session:
+        with self._across(owner) as (session, whose):
             if id is not None:
-                Scope(self._shared, id, whose).head(session)
-            reach = Reach(whose, id, roles_of(roles))
-            return search(session, text, reach, order=order, limit=arguments.count(limit, "limit"), after=after)
+                Scope(self._shared, id, whose or EVERYONE).head(session)
+            searched = Searched(whose, id, roles_of(roles))
+            return search(session, text, searched, order=order, limit=arguments.count(limit, "limit"), after=after)
 
     def import_file(
         self,
@@ -173,7 +204,7 @@ class Store:
         *,
         format: str | None = None,
         id: str | None = None,
-        owner: str | UnsetType = UNSET,
+        owner: Owner = UNSET,
         errors: str | re.Pattern[str] | None = None,
         progress: Callable[[int, int], object] | None = None,
         on_failure: Callable[[ImportFailure], object] | None = None,
@@ -185,7 +216,12 @@ class Store:
         An output with no flag is a failure if ``errors`` is found in it. ``progress`` gets the bytes done and in all.
         """
         importer = Importer(
-            self._shared, format=format, id=id, owner=arguments.owner_of(owner), errors=errors, on_failure=on_failure
+            self._shared,
+            format=format,
+            id=id,
+            owner=name_in(self._reach_across(owner)),
+            errors=errors,
+            on_failure=on_failure,
         )
         return importer.run(path, progress)
 
@@ -194,7 +230,7 @@ class Store:
         file: File,
         *,
         format: ExportFormat = "archive",
-        owner: str | UnsetType = UNSET,
+        owner: Owner = UNSET,
         ids: Iterable[str] | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
@@ -205,13 +241,15 @@ class Store:
 
         ``since`` and ``until`` go by a family's last change. A path gets the whole export, or stays as it was.
         """
-        choice = choice_of(owner=owner, ids=ids, since=since, until=until, metadata=metadata, children=children)
+        choice = choice_of(
+            owner=self._reach_across(owner), ids=ids, since=since, until=until, metadata=metadata, children=children
+        )
         return export(self._shared, file, format, choice)
 
     def preview_export(
         self,
         *,
-        owner: str | UnsetType = UNSET,
+        owner: Owner = UNSET,
         ids: Iterable[str] | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
@@ -219,23 +257,34 @@ class Store:
         children: bool = True,
     ) -> list[str]:
         """The ids of the conversations that `export` would choose, in its order."""
-        choice = choice_of(owner=owner, ids=ids, since=since, until=until, metadata=metadata, children=children)
+        choice = choice_of(
+            owner=self._reach_across(owner), ids=ids, since=since, until=until, metadata=metadata, children=children
+        )
         families = chosen(self._shared, choice)
         return [info.id for _, family in families for info in family]
 
-    def erase(self, *, owner: str) -> int:
+    def erase(self, *, owner: str | UnsetType = UNSET) -> int:
         """Delete an owner's conversations and state, and on SQLite their bytes too. Returns how many conversations."""
-        return retention.erase(self._database, arguments.name(owner, "owner"))
+        return retention.erase(self._database, self._named(owner))
 
-    def expire(self, *, before: datetime) -> int:
+    def expire(self, *, before: datetime, owner: Owner = UNSET) -> int:
         """Delete the conversations that, like all their children, last changed before a time. Returns how many."""
-        return retention.expire(self._database, arguments.moment(before, "before"))
+        return retention.expire(
+            self._database, arguments.moment(before, "before"), owner=name_in(self._access.reach(owner))
+        )
 
     def check(self, *, repair: bool = False) -> list[str]:
         """What is wrong with the counts, running totals and call index. ``repair`` rebuilds those from the parts."""
+        self._access.must_be_whole("check")
         return integrity.check(self._database, self._shared.saver, repair=repair)
 
     def distribute(self) -> None:
         """Shard the tables by conversation, on Citus."""
+        self._access.must_be_whole("distribute")
         with self._database.session(Mode.WRITE) as session:
             postgresql.distribute(session)
+
+
+def _must_be_unowned(session: Session, reach: Reach) -> None:
+    if reach is None and has_owned_rows(session):
+        raise NotOwner(f"This store holds owners' data, so a call across conversations must say whose. {REMEDY}")

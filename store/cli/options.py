@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import click
 from msgspec import UNSET
 
-from store import Conversation, ConversationInfo, NotFound, Store, formats
+from store import EVERYONE, Conversation, ConversationInfo, NotFound, Store, formats
 
 Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -57,7 +57,7 @@ def confirm(yes: bool) -> None:
 def open_store(*, migrate: bool = False) -> Store:
     """The store that ``--db`` names. Only ``migrate`` makes a new database, or changes the schema of one."""
     ctx = click.get_current_context()
-    return ctx.with_resource(Store(ctx.obj, migrate=migrate))
+    return ctx.with_resource(Store(ctx.obj, migrate=migrate, owner=EVERYONE))
 
 
 def existing(store: Store, id: str, owner: Any = UNSET) -> Conversation:

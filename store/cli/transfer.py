@@ -10,6 +10,7 @@ from msgspec import UNSET
 from rich.progress import Progress
 
 from store import (
+    EVERYONE,
     FormatName,
     Imported,
     ImportFailure,
@@ -112,7 +113,7 @@ def _store_for(paths: tuple[Path, ...], format: str | None) -> Store:
     except SchemaMissing:
         if any(has_checkpoints(path) or has_conversations(path, format) for path in paths):
             return open_store(migrate=True)
-        return click.get_current_context().with_resource(Store(":memory:"))
+        return click.get_current_context().with_resource(Store(":memory:", owner=EVERYONE))
 
 
 def _sum_of(results: list[Imported]) -> Imported:

@@ -48,6 +48,9 @@ class Database:
         self._errors = self.dialect.driver_error, exc.SQLAlchemyError
         self._is_closed = self._is_schema_uncommitted = False
         self.cache = Cache()
+        self._created: set[int] | None = None
+        self.rolled_back: set[int] = set()
+        """The conversations that were made in a transaction which the host then rolled back. Nobody deleted those."""
         self._make_queues()
         processes.watch(self)
         self._async_engine = sync_engine_of(target)
@@ -129,6 +132,17 @@ class Database:
         if self._is_schema_uncommitted:  # The host may have rolled our tables back.
             self._bring_up_to_date(migrate=True)
         return self._session(mode)
+
+    def note_created(self, incarnation: int) -> None:
+        if self._host is None:
+            return
+        if self._created is None:
+            self._created = created = set[int]()
+            undone = self.rolled_back
+            event.listen(self._host, "commit", lambda _: created.clear())
+            for name in ("rollback", "rollback_savepoint"):
+                event.listen(self._host, name, lambda *_: undone.update(created))
+        self._created.add(incarnation)
 
     def committed(self, work: Callable[[Session], T]) -> T:
         """Do ``work`` in a write. On a SQLite file of our own, those who wait together share one commit."""

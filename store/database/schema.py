@@ -129,6 +129,10 @@ class ConversationRecord(Record):
     """The version that the last redaction made. No reply to an older window is stored."""
     notes_mark: Big | None = None
     """Random, and made anew when a message before the last is pinned, unpinned or annotated."""
+    incarnation: Big = 0
+    """Random. It tells the conversation from an earlier or a later one with the same id."""
+    lineage: Big | None = None
+    """Random, and the same in a conversation and in all that were forked from it or from each other."""
 
 
 conversations = _table(
@@ -137,6 +141,7 @@ conversations = _table(
     Index("store_conversations_by_time", "updated_at", "id"),
     _partial("store_conversations_by_owner", "owner", "updated_at", "id", where="owner IS NOT NULL"),
     _partial("store_conversations_by_parent", "parent_id", "child_name", where="parent_id IS NOT NULL"),
+    _partial("store_conversations_by_lineage", "lineage", where="lineage IS NOT NULL"),
     key=["id"],
     holds_text=True,
     travels=Travels.FORKS | Travels.ARCHIVES,

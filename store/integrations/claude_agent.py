@@ -22,6 +22,7 @@ from store import (
     Conflict,
     Conversation,
     ConversationInfo,
+    Everyone,
     InvalidArgument,
     InvalidMessage,
     LimitExceeded,
@@ -63,7 +64,7 @@ _PAGE = 1_000
 class StoreSessionStore(SessionStore):
     """Give it as ``ClaudeAgentOptions(session_store=...)``. A session is a conversation, and a sub-agent its child."""
 
-    def __init__(self, db: Store | AsyncStore, *, owner: str | UnsetType = UNSET) -> None:
+    def __init__(self, db: Store | AsyncStore, *, owner: str | Everyone | UnsetType = UNSET) -> None:
         self._db, self._owner = as_async(db), owner
         self._db.conversation("any", owner=owner)  # The SDK only logs a failed append, so a wrong owner must fail now.
         self._queues: WeakValueDictionary[tuple[int, str], asyncio.Lock] = WeakValueDictionary()

@@ -21,6 +21,7 @@ from store import (
     AsyncStore,
     BudgetTooSmall,
     Conversation,
+    Everyone,
     FormatName,
     InvalidArgument,
     Message,
@@ -34,8 +35,8 @@ from store import (
 
 Name = str | Callable[[Any], str] | None
 """Text, or a function that finds it in the framework's context of a run."""
-Owner = str | Callable[[Any], str] | UnsetType
-"""As `Name`. Only leaving it out means everyone: ``None`` is refused, since that is how a missing user id looks."""
+Owner = str | Callable[[Any], str] | Everyone | UnsetType
+"""As `Name`. ``None`` is refused, since that is how a missing user id looks."""
 Counter = Callable[[Message], float]
 RECALL: Final[dict[str, Any]] = recall_tool("openai-chat", search=True)["function"]
 """The ``name``, ``description`` and ``parameters`` of the tool that `answer_recall` answers."""

@@ -98,18 +98,20 @@ def _commit(scope: Scope, addition: Addition) -> Appended:
     # A window of a conversation that has been deleted must not bring it back.
     create = bool(addition.messages or addition.state) and not (addition.window and addition.window._write_mark)
 
-    def under_lock(session: Session) -> Appended | Conflict:
+    def under_lock(session: Session) -> tuple[Transaction, Appended | Conflict]:
         # On SQLite, a write has the lock of every conversation from its start.
         with (scope.database.is_sqlite and scope.at_end(session)) or scope.lock(session, create=create) as log:
-            return _add(log, addition)
+            return log, _add(log, addition)
 
-    outcome = _without_lock(scope, addition) or scope.database.committed(under_lock)
+    log, outcome = _without_lock(scope, addition) or scope.database.committed(under_lock)
+    if log.exists:
+        scope.remember(log.head)
     if isinstance(outcome, Conflict):
         raise outcome
     return outcome
 
 
-def _without_lock(scope: Scope, addition: Addition) -> Appended | Conflict | None:
+def _without_lock(scope: Scope, addition: Addition) -> tuple[Transaction, Appended | Conflict] | None:
     """On PostgreSQL, an append that is one statement needs two trips to the server, where a lock makes it five.
 
     The statement writes only if the conversation is as it was read. ``None`` means that nothing was written.
@@ -123,7 +125,7 @@ def _without_lock(scope: Scope, addition: Addition) -> Appended | Conflict | Non
         with database.session(Mode.LONE_WRITE) as session, suppress(Conflict):
             log = scope.at_end(session)
             if log and log.head.draft_id is None and (window is None or window._write_mark == log.head.write_mark):
-                return _add(log, addition)
+                return log, _add(log, addition)
     except DatabaseError as error:
         if not lost_a_race(error):
             raise

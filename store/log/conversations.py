@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 from msgspec.structs import asdict, replace
-from sqlalchemy import ClauseElement, ColumnElement, Update, bindparam, select, tuple_, update
+from sqlalchemy import ClauseElement, ColumnElement, Update, bindparam, exists, or_, select, tuple_, update
 
 from store.database.encoding import decode_text, label, new_mark
-from store.database.schema import columns_of, conversations, tool_calls
+from store.database.schema import columns_of, conversations, declared, tool_calls
 from store.database.session import (
     ONE,
     Prepared,
@@ -47,6 +47,7 @@ class Head(msgspec.Struct, frozen=True, gc=False):
     """While this stays the same, nothing has been written, but for the events of a draft."""
     draft_id: int | None = None
     redacted_version: int | None = None
+    incarnation: int = 0
 
     def next_time(self) -> int:
         """Now, but later than the last change, whatever the clocks say."""
@@ -78,11 +79,19 @@ def _creating(dialect: str) -> ClauseElement:
 def create_head(session: Session, id: str, owner: str | None) -> Head | None:
     """An empty conversation, locked; ``None`` if the id is taken."""
     now = time.time_ns() // 1000
-    head = Head(id, owner, created_at=now, updated_at=now, history_mark=new_mark(), write_mark=new_mark())
+    head = Head(
+        id,
+        owner,
+        created_at=now,
+        updated_at=now,
+        history_mark=new_mark(),
+        write_mark=new_mark(),
+        incarnation=new_mark(),
+    )
     return head if session.run(_creating(session.dialect.name), **asdict(head)) else None
 
 
-_CHANGING = {name: f"new_{name}" for name in Head.__struct_fields__ if name not in ("id", "owner")}
+_CHANGING = {name: f"new_{name}" for name in Head.__struct_fields__ if name not in ("id", "owner", "incarnation")}
 
 
 def advancing() -> Update:
@@ -145,6 +154,15 @@ def list_conversations(
     if after is not None:
         query = query.where(tuple_(_c.updated_at, _c.id) < after)
     return list(map(_as_info, session.rows(query.limit(limit))))
+
+
+_OWNED = [table for table in declared if "owner" in table.c and not table.foreign_keys]
+_ANY_OWNED = Prepared(select(or_(*(exists().where(table.c.owner.is_not(None)) for table in _OWNED))))
+
+
+def has_owned_rows(session: Session) -> bool:
+    """Whether anything in the store belongs to an owner."""
+    return bool(session.value(_ANY_OWNED))
 
 
 def ids_after(session: Session, after: str, limit: int) -> list[str]:

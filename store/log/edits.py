@@ -3,7 +3,7 @@
 from typing import Any
 
 from msgspec.structs import replace
-from sqlalchemy import ColumnElement, delete, insert, literal, select
+from sqlalchemy import ColumnElement, delete, insert, literal, select, update
 
 from store.database import schema
 from store.database.encoding import encode_text, encoded_messages, new_mark
@@ -11,13 +11,14 @@ from store.database.schema import BranchRecord, Travels, conversations, position
 from store.database.session import ONE, in_conversation, on_path
 from store.errors import Conflict, DatabaseError, InvalidArgument, NotFound
 from store.log import branches, calls, writer
-from store.log.conversations import child_id, create_head, link_to_call, stored_info
+from store.log.conversations import child_id, link_to_call, stored_info
 from store.log.messages import Location, entry_at, locate, location_of, position_on_path
 from store.log.transaction import Change, Scope, Transaction
 from store.model import arguments
 from store.model.arguments import END
 from store.model.json import MAX_PART_BYTES, dumps, is_strict, plain, too_large, utf8_size
 from store.model.message import Message
+from store.model.owners import EVERYONE
 from store.model.parts import Part, ToolCall, ToolOutput
 from store.model.results import OPEN_STATUSES, Status, ToolExchange
 from store.model.steps import parse_ref
@@ -161,11 +162,11 @@ def _must_fit(exchange: ToolExchange, status: Status) -> None:
         raise InvalidArgument(f"The output of call {ref} has is_error={output.is_error}, so it cannot be {status!r}.")
 
 
-def fork(source: Transaction, copy: Scope, stop: int | None) -> None:
+def fork(source: Transaction, scope: Scope, id: str, stop: int | None) -> Scope:
     """Copy the current path before ``stop`` into a new conversation, with all that travels with forks."""
-    session = source.session
+    session, copy = source.session, Scope(scope.shared, id, scope.owner)
     source.must_exist()
-    if (empty := create_head(session, copy.id, source.head.owner)) is None:
+    if (empty := copy.create_head(session, source.head.owner)) is None:
         copy.head(session)
         raise Conflict(f"There is already a conversation {copy.id!r}, so nothing was forked. Use a new id.")
     stop = source.head.next_position if stop is None else min(stop, source.head.next_position)
@@ -179,12 +180,17 @@ def fork(source: Transaction, copy: Scope, stop: int | None) -> None:
         session.run(insert(table).from_select(table.columns.keys(), rows))
     calls.reopen(session, copy.id, stop, source=source.id)
     # These are read and then written, since Citus refuses an update that reads from another shard.
-    description = select(conversations.c.title, conversations.c.metadata)
-    title, metadata = session.row(description.where(in_conversation(conversations, source.id)))
+    is_the_source = in_conversation(conversations, source.id)
+    title, metadata, lineage = session.row(
+        select(*conversations.c["title", "metadata", "lineage"]).where(is_the_source)
+    )
+    if lineage is None:
+        session.run(update(conversations).where(is_the_source).values(lineage=(lineage := new_mark())))
     with Transaction(session, empty, copy.saver) as log:
-        log.describe(title=title, metadata=metadata)
+        log.describe(title=title, metadata=metadata, lineage=lineage)
         log.count_from(0)
         log.touch(next_position=stop)
+    return scope.beside(empty, create=scope.create)
 
 
 def child(parent: Transaction, scope: Scope, name: str, *, call: str | None = None) -> Scope:
@@ -197,11 +203,11 @@ def child(parent: Transaction, scope: Scope, name: str, *, call: str | None = No
             raise _no_such_call(parent.id)
         columns["parent_call"] = link
     id = child_id(parent.id, name)
-    with replace(scope, id=id, owner=parent.head.owner, create=True).lock(parent.session, create=True) as log:
+    with Scope(scope.shared, id, parent.head.owner or EVERYONE).lock(parent.session, create=True) as log:
         if log.head.owner != parent.head.owner:
             raise Conflict(f"The id {id!r} is taken by someone's conversation. Give the child another name.")
         info = stored_info(log.session, id)
         if info and (info.parent is None or info.parent_call != columns.get("parent_call", info.parent_call)):
             log.describe(**columns)
     # If the handle could create its conversation, it would bring a deleted child back without a parent.
-    return replace(scope, id=id, create=False)
+    return scope.beside(log.head, create=False)

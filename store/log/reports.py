@@ -19,6 +19,7 @@ from store.log.messages import entries_on, location_of
 from store.log.transaction import Scope
 from store.log.usage import Period, PriceList, Subtotal, price_list, totals
 from store.model.arguments import END
+from store.model.owners import name_in
 from store.model.reports import (
     Branch,
     CallLink,
@@ -142,7 +143,7 @@ def missing_info(scope: Scope) -> ConversationInfo:
     """That of a conversation which does not exist."""
     return ConversationInfo(
         id=scope.id,
-        owner=scope.owner,
+        owner=name_in(scope.owner),
         title=None,
         metadata=None,
         version=0,

@@ -66,11 +66,13 @@ def _remove_all(
         count, after = count + len(due), oldest[-1]
 
 
-def expire(database: Database, before: int) -> int:
+def expire(database: Database, before: int, *, owner: str | None) -> int:
     def is_due(family: list[Head]) -> bool:
-        return all(head.updated_at < before for head in family)
+        return owner in (None, family[0].owner) and all(head.updated_at < before for head in family)
 
-    return _remove_all(database, (_c.updated_at < before) & _c.parent_id.is_(None), is_due, at_once=_FAMILIES_AT_ONCE)
+    is_old = (_c.updated_at < before) & _c.parent_id.is_(None)
+    which = is_old if owner is None else is_old & (_c.owner == owner)
+    return _remove_all(database, which, is_due, at_once=_FAMILIES_AT_ONCE)
 
 
 def erase(database: Database, owner: str) -> int:

@@ -120,7 +120,7 @@ _BY_NAME = {_NAMES[table]: table for table in _OF_A_CONVERSATION}
 _WHOSE = ("conversation_id", "owner")
 _LOCAL = (*_WHOSE, "terms")
 """The terms belong to the search index of one database."""
-_MARKS = ("history_mark", "write_mark", "notes_mark", "draft_id")
+_MARKS = ("history_mark", "write_mark", "notes_mark", "draft_id", "incarnation")
 """They tell caches and writers whether this database has changed, and mean nothing in another."""
 _NULLS = {
     table: {name: None for name in kind.__struct_fields__ if table.c[name].nullable} for table, kind in _RECORDS.items()
@@ -158,7 +158,7 @@ def rows_of_owner(session: Session, owner: str) -> Iterator[ArchivedRow]:
 
 def conversation_record(columns: Columns) -> ConversationRecord:
     kept = {name: value for name, value in columns.items() if name not in _MARKS}
-    marks = {"history_mark": new_mark(), "write_mark": new_mark()}
+    marks = {"history_mark": new_mark(), "write_mark": new_mark(), "incarnation": new_mark()}
     record: ConversationRecord = _record(schema.conversations, kept | marks)
     return record
 

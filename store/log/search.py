@@ -65,7 +65,7 @@ MessagePlace: TypeAlias = tuple[int, str, int]
 """A message's time, conversation and position, which is the order of hits."""
 
 
-class Reach(msgspec.Struct, frozen=True):
+class Searched(msgspec.Struct, frozen=True):
     """What is searched. ``None`` leaves nothing out."""
 
     owner: str | None = None
@@ -204,7 +204,7 @@ def _merged(streams: Iterable[Iterator[Any]]) -> Iterator[Any]:
 class Finder:
     """One search. It reads in pages, and only as far as its results are taken."""
 
-    def __init__(self, session: Session, reach: Reach) -> None:
+    def __init__(self, session: Session, reach: Searched) -> None:
         self._session, self._reach = session, reach
         is_named = reach.owner is not None, reach.conversation is not None
         self._shape = _Shape(session.dialect.name, *is_named, reach.children, reach.types)
@@ -309,7 +309,13 @@ def roles_of(roles: Any) -> frozenset[str] | None:
 
 
 def search(
-    session: Session, text: str, reach: Reach, *, order: SearchOrder, limit: int | None, after: SearchHit | str | None
+    session: Session,
+    text: str,
+    reach: Searched,
+    *,
+    order: SearchOrder,
+    limit: int | None,
+    after: SearchHit | str | None,
 ) -> list[SearchHit]:
     """A hit for each message. A page of the best begins at a rank, and a page of the newest after a message."""
     if order not in ("newest", "best"):

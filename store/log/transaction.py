@@ -25,6 +25,7 @@ from store.log.writer import Batch, Derivation, End, Marks
 from store.model import arguments
 from store.model.arguments import END
 from store.model.message import Message
+from store.model.owners import EVERYONE, REMEDY, Reach, name_in, reaches
 from store.model.results import Appended, Entry
 from store.model.steps import Placer, Summary
 from store.model.window import ReplyRecord
@@ -296,13 +297,15 @@ class Shared:
         self.database, self.saver = database, DraftSaver(database)
 
 
-class Scope(msgspec.Struct, frozen=True):
-    """One conversation as one caller may use it. Every read and write of a handle goes through here."""
+class Scope(msgspec.Struct):
+    """One conversation as one handle may use it. Every read and write of that handle goes through here."""
 
     shared: Shared
     id: str
-    owner: str | None = None
+    owner: Reach = EVERYONE
     create: bool = True
+    incarnation: int | None = None
+    """That of the conversation which the handle first read or wrote. It writes to no other."""
 
     @property
     def database(self) -> Database:
@@ -312,17 +315,43 @@ class Scope(msgspec.Struct, frozen=True):
     def saver(self) -> DraftSaver:
         return self.shared.saver
 
+    def beside(self, head: Head, *, create: bool) -> "Scope":
+        """The same rights, on a conversation that was just made or found."""
+        return Scope(self.shared, head.id, self.owner, create, head.incarnation)
+
     def permit(self, owner: str | None) -> None:
         """``owner`` is that of the conversation, which exists."""
-        if self.owner is not None and owner != self.owner:
-            raise NotOwner(f"Conversation {self.id!r} does not belong to {self.owner!r}. Use another id.")
+        if reaches(self.owner, owner):
+            return
+        if self.owner is None:
+            raise NotOwner(f"Conversation {self.id!r} has an owner, and none was named. {REMEDY}")
+        raise NotOwner(f"Conversation {self.id!r} does not belong to {self.owner!r}. Use another id.")
 
-    def permitted(self, head: Head | None) -> Head | None:
+    def _must_reach(self, head: Head | None) -> None:
         if head is not None:
             self.permit(head.owner)
         elif not self.create:
             raise not_found(self.id)
+
+    def permitted(self, head: Head | None) -> Head | None:
+        """For a head that was read."""
+        self._must_reach(head)
+        if head is not None:
+            self.remember(head)
         return head
+
+    def remember(self, head: Head) -> None:
+        if self.incarnation is None or self.incarnation in self.database.rolled_back:
+            self.incarnation = head.incarnation
+
+    def _must_write_to(self, head: Head | None) -> None:
+        self._must_reach(head)
+        known = self.incarnation
+        if known is not None and (head is None or head.incarnation != known) and known not in self.database.rolled_back:
+            raise NotFound(
+                f"Conversation {self.id!r} was deleted since this handle used it, so nothing was changed. "
+                "To begin again under that id, take a new handle."
+            )
 
     def head(self, session: Session) -> Head | None:
         return self.permitted(read_head(session, self.id))
@@ -333,25 +362,34 @@ class Scope(msgspec.Struct, frozen=True):
         with self.database.session(Mode.WRITE) as session, self.lock(session, create=create) as log:
             log.must_be_at(expect)
             yield log
+        if log.exists:
+            self.remember(log.head)
 
     def lock(self, session: Session, *, create: bool = False) -> Transaction:
         """The same, within a write that has begun."""
         while True:
-            if head := self.permitted(lock_head(session, self.id)):
+            self._must_write_to(head := lock_head(session, self.id))
+            if head is not None:
                 return Transaction(session, head, self.saver)
             if not create:
-                return Transaction(session, Head(self.id, self.owner), self.saver, exists=False)
-            if head := create_head(session, self.id, self.owner):
+                return Transaction(session, Head(self.id, name_in(self.owner)), self.saver, exists=False)
+            if head := self.create_head(session, name_in(self.owner)):
                 log = Transaction(session, head, self.saver)
                 log.is_new = True
                 return log
+
+    def create_head(self, session: Session, owner: str | None) -> Head | None:
+        """``None`` if the id is taken."""
+        if head := create_head(session, self.id, owner):
+            self.database.note_created(head.incarnation)
+        return head
 
     def at_end(self, session: Session) -> Transaction | None:
         """A transaction that takes no lock, and has read the end too. Its write fails if another came first."""
         if (stored := writer.read_end(session, self.id)) is None:
             return None
         head, end = stored
-        self.permitted(head)
+        self._must_write_to(head)
         return Transaction(session, head, self.saver, end=end)
 
     def read(self, read: Callable[[Session, Head | None], T]) -> T:

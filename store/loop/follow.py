@@ -85,7 +85,7 @@ class Follower:
 
     def _news(self, scope: Scope, session: Session, head: Head | None) -> list[News]:
         before = self._head
-        if before and (head is None or (head.created_at, head.owner) != (before.created_at, before.owner)):
+        if before and (head is None or head.incarnation != before.incarnation):
             self._is_gone = True
             return []
         if (head := scope.permitted(head)) is None:

@@ -3,8 +3,6 @@
 from datetime import datetime
 from typing import Any, cast, get_args
 
-from msgspec import UNSET
-
 from store.errors import InvalidArgument, LimitExceeded
 from store.model.json import is_storable
 from store.model.results import (
@@ -36,13 +34,6 @@ def name(value: Any, what: str) -> str:
     if not checked or not is_storable(checked):
         raise InvalidArgument(f"{what} must not be empty, nor hold NUL or half a character.")
     return checked
-
-
-def owner_of(value: Any) -> str | None:
-    """``None`` stands for everyone here, and only leaving the argument out may mean that."""
-    if value is None:
-        raise InvalidArgument("owner is None. Pass the user's id, or leave owner out to mean everyone.")
-    return None if value is UNSET else name(value, "owner")
 
 
 def number(value: Any, what: str) -> int:

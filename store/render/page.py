@@ -19,6 +19,7 @@ from store.api.conversation import Conversation
 from store.api.store import Store
 from store.errors import BudgetTooSmall
 from store.model.message import as_resource
+from store.model.owners import Everyone
 from store.model.parts import Citation, Data, FileData, InlineData, Part, Resource, Text, describe, output_parts
 from store.model.reports import Branch, SentWindow
 from store.model.results import ConversationInfo, Entry, Spend
@@ -161,7 +162,12 @@ def file_name(id: str) -> str:
 
 
 def write_site(
-    store: Store, ids: Iterable[str], folder: Path, policy: Policy | None = None, *, owner: str | UnsetType = UNSET
+    store: Store,
+    ids: Iterable[str],
+    folder: Path,
+    policy: Policy | None = None,
+    *,
+    owner: str | Everyone | UnsetType = UNSET,
 ) -> int:
     """Write a page for each conversation and each of its children, then ``index.html``. Returns how many pages.
 

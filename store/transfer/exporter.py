@@ -22,6 +22,7 @@ from store.log.windows import read_outline
 from store.model import arguments
 from store.model.arguments import END
 from store.model.json import plain
+from store.model.owners import EVERYONE, Reach, reaches
 from store.model.results import ConversationInfo, as_microseconds
 from store.transfer import writers
 from store.transfer.archive import ArchiveWriter
@@ -34,9 +35,12 @@ _IDS_PER_QUERY = 500
 
 
 class Choice(msgspec.Struct, frozen=True):
-    """What to export. ``None`` matches everything. A child goes where its parent goes, unless ``ids`` names it."""
+    """What to export. A filter that is ``None`` matches everything.
 
-    owner: str | None
+    A child goes where its parent goes, unless ``ids`` names it.
+    """
+
+    owner: Reach
     ids: list[str] | None
     since: int | None
     until: int | None
@@ -48,13 +52,13 @@ class Choice(msgspec.Struct, frozen=True):
         return self.ids is None and self.since is None and self.until is None and not self.metadata
 
 
-def choice_of(*, owner: Any, ids: Any, since: Any, until: Any, metadata: Any, children: Any) -> Choice:
+def choice_of(*, owner: Reach, ids: Any, since: Any, until: Any, metadata: Any, children: Any) -> Choice:
     if ids is not None and (isinstance(ids, (str, bytes)) or not isinstance(ids, Iterable)):
         raise InvalidArgument(f"ids must be a list of conversations' ids, not a value of type {type(ids).__name__}.")
     if metadata is not None and not isinstance(metadata, Mapping):
         raise InvalidArgument(f"metadata must be a dict, not a value of type {type(metadata).__name__}.")
     return Choice(
-        owner=arguments.owner_of(owner),
+        owner=owner,
         ids=None if ids is None else list(dict.fromkeys(arguments.name(id, "The conversation id") for id in ids)),
         since=None if since is None else arguments.moment(since, "since"),
         until=None if until is None else arguments.moment(until, "until"),
@@ -181,7 +185,7 @@ def _candidates(shared: Shared, choice: Choice) -> Iterator[str]:
             named = set(choice.ids)
             ids = [id for id in choice.ids if not (choice.children and named.intersection(_ancestors(session, id)))]
         yield from ids
-    elif choice.owner is not None:
+    elif isinstance(choice.owner, str):
         with database.session() as session:
             ids = ids_of_owner(session, choice.owner)
         yield from ids
@@ -202,7 +206,7 @@ def _ancestors(session: Session, id: str) -> list[str]:
 
 def _family(session: Session, id: str, choice: Choice) -> list[ConversationInfo]:
     head, info = read_head(session, id), read_info(session, id)
-    if head is None or info is None or choice.owner not in (None, info.owner):
+    if head is None or info is None or not reaches(choice.owner, info.owner):
         return []
     if choice.ids is None and info.parent is not None:
         parent = read_head(session, info.parent)
@@ -221,7 +225,7 @@ def _family(session: Session, id: str, choice: Choice) -> list[ConversationInfo]
 
 def _write_archive(shared: Shared, choice: Choice, out: Write) -> int:
     with shared.database.session() as session:
-        owners = state.owners(session) if choice.owner is None else [choice.owner]
+        owners = state.owners(session) if choice.owner is EVERYONE else [choice.owner] if choice.owner else []
     archive, count = ArchiveWriter(out), 0
     with closing(chosen(shared, choice)) as families:
         for session, family in families:

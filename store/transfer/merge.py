@@ -24,6 +24,7 @@ from store.model import arguments
 from store.model.arguments import END
 from store.model.json import dumps, plain
 from store.model.message import Message, given_id
+from store.model.owners import EVERYONE
 from store.model.results import Status, as_microseconds
 from store.model.steps import Place, Placer, parse_ref
 from store.transfer.match import Match, StoredAt, matched, nonce_of, with_stored_changes
@@ -38,7 +39,7 @@ def store_transcript(
     """With a ``parent``, ``id`` is the child's name. Returns the id that it is stored under."""
     if owner is None and transcript.owner not in (None, UNSET):
         owner = arguments.name(transcript.owner, "Its owner")
-    scope = Scope(shared, arguments.name(id if parent is None else parent, "Its id"), owner)
+    scope = Scope(shared, arguments.name(id if parent is None else parent, "Its id"), owner or EVERYONE)
     with shared.database.session(Mode.WRITE) as session, scope.lock(session, create=True) as log:
         if owner is None and transcript.owner is None and log.head.owner is not None:
             reason = f"its owner is null, and conversation {scope.id!r} has one."

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from harness.shared import APIS, lines, shared_path
-from store import Message, Store, Text, ToolCall, formats
+from store import EVERYONE, Message, Store, Text, ToolCall, formats
 from tests.rules import violations
 from tests.samples import every_kind_of_part, task
 
@@ -31,7 +31,7 @@ SAVINGS = {
 
 
 def stored(cli, id, format="openai-chat"):
-    with Store(cli.target) as db:
+    with Store(cli.target, owner=EVERYONE) as db:
         return formats.write(format, db.conversation(id).messages())
 
 
@@ -66,7 +66,7 @@ def test_the_format_of_each_request_is_recognised(on_sqlite, saved, traffic, pro
     cases = traffic.cases(provider)
     on_sqlite("import", saved(as_lines({"id": case["id"], **case["request"]} for case in cases)))
 
-    with Store(on_sqlite.target) as db:
+    with Store(on_sqlite.target, owner=EVERYONE) as db:
         for case in cases:
             messages = db.conversation(case["id"]).messages()
 
@@ -133,7 +133,7 @@ def test_claude_codes_logs_keep_every_call_and_join_each_reply(on_sqlite):
     paths = sorted(shared_path("corpus/runs/claude-code").glob("*.jsonl"))
     assert paths
     on_sqlite("import", *paths)
-    with Store(on_sqlite.target) as db:
+    with Store(on_sqlite.target, owner=EVERYONE) as db:
         for path in paths:
             said = [line["message"] for line in lines(path) if line.get("type") == "assistant"]
             chat = db.conversation(path.stem)

@@ -9,7 +9,7 @@ from store import AsyncConversation, AsyncStore, Conversation, DatabaseError, No
 from store.database.postgresql import POOL_SIZE
 from tests.samples import says, task, user
 
-NOT_AWAITED = {"conversation", "state", "recall_tool", "stream", "replying", "follow"}
+NOT_AWAITED = {"conversation", "for_owner", "state", "recall_tool", "stream", "replying", "follow"}
 
 
 @pytest.mark.parametrize(("plain", "awaited"), [(Store, AsyncStore), (Conversation, AsyncConversation)])
@@ -34,7 +34,7 @@ def test_it_does_what_the_plain_store_does(target):
             assert (await chat.tool_call("t7-0")).status == "ok"
             assert (await chat.window(300)).tokens <= 300
             assert len(await copy.messages()) == 3
-            assert [info.id for info in await db.conversations()] == ["copy", "c"]
+            assert [info.id for info in await db.conversations(owner="u")] == ["copy", "c"]
             with pytest.raises(NotOwner):
                 await db.conversation("c", owner="other").messages()
         with pytest.raises(DatabaseError, match="closed"):

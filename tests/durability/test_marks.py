@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from store import NotOwner, Store
+from store import EVERYONE, NotOwner, Store
 from tests.samples import says, task, user
 
 
@@ -24,7 +24,7 @@ def begin(db, owner):
 def test_a_store_does_not_take_a_new_conversation_for_the_last_one_with_its_id(db, target):
     anns = begin(db, "ann")
     anns.window(100)
-    with Store(target) as other:
+    with Store(target, owner=EVERYONE) as other:
         other.conversation("c").delete()
         begin(other, "bob")
 
@@ -36,7 +36,7 @@ def test_a_store_does_not_take_a_new_conversation_for_the_last_one_with_its_id(d
 def test_a_store_does_not_take_a_new_message_for_one_that_was_rolled_back(db, engine):
     chat = begin(db, "ann")
     with engine.connect() as connection:
-        hosted = Store(connection).conversation("c")
+        hosted = Store(connection, owner=EVERYONE).conversation("c")
         hosted.append(says("Undone."))
         hosted.window(100)
         connection.rollback()

@@ -1,4 +1,4 @@
-"""Every public method, plain and awaited, keeps an owner away from what is another's.
+"""Every public method, plain and awaited, keeps an owner away from what is another's, and leaves the erased erased.
 
 The methods are found by introspection, so a new one fails here until it has an entry below.
 """
@@ -6,27 +6,37 @@ The methods are found by introspection, so a new one fails here until it has an 
 import asyncio
 import inspect
 import io
+import itertools
 from contextlib import suppress
+from datetime import datetime
 from tempfile import TemporaryDirectory
 
 import pytest
+from msgspec import UNSET
 from msgspec.structs import astuple
 
+from harness.scripted import response
 from store import (
+    EVERYONE,
     AsyncConversation,
     AsyncStore,
+    Conflict,
     Conversation,
     InvalidArgument,
+    NotFound,
     NotOwner,
     Policy,
     Store,
+    Text,
     Usage,
     render_html,
 )
 from store.api.aio import AsyncState
 from store.database.schema import metadata
 from store.log.state import State
+from store.model.owners import Access
 from tests.samples import calls, says, task, user
+from tests.streams.drafting import opening
 
 
 def never_called(*given, **named):
@@ -37,11 +47,12 @@ def entered(block):
     return block.__enter__() if hasattr(block, "__enter__") else block.__aenter__()
 
 
-def imported_again(db, owner):
-    """How many of an archive's conversations, imported under ``owner``, are found to be there already."""
+def imported_again(db, **whose):
+    """How many of an archive's conversations are found to be there already."""
     with TemporaryDirectory() as folder:
-        done(db.export(f"{folder}/c.jsonl", ids=[info.id for info in done(db.conversations())]))
-        return done(db.import_file(folder, owner=owner)).unchanged
+        whole = (db if isinstance(db, Store) else db.blocking())._view(Access(EVERYONE))
+        whole.export(f"{folder}/c.jsonl", ids=[info.id for info in whole.conversations()])
+        return done(db.import_file(folder, **whose)).unchanged
 
 
 POLICY = Policy(200, "anthropic", summarizer=never_called)
@@ -95,22 +106,28 @@ CONVERSATION = {
 }
 """Each must raise `NotOwner`."""
 STORE = {
-    "conversations": lambda db, owner: db.conversations(owner=owner),
-    "tool_calls": lambda db, owner: db.tool_calls(owner=owner),
-    "search": lambda db, owner: db.search("bag", owner=owner),
-    "usage": lambda db, owner: db.usage(owner=owner),
-    "tool_stats": lambda db, owner: db.tool_stats(owner=owner),
-    "stats": lambda db, owner: any(astuple(done(db.stats(owner=owner)))),
-    "export": lambda db, owner: db.export(io.BytesIO(), owner=owner),
-    "preview_export": lambda db, owner: db.preview_export(owner=owner),
+    "conversations": lambda db, **whose: db.conversations(**whose),
+    "tool_calls": lambda db, **whose: db.tool_calls(**whose),
+    "search": lambda db, **whose: db.search("bag", **whose),
+    "usage": lambda db, **whose: db.usage(**whose),
+    "tool_stats": lambda db, **whose: db.tool_stats(**whose),
+    "stats": lambda db, **whose: any(astuple(done(db.stats(**whose)))),
+    "export": lambda db, **whose: db.export(io.BytesIO(), **whose),
+    "preview_export": lambda db, **whose: db.preview_export(**whose),
     "import_file": imported_again,
-    "erase": lambda db, owner: db.erase(owner=owner),
+    "erase": lambda db, **whose: db.erase(**whose),
 }
 """Each must find something for the owner, and nothing for another."""
-HANDLES = {"conversation", "state"}
+OTHERS_WITH_AN_OWNER = [
+    lambda db, owner: db.conversation("c", owner=owner),
+    lambda db, owner: db.state(owner=owner),
+    lambda db, owner: db.expire(before=datetime.max, owner=owner),
+]
+NEEDS_A_NAME = {"erase"}
+HANDLES = {"conversation", "state", "for_owner"}
 WAYS_TO_THE_PLAIN_ONE = {"blocking", "run"}
 WITHOUT_DATA = {"id", "recall_tool"}
-FOR_THE_OPERATOR = {"check", "close", "distribute", "enable_search", "expire"}
+FOR_THE_OPERATOR = {"check", "close", "distribute", "enable_search"}
 
 
 def public(kind):
@@ -131,7 +148,9 @@ def done(result):
 def test_every_public_method_has_an_entry():
     assert public(Conversation) == public(AsyncConversation) - WAYS_TO_THE_PLAIN_ONE
     assert public(Conversation) == {*CONVERSATION, "state", *WITHOUT_DATA}
-    assert public(Store) == public(AsyncStore) - WAYS_TO_THE_PLAIN_ONE == {*STORE, *HANDLES, *FOR_THE_OPERATOR}
+    assert (
+        public(Store) == public(AsyncStore) - WAYS_TO_THE_PLAIN_ONE == {*STORE, *HANDLES, *FOR_THE_OPERATOR, "expire"}
+    )
     assert public(State) == public(AsyncState) == set(STATE)
     assert [name for name in FOR_THE_OPERATOR if "owner" in inspect.signature(getattr(Store, name)).parameters] == []
 
@@ -160,24 +179,33 @@ def fill(db, **rightful):
     return chat.id, child.id
 
 
-@pytest.mark.parametrize("rightful", [{"owner": "ann"}, {}])
-def test_no_method_reaches_anothers_conversation_or_its_child(either, everything, rightful):
-    ids = fill(either, **rightful)
-    before, let_in = everything(), []
+def uses_of_a_handle(db):
     uses = {**CONVERSATION, **{f"state.{name}": lambda chat, use=use: use(chat.state) for name, use in STATE.items()}}
-    if isinstance(either, Store):
+    if isinstance(db, Store):
         uses["render_html"] = render_html
     else:
         uses["blocking"] = lambda chat: chat.blocking().messages()
         uses["run"] = lambda chat: chat.run(Conversation.messages)
-    uses["recall by query"] = lambda chat: chat.recall(query="bag")
-    uses["usage"] = lambda chat: either.usage(owner="bob", conversation=chat.id)
-    uses["tool_stats"] = lambda chat: either.tool_stats(owner="bob", conversation=chat.id)
-    uses["stats"] = lambda chat: either.stats(owner="bob", conversation=chat.id)
+    return uses | {"recall by query": lambda chat: chat.recall(query="bag")}
+
+
+STRANGERS = {
+    "another owner": lambda db: (db, {"owner": "bob"}),
+    "another's view": lambda db: (db.for_owner("bob"), {}),
+    "nobody": lambda db: (db, {}),
+}
+
+
+@pytest.mark.parametrize(("owner", "stranger"), [*(("ann", name) for name in STRANGERS), (UNSET, "another owner")])
+def test_no_method_reaches_anothers_conversation_or_its_child(either, everything, owner, stranger):
+    ids, (db, whose) = fill(either, owner=owner), STRANGERS[stranger](either)
+    before, let_in, uses = everything(), [], uses_of_a_handle(db)
+    for report in ("usage", "tool_stats", "stats"):
+        uses[report] = lambda chat, report=report: getattr(db, report)(conversation=chat.id, **whose)
     for id in ids:
         for name, use in uses.items():
             with suppress(NotOwner):
-                done(use(either.conversation(id, owner="bob")))
+                done(use(db.conversation(id, **whose)))
                 let_in.append(name)
 
     assert let_in == [] and everything() == before
@@ -185,24 +213,139 @@ def test_no_method_reaches_anothers_conversation_or_its_child(either, everything
 
 def test_what_spans_conversations_keeps_to_the_owner_and_erase_leaves_nothing(either, everything):
     fill(either, owner="ann")
-    before = everything()
+    before, bobs = everything(), either.for_owner("bob")
 
-    assert [name for name, use in STORE.items() if done(use(either, "bob"))] == []
-    bobs = either.state(owner="bob")
-    assert [done(use(bobs)) for use in STATE.values()] == [
-        None,
-        True,
-        [("k", "bob's")],
-        ["n"],
-        True,
-    ]
+    assert [name for name, use in STORE.items() if done(use(either, owner="bob")) or done(use(bobs))] == []
+    assert done(bobs.expire(before=datetime.max)) == done(either.expire(before=datetime.max, owner="bob")) == 0
+    assert [done(use(bobs.state())) for use in STATE.values()] == [None, True, [("k", "bob's")], ["n"], True]
     assert everything() == before
-    assert [name for name, use in STORE.items() if not done(use(either, "ann"))] == []
+    assert [name for name, use in STORE.items() if not done(use(either.for_owner("ann")))] == []
     assert [name for name, rows in everything().items() if rows] == []
 
 
+@pytest.mark.parametrize("owned", ["a conversation", "only state"])
+def test_with_no_owner_named_nothing_spans_a_store_that_has_owners(either, everything, owned):
+    done(either.conversation("plain").append(task(2)))
+    assert [name for name, use in STORE.items() if name not in NEEDS_A_NAME and done(use(either)) is None] == []
+    done(
+        either.state(owner="ann").put("n", "k", 1)
+        if "state" in owned
+        else either.conversation("c", owner="ann").append(user())
+    )
+    before = everything()
+
+    for name, use in STORE.items():
+        with pytest.raises(InvalidArgument if name in NEEDS_A_NAME else NotOwner, match="owner="):
+            done(use(either))
+    assert everything() == before and done(either.conversation("plain").messages()) == task(2)
+    assert len(done(either.conversations(owner=EVERYONE))) == 1 + ("state" not in owned)
+
+
+@pytest.mark.parametrize("other", ["ann", EVERYONE])
+def test_a_view_refuses_any_other_owner_however_it_is_wrapped(either, other):
+    view = either.for_owner("bob")
+    views = (
+        [view, AsyncStore(view)] if isinstance(view, Store) else [view, view.blocking(), done(view.run(lambda db: db))]
+    )
+    uses = [*STORE.values(), *OTHERS_WITH_AN_OWNER, lambda db, owner: db.for_owner(owner)]
+    for wrapped, use in itertools.product(views, uses):
+        with pytest.raises(NotOwner):
+            done(use(wrapped, owner=other))
+    for name in FOR_THE_OPERATOR - {"close"}:
+        with pytest.raises(NotOwner):
+            done(getattr(view, name)())
+    if isinstance(view, Store):
+        with pytest.raises(NotOwner):
+            AsyncStore(view, owner=other)
+    done(view.close())
+
+    done(view.conversation("c").append(user()))
+    assert done(either.conversation("c", owner="bob").info()).owner == "bob"
+
+
 def test_a_missing_user_id_never_opens_everything(either):
-    handles = [lambda db, owner: db.conversation("c", owner=owner), lambda db, owner: db.state(owner=owner)]
-    for use in (*STORE.values(), *handles):
+    for use in (*STORE.values(), *OTHERS_WITH_AN_OWNER, lambda db, owner: db.for_owner(owner)):
         with pytest.raises(InvalidArgument, match="owner"):
-            done(use(either, None))
+            done(use(either, owner=None))
+
+
+READS = {
+    "messages": lambda chat: chat.messages(),
+    "info": lambda chat: chat.info(),
+    "a call": lambda chat: chat.tool_call("c0"),
+    "a window": lambda chat: chat.window(100),
+    "state": lambda chat: chat.state.get("n", "k"),
+}
+REMOVALS = {
+    "erase": lambda db: db.erase(owner="ann"),
+    "delete": lambda db: db.conversation("c").delete(),
+    "expire": lambda db: db.expire(before=datetime.max),
+}
+WRITES = {
+    "append", "switch", "annotate", "replace", "redact", "mark", "replying", "interrupt", "pin", "unpin", "summarize",
+    "prune", "truncate", "pop", "delete", "fork", "child", "spend", "update", "state.put", "state.delete",
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("removal", "is_used_again"), [("erase", False), ("delete", True), ("expire", False)])
+def test_no_method_of_an_old_handle_brings_a_conversation_back(db, either, everything, removal, is_used_again):
+    fill(either, owner="ann")
+    uses = uses_of_a_handle(either)
+    handles = {name: either.conversation("c", owner="ann") for name in uses}
+    for chat, read in zip(handles.values(), itertools.cycle(READS.values())):
+        done(read(chat))
+    REMOVALS[removal](db)
+    if is_used_again:
+        db.conversation("c", owner="ann").append(task(5))
+    before, refused = everything(), set()
+    for name in uses.keys() - {"send", "stream", "follow", "prepare", "compact"}:  # Their writes are tested below.
+        try:
+            done(uses[name](handles[name]))
+        except NotFound:
+            refused.add(name)
+
+    assert refused >= WRITES and everything() == before
+
+
+@pytest.mark.parametrize("method", ["send", "stream"])
+def test_a_reply_to_an_old_handle_is_not_stored(db, method):
+    chat = db.conversation("c", owner="ann")
+    chat.append(user())
+    db.erase(owner="ann")
+    reply = response("anthropic", Text("In Lisbon."), 10)
+
+    with pytest.raises(NotFound):
+        done(getattr(chat, method)(Policy(200, "anthropic"), lambda **_: reply if method == "send" else opening("In")))
+    assert db.conversations() == []
+
+
+def test_another_owners_use_of_the_id_wins_and_whoever_deleted_starts_afresh(db):
+    old, deleting = (db.conversation("c", owner="ann") for _ in range(2))
+    old.append(user())
+    deleting.info()
+    deleting.delete()
+
+    assert deleting.append(user()).version == 1
+    with pytest.raises(NotFound, match="new handle"):
+        old.append(user())
+    deleting.delete()
+    db.conversation("c", owner="bob").append(user())
+    with pytest.raises(NotOwner):
+        old.append(user())
+
+
+def test_a_write_that_failed_or_was_rolled_back_does_not_make_a_handle_stale(db, engine):
+    chat = db.conversation("c")
+    with pytest.raises(Conflict):
+        chat.append(user(), expect=3)
+    assert chat.append(user()).version == 1
+    with engine.connect() as connection:
+        hosted = Store(connection).conversation("d")
+        hosted.append(user())
+        connection.rollback()
+        hosted.append(says())
+        connection.commit()
+        db.conversation("d").delete()
+
+        with pytest.raises(NotFound):
+            hosted.append(user())

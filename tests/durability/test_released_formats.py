@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from sqlalchemy import inspect
 
 from harness.shared import ROOT
-from store import Store, Summary
+from store import EVERYONE, Store, Summary
 from tests.samples import every_kind_of_part, says, user
 from tests.transfer.full_store import everything
 
@@ -23,7 +23,7 @@ def restore(revision, engine):
 def test_format_1_0(target, engine):
     restore("1_0", engine)
 
-    with Store(target) as db:
+    with Store(target, owner=EVERYONE) as db:
         chat = db.conversation("every-kind", owner="u42")
         assert chat.messages() == every_kind_of_part()
         assert (chat.info().title, chat.info().metadata) == ("Lost bag", {"desk": 3})
@@ -39,7 +39,7 @@ def test_format_2_0(target, engine, sql, tmp_path):
     restore("2_0", engine)
 
     assert [name for name in inspect(engine).get_table_names() if not sql(f"SELECT 1 FROM {name}")] == []
-    with Store(target) as db, Store(tmp_path / "from-the-archive.db") as expected:
+    with Store(target, owner=EVERYONE) as db, Store(tmp_path / "from-the-archive.db", owner=EVERYONE) as expected:
         streaming = db.conversation("streaming")
         assert [message.text() for message in streaming.draft()] == ["Only in "]
         assert streaming.append(user()).position == 2 and streaming.seen(1).exact

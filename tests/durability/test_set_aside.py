@@ -2,7 +2,7 @@
 
 import pytest
 
-from store import Store
+from store import EVERYONE, Store
 from store.database.schema import metadata
 from tests.samples import answer, calls, says, task, user
 from tests.streams.drafting import leave_draft
@@ -20,7 +20,7 @@ def chat(db):
 
 
 def test_no_read_sees_a_branch_that_was_set_aside(db, target, chat):
-    with Store(target) as fresh:
+    with Store(target, owner=EVERYONE) as fresh:
         assert fresh.conversation("c").window(None).messages == chat.messages() == task(1)
     assert chat.summary() is None
     assert [one.call.call_id for one in (*chat.tool_calls(), *db.tool_calls())] == ["c0", "c0"]

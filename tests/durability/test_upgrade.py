@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from sqlalchemy import Engine, create_engine, event, inspect, make_url
 
 from harness.shared import ROOT
-from store import InlineData, Message, Store, Text
+from store import EVERYONE, InlineData, Message, Store, Text
 from store.cli import main
 from store.database.schema import VERSION_TABLE, metadata
 from store.database.session import Mode
@@ -51,7 +51,7 @@ def contents(engine):
 
 
 def assert_upgraded(target):
-    with Store(target, migrate=False) as db:
+    with Store(target, migrate=False, owner=EVERYONE) as db:
         chat = db.conversation("c", owner="ann")
         assert db.check() == []
         assert [one.status for one in chat.tool_calls()] == ["ok", "pending"]
@@ -84,7 +84,7 @@ def test_a_change_of_tools_that_the_first_release_stored_outlasts_a_cut(old, tar
     change = {"type": "configuration_update", "reasoning": {"effort": "low"}}
     CliRunner().invoke(main, ["--db", target, "db", "upgrade"], catch_exceptions=False)
 
-    with Store(target) as db:
+    with Store(target, owner=EVERYONE) as db:
         window = db.conversation("set").window(200, format="openai-responses")
 
     assert window.cut > 2 and window.request["input"][0] == change
@@ -99,10 +99,10 @@ def test_alembic_upgrades_it(old, target):
 def test_on_a_hosts_connection_the_upgrade_is_part_of_the_hosts_transaction(old, target, engine):
     before = contents(engine)
     with engine.connect() as connection:
-        Store(connection)
+        Store(connection, owner=EVERYONE)
         connection.rollback()
         assert contents(engine) == before
-        Store(connection)
+        Store(connection, owner=EVERYONE)
         connection.commit()
 
     assert_upgraded(target)
@@ -112,7 +112,9 @@ def test_on_a_hosts_connection_the_upgrade_is_part_of_the_hosts_transaction(old,
 def test_a_schema_translate_map_says_which_tables_are_upgraded(old, target):
     url = make_url(target)
     engine = create_engine(url.set(drivername="postgresql+psycopg", query={}))
-    Store(engine.execution_options(schema_translate_map={None: url.query["options"].partition("=")[2]})).close()
+    Store(
+        engine.execution_options(schema_translate_map={None: url.query["options"].partition("=")[2]}), owner=EVERYONE
+    ).close()
     assert not metadata.tables.keys() & inspect(engine).get_table_names()
     engine.dispose()
 
@@ -224,5 +226,5 @@ def test_the_upgrade_converts_what_the_first_release_stored(old, target, sql):
     cut_off = """envelope = '{"stop_reason":"max_tokens"}'"""
     sql(f"UPDATE store_messages SET {cut_off} WHERE conversation_id = 'c' AND position = {position}")
 
-    with Store(target) as db:
-        assert db.conversation("c").tool_call("b").status == "void" and db.check() == []
+    with Store(target, owner=EVERYONE) as db:
+        assert db.conversation("c", owner="ann").tool_call("b").status == "void" and db.check() == []

@@ -1,4 +1,4 @@
-"""Only leaving the owner out opens everyone's conversations."""
+"""An integration reaches an owner's conversation only when it names the owner."""
 
 import asyncio
 
@@ -8,7 +8,7 @@ from langchain_core.language_models import GenericFakeChatModel
 from msgspec import UNSET
 from pydantic_ai import Agent
 
-from store import InvalidArgument, NotOwner, Store
+from store import EVERYONE, InvalidArgument, NotOwner, Store
 from store.integrations.langchain import StoreMiddleware
 from store.integrations.openai_agents import StoreSession
 from store.integrations.pydantic_ai import StoreCapability
@@ -50,12 +50,20 @@ def test_a_missing_or_wrong_owner_is_refused(anns, run, owner, error):
     with pytest.raises(error):
         run(anns, owner=owner)
 
-    assert anns.conversation("c").messages() == [user()]
+    assert anns.conversation("c", owner="ann").messages() == [user()]
 
 
 @pytest.mark.parametrize("run", [openai_agents, langchain, pydantic_ai])
-@pytest.mark.parametrize("owner", [{}, {"owner": "ann"}])
-def test_the_owner_and_leaving_it_out_are_let_in(anns, run, owner):
-    run(anns, **owner)
+def test_a_forgotten_owner_is_refused(anns, run):
+    with pytest.raises(NotOwner):
+        run(anns)
 
-    assert anns.conversation("c").messages()[1].text() == "Hello"
+    assert anns.conversation("c", owner="ann").messages() == [user()]
+
+
+@pytest.mark.parametrize("run", [openai_agents, langchain, pydantic_ai])
+@pytest.mark.parametrize("owner", ["ann", EVERYONE])
+def test_the_owner_and_everyone_are_let_in(anns, run, owner):
+    run(anns, owner=owner)
+
+    assert anns.conversation("c", owner="ann").messages()[1].text() == "Hello"

@@ -5,7 +5,7 @@ import re
 import pytest
 from sqlalchemy import create_engine, event
 
-from store import Store
+from store import EVERYONE, Store
 from store.database.targets import url_of
 from tests.conftest import empty_database
 from tests.samples import calls, task
@@ -13,7 +13,7 @@ from tests.samples import calls, task
 
 @pytest.fixture(scope="module", params=["sqlite", "postgresql"])
 def filled(request, tmp_path_factory):
-    with empty_database(request.param, tmp_path_factory.mktemp("plans")) as target, Store(target) as db:
+    with empty_database(request.param, tmp_path_factory.mktemp("plans")) as target, Store(target, owner=EVERYONE) as db:
         db.conversation("long", owner="u0").append([*task(1500, words=3), calls("open")])
         for number in range(600):
             db.conversation(str(number), owner=f"u{number}").append(task(2, words=3, prefix=f"{number}-"))
@@ -32,7 +32,7 @@ def plans(target, use):
         cursor.execute(f"EXPLAIN {'QUERY PLAN' * (engine.name == 'sqlite')} {sql}", values)
         lines.extend(row[-1] for row in cursor.fetchall())
 
-    with Store(engine) as db:
+    with Store(engine, owner=EVERYONE) as db:
         event.listen(engine, "before_cursor_execute", explain)
         use(db)
     engine.dispose()

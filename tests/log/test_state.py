@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from store import AsyncStore, Conflict, DatabaseError, InvalidArgument, LimitExceeded, NotFound
+from store import EVERYONE, AsyncStore, Conflict, DatabaseError, InvalidArgument, LimitExceeded, NotFound
 from tests.cli.conftest import Command
 from tests.samples import says, user
 
@@ -104,7 +104,7 @@ def test_the_command_asks_before_it_erases_an_owner_who_has_only_state(db, targe
 
 def test_state_and_children_can_be_awaited(target):
     async def use():
-        async with AsyncStore(target) as db:
+        async with AsyncStore(target, owner=EVERYONE) as db:
             chat = db.conversation("c", owner="ann")
             await (await chat.child("helper")).state.put("n", "k", 1)
             await db.state(owner="ann").put("n", "k", 2)

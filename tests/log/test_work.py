@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from store import ErasureWarning, Message, Policy, Store, ToolCall, ToolOutput
+from store import EVERYONE, ErasureWarning, Message, Policy, Store, ToolCall, ToolOutput
 from store.database.schema import metadata
 from tests.samples import answer, calls, system, task, user
 
@@ -74,7 +74,7 @@ def growing(work, most=1.5):
 def connection(request, db, engine):
     with engine.begin() as connection:
         if request.param != "no statistics":
-            hosted = Store(connection)
+            hosted = Store(connection, owner=EVERYONE)
             for number in range(700):
                 hosted.conversation(f"short {number}").append(task(1, words=9, prefix=str(number)))
             analyze(connection)
@@ -82,7 +82,7 @@ def connection(request, db, engine):
 
 
 def test_work_is_flat_or_linear_whatever_the_planner_believes(connection):
-    hosted = Store(connection)
+    hosted = Store(connection, owner=EVERYONE)
     work = {name: [] for name in (*FLAT, *LINEAR, "stats")}
     for steps in (100, 1000):
         hosted.conversation(str(steps)).append(
@@ -107,7 +107,7 @@ def test_work_is_flat_or_linear_whatever_the_planner_believes(connection):
 def test_answering_a_call_costs_the_same_however_many_are_open(connection, call_id, output_id):
     work = []
     for count in (100, 1000):
-        chat = Store(connection).conversation(str(count))
+        chat = Store(connection, owner=EVERYONE).conversation(str(count))
         chat.append(Message("assistant", [ToolCall("look", {}, call_id.format(n) or None) for n in range(count)]))
         if count == 100 and not output_id and connection.dialect.name == "postgresql":
             # Until it has seen some calls, PostgreSQL takes the index of all names to be as good as that of open ones.
@@ -122,7 +122,7 @@ def test_answering_a_call_costs_the_same_however_many_are_open(connection, call_
 
 
 def test_finding_calls_costs_the_same_however_many_others_the_store_holds(connection):
-    db = Store(connection)
+    db = Store(connection, owner=EVERYONE)
     db.conversation("ann's", owner="ann").append([calls("first"), *task(3, prefix="a")])
     name = db.tool_calls("first")[0].call.name
     lookups = {
@@ -150,7 +150,7 @@ def test_finding_calls_costs_the_same_however_many_others_the_store_holds(connec
 
 
 def add_others(connection, count):
-    db = Store(connection)
+    db = Store(connection, owner=EVERYONE)
     for number in range(count):
         db.conversation(f"other {count} {number}", owner=f"u{number}").append(task(2, words=3))
     if connection.dialect.name == "postgresql":
@@ -158,7 +158,7 @@ def add_others(connection, count):
 
 
 def test_a_search_costs_the_same_however_many_conversations_there_are(connection):
-    db = Store(connection)
+    db = Store(connection, owner=EVERYONE)
     db.enable_search()
     if connection.dialect.name == "postgresql":
         # Tables as small as these are quicker to read whole, so make the planner treat them as it does large ones.
@@ -182,7 +182,7 @@ def test_a_search_costs_the_same_however_many_conversations_there_are(connection
 
 
 def test_deleting_an_owners_rows_costs_the_same_however_many_others_there_are(connection):
-    db, work = Store(connection), []
+    db, work = Store(connection, owner=EVERYONE), []
     for count in (300, 1500):
         add_others(connection, count)
         db.conversation(f"ann's {count}", owner=f"ann {count}").append([*task(3), user()], key="k")
@@ -212,6 +212,6 @@ def test_branches_cost_nothing_to_the_current_path_and_a_switch_costs_what_it_mo
             chat.append(user(), at=2 * steps + 1, keep=True)
         for name, use in uses.items():
             with engine.begin() as connection, counting(connection, work[name]):
-                use(Store(connection).conversation(chat.id))
+                use(Store(connection, owner=EVERYONE).conversation(chat.id))
 
     assert growing(work) == {}

@@ -9,7 +9,18 @@ from sqlalchemy import event
 
 from harness.scripted import response
 from harness.scripted_streams import STREAMED, events
-from store import Conflict, DatabaseError, InvalidArgument, InvalidMessage, LimitExceeded, NotFound, Policy, Store, Text
+from store import (
+    EVERYONE,
+    Conflict,
+    DatabaseError,
+    InvalidArgument,
+    InvalidMessage,
+    LimitExceeded,
+    NotFound,
+    Policy,
+    Store,
+    Text,
+)
 from store.log import drafts
 from tests.rules import violations
 from tests.samples import answer, calls, says, user
@@ -227,7 +238,7 @@ def test_no_draft_begins_in_a_conversation_that_was_deleted_after_the_window(cha
 
 
 def test_closing_the_store_ends_its_drafts(chat, target):
-    with Store(target) as db:
+    with Store(target, owner=EVERYONE) as db:
         add(db.conversation("c").replying("anthropic").__enter__(), opening("In Lis"))
 
     assert said(chat.messages()) == [ASKED, CUT]
@@ -255,9 +266,9 @@ def test_a_save_that_fails_is_logged_once_and_made_up_for(chat, other, monkeypat
 @pytest.mark.parametrize("backend", ["postgresql"])
 def test_a_locked_conversation_does_not_hold_up_the_drafts_of_others(db, target, engine):
     a, b = db.conversation("a"), db.conversation("b")
-    with Store(target) as reader, a.replying("anthropic") as held, b.replying("anthropic") as free:
+    with Store(target, owner=EVERYONE) as reader, a.replying("anthropic") as held, b.replying("anthropic") as free:
         with engine.begin() as holder:
-            Store(holder).conversation("a").update(title="Locked")
+            Store(holder, owner=EVERYONE).conversation("a").update(title="Locked")
             add(held, opening("One"))
             add(free, opening("Two"))
             assert eventually(reader.conversation("b").draft) and reader.conversation("a").draft() == []
@@ -267,7 +278,7 @@ def test_a_locked_conversation_does_not_hold_up_the_drafts_of_others(db, target,
 def test_in_a_hosts_transaction_no_other_thread_uses_the_connection(chat, other, engine, monkeypatch):
     monkeypatch.setattr("store.loop.reply.SAVE_SECONDS", 0)
     with engine.connect() as connection:
-        with Store(connection).conversation("c").replying("anthropic") as reply:
+        with Store(connection, owner=EVERYONE).conversation("c").replying("anthropic") as reply:
             add(reply, opening("In Lis"))
             assert not reply._scope.saver._is_running
             connection.commit()
@@ -278,7 +289,7 @@ def test_in_a_hosts_transaction_no_other_thread_uses_the_connection(chat, other,
 
 def test_the_listeners_on_a_hosts_engine_see_the_writers_context(chat, other, engine):
     tenant, seen = contextvars.ContextVar("tenant", default=None), set()
-    db = Store(engine)
+    db = Store(engine, owner=EVERYONE)
     event.listen(engine, "checkout", lambda *given: seen.add((threading.current_thread().name, tenant.get())))
     tenant.set("ann")
     with db.conversation("c").replying("anthropic") as reply:

@@ -8,7 +8,7 @@ import pytest
 from sqlalchemy import StaticPool, create_engine, event
 
 from harness.scripted_streams import events
-from store import AsyncStore, Conflict, InvalidArgument, InvalidMessage, Policy, Store
+from store import EVERYONE, AsyncStore, Conflict, InvalidArgument, InvalidMessage, Policy, Store
 from tests.samples import user
 from tests.streams.drafting import add, ending, eventually, leave_draft, opening, said
 
@@ -37,7 +37,11 @@ def test_no_other_thread_uses_a_hosts_in_memory_engine(pool, monkeypatch):
     monkeypatch.setattr("store.loop.reply.SAVE_SECONDS", 0)
     engine, threads = create_engine("sqlite://", **pool), set()
     event.listen(engine, "begin", lambda connection: threads.add(threading.current_thread()))
-    with Store(engine) as db, Store(engine) as other, db.conversation("c").replying("anthropic") as reply:
+    with (
+        Store(engine, owner=EVERYONE) as db,
+        Store(engine, owner=EVERYONE) as other,
+        db.conversation("c").replying("anthropic") as reply,
+    ):
         add(reply, opening("In Lis"))
 
         assert said(other.conversation("c").draft()) == [("In Lis", None)]
@@ -102,7 +106,7 @@ def test_an_async_store_takes_a_stream_of_either_kind_from_a_call_of_either_kind
         return asyncio.sleep(0, result) if is_awaited else result
 
     async def run():
-        async with AsyncStore(target) as db:
+        async with AsyncStore(target, owner=EVERYONE) as db:
             return [one async for one in db.conversation("c").stream(Policy(2000, "bedrock"), call)]
 
     assert len(asyncio.run(run())) == 5 and said(chat.messages())[1:] == [("In Lisbon.", "end_turn")]

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from store import AsyncStore, Draft, Entry, InvalidArgument, NotFound, Reset
+from store import EVERYONE, AsyncStore, Draft, Entry, InvalidArgument, NotFound, Reset
 from store.loop.follow import Follower
 from tests.samples import answer, calls, says, task, user
 from tests.streams.drafting import add, delta, ending, leave_draft, opening, save_now
@@ -143,7 +143,7 @@ def test_waiting_readers_hold_no_connection_and_no_thread(chat, target):
         return await anext(awaited.conversation("c").follow(1))
 
     async def main():
-        async with AsyncStore(target) as awaited:
+        async with AsyncStore(target, owner=EVERYONE) as awaited:
             readers = [
                 asyncio.create_task(first(awaited)) for _ in range(100)
             ]  # Far more than the store has of either.

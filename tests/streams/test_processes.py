@@ -9,7 +9,7 @@ import pytest
 
 from harness.killed_streams import kill_in_mid_stream
 from harness.scripted_streams import events
-from store import Conflict, Store
+from store import EVERYONE, Conflict, Store
 from tests.durability.processes import at_once, context
 from tests.samples import user
 from tests.streams.drafting import add, delta, eventually, opening, said, save_now
@@ -30,7 +30,7 @@ def test_after_each_kill_the_saved_text_is_found_and_the_next_append_carries_on(
 
 
 def _write_or_stop(number, target):
-    with Store(target) as db:
+    with Store(target, owner=EVERYONE) as db:
         chat = db.conversation("c")
         if number:
             eventually(chat.draft)
@@ -50,7 +50,7 @@ def test_stop_from_another_process(chat, target):
 
 def _race(number, target):
     rng, finished = random.Random(number), []
-    with Store(target) as db:
+    with Store(target, owner=EVERYONE) as db:
         chat = db.conversation("c")
         for turn in range(25):
             name = f"w{number}t{turn} "

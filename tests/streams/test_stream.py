@@ -12,7 +12,7 @@ from google import genai
 
 from harness.scripted import TooLong, response
 from harness.scripted_streams import events
-from store import AsyncStore, Conflict, InvalidArgument, Policy, Text
+from store import EVERYONE, AsyncStore, Conflict, InvalidArgument, Policy, Text
 from store.log.drafts import DraftSaver
 from tests.boto import client_of
 from tests.loop.test_send import TOO_LONG
@@ -89,7 +89,7 @@ def test_each_blocking_way_is_asked_again_after_an_overflow_and_stored(chat, way
 )
 def test_an_async_store_takes_each_way_of_either_kind_of_client(chat, target, way, awaited):
     async def main():
-        async with AsyncStore(target) as db:
+        async with AsyncStore(target, owner=EVERYONE) as db:
             policy, call = Policy(2000, format, model="m", slack=0), method(way, server.url, awaited)
             return [event async for event in db.conversation("c").stream(policy, call, **arguments)]
 
@@ -166,7 +166,7 @@ def test_an_overflow_after_the_first_event_is_not_asked_again(chat):
 )
 def test_an_overflow_that_follows_response_created_is_asked_again(chat, target, refusal, awaited):
     async def main():
-        async with AsyncStore(target) as db:
+        async with AsyncStore(target, owner=EVERYONE) as db:
             return [event async for event in db.conversation("c").stream(policy, call, stream=True)]
 
     chat.append(task(60))
@@ -238,7 +238,7 @@ def test_a_cancelled_task_keeps_the_text_and_closes_the_source(chat, target, kin
         return [event async for event in db.conversation("c").stream(POLICY, awaited if kind == "async" else source)]
 
     async def main():
-        async with AsyncStore(target) as db:
+        async with AsyncStore(target, owner=EVERYONE) as db:
             reading = asyncio.create_task(read(db))
             await asyncio.to_thread(stalled.wait)
             reading.cancel()
@@ -259,7 +259,7 @@ def test_an_async_reader_that_leaves_keeps_the_text(chat, target, closes, caplog
                 break
 
     async def main():
-        async with AsyncStore(target) as db:
+        async with AsyncStore(target, owner=EVERYONE) as db:
             if closes:
                 async with aclosing(db.conversation("c").stream(POLICY, source)) as given:
                     await leave(given)
@@ -282,7 +282,7 @@ def test_a_task_that_is_cancelled_while_its_draft_begins_leaves_none(chat, targe
             pytest.fail("It began.")
 
     async def main():
-        async with AsyncStore(target) as db:
+        async with AsyncStore(target, owner=EVERYONE) as db:
             writing = asyncio.create_task(write(db))
             await asyncio.to_thread(begun.wait)
             writing.cancel()
@@ -295,7 +295,7 @@ def test_a_task_that_is_cancelled_while_its_draft_begins_leaves_none(chat, targe
 
 def test_add_never_waits_for_the_database(chat, target, engine):
     async def main():
-        async with AsyncStore(target) as db, db.conversation("c").replying("anthropic") as reply:
+        async with AsyncStore(target, owner=EVERYONE) as db, db.conversation("c").replying("anthropic") as reply:
             with engine.begin() as holder:
                 holder.exec_driver_sql("UPDATE store_conversations SET title = 'Locked'")
                 add(reply, opening())  # An event counts even if nobody awaits the result.

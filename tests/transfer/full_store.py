@@ -45,6 +45,7 @@ def fill(db):
     pruned = db.conversation("pruned")
     pruned.append([*task(3, 30), says(), *task(1, 3, "d")])
     assert pruned.prune(90)
+    pruned.fork("fork").delete()
     assert pruned.redact("Lisbon")
     db.conversation("empty").state.put("n", "k", None)
     db.state(owner="ann").put("memory", "likes", ["aisle"])

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from sqlalchemy import create_engine, select
 
-from store import AsyncStore, Conflict, InvalidArgument, NotOwner, Store
+from store import EVERYONE, AsyncStore, Conflict, InvalidArgument, NotOwner, Store
 from store.database.schema import metadata
 from store.database.targets import url_of
 from store.transfer.archive import ArchiveReader, ArchiveWriter
@@ -18,7 +18,15 @@ from tests.durability.test_owners import done
 from tests.samples import says, task, user
 from tests.transfer.full_store import everything, fill
 
-NOT_CARRIED = {"store_drafts", "store_draft_chunks", "history_mark", "write_mark", "notes_mark", "draft_id"}
+NOT_CARRIED = {
+    "store_drafts",
+    "store_draft_chunks",
+    "history_mark",
+    "write_mark",
+    "notes_mark",
+    "draft_id",
+    "incarnation",
+}
 
 
 def tables_of(target):
@@ -42,7 +50,7 @@ def tables_of(target):
 def full(tmp_path_factory):
     """A store, which no test may change, and its archive."""
     path = tmp_path_factory.mktemp("full") / "archive.jsonl"
-    with Store(":memory:") as db:
+    with Store(":memory:", owner=EVERYONE) as db:
         fill(db)
         db.export(path)
         yield db, path
@@ -50,7 +58,7 @@ def full(tmp_path_factory):
 
 @pytest.fixture
 def empty():
-    with Store(":memory:") as db:
+    with Store(":memory:", owner=EVERYONE) as db:
         yield db
 
 
@@ -73,8 +81,8 @@ def test_a_store_that_uses_every_feature_reads_back_equal(tmp_path, monkeypatch,
     with (
         empty_database(source, tmp_path / "a") as first,
         empty_database(to, tmp_path / "b") as second,
-        Store(first) as old,
-        Store(second) as new,
+        Store(first, owner=EVERYONE) as old,
+        Store(second, owner=EVERYONE) as new,
     ):
         fill(old)
         old.enable_search()
@@ -238,7 +246,7 @@ def test_a_draft_is_left_out(db, empty, tmp_path):
 
 
 def test_both_ways_can_be_awaited(full, tmp_path):
-    db, again = AsyncStore(tmp_path / "new.db"), io.BytesIO()
+    db, again = AsyncStore(tmp_path / "new.db", owner=EVERYONE), io.BytesIO()
 
     assert done(db.import_file(full[1])).conversations == done(db.export(again)) == 6
     assert again.getvalue() == full[1].read_bytes()

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 import pytest
 
 from store import (
+    EVERYONE,
     InvalidArgument,
     Message,
     NotFound,
@@ -42,7 +43,7 @@ def ids(db, **chosen):
 
 @pytest.fixture(scope="module")
 def full():
-    with Store(":memory:") as db:
+    with Store(":memory:", owner=EVERYONE) as db:
         fill(db)
         db.conversation("ui").append(PAGE, format="ui-message")
         yield db
@@ -82,7 +83,7 @@ def test_an_export_that_fails_leaves_the_file_as_it_was(full, tmp_path, argument
 def test_a_file_keeps_its_mode_and_a_database_is_never_replaced(full, tmp_path):
     (tmp_path / "private").touch(0o600)
     full.export(tmp_path / "private")
-    Store(tmp_path / "store.db").close()
+    Store(tmp_path / "store.db", owner=EVERYONE).close()
 
     assert (tmp_path / "private").stat().st_mode & 0o777 == 0o600
     with pytest.raises(InvalidArgument, match="SQLite database"):
@@ -100,7 +101,7 @@ def test_the_size_of_a_page_changes_nothing(full, monkeypatch, format):
 @pytest.mark.parametrize("format", STREAMED)
 def test_one_long_turn_is_written_in_a_fraction_of_its_size(tmp_path, monkeypatch, format):
     monkeypatch.setattr("store.log.rows.PAGE_BYTES", 20_000)
-    with Store(":memory:") as db:
+    with Store(":memory:", owner=EVERYONE) as db:
         steps = [one for step in range(100) for one in (calls(f"c{step}"), answer(f"c{step}", "long " * 2400))]
         db.conversation("c").append([user(), *steps, says()])
         db.export(tmp_path / "out", format=format)  # The statements are compiled on first use.
@@ -114,7 +115,7 @@ def test_one_long_turn_is_written_in_a_fraction_of_its_size(tmp_path, monkeypatc
 
 @pytest.mark.parametrize("format", STREAMED)
 def test_stored_text_cannot_act_on_a_terminal_or_end_a_line(tmp_path, format):
-    with Store(":memory:") as db:
+    with Store(":memory:", owner=EVERYONE) as db:
         db.conversation("c").append([user("\x1b[2J\x9b\x85\u2028\u202e\x7f é"), says()])
         db.export(file := io.StringIO(), format=format)
 
@@ -235,7 +236,7 @@ def test_the_children_of_a_conversation_with_no_messages_are_trajectories_of_the
 
 def test_the_command_writes_a_file_or_a_folder_of_pages(tmp_path):
     cli = Command(str(tmp_path / "store.db"))
-    with Store(cli.target) as db:
+    with Store(cli.target, owner=EVERYONE) as db:
         for id, reward in [("a", 1), ("b", "1"), ("c", "high")]:
             db.conversation(id).append([*task(1), says(prose(3))])
             db.conversation(id).update(metadata={"reward": reward})
@@ -262,7 +263,7 @@ def test_an_imported_trajectory_keeps_its_costs_and_its_sub_agents_id_through_ro
     path.write_text(json.dumps(run | {"trajectory_id": "run", "final_metrics": totals, "subagent_trajectories": [run]}))
 
     for is_last in (False, True):
-        with Store(":memory:") as db:
+        with Store(":memory:", owner=EVERYONE) as db:
             db.import_file(path)
             db.export(path, format="atif")
             written = json.loads(path.read_text())

@@ -18,7 +18,18 @@ from google.adk.sessions.base_session_service import GetSessionConfig, ListSessi
 from google.genai import types
 from msgspec import UNSET, UnsetType
 
-from store import AsyncConversation, AsyncReply, AsyncStore, Conflict, InvalidArgument, Message, NotFound, Store, Window
+from store import (
+    EVERYONE,
+    AsyncConversation,
+    AsyncReply,
+    AsyncStore,
+    Conflict,
+    InvalidArgument,
+    Message,
+    NotFound,
+    Store,
+    Window,
+)
 from store.integrations.adk.events import (
     RECORD,
     SESSION,
@@ -246,7 +257,9 @@ class StoreSessionService(BaseSessionService):  # type: ignore[misc]
         """Only leaving ``user_id`` out means everyone. ``None`` is refused, since that is how a missing id looks."""
         sessions, shared, after = [], SharedState(self._db, app_name), None
         of_user: dict[str, dict[str, Any]] = {}
-        while page := await self._db.conversations(owner=user_id, limit=_PAGE, after=after):
+        while page := await self._db.conversations(
+            owner=EVERYONE if user_id is UNSET else user_id, limit=_PAGE, after=after
+        ):
             for info in page:
                 if info.owner is None or not info.id.startswith(f"{short_name(app_name)}/{short_name(info.owner)}/"):
                     continue

@@ -58,7 +58,7 @@ def _awaited(
 class StoreSaver(BaseCheckpointSaver[Any], LogBackedSaver):
     """A checkpointer whose threads are conversations. The messages in ``channel`` are their rows.
 
-    ``owner`` is text, or a function of the config. Only leaving it out means everyone.
+    ``owner`` is text, or a function of the config.
     """
 
     def __init__(

@@ -28,6 +28,7 @@ from store import (
     Conflict,
     Conversation,
     DatabaseError,
+    Everyone,
     Imported,
     InvalidArgument,
     Message,
@@ -74,7 +75,7 @@ class Threads:
     """The threads that one owner may use, on a blocking store."""
 
     db: Store
-    owner: str | UnsetType
+    owner: str | Everyone | UnsetType
     caches: ThreadCaches
     serde: SerializerProtocol
     channel: str

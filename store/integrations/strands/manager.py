@@ -18,7 +18,7 @@ from strands.types.exceptions import ContextWindowOverflowException, SessionExce
 from strands.types.session import decode_bytes_values, encode_bytes_values
 from strands.types.tools import ToolResult, ToolSpec, ToolUse
 
-from store import AsyncStore, Conflict, InvalidArgument, Policy, Store, fit, formats, is_overflow
+from store import AsyncStore, Conflict, Everyone, InvalidArgument, Policy, Store, fit, formats, is_overflow
 from store.integrations.run import RECALL, Binding, answer_recall
 from store.integrations.strands.history import (
     NAMESPACE,
@@ -45,7 +45,12 @@ class StoreSessionManager(SessionManager):
     """
 
     def __init__(
-        self, db: Store | AsyncStore, session_id: str, *, owner: str | UnsetType = UNSET, policy: Policy | None = None
+        self,
+        db: Store | AsyncStore,
+        session_id: str,
+        *,
+        owner: str | Everyone | UnsetType = UNSET,
+        policy: Policy | None = None,
     ) -> None:
         self.session_id, self._owner = session_id, owner
         self._binding = Binding(db, "bedrock", owner, policy)
