@@ -23,6 +23,7 @@ from store.errors import (
 )
 from store.formats.overflow import is_overflow
 from store.formats.registry import FormatName, recall_tool
+from store.log.requests import Attempt
 from store.log.state import State
 from store.loop.reply import AsyncReply, Reply
 from store.loop.summaries import summary_prompt
@@ -60,10 +61,13 @@ from store.model.reports import (
 )
 from store.model.results import (
     Appended,
+    CacheMiss,
     ConversationInfo,
     Draft,
     Entry,
     Grouping,
+    Request,
+    RequestFailure,
     Reset,
     SearchHit,
     Spend,
@@ -91,8 +95,10 @@ __all__ = [
     "AsyncState",
     "AsyncStore",
     "Attachment",
+    "Attempt",
     "Branch",
     "BudgetTooSmall",
+    "CacheMiss",
     "CallLink",
     "Citation",
     "Conflict",
@@ -127,6 +133,8 @@ __all__ = [
     "Reasoning",
     "RedactionPreview",
     "Reply",
+    "Request",
+    "RequestFailure",
     "Reset",
     "Resource",
     "RoleStats",

@@ -57,9 +57,83 @@ def _change_conversations() -> None:
     )
 
 
+def _make_ledger() -> None:
+    """The rows of ``store_spend`` move to a table that hangs from no conversation."""
+    name = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+    totals = ["input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens"]
+    details = ["cache_write_1h", "input_audio", "input_image", "input_video", "cache_audio_read", "cache_image_read"]
+    details += ["output_audio", "output_image", "output_video"]
+    op.add_column("store_drafts", sa.Column("request_nonce", sa.BigInteger))
+    op.add_column("store_drafts", sa.Column("started_at", sa.BigInteger))
+    op.create_table(
+        "store_deletions",
+        sa.Column("conversation_id", name, nullable=False),
+        sa.Column("incarnation", sa.BigInteger, nullable=False),
+        sa.Column("owner", name, nullable=False),
+        sa.Column("deleted_at", sa.BigInteger, nullable=False),
+        sa.PrimaryKeyConstraint("conversation_id", "incarnation", name="store_deletions_pkey"),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
+        "store_requests",
+        sa.Column("conversation_id", name, nullable=False),
+        sa.Column("made_at", sa.BigInteger, nullable=False),
+        sa.Column("nonce", sa.BigInteger, nullable=False),
+        sa.Column("item", sa.Integer, nullable=False),
+        sa.Column("owner", name),
+        sa.Column("is_orphan", sa.Boolean, nullable=False),
+        sa.Column("model", sa.Text),
+        sa.Column("response_id", sa.Text),
+        sa.Column("fingerprint", sa.BigInteger),
+        sa.Column("position", sa.Integer),
+        *(sa.Column(column, sa.BigInteger) for column in ("reply_nonce", "started_at", "microseconds")),
+        sa.Column("is_interrupted", sa.Boolean, nullable=False),
+        sa.Column("error_type", sa.Text),
+        sa.Column("error_status", sa.Integer),
+        sa.Column("error_code", sa.Text),
+        sa.Column("cache_miss", sa.Text),
+        *(sa.Column(column, sa.BigInteger) for column in (*totals, *(f"{kind}_tokens" for kind in details))),
+        sa.Column("web_searches", sa.BigInteger),
+        sa.PrimaryKeyConstraint("conversation_id", "made_at", "nonce", "item", name="store_requests_pkey"),
+        sqlite_with_rowid=False,
+    )
+    for table in ("store_deletions", "store_requests"):
+        _if_sharded(
+            f"PERFORM create_distributed_table('{table}', 'conversation_id', colocate_with => 'store_conversations')"
+        )
+    op.execute(
+        "INSERT INTO store_requests (conversation_id, made_at, nonce, item, owner, is_orphan, model, position, "
+        f"reply_nonce, is_interrupted, {', '.join(totals)}) "
+        "SELECT s.conversation_id, s.spent_at, s.nonce, 0, s.owner, false, s.model, m.position, s.nonce, "
+        f"coalesce(m.interrupted, 0) = 1, {', '.join(totals)} FROM store_spend AS s LEFT JOIN ("
+        "SELECT conversation_id, nonce, min(coalesce(reply_position, position)) AS position, "
+        """max(CASE WHEN envelope LIKE '%"stop_reason"_"interrupted"%' THEN 1 ELSE 0 END) AS interrupted """
+        "FROM store_messages WHERE role = 'assistant' GROUP BY conversation_id, nonce"
+        ") AS m ON m.conversation_id = s.conversation_id AND m.nonce = s.nonce"
+    )
+    op.drop_table("store_spend")
+    op.create_index("store_deletions_by_owner", "store_deletions", ["owner"])
+    op.create_index("store_requests_by_time", "store_requests", ["made_at"])
+    for index, columns, filled in (
+        ("by_owner", ["owner", "made_at"], "owner"),
+        ("failed", ["made_at"], "error_type"),
+    ):
+        where = sa.text(f"{filled} IS NOT NULL")
+        op.create_index(
+            f"store_requests_{index}", "store_requests", columns, sqlite_where=where, postgresql_where=where
+        )
+    # Citus can keep a value unique only within a shard.
+    unique = "CREATE UNIQUE INDEX store_requests_by_fingerprint ON store_requests ({}) WHERE fingerprint IS NOT NULL"
+    _if_sharded(unique.format("conversation_id, fingerprint"))
+    everywhere = unique.format("fingerprint")
+    is_missing = "to_regclass('store_requests_by_fingerprint') IS NULL"
+    op.execute(everywhere if _on_sqlite() else f"DO $$ BEGIN IF {is_missing} THEN {everywhere}; END IF; END $$")
+
+
 _STEPS: dict[str, Callable[[], None]] = {
     "replacing the search index": _replace_search_index,
     "changing store_conversations": _change_conversations,
+    "moving the ledger to store_requests": _make_ledger,
 }
 
 

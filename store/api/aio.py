@@ -19,6 +19,7 @@ from store.database.postgresql import POOL_SIZE
 from store.database.targets import Target
 from store.errors import DatabaseError
 from store.formats.registry import FormatName
+from store.log.requests import Attempt
 from store.log.state import State
 from store.log.transaction import Shared
 from store.loop import errands, reply, send, summaries
@@ -173,6 +174,7 @@ class AsyncStore:
 
     conversations = _awaited(Store.conversations, writes=False)
     tool_calls = _awaited(Store.tool_calls, writes=False)
+    requests = _awaited(Store.requests, writes=False)
     usage = _awaited(Store.usage, writes=False)
     tool_stats = _awaited(Store.tool_stats, writes=False)
     stats = _awaited(Store.stats, writes=False)
@@ -257,9 +259,11 @@ class AsyncConversation:
         policy, arguments = send.checked_call(policy, call, arguments)
         return reply.streamed_awaited(self._in_store, policy, call, arguments)
 
-    def replying(self, format: FormatName, *, window: Window | None = None) -> AsyncReply:
+    def replying(
+        self, format: FormatName, *, window: Window | None = None, request: Attempt | None = None
+    ) -> AsyncReply:
         """`Conversation.replying`, for ``async with``."""
-        return AsyncReply(DraftWriter(self.id, format, window), self._in_store)
+        return AsyncReply(DraftWriter(self.id, format, window, request), self._in_store)
 
     def follow(self, start: int = 0, *, timeout: float | None = None) -> AsyncIterator[Entry | Draft | Reset]:
         """`Conversation.follow`, for ``async for``."""
@@ -305,6 +309,7 @@ class AsyncConversation:
     pop = _awaited(Conversation.pop, writes=True)
     delete = _awaited(Conversation.delete, writes=True)
     children = _awaited(Conversation.children, writes=False)
+    bill = _awaited(Conversation.bill, writes=True)
     spend = _awaited(Conversation.spend, writes=True)
     info = _awaited(Conversation.info, writes=False)
     overview = _awaited(Conversation.overview, writes=False)

@@ -2,19 +2,19 @@
 
 import functools
 import re
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, TypeVar, Unpack
 
 from msgspec import UNSET, UnsetType
 
 from store.errors import InvalidArgument
 from store.formats.registry import FormatName, ReadableName, recall_tool
-from store.log import calls, edits, redaction, reports, retention
-from store.log import usage as ledger
+from store.log import bills, calls, edits, redaction, reports, retention
 from store.log.append import append
 from store.log.calls import CallFilter, call_filter
 from store.log.conversations import children_of, read_info
 from store.log.messages import alternatives, entry, read_entries, read_messages
+from store.log.requests import Attempt, checked_attempts
 from store.log.state import State, StateChanges
 from store.log.transaction import Scope
 from store.loop import errands, history, reply, send, summaries
@@ -62,15 +62,26 @@ class Conversation:
         keep: bool = False,
         state: StateChanges | None = None,
         window: Window | None = None,
+        requests: Sequence[Attempt] | None = None,
     ) -> Appended:
         """Add whatever `formats.read` takes, all or nothing. With no ``format``, that is ``anda``.
 
         An append that repeats a ``key`` writes nothing. ``at`` first removes everything from that position on,
         or with ``keep`` sets it aside as a branch. ``state`` is ``{namespace: {key: value}}``, and is put at once too.
-        With the ``window`` that a reply answered, its record is stored too.
+        With the ``window`` that a reply answered, its record is stored too. ``requests`` are those that made the last
+        replies. They are billed even if the append is refused, and no other reply is.
         """
         return append(
-            self._scope, messages, format=format, expect=expect, key=key, at=at, keep=keep, state=state, window=window
+            self._scope,
+            messages,
+            format=format,
+            expect=expect,
+            key=key,
+            at=at,
+            keep=keep,
+            state=state,
+            window=window,
+            requests=requests,
         )
 
     def messages(self, *, start: int | None = None, stop: int | None = None, last: int | None = None) -> list[Message]:
@@ -167,9 +178,9 @@ class Conversation:
         policy, arguments = send.checked_call(policy, call, arguments)
         return reply.streamed(self._scope, policy, call, arguments)
 
-    def replying(self, format: FormatName, *, window: Window | None = None) -> Reply:
+    def replying(self, format: FormatName, *, window: Window | None = None, request: Attempt | None = None) -> Reply:
         """A context manager that takes a stream's events, keeps them as a draft, and appends the reply at the end."""
-        return Reply(DraftWriter(self.id, format, window), self._scope)
+        return Reply(DraftWriter(self.id, format, window, request), self._scope)
 
     def draft(self) -> list[Message]:
         """The reply that is being streamed, as far as it has been saved; ``[]`` if there is none."""
@@ -265,10 +276,14 @@ class Conversation:
         """The conversations that `child` made, oldest first."""
         return self._scope.read(lambda session, head: children_of(session, head) if head else [])
 
+    def bill(self, request: Attempt) -> None:
+        """Enter a request in the ledger, or bring its row up to date. Its conversation may have been deleted since."""
+        bills.bill(checked_attempts([request])[0], self._scope)
+
     def spend(self, model: str, usage: Usage | None, *, of: int | str | None = None) -> None:
         """Enter in the ledger a request that left no message, or correct that ``of`` a reply. The version stays."""
         with self._scope.transaction(create=of is None) as log:
-            ledger.enter(log, model, usage, of=of)
+            bills.spend(log, model, usage, of=of)
 
     def info(self) -> ConversationInfo:
         """The conversation's counts, title and times."""

@@ -18,6 +18,7 @@ from store.database.session import Mode, Session
 from store.database.targets import Target
 from store.errors import NotOwner
 from store.log import calls, integrity, reports, retention, terms, usage
+from store.log import requests as ledger
 from store.log.conversations import has_owned_rows, list_conversations
 from store.log.search import Searched, roles_of, search
 from store.log.state import State
@@ -27,7 +28,7 @@ from store.loop.reply import interrupt_all
 from store.model import arguments
 from store.model.owners import EVERYONE, REMEDY, Access, Owner, Reach, name_in
 from store.model.reports import Stats, ToolStats
-from store.model.results import ConversationInfo, Grouping, SearchHit, SearchOrder, Spend, Status, ToolExchange
+from store.model.results import ConversationInfo, Grouping, Request, SearchHit, SearchOrder, Spend, Status, ToolExchange
 from store.transfer.exporter import ExportFormat, choice_of, chosen, export
 from store.transfer.importer import Imported, Importer, ImportFailure
 from store.transfer.output import File
@@ -125,6 +126,28 @@ class Store:
             wanted.after = arguments.page_start(after, ToolExchange, "tool_calls", wanted.owner)
             return calls.exchanges(session, wanted, newest_first=True)
 
+    def requests(
+        self,
+        *,
+        owner: Owner = UNSET,
+        conversation: str | None = None,
+        failed: bool | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        limit: int | None = None,
+        after: Request | str | None = None,
+    ) -> list[Request]:
+        """The requests to models that match, newest first. ``after`` is the last before, or its cursor."""
+        failed = None if failed is None else arguments.flag(failed, "failed")
+
+        def page(session: Session, period: Period) -> list[Request]:
+            start = arguments.page_start(after, Request, "requests", period.owner)
+            return usage.list_requests(
+                session, period, failed=failed, after=start, limit=arguments.count(limit, "limit")
+            )
+
+        return self._report(page, owner, conversation, since=since, until=until)
+
     def usage(
         self,
         *,
@@ -167,7 +190,8 @@ class Store:
                 since=None if since is None else arguments.moment(since, "since"),
                 until=None if until is None else arguments.moment(until, "until"),
             )
-            if period.conversation is not None:
+            # The id may be another's by now, and the requests that were made under it are still their owner's.
+            if period.conversation is not None and not usage.has_requests(session, Period(whose, period.conversation)):
                 Scope(self._shared, period.conversation, whose or EVERYONE).head(session)
             return report(session, period)
 
@@ -267,11 +291,17 @@ class Store:
         """Delete an owner's conversations and state, and on SQLite their bytes too. Returns how many conversations."""
         return retention.erase(self._database, self._named(owner))
 
-    def expire(self, *, before: datetime, owner: Owner = UNSET) -> int:
-        """Delete the conversations that, like all their children, last changed before a time. Returns how many."""
-        return retention.expire(
-            self._database, arguments.moment(before, "before"), owner=name_in(self._access.reach(owner))
-        )
+    def expire(self, *, before: datetime, owner: Owner = UNSET, requests: bool = False) -> int:
+        """Delete the conversations that, like all their children, last changed before a time. Returns how many.
+
+        Their requests stay in the ledger. With ``requests``, all that were made before that time go too.
+        """
+        limit, requests = arguments.moment(before, "before"), arguments.flag(requests, "requests")
+        whose = name_in(self._access.reach(owner))
+        count = retention.expire(self._database, limit, owner=whose)
+        if requests:
+            ledger.expire(self._database, limit, whose)
+        return count
 
     def check(self, *, repair: bool = False) -> list[str]:
         """What is wrong with the counts, running totals and call index. ``repair`` rebuilds those from the parts."""

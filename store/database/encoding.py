@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 from operator import attrgetter
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
 
@@ -24,7 +24,7 @@ from store.model.json import (
     too_large,
     utf8_size,
 )
-from store.model.message import MESSAGE_OVERHEAD, Envelope, Message
+from store.model.message import MESSAGE_OVERHEAD, TOTALS, Envelope, Message, Usage
 from store.model.parts import (
     BYTES_KEYS,
     FIELDS,
@@ -180,14 +180,9 @@ def _read(blobs: io.BytesIO, length: int) -> bytes:
 
 _IN_COLUMNS = ("origin",)
 _ENVELOPE_FIELDS = {field.name: field for field in msgspec.structs.fields(Envelope) if field.name not in _IN_COLUMNS}
-_STRUCTS = {
-    name: kind
-    for name, field in _ENVELOPE_FIELDS.items()
-    for kind in get_args(field.type)
-    if isinstance(kind, type) and issubclass(kind, msgspec.Struct)
-}
 _values = attrgetter(*_ENVELOPE_FIELDS)
 _DEFAULTS = _values(Envelope())
+_totals = attrgetter(*TOTALS)
 
 
 def encode_envelope(message: Message) -> str | None:
@@ -196,11 +191,15 @@ def encode_envelope(message: Message) -> str | None:
         return None
     return dumps(
         {
-            name: msgspec.structs.asdict(value) if name in _STRUCTS else within_limit(value)
+            name: _counts(value) if name == "usage" else within_limit(value)
             for name, value, default in zip(_ENVELOPE_FIELDS, values, _DEFAULTS, strict=True)
             if value != default
         }
     )
+
+
+def _counts(usage: Usage) -> dict[str, int]:
+    return {name: count for name, count in msgspec.structs.asdict(usage).items() if count or name in TOTALS}
 
 
 def decode_message(role: str, origin: str | None, envelope: str | None, content: list[Part]) -> Message:
@@ -209,8 +208,8 @@ def decode_message(role: str, origin: str | None, envelope: str | None, content:
     if envelope is None:
         return Message(role, content, origin=origin)
     fields: dict[str, Any] = loads(envelope)
-    for name in _STRUCTS.keys() & fields.keys():
-        fields[name] = _STRUCTS[name](**fields[name])
+    if "usage" in fields:
+        fields["usage"] = Usage(**fields["usage"])
     return Message(role, content, origin=origin, **fields)
 
 
@@ -245,7 +244,7 @@ def new_nonce() -> int:
     return int.from_bytes(os.urandom(_NONCE_BYTES))
 
 
-_MOST_USAGE = 2**40  # So that a sum in SQL cannot overflow. The envelope keeps the number as it was given.
+MOST_USAGE = 2**40  # So that a sum in SQL cannot overflow. The envelope keeps the number as it was given.
 
 
 class Encoded(msgspec.Struct, gc=False):
@@ -305,16 +304,25 @@ def encoded(conversation_id: str, message: Message) -> Encoded:
         record.id = message.id
         record.model = message.model and encode_text(message.model)
         if message.usage is not None:
-            counts = (min(count, _MOST_USAGE) for count in msgspec.structs.astuple(message.usage))
+            counts = (min(count, MOST_USAGE) for count in _totals(message.usage))
             record.input_tokens, record.output_tokens, record.cache_read_tokens, record.cache_write_tokens = counts
     return Encoded(message, record, parts, size, is_simple)
+
+
+def _digested_envelope(encoded: Encoded) -> str | None:
+    """Without what only the bill needs. Format 2.0 did not read that from a response, and its keys must still match."""
+    message = encoded.message
+    if not (message.usage or message.response_id or message.other_usage):
+        return encoded.record.envelope
+    usage = message.usage and Usage(*_totals(message.usage))
+    return encode_envelope(msgspec.structs.replace(message, usage=usage, response_id=None, other_usage=None))
 
 
 def digest(messages: list[Encoded]) -> str:
     """Tells whether an append under a used key has the same messages."""
     hashed = hashlib.sha256()
     for message in messages:
-        hashed.update(msgspec.json.encode([message.record.role, message.record.origin, message.record.envelope]))
+        hashed.update(msgspec.json.encode([message.record.role, message.record.origin, _digested_envelope(message)]))
         for part in message.parts:
             hashed.update((part.exact_json or part.body).encode())
             hashed.update(part.data or b"")

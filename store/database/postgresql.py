@@ -143,6 +143,12 @@ def distribute(session: Session) -> None:
     with session.dialect.changing_schema(session):
         # Tables with foreign keys between them can be distributed in one transaction only shard after shard.
         session.sql("SET LOCAL citus.multi_shard_modify_mode = 'sequential'")
+        # Citus can keep a value unique only within a shard, so a reply is then known again only in its conversation.
+        session.sql("DROP INDEX store_requests_by_fingerprint")
+        session.sql(
+            "CREATE UNIQUE INDEX store_requests_by_fingerprint ON store_requests (conversation_id, fingerprint) "
+            "WHERE fingerprint IS NOT NULL"
+        )
         for table in metadata.sorted_tables:
             key = table.primary_key.columns[0].name
             beside = "none" if table is conversations else conversations.name

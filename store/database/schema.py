@@ -374,6 +374,9 @@ class DraftRecord(Record):
     conversation_id: Name
     format: str
     window_body: str | None
+    request_nonce: Big | None = None
+    """With ``started_at``, the key of its request in the ledger."""
+    started_at: Big | None = None
 
 
 drafts = _table(
@@ -434,30 +437,79 @@ owner_state = _table(
 )
 
 
-class SpendRecord(Record):
-    """One request to a model. The counts are ``None`` if the provider reported none."""
+class RequestRecord(Record):
+    """One request to a model. It hangs from no conversation, since it outlasts its own."""
 
     conversation_id: Name
-    spent_at: Big
+    made_at: Big
+    """When it started, if the store was told, and otherwise when its reply was appended."""
     nonce: Big
-    owner: Name | None
-    model: str | None
-    input_tokens: Big | None
-    output_tokens: Big | None
-    cache_read_tokens: Big | None
-    cache_write_tokens: Big | None
+    item: int = 0
+    """Above 0, the row only adds what the request used on the side, perhaps of another model, at its price."""
+    owner: Name | None = None
+    is_orphan: bool = False
+    """Whether its conversation has been deleted. Another may have the id now."""
+    model: str | None = None
+    response_id: str | None = None
+    fingerprint: Big | None = None
+    """A hash of the owner, the response's id, the model and the usage."""
+    position: int | None = None
+    reply_nonce: Big | None = None
+    started_at: Big | None = None
+    microseconds: Big | None = None
+    is_interrupted: bool = False
+    error_type: str | None = None
+    error_status: int | None = None
+    error_code: str | None = None
+    cache_miss: str | None = None
+    input_tokens: Big | None = None
+    """This and the next three are ``None`` if the provider reported no usage. The others are ``None`` for 0."""
+    output_tokens: Big | None = None
+    cache_read_tokens: Big | None = None
+    cache_write_tokens: Big | None = None
+    cache_write_1h_tokens: Big | None = None
+    input_audio_tokens: Big | None = None
+    input_image_tokens: Big | None = None
+    input_video_tokens: Big | None = None
+    cache_audio_read_tokens: Big | None = None
+    cache_image_read_tokens: Big | None = None
+    output_audio_tokens: Big | None = None
+    output_image_tokens: Big | None = None
+    output_video_tokens: Big | None = None
+    web_searches: Big | None = None
 
 
-spend = _table(
-    "store_spend",
-    SpendRecord,
-    Index("store_spend_by_time", "spent_at"),
-    _partial("store_spend_by_owner", "owner", "spent_at", where="owner IS NOT NULL"),
-    key=["conversation_id", "spent_at", "nonce"],
-    parent=conversations,
+requests = _table(
+    "store_requests",
+    RequestRecord,
+    Index("store_requests_by_time", "made_at"),
+    _partial("store_requests_by_owner", "owner", "made_at", where="owner IS NOT NULL"),
+    _partial("store_requests_failed", "made_at", where="error_type IS NOT NULL"),
+    _partial("store_requests_by_fingerprint", "fingerprint", where="fingerprint IS NOT NULL", unique=True),
+    key=["conversation_id", "made_at", "nonce", "item"],
     rowid=False,
     holds_text=False,
     travels=Travels.ARCHIVES,
+)
+
+
+class DeletionRecord(Record):
+    """Says that an owner's conversation was deleted and not erased, so that a request which ends later is theirs."""
+
+    conversation_id: Name
+    incarnation: Big
+    owner: Name
+    deleted_at: Big
+
+
+deletions = _table(
+    "store_deletions",
+    DeletionRecord,
+    Index("store_deletions_by_owner", "owner"),
+    key=["conversation_id", "incarnation"],
+    rowid=False,
+    holds_text=False,
+    travels=Travels.NOWHERE,
 )
 
 

@@ -44,6 +44,10 @@ class Codec:
     def read_response(self, data: Json) -> list[Message]:
         raise NotImplementedError
 
+    def read_bill(self, data: Json) -> Message:
+        """A message with a response's model, usage and id. A format whose responses can lack a reply reads it apart."""
+        return (self.read_response(data) or [Message("assistant")])[-1]
+
     def is_request(self, data: Json) -> bool:
         return self.history_key in data and not self.is_response(data)
 

@@ -22,6 +22,8 @@ class ResponseReader(Protocol):
 
     def read_response(self, data: Json) -> list[Message]: ...
 
+    def read_bill(self, data: Json) -> Message: ...
+
     def refuse_foreign(self, event: Json) -> None: ...
 
 
@@ -69,9 +71,10 @@ class Fold:
         messages = self.broken_off(messages)
         return [*messages[:-1], replace(messages[-1], stop_reason=INTERRUPTED)]
 
-    def bill(self) -> list[Message]:
-        """The usage so far, as messages with no content. A reply can use many tokens before it has any content."""
-        return [Message("assistant", model=reply.model, usage=reply.usage) for reply in self._read() if reply.usage]
+    def bill(self) -> Message:
+        """What is known of the request so far. A reply can use many tokens before it has any content."""
+        bill = self.codec.read_bill(self.response())
+        return replace(bill, stop_reason=(bill.stop_reason or "finished") if self.is_finished else INTERRUPTED)
 
     def _read(self) -> list[Message]:
         try:

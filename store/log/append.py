@@ -1,6 +1,6 @@
 """Appending: what the caller asked for is checked and encoded, and then added in one transaction."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,10 +13,12 @@ from store.database.schema import appends
 from store.database.session import Mode, Prepared, Session, in_conversation
 from store.errors import Conflict, DatabaseError, InvalidArgument, InvalidMessage
 from store.formats.recognition import likely_format
-from store.formats.registry import ReadableName, read
+from store.formats.registry import ReadableName, read, reader
 from store.log import records, writer
+from store.log.bills import AppendBill
 from store.log.branches import ROOT, Parent
 from store.log.messages import location_of
+from store.log.requests import Attempt, checked_attempts
 from store.log.state import StateChanges, StateValue, put_values, values_of
 from store.log.transaction import AppendKey, Scope, Transaction
 from store.model import arguments
@@ -45,6 +47,7 @@ class Addition(msgspec.Struct, frozen=True, kw_only=True):
     keep: bool = False
     state: list[StateValue] = []
     window: Window | None = None
+    attempts: list[Attempt] | None = None
     must_follow: bool = False
     """Whether the reply may go only straight after what its window held."""
 
@@ -60,31 +63,49 @@ def append(
     keep: bool,
     state: StateChanges | None,
     window: Window | None,
+    requests: Sequence[Attempt] | None = None,
 ) -> Appended:
-    messages = _read(data, format)
-    if window is not None:
-        window = records.to_record(window, scope.id)
-        if not any(message.role == "assistant" for message in messages):
+    attempts = None if requests is None else checked_attempts(requests)
+    with AppendBill(scope, attempts) as bill:
+        messages = _read(data, format)
+        if window is not None:
+            window = records.to_record(window, scope.id)
+            messages = records.with_model(messages, window._record)
+        bill.note(messages or _bill_alone(data, format), window)
+        if window is not None and not any(message.role == "assistant" for message in messages):
             raise InvalidMessage(
                 "A window is recorded with the model's reply, and these messages hold none. Leave it out."
             )
-        messages = records.with_model(messages, window._record)
-    encoded = encoded_messages(scope.id, messages)
-    addition = Addition(
-        messages=encoded,
-        expect=None if expect is None else arguments.number(expect, "expect"),
-        key=None if key is None else AppendKey(arguments.name(key, "key"), digest(encoded)),
-        at=arguments.count(at, "at"),
-        keep=arguments.flag(keep, "keep"),
-        state=values_of(state),
-        window=window,
-    )
-    return _commit(scope, addition)
+        encoded = encoded_messages(scope.id, messages)
+        addition = Addition(
+            messages=encoded,
+            expect=None if expect is None else arguments.number(expect, "expect"),
+            key=None if key is None else AppendKey(arguments.name(key, "key"), digest(encoded)),
+            at=arguments.count(at, "at"),
+            keep=arguments.flag(keep, "keep"),
+            state=values_of(state),
+            window=window,
+            attempts=bill.attempts,
+        )
+        appended = _commit(scope, addition)
+    if not messages or (appended.replayed and attempts):
+        bill.enter()
+    return appended
 
 
-def append_reply(scope: Scope, reply: list[Message], window: Window) -> Appended:
+def append_reply(scope: Scope, reply: list[Message], window: Window, attempt: Attempt) -> Appended:
     """Unless the reply can go straight after what its window held, this keeps it as a branch and raises `Conflict`."""
-    return _commit(scope, Addition(messages=encoded_messages(scope.id, reply), window=window, must_follow=True))
+    with AppendBill(scope, [attempt]) as bill:
+        bill.note(reply, window)
+        messages = encoded_messages(scope.id, reply)
+        return _commit(scope, Addition(messages=messages, window=window, attempts=[attempt], must_follow=True))
+
+
+def _bill_alone(data: Any, format: ReadableName | None) -> list[Message]:
+    """A response can have a usage and no output, as when reasoning took all of its tokens."""
+    codec = reader(format or likely_format(data) or "anda")
+    response = codec.as_json(data)
+    return [codec.read_bill(response)] if isinstance(response, dict) and codec.is_response(response) else []
 
 
 def _read(data: Any, format: ReadableName | None) -> list[Message]:
@@ -133,7 +154,7 @@ def _without_lock(scope: Scope, addition: Addition) -> tuple[Transaction, Append
 
 
 def _add(log: Transaction, addition: Addition) -> Appended | Conflict:
-    """A `Conflict` that is returned is raised after the commit, since the reply was kept or billed."""
+    """A `Conflict` that is returned is raised after the commit, since the reply was kept."""
     messages, at, window = addition.messages, addition.at, addition.window
     if addition.key and (replayed := _replayed(log, addition.key)):
         return replayed
@@ -142,7 +163,7 @@ def _add(log: Transaction, addition: Addition) -> Appended | Conflict:
         if not log.exists:
             raise records.deleted_since(log.id)
         if addition.must_follow and not records.is_newest(window, log.session, log.head):
-            return _keep_late_reply(log, messages, window)
+            return _keep_late_reply(log, addition, window)
         _check_window(log, window, at)
     end = log.head.next_position
     if at is not None and at > end:
@@ -156,7 +177,7 @@ def _add(log: Transaction, addition: Addition) -> Appended | Conflict:
         log.end_draft(as_branch=addition.must_follow)
     if at is not None and at < log.head.next_position:
         (log.set_aside if addition.keep else log.delete_from)(at)
-    return log.add(messages, key=addition.key, record=window._record if window else None)
+    return log.add(messages, key=addition.key, record=window._record if window else None, attempts=addition.attempts)
 
 
 def _replayed(log: Transaction, key: AppendKey) -> Appended | None:
@@ -187,18 +208,18 @@ def _changed_since(id: str) -> Conflict:
     )
 
 
-def _keep_late_reply(log: Transaction, reply: list[Encoded], window: Window) -> Conflict:
-    """It becomes a branch after the message that it answered. If that is gone, it is only billed."""
-    if window._created_at not in (None, log.head.created_at):  # The id has been used again.
+def _keep_late_reply(log: Transaction, addition: Addition, window: Window) -> Conflict:
+    """It becomes a branch after the message that it answered. If that is gone, it is not stored."""
+    reply = addition.messages
+    if window._incarnation not in (None, log.head.incarnation):  # The id has been used again.
         return _changed_since(log.id)
     start = window._record.end
     parent = ROOT if window._last_nonce is None else Parent(start - 1, window._last_nonce)
     is_gone = parent.position != start - 1 or location_of(log.session, log.id, parent) is None
     if is_gone or records.is_redacted(window, log.head):
-        log.bill(reply)
         return _changed_since(log.id)
     records.add_prompts(log.session, log.id, window._prompts)
-    log.add_aside(reply, log.new_branch(parent), record=window._record)
+    log.add_aside(reply, log.new_branch(parent), record=window._record, attempts=addition.attempts)
     return Conflict(
         f"Conversation {log.id!r} has changed since the window was made, so the reply was kept as a branch. Read the "
         f"new messages and send again, or switch to {given_id(start, reply[0].record.nonce)!r}."

@@ -21,9 +21,10 @@ from store.database.schema import DraftChunkRecord, DraftRecord, columns_of, con
 from store.database.session import Mode, Prepared, Session, conflicting_insert, in_conversation, prepared
 from store.errors import DatabaseError, InvalidArgument, InvalidMessage, LimitExceeded, StoreError
 from store.formats.registry import reader
-from store.formats.streams import Fold
+from store.log import requests
 from store.log.conversations import Head
 from store.log.records import decode_record, with_model
+from store.log.requests import Attempt
 from store.model.json import loads
 from store.model.message import Envelope, Message
 from store.model.validation import checked
@@ -220,6 +221,7 @@ class StoredDraft:
             ) from None
         self.record: ReplyRecord | None = decode_record(stored.window_body, id) if stored.window_body else None
         self.event_count = 0
+        self._nonce, self._started_at = stored.request_nonce or new_mark(), stored.started_at or time.time_ns() // 1000
         # The saver can move events from memory to the database meanwhile, so those in memory are taken first.
         first, unsaved = live.unsaved() if live else (0, [])
         self.add_chunks(read_chunks(session, id, 0).bodies)
@@ -256,16 +258,12 @@ class StoredDraft:
             return []
         return encoded_messages(self._id, map(_storable, messages))
 
-    def bill(self) -> list[Encoded]:
-        return bill_of(self._id, self._fold, self.record)
-
-
-def bill_of(id: str, fold: Fold, record: ReplyRecord | None) -> list[Encoded]:
-    """The usage that a stream reported, for the ledger of a draft that leaves no message."""
-    try:
-        return encoded_messages(id, with_model(fold.bill(), record))
-    except (InvalidMessage, LimitExceeded):
-        return []
+    def attempts(self) -> list[Attempt]:
+        """Its request, as far as the events tell. There is none if nothing shows that one was made."""
+        if self.record is None and not self.event_count:
+            return []
+        attempt = requests.resumed(self._nonce, self._started_at, self.record)
+        return [requests.told_by(attempt, self._fold)]
 
 
 def _storable(message: Message) -> Message:

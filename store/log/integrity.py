@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from sqlalchemy import exists, func, select, update
 
 from store.database.engine import Database
-from store.database.schema import declared, spend
+from store.database.schema import declared, requests
 from store.database.session import Mode, Session, in_conversation
 from store.errors import DatabaseError, InvalidArgument
 from store.log import branches, drafts, state
@@ -137,11 +137,15 @@ def _parent_faults(log: Transaction) -> list[str]:
 
 
 def _ledger_faults(log: Transaction, repair: bool) -> list[str]:
-    is_wrong = in_conversation(spend, log.id), spend.c.owner.is_distinct_from(log.head.owner)
+    is_wrong = (
+        in_conversation(requests, log.id),
+        ~requests.c.is_orphan,
+        requests.c.owner.is_distinct_from(log.head.owner),
+    )
     if not (count := log.session.value(select(func.count()).where(*is_wrong))):
         return []
     if repair:
-        log.session.run(update(spend).where(*is_wrong).values(owner=log.head.owner))
+        log.session.run(update(requests).where(*is_wrong).values(owner=log.head.owner))
     return [f"{count} row(s) of its ledger name another owner"]
 
 

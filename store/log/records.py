@@ -1,5 +1,6 @@
 """The record that a reply keeps of the window that it answered, and the prompts that records name."""
 
+import dataclasses
 import re
 from itertools import dropwhile, takewhile
 from typing import Any
@@ -19,6 +20,7 @@ from store.model.json import loads
 from store.model.message import Message
 from store.model.parts import AnyPart, Citation, InlineData
 from store.model.window import ReplyRecord, Window, digest_of
+from store.window.cache_misses import with_cache_miss
 from store.window.request import with_digest
 
 _decode = msgspec.json.Decoder(ReplyRecord).decode
@@ -35,7 +37,7 @@ def to_record(window: object, id: str) -> Window:
     if window._conversation_id != id:
         made = "by fit()" if window._conversation_id is None else f"for {window._conversation_id!r}"
         raise InvalidArgument(f"This window was made {made}, not for conversation {id!r}, so nothing was appended.")
-    return with_digest(window)
+    return with_digest(dataclasses.replace(window, _record=with_cache_miss(window)))
 
 
 def deleted_since(id: str) -> NotFound:

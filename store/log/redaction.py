@@ -144,7 +144,7 @@ class RedactionPlan:
             _forget_digests(log.session, log.id, {change.old.version for change in self._messages})
             # A reply that is still arriving can go on to repeat the secret, so it is discarded even if it has not yet.
             if self._draft:
-                log.drop_draft(bill=self._draft.bill())
+                log.drop_draft(bill=self._draft.attempts())
             log.rewrite(self._messages)
             log.touch(redacted_version=log.head.version)
 

@@ -5,8 +5,7 @@ from contextlib import suppress
 from statistics import median
 from typing import Any
 
-from msgspec.structs import asdict
-from sqlalchemy import ColumnElement, Table, case, func, literal_column, select
+from sqlalchemy import ColumnElement, Table, case, exists, func, literal_column, select
 
 from store.database.encoding import decode_text
 from store.database.schema import conversations, messages, parts, summaries, tool_calls, windows
@@ -16,8 +15,9 @@ from store.log import branches, records
 from store.log.calls import has_status, with_parts
 from store.log.conversations import Head, children_of, read_info
 from store.log.messages import entries_on, location_of
+from store.log.prices import PriceList, price_list
 from store.log.transaction import Scope
-from store.log.usage import Period, PriceList, Subtotal, price_list, totals
+from store.log.usage import Period, totals
 from store.model.arguments import END
 from store.model.owners import name_in
 from store.model.reports import (
@@ -51,12 +51,17 @@ def stats(session: Session, period: Period) -> Stats:
 
 
 def _is_counted(table: Table, period: Period) -> ColumnElement[bool]:
-    if period.conversation is not None:  # Its owner has been checked.
-        return on_path(table, period.conversation)
+    if period.conversation is not None:
+        is_theirs = exists().where(in_conversation(conversations, period.conversation), *_is_owned(period))
+        return on_path(table, period.conversation) & is_theirs
     if period.owner is not None:
         owned = select(conversations.c.id).where(conversations.c.owner == period.owner)
         return table.c.conversation_id.in_(owned) & is_current(table)
     return is_current(table)
+
+
+def _is_owned(period: Period) -> list[ColumnElement[bool]]:
+    return [] if period.owner is None else [conversations.c.owner == period.owner]
 
 
 def _role_stats(session: Session, period: Period) -> list[RoleStats]:
@@ -186,7 +191,7 @@ def overview(scope: Scope, session: Session, head: Head | None) -> Overview:
             for position, record in records.newest(session, head.id, 0, END, END)
         },
         children=children_of(session, head),
-        spend=totals(session, Period(head.owner, head.id), "model"),
+        spend=totals(session, Period(head.owner, head.id, with_orphans=False), "model"),
         draft=draft.messages() if draft else [],
     )
 
@@ -211,20 +216,9 @@ def _marked_outputs(session: Session, id: str) -> defaultdict[int, dict[Place, b
 
 def _costs(entries: list[Entry], prices: PriceList) -> dict[int, float]:
     """What each reply cost, at the prices of its time."""
-    costs = {}
-    for entry in entries:
-        if used := entry.message.usage:
-            at = as_microseconds(entry.created_at)
-            spent = Subtotal(
-                key=None,
-                model=entry.message.model,
-                requests=1,
-                metered=1,
-                first_at=at,
-                last_at=at,
-                largest_input=used.input_tokens,
-                **asdict(used),
-            )
-            if (cost := prices.cost(spent)) is not None:
-                costs[entry.position] = cost
-    return costs
+    costs = {
+        entry.position: prices.cost(entry.message.model, entry.message.usage, as_microseconds(entry.created_at))
+        for entry in entries
+        if entry.message.usage
+    }
+    return {position: cost for position, cost in costs.items() if cost is not None}

@@ -10,6 +10,7 @@ from store.database.engine import Database
 from store.database.schema import CONVERSATION_TABLES, conversations, owner_state
 from store.database.session import Mode, Session, in_conversation
 from store.errors import ErasureWarning
+from store.log import requests
 from store.log.conversations import Head, family_of, lock_head, oldest_changed
 from store.log.messages import counted_back, read_messages
 from store.log.transaction import Transaction
@@ -46,6 +47,7 @@ def _remove(session: Session, families: list[list[Head]]) -> None:
     """From each table, since a host's SQLite connection may have foreign keys off."""
     ids = [{"going": head.id} for family in families for head in reversed(family)]
     session.outdated += [head.id for family in families for head in family]
+    requests.outlast(session, [head for family in families for head in family])
     for table in reversed(CONVERSATION_TABLES):
         session.each(delete(table).where(in_conversation(table, bindparam("going"))), ids)
 
@@ -85,6 +87,7 @@ def erase(database: Database, owner: str) -> int:
     count += _remove_all(database, (_c.owner == owner) & _c.parent_id.is_not(None), is_due, at_once=1)
     with database.session(Mode.WRITE) as session:
         session.run(delete(owner_state).where(owner_state.c.owner == owner))
+        requests.erase(session, owner)
     scrub(database, "The conversations are deleted", "erase this owner again")
     return count
 

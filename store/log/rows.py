@@ -33,6 +33,7 @@ from store.database.schema import (
     MessageRecord,
     PartRecord,
     Record,
+    RequestRecord,
     Travels,
     declared,
     messages,
@@ -51,6 +52,7 @@ ArchivedRow = tuple[str, Columns]
 
 PAGE_BYTES = 2**21
 _PAGE_ROWS = 1000
+_r = schema.requests.c
 
 
 def _size(table: Table) -> ColumnElement[Any]:
@@ -197,6 +199,57 @@ def is_stored(session: Session, chat: ConversationRecord, rows: Iterator[Archive
     return same and next(stored, None) is None
 
 
+def requests_of(session: Session, id: str) -> Iterator[ArchivedRow]:
+    """A conversation's rows of the ledger. They are not compared, since they are not part of it."""
+    own = (row for row in scan(session, schema.requests, id) if not row["is_orphan"])
+    return ((_NAMES[schema.requests], _archived(row, _WHOSE)) for row in own)
+
+
+def owners_of_orphans(session: Session, owner: str | None) -> list[str | None]:
+    """Those who have requests whose conversation is gone; with an ``owner``, at most that one."""
+    query = select(_r.owner).distinct().where(_r.is_orphan)
+    return sorted(session.column(query if owner is None else query.where(_r.owner == owner)), key=str)
+
+
+def orphans_of(session: Session, owner: str | None) -> Iterator[ArchivedRow]:
+    key = _r.made_at, _r.conversation_id, _r.nonce, _r.item
+    query = page = select(schema.requests).where(_r.is_orphan, _r.owner == owner).order_by(*key).limit(_PAGE_ROWS)
+    while rows := session.rows(page):
+        yield from ((_NAMES[schema.requests], _archived(row._asdict(), ("owner",))) for row in rows)
+        last = tuple(getattr(rows[-1], column.name) for column in key)
+        page = query.where(_r.made_at >= last[0], tuple_(*key) > last)
+
+
+def without_requests(rows: Iterator[ArchivedRow], taken: list[Columns]) -> Iterator[ArchivedRow]:
+    """The rows of the ledger go to ``taken``. Format 2.0 called it ``spend``, and keyed it by the reply."""
+    replies: dict[str, Columns] = {}
+    for name, columns in rows:
+        if name == _NAMES[schema.requests]:
+            taken.append(columns)
+        elif name == "spend":
+            nonce = columns.get("nonce")
+            known = {"made_at": columns.pop("spent_at", None), "reply_nonce": nonce, **replies.get(str(nonce), {})}
+            taken.append(columns | known)
+        else:
+            if name == _NAMES[messages] and columns.get("role") == "assistant":
+                replies[str(columns.get("nonce"))] = {
+                    "position": columns.get("reply_position", columns.get("position")),
+                    "is_interrupted": '"stop_reason":"interrupted"' in str(columns.get("envelope")),
+                }
+            yield name, columns
+
+
+def request_record(columns: Columns, **whose: Any) -> RequestRecord:
+    record: RequestRecord = _record(schema.requests, columns | whose)
+    return record
+
+
+def orphan_record(name: str, columns: Columns, owner: str | None) -> RequestRecord:
+    if name != _NAMES[schema.requests]:
+        raise _unknown(f"table {name[:60]!r}")
+    return request_record(columns, owner=owner if columns.get("conversation_id") else None, is_orphan=True)
+
+
 def _records(chat: ConversationRecord, rows: Iterator[ArchivedRow]) -> Iterator[tuple[Table, Record]]:
     for name, columns in rows:
         if (table := _BY_NAME.get(name)) is None:
@@ -232,6 +285,8 @@ def _must_be_readable(table: Table, record: Any) -> None:
         decode_part(record.body, record.exact_json, record.data)
     elif type(record) is MessageRecord:
         decode_message(record.role, record.origin, record.envelope, [])
+    elif type(record) is RequestRecord:
+        decode_text(record.model or "")
     elif type(record) is ConversationRecord:
         decode_text(record.title or "")
         if not isinstance(loads(record.metadata or "{}"), dict):

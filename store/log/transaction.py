@@ -11,15 +11,16 @@ from sqlalchemy import Table, delete, update
 from store.database import schema
 from store.database.encoding import Encoded, encode_text, encoded_messages, new_mark
 from store.database.engine import Database
-from store.database.schema import AppendRecord, SummaryRecord, conversations, position_in, summaries
+from store.database.schema import AppendRecord, RequestRecord, SummaryRecord, conversations, position_in, summaries
 from store.database.session import Mode, Session, in_conversation, on_path
 from store.errors import Conflict, NotFound, NotOwner
-from store.log import branches, calls, drafts, writer
+from store.log import branches, calls, drafts, requests, writer
 from store.log.branches import Parent
 from store.log.conversations import Head, create_head, lock_head, read_head
 from store.log.drafts import DraftSaver, StoredDraft
 from store.log.messages import Location, Rewritten, amount, confirm, counted_back, refuse_taken_ids
 from store.log.records import window_records
+from store.log.requests import Attempt
 from store.log.terms import add_terms
 from store.log.writer import Batch, Derivation, End, Marks
 from store.model import arguments
@@ -111,6 +112,7 @@ class Transaction:
         *,
         key: AppendKey | None = None,
         record: ReplyRecord | None = None,
+        attempts: Sequence[Attempt] | None = None,
         marks: Marks = _NO_MARKS,
     ) -> Appended:
         """Add to the current path. ``record`` is of the window that the reply among the messages answered."""
@@ -129,7 +131,7 @@ class Transaction:
         batch.records[schema.windows] = window_records(record, messages)
         if key is not None:
             batch.records[schema.appends] = [AppendRecord(self.id, key.key, key.digest, head.version, start)]
-        self._write(head, batch)
+        self._write_billed(head, batch, requests.of_replies(head, messages, attempts, record), attempts)
         return Appended(head.version, start)
 
     def new_branch(self, parent: Parent) -> Location:
@@ -143,6 +145,7 @@ class Transaction:
         at: Location,
         *,
         record: ReplyRecord | None = None,
+        attempts: Sequence[Attempt] | None = None,
         marks: Marks = _NO_MARKS,
         placer: Placer | None = None,
     ) -> None:
@@ -151,12 +154,14 @@ class Transaction:
         add_terms(self.session, messages)
         batch = writer.batch_of(head, messages, at, placer or End().placer(), marks, ready=True)
         batch.records[schema.windows] = window_records(record, messages)
-        self._write(head, batch)
+        self._write_billed(head, batch, requests.of_replies(head, messages, attempts, record), attempts)
 
-    def bill(self, replies: list[Encoded]) -> None:
-        """Enter in the ledger the requests of replies that are not stored."""
-        head = self._next_head()
-        self._write(head, Batch({schema.spend: writer.spend_records(head, replies)}))
+    def _write_billed(
+        self, head: Head, batch: Batch, bill: list[RequestRecord], attempts: Sequence[Attempt] | None
+    ) -> None:
+        batch.records[schema.requests] = bill
+        self._write(head, batch)
+        requests.bring_up_to_date(self.session, attempts or (), bill)
 
     def add_summary(self, summary: Summary) -> None:
         """It replaces those that reach as far, so the newest is always the one that reaches farthest."""
@@ -255,21 +260,20 @@ class Transaction:
         if (draft := self.draft()) is None:
             return
         reply = draft.interrupted()
-        self.drop_draft(bill=[] if reply else draft.bill())
+        self.drop_draft(bill=[] if reply else draft.attempts())
         if reply and as_branch:
-            self.add_aside(
-                reply, self.new_branch(branches.message_before(self.session, self.id, END)), record=draft.record
-            )
+            at = self.new_branch(branches.message_before(self.session, self.id, END))
+            self.add_aside(reply, at, record=draft.record, attempts=draft.attempts())
         elif reply:
-            self.add(reply, record=draft.record)
+            self.add(reply, record=draft.record, attempts=draft.attempts())
             self._version += 1
 
-    def drop_draft(self, *, bill: list[Encoded]) -> None:
-        """Remove the draft. ``bill`` has the usage that it reported, unless its reply will be stored."""
+    def drop_draft(self, *, bill: Sequence[Attempt]) -> None:
+        """Remove the draft. ``bill`` has its request, unless its reply will be stored."""
         drafts.remove(self.session, self.id)
         self.touch(draft_id=None)
-        if bill:
-            self.bill(bill)
+        for attempt in bill:
+            requests.enter(self.session, self.head, attempt)
 
     def _next_head(self) -> Head:
         history_mark = new_mark() if self._is_rewritten else self.head.history_mark
@@ -295,6 +299,8 @@ class Shared:
 
     def __init__(self, database: Database) -> None:
         self.database, self.saver = database, DraftSaver(database)
+        self.refused: dict[str, Attempt] = {}
+        """By conversation, the request of the last reply that an append refused. A retry takes it up again."""
 
 
 class Scope(msgspec.Struct):
@@ -306,6 +312,7 @@ class Scope(msgspec.Struct):
     create: bool = True
     incarnation: int | None = None
     """That of the conversation which the handle first read or wrote. It writes to no other."""
+    its_owner: str | None = None
 
     @property
     def database(self) -> Database:
@@ -317,7 +324,7 @@ class Scope(msgspec.Struct):
 
     def beside(self, head: Head, *, create: bool) -> "Scope":
         """The same rights, on a conversation that was just made or found."""
-        return Scope(self.shared, head.id, self.owner, create, head.incarnation)
+        return Scope(self.shared, head.id, self.owner, create, head.incarnation, head.owner)
 
     def permit(self, owner: str | None) -> None:
         """``owner`` is that of the conversation, which exists."""
@@ -342,7 +349,7 @@ class Scope(msgspec.Struct):
 
     def remember(self, head: Head) -> None:
         if self.incarnation is None or self.incarnation in self.database.rolled_back:
-            self.incarnation = head.incarnation
+            self.incarnation, self.its_owner = head.incarnation, head.owner
 
     def _must_write_to(self, head: Head | None) -> None:
         self._must_reach(head)

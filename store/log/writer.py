@@ -1,7 +1,6 @@
 """The one writer of messages. It works out every derived column, for a new message and for one whose past changed."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from operator import attrgetter
 from typing import Any, TypeAlias
 
 import msgspec
@@ -21,7 +20,6 @@ from sqlalchemy import (
     delete,
     exists,
     func,
-    insert,
     literal_column,
     select,
     true,
@@ -30,12 +28,13 @@ from sqlalchemy import (
 
 from store.database import schema
 from store.database.encoding import Encoded, is_simple, label
-from store.database.schema import CallRecord, SpendRecord, columns_of, conversations, parts, tool_calls
+from store.database.schema import CallRecord, columns_of, conversations, parts, tool_calls
 from store.database.session import (
     CONVERSATION,
     ONE,
     Prepared,
     Session,
+    conflicting_insert,
     constant,
     in_conversation,
     on_path,
@@ -43,7 +42,7 @@ from store.database.session import (
 )
 from store.errors import DatabaseError
 from store.formats.registry import void_calls
-from store.log import calls
+from store.log import calls, requests
 from store.log.branches import on_branch
 from store.log.conversations import HEAD, Head, advance_values, advancing
 from store.log.messages import BARE_COLUMNS, Location, bare_row, in_range, read_rows
@@ -191,7 +190,6 @@ def batch_of(head: Head, messages: list[Encoded], at: Location, placer: Placer, 
         schema.messages: [encoded.record for encoded in messages],
         parts: [part for encoded in messages for part in encoded.parts],
         tool_calls: new_calls,
-        schema.spend: spend_records(head, messages),
     }
     # On a branch, an output does not answer a call of the current path until `switch` pairs them.
     return Batch(records, [] if at.branch else answers, is_small(messages))
@@ -242,29 +240,6 @@ def _indexed(
     return list(index.values()), answers
 
 
-def spend_records(head: Head, messages: list[Encoded]) -> list[SpendRecord]:
-    """One for each message with a usage, and one for each reply that ends without any."""
-    records = []
-    for encoded, following in zip(messages, [*messages[1:], None], strict=False):
-        message, record = encoded.message, encoded.record
-        goes_on = message.stop_reason is None and following is not None and following.message.role == "assistant"
-        if message.usage is not None or (message.role == "assistant" and not goes_on):
-            records.append(
-                SpendRecord(
-                    conversation_id=head.id,
-                    spent_at=encoded.time or head.updated_at,
-                    nonce=record.nonce,
-                    owner=head.owner,
-                    model=record.model,
-                    input_tokens=record.input_tokens,
-                    output_tokens=record.output_tokens,
-                    cache_read_tokens=record.cache_read_tokens,
-                    cache_write_tokens=record.cache_write_tokens,
-                )
-            )
-    return sorted(records, key=attrgetter("spent_at", "nonce"))  # In the order of its key, an index packs tighter.
-
-
 def _answering(number: int) -> Update:
     answer: dict[str, Any] = {name: bindparam(f"answer_{number}_{name}") for name in Answer.__struct_fields__}
     is_the_call = _c.position == answer.pop("position"), _c.part_index == answer.pop("part_index")
@@ -290,17 +265,21 @@ def write(session: Session, seen: Head, new: Head, batch: Batch) -> bool:
         values |= {table.name: _encode(rows).decode() for table, rows in records.items()}
         for number, answer in enumerate(batch.answers):
             values |= _answer_values(number, answer)
-        return bool(session.rows(_at_once(tuple(records), len(batch.answers)), **values))
+        billed = requests.filled_columns(records[schema.requests]) if schema.requests in records else ()
+        return bool(session.rows(_at_once(tuple(records), len(batch.answers), billed), **values))
     if not session.run(_ADVANCE, **values):
         return False
     for table, rows in records.items():
-        session.insert(table, rows)
+        if table is schema.requests:
+            requests.insert(session, rows)
+        else:
+            session.insert(table, rows)
     if batch.answers:
         _write_answers(session, new.id, batch.answers)
     return True
 
 
-def _inserting_json(table: Table, condition: ColumnElement[bool]) -> Insert:
+def _inserting_json(table: Table, condition: ColumnElement[bool], billed: tuple[str, ...]) -> Insert:
     """The rows come as one JSON value, so that one prepared statement serves for any number of them.
 
     Each column is named as seldom as can be, since psycopg parses a statement of over 4 KiB anew at every run.
@@ -308,7 +287,7 @@ def _inserting_json(table: Table, condition: ColumnElement[bool]) -> Insert:
     columns = [
         column(stored.name, Text if isinstance(stored.type, (Text, LargeBinary)) else stored.type)
         for stored in table.columns
-        if stored.name != "conversation_id"
+        if stored.name != "conversation_id" and (table is not schema.requests or stored.name in billed)
     ]
     rows = func.json_to_recordset(cast(bindparam(table.name), JSON)).table_valued(*columns)
     rows = rows.render_derived("given", with_types=True)
@@ -317,17 +296,21 @@ def _inserting_json(table: Table, condition: ColumnElement[bool]) -> Insert:
         decoded = func.decode(column("data"), literal_column("'base64'"))
         values = [decoded if name == "data" else column(name) for name in rows.c.keys()]  # noqa: SIM118
     source = select(CONVERSATION, *values).select_from(rows).where(condition)
-    return insert(table).from_select(["conversation_id", *rows.c.keys()], source)
+    statement = conflicting_insert(table, "postgresql").from_select(["conversation_id", *rows.c.keys()], source)
+    return statement.on_conflict_do_nothing() if table is schema.requests else statement
 
 
 @prepared
-def _at_once(tables: tuple[Table, ...], answers: int) -> ClauseElement:
-    """All of a write as one statement, which on PostgreSQL can be its own transaction."""
+def _at_once(tables: tuple[Table, ...], answers: int, billed: tuple[str, ...]) -> ClauseElement:
+    """All of a write as one statement, which on PostgreSQL can be its own transaction.
+
+    ``billed`` are the columns that its rows of the ledger fill.
+    """
     head = advancing().returning(ONE.label("advanced")).cte("head")
     has_advanced = exists(select(head.c.advanced))
     query = select(head.c.advanced)
     for table in tables:
-        query = query.add_cte(_inserting_json(table, has_advanced).cte(f"new_{table.name}"))
+        query = query.add_cte(_inserting_json(table, has_advanced, billed).cte(f"new_{table.name}"))
     # Each names its whole key. Joined to a list of answers, the planner could read all calls of the conversation.
     for number in range(answers):
         query = query.add_cte(_answering(number).where(has_advanced).cte(f"answered_{number}"))

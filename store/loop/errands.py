@@ -1,11 +1,15 @@
 """Work that waits for a model is written once, as a generator of errands, and run either blocking or awaited."""
 
 import asyncio
+import functools
 import inspect
 from collections.abc import Awaitable, Callable, Generator
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from store.errors import InvalidArgument
+from store.formats.codec import Codec
+from store.log.bills import bill_quietly
+from store.log.requests import Attempt, told_of
 from store.log.transaction import Scope
 
 T = TypeVar("T")
@@ -26,7 +30,22 @@ class Outside(NamedTuple):
 
 
 Errands: TypeAlias = Generator[InStore | Outside, Any, T]
-"""Each errand's result is sent back, and its error is thrown in."""
+"""Each errand's result is sent back, and its error is thrown in. So is a cancel, which a request must outlast."""
+
+
+def tried(request: Outside, attempt: Attempt, codec: Codec) -> Errands[Any]:
+    """Make one request to a model. If it fails, it is billed here."""
+    try:
+        return (yield request)
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        if isinstance(error, InvalidArgument) and not hasattr(error, "response"):  # The call was never awaited.
+            raise
+        # An SDK that parses a reply raises with the whole response, if that is cut off or does not fit its schema.
+        response = getattr(error, "completion", None) or getattr(error, "response", None)
+        yield InStore(functools.partial(bill_quietly, told_of(attempt.end(error=error), response, codec)), writes=True)
+        raise
 
 
 def run(errands: Errands[T], scope: Scope) -> T:
@@ -40,7 +59,7 @@ def run(errands: Errands[T], scope: Scope) -> T:
             return result
         try:
             resume, outcome = errands.send, errand.work(scope) if isinstance(errand, InStore) else _blocking(errand)
-        except Exception as error:
+        except BaseException as error:
             resume, outcome = errands.throw, error
 
 
@@ -65,7 +84,7 @@ async def run_awaited(errands: Errands[T], in_store: Callable[[InStore], Awaitab
                 errands.send,
                 await (in_store(errand) if isinstance(errand, InStore) else _awaited(errand)),
             )
-        except Exception as error:
+        except BaseException as error:
             resume, outcome = errands.throw, error
 
 

@@ -223,7 +223,10 @@ def _window(
         _record=replace(made._record, **{name: digest for name, (digest, _) in prompts.items()}),
         _prompts={digest: text for digest, text in prompts.values() if digest not in stored},
         _conversation_id=scope.id,
-        _created_at=outline.head.created_at if outline else None,
+        _owner=outline.head.owner if outline else None,
+        _previous=newest,
+        _history_mark=outline.head.history_mark if outline else None,
+        _incarnation=outline.head.incarnation if outline else None,
         _write_mark=outline.head.write_mark if outline else None,
         _last_nonce=outline.last_nonce if outline else None,
     )

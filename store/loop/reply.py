@@ -26,8 +26,10 @@ from store.errors import (
 from store.formats.registry import FormatName, reader
 from store.log import records
 from store.log.append import append_reply
-from store.log.drafts import SAVE_SECONDS, LiveDraft, bill_of
+from store.log.bills import AppendBill, bill
+from store.log.drafts import SAVE_SECONDS, LiveDraft
 from store.log.records import to_record, with_model
+from store.log.requests import Attempt, checked_attempts, told_by
 from store.log.transaction import Scope, Shared
 from store.loop import errands
 from store.loop.errands import InStore
@@ -46,11 +48,14 @@ _encode = msgspec.json.Encoder().encode
 class DraftWriter:
     """What `Reply` and its awaited twin do. Only `begin`, `save` and `end` use the database."""
 
-    def __init__(self, id: str, format: FormatName, window: Window | None) -> None:
+    def __init__(self, id: str, format: FormatName, window: Window | None, attempt: Attempt | None = None) -> None:
         self._codec = reader(format)
         self._fold = self._codec.fold()
         self._window = None if window is None else to_record(window, id)
         self._live = LiveDraft(id)
+        self._attempt = None if attempt is None else checked_attempts([attempt])[0]
+        self._is_known_request = attempt is not None or window is not None
+        self._has_events = False
         self._room = MAX_PART_BYTES
         self._is_open = self._has_ended = self._is_late = self._was_told = False
         self._next_save: float | None = None
@@ -63,13 +68,16 @@ class DraftWriter:
         with self._lock:
             if self._is_open or self._has_ended:
                 raise InvalidArgument("A reply is written once. Call replying() again for the next.")
-            self._is_late = not self._began_draft(scope)
+            attempt = self._attempt or Attempt(self._window)
+            with AppendBill(scope, [self._attempt] if self._attempt else []):
+                self._is_late = not self._began_draft(scope, attempt)
+            self._attempt = attempt
             if not self._is_late:
                 scope.saver.watch(self._live)
                 self._next_save = None if scope.saver.has_thread else time.monotonic() + SAVE_SECONDS
             self._is_open = True
 
-    def _began_draft(self, scope: Scope) -> bool:
+    def _began_draft(self, scope: Scope, attempt: Attempt) -> bool:
         """False if the conversation has moved on since the window was made. The reply will then become a branch."""
         window = self._window
         with scope.transaction(create=not (window and window._write_mark)) as log:
@@ -81,7 +89,9 @@ class DraftWriter:
                 records.add_prompts(log.session, log.id, window._prompts)
             log.end_draft(as_branch=True)
             body = _encode(window._record).decode() if window else None
-            log.session.insert(schema.drafts, [schema.DraftRecord(log.id, self._codec.name, body)])
+            draft = schema.DraftRecord(log.id, self._codec.name, body, attempt._nonce, attempt._at)
+            log.session.insert(schema.drafts, [draft])
+            attempt._made_for = log.head
             log.touch(draft_id=self._live.mark)
         return True
 
@@ -101,6 +111,7 @@ class DraftWriter:
                 raise too_large("The reply")
         self._fold.add(event)
         self._room -= size
+        self._has_events = True
         self._live.add(text)
 
     @property
@@ -115,17 +126,18 @@ class DraftWriter:
     def messages(self) -> list[Message]:
         return with_model(self._fold.messages(), self._window._record if self._window else None)
 
-    def end(self, scope: Scope, *, is_leaving: bool) -> None:
-        """``is_leaving`` says that an exception is on its way out, which news of a change must not replace."""
+    def end(self, scope: Scope, *, error: BaseException | None) -> None:
+        """``error`` is the exception that is on its way out, which news of a change must not replace."""
         with self._lock:
             was_open, self._is_open, self._has_ended = self._is_open, False, True
             if not was_open:
                 return
+            attempts = self._ended_attempts(error)
             try:
-                with carrying(messages := [] if self.is_discarded else self.messages()):
-                    self._store(scope, messages)
+                with AppendBill(scope, attempts), carrying(messages := [] if self.is_discarded else self.messages()):
+                    self._store(scope, messages, attempts)
             except (Conflict, NotFound, NotOwner):
-                if not (is_leaving or self._was_told):
+                if error is None and not self._was_told:
                     raise
             except (InvalidMessage, LimitExceeded):
                 interrupt(scope, self._live.mark)  # That keeps the parts which can be stored.
@@ -133,13 +145,26 @@ class DraftWriter:
             finally:
                 scope.saver.forget(self._live)
 
+    def _ended_attempts(self, error: BaseException | None) -> list[Attempt]:
+        """Its request, unless nothing shows that one was made. Whoever discards a reply will bill it."""
+        # Neither leaving a stream nor being told to is a failure of its request.
+        is_failure = isinstance(error, Exception) and not self._was_told
+        if not self._attempt or self.is_discarded or not (self._is_known_request or self._has_events or is_failure):
+            return []
+        self._attempt._may_have_row = True
+        return [told_by(self._attempt.end(error=error if is_failure else None), self._fold)]
+
     def abandon(self, scope: Scope) -> None:
         """`end`, for the garbage collector. That can run inside any lock or transaction, so this takes none."""
-        self._live.ending = functools.partial(self.end, scope, is_leaving=True)
+        self._live.ending = functools.partial(self.end, scope, error=GeneratorExit())
 
-    def _store(self, scope: Scope, messages: list[Message]) -> None:
+    def _store(self, scope: Scope, messages: list[Message], attempts: list[Attempt]) -> None:
         if self._is_late and self._window:
-            self.appended = append_reply(scope, messages, self._window) if messages else None
+            for attempt in attempts:
+                if messages:
+                    self.appended = append_reply(scope, messages, self._window, attempt)
+                else:
+                    bill(attempt, scope)
             return
         if self._live.is_over:
             raise self._ended_by_another()
@@ -148,9 +173,8 @@ class DraftWriter:
         with Scope(scope.shared, scope.id).transaction() as log:
             if log.head.draft_id != self._live.mark:
                 raise self._ended_by_another()
-            # Whoever discards a reply will store it, with its usage.
-            log.drop_draft(bill=[] if reply or self.is_discarded else bill_of(log.id, self._fold, record))
-            appended = log.add(reply, record=record) if reply else None
+            log.drop_draft(bill=[] if reply else attempts)
+            appended = log.add(reply, record=record, attempts=attempts) if reply else None
         self.appended = appended
 
     def _ended_by_another(self) -> Conflict:
@@ -204,9 +228,9 @@ class Reply:
         self._when_collected.atexit = False
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._when_collected.detach():
-            self._writer.end(self._scope, is_leaving=kind is not None)
+            self._writer.end(self._scope, error=error)
 
     def add(self, event: Any) -> None:
         """Take one event, as JSON or as the SDK's object. Raises `Conflict` once another has ended the draft."""
@@ -232,8 +256,8 @@ OnWorker: TypeAlias = Callable[[InStore], Awaitable[Any]]
 """Runs an errand on one of the store's threads. One that writes is finished even if its caller is cancelled."""
 
 
-def _writer(policy: Policy, window: Window) -> DraftWriter:
-    return DraftWriter(window._conversation_id or "", policy.format, window)
+def _writer(policy: Policy, window: Window, attempt: Attempt) -> DraftWriter:
+    return DraftWriter(window._conversation_id or "", policy.format, window, attempt)
 
 
 def streamed(
@@ -242,8 +266,8 @@ def streamed(
     policy.codec.fold()  # A format that has no streams is refused before any model is paid.
     with ExitStack() as closing:
         opening = functools.partial(opened, call, policy.codec, closing)
-        events, window = errands.run(answered(policy, opening, arguments), scope)
-        with Reply(_writer(policy, window), scope) as reply:
+        events, window, attempt = errands.run(answered(policy, opening, arguments), scope)
+        with Reply(_writer(policy, window, attempt), scope) as reply:
             for event in events:
                 reply.add(event)
                 yield event
@@ -255,8 +279,8 @@ async def streamed_awaited(
     policy.codec.fold()
     async with AsyncExitStack() as closing:
         opening = functools.partial(opened_awaited, call, policy.codec, closing)
-        events, window = await errands.run_awaited(answered(policy, opening, arguments), on_worker)
-        async with AsyncReply(_writer(policy, window), on_worker) as reply:
+        events, window, attempt = await errands.run_awaited(answered(policy, opening, arguments), on_worker)
+        async with AsyncReply(_writer(policy, window, attempt), on_worker) as reply:
             async for event in events:
                 await reply.add(event)
                 yield event
@@ -288,20 +312,20 @@ class AsyncReply:
     async def __aenter__(self) -> Self:
         try:
             await self._on_worker(InStore(self._writer.begin, writes=True))
-        except asyncio.CancelledError:
-            await self._end(is_leaving=True)
+        except asyncio.CancelledError as cancel:
+            await self._end(error=cancel)
             raise
         return self
 
-    async def __aexit__(self, kind: type[BaseException] | None, *error: object) -> None:
-        await self._end(is_leaving=kind is not None)
+    async def __aexit__(self, kind: type[BaseException] | None, error: Any = None, traceback: object = None) -> None:
+        await self._end(error=error or (kind and GeneratorExit()))
 
-    async def _end(self, *, is_leaving: bool) -> None:
+    async def _end(self, *, error: BaseException | None) -> None:
         try:
-            ending = self._on_worker(InStore(functools.partial(self._writer.end, is_leaving=is_leaving), writes=True))
+            ending = self._on_worker(InStore(functools.partial(self._writer.end, error=error), writes=True))
         except DatabaseError:
             # A loop that is left with `break` is cleaned up later, perhaps after the store. Closing that ends drafts.
-            if is_leaving:
+            if error is not None:
                 return
             raise
         await ending

@@ -11,14 +11,17 @@ from msgspec.structs import replace
 from store.errors import (
     BudgetTooSmall,
     InvalidArgument,
+    StoreError,
 )
 from store.formats.codec import Codec
 from store.formats.overflow import Overflow, overflow_in
 from store.log.append import append_reply
+from store.log.bills import bill, bill_quietly
 from store.log.records import to_record, with_model
+from store.log.requests import Attempt, told_of
 from store.log.transaction import Scope
 from store.loop import history
-from store.loop.errands import Errands, InStore, Outside
+from store.loop.errands import Errands, InStore, Outside, tried
 from store.loop.summaries import summarised
 from store.model.window import ReplyRecord, Window
 from store.window.policy import Policy, Summarizer, checked_policy
@@ -33,14 +36,16 @@ def sent(policy: Policy, call: Callable[..., Any], arguments: dict[str, Any]) ->
     policy, arguments = checked_call(policy, call, arguments)
     if arguments.get("stream") is True:
         raise InvalidArgument("send stores a whole response. Use stream, or leave out stream=True.")
-    response, window = yield from answered(policy, call, arguments)
+    response, window, attempt = yield from answered(policy, call, arguments)
     with carrying(response):
-        yield InStore(functools.partial(_save, response, window, policy.codec), writes=True)
+        yield InStore(functools.partial(_save, response, window, attempt.end(), policy.codec), writes=True)
     return response
 
 
-def answered(policy: Policy, call: Callable[..., Any], arguments: dict[str, Any]) -> Errands[tuple[Any, Window]]:
-    """What the call returns, and the window that the provider took."""
+def answered(
+    policy: Policy, call: Callable[..., Any], arguments: dict[str, Any]
+) -> Errands[tuple[Any, Window, Attempt]]:
+    """What the call returns, the window that the provider took, and that request, which is yet to be billed."""
     refusal, retries = None, 0
     window: Window = yield InStore(functools.partial(_window_to_send, policy, refusal))
     while True:
@@ -50,7 +55,8 @@ def answered(policy: Policy, call: Callable[..., Any], arguments: dict[str, Any]
             window = yield from _after_summaries(window, policy, policy.summarizer, refusal)
             spelled = policy.codec.call_arguments(window.request, arguments)
         try:
-            return (yield Outside("The call", functools.partial(call, **spelled))), window
+            errand, attempt = Outside("The call", functools.partial(call, **spelled)), Attempt(window)
+            return (yield from tried(errand, attempt, policy.codec)), window, attempt
         except Exception as error:
             if retries == _MOST_RETRIES or (overflow := overflow_in(error)) is None:
                 raise
@@ -108,9 +114,18 @@ def _after_overflow(refused: ReplyRecord, overflow: Overflow) -> ReplyRecord:
     return replace(refused, calibration=calibration, ceiling=ceiling, is_ceiling_estimated=not is_counted)
 
 
-def _save(response: Any, window: Window, codec: Codec, scope: Scope) -> None:
-    if messages := with_model(codec.read_reply(response), window._record):
-        append_reply(scope, messages, to_record(window, scope.id))
+def _save(response: Any, window: Window, attempt: Attempt, codec: Codec, scope: Scope) -> None:
+    try:
+        messages = with_model(codec.read_reply(response), window._record)
+    except StoreError as error:
+        bill_quietly(told_of(attempt.end(error=error), response, codec), scope)
+        raise
+    if not messages or (type(response) is dict and response.get("error")) or getattr(response, "error", None):
+        told_of(attempt, response, codec)
+    if messages:
+        append_reply(scope, messages, to_record(window, scope.id), attempt)
+    else:
+        bill(attempt, scope)
 
 
 @contextmanager

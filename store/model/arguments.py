@@ -8,6 +8,7 @@ from store.model.json import is_storable
 from store.model.results import (
     ConversationInfo,
     ListName,
+    Request,
     SearchHit,
     Status,
     ToolExchange,
@@ -61,7 +62,10 @@ def moment(value: Any, what: str) -> int:
 
 
 def page_start(
-    after: Any, kind: type[ConversationInfo | ToolExchange | SearchHit], list_name: ListName, owner: str | None
+    after: Any,
+    kind: type[ConversationInfo | ToolExchange | SearchHit | Request],
+    list_name: ListName,
+    owner: str | None,
 ) -> Any:
     """Where the page before ended, from its last item or that item's cursor; ``None`` for the first page."""
     if after is None:

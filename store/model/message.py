@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
@@ -27,13 +28,30 @@ MESSAGE_OVERHEAD = 4
 ROLES = ("system", "user", "assistant", "tool")
 
 
-class Usage(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
-    """What the provider reported for a response. The cached tokens are included in ``input_tokens``."""
+class Usage(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True, repr_omit_defaults=True):
+    """What the provider reported for a response. Every later count of tokens is included in one of the first two."""
 
     input_tokens: int = 0
     output_tokens: int = 0
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
+    cache_write_1h_tokens: int = 0
+    """Those of ``cache_write_tokens`` that are kept for an hour."""
+    input_audio_tokens: int = 0
+    input_image_tokens: int = 0
+    input_video_tokens: int = 0
+    cache_audio_read_tokens: int = 0
+    """Those that are in both ``input_audio_tokens`` and ``cache_read_tokens``. The same holds for images."""
+    cache_image_read_tokens: int = 0
+    output_audio_tokens: int = 0
+    output_image_tokens: int = 0
+    output_video_tokens: int = 0
+    web_searches: int = 0
+    """How many searches the provider ran, and charges for."""
+
+
+TOTALS = Usage.__struct_fields__[:4]
+"""The counts that every usage has. The others only say what has a price of its own."""
 
 
 class Envelope(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True, repr_omit_defaults=True):
@@ -57,6 +75,10 @@ class Envelope(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_d
     """The format that the message was read from."""
     extra: dict[str, Any] | None = None
     """What the provider sent that the typed fields cannot hold. It goes back only to ``origin``."""
+    response_id: str | None = None
+    """The provider's id for the response, by which the ledger knows a reply that comes again. Equality ignores it."""
+    other_usage: dict[str, Any] | None = None
+    """What the request used beyond ``usage``, as for a compaction or an advisor: by model, the fields of a `Usage`."""
 
 
 if TYPE_CHECKING:
@@ -86,6 +108,12 @@ class Message(Envelope, frozen=True):
                 msgspec.structs.force_setattr(self, "content", [Text(content) if isinstance(content, str) else content])
             elif isinstance(content, tuple):
                 msgspec.structs.force_setattr(self, "content", list(content))
+
+    def __eq__(self, other: object) -> bool:
+        return _compared(self) == _compared(other) if isinstance(other, Message) else NotImplemented
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
     def text(self) -> str | None:
         """The `Text` parts, joined by blank lines; ``None`` if there are none."""
@@ -119,6 +147,9 @@ class Message(Envelope, frozen=True):
             elif isinstance(part, (Text, Resource, Data, Citation)):
                 blocks.append(msgspec.structs.replace(part, extra=None))
         return blocks
+
+
+_compared = attrgetter(*(name for name in Message.__struct_fields__ if name != "response_id"))
 
 
 def as_resource(part: FileData | InlineData) -> Resource:

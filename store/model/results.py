@@ -10,15 +10,15 @@ from typing import Any, Literal, TypeAlias
 import msgspec
 
 from store.errors import InvalidArgument
-from store.model.message import Message
+from store.model.message import Message, Usage
 from store.model.parts import ToolCall, ToolOutput
 from store.model.steps import parse_ref
 
-ListName: TypeAlias = Literal["conversations", "tool_calls", "search", "best"]
+ListName: TypeAlias = Literal["conversations", "tool_calls", "search", "best", "requests"]
 
 _CHECKSUM_BYTES = 6
 _LONGEST = 4_096
-_INDEXES: dict[ListName, int] = {"conversations": 0, "tool_calls": 2, "search": 1, "best": 0}
+_INDEXES: dict[ListName, int] = {"conversations": 0, "tool_calls": 2, "search": 1, "best": 0, "requests": 3}
 
 
 class _Cursor(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
@@ -80,6 +80,8 @@ OPEN_STATUSES: tuple[Status, ...] = ("pending", "waiting", "void")
 """The statuses of a call that has no output."""
 SearchOrder: TypeAlias = Literal["newest", "best"]
 Grouping: TypeAlias = Literal["model", "owner", "conversation", "day"]
+CacheMiss: TypeAlias = Literal["first", "model", "tools", "system", "cut", "summary", "mask", "recall", "edit"]
+"""Why a request did not extend the one before. Where there are several causes, the first of these is given."""
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -190,12 +192,51 @@ class ToolExchange(msgspec.Struct, frozen=True):
         return make_cursor("tool_calls", self.owner, as_microseconds(self.called_at), self.conversation_id, *place)
 
 
+class RequestFailure(msgspec.Struct, frozen=True):
+    """How a request failed. The error's message is never kept, since it may quote content."""
+
+    type: str
+    """The name of the exception's class; ``ErrorEvent`` if a stream or a response reported the error itself."""
+    status: int | None = None
+    """The HTTP status."""
+    code: str | None = None
+    """The provider's, such as ``overloaded_error``."""
+
+    def __str__(self) -> str:
+        return " ".join(str(fact) for fact in msgspec.structs.astuple(self) if fact is not None)
+
+
+class Request(msgspec.Struct, frozen=True):
+    """One request to a model. A field is ``None`` where the store was not told."""
+
+    conversation_id: str | None
+    owner: str | None
+    model: str | None
+    made_at: datetime
+    """The time that it is listed and billed under: ``started_at``, or else when its reply was appended."""
+    started_at: datetime | None
+    seconds: float | None
+    response_id: str | None
+    position: int | None
+    """Where its reply was stored; ``None`` if it left none."""
+    usage: Usage | None
+    cost: float | None
+    error: RequestFailure | None
+    interrupted: bool
+    """Whether its stream broke off, so that the provider may have charged for more than it reported."""
+    cache_miss: CacheMiss | None
+    """``None`` if it extended the request before, or came with no window."""
+    cursor: str
+    """Text for a URL, which ``after`` takes in place of this item."""
+
+
 class Spend(msgspec.Struct, frozen=True):
     """A sum of requests to models."""
 
     key: str | None
     """The model, owner, conversation or day that they share."""
     requests: int
+    """Without those that ``failed``."""
     unmetered: int
     """How many of them reported no usage."""
     input_tokens: int
@@ -204,6 +245,15 @@ class Spend(msgspec.Struct, frozen=True):
     cache_write_tokens: int
     cost: float | None
     """In dollars, or ``None`` where a price is not known."""
+    failed: int = 0
+    """How many more failed with no usage."""
+    interrupted: int = 0
+    """How many of the ``requests`` broke off with a usage that may be too low."""
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every request has its whole usage and a price. Otherwise the real bill can be higher."""
+        return self.cost is not None and not (self.unmetered or self.interrupted)
 
 
 class SearchHit(msgspec.Struct, frozen=True, eq=False):

@@ -12,6 +12,7 @@ import msgspec
 from store.model.json import copied
 from store.model.message import Message
 from store.model.parts import Part
+from store.model.results import CacheMiss
 from store.model.steps import Place
 
 EditKind: TypeAlias = Literal[
@@ -163,6 +164,18 @@ class Plan(_Stored, frozen=True):
 NO_PLAN = Plan()
 
 
+class Sketch(_Stored, frozen=True):
+    """Cheap signs of what a window held. While they and the plan stay the same, the next window extends it."""
+
+    history: int
+    """Some bits of the conversation's history mark."""
+    system: int
+    """A checksum of the system prompt."""
+    added: int
+    """A checksum of what the window put after that, such as a summary."""
+    edits: dict[str, int]
+
+
 class ReplyRecord(_Stored, frozen=True):
     """How a window was made, and what its reply showed. The next window starts from the last record."""
 
@@ -194,6 +207,8 @@ class ReplyRecord(_Stored, frozen=True):
     cached: int | None = None
     is_ceiling_estimated: bool = False
     """Whether ``ceiling`` is in our estimated tokens, as the refusal gave no figures and no usage has come since."""
+    cache_miss: CacheMiss | None = None
+    sketch: Sketch | None = None
 
     @property
     def room(self) -> int | None:
@@ -232,8 +247,12 @@ class Window:
 
     # The rest is for storing the reply, so only a window of a stored conversation has it.
     _conversation_id: str | None = field(default=None, repr=False, compare=False)
-    _created_at: int | None = field(default=None, repr=False, compare=False)
+    _owner: str | None = field(default=None, repr=False, compare=False)
+    _incarnation: int | None = field(default=None, repr=False, compare=False)
     """Distinguishes the conversation from a later one with the same id."""
+    _previous: ReplyRecord | None = field(default=None, repr=False, compare=False)
+    """The record of the newest reply."""
+    _history_mark: int | None = field(default=None, repr=False, compare=False)
     _write_mark: int | None = field(default=None, repr=False, compare=False)
     _last_nonce: int | None = field(default=None, repr=False, compare=False)
     """Identifies the newest message, so that an append can check that a reply follows the history that it answered."""

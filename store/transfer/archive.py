@@ -1,7 +1,8 @@
 """The archive: a store's rows as JSON Lines with checksums, and restoring a store from one.
 
-After a first line with the version come the sections, each a conversation or an owner's state: an object that opens it,
-a list ``[table, columns]`` for each row, and an object with the SHA-256 of all lines so far. One more ends the file.
+After a first line with the version come the sections, each a conversation, an owner's state, or the requests of an
+owner's deleted conversations. A section has an object that opens it, a list ``[table, columns]`` for each row, and
+an object with the SHA-256 of all lines so far. One more ends the file.
 What a release has written must be read by every later one, so nothing here may change its meaning.
 """
 
@@ -10,6 +11,7 @@ import io
 import json
 import uuid
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +21,7 @@ from msgspec.structs import replace
 from store.database.schema import ConversationRecord
 from store.database.session import Mode, Session
 from store.errors import Conflict, InvalidArgument, NotOwner
-from store.log import rows, terms
+from store.log import requests, rows, terms
 from store.log.conversations import child_id, lock_head
 from store.log.conversion import convert
 from store.log.state import StateValue, Values, checked_names
@@ -32,7 +34,8 @@ from store.transfer.transcript import Tally
 VERSION = 2
 """1 holds the rows of format 2.0, and 2 those of 3.0."""
 _NAME = "transcript-store-archive"
-_KINDS = ("conversation", "owner")
+_REQUESTS_AT_ONCE = 5_000
+_KINDS = ("conversation", "owner", "requests")
 _encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder().decode
 
 
@@ -145,6 +148,8 @@ class Restorer:
     def restore(self, section: Section) -> Tally:
         if section.kind == "owner":
             return self._restore_owners_state(section)
+        if section.kind == "requests":
+            return self._restore_orphans(section)
         record = rows.conversation_record(section.about)
         old_id, is_orphan = record.id, record.parent_id in self._failed
         self._failed.add(old_id)
@@ -180,13 +185,25 @@ class Restorer:
             if head.owner != record.owner:
                 whose = "no owner" if record.owner is None else f"the owner {record.owner!r}"
                 raise NotOwner(f"it has {whose}, and the stored conversation {head.id!r} has not. Give it another id.")
+        ledger: list[Json] = []
+        section = section._replace(rows=rows.without_requests(section.rows, ledger))
         if stored is None:
             tally.conversations, tally.messages = 1, _restore(session, record, section)
         elif _is_stored(session, record, section):
             tally.unchanged = 1
         else:
             raise Conflict("it exists, and differs from the archive's. Delete it first, or import under another id.")
+        its_own = {"conversation_id": record.id, "owner": record.owner, "is_orphan": False}
+        requests.restore(session, [rows.request_record(columns, **its_own) for columns in ledger])
         return tally
+
+    def _restore_orphans(self, section: Section) -> Tally:
+        owner = self._owner or section.about.get("owner")
+        owner = None if owner is None else arguments.name(owner, "The owner")
+        with self._shared.database.session(Mode.WRITE) as session:
+            while page := [rows.orphan_record(*row, owner) for row in islice(section.rows, _REQUESTS_AT_ONCE)]:
+                requests.restore(session, page)
+        return Tally()
 
     def _restore_owners_state(self, section: Section) -> Tally:
         owner, tally = arguments.name(self._owner or section.about.get("owner"), "The owner"), Tally()

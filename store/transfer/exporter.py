@@ -22,7 +22,7 @@ from store.log.windows import read_outline
 from store.model import arguments
 from store.model.arguments import END
 from store.model.json import plain
-from store.model.owners import EVERYONE, Reach, reaches
+from store.model.owners import EVERYONE, Reach, name_in, reaches
 from store.model.results import ConversationInfo, as_microseconds
 from store.transfer import writers
 from store.transfer.archive import ArchiveWriter
@@ -235,6 +235,9 @@ def _write_archive(shared: Shared, choice: Choice, out: Write) -> int:
         with shared.database.session(Mode.SNAPSHOT) as session:
             if Values(session, owner, of_owner=True).has_any():
                 archive.section("owner", {"owner": owner}, rows.rows_of_owner(session, owner))
+    with shared.database.session(Mode.SNAPSHOT) as session:
+        for payer in rows.owners_of_orphans(session, name_in(choice.owner)) if choice.is_everything() else ():
+            archive.section("requests", {"owner": payer}, rows.orphans_of(session, payer))
     archive.end()
     return count
 
@@ -246,6 +249,7 @@ def _write_conversation(session: Session, id: str, archive: ArchiveWriter) -> in
 
     def archived() -> Iterator[rows.ArchivedRow]:
         yield from rows.rows_of_conversation(session, id)
+        yield from rows.requests_of(session, id)
         if read_head(session, id) != head:  # The caller's own transaction need not be a snapshot.
             raise Conflict(f"Conversation {id!r} changed while it was being exported. Try again.")
 

@@ -13,7 +13,7 @@ from store.database.encoding import Encoded, encoded_messages, label
 from store.database.session import Mode
 from store.errors import Conflict, NotOwner
 from store.formats.extras import is_compaction
-from store.log import branches, calls, edits, usage
+from store.log import branches, calls, edits, requests
 from store.log.branches import ROOT, Parent
 from store.log.conversations import link_to_call_id, stored_info
 from store.log.messages import Location, location_of
@@ -134,8 +134,9 @@ class _Graft:
             if new.usage:
                 [reply] = encoded_messages(log.id, [new], first=stored.position)
                 reply.record.nonce, reply.time = stored.nonce, stored.created_at
-                usage.strike(log, [(stored.created_at, stored.nonce)])
-                log.bill([reply])
+                reply.record.position = stored.position
+                requests.strike(log.session, log.id, made_at=stored.created_at, nonce=stored.nonce)
+                requests.insert(log.session, requests.of_replies(log.head, [reply], None))
         if changes:
             log.rewrite(changes)
         for place, status in self._marks([at for at in match.grown if not match.stored[at].branch]).items():
@@ -180,13 +181,13 @@ class _Graft:
         size, first = 0, start.position
         for position, at in enumerate(run, first):
             if size > PAGE_BYTES and self._nodes[at].message.role != "assistant":
-                yield self._unbilled(batch), Location(start.branch, first)
+                yield batch, Location(start.branch, first)
                 batch, size, first = [], 0, position
             batch.append(self._encoded(at, Location(start.branch, position)))
             size += 500 + batch[-1].size
         if batch:
             self._strike_unfinished(run[0])
-            yield self._unbilled(batch), Location(start.branch, first)
+            yield batch, Location(start.branch, first)
 
     def _encoded(self, at: int, location: Location) -> Encoded:
         [encoded] = encoded_messages(self._log.id, [self._nodes[at].message], first=location.position)
@@ -197,18 +198,12 @@ class _Graft:
         self._match.stored[at] = StoredAt(location.branch, location.position, encoded.record.nonce, encoded.time)
         return encoded
 
-    def _unbilled(self, batch: list[Encoded]) -> list[Encoded]:
-        """The ledger still has the replies that were imported before and removed since. They are entered once."""
-        if not self._is_first:
-            usage.strike(self._log, [(encoded.time or 0, encoded.record.nonce) for encoded in batch])
-        return batch
-
     def _strike_unfinished(self, first: int) -> None:
         """A reply that the last import found unfinished was entered as a request. It is now entered at its end."""
         if (above := self._nodes[first].parent) is not None and self._nodes[first].message.role == "assistant":
             message, stored = self._nodes[above].message, self._match.stored[above]
             if message.role == "assistant" and message.usage is None and message.stop_reason is None:
-                usage.strike(self._log, [(stored.created_at, stored.nonce)])
+                requests.strike(self._log.session, self._log.id, made_at=stored.created_at, nonce=stored.nonce)
 
 
 def _times_of(transcript: Transcript) -> list[int]:

@@ -20,6 +20,7 @@ from store import (
     EVERYONE,
     AsyncConversation,
     AsyncStore,
+    Attempt,
     Conflict,
     Conversation,
     InvalidArgument,
@@ -99,6 +100,7 @@ CONVERSATION = {
     "fork": lambda chat: chat.fork("stolen"),
     "child": lambda chat: chat.child("helper"),
     "children": lambda chat: chat.children(),
+    "bill": lambda chat: chat.bill(Attempt()),
     "spend": lambda chat: chat.spend("model", None),
     "info": lambda chat: chat.info(),
     "overview": lambda chat: chat.overview(),
@@ -106,6 +108,7 @@ CONVERSATION = {
 }
 """Each must raise `NotOwner`."""
 STORE = {
+    "requests": lambda db, **whose: db.requests(**whose),
     "conversations": lambda db, **whose: db.conversations(**whose),
     "tool_calls": lambda db, **whose: db.tool_calls(**whose),
     "search": lambda db, **whose: db.search("bag", **whose),
@@ -298,7 +301,8 @@ def test_no_method_of_an_old_handle_brings_a_conversation_back(db, either, every
     if is_used_again:
         db.conversation("c", owner="ann").append(task(5))
     before, refused = everything(), set()
-    for name in uses.keys() - {"send", "stream", "follow", "prepare", "compact"}:  # Their writes are tested below.
+    # The writes of the first five are tested below. A request is billed whatever became of its conversation.
+    for name in uses.keys() - {"send", "stream", "follow", "prepare", "compact", "bill"}:
         try:
             done(uses[name](handles[name]))
         except NotFound:

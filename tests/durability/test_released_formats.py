@@ -44,7 +44,11 @@ def test_format_2_0(target, engine, sql, tmp_path):
         assert [message.text() for message in streaming.draft()] == ["Only in "]
         assert streaming.append(user()).position == 2 and streaming.seen(1).exact
         assert [(hit.conversation_id, hit.position) for hit in db.search("raining")] == [("streaming", 0)]
+        assert [(request.position, request.interrupted) for request in db.requests(conversation="streaming")] == [
+            (1, True)
+        ]
         streaming.delete()
+        sql("DELETE FROM store_requests WHERE conversation_id = 'streaming'")
 
         expected.import_file(ROOT / "tests/transfer/archive_1.jsonl")
         assert everything(db) == everything(expected)

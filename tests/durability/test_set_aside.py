@@ -50,9 +50,11 @@ def test_erase_empties_every_table(db, chat, sql):
         "prompts (conversation_id, digest, body) VALUES ('c', 'd', '{}')",
         "state (conversation_id, namespace, key) VALUES ('c', 'n', 'k')",
         "owner_state (owner, namespace, key) VALUES ('ann', 'n', 'k')",
-        "spend (conversation_id, spent_at, nonce) VALUES ('c', 1, 1)",
     ):
         sql(f"INSERT INTO store_{row}")
+    chat.spend("model", None)
+    (deleted := chat.fork("deleted")).spend("model", None)
+    deleted.delete()
     chat.append(user(), key="k")
     leave_draft(chat, "In Lis")
     assert [name for name in metadata.tables if not sql(f"SELECT * FROM {name}")] == []

@@ -140,7 +140,7 @@ def test_it_fills_the_new_columns_and_counts_what_a_fork_copied_once(old, target
     assert len(set(sql("SELECT nonce FROM store_messages"))) == 17
     assert sql(
         "SELECT conversation_id, owner, model, input_tokens, output_tokens, cache_read_tokens, cache_write_tokens "
-        "FROM store_spend ORDER BY spent_at"
+        "FROM store_requests ORDER BY made_at"
     ) == [("c", "ann", "m", 30, 5, 20, 1), ("copy", "ann", "m", 7, 2, 0, 0)]
 
 

@@ -24,7 +24,7 @@ def set_clock(monkeypatch):
     return lambda moment: monkeypatch.setattr(time, "time_ns", lambda: int(moment.timestamp()) * 10**9)
 
 
-def test_what_was_spent_is_counted_once_until_its_conversation_is_deleted(db):
+def test_what_was_spent_is_counted_once_and_outlasts_its_conversation(db):
     chat = db.conversation("c", owner="ann")
     chat.append([user(), paid()], key="k")
     chat.append([user(), paid()], key="k")
@@ -38,7 +38,7 @@ def test_what_was_spent_is_counted_once_until_its_conversation_is_deleted(db):
     assert db.usage() == [Spend(None, 3, 0, 3000, 300, 0, 0, 0.0105)]
     assert db.check() == []
     chat.delete()
-    assert db.usage() == []
+    assert db.usage(owner="ann") == [Spend(None, 3, 0, 3000, 300, 0, 0, 0.0105)]
 
 
 def test_a_reply_of_several_messages_is_one_request(db):

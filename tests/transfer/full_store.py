@@ -2,8 +2,10 @@
 
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from harness.scripted import response
-from store import Message, NotFound, Policy, Text, Usage, recall_tool
+from store import Attempt, Message, NotFound, Policy, Text, Usage, recall_tool
 from tests.samples import answer, calls, every_kind_of_part, prose, says, system, task, user
 
 POLICY = Policy(1500, "anthropic", system=prose(30), tools=[recall_tool("anthropic")])
@@ -13,6 +15,17 @@ COMPACTED = {"role": "assistant", "content": [{"type": "compaction", "content": 
 def reply(chat, text):
     window = chat.window(POLICY)
     return chat.append(response("anthropic", Text(text), window.tokens), format="anthropic", window=window).position
+
+
+class Overloaded(Exception):
+    status_code, code = 529, "overloaded_error"
+
+
+def use_the_ledger(chat):
+    usage = Usage(90, 80, 20, 10, *[1] * 10)
+    broken_off = says(model="m", usage=usage, other_usage={"advisor": {"input_tokens": 5}}, stop_reason="interrupted")
+    chat.append(replace(broken_off, response_id="msg_1"), requests=[Attempt().end(error=Overloaded())])
+    chat.delete()
 
 
 def fill(db):
@@ -48,6 +61,7 @@ def fill(db):
     pruned.fork("fork").delete()
     assert pruned.redact("Lisbon")
     db.conversation("empty").state.put("n", "k", None)
+    use_the_ledger(db.conversation("deleted", owner="ann"))
     db.state(owner="ann").put("memory", "likes", ["aisle"])
     db.state(owner="cy").put("memory", "photo", b"\x89PNG")
 
@@ -74,4 +88,4 @@ def everything(db):
             [chat.state.list(namespace) for namespace in ("graph", "n")],
         )
     owners = [db.state(owner=owner).list("memory") for owner in ("ann", "cy")]
-    return found, owners, [db.usage(by=by) for by in ("model", "owner", "conversation", "day")]
+    return found, owners, [db.usage(by=by) for by in ("model", "owner", "conversation", "day")], db.requests()

@@ -19,6 +19,7 @@ from tests.samples import says, task, user
 from tests.transfer.full_store import everything, fill
 
 NOT_CARRIED = {
+    "store_deletions",
     "store_drafts",
     "store_draft_chunks",
     "history_mark",

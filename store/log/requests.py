@@ -1,0 +1,344 @@
+"""The ledger: a row for each request to a model. Every row is made here, whether or not its reply is stored."""
+
+import hashlib
+import re
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from datetime import datetime
+from typing import Any, Self
+
+import msgspec
+from msgspec.structs import asdict, astuple, replace
+from sqlalchemy import ClauseElement, ColumnElement, bindparam, delete, func, select, update
+
+from store.database.encoding import MOST_USAGE, Encoded, encode_text, new_mark
+from store.database.engine import Database
+from store.database.schema import DeletionRecord, RequestRecord, deletions, requests
+from store.database.session import Mode, Prepared, Session, conflicting_insert, in_conversation, prepared
+from store.errors import InvalidArgument, InvalidMessage, LimitExceeded
+from store.formats.codec import Codec, usage_of
+from store.formats.failures import failure_in, failure_of
+from store.formats.streams import INTERRUPTED, Fold
+from store.log.conversations import Head, lock_head
+from store.model import arguments
+from store.model.message import TOTALS, Message, Usage
+from store.model.results import RequestFailure
+from store.model.validation import checked
+from store.model.window import ReplyRecord, Window
+from store.window.cache_misses import with_cache_miss
+
+NO_CONVERSATION = ""
+"""The conversation's id in the row of a request that ended after its owner was erased. No real id is empty."""
+
+_r = requests.c
+_KEY = tuple(requests.primary_key.columns.keys())
+_LOOKS_LIKE_AN_ID = re.compile(r"[!-~]{1,256}")
+_NO_REPLY = Message("assistant")
+_PAGE = 10_000
+
+
+class Attempt:
+    """One request to a model that you make yourself. Making this starts its clock, and touches no database.
+
+    Give it to `Conversation.append` with its reply, or to `Conversation.bill`. It is always one row.
+    """
+
+    def __init__(
+        self, window: Window | None = None, *, model: str | None = None, started_at: datetime | None = None
+    ) -> None:
+        if window is not None and not isinstance(window, Window):
+            raise InvalidArgument(f"window must be a Window or None, not a value of type {type(window).__name__}.")
+        self.window = window
+        self._model = None if model is None else arguments.name(model, "model")
+        self._record = with_cache_miss(window) if window else None
+        self._nonce = new_mark()
+        self._at = time.time_ns() // 1000 if started_at is None else arguments.moment(started_at, "started_at")
+        self._microseconds: int | None = None
+        self._reply = _NO_REPLY
+        self._failure: RequestFailure | None = None
+        self._made_for: Head | None = None
+        """The id, the owner and the incarnation of its conversation, if those are known."""
+        if window and window._conversation_id and window._incarnation is not None:
+            self._made_for = Head(window._conversation_id, window._owner, incarnation=window._incarnation)
+        self._is_timed = True
+        """False if it only stands for a reply that was appended, which may have been billed before."""
+        self._may_have_row = False
+
+    def end(self, reply: Message | Sequence[Message] = (), *, error: BaseException | None = None) -> Self:
+        """Stop the clock, if it runs. Of the ``reply``, only what it says of its model, usage and id is kept."""
+        messages = [reply] if isinstance(reply, Message) else reply
+        if not isinstance(messages, (list, tuple)) or not all(isinstance(message, Message) for message in messages):
+            raise InvalidArgument("reply must be a Message or a list of them. formats.read() makes those.")
+        if error is not None and not isinstance(error, BaseException):
+            raise InvalidArgument(f"error must be an exception or None, not a value of type {type(error).__name__}.")
+        if messages:
+            self._reply = checked(_bill_in([self._reply, *messages]), 0)
+        if error is not None:
+            self._failure = failure_of(error)
+        if self._microseconds is None:
+            self._microseconds = max(0, time.time_ns() // 1000 - self._at)
+        return self
+
+
+def resumed(nonce: int, started_at: int, record: ReplyRecord | None) -> Attempt:
+    """The request behind a draft, for another than its writer. Both then enter the same row."""
+    attempt = Attempt()
+    attempt._nonce, attempt._at, attempt._record, attempt._may_have_row = nonce, started_at, record, True
+    return attempt
+
+
+def presumed(window: Window | None, reply: Sequence[Message]) -> Attempt:
+    """The request behind a reply that came with no `Attempt`, and was not stored."""
+    attempt = told(Attempt(window), reply)
+    attempt._is_timed = False
+    return attempt
+
+
+def told(attempt: Attempt, reply: Sequence[Message]) -> Attempt:
+    """``attempt``, with what it did not know yet and the reply says."""
+    with suppress(InvalidMessage, LimitExceeded):
+        attempt._reply = checked(_bill_in([*reply, attempt._reply]), 0)
+    return attempt
+
+
+def told_by(attempt: Attempt, fold: Fold) -> Attempt:
+    """``attempt``, with what its stream has reported so far."""
+    with suppress(InvalidMessage, RecursionError):
+        told(attempt, [fold.bill()])
+    if fold.error is not None and attempt._failure is None:
+        attempt._failure = failure_in(fold.error)
+    return attempt
+
+
+def told_of(attempt: Attempt, response: Any, codec: Codec) -> Attempt:
+    """``attempt``, with what ``response`` reports, if that is one. It need not hold a reply."""
+    with suppress(InvalidMessage, LimitExceeded, NotImplementedError):
+        if isinstance(data := codec.as_json(response), dict):
+            if data.get("error") and attempt._failure is None:
+                attempt._failure = failure_in(data)
+            if codec.is_response(data):
+                told(attempt, [codec.read_bill(data)])
+    return attempt
+
+
+def is_of(attempt: Attempt, messages: Sequence[Message]) -> bool:
+    """Whether the one reply among ``messages`` says of its request what ``attempt`` does."""
+    bills = [(bill, bill.response_id) for bill in map(_bill_in, replies_in(messages))]
+    return bills == [(attempt._reply, attempt._reply.response_id)]
+
+
+def checked_attempts(value: Any) -> list[Attempt]:
+    if not isinstance(value, (list, tuple)) or not all(isinstance(attempt, Attempt) for attempt in value):
+        raise InvalidArgument("A request must be an Attempt, and requests a list of them.")
+    return list(value)
+
+
+def _bill_in(reply: Sequence[Message]) -> Message:
+    """The newest that the messages say of their request, as a message with no content."""
+    names = "model", "usage", "other_usage", "response_id", "stop_reason"
+    said = {name: value for message in reply for name in names if (value := getattr(message, name)) is not None}
+    return Message("assistant", **said)
+
+
+# Making rows
+
+
+def of_replies(
+    head: Head, messages: list[Encoded], attempts: Sequence[Attempt] | None, window: ReplyRecord | None = None
+) -> list[RequestRecord]:
+    """The rows for messages that have their places. ``attempts`` made the last replies, and no other is then billed."""
+    replies = [messages[span] for span in _spans([encoded.message for encoded in messages])]
+    records = []
+    if attempts is not None:
+        for attempt in reversed(attempts):
+            records += _of_attempt(head, attempt, replies.pop() if replies else None)
+        return records
+    for reply in replies:
+        last = reply[-1]
+        row = RequestRecord(head.id, last.time or head.updated_at, last.record.nonce, owner=head.owner)
+        row.position, row.reply_nonce = reply[0].record.position, last.record.nonce
+        row.cache_miss = window.cache_miss if window and not records else None
+        records += _filled(row, last.message if len(reply) == 1 else _bill_in([part.message for part in reply]))
+    return records
+
+
+def replies_in(messages: Sequence[Message]) -> list[Sequence[Message]]:
+    return [messages[span] for span in _spans(messages)]
+
+
+def _spans(messages: Sequence[Message]) -> Iterator[slice]:
+    """A reply is a run of the assistant's messages, which a usage or a stop reason ends."""
+    start = 0
+    for stop, message in enumerate(messages, 1):
+        if message.usage is None and message.role != "assistant":
+            if start < stop - 1:
+                yield slice(start, stop - 1)
+            start = stop
+        elif message.usage is not None or message.stop_reason is not None or stop == len(messages):
+            yield slice(start, stop)
+            start = stop
+
+
+def _of_attempt(head: Head, attempt: Attempt, stored: list[Encoded] | None = None) -> list[RequestRecord]:
+    window = attempt._record
+    row = RequestRecord(head.id, attempt._at, attempt._nonce, owner=head.owner)
+    row.cache_miss = window.cache_miss if window else None
+    if attempt._is_timed:
+        row.started_at, row.microseconds = attempt._at, attempt._microseconds
+    if attempt._failure:
+        row.error_type, row.error_status, row.error_code = astuple(attempt._failure)
+    if stored:
+        row.position, row.reply_nonce = stored[0].record.position, stored[-1].record.nonce
+    asked = Message("assistant", model=attempt._model or (window.settings.model if window else None))
+    rows = _filled(row, _bill_in([asked, *(encoded.message for encoded in stored or ()), attempt._reply]))
+    if not attempt._is_timed or row.fingerprint is None:
+        return rows
+    # A request that was seen to be made counts even if its server has given the same answer before. Its row is then
+    # passed over for its fingerprint, and this copy is taken. Otherwise the copy is passed over for its key.
+    return [*rows, *(replace(record, fingerprint=None) for record in rows)]
+
+
+def _filled(row: RequestRecord, reply: Message) -> list[RequestRecord]:
+    """``row`` with what its reply reported, and a further row for each model that worked on the side."""
+    row.is_interrupted = reply.stop_reason == INTERRUPTED
+    if reply.response_id and _LOOKS_LIKE_AN_ID.fullmatch(reply.response_id):
+        row.response_id = reply.response_id
+    rows = [_with_usage(row, reply.model, reply.usage)]
+    for number, (model, counts) in enumerate(reply.other_usage.items() if reply.other_usage else (), 1):
+        usage = usage_of(*map(counts.get, Usage.__struct_fields__)) if isinstance(counts, dict) else Usage()
+        rows.append(_with_usage(replace(row, item=number), model or reply.model, usage))
+    return rows
+
+
+def _with_usage(row: RequestRecord, model: str | None, usage: Usage | None) -> RequestRecord:
+    row.model = model and encode_text(model)
+    if usage is not None:
+        for name, count in asdict(usage).items():
+            setattr(row, name, min(count, MOST_USAGE) if count or name in TOTALS else None)
+    row.fingerprint = fingerprint_of(row)
+    return row
+
+
+def fingerprint_of(row: RequestRecord) -> int | None:
+    """What a reply is known by when it comes again. The id alone will not do, since some servers reuse theirs."""
+    if row.response_id is None:
+        return None
+    counts = row.input_tokens, row.output_tokens, row.cache_read_tokens, row.cache_write_tokens
+    known_by = msgspec.json.encode([row.owner, row.response_id, row.model, row.item, *counts])
+    return int.from_bytes(hashlib.blake2b(known_by, digest_size=8).digest(), signed=True)
+
+
+# Writing them
+
+
+@prepared
+def _inserting(dialect: str, filled: tuple[str, ...]) -> ClauseElement:
+    values: dict[str, Any] = {name: bindparam(name) for name in filled}
+    return conflicting_insert(requests, dialect).values(values).on_conflict_do_nothing().inline()
+
+
+def filled_columns(records: Sequence[Any]) -> tuple[str, ...]:
+    """Those that any record has a value for. Most are null in most rows, and naming them would slow each step."""
+    columns = zip(RequestRecord.__struct_fields__, zip(*map(astuple, records), strict=True), strict=True)
+    return tuple([name for name, values in columns if values.count(None) < len(values)])
+
+
+def insert(session: Session, records: Sequence[Any]) -> None:
+    """A row whose key or fingerprint is in the ledger already is passed over."""
+    if records:
+        session.each(_inserting(session.dialect.name, filled_columns(records)), map(asdict, records))
+
+
+def _updating() -> Prepared:
+    """What is not known keeps its value, so that nobody who has seen less of a request undoes another's work."""
+    kept = (*_KEY, "owner", "fingerprint", "is_orphan")
+    changes = {c.name: func.coalesce(bindparam(f"new_{c.name}", type_=c.type), c) for c in _r if c.name not in kept}
+    return Prepared(update(requests).where(*(_r[name] == bindparam(f"new_{name}") for name in _KEY)).values(changes))
+
+
+_UPDATE = _updating()
+
+
+def bring_up_to_date(session: Session, attempts: Iterable[Attempt], records: Sequence[RequestRecord]) -> None:
+    """After `insert`, for the attempts that had a row already."""
+    if nonces := {attempt._nonce for attempt in attempts if attempt._may_have_row}:
+        changed = (asdict(record) for record in records if record.nonce in nonces)
+        session.each(_UPDATE, ({f"new_{name}": value for name, value in row.items()} for row in changed))
+
+
+def enter(session: Session, head: Head, attempt: Attempt, *, is_orphan: bool = False) -> None:
+    """Enter a request on its own. The caller holds the lock on the conversation, or on the note of its deletion."""
+    records = [replace(record, is_orphan=is_orphan) for record in _of_attempt(head, attempt)]
+    insert(session, records)
+    bring_up_to_date(session, [attempt], records)
+    attempt._may_have_row = True
+
+
+def enter_for(session: Session, made_for: Head, attempt: Attempt) -> None:
+    """`enter`, for the conversation as it was when the request was made. It may have been deleted or erased since."""
+    head = lock_head(session, id := made_for.id)
+    if head is not None and (head.owner, head.incarnation) == (made_for.owner, made_for.incarnation):
+        enter(session, head, attempt)
+        return
+    d = deletions.c
+    deleted = select(d.owner).where(in_conversation(deletions, id), d.incarnation == made_for.incarnation)
+    was_erased = made_for.owner is not None and made_for.owner != session.value(deleted.with_for_update(read=True))
+    enter(session, Head(NO_CONVERSATION, None) if was_erased else Head(id, made_for.owner), attempt, is_orphan=True)
+
+
+def correct(session: Session, id: str, reply_nonce: int, reply: Message) -> bool:
+    """Give the row of a stored reply another model and usage. Returns whether it has one."""
+    is_its_row = in_conversation(requests, id), _r.reply_nonce == reply_nonce, _r.item == 0, ~_r.is_orphan
+    if (row := session.row(select(requests).where(*is_its_row))) is None:
+        return False
+    record = replace(RequestRecord(*row), **dict.fromkeys(Usage.__struct_fields__))
+    session.run(delete(requests).where(*is_its_row))
+    insert(session, [_with_usage(record, reply.model, reply.usage)])
+    return True
+
+
+def restore(session: Session, records: list[RequestRecord]) -> None:
+    """Enter an archive's rows, each once. Those that outlasted their conversation go back to it."""
+    for record in records:
+        record.fingerprint = record.fingerprint and fingerprint_of(record)  # The owner may be another.
+    insert(session, records)
+    is_its_row: list[ColumnElement[bool]] = [_r[name] == bindparam(f"its_{name}") for name in _KEY]
+    is_its_row.append(_r.owner.is_not_distinct_from(bindparam("its_owner")))
+    adopted = ({f"its_{name}": getattr(row, name) for name in (*_KEY, "owner")} for row in records if not row.is_orphan)
+    session.each(update(requests).where(*is_its_row, _r.is_orphan).values(is_orphan=False), adopted)
+
+
+def strike(session: Session, id: str, *, made_at: int, nonce: int) -> None:
+    """Take out what was entered for an imported message, which has turned out to be only the beginning of a reply."""
+    session.run(delete(requests).where(in_conversation(requests, id), _r.made_at == made_at, _r.nonce == nonce))
+
+
+# Outlasting conversations
+
+
+def outlast(session: Session, heads: Sequence[Head]) -> None:
+    """Keep the rows of conversations that are being deleted, apart from those of any that takes their id later."""
+    is_theirs = in_conversation(requests, bindparam("going")), ~_r.is_orphan
+    session.each(update(requests).where(*is_theirs).values(is_orphan=True), ({"going": head.id} for head in heads))
+    now = time.time_ns() // 1000
+    notes = (DeletionRecord(head.id, head.incarnation, head.owner, now) for head in heads if head.owner is not None)
+    session.each(conflicting_insert(deletions, session.dialect.name).on_conflict_do_nothing(), map(asdict, notes))
+
+
+def erase(session: Session, owner: str) -> None:
+    """After the owner's conversations. The notes go first, which waits for a request that is being entered."""
+    session.run(delete(deletions).where(deletions.c.owner == owner))
+    session.run(delete(requests).where(_r.owner == owner))
+
+
+def expire(database: Database, before: int, owner: str | None) -> None:
+    """Delete the rows from before a time, a page at once, so that no writer waits long."""
+    for table, at in ((deletions, deletions.c.deleted_at), (requests, _r.made_at)):
+        whose: list[ColumnElement[bool]] = [] if owner is None else [table.c.owner == owner]
+        page_end = select(at).where(at < before, *whose).order_by(at).offset(_PAGE).limit(1)
+        last = None
+        while last != before - 1:
+            with database.session(Mode.WRITE) as session:
+                last = next(iter(session.column(page_end)), before - 1)
+                session.run(delete(table).where(at <= last, *whose))
