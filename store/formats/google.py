@@ -13,6 +13,7 @@ from store.formats.costs import as_signatures, version_in
 from store.formats.extras import note
 from store.formats.rules import Limits, Rules
 from store.model.json import Json
+from store.model.message import Usage
 from store.model.parts import File, FileData, Part, ToolOutput, output_parts
 from store.model.rates import Rates
 from store.tokens.media import PDF, MediaRates
@@ -24,6 +25,7 @@ _TYPED_BY_GOOGLE = re.compile(r"https://(generativelanguage\.googleapis\.com|(ww
 _USUAL_TYPES = {"image/*": "image/jpeg", "audio/*": "audio/mpeg", "video/*": "video/mp4"}
 _SIGNATURE_CHARACTERS_A_TOKEN = 6
 _AROUND_A_TOOL = 12
+_VERSION = r"gemini-(\d)(?:\.(\d))?"
 
 
 def _tiled_image(width: int, height: int) -> int:
@@ -50,7 +52,7 @@ class GoogleRules(Rules):
 
     def __init__(self, name: str, model: str | None = None) -> None:
         super().__init__(name, model)
-        version = version_in(model, r"gemini-(\d)(?:\.(\d))?")
+        version = version_in(model, _VERSION)
         self._is_before_3 = version is not None and version < (3, 0)
         self.rates = _USUAL_RATES if version is None else _BEFORE_3 if self._is_before_3 else _FROM_3
 
@@ -65,6 +67,29 @@ class GoogleRules(Rules):
         if isinstance(file, FileData) and not (is_public(file) or file.file_uri.startswith("gs://")):
             return False
         return kind in (*_IMAGE_TYPES, PDF) or kind.startswith(("audio/", "video/"))
+
+
+def total_of(counts: Iterable[Any]) -> int:
+    return sum(count for count in counts if type(count) is int and count > 0)
+
+
+_ByModality = list[tuple[Any, Any]]
+"""Each modality, in either case, with its count of tokens."""
+
+
+def with_priced_details(
+    usage: Usage, model: str | None, *, sent: _ByModality, cached: _ByModality, received: _ByModality, queries: int
+) -> Usage:
+    """Add what has a price of its own. Before Gemini 3, a prompt's search ``queries`` are charged as one."""
+
+    def tokens(details: _ByModality, wanted: str) -> int:
+        return total_of(count for modality, count in details if str(modality).lower() == wanted)
+
+    counts = {f"cache_{kind}_read_tokens": tokens(cached, kind) for kind in ("audio", "image")}
+    for kind in ("audio", "image", "video"):
+        counts |= {f"input_{kind}_tokens": tokens(sent, kind), f"output_{kind}_tokens": tokens(received, kind)}
+    is_charged_once = (version_in(model, _VERSION) or (3, 0)) < (3, 0)
+    return replace(usage, **counts, web_searches=min(queries, 1) if is_charged_once else queries)
 
 
 def signed_thoughts(parts: Iterable[Part], key: str) -> int:

@@ -140,6 +140,29 @@ def test_a_response_with_no_steps_keeps_its_ending_and_its_usage():
     assert (reply.content, reply.stop_reason, reply.usage) == ([], "incomplete", Usage(9))
 
 
+@pytest.mark.parametrize(("model", "searches"), [("gemini-3-flash", 6), ("gemini-2.5-flash", 1)])
+def test_what_has_a_price_of_its_own_is_read_and_added_over_a_streams_requests(model, searches):
+    def modalities(**counts):
+        return [{"modality": modality, "tokens": tokens} for modality, tokens in counts.items()]
+
+    counts = {
+        "total_cached_tokens": 20,
+        "input_tokens_by_modality": modalities(text=10, audio=30, image=15, video=5),
+        "cached_tokens_by_modality": modalities(audio=12, image=8),
+        "output_tokens_by_modality": modalities(image=7, audio=2, video=1),
+        "grounding_tool_count": [{"type": "google_search", "count": 3}, {"type": "google_maps", "count": 9}],
+    }
+    events = events_of(FORMAT, response(usage=counts) | {"model": model, "id": "v1_a"})
+    reply = formats.read(FORMAT, events * 2)[-1]
+
+    assert reply.response_id == "v1_a"
+    assert reply.usage == Usage(
+        120, 20, 40, input_audio_tokens=60, input_image_tokens=30, input_video_tokens=10, cache_audio_read_tokens=24,
+        cache_image_read_tokens=16, output_image_tokens=14, output_audio_tokens=4, output_video_tokens=2,
+        web_searches=searches,
+    )  # fmt: skip
+
+
 def test_only_the_first_call_of_another_providers_reply_gets_the_placeholder():
     steps = sent([Message("user", "Go."), calls("a", "b"), answer("a"), answer("b")])
 

@@ -50,6 +50,14 @@ def histories(ours):
             ]},
             {"role": "user", "parts": [{"functionResponse": {"name": "find", "response": {"at": 1}, **ours}}], **ours},
         ],
+        "gemini-interactions": [
+            {"type": "user_input", "content": [{"type": "image", "uri": _URL, "resolution": "low", **ours}], **ours},
+            {"type": "thought", "signature": "c2ln", **ours},
+            {"type": "function_call", "id": "a", "name": "find", "arguments": {}, **ours},
+            {"type": "function_result", "call_id": "a", "name": "find", **ours, "result": [
+                {"type": "text", "text": "Oslo", **ours},
+            ]},
+        ],
         "bedrock": [
             {"role": "user", "content": [{"text": "Go."}], **ours},
             {"role": "assistant", "content": [{"toolUse": {"toolUseId": "a", "name": "find", "input": {}, **ours}}]},

@@ -18,6 +18,7 @@ from store.formats.content import (
 )
 from store.formats.extras import as_read, lossless, note, noted, rest, restored
 from store.formats.gemini_interactions.stream import InteractionsFold
+from store.formats.google import total_of, with_priced_details
 from store.formats.streams import fields_of
 from store.model.json import Json, as_text, copied, field, is_text, objects, present, text_or_none
 from store.model.message import Message, Usage
@@ -89,8 +90,14 @@ class InteractionsCodec(Codec):
         messages = [replace(message, model=model) if message.role == "assistant" else message for message in messages]
         if not messages or messages[-1].role in ("user", "system"):
             messages.append(Message("assistant", origin=self.name))
-        status, usage = text_or_none(data.get("status")) or "completed", _read_usage(field(data, "usage"))
-        return [*messages[:-1], replace(messages[-1], model=model, usage=usage, stop_reason=status)]
+        last = replace(
+            messages[-1],
+            model=model,
+            usage=_read_usage(field(data, "usage"), model),
+            stop_reason=text_or_none(data.get("status")) or "completed",
+            response_id=text_or_none(data.get("id")) or None,  # An interaction that is not stored has an empty one.
+        )
+        return [*messages[:-1], last]
 
     def read_reply(self, response: Any) -> list[Message]:
         """A response may repeat the input that it answers, which is stored already."""
@@ -158,17 +165,27 @@ class InteractionsCodec(Codec):
         return merged(request, arguments) | unstored | {"store": False}
 
 
-def _read_usage(counts: Json) -> Usage | None:
+def _read_usage(counts: Json, model: str | None) -> Usage | None:
     """The prompts of Google's own tools, and the thoughts, are counted beside the input and the output."""
+
+    def tokens(*kinds: str) -> int:
+        return total_of(counts.get(f"total_{kind}_tokens") for kind in kinds)
+
+    def by_modality(*kinds: str) -> list[tuple[Any, Any]]:
+        details = [detail for kind in kinds for detail in objects(counts.get(f"{kind}_tokens_by_modality"))]
+        return [(detail.get("modality"), detail.get("tokens")) for detail in details]
+
     if not counts:
         return None
-    sent = total_of(counts.get("total_input_tokens"), counts.get("total_tool_use_tokens"))
-    received = total_of(counts.get("total_output_tokens"), counts.get("total_thought_tokens"))
-    return usage_of(sent, received, counts.get("total_cached_tokens"))
-
-
-def total_of(*counts: Any) -> int:
-    return sum(count for count in counts if type(count) is int)
+    tools = objects(counts.get("grounding_tool_count"))
+    return with_priced_details(
+        usage_of(tokens("input", "tool_use"), tokens("output", "thought"), tokens("cached")),
+        model,
+        sent=by_modality("input", "tool_use"),
+        cached=by_modality("cached"),
+        received=by_modality("output"),
+        queries=total_of(tool.get("count") for tool in tools if tool.get("type") == "google_search"),
+    )
 
 
 # Content: text with its citations, and files.

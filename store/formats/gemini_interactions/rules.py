@@ -1,6 +1,7 @@
 """What Google's Interactions API accepts and counts."""
 
 from itertools import groupby, takewhile
+from types import MappingProxyType
 from typing import Any
 
 from msgspec.structs import replace
@@ -8,10 +9,22 @@ from msgspec.structs import replace
 from store.formats.extras import note, noted, says_something, unnoted
 from store.formats.gemini_interactions.codec import CONTENT_TYPES, STEP
 from store.formats.google import PLACEHOLDER_SIGNATURE, GoogleRules, refs_in, signed_thoughts, with_type
-from store.formats.rules import NO_LINKS, Links, Prefix
+from store.formats.rules import NO_LINKS, Links, Prefix, keys
 from store.model.json import dumps, text_or_none
 from store.model.message import Message
-from store.model.parts import AnyPart, File, Part, Reasoning, Text, ToolCall, ToolOutput, any_type, output_parts
+from store.model.parts import (
+    AnyPart,
+    File,
+    FileData,
+    InlineData,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolOutput,
+    any_type,
+    output_parts,
+)
 from store.model.window import Edit, SentMessage, opener
 
 _TOOL_CHANGES = ("added_tools", "removed_tools")
@@ -23,6 +36,14 @@ class InteractionsRules(GoogleRules):
     takes_plain = (Text, ToolCall, ToolOutput)
     joins_replies = False
     joins_outputs = False
+    known_keys = MappingProxyType({
+        Message: keys("added_tools content error removed_tools"),
+        Text: keys("annotations"),
+        Reasoning: keys("signature summary"),
+        ToolCall: keys("signature"),
+        ToolOutput: keys("is_error name signature"),
+        **dict.fromkeys((FileData, InlineData), keys("annotations channels name processing resolution sample_rate")),
+    })  # fmt: skip
 
     def __init__(self, name: str, model: str | None = None) -> None:
         super().__init__(name, model)
