@@ -128,12 +128,49 @@ def _make_ledger() -> None:
     everywhere = unique.format("fingerprint")
     is_missing = "to_regclass('store_requests_by_fingerprint') IS NULL"
     op.execute(everywhere if _on_sqlite() else f"DO $$ BEGIN IF {is_missing} THEN {everywhere}; END IF; END $$")
+def _add_files() -> None:
+    """The bytes are moved afterwards, from the parts whose ``files`` is NULL."""
+    name = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+    op.create_table(
+        "store_files",
+        sa.Column("digest", name, nullable=False),
+        sa.Column("owner", name),
+        sa.Column("facts", sa.Text),
+        sa.Column("data", sa.LargeBinary, nullable=False),
+        sa.PrimaryKeyConstraint("digest", name="store_files_pkey"),
+    )
+    _if_sharded("PERFORM create_distributed_table('store_files', 'digest', colocate_with => 'store_conversations')")
+    op.create_table(
+        "store_file_holders",
+        sa.Column("conversation_id", name, nullable=False),
+        sa.Column("digest", name, nullable=False),
+        sa.PrimaryKeyConstraint("conversation_id", "digest", name="store_file_holders_pkey"),
+        sa.ForeignKeyConstraint(["conversation_id"], ["store_conversations.id"], name="store_file_holders_fkey"),
+        sqlite_with_rowid=False,
+    )
+    _if_sharded(
+        "PERFORM create_distributed_table('store_file_holders', 'conversation_id', "
+        "colocate_with => 'store_conversations')"
+    )
+    op.create_index("store_file_holders_by_digest", "store_file_holders", ["digest"])
+    # To drop a column, SQLite would write every part again.
+    op.alter_column("store_parts", "file_facts", new_column_name="files")
+    op.execute("UPDATE store_parts SET files = NULL WHERE files IS NOT NULL")
+    op.add_column("store_state", sa.Column("files", sa.Text))
+    for index, table, column, filled in (
+        ("store_files_by_owner", "store_files", "owner", "owner"),
+        ("store_parts_with_files", "store_parts", "conversation_id", "files"),
+        ("store_state_with_files", "store_state", "conversation_id", "files"),
+    ):
+        where = sa.text(f"{filled} IS NOT NULL")
+        op.create_index(index, table, [column], sqlite_where=where, postgresql_where=where)
 
 
 _STEPS: dict[str, Callable[[], None]] = {
     "replacing the search index": _replace_search_index,
     "changing store_conversations": _change_conversations,
     "moving the ledger to store_requests": _make_ledger,
+    "adding the table of files": _add_files,
 }
 
 

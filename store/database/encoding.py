@@ -3,10 +3,10 @@
 import hashlib
 import io
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -32,10 +32,10 @@ from store.model.parts import (
     PART_TYPES,
     Action,
     InlineData,
+    LazyBytes,
     Part,
     ToolOutput,
     facts_of,
-    flattened,
     is_text_file,
     output_parts,
     part_tokens,
@@ -77,13 +77,13 @@ def label(text: str) -> str:
     return _DIGEST_PREFIX + hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()
 
 
-def encode_part(part: Part) -> tuple[str, str | None, bytes | None]:
-    """``body``, which any SQL JSON function takes; ``exact_json``, if that changed something; and ``data``."""
+def encode_part(part: Part) -> tuple[str, str | None, list[bytes | InlineData] | None]:
+    """``body``, which any SQL JSON function takes; ``exact_json``, if that changed something; its bytes and files."""
     held = output_parts(part) if type(part) is ToolOutput else None
     swells = _swells([part, *held] if held else [part])
     if not (swells or held or type(part) is InlineData or type(part) is Action) and (body := _simple_body(part)):
         return body, None, None
-    blobs: list[bytes] = []
+    blobs: list[bytes | InlineData] = []
     value = _to_json(part, blobs, texts_in_data=swells)
     exact = dumps(value)
     if swells:
@@ -92,7 +92,7 @@ def encode_part(part: Part) -> tuple[str, str | None, bytes | None]:
         body = exact if is_strict(value) else dumps(strict(value))
     if "\\u0000" in body:
         body = body.replace("\\\\", "\0").replace("\\u0000", "\ufffd").replace("\0", "\\\\")
-    return body, None if body == exact else exact, b"".join(blobs)
+    return body, None if body == exact else exact, blobs
 
 
 def _simple_body(part: Part) -> str | None:
@@ -127,7 +127,7 @@ def _blanked(part: Part) -> Part:
     return msgspec.structs.replace(part, **changes)
 
 
-def _to_json(part: Part, blobs: list[bytes], *, texts_in_data: bool = False) -> dict[str, Any]:
+def _to_json(part: Part, blobs: list[bytes | InlineData], *, texts_in_data: bool = False) -> dict[str, Any]:
     """Bytes go to ``blobs``, and their length stands in their place. With ``texts_in_data``, text goes there too."""
     value: dict[str, Any] = {"type": type(part).__name__}
     for name, key, required in FIELDS[type(part)]:
@@ -135,8 +135,9 @@ def _to_json(part: Part, blobs: list[bytes], *, texts_in_data: bool = False) -> 
         if texts_in_data and type(field) is str:
             value.setdefault(_TEXTS_IN_DATA, []).append(key)
             field = field.encode("utf-8", "surrogatepass")
-        if type(field) is bytes:
-            blobs.append(field)
+        is_file = type(part) is InlineData and name == "data"
+        if is_file or type(field) is bytes:
+            blobs.append(part if is_file else field)
             field = len(field)
         if required or field is not None:
             value[key] = field
@@ -146,29 +147,38 @@ def _to_json(part: Part, blobs: list[bytes], *, texts_in_data: bool = False) -> 
     return value
 
 
-def decode_part(body: str, exact_json: str | None, data: bytes | None) -> Part:
-    """Raises one of `DECODING_ERRORS` for a damaged row."""
+_Fill = Callable[[InlineData], Part]
+
+
+def decode_part(body: str, exact_json: str | None, data: bytes | None, fill: _Fill | None = None) -> Part:
+    """Raises one of `DECODING_ERRORS` for a damaged row.
+
+    ``fill`` gives each file its bytes. Without it they are in ``data``, as formats 1.0 and 2.0 stored them.
+    """
     if data is None and exact_json is None:
         part: Part = decode_simple_part(body)
         return part
-    return _from_json(loads(exact_json or body), io.BytesIO(data or b""))
+    return _from_json(loads(exact_json or body), io.BytesIO(data or b""), fill)
 
 
-DECODING_ERRORS = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
+DECODING_ERRORS = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
 
-def _from_json(value: dict[str, Any], blobs: io.BytesIO) -> Part:
+def _from_json(value: dict[str, Any], blobs: io.BytesIO, fill: _Fill | None) -> Part:
     kind = PART_TYPES[value["type"]]
     texts, bytes_key = value.get(_TEXTS_IN_DATA, ()), BYTES_KEYS.get(value["type"])
     fields: dict[str, Any] = {}
     for name, key, _ in FIELDS[kind]:
         if key in texts:
             fields[name] = _read(blobs, value[key]).decode("utf-8", "surrogatepass")
+        elif key == bytes_key and kind is InlineData and fill:
+            fields[name] = b""
         elif key in value:
             fields[name] = _read(blobs, value[key]) if key == bytes_key else value[key]
     if value.get(HOLDS_PARTS):
-        fields["output"] = [_from_json(inner, blobs) for inner in value["output"]]
-    return kind(**fields)
+        fields["output"] = [_from_json(inner, blobs, fill) for inner in value["output"]]
+    part = kind(**fields)
+    return fill(part) if fill and type(part) is InlineData else part
 
 
 def _read(blobs: io.BytesIO, length: int) -> bytes:
@@ -213,23 +223,30 @@ def decode_message(role: str, origin: str | None, envelope: str | None, content:
     return Message(role, content, origin=origin, **fields)
 
 
-_decode_facts = msgspec.json.Decoder(list[FileFacts]).decode
+class NewFile(NamedTuple):
+    """Bytes on their way to the table of files."""
+
+    data: bytes | LazyBytes
+    sha256: bytes
+    facts: str | None = None
+    """What they are. That is found once, on append, so that no reader has to open them again."""
+
+    @classmethod
+    def of(cls, data: bytes, facts: str | None = None) -> "NewFile":
+        return cls(data, hashlib.sha256(data).digest(), facts)
 
 
-def _files(part: Part) -> list[InlineData]:
-    return [file for file in flattened([part]) if type(file) is InlineData and not is_text_file(file)]
+def file_of(part: InlineData) -> NewFile:
+    return NewFile.of(bytes(part.data), None if is_text_file(part) else msgspec.json.encode(facts_of(part)).decode())
 
 
-def encode_facts(part: Part) -> str | None:
-    """What a part's files are. That is found once, on append, so that no reader has to open them again."""
-    files = _files(part)
-    return msgspec.json.encode(list(map(facts_of, files))).decode() if files else None
+_decode_facts = msgspec.json.Decoder(FileFacts).decode
 
 
-def recall_facts(part: Part, stored: str) -> None:
-    with suppress(ValueError):  # Without them, the files are only opened again.
-        for file, facts in zip(_files(part), _decode_facts(stored), strict=True):
-            set_facts(file, facts)
+def recall_facts(file: InlineData, stored: str | None) -> None:
+    if stored is not None:
+        with suppress(ValueError):  # Without them, the file is only opened again.
+            set_facts(file, _decode_facts(stored))
 
 
 _NONCE_BYTES = 6
@@ -258,6 +275,12 @@ class Encoded(msgspec.Struct, gc=False):
     """Whether any JSON parser takes the message, and the ``body`` of each part is all of that part."""
     time: int | None = None
     """When it was written, if that was not now."""
+    blobs: dict[int, list[bytes | NewFile]] | None = None
+    """By the index of each part that has files: those, among the bytes of its ``data``."""
+
+    def files(self) -> Iterator[tuple[PartRecord, list[NewFile]]]:
+        for index, blobs in (self.blobs or {}).items():
+            yield self.parts[index], [blob for blob in blobs if isinstance(blob, NewFile)]
 
 
 def is_simple(message: Message) -> bool:
@@ -276,8 +299,9 @@ def encoded(conversation_id: str, message: Message) -> Encoded:
     role, origin = encode_text(message.role), message.origin and encode_text(message.origin)
     is_simple = role is message.role and origin is message.origin
     is_simple = is_simple and (envelope is None or is_strict(msgspec.structs.replace(message, content=[])))
+    with_files: dict[int, list[bytes | NewFile]] = {}
     for index, part in enumerate(message.content):
-        body, exact, data = encode_part(part)
+        body, exact, blobs = encode_part(part)
         cost = part_tokens(part)
         parts.append(
             PartRecord(
@@ -287,15 +311,16 @@ def encoded(conversation_id: str, message: Message) -> Encoded:
                 type=type(part).__name__,
                 body=body,
                 exact_json=exact,
-                data=data,
-                file_facts=None if data is None else encode_facts(part),
+                data=None if blobs is None else b"".join([blob for blob in blobs if isinstance(blob, bytes)]),
             )
         )
         tokens += cost
         size += len(body)
-        if data is not None:
-            size += len(data) + len(exact or "")
+        if blobs is not None:
+            size += sum(len(blob if isinstance(blob, bytes) else blob.data) for blob in blobs) + len(exact or "")
             is_simple = False
+            if InlineData in map(type, blobs):
+                with_files[index] = [blob if isinstance(blob, bytes) else file_of(blob) for blob in blobs]
     record = MessageRecord(
         conversation_id=conversation_id, role=role, tokens=tokens, nonce=new_nonce(), origin=origin, envelope=envelope
     )
@@ -306,7 +331,7 @@ def encoded(conversation_id: str, message: Message) -> Encoded:
         if message.usage is not None:
             counts = (min(count, MOST_USAGE) for count in _totals(message.usage))
             record.input_tokens, record.output_tokens, record.cache_read_tokens, record.cache_write_tokens = counts
-    return Encoded(message, record, parts, size, is_simple)
+    return Encoded(message, record, parts, size, is_simple, blobs=with_files or None)
 
 
 def _digested_envelope(encoded: Encoded) -> str | None:
@@ -325,5 +350,6 @@ def digest(messages: list[Encoded]) -> str:
         hashed.update(msgspec.json.encode([message.record.role, message.record.origin, _digested_envelope(message)]))
         for part in message.parts:
             hashed.update((part.exact_json or part.body).encode())
-            hashed.update(part.data or b"")
+            for blob in (message.blobs or {}).get(part.part_index) or [part.data or b""]:
+                hashed.update(bytes(blob.data) if isinstance(blob, NewFile) else blob)
     return hashed.hexdigest()

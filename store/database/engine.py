@@ -180,6 +180,7 @@ class Database:
                 try:
                     if self.dialect.begin(session, mode, time.monotonic() - started):
                         yield session
+                        session.finish()
                         connection.commit()
                         self.dialect.end(driver_of(connection), commit=True)  # In autocommit mode, that did nothing.
                         return
@@ -227,6 +228,7 @@ class Database:
         session.sql("SAVEPOINT store")
         try:
             yield session
+            session.finish()
             session.sql("RELEASE SAVEPOINT store")
         except BaseException:
             try:
@@ -246,6 +248,7 @@ class Database:
             while not self.dialect.begin(session, mode, time.monotonic() - started):
                 pass
             yield session
+            session.finish()
             self.dialect.end(driver, commit=True)
         finally:
             with suppress(*self._errors):

@@ -1,6 +1,6 @@
 """The schema. Each table is declared by a record, whose fields are its columns. Times are Unix microseconds.
 
-The conversation's id leads every key, which is what lets Citus shard the tables. Branch 0 is the current path.
+A conversation's id leads the key of all its rows, which lets Citus shard the tables. Branch 0 is the current path.
 """
 
 import enum
@@ -209,13 +209,21 @@ class PartRecord(Record):
     call_index: int | None = None
     marked_error: bool | None = None
     """What the host said of an output that has no flag. It is kept here so that it goes wherever the output goes."""
-    file_facts: str | None = None
-    """What the files in ``data`` were found to be when they were appended, as JSON."""
     terms: Name | None = None
     """The hashes of its terms, which the search index is made from. ``None`` until it is indexed."""
+    files: str | None = None
+    """The digest and the length of each of its files, as JSON."""
 
 
-parts = _table("store_parts", PartRecord, key=_PART_KEY, parent=messages, holds_text=True, travels=Travels.EVERYWHERE)
+parts = _table(
+    "store_parts",
+    PartRecord,
+    _partial("store_parts_with_files", "conversation_id", where="files IS NOT NULL"),
+    key=_PART_KEY,
+    parent=messages,
+    holds_text=True,
+    travels=Travels.EVERYWHERE,
+)
 
 
 class CallRecord(Record):
@@ -418,6 +426,8 @@ class _StateRecord(Record):
 
 class ConversationStateRecord(_StateRecord):
     conversation_id: Name
+    files: str | None = None
+    """The files that the pieces of a large value are in."""
 
 
 class OwnerStateRecord(_StateRecord):
@@ -427,6 +437,7 @@ class OwnerStateRecord(_StateRecord):
 state = _table(
     "store_state",
     ConversationStateRecord,
+    _partial("store_state_with_files", "conversation_id", where="files IS NOT NULL"),
     key=["conversation_id", "namespace", "key"],
     parent=conversations,
     holds_text=True,
@@ -434,6 +445,45 @@ state = _table(
 )
 owner_state = _table(
     "store_owner_state", OwnerStateRecord, key=["owner", "namespace", "key"], holds_text=True, travels=Travels.ARCHIVES
+)
+
+
+class FileRecord(Record):
+    digest: Name
+    """Of its bytes and its owner."""
+    owner: Name | None
+    facts: str | None
+    """What the bytes were found to be when they were first appended, as JSON."""
+    data: bytes
+    """It comes last, so that SQLite can read the other columns without passing it."""
+
+
+files = _table(
+    "store_files",
+    FileRecord,
+    _partial("store_files_by_owner", "owner", where="owner IS NOT NULL"),
+    key=["digest"],
+    holds_text=True,
+    travels=Travels.ARCHIVES,
+)
+
+
+class HolderRecord(Record):
+    """A conversation with a row that names this file. It goes nowhere, since it is worked out from those rows."""
+
+    conversation_id: Name
+    digest: Name
+
+
+file_holders = _table(
+    "store_file_holders",
+    HolderRecord,
+    Index("store_file_holders_by_digest", "digest"),
+    key=["conversation_id", "digest"],
+    parent=conversations,
+    rowid=False,
+    holds_text=False,
+    travels=Travels.NOWHERE,
 )
 
 
@@ -515,6 +565,8 @@ deletions = _table(
 
 CONVERSATION_TABLES = [table for table in declared if table is conversations or table.foreign_keys]
 """Those whose rows go when their conversation does."""
+HOLDING_FILES = [table for table in CONVERSATION_TABLES if "files" in table.c]
+"""A file is kept for as long as a row of one of these names it."""
 
 
 def travelling(where: Travels) -> list[Table]:

@@ -88,7 +88,7 @@ def prepared(build: Callable[P, ClauseElement]) -> Callable[P, Prepared]:
 class Session:
     """One borrowed connection. It raises the driver's own errors, since SQLAlchemy's quote the rows' content."""
 
-    __slots__ = ("connection", "cursor", "dialect", "outdated")
+    __slots__ = ("before_commit", "connection", "cursor", "dialect", "outdated")
 
     def __init__(self, connection: Connection, dialect: "Dialect", *, is_ours: bool) -> None:
         self.connection, self.dialect = connection, dialect
@@ -96,6 +96,12 @@ class Session:
         """The driver's. A host's connection has none, since its listeners must hear every statement."""
         self.outdated: list[str] = []
         """The conversations that lost or changed messages. When the write has ended, the cache forgets them."""
+        self.before_commit: Callable[[], None] | None = None
+        """The last step of a write, which takes its locks after all others."""
+
+    def finish(self) -> None:
+        if self.before_commit is not None:
+            self.before_commit()
 
     def run(self, statement: Executable | Prepared, /, **values: Any) -> int:
         """Returns how many rows it changed."""

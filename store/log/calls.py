@@ -32,7 +32,8 @@ from store.database.session import (
     on_path,
     prepared,
 )
-from store.log.messages import damaged, in_range, stored_part
+from store.log.files import with_files
+from store.log.messages import PART_COLUMNS, damaged, in_range, stored_part
 from store.model import arguments
 from store.model.arguments import END
 from store.model.parts import ToolCall, ToolOutput
@@ -113,6 +114,7 @@ class _Exchange(Record):
     output_body: str
     output_exact_json: str | None
     output_data: bytes | None
+    output_files: str | None
 
 
 def _best_indexed(status: Status | None, filters: Sequence[str]) -> set[str]:
@@ -131,9 +133,7 @@ def _best_indexed(status: Status | None, filters: Sequence[str]) -> set[str]:
 def _exchanges(dialect: str, status: Status | None, *filters: str, newest_first: bool) -> ClauseElement:
     joined, call, output = with_parts(dialect, CONVERSATION if "conversation" in filters else None)
     content = {
-        f"{role}_{name}": part.c[name]
-        for role, part in (("call", call), ("output", output))
-        for name in ("body", "exact_json", "data")
+        f"{role}_{name}": part.c[name] for role, part in (("call", call), ("output", output)) for name in PART_COLUMNS
     }
     query = select(*columns_of(_Exchange, tool_calls, **content)).select_from(joined).where(is_current(tool_calls))
     indexed = _best_indexed(status, filters)
@@ -174,20 +174,24 @@ def exchanges(session: Session, wanted: CallFilter, *, newest_first: bool = Fals
         values["position"], values["part_index"] = wanted.place
     if wanted.after:
         values.update({f"after_{at}": value for at, value in enumerate(wanted.after)})
-    return [_as_exchange(_Exchange(*row)) for row in session.rows(query, **values)]
+
+    def read() -> list[ToolExchange]:
+        return [_as_exchange(session, _Exchange(*row)) for row in session.rows(query, **values)]
+
+    return with_files(read)
 
 
 def exchange_at(session: Session, id: str, call: Place) -> ToolExchange | None:
     return next(iter(exchanges(session, CallFilter(conversation=id, place=call))), None)
 
 
-def _as_exchange(row: _Exchange) -> ToolExchange:
+def _as_exchange(session: Session, row: _Exchange) -> ToolExchange:
     id, place = row.conversation_id, (row.position, row.part_index)
-    call = _part(ToolCall, id, place, (row.call_body, row.call_exact_json, row.call_data))
+    call = _part(session, ToolCall, id, place, (row.call_body, row.call_exact_json, row.call_data, None))
     output = None
     if row.output_position is not None:
-        columns = row.output_body, row.output_exact_json, row.output_data
-        output = _part(ToolOutput, id, (row.output_position, row.output_index), columns)
+        columns = row.output_body, row.output_exact_json, row.output_data, row.output_files
+        output = _part(session, ToolOutput, id, (row.output_position, row.output_index), columns)
         output = output if output.name else msgspec.structs.replace(output, name=call.name)
     return ToolExchange(
         conversation_id=id,
@@ -203,8 +207,8 @@ def _as_exchange(row: _Exchange) -> ToolExchange:
     )
 
 
-def _part(kind: type[P], id: str, place: Place, columns: tuple[str, str | None, bytes | None]) -> P:
-    if not isinstance(part := stored_part(id, place, *columns), kind):
+def _part(session: Session, kind: type[P], id: str, place: Place, columns: tuple[Any, ...]) -> P:
+    if not isinstance(part := stored_part(session, id, place, *columns), kind):
         raise damaged(id, *place)
     return part
 

@@ -7,23 +7,24 @@ memory, and each does nothing to rows that are up to date.
 from collections import Counter
 from itertools import accumulate, pairwise
 
-from sqlalchemy import ColumnElement, and_, select, union, update
+from sqlalchemy import ColumnElement, and_, func, select, union, update
 
-from store.database.encoding import encode_facts
-from store.database.schema import conversations, messages, parts, tool_calls
+from store.database.encoding import encoded
+from store.database.schema import conversations, messages, parts, state, tool_calls
 from store.database.session import Session, in_conversation, is_current, on_path
 from store.formats.registry import void_calls
-from store.log import calls
+from store.log import calls, files, pieces
 from store.log.branches import on_branch
 from store.log.conversations import Head, ids_after, read_head
-from store.log.messages import in_range, read_rows, stored_part
+from store.log.messages import PART_COLUMNS, in_range, read_rows, stored_part
 from store.model.arguments import END
-from store.model.parts import part_tokens
+from store.model.message import Message
 
 _PAGE = 1_000
 
-_m, _p, _c = messages.c, parts.c, tool_calls.c
-_IS_UNINSPECTED = and_(_p.data.is_not(None), _p.file_facts.is_(None), _p.type.in_(["InlineData", "ToolOutput"]))
+_m, _p, _c, _s = messages.c, parts.c, tool_calls.c, state.c
+_MAY_HOLD_BYTES = and_(_p.data.is_not(None), _p.files.is_(None), _p.type.in_(["InlineData", "ToolOutput"]))
+_IS_LARGE = and_(_s.files.is_(None), func.coalesce(func.length(_s.body), func.length(_s.data)) >= pieces.LARGE)
 _IS_UNMARKED = and_(is_current(tool_calls), _c.output_position.is_(None), _c.marked_status.is_(None))
 
 
@@ -33,7 +34,11 @@ def convert_all(session: Session) -> None:
         due = union(
             *(
                 select(id).where(is_due, id >= ids[0], id <= ids[-1])
-                for id, is_due in ((_p.conversation_id, _IS_UNINSPECTED), (_c.conversation_id, _IS_UNMARKED))
+                for id, is_due in (
+                    (_p.conversation_id, _MAY_HOLD_BYTES),
+                    (_s.conversation_id, _IS_LARGE),
+                    (_c.conversation_id, _IS_UNMARKED),
+                )
             )
         )
         for id in session.column(due):
@@ -43,22 +48,36 @@ def convert_all(session: Session) -> None:
 def convert(session: Session, id: str) -> None:
     """The version and the times stay as they are, since no message changes."""
     if head := read_head(session, id):
-        _count_files(session, id)
+        with files.spooled(session):
+            _move_files(session, head)
+            _move_values(session, id)
         _void_broken_calls(session, head)
 
 
-def _count_files(session: Session, id: str) -> None:
-    """Format 1.0 counted a file by its label, and gave all sound and video one size."""
-    growth: Counter[int] = Counter()
-    places = select(_p.branch, _p.position, _p.part_index).where(in_conversation(parts, id), _IS_UNINSPECTED)
+def _move_values(session: Session, id: str) -> None:
+    """Formats 1.0 and 2.0 kept a large value of state in its row."""
+    for namespace, key in session.rows(select(_s.namespace, _s.key).where(in_conversation(state, id), _IS_LARGE)):
+        is_the_value = in_conversation(state, id), _s.namespace == namespace, _s.key == key
+        columns = pieces.stored(session, id, *session.row(select(_s.body, _s.data).where(*is_the_value)))
+        session.run(update(state).where(*is_the_value).values(columns._asdict()))
+
+
+def _move_files(session: Session, head: Head) -> None:
+    """Formats 1.0 and 2.0 kept a file in its part's row. The first counted it by its label, so it is counted again."""
+    id, growth = head.id, Counter[int]()
+    places = select(_p.branch, _p.position, _p.part_index).where(in_conversation(parts, id), _MAY_HOLD_BYTES)
     for branch, position, index in session.rows(places):
         is_the_part = on_branch(parts, id, branch), _p.position == position, _p.part_index == index
-        counted, *columns = session.row(select(_p.tokens, _p.body, _p.exact_json, _p.data).where(*is_the_part))
-        part = stored_part(id, (position, index), *columns)
-        if (facts := encode_facts(part)) is None:
+        counted, *columns = session.row(select(_p.tokens, *_p[PART_COLUMNS]).where(*is_the_part))
+        part = stored_part(session, id, (position, index), *columns)
+        moved = encoded(id, Message("user", [part]))
+        if not moved.blobs:
             continue
-        tokens = part_tokens(part)
-        session.run(update(parts).where(*is_the_part).values(tokens=tokens, file_facts=facts))
+        [(record, new)] = moved.files()
+        record.files, tokens = files.hold(session, id, head.owner, new), record.tokens
+        session.run(
+            update(parts).where(*is_the_part).values({n: getattr(record, n) for n in ("tokens", *PART_COLUMNS)})
+        )
         if more := tokens - counted:
             is_its_message = on_branch(messages, id, branch), _m.position == position
             session.run(update(messages).where(*is_its_message).values(tokens=_m.tokens + more))
@@ -88,5 +107,5 @@ def _void_broken_calls(session: Session, head: Head) -> None:
         following = select(_m.position).where(on_path(messages, head.id), _m.position > max(places)[0])
         is_another = (_m.role != "assistant") | _m.reply_position.is_distinct_from(reply)
         stop = session.value(following.where(is_another).order_by(_m.position).limit(1)) or END
-        for place in places & void_calls(read_rows(session, head, reply, stop)):
+        for place in places & void_calls(read_rows(session, head, reply, stop, files=files.unread(session))):
             calls.set_mark(session, head.id, place, "void")

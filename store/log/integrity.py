@@ -1,21 +1,24 @@
 """Checking all that is derived against the parts that it was derived from, and mending it."""
 
 from collections import defaultdict
+from collections.abc import Callable
 
 from msgspec.structs import replace
 from sqlalchemy import exists, func, select, update
 
+from store.database import schema
 from store.database.engine import Database
 from store.database.schema import declared, requests
 from store.database.session import Mode, Session, in_conversation
 from store.errors import DatabaseError, InvalidArgument
-from store.log import branches, drafts, state
+from store.log import branches, drafts, files, state
 from store.log.conversations import ids_after, lock_head, read_head, stored_info
 from store.log.drafts import DraftSaver
-from store.log.messages import location_of, read_messages
-from store.log.transaction import Transaction
+from store.log.messages import Location, entries_on, location_of, read_messages
+from store.log.transaction import Change, Transaction
 from store.log.writer import Derivation
 from store.model.arguments import END
+from store.model.parts import InlineData, Part, Text
 from store.model.steps import Row
 
 _PAGE = 500
@@ -26,6 +29,7 @@ def check(database: Database, saver: DraftSaver, *, repair: bool) -> list[str]:
         faults = _faults_of_the_whole(session)
         for owner in state.owners(session):
             faults += state.Values(session, owner, of_owner=True).faults()
+    faults += _table_of_files_faults(database, _damaged_files, repair=repair)
     ids = [""]
     while ids:
         with database.session() as session:
@@ -35,7 +39,32 @@ def check(database: Database, saver: DraftSaver, *, repair: bool) -> list[str]:
                 if head := (lock_head if repair else read_head)(session, id):
                     with Transaction(session, head, saver) as log:
                         faults += _faults_of(log, repair)
+    # This comes last, since a file has no holder until its conversation's list has been mended.
+    return faults + _table_of_files_faults(database, _orphaned_files, repair=repair)
+
+
+def _table_of_files_faults(database: Database, find: Callable[..., list[str]], *, repair: bool) -> list[str]:
+    faults, digests = [], [""]
+    while digests:
+        with database.session(Mode.WRITE if repair else Mode.SNAPSHOT) as session:
+            digests = files.digests_after(session, digests[-1])
+            faults += find(session, digests, repair=repair)
     return faults
+
+
+def _damaged_files(session: Session, digests: list[str], *, repair: bool) -> list[str]:
+    """``repair`` deletes them, and they then count as lost."""
+    damaged = [digest for digest in digests if files.is_damaged(session, digest)]
+    for digest in damaged if repair else ():
+        files.discard(session, digest)
+    return [f"The bytes of the file {digest!r} differ from its digest." for digest in damaged]
+
+
+def _orphaned_files(session: Session, digests: list[str], *, repair: bool) -> list[str]:
+    orphans = files.orphans(session, digests)
+    if repair:
+        files.release(session, orphans)
+    return [f"The file {digest!r} belongs to no conversation." for digest in orphans]
 
 
 def _faults_of_the_whole(session: Session) -> list[str]:
@@ -54,13 +83,48 @@ def _faults_of_the_whole(session: Session) -> list[str]:
 
 def _faults_of(log: Transaction, repair: bool) -> list[str]:
     of_draft = _draft_faults(log, repair)
+    faults: list[str] = []
     try:
-        faults = _parent_faults(log) + _branch_faults(log, repair) + _path_faults(log, repair)
+        faults += _file_faults(log, repair)
+        faults += _parent_faults(log) + _branch_faults(log, repair) + _path_faults(log, repair)
+        faults += _ledger_faults(log, repair)
+        others = of_draft + state.Values(log.session, log.id).faults()
     except DatabaseError as error:
-        return [str(error)]
-    faults += _ledger_faults(log, repair)
-    named = [f"Conversation {log.id!r}: {fault}." for fault in faults]
-    return named + of_draft + state.Values(log.session, log.id).faults()
+        others = [str(error)]
+    return [f"Conversation {log.id!r}: {fault}." for fault in faults] + others
+
+
+def _file_faults(log: Transaction, repair: bool) -> list[str]:
+    held, named = files.holding(log.session, log.id)
+    faults = ["its list of files differs from the files that its rows name"] if held != named else []
+    if repair and faults:
+        files.update_holders(log.session, log.id)
+    if lost := files.missing(log.session, named):
+        faults.append(f"{len(lost)} of its files are lost")
+        if repair:
+            _give_up(log, lost)
+    return faults
+
+
+class _WithNotes(files.FileReader):
+    """Reads a note in place of each file that is lost."""
+
+    def filled(self, empty: InlineData, ref: files.FileRef) -> Part:
+        try:
+            return super().filled(empty, ref)
+        except files.FileLost:
+            return Text(f"[{empty.mime_type} file lost]")
+
+
+def _give_up(log: Transaction, lost: set[str]) -> None:
+    """A message gets a note in place of such a file, and a value of state that needs one is deleted."""
+    session, id, changes, reader = log.session, log.id, [], _WithNotes(log.session)
+    for namespace, key in files.rows_naming(session, id, lost, schema.state.c["namespace", "key"]):
+        state.Values(session, id).delete(namespace, key)
+    for branch, position in files.rows_naming(session, id, lost, schema.parts.c["branch", "position"]):
+        [entry] = entries_on(session, log.head, position, position + 1, branch=branch, files=reader)
+        changes.append(Change(Location(branch, position), entry, entry.message, range(len(entry.message.content))))
+    log.rewrite(changes)
 
 
 def _path_faults(log: Transaction, repair: bool) -> list[str]:
@@ -110,7 +174,7 @@ def _branch_faults(log: Transaction, repair: bool) -> list[str]:
         if location_of(session, id, parent) and parent.position < firsts.get(record.branch, END):
             hanging.add(record.branch)
     for number in sorted(firsts):
-        read_messages(session, log.head, 0, END, branch=number)  # Damage raises an error.
+        read_messages(session, log.head, 0, END, branch=number, files=files.unread(session))  # Damage raises an error.
         if number not in hanging:
             faults.append(f"branch {number} hangs from no message, and must be restored from a backup")
     for parent, records in siblings.items():

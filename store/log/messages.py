@@ -21,7 +21,7 @@ from sqlalchemy import (
     union_all,
 )
 
-from store.database.encoding import DECODING_ERRORS, decode_message, decode_part, decode_simple_part, recall_facts
+from store.database.encoding import DECODING_ERRORS, decode_message, decode_simple_part
 from store.database.schema import Record, columns_of, conversations, messages, parts
 from store.database.session import (
     CONVERSATION,
@@ -38,6 +38,7 @@ from store.errors import Conflict, DatabaseError, InvalidArgument, NotFound
 from store.log import branches
 from store.log.branches import ROOT, Parent, on_branch
 from store.log.conversations import Head, read_head
+from store.log.files import FileLost, FileReader, with_files
 from store.model import arguments
 from store.model.arguments import END
 from store.model.message import Message, given_id, parse_given_id
@@ -92,6 +93,7 @@ class _Joined(Record):
     body: str | None
     exact_json: str | None
     data: bytes | None
+    files: str | None
 
 
 class _JoinedEntry(_Joined):
@@ -111,7 +113,6 @@ class _JoinedRow(_Joined):
     ready_from: int | None
     call_position: int | None
     call_index: int | None
-    file_facts: str | None
     version: int
     created_at: int
 
@@ -157,13 +158,25 @@ def _range(record: type[_Joined], dialect: str, *, is_paged: bool, is_aside: boo
 
 
 def _read(
-    session: Session, record: type[J], head: Head, start: int, stop: int, *, tokens: int | None = None, branch: int = 0
+    session: Session,
+    record: type[J],
+    head: Head,
+    start: int,
+    stop: int,
+    *,
+    tokens: int | None = None,
+    branch: int = 0,
+    files: FileReader | None = None,
 ) -> Iterator[tuple[J, Message, int]]:
     """Each row with its message and its part's index. A message has all its parts once the rows have run out."""
     query = _range(record, session.dialect.name, is_paged=tokens is not None, is_aside=branch != 0)
     values = {"start": start, "stop": stop, "tokens": tokens, "branch": branch, "history_mark": head.history_mark}
     position = None
-    for joined in starmap(record, session.rows(query, conversation=head.id, **values)):
+    rows = list(starmap(record, session.rows(query, conversation=head.id, **values)))
+    files = files or FileReader(session)
+    if columns := [joined.files for joined in rows if joined.files]:
+        files.fetch(columns)
+    for joined in rows:
         index = None
         try:
             if joined.position != position:
@@ -171,19 +184,28 @@ def _read(
                 content: list[Part] = []
                 message = decode_message(joined.role, joined.origin, joined.envelope, content)
             index = len(content)
-            if (body := joined.body) is not None:
-                data = joined.data
-                content.append(decode_simple_part(body) if data is None else decode_part(body, joined.exact_json, data))
+            if (body := joined.body) is not None and joined.data is None:
+                content.append(decode_simple_part(body))
+            elif body is not None:
+                content.append(files.part(body, joined.exact_json, joined.data, joined.files))
+        except FileLost:
+            confirm(session, head)
+            raise
         except DECODING_ERRORS as error:
             raise damaged(head.id, joined.position, index) from error
         yield joined, message, index
 
 
-def read_messages(session: Session, head: Head, start: int, stop: int, *, branch: int = 0) -> list[Message]:
-    return [message for _, message, index in _read(session, _Joined, head, start, stop, branch=branch) if not index]
+def read_messages(
+    session: Session, head: Head, start: int, stop: int, *, branch: int = 0, files: FileReader | None = None
+) -> list[Message]:
+    rows = _read(session, _Joined, head, start, stop, branch=branch, files=files)
+    return [message for _, message, index in rows if not index]
 
 
-def entries_on(session: Session, head: Head, start: int, stop: int, *, branch: int = 0) -> list[Entry]:
+def entries_on(
+    session: Session, head: Head, start: int, stop: int, *, branch: int = 0, files: FileReader | None = None
+) -> list[Entry]:
     """They lack their number of alternatives."""
     return [
         Entry(
@@ -194,7 +216,7 @@ def entries_on(session: Session, head: Head, start: int, stop: int, *, branch: i
             message,
             message.id or given_id(joined.position, joined.nonce),
         )
-        for joined, message, index in _read(session, _JoinedEntry, head, start, stop, branch=branch)
+        for joined, message, index in _read(session, _JoinedEntry, head, start, stop, branch=branch, files=files)
         if not index
     ]
 
@@ -210,14 +232,14 @@ def read_entries(session: Session, head: Head, start: int, stop: int) -> list[En
     return entries
 
 
-def read_rows(session: Session, head: Head, start: int, stop: int, *, tokens: int | None = None) -> list[Row]:
+def read_rows(
+    session: Session, head: Head, start: int, stop: int, *, tokens: int | None = None, files: FileReader | None = None
+) -> list[Row]:
     """With ``tokens``, only as much of the range's end as holds that many."""
     rows: list[Row] = []
-    for joined, message, index in _read(session, _JoinedRow, head, start, stop, tokens=tokens):
+    for joined, message, index in _read(session, _JoinedRow, head, start, stop, tokens=tokens, files=files):
         if not index:
             rows.append(row := _as_row(joined, message))
-        if joined.file_facts is not None:
-            recall_facts(message.content[index], joined.file_facts)
         if joined.call_position is not None and joined.call_index is not None:
             row.answers = row.answers or {}
             row.answers[index] = joined.call_position, joined.call_index
@@ -254,17 +276,25 @@ def bare_row(id: str, values: Sequence[Any]) -> Row:
         raise damaged(id, joined.position) from error
 
 
-def stored_part(id: str, place: Place, body: str, exact_json: str | None, data: bytes | None) -> Part:
+PART_COLUMNS = ("body", "exact_json", "data", "files")
+
+
+def stored_part(session: Session, id: str, place: Place, *columns: Any) -> Part:
+    """From its `PART_COLUMNS`. Unless they were read in a snapshot, do both in `with_files`."""
     try:
-        return decode_part(body, exact_json, data)
+        return FileReader(session).part(*columns)
     except DECODING_ERRORS as error:
         raise damaged(id, *place) from error
 
 
 def read_part(session: Session, id: str, place: Place, branch: int = 0) -> Part | None:
-    query = select(_p.body, _p.exact_json, _p.data).where(on_branch(parts, id, branch))
-    row = session.row(query.where(_p.position == place[0], _p.part_index == place[1]))
-    return None if row is None else stored_part(id, place, *row)
+    query = select(*_p[PART_COLUMNS]).where(on_branch(parts, id, branch))
+
+    def read() -> Part | None:
+        row = session.row(query.where(_p.position == place[0], _p.part_index == place[1]))
+        return None if row is None else stored_part(session, id, place, *row)
+
+    return with_files(read)
 
 
 def amount(session: Session, id: str, start: int, stop: int) -> tuple[int, int]:

@@ -13,13 +13,14 @@ from store.database.session import Session, in_conversation
 from store.errors import InvalidArgument
 from store.formats.registry import read, write
 from store.formats.secrets import provider_json, redacted, redacted_metadata, redacted_state, unsealed
-from store.log import branches, rows
+from store.log import branches, pieces, rows
 from store.log.append import ANY_MESSAGES
 from store.log.conversations import Head, family_of, lock_head
 from store.log.drafts import StoredDraft
 from store.log.messages import Location, entries_on
 from store.log.retention import scrub
 from store.log.rows import Columns
+from store.log.state import Values
 from store.log.transaction import Change, Scope, Transaction
 from store.model import arguments
 from store.model.arguments import END
@@ -89,15 +90,16 @@ class RedactionPlan:
             self._redactor.text(text)
 
     def _state(self, row: Columns) -> Columns | None:
-        stored, is_json = (row["namespace"], row["key"]), row["data"] is None
-        new = redacted_state(*stored, loads(row["body"]) if is_json else bytes(row["data"]), self._redactor)
+        stored = row["namespace"], row["key"]
+        body, data = Values(self.log.session, self.log.id).joined(row["body"], row["data"], row["files"])
+        new = redacted_state(*stored, loads(body or "") if data is None else bytes(data), self._redactor)
         if new is None:
             return None
         namespace, key, value = new
         while (namespace, key) != stored and (namespace, key) in self._state_keys:
             key += "_"
         self._state_keys.add((namespace, key))
-        return {"namespace": namespace, "key": key, "body": dumps(value) if is_json else None}
+        return {"namespace": namespace, "key": key, "body": dumps(value) if data is None else None, "data": data}
 
     def _search_draft(self, draft: StoredDraft) -> None:
         """The events can hold text that is in no message, such as an echo of the request, so both are searched."""
@@ -105,10 +107,10 @@ class RedactionPlan:
             redacted(message, self._redactor)
         if not self._note_matches("the draft"):
             # A stream cuts its text anywhere, so the pieces under each key are joined.
-            pieces = defaultdict(list)
+            by_key = defaultdict(list)
             for key, text in _texts([loads(row["body"]) for row in self._stored(schema.draft_chunks)]):
-                pieces[key].append(text)
-            for texts in pieces.values():
+                by_key[key].append(text)
+            for texts in by_key.values():
                 self._redactor.text("".join(texts))
             self._note_matches("the draft")
 
@@ -138,6 +140,8 @@ class RedactionPlan:
         with self.log as log:
             for table, row, changes in self._rows:
                 is_the_row = [column == row[column.name] for column in table.primary_key]
+                if table is schema.state and changes is not None:
+                    changes |= pieces.stored(log.session, log.id, changes["body"], changes["data"])._asdict()
                 log.session.run(
                     (delete(table) if changes is None else update(table).values(changes)).where(*is_the_row)
                 )

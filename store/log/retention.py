@@ -11,6 +11,7 @@ from store.database.schema import CONVERSATION_TABLES, conversations, owner_stat
 from store.database.session import Mode, Session, in_conversation
 from store.errors import ErasureWarning
 from store.log import requests
+from store.log import files
 from store.log.conversations import Head, family_of, lock_head, oldest_changed
 from store.log.messages import counted_back, read_messages
 from store.log.transaction import Transaction
@@ -48,6 +49,7 @@ def _remove(session: Session, families: list[list[Head]]) -> None:
     ids = [{"going": head.id} for family in families for head in reversed(family)]
     session.outdated += [head.id for family in families for head in family]
     requests.outlast(session, [head for family in families for head in family])
+    files.release(session, files.held_by(session, [head.id for family in families for head in family]))
     for table in reversed(CONVERSATION_TABLES):
         session.each(delete(table).where(in_conversation(table, bindparam("going"))), ids)
 
@@ -88,6 +90,7 @@ def erase(database: Database, owner: str) -> int:
     with database.session(Mode.WRITE) as session:
         session.run(delete(owner_state).where(owner_state.c.owner == owner))
         requests.erase(session, owner)
+        files.release(session, files.owned_by(session, owner))  # These are orphans, unless a new conversation has them.
     scrub(database, "The conversations are deleted", "erase this owner again")
     return count
 

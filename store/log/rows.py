@@ -6,7 +6,8 @@ is restored, so a row cannot name another conversation or owner than its section
 
 import functools
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import accumulate, groupby
 from operator import itemgetter
 from typing import Any
@@ -22,6 +23,7 @@ from sqlalchemy import (
     Text,
     bindparam,
     func,
+    null,
     select,
     tuple_,
 )
@@ -43,8 +45,11 @@ from store.database.schema import (
 )
 from store.database.session import ZERO, Session, in_conversation
 from store.errors import InvalidArgument
+from store.log import files
+from store.log.files import refs_in
 from store.log.messages import in_range
 from store.model.json import loads
+from store.model.parts import InlineData
 from store.model.results import as_time
 
 Columns = dict[str, Any]
@@ -90,16 +95,25 @@ def scan(session: Session, table: Table, holder: str) -> Iterator[Columns]:
 
 
 _SIZES = [
-    select(table.c.position, _size(table)).where(in_range(table)).order_by(table.c.position).limit(_PAGE_ROWS)
+    select(table.c.position, _size(table), table.c.get("files", null()))
+    .where(in_range(table))
+    .order_by(table.c.position)
+    .limit(_PAGE_ROWS)
     for table in (messages, parts)
 ]
+
+
+def _size_with_files(size: int, column: str | None) -> int:
+    with suppress(ValueError):  # Reading the page will report it.
+        size += sum(ref.length for ref in refs_in(column))
+    return size
 
 
 def page_end(session: Session, id: str, start: int, stop: int) -> int:
     """Where a page of the current path ends that begins at ``start``."""
     for of_sizes in _SIZES:
         rows = session.rows(of_sizes, conversation=id, start=start, stop=stop)
-        count = _fitting([size for _, size in rows])
+        count = _fitting([_size_with_files(size, column) if column else size for _, size, column in rows])
         if count < len(rows) or count == _PAGE_ROWS:
             stop = rows[count - 1].position + 1
     return stop
@@ -158,6 +172,18 @@ def rows_of_owner(session: Session, owner: str) -> Iterator[ArchivedRow]:
     return ((_NAMES[table], _archived(row, _WHOSE)) for row in scan(session, table, owner))
 
 
+def rows_of_files(session: Session, digests: Iterable[str]) -> Iterator[ArchivedRow]:
+    for digest in digests:
+        yield _NAMES[schema.files], _archived(msgspec.structs.asdict(files.read_record(session, digest)), _WHOSE)
+
+
+def file_record(name: str, columns: Columns) -> schema.FileRecord:
+    if name != _NAMES[schema.files]:
+        raise _unknown(f"table {name[:60]!r}")
+    record: schema.FileRecord = _record(schema.files, columns)
+    return record
+
+
 def conversation_record(columns: Columns) -> ConversationRecord:
     kept = {name: value for name, value in columns.items() if name not in _MARKS}
     marks = {"history_mark": new_mark(), "write_mark": new_mark(), "incarnation": new_mark()}
@@ -188,6 +214,7 @@ def restore(session: Session, chat: ConversationRecord, rows: Iterator[ArchivedR
                 session.insert(table, batch)
                 batch, size = [], 0
         session.insert(table, batch)
+    files.update_holders(session, chat.id)
     return count
 
 
@@ -282,7 +309,13 @@ def _must_be_readable(table: Table, record: Any) -> None:
             if name.endswith("_at"):
                 as_time(value)
     if type(record) is PartRecord:
-        decode_part(record.body, record.exact_json, record.data)
+        refs = refs_in(record.files)
+
+        def fill(empty: InlineData) -> InlineData:
+            refs.pop()  # It raises if the part has more files than it names.
+            return empty
+
+        decode_part(record.body, record.exact_json, record.data, None if record.files is None else fill)
     elif type(record) is MessageRecord:
         decode_message(record.role, record.origin, record.envelope, [])
     elif type(record) is RequestRecord:

@@ -1,16 +1,18 @@
 """What a framework or a host keeps beside the messages: values under a namespace and a key."""
 
 import builtins
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from sqlalchemy import ClauseElement, Table, bindparam, delete, exists, func, select
+from sqlalchemy import ClauseElement, ColumnElement, Table, bindparam, delete, exists, func, null, select
 
 from store.database.engine import Database
 from store.database.schema import owner_state, state
-from store.database.session import Mode, Session, conflicting_insert, in_conversation, prepared
+from store.database.session import ONE, Mode, Prepared, Session, conflicting_insert, in_conversation, prepared
 from store.errors import DatabaseError, InvalidArgument, InvalidMessage, LimitExceeded
+from store.log import pieces
+from store.log.files import FileReader, update_holders, with_files
 from store.log.transaction import Scope, Transaction
 from store.model import arguments
 from store.model.json import MAX_PART_BYTES, dumps, escaped_size, loads, plain, too_large, utf8_size
@@ -72,26 +74,38 @@ def values_of(changes: StateChanges | None) -> list[StateValue]:
 
 def put_values(log: Transaction, values: list[StateValue]) -> None:
     if values:
-        putting = _putting(state, log.session.dialect.name, if_absent=False)
-        log.session.each(putting, ({"conversation": log.id, **value._asdict()} for value in values))
+        Values(log.session, log.id).put_all(values)
         log.touch()
 
 
 @prepared
 def _putting(table: Table, dialect: str, *, if_absent: bool) -> ClauseElement:
-    values: dict[str, Any] = {name: bindparam(name) for name in StateValue._fields}
+    values: dict[str, Any] = {column.name: bindparam(column.name) for column in table.c}
     values[table.primary_key.columns[0].name] = bindparam("conversation")
     insert = conflicting_insert(table, dialect).values(values).inline()
     if if_absent:
         return insert.on_conflict_do_nothing()
-    changes = {"body": insert.excluded.body, "data": insert.excluded.data}
+    changes = {column.name: insert.excluded[column.name] for column in table.c if not column.primary_key}
     return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=changes)
 
 
 @prepared
 def _getting(table: Table) -> ClauseElement:
     names = table.c.namespace == bindparam("namespace"), table.c.key == bindparam("key")
-    return select(table.c.body, table.c.data).where(in_conversation(table), *names)
+    return select(*_value_columns(table)).where(in_conversation(table), *names)
+
+
+def _value_columns(table: Table) -> list[ColumnElement[Any]]:
+    """An owner's state keeps each value in its row."""
+    return [table.c.body, table.c.data, table.c.get("files", null())]
+
+
+_HAS_FILES = Prepared(select(ONE).where(in_conversation(state), state.c.files.is_not(None)).limit(ONE))
+_FILES_OF_VALUE = Prepared(
+    select(state.c.files).where(
+        in_conversation(state), state.c.namespace == bindparam("namespace"), state.c.key == bindparam("key")
+    )
+)
 
 
 def _end_of(prefix: str) -> str | None:
@@ -107,29 +121,74 @@ class Values:
 
     def __init__(self, session: Session, holder: str, *, of_owner: bool = False) -> None:
         self._session, self._holder, self._table = session, holder, owner_state if of_owner else state
+        self._files = FileReader(session)
 
     def stored(self, namespace: str, key: str) -> StateValue | None:
-        row = self._session.row(_getting(self._table), conversation=self._holder, namespace=namespace, key=key)
-        return None if row is None else StateValue(namespace, key, *row)
+        def read() -> StateValue | None:
+            row = self._session.row(_getting(self._table), conversation=self._holder, namespace=namespace, key=key)
+            return None if row is None else StateValue(namespace, key, *self.joined(*row))
+
+        return with_files(read)
+
+    def joined(self, *columns: Any) -> tuple[str | None, bytes | None]:
+        """From a row's ``body``, ``data`` and ``files``, the first two of the value in one piece."""
+        try:
+            return pieces.joined(self._files, *columns)[:2]
+        except ValueError:
+            raise self._damaged() from None
 
     def get(self, namespace: str, key: str, default: Any) -> Any:
         value = self.stored(namespace, key)
         return default if value is None else self._decoded(value.body, value.data)
 
     def put(self, value: StateValue, *, if_absent: bool = False) -> bool:
+        if if_absent and self._table is state and self._has(value):  # Its files would be stored for nothing.
+            return False
         putting = _putting(self._table, self._session.dialect.name, if_absent=if_absent)
-        return bool(self._session.run(putting, conversation=self._holder, **value._asdict()))
+        with self._letting_go([value]):
+            return bool(self._session.run(putting, **self._row(value)))
+
+    def _has(self, value: StateValue) -> bool:
+        return bool(
+            self._session.rows(_FILES_OF_VALUE, conversation=self._holder, namespace=value.namespace, key=value.key)
+        )
+
+    def put_all(self, values: list[StateValue]) -> None:
+        with self._letting_go(values):
+            self._session.each(
+                _putting(self._table, self._session.dialect.name, if_absent=False), map(self._row, values)
+            )
+
+    def _row(self, value: StateValue) -> dict[str, Any]:
+        row = {"conversation": self._holder, **value._asdict()}
+        if self._table is state:
+            row |= pieces.stored(self._session, self._holder, value.body, value.data)._asdict()
+        return row
+
+    @contextmanager
+    def _letting_go(self, values: list[StateValue]) -> Iterator[None]:
+        """Around a write to the keys of ``values``, whose old values may be the last to name their files."""
+        session, id = self._session, self._holder
+        had_files = (
+            self._table is state
+            and session.rows(_HAS_FILES, conversation=id)
+            and any(session.value(_FILES_OF_VALUE, conversation=id, namespace=v.namespace, key=v.key) for v in values)
+        )
+        yield
+        if had_files:
+            update_holders(session, id)
 
     def delete(self, namespace: str, key: str) -> bool:
         table = self._table
         is_the_value = in_conversation(table, self._holder), table.c.namespace == namespace, table.c.key == key
-        return bool(self._session.run(delete(table).where(*is_the_value)))
+        with self._letting_go([StateValue(namespace, key, body=None, data=None)]):
+            return bool(self._session.run(delete(table).where(*is_the_value)))
 
     def items(
         self, namespace: str, *, prefix: str, after: str | None, limit: int | None, reverse: bool
     ) -> list[tuple[str, Any]]:
         table, key = self._table, self._table.c.key
-        query = select(key, table.c.body, table.c.data).where(in_conversation(table, self._holder))
+        query = select(key, *_value_columns(table)).where(in_conversation(table, self._holder))
         query = query.where(table.c.namespace == namespace).order_by(key.desc() if reverse else key).limit(limit)
         if prefix:
             query = query.where(key >= prefix)
@@ -137,7 +196,13 @@ class Values:
             query = query.where(key < end)
         if after is not None:
             query = query.where(key < after if reverse else key > after)
-        return [(key, self._decoded(body, data)) for key, body, data in self._session.rows(query)]
+
+        def read() -> list[tuple[str, Any]]:
+            rows = self._session.rows(query)
+            self._files.fetch(row[-1] for row in rows if row[-1])
+            return [(key, self._decoded(*self.joined(*columns))) for key, *columns in rows]
+
+        return with_files(read)
 
     def namespaces(self) -> list[str]:
         query = select(self._table.c.namespace).distinct().where(in_conversation(self._table, self._holder))
@@ -148,10 +213,12 @@ class Values:
 
     def faults(self) -> list[str]:
         table = self._table
-        query = select(table.c.body, func.length(table.c.data)).where(in_conversation(table, self._holder))
+        body, data, files = _value_columns(table)
+        query = select(body, func.length(data), files).where(in_conversation(table, self._holder))
         try:
-            for body, size in self._session.rows(query):
-                self._decoded(body, None if size is None else b"")
+            for text, size, column in self._session.rows(query):
+                self._files = FileReader(self._session)  # So that one value is in memory at a time.
+                self._decoded(*self.joined(text, None if size is None else b"", column))
         except DatabaseError as error:
             return [str(error)]
         return []
@@ -160,8 +227,11 @@ class Values:
         if (body is None) != (data is None):
             with suppress(ValueError, RecursionError):
                 return bytes(data or b"") if body is None else loads(body)
+        raise self._damaged()
+
+    def _damaged(self) -> DatabaseError:
         whose = "owner" if self._table is owner_state else "conversation"
-        raise DatabaseError(
+        return DatabaseError(
             f"A value in the state of {whose} {self._holder!r} cannot be decoded. Put it again, or delete it."
         )
 

@@ -14,7 +14,7 @@ from store.database.engine import Database
 from store.database.schema import AppendRecord, RequestRecord, SummaryRecord, conversations, position_in, summaries
 from store.database.session import Mode, Session, in_conversation, on_path
 from store.errors import Conflict, NotFound, NotOwner
-from store.log import branches, calls, drafts, requests, writer
+from store.log import branches, calls, drafts, files, requests, writer
 from store.log.branches import Parent
 from store.log.conversations import Head, create_head, lock_head, read_head
 from store.log.drafts import DraftSaver, StoredDraft
@@ -127,6 +127,7 @@ class Transaction:
         )
         head = self._next_head()
         add_terms(self.session, messages)
+        self._hold_files(messages)
         batch = writer.batch_of(head, messages, Location(0, start), end.placer(), marks, ready=end.has_all_calls)
         batch.records[schema.windows] = window_records(record, messages)
         if key is not None:
@@ -152,6 +153,7 @@ class Transaction:
         """Add to the end of a branch. A ``placer`` that has seen the way there pairs outputs with earlier calls."""
         head = self._next_head()
         add_terms(self.session, messages)
+        self._hold_files(messages)
         batch = writer.batch_of(head, messages, at, placer or End().placer(), marks, ready=True)
         batch.records[schema.windows] = window_records(record, messages)
         self._write_billed(head, batch, requests.of_replies(head, messages, attempts, record), attempts)
@@ -162,6 +164,11 @@ class Transaction:
         batch.records[schema.requests] = bill
         self._write(head, batch)
         requests.bring_up_to_date(self.session, attempts or (), bill)
+    def _hold_files(self, messages: list[Encoded]) -> None:
+        for encoded in messages:
+            if encoded.blobs:
+                for part, new in encoded.files():
+                    part.files = files.hold(self.session, self.id, self.head.owner, new)
 
     def add_summary(self, summary: Summary) -> None:
         """It replaces those that reach as far, so the newest is always the one that reaches farthest."""
@@ -233,6 +240,7 @@ class Transaction:
         for change in changes:
             [new] = encoded_messages(self.id, [change.new], first=change.at.position)
             add_terms(self.session, [new])
+            self._hold_files([new])
             writer.rewrite(self.session, self.id, change.at, new, change.former_indexes)
             tokens += 0 if change.at.branch else new.record.tokens - change.old.tokens
         self.rewritten(tokens=tokens)
@@ -285,6 +293,7 @@ class Transaction:
             raise Conflict(f"Conversation {self.id!r} was changed by a writer that ignored its lock. Try again.")
         if self._is_rewritten:
             self.session.outdated.append(self.id)
+            files.update_holders(self.session, self.id)
         self.head = self._stored = head
         self._is_changed = self._is_rewritten = False
         self._end = None

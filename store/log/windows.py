@@ -29,7 +29,7 @@ from store.database.encoding import DECODING_ERRORS, decode_message, decode_simp
 from store.database.schema import Record, conversations, messages, parts, summaries, windows
 from store.database.session import ONE, ZERO, Prepared, Session, in_conversation, on_path, prepared
 from store.log.conversations import HEAD, Head
-from store.log.messages import is_intact, page_start, stored_part
+from store.log.messages import PART_COLUMNS, is_intact, page_start, stored_part
 from store.model.arguments import END
 from store.model.message import Message
 from store.model.parts import Part, describe
@@ -121,7 +121,7 @@ def _user_texts(dialect: str) -> ClauseElement:
     # Only the first message is ever shortened, so no other that is too large is fetched.
     is_small = or_(_p.tokens <= bindparam("largest"), said.c.is_first == ONE)
     is_wanted = and_(on_path(parts), _p.position == said.c.position, is_small, _p.type == literal_column("'Text'"))
-    texts = select(_p.position, _p.part_index, _p.tokens, _p.body, _p.exact_json, _p.data)
+    texts = select(_p.position, _p.part_index, _p.tokens, *_p[PART_COLUMNS])
     if dialect == "postgresql":  # The offset keeps the planner from reading all of the conversation's parts.
         lateral = texts.where(is_wanted).offset(ZERO).lateral()
         return select(lateral).select_from(said.join(lateral, true())).where(is_intact())
@@ -135,7 +135,7 @@ def user_texts(session: Session, head: Head, stop: int, count: int, largest: int
     by_place = {(position, index): columns for position, index, *columns in rows if position is not None}
     said: dict[int, UserText] = {}
     for (position, index), (tokens, *columns) in sorted(by_place.items()):
-        words = describe(stored_part(head.id, (position, index), *columns))
+        words = describe(stored_part(session, head.id, (position, index), *columns))
         if before := said.get(position):
             words, tokens = f"{before.text}\n\n{words}", before.tokens + 1 + tokens
         said[position] = UserText(position, words, tokens)

@@ -43,6 +43,7 @@ from store.database.session import (
 from store.errors import DatabaseError
 from store.formats.registry import void_calls
 from store.log import calls, requests
+from store.log import calls, files
 from store.log.branches import on_branch
 from store.log.conversations import HEAD, Head, advance_values, advancing
 from store.log.messages import BARE_COLUMNS, Location, bare_row, in_range, read_rows
@@ -160,7 +161,8 @@ class Batch(msgspec.Struct, gc=False):
 def is_small(messages: list[Encoded]) -> bool:
     """Whether PostgreSQL can take them in one statement."""
     rows = sum([1 + len(encoded.parts) for encoded in messages])
-    return rows <= _MOST_ROWS_AT_ONCE and sum([encoded.size for encoded in messages]) <= _MOST_BYTES_AT_ONCE
+    is_short = rows <= _MOST_ROWS_AT_ONCE and sum([encoded.size for encoded in messages]) <= _MOST_BYTES_AT_ONCE
+    return is_short and not any(encoded.blobs for encoded in messages)
 
 
 def batch_of(head: Head, messages: list[Encoded], at: Location, placer: Placer, marks: Marks, *, ready: bool) -> Batch:
@@ -359,7 +361,7 @@ class Derivation:
 
     def __init__(self, session: Session, head: Head, start: int = 0) -> None:
         self._session, self._id = session, head.id
-        stored = read_rows(session, head, start, END)
+        stored = read_rows(session, head, start, END, files=files.unread(session))
         placer = (end_before(session, head.id, start) if start else End()).placer()
         self.rows = list(self._placed_again(stored, placer, start))
         self.outdated = [(old, new) for old, new in zip(stored, self.rows, strict=True) if old != new]

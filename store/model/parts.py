@@ -129,6 +129,21 @@ File: TypeAlias = FileData | InlineData
 S = TypeVar("S", bound=msgspec.Struct)
 
 
+class LazyBytes:
+    """Stands for a stored file's bytes inside the store, until ``bytes()`` reads them. No caller ever gets one."""
+
+    __slots__ = ("_length", "_read")
+
+    def __init__(self, length: int, read: Callable[[], bytes]) -> None:
+        self._length, self._read = length, read
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __bytes__(self) -> bytes:
+        return self._read()
+
+
 class _SharedFacts:
     """Holds the facts of a file's bytes, for a part and for the copies that `replace_part` makes of it."""
 
@@ -147,7 +162,7 @@ def facts_of(file: File) -> FileFacts:
         return FileFacts()
     shared = _shared_facts(file)
     if shared.facts is None:
-        shared.facts = inspect_file(file.data)
+        shared.facts = inspect_file(bytes(file.data))
     return shared.facts
 
 

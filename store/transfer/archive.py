@@ -1,8 +1,8 @@
 """The archive: a store's rows as JSON Lines with checksums, and restoring a store from one.
 
-After a first line with the version come the sections, each a conversation, an owner's state, or the requests of an
-owner's deleted conversations. A section has an object that opens it, a list ``[table, columns]`` for each row, and
-an object with the SHA-256 of all lines so far. One more ends the file.
+After a first line with the version come the sections, each a conversation, the files that the next conversation is the
+first to name, an owner's state, or the requests of an owner's deleted conversations. A section has an object that opens
+it, a list ``[table, columns]`` for each row, and an object with the SHA-256 of all lines so far. One more ends it all.
 What a release has written must be read by every later one, so nothing here may change its meaning.
 """
 
@@ -12,16 +12,19 @@ import json
 import uuid
 from collections.abc import Iterator
 from itertools import islice
+from itertools import starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
+from store.database.encoding import NewFile
 from store.database.schema import ConversationRecord
 from store.database.session import Mode, Session
 from store.errors import Conflict, InvalidArgument, NotOwner
 from store.log import requests, rows, terms
+from store.log import files, rows, terms
 from store.log.conversations import child_id, lock_head
 from store.log.conversion import convert
 from store.log.state import StateValue, Values, checked_names
@@ -35,7 +38,7 @@ VERSION = 2
 """1 holds the rows of format 2.0, and 2 those of 3.0."""
 _NAME = "transcript-store-archive"
 _REQUESTS_AT_ONCE = 5_000
-_KINDS = ("conversation", "owner", "requests")
+_KINDS = ("conversation", "owner", "requests", "files")
 _encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder().decode
 
 
@@ -144,8 +147,19 @@ class Restorer:
         self._shared, self._id, self._owner = shared, id, owner
         self._renamed: dict[str, str] = {}
         self._failed: set[str] = set()
+        # Files are kept to the end, since the conversation that they came with may fail, and a later one need them.
+        self._spool = files.Spool()
+        self._files: dict[str, NewFile] = {}
+        """By their digests in the archive, which under another owner are not those that they get."""
+
+    def close(self) -> None:
+        self._spool.close()
 
     def restore(self, section: Section) -> Tally:
+        if section.kind == "files":
+            for file in starmap(rows.file_record, section.rows):
+                self._files[file.digest] = self._spool.add(NewFile.of(file.data, file.facts))
+            return Tally()
         if section.kind == "owner":
             return self._restore_owners_state(section)
         if section.kind == "requests":
@@ -186,7 +200,8 @@ class Restorer:
                 whose = "no owner" if record.owner is None else f"the owner {record.owner!r}"
                 raise NotOwner(f"it has {whose}, and the stored conversation {head.id!r} has not. Give it another id.")
         ledger: list[Json] = []
-        section = section._replace(rows=rows.without_requests(section.rows, ledger))
+        with_files = (self._with_files(session, record.owner, *row) for row in section.rows)
+        section = section._replace(rows=rows.without_requests(with_files, ledger))
         if stored is None:
             tally.conversations, tally.messages = 1, _restore(session, record, section)
         elif _is_stored(session, record, section):
@@ -204,6 +219,17 @@ class Restorer:
             while page := [rows.orphan_record(*row, owner) for row in islice(section.rows, _REQUESTS_AT_ONCE)]:
                 requests.restore(session, page)
         return Tally()
+    def _with_files(self, session: Session, owner: str | None, table: str, columns: Json) -> tuple[str, Json]:
+        """A row can name only files that the archive has, so it cannot reach any that are stored already."""
+        columns.pop("file_facts", None)  # Format 2.0 had this beside the bytes, and `convert` finds it again.
+        if columns.get("files") is not None:
+            try:
+                new = [self._files[ref.digest] for ref in files.refs_in(columns["files"])]
+            except (KeyError, TypeError, ValueError):
+                raise InvalidArgument("it names a file that the archive lacks. Export it again.") from None
+            files.offer(session, owner, new)
+            columns["files"] = files.column_of(owner, new)
+        return table, columns
 
     def _restore_owners_state(self, section: Section) -> Tally:
         owner, tally = arguments.name(self._owner or section.about.get("owner"), "The owner"), Tally()

@@ -13,7 +13,7 @@ import msgspec
 from store.database.session import Mode, Session
 from store.errors import Conflict, InvalidArgument
 from store.formats.registry import FormatName, read, writable
-from store.log import records, rows, state
+from store.log import files, records, rows, state
 from store.log.conversations import Head, family_of, ids_after, ids_of_owner, read_head, read_info, stored_info
 from store.log.messages import entries_on
 from store.log.state import Values
@@ -226,11 +226,11 @@ def _family(session: Session, id: str, choice: Choice) -> list[ConversationInfo]
 def _write_archive(shared: Shared, choice: Choice, out: Write) -> int:
     with shared.database.session() as session:
         owners = state.owners(session) if choice.owner is EVERYONE else [choice.owner] if choice.owner else []
-    archive, count = ArchiveWriter(out), 0
+    archive, count, written = ArchiveWriter(out), 0, set[str]()
     with closing(chosen(shared, choice)) as families:
         for session, family in families:
             for info in family:
-                count += _write_conversation(session, info.id, archive)
+                count += _write_conversation(session, info.id, archive, written)
     for owner in owners if choice.is_everything() else ():
         with shared.database.session(Mode.SNAPSHOT) as session:
             if Values(session, owner, of_owner=True).has_any():
@@ -242,7 +242,8 @@ def _write_archive(shared: Shared, choice: Choice, out: Write) -> int:
     return count
 
 
-def _write_conversation(session: Session, id: str, archive: ArchiveWriter) -> int:
+def _write_conversation(session: Session, id: str, archive: ArchiveWriter, written: set[str]) -> int:
+    """``written`` has the files that are in the archive already."""
     head = read_head(session, id)
     if (about := rows.conversation(session, id)) is None:
         return 0
@@ -253,5 +254,8 @@ def _write_conversation(session: Session, id: str, archive: ArchiveWriter) -> in
         if read_head(session, id) != head:  # The caller's own transaction need not be a snapshot.
             raise Conflict(f"Conversation {id!r} changed while it was being exported. Try again.")
 
+    if new := files.holding(session, id).named - written:
+        archive.section("files", {}, rows.rows_of_files(session, sorted(new)))
+        written |= new
     archive.section("conversation", about, archived())
     return 1

@@ -4,7 +4,7 @@ import copy
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -202,7 +202,7 @@ class Importer:
         if path.is_file():  # A pipe can be read only once, so its damage is found when its turn comes.
             self._verify(path)
         restorer = Restorer(self._shared, id=self._id, owner=self._owner)
-        with path.open("rb") as file:
+        with path.open("rb") as file, closing(restorer):
             for section in ArchiveReader(file).sections():
                 name = section.about.get("id" if section.kind == "conversation" else "owner")
                 with self._reported(f"{path}, {section.kind} {str(name)[:300]!r}"):

@@ -10,7 +10,7 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import inspect
 
 from harness.shared import ROOT
-from store import DatabaseError, Message, Policy, Store
+from store import DatabaseError, InlineData, Message, Policy, Store
 from store.database import upgrade
 from store.database.schema import CONVERSATION_TABLES, VERSION_TABLE, Travels, declared, metadata
 from store.log.redaction import SEARCHED_TABLES
@@ -70,8 +70,8 @@ def test_the_conversation_id_leads_every_key_and_there_are_no_triggers(postgres_
         ).fetchall()
         triggers = f"SELECT tgname FROM pg_trigger JOIN pg_class c ON c.oid = tgrelid WHERE NOT tgisinternal AND {ours}"
 
-        others = {"store_conversations": "id", "store_owner_state": "owner"}
         keys.remove(("store_requests", "fingerprint"))  # `distribute` puts the conversation's id before it.
+        others = {"store_conversations": "id", "store_owner_state": "owner", "store_files": "digest"}
         assert set(keys) == {(name, others.get(name, "conversation_id")) for name in metadata.tables}
         assert connection.execute(triggers).fetchall() == []
 
@@ -100,6 +100,7 @@ def test_users_text_is_only_in_tables_that_declare_it(db, sql):
     window = chat.window(Policy(900, "anthropic", system=secret, model=secret))
     chat.append(says(secret, model="m"), window=window)
     chat.append(says(secret), at=3, keep=True)
+    chat.append(Message("user", [InlineData("text/plain", secret.encode())]))
     chat.update(title=secret)
     chat.summarize(secret, through=1)
     for state in (chat.state, db.state(owner="ann")):

@@ -184,7 +184,10 @@ def as_the_first_release_stored_it(db, sql):
     chat.append(replace(calls("cut"), stop_reason="max_tokens"))
     right = chat.entries(), chat.info(), chat.tool_calls(), chat.branches(2)
     more = 2000 - sql("SELECT tokens FROM store_parts WHERE type = 'InlineData'")[0][0]
-    sql("UPDATE store_parts SET tokens = 2000, file_facts = NULL WHERE type = 'InlineData'")
+    inline = "files = NULL, data = (SELECT data FROM store_files)"
+    sql(f"UPDATE store_parts SET tokens = 2000, {inline} WHERE type = 'InlineData'")
+    sql("DELETE FROM store_file_holders")
+    sql("DELETE FROM store_files")
     sql(f"UPDATE store_messages SET tokens = tokens + {more} WHERE position IN (2, 4)")
     for position in (2, 4):
         sql(f"UPDATE store_messages SET running_tokens = running_tokens + {more} WHERE position >= {position}")
@@ -197,7 +200,8 @@ def as_the_first_release_stored_it(db, sql):
 def assert_converted(db, sql, right):
     chat = db.conversation("c")
     assert (chat.entries(), chat.info(), chat.tool_calls(), chat.branches(2)) == right
-    assert db.check() == [] and sql("SELECT count(file_facts) FROM store_parts") == [(3,)]
+    assert db.check() == [] and sql("SELECT count(files), sum(length(data)) FROM store_parts") == [(3, 0)]
+    assert sql("SELECT count(facts) FROM store_files") == [(1,)]
 
 
 def test_files_are_counted_again_and_a_call_that_was_cut_off_is_void(db, engine, sql):

@@ -47,6 +47,7 @@ def fill(db):
     chat.mark("m10p0", "waiting")
     chat.state.put("graph", "json", {"step": 1})
     chat.state.put("graph", "bytes", b"\0\xff")
+    chat.state.put("graph", "large", {"guide": "x" * 20_000, "step": 2})
     chat.spend("summarizer", Usage(5, 4, 3, 2))
     helper = chat.child("helper", call="m10p1")
     helper.append(task(1, 3))
