@@ -135,9 +135,11 @@ def _to_json(part: Part, blobs: list[bytes | InlineData], *, texts_in_data: bool
         if texts_in_data and type(field) is str:
             value.setdefault(_TEXTS_IN_DATA, []).append(key)
             field = field.encode("utf-8", "surrogatepass")
-        is_file = type(part) is InlineData and name == "data"
-        if is_file or type(field) is bytes:
-            blobs.append(part if is_file else field)
+        if type(part) is InlineData and name == "data":
+            blobs.append(part)
+            field = len(part.data)
+        elif type(field) is bytes:
+            blobs.append(field)
             field = len(field)
         if required or field is not None:
             value[key] = field

@@ -15,7 +15,20 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec.structs import asdict, replace
-from sqlalchemy import ClauseElement, Column, Table, bindparam, delete, null, select, union_all, update
+from sqlalchemy import (
+    ClauseElement,
+    Column,
+    ColumnElement,
+    Table,
+    and_,
+    bindparam,
+    delete,
+    func,
+    null,
+    select,
+    union_all,
+    update,
+)
 
 from store.database.encoding import NewFile, decode_part, recall_facts
 from store.database.schema import HOLDING_FILES, FileRecord, HolderRecord, columns_of, file_holders, files
@@ -122,12 +135,17 @@ def _add_holder(session: Session, id: str, digests: Collection[str]) -> None:
     _changes(session).held.update(digests)
 
 
-_HELD_AND_NAMED = Prepared(
-    union_all(
-        select(_h.digest, null()).where(in_conversation(file_holders)),
-        *(select(null(), t.c.files).where(in_conversation(t), t.c.files.is_not(None)) for t in HOLDING_FILES),
-    )
-)
+def names_files(table: Table, dialect: str) -> ColumnElement[bool]:
+    """A conversation's rows that name any."""
+    # If its statistics say that conversations are short, SQLite sees no gain in the smaller index of these rows.
+    is_ours = func.unlikely(in_conversation(table)) if dialect == "sqlite" else in_conversation(table)
+    return and_(is_ours, table.c.files.is_not(None))
+
+
+@prepared
+def _held_and_named(dialect: str) -> ClauseElement:
+    named = (select(null(), table.c.files).where(names_files(table, dialect)) for table in HOLDING_FILES)
+    return union_all(select(_h.digest, null()).where(in_conversation(file_holders)), *named)
 
 
 class Holding(NamedTuple):
@@ -138,7 +156,7 @@ class Holding(NamedTuple):
 
 
 def holding(session: Session, id: str) -> Holding:
-    rows = session.rows(_HELD_AND_NAMED, conversation=id)
+    rows = session.rows(_held_and_named(session.dialect.name), conversation=id)
     held = {digest for digest, _ in rows if digest is not None}
     try:
         return Holding(held, {ref.digest for column in {column for _, column in rows} for ref in refs_in(column)})
@@ -251,7 +269,8 @@ _WITHOUT_DATA = _WITH_DATA.with_only_columns(_f.digest, _f.facts, null())
 def read_record(session: Session, digest: str) -> FileRecord:
     if (row := session.row(_RECORD, file=digest)) is None:
         raise _lost(digest)
-    return FileRecord(*row[:-1], bytes(row[-1]))
+    record = FileRecord(*row)
+    return replace(record, data=bytes(record.data))
 
 
 def read_data(session: Session, digest: str) -> bytes:
@@ -342,7 +361,7 @@ def missing(session: Session, digests: set[str]) -> set[str]:
 def rows_naming(session: Session, id: str, digests: set[str], key: Iterable[Column[Any]]) -> set[tuple[Any, ...]]:
     """These columns of the conversation's rows, in their table, that name one of the files."""
     table = next(iter(key)).table
-    rows = session.rows(select(table.c.files, *key).where(in_conversation(table, id), table.c.files.is_not(None)))
+    rows = session.rows(select(table.c.files, *key).where(names_files(table, session.dialect.name)), conversation=id)
     return {tuple(values) for column, *values in rows if any(ref.digest in digests for ref in refs_in(column))}
 
 

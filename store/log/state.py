@@ -12,7 +12,7 @@ from store.database.schema import owner_state, state
 from store.database.session import ONE, Mode, Prepared, Session, conflicting_insert, in_conversation, prepared
 from store.errors import DatabaseError, InvalidArgument, InvalidMessage, LimitExceeded
 from store.log import pieces
-from store.log.files import FileReader, update_holders, with_files
+from store.log.files import FileReader, names_files, update_holders, with_files
 from store.log.transaction import Scope, Transaction
 from store.model import arguments
 from store.model.json import MAX_PART_BYTES, dumps, escaped_size, loads, plain, too_large, utf8_size
@@ -100,7 +100,11 @@ def _value_columns(table: Table) -> list[ColumnElement[Any]]:
     return [table.c.body, table.c.data, table.c.get("files", null())]
 
 
-_HAS_FILES = Prepared(select(ONE).where(in_conversation(state), state.c.files.is_not(None)).limit(ONE))
+@prepared
+def _has_files(dialect: str) -> ClauseElement:
+    return select(ONE).where(names_files(state, dialect)).limit(ONE)
+
+
 _FILES_OF_VALUE = Prepared(
     select(state.c.files).where(
         in_conversation(state), state.c.namespace == bindparam("namespace"), state.c.key == bindparam("key")
@@ -171,7 +175,7 @@ class Values:
         session, id = self._session, self._holder
         had_files = (
             self._table is state
-            and session.rows(_HAS_FILES, conversation=id)
+            and session.rows(_has_files(session.dialect.name), conversation=id)
             and any(session.value(_FILES_OF_VALUE, conversation=id, namespace=v.namespace, key=v.key) for v in values)
         )
         yield

@@ -180,7 +180,7 @@ def test_under_an_owner_it_cannot_write_into_anothers(full, empty, tmp_path):
     before = everything(empty)
 
     def misdirect(about, rows):
-        for _, columns in rows:
+        for _, columns in rows if about else ():  # A section of files has no conversation.
             columns |= {"conversation_id": "run"} | ({"owner": "eve"} if "spent_at" in columns else {})
 
     for name in ("child.jsonl", "run.jsonl"):
