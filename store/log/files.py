@@ -6,6 +6,7 @@ before the commit, in the order of their digests, so no two writers can wait for
 """
 
 import hashlib
+import os
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -208,17 +209,17 @@ class Spool:
 
     def __init__(self) -> None:
         self._file = tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY)  # noqa: SIM115
-        self._by_sha256: dict[bytes, NewFile] = {}
+        self._places: dict[str, tuple[int, int]] = {}
 
     def add(self, file: NewFile) -> NewFile:
         if isinstance(file.data, LazyBytes):
             return file
-        if file.sha256 not in self._by_sha256:
-            start, length = self._file.seek(0, 2), self._file.write(file.data)
-            self._by_sha256[file.sha256] = file._replace(data=LazyBytes(length, partial(self._read, start, length)))
-        return self._by_sha256[file.sha256]
+        if (name := file.sha256.hex()) not in self._places:
+            self._places[name] = self._file.seek(0, os.SEEK_END), self._file.write(file.data)
+        return file._replace(data=LazyBytes(name, len(file.data), self._read))
 
-    def _read(self, start: int, length: int) -> bytes:
+    def _read(self, name: str) -> bytes:
+        start, length = self._places[name]
         self._file.seek(start)
         return self._file.read(length)
 
@@ -327,7 +328,7 @@ class FileReader:
         if self._later is None or is_text_file(empty):  # Text is counted and cut, which takes its bytes.
             file = replace(empty, data=self.data(ref))
         else:
-            file = replace(empty, data=LazyBytes(ref.length, partial(self._later, ref.digest)))
+            file = replace(empty, data=LazyBytes(ref.digest, ref.length, self._later))
         recall_facts(file, self._facts[ref.digest])
         return file
 

@@ -46,12 +46,12 @@ def delete_family(log: Transaction) -> None:
 
 def _remove(session: Session, families: list[list[Head]]) -> None:
     """From each table, since a host's SQLite connection may have foreign keys off."""
-    ids = [{"going": head.id} for family in families for head in reversed(family)]
-    session.outdated += [head.id for family in families for head in family]
     requests.outlast(session, [head for family in families for head in family])
-    files.release(session, files.held_by(session, [head.id for family in families for head in family]))
+    ids = [head.id for family in families for head in reversed(family)]
+    session.outdated += ids
+    files.release(session, files.held_by(session, ids))
     for table in reversed(CONVERSATION_TABLES):
-        session.each(delete(table).where(in_conversation(table, bindparam("going"))), ids)
+        session.each(delete(table).where(in_conversation(table, bindparam("going"))), ({"going": id} for id in ids))
 
 
 def _remove_all(

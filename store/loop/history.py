@@ -16,6 +16,8 @@ from store.database.session import Session
 from store.formats.registry import READY_BITS, read
 from store.log import records, windows
 from store.log.calls import attach_marks
+from store.log.conversations import Head
+from store.log.files import FileLost, FileReader, read_data, unread
 from store.log.messages import SPARE_ROWS, confirm, counted_back, position_on_path, read_part, read_rows
 from store.log.transaction import Scope, Sessions, not_found, within
 from store.log.windows import Outline, read_outline, read_ready
@@ -39,12 +41,22 @@ def no_further_than(tokens: int, start: int, stop: int) -> int:
     return max(start, stop - 1 - tokens // MESSAGE_OVERHEAD)
 
 
+def _read_file(sessions: Sessions, head: Head, digest: str) -> bytes:
+    with sessions() as session:
+        try:
+            return read_data(session, digest)
+        except FileLost:
+            confirm(session, head)
+            raise
+
+
 class StoredLog:
     """The `Log` of a stored conversation. ``tokens`` is how much of its end to fetch at first."""
 
     def __init__(self, sessions: Sessions, outline: Outline, tokens: float) -> None:
         self._sessions, self._head, self._tokens = sessions, outline.head, tokens
         self._has_records, self._has_pins = outline.record is not None, outline.last_pin is not None
+        self._file = functools.cache(functools.partial(_read_file, sessions, outline.head))
         self._page: list[Row] = []
         self._page_covers = range(0)
         self.summary, self.compaction, self.end = outline.summary, outline.compaction, outline.head.next_position
@@ -72,7 +84,7 @@ class StoredLog:
 
     def _range(self, start: int, stop: int, tokens: int | None = None) -> list[Row]:
         with self._sessions() as session:
-            rows = read_rows(session, self._head, start, stop, tokens=tokens)
+            rows = read_rows(session, self._head, start, stop, tokens=tokens, files=FileReader(session, self._file))
             attach_marks(session, self._head.id, rows)
             if not rows:
                 confirm(session, self._head)
@@ -296,7 +308,7 @@ def seen(scope: Scope, where: int | str, policy: Policy | None) -> Window | None
                 records.prompt(session, scope.id, digest) for digest in (record.system, record.tools, record.pins)
             )
             before = counted_back(session, scope.id, 0, record.end, 1)
-            last = [] if before is None else read_rows(session, outline.head, before, before + 1)
+            last = [] if before is None else read_rows(session, outline.head, before, before + 1, files=unread(session))
             summary = None if record.summary is None else windows.summary_through(session, scope.id, record.summary)
         then = replace(outline, head=replace(outline.head, next_position=record.end), summary=summary, last_pin=None)
         log = StoredLog(sessions, replace(then, compaction=last[0].compaction if last else None), record.estimate + 100)

@@ -1,6 +1,7 @@
 """The eleven kinds of content that a message can hold, and their JSON."""
 
 import base64
+import dataclasses
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -129,19 +130,20 @@ File: TypeAlias = FileData | InlineData
 S = TypeVar("S", bound=msgspec.Struct)
 
 
+@dataclasses.dataclass(frozen=True, slots=True)
 class LazyBytes:
     """Stands for a stored file's bytes inside the store, until ``bytes()`` reads them. No caller ever gets one."""
 
-    __slots__ = ("_length", "_read")
-
-    def __init__(self, length: int, read: Callable[[], bytes]) -> None:
-        self._length, self._read = length, read
+    digest: str
+    length: int
+    read: Callable[[str], bytes] = dataclasses.field(compare=False)
+    """From the digest."""
 
     def __len__(self) -> int:
-        return self._length
+        return self.length
 
     def __bytes__(self) -> bytes:
-        return self._read()
+        return self.read(self.digest)
 
 
 class _SharedFacts:
@@ -176,6 +178,17 @@ def replace_part(part: S, **changes: Any) -> S:
     if isinstance(part, InlineData) and "data" not in changes:
         vars(new)["_shared_facts"] = _shared_facts(part)
     return new
+
+
+def with_bytes(part: Part) -> Part:
+    """``part``, with each `LazyBytes` in it read."""
+    if type(part) is ToolOutput and (held := output_parts(part)):
+        return msgspec.structs.replace(part, output=list(map(with_bytes, held)))
+    if type(part) is not InlineData or type(part.data) is bytes:
+        return part
+    file = msgspec.structs.replace(part, data=bytes(part.data))
+    vars(file)["_shared_facts"] = _shared_facts(part)
+    return file
 
 
 def output_parts(output: ToolOutput) -> list[Part] | None:

@@ -13,6 +13,7 @@ from store.model.json import copied
 from store.model.message import Message
 from store.model.parts import Part
 from store.model.results import CacheMiss
+from store.model.parts import Part, with_bytes
 from store.model.steps import Place
 
 EditKind: TypeAlias = Literal[
@@ -47,6 +48,11 @@ class SentMessage(msgspec.Struct, frozen=True, gc=False):
     def holding(self, content: list[Part]) -> "SentMessage":
         """The same message with other content, which is yet to be counted."""
         return SentMessage(self.position, msgspec.structs.replace(self.message, content=content), self.answers)
+
+    def with_bytes(self) -> "SentMessage":
+        """The same message, with its files read."""
+        content = list(map(with_bytes, self.message.content))
+        return msgspec.structs.replace(self, message=msgspec.structs.replace(self.message, content=content))
 
 
 OPENING_WORDS = "[The conversation begins here.]"

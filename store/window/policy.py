@@ -12,7 +12,7 @@ import msgspec
 from store.errors import InvalidArgument, InvalidMessage
 from store.formats.codec import Codec
 from store.formats.costs import surplus_tokens
-from store.formats.registry import RECALL, FormatName, RegisteredName, recall_tool, write, writer
+from store.formats.registry import READY_BITS, RECALL, FormatName, RegisteredName, recall_tool, write, writer
 from store.formats.rules import Rules
 from store.model.json import copied, dumps, plain, strict
 from store.model.message import Message
@@ -138,6 +138,11 @@ class Policy:
         """Equal for two policies only if they make the same windows. A new field is part of it unless left out here."""
         # Equality takes 1 for 1.0 and ignores the order of keys, so the system prompt and the tools count as text.
         return self.settings, self.prompts, *(getattr(self, name) for name in _IN_THE_KEY)
+
+    @property
+    def shows_files(self) -> bool:
+        """Whether the host's own code sees the steps, and so needs the bytes of files that may not be sent."""
+        return self.counter is not None or not {self.format, self.provider or self.format} <= READY_BITS.keys()
 
     def cost(self, message: Message, tokens: int | None = None) -> int:
         """``tokens`` is ``message.estimated_tokens()``, where the caller has it already."""

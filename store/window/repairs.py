@@ -212,6 +212,8 @@ class SentStep(msgspec.Struct, frozen=True, gc=False):
 
 def translated(step: RepairedStep, policy: Policy, taken: AbstractSet[str] = frozenset()) -> SentStep:
     """``taken`` are the call ids that earlier steps use."""
+    if policy.shows_files:
+        step = msgspec.structs.replace(step, messages=[outgoing.with_bytes() for outgoing in step.messages])
     messages = with_strays_quoted(step.messages, step.strays) if step.strays else step.messages
     done = arrange(messages, policy.rules, repair=True, taken=taken, leading=step.leads, left_out=step.strays)
     sent = [policy.counted(outgoing) for outgoing in done.messages]

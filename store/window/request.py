@@ -54,7 +54,7 @@ class RequestBuilder:
         self._coverage = Coverage(has_compaction=summarised.compaction is not None)
         self._recorded: dict[int, str] = {}
         self._step_edits = [edit for step in system for edit in step.edits]
-        self._unmended = [sent for step in system for sent in step.messages]
+        self._unmended = [sent.with_bytes() for step in system for sent in step.messages]
         self._mended = _Stretches(policy)
 
     def add(self, steps: list[SizedStep], recorded: Mapping[int, str]) -> None:
@@ -87,7 +87,7 @@ class RequestBuilder:
         if self._is_changed and step.may_be_bound:
             step = after_change(step, self._policy, self._recorded)
             self._coverage.thinned.update(edit.position for edit in step.edits if edit.kind == "unbound")
-        self._unmended += step.messages
+        self._unmended += map(SentMessage.with_bytes, step.messages) if step.has_files else step.messages
         self._has_files = self._has_files or step.has_files
         if step.edits:
             self._step_edits += step.edits
