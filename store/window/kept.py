@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import msgspec
 
+from store.model.parts import InlineData, LazyBytes, flattened
 from store.model.steps import Log, ReadyMessages
 from store.model.window import NO_PLAN, Plan, ReplyRecord
 from store.window.fit import FOLLOWED_REACH, Histories, History
@@ -18,8 +19,10 @@ from store.window.tail import Cut, Tail, continued, newest_steps, whole_step
 _MOST_CHANGEABLE = 8
 """Each is read again by a statement of its own, so with more of them a cold window is quicker."""
 _BYTES_A_MESSAGE, _BYTES_A_VALUE, _BYTES_A_CUT = 500, 300, 200
+_BYTES_A_FILE_BYTE = 3
+"""Itself, and its base64."""
 _NO_LOG = ListedLog([])
-_encode = msgspec.json.Encoder().encode
+_encode = msgspec.json.Encoder(enc_hook=lambda read: None).encode  # The hook passes over a LazyBytes' function.
 
 
 class _OtherPlan(Exception):
@@ -114,4 +117,7 @@ def _weight(steps: Sequence[SentStep]) -> int:
     messages = [sent.message for step in steps for sent in step.messages]
     as_json = _encode(messages)
     bytes_a_byte = 2 if as_json.isascii() else 5  # One emoji makes Python keep four bytes for each letter of its text.
-    return bytes_a_byte * len(as_json) + _BYTES_A_VALUE * as_json.count(b',"') + _BYTES_A_MESSAGE * len(messages)
+    files = (part.data for message in messages for part in flattened(message.content) if type(part) is InlineData)
+    unread = sum(len(data) for data in files if isinstance(data, LazyBytes))  # The builder has read them.
+    of_text = bytes_a_byte * len(as_json) + _BYTES_A_VALUE * as_json.count(b',"')
+    return of_text + _BYTES_A_FILE_BYTE * unread + _BYTES_A_MESSAGE * len(messages)
