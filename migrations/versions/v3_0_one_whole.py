@@ -128,6 +128,8 @@ def _make_ledger() -> None:
     everywhere = unique.format("fingerprint")
     is_missing = "to_regclass('store_requests_by_fingerprint') IS NULL"
     op.execute(everywhere if _on_sqlite() else f"DO $$ BEGIN IF {is_missing} THEN {everywhere}; END IF; END $$")
+
+
 def _add_files() -> None:
     """The bytes are moved afterwards, from the parts whose ``files`` is NULL."""
     name = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")

@@ -10,8 +10,7 @@ from store.database.engine import Database
 from store.database.schema import CONVERSATION_TABLES, conversations, owner_state
 from store.database.session import Mode, Session, in_conversation
 from store.errors import ErasureWarning
-from store.log import requests
-from store.log import files
+from store.log import files, requests
 from store.log.conversations import Head, family_of, lock_head, oldest_changed
 from store.log.messages import counted_back, read_messages
 from store.log.transaction import Transaction

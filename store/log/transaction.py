@@ -164,6 +164,7 @@ class Transaction:
         batch.records[schema.requests] = bill
         self._write(head, batch)
         requests.bring_up_to_date(self.session, attempts or (), bill)
+
     def _hold_files(self, messages: list[Encoded]) -> None:
         for encoded in messages:
             if encoded.blobs:

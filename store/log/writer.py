@@ -42,8 +42,7 @@ from store.database.session import (
 )
 from store.errors import DatabaseError
 from store.formats.registry import void_calls
-from store.log import calls, requests
-from store.log import calls, files
+from store.log import calls, files, requests
 from store.log.branches import on_branch
 from store.log.conversations import HEAD, Head, advance_values, advancing
 from store.log.messages import BARE_COLUMNS, Location, bare_row, in_range, read_rows

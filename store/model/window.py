@@ -11,9 +11,8 @@ import msgspec
 
 from store.model.json import copied
 from store.model.message import Message
-from store.model.parts import Part
-from store.model.results import CacheMiss
 from store.model.parts import Part, with_bytes
+from store.model.results import CacheMiss
 from store.model.steps import Place
 
 EditKind: TypeAlias = Literal[

@@ -11,8 +11,7 @@ import io
 import json
 import uuid
 from collections.abc import Iterator
-from itertools import islice
-from itertools import starmap
+from itertools import islice, starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,8 +22,7 @@ from store.database.encoding import NewFile
 from store.database.schema import ConversationRecord
 from store.database.session import Mode, Session
 from store.errors import Conflict, InvalidArgument, NotOwner
-from store.log import requests, rows, terms
-from store.log import files, rows, terms
+from store.log import files, requests, rows, terms
 from store.log.conversations import child_id, lock_head
 from store.log.conversion import convert
 from store.log.state import StateValue, Values, checked_names
@@ -219,6 +217,7 @@ class Restorer:
             while page := [rows.orphan_record(*row, owner) for row in islice(section.rows, _REQUESTS_AT_ONCE)]:
                 requests.restore(session, page)
         return Tally()
+
     def _with_files(self, session: Session, owner: str | None, table: str, columns: Json) -> tuple[str, Json]:
         """A row can name only files that the archive has, so it cannot reach any that are stored already."""
         columns.pop("file_facts", None)  # Format 2.0 had this beside the bytes, and `convert` finds it again.
