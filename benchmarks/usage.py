@@ -33,13 +33,14 @@ def fill(target: str, replies: int) -> None:
     with closing(connection):
         connection.execute("SET session_replication_role = replica" if on_postgresql else "PRAGMA cache_size = -999999")
         connection.execute(
-            f"{numbers.format(replies - 1)} INSERT INTO store_spend (conversation_id, spent_at, nonce, owner, model, "
+            f"{numbers.format(replies - 1)} INSERT INTO store_requests (conversation_id, made_at, nonce, item, "
+            "is_orphan, is_interrupted, owner, model, "
             "input_tokens, output_tokens, cache_read_tokens, cache_write_tokens) "
-            f"SELECT 'chat-' || {chat}, {start} + n * {step}, n, 'user-' || ({chat} % {_OWNERS}), "
+            f"SELECT 'chat-' || {chat}, {start} + n * {step}, n, 0, false, false, 'user-' || ({chat} % {_OWNERS}), "
             "CASE n % 3 WHEN 0 THEN 'gpt-4o' WHEN 1 THEN 'claude-sonnet-4-5' ELSE 'gemini-2.5-pro' END, "
             "CASE n % 997 WHEN 0 THEN 250000 ELSE 2000 + n * 37 % 30000 END, 50 + n % 700, 1500, 100 FROM numbers"
         )
-        connection.execute("VACUUM ANALYZE store_spend" if on_postgresql else "PRAGMA wal_checkpoint(TRUNCATE)")
+        connection.execute("VACUUM ANALYZE store_requests" if on_postgresql else "PRAGMA wal_checkpoint(TRUNCATE)")
 
 
 def measure(target: str, replies: int) -> list[str]:

@@ -48,6 +48,7 @@ from store.model.parts import (
 )
 from store.model.reports import (
     Branch,
+    CacheMissStats,
     CallLink,
     LargeOutput,
     ModelStats,
@@ -99,6 +100,7 @@ __all__ = [
     "Branch",
     "BudgetTooSmall",
     "CacheMiss",
+    "CacheMissStats",
     "CallLink",
     "Citation",
     "Conflict",

@@ -116,12 +116,14 @@ class Store:
         status: Status | None = None,
         owner: Owner = UNSET,
         since: datetime | None = None,
+        until: datetime | None = None,
         limit: int | None = None,
         after: ToolExchange | str | None = None,
     ) -> list[ToolExchange]:
         """The calls that match, in all conversations, newest first. ``after`` is the last before, or its cursor."""
         wanted = calls.call_filter(call_id=call_id, name=name, status=status, limit=limit)
         wanted.since = None if since is None else arguments.moment(since, "since")
+        wanted.until = None if until is None else arguments.moment(until, "until")
         with self._across(owner) as (session, wanted.owner):
             wanted.after = arguments.page_start(after, ToolExchange, "tool_calls", wanted.owner)
             return calls.exchanges(session, wanted, newest_first=True)
@@ -171,9 +173,16 @@ class Store:
         """For each tool: its calls, failures, tokens and time to answer. Those that took most tokens come first."""
         return self._report(reports.tool_stats, owner, conversation, since=since, until=until)
 
-    def stats(self, *, owner: Owner = UNSET, conversation: str | None = None) -> Stats:
-        """Where the stored tokens are, how the tools did, and how well the windows were counted."""
-        return self._report(reports.stats, owner, conversation)
+    def stats(
+        self,
+        *,
+        owner: Owner = UNSET,
+        conversation: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+    ) -> Stats:
+        """Where the stored tokens are, how the tools did, how well the windows were counted, and what it all cost."""
+        return self._report(reports.stats, owner, conversation, since=since, until=until)
 
     def _report(
         self,

@@ -60,6 +60,7 @@ for _command in (
     conversations.search,
     usage.stats,
     usage.usage,
+    usage.requests,
     windows.window,
     windows.prune,
     transfer.export,

@@ -1,5 +1,6 @@
 """Reading conversations: ``list``, ``calls``, ``search`` and ``show``."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from itertools import chain
 from typing import Any, get_args
@@ -10,8 +11,20 @@ from rich.live import Live
 from rich.padding import Padding
 from rich.text import Text
 
-from store import Conversation, ConversationInfo, Draft, Entry, NotFound, Status, Store, ToolExchange, formats
-from store.cli.options import NOT_NEGATIVE, Decorator, existing, json_option, open_store, owner_option, with_children
+from store import Conversation, ConversationInfo, Draft, Entry, NotFound, Request, Status, Store, ToolExchange, formats
+from store.cli.options import (
+    NOT_NEGATIVE,
+    TABLE_ROWS,
+    existing,
+    json_option,
+    limit_option,
+    open_store,
+    owner_option,
+    period_options,
+    print_rows,
+    rows_to_fetch,
+    with_children,
+)
 from store.cli.terminal import (
     ROLE_STYLES,
     console,
@@ -20,7 +33,6 @@ from store.cli.terminal import (
     local_time,
     one_line,
     print_json,
-    print_table,
     say,
     visible,
 )
@@ -28,40 +40,17 @@ from store.cli.windows import print_seen
 from store.model import parts
 from store.model.json import as_text
 from store.model.steps import make_ref
-from store.render.words import counted
+from store.render.words import counted, ending_of
 from store.transfer.output import MOST_NESTED
 
 _STATUS_STYLES = {"ok": "green", "error": "red", "pending": "yellow", "void": "dim", "waiting": "blue"}
-_TABLE_ROWS = 50
 _LIST_ROWS = 1_000
 _AROUND = 5
 
 
-def _limit_option(default: int) -> Decorator:
-    """The default limit applies only to tables, since a program that reads the JSON expects the whole answer."""
-    return click.option("--limit", type=NOT_NEGATIVE, metavar="N", help=f"At most N. A table has {default} by default.")
-
-
-def _rows_to_fetch(limit: int | None, as_json: bool, default: int = _TABLE_ROWS) -> int | None:
-    """One more than a table has by default, to learn whether there are more."""
-    return limit if limit is not None or as_json else default + 1
-
-
-def _print_rows(
-    headings: list[str], rows: list[Any], limit: int | None, *, empty: str, default: int = _TABLE_ROWS
-) -> None:
-    if not rows and limit != 0:
-        say(empty)
-    elif limit is None and len(rows) > default:
-        print_table(headings, rows[:default])
-        say(f"These are the first {default:,}. --limit N shows more.", "dim")
-    else:
-        print_table(headings, rows)
-
-
 @click.command("list")
 @owner_option()
-@_limit_option(_LIST_ROWS)
+@limit_option(_LIST_ROWS)
 @json_option
 def list_(owner: Any, limit: int | None, as_json: bool) -> None:
     """List the conversations, last changed first, each with its children.
@@ -71,7 +60,7 @@ def list_(owner: Any, limit: int | None, as_json: bool) -> None:
       transcript-store list --owner u42 --limit 20
     """
     store = open_store()
-    infos = store.conversations(owner=owner, limit=_rows_to_fetch(limit, as_json, _LIST_ROWS))
+    infos = store.conversations(owner=owner, limit=rows_to_fetch(limit, as_json, _LIST_ROWS))
     if as_json:
         print_json(_families_json(store, infos))
         return
@@ -80,7 +69,7 @@ def list_(owner: Any, limit: int | None, as_json: bool) -> None:
         indented = Text("  " * (min(depth, MOST_NESTED) - 1) + ("↳ " if depth else "") + one_line(info.id))
         rows.append((indented, info.owner, info.title, info.messages, info.tokens, local_time(info.updated_at)))
     headings = ["id", "owner", "~title", ">messages", ">tokens", "changed"]
-    _print_rows(headings, rows, limit, empty="There are no conversations.", default=_LIST_ROWS)
+    print_rows(headings, rows, limit, empty="There are no conversations.", default=_LIST_ROWS)
 
 
 def _families_json(store: Store, infos: list[ConversationInfo]) -> list[dict[str, Any]]:
@@ -102,7 +91,8 @@ def _families_json(store: Store, infos: list[ConversationInfo]) -> list[dict[str
 @click.option("--name", metavar="N", help="Only calls of this tool.")
 @click.option("--status", type=click.Choice(get_args(Status)), help="Only calls in this state.")
 @owner_option()
-@_limit_option(_TABLE_ROWS)
+@period_options
+@limit_option(TABLE_ROWS)
 @click.option("--full", is_flag=True, help="With CALL_ID, do not fold long outputs.")
 @json_option
 def calls(
@@ -122,18 +112,24 @@ def calls(
       transcript-store calls --status pending
     """
     store = open_store()
-    filters["limit"] = _rows_to_fetch(limit, as_json) if call_id is None else limit
+    filters["limit"] = rows_to_fetch(limit, as_json) if call_id is None else limit
     if conversation is None:
         exchanges = store.tool_calls(call_id, owner=owner, **filters)
     else:
-        exchanges = existing(store, conversation, owner).tool_calls(call_id, **filters)
+        since, until, most = (filters.pop(name) for name in ("since", "until", "limit"))
+        chat = existing(store, conversation, owner)
+        exchanges = [
+            exchange
+            for exchange in chat.tool_calls(call_id, limit=None if since or until else most, **filters)
+            if (since is None or exchange.called_at >= since) and (until is None or exchange.called_at < until)
+        ][:most]
     if call_id is not None and not exchanges:
         raise click.ClickException(f"No call has the id {call_id!r}. `transcript-store calls` shows the newest.")
     if as_json:
         print_json(list(map(_exchange_json, exchanges)))
     elif call_id is None:
         headings = ["conversation", ">position", "call id", "tool", "status", "~arguments"]
-        _print_rows(headings, list(map(_exchange_row, exchanges)), limit, empty="No call matches.")
+        print_rows(headings, list(map(_exchange_row, exchanges)), limit, empty="No call matches.")
     else:
         for exchange in exchanges:
             _print_exchange(store, exchange, full=full)
@@ -178,7 +174,7 @@ def _child_lines(chat: Conversation) -> dict[str | None, list[Text]]:
 @click.command()
 @click.argument("text", nargs=-1, required=True)
 @owner_option()
-@_limit_option(_TABLE_ROWS)
+@limit_option(TABLE_ROWS)
 @json_option
 def search(text: tuple[str, ...], owner: Any, limit: int | None, as_json: bool) -> None:
     """Find the messages that hold every word of TEXT, newest first.
@@ -189,14 +185,14 @@ def search(text: tuple[str, ...], owner: Any, limit: int | None, as_json: bool) 
       transcript-store search refund Lisbon
     """
     query = " ".join(text)
-    hits = open_store().search(query, owner=owner, limit=_rows_to_fetch(limit, as_json))
+    hits = open_store().search(query, owner=owner, limit=rows_to_fetch(limit, as_json))
     if as_json:
         print_json([{name: value for name, value in json_of(hit).items() if name != "cursor"} for hit in hits])
         return
     rows = [(hit.conversation_id, hit.position, Text(one_line(hit.snippet))) for hit in hits]
     for *_, snippet in rows:
         snippet.highlight_words(query.split(), "bold yellow", case_sensitive=False)
-    _print_rows(["conversation", ">position", "~snippet"], rows, limit, empty="No message matches.")
+    print_rows(["conversation", ">position", "~snippet"], rows, limit, empty="No message matches.")
 
 
 @click.command()
@@ -220,7 +216,7 @@ def show(
         raise click.UsageError("--around does not go with --last or --follow.")
     if seen is not None and (follow or last is not None or around is not None):
         raise click.UsageError("--seen does not go with --around, --last or --follow.")
-    chat = existing(open_store(), id)
+    chat = existing(store := open_store(), id)
     if seen is not None:
         print_seen(chat, seen, full=full, as_json=as_json)
         return
@@ -238,11 +234,11 @@ def show(
         elif as_json:
             print_json(list(map(_entry_json, entries)))
         elif follow:
-            _print_entries(console(), chat, entries, full=full)
+            _print_entries(console(), chat, entries, _failures_among(store, chat, entries), full=full)
             print_as_written(console(), chat, end, full=full)
             say("The conversation was deleted.", "dim")
         else:
-            _print_entries(console(), chat, entries, full=full)
+            _print_entries(console(), chat, entries, _failures_among(store, chat, entries), full=full)
             for line in _child_lines(chat).get(None, []):
                 console().print(line, soft_wrap=True)
 
@@ -251,9 +247,30 @@ def _entry_json(entry: Entry) -> dict[str, Any]:
     return json_of(entry, message=formats.write("anda", [entry.message])["messages"][0])
 
 
-def _print_entries(out: Console, chat: Conversation, entries: list[Entry], *, full: bool) -> None:
-    notes = _call_notes(chat)
+def _failures_among(store: Store, chat: Conversation, entries: list[Entry]) -> list[Request]:
+    """The requests that failed after the first of these messages and before the next after them, newest first."""
+    info, stop = chat.info(), entries[-1].position + 1 if entries else 0
+    later = chat.entries(start=stop, stop=stop + 1)
+    since, until = entries[0].created_at if entries else info.created_at, later[0].created_at if later else None
+    failures = store.requests(conversation=chat.id, failed=True, since=since, until=until)
+    return [request for request in failures if request.owner == info.owner]
+
+
+def _failure_line(request: Request) -> Text:
+    seconds = None if request.seconds is None else f"after {request.seconds:.1f} s"
+    details = " · ".join(filter(None, [request.model, seconds, local_time(request.made_at)]))
+    return Text.assemble(
+        (f"✗ request failed: {one_line(str(request.error))}", "bold red"), (f"  {one_line(details)}\n", "dim")
+    )
+
+
+def _print_entries(
+    out: Console, chat: Conversation, entries: list[Entry], failures: Sequence[Request] = (), *, full: bool
+) -> None:
+    notes, unprinted = _call_notes(chat), list(failures)
     for entry in entries:
+        while unprinted and unprinted[-1].made_at < entry.created_at:
+            out.print(_failure_line(unprinted.pop()), soft_wrap=True)
         out.print(_entry_heading(chat, entry))
         for index, part in enumerate(entry.message.content):
             text = Text("\n").join([_part_text(part, full=full), *notes.get(make_ref(entry.position, index), [])])
@@ -262,6 +279,8 @@ def _print_entries(out: Console, chat: Conversation, entries: list[Entry], *, fu
             else:  # Lines stay whole, for grep.
                 out.print("  " + text.plain.replace("\n", "\n  "), soft_wrap=True)
         out.print()
+    for request in reversed(unprinted):
+        out.print(_failure_line(request), soft_wrap=True)
 
 
 def _call_notes(chat: Conversation) -> dict[str | None, list[Text]]:
@@ -280,8 +299,7 @@ def _entry_heading(chat: Conversation, entry: Entry) -> Text:
         with suppress(NotFound, ValueError):  # A writer may have removed the message since it was read.
             times = [other.created_at for other in chat.branches(entry.id)]
             details.append(f"branch {times.index(entry.created_at) + 1} of {len(times)}")
-    if message.stop_reason == "interrupted":
-        details.append("interrupted")
+    details.append(ending_of(message))
     role = f"#{entry.position} {one_line(message.role)}", f"bold {ROLE_STYLES.get(message.role, '')}"
     return Text.assemble(role, (f"  {one_line(' · '.join(filter(None, details)))}", "dim"))
 

@@ -9,11 +9,13 @@ import click
 from msgspec import UNSET
 
 from store import EVERYONE, Conversation, ConversationInfo, NotFound, Store, formats
+from store.cli.terminal import print_table, say
 
 Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 _MOST_IDS_COMPARED = 5_000
 
+TABLE_ROWS = 50
 NOT_NEGATIVE = click.IntRange(min=0)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON for programs.")
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask.")
@@ -43,6 +45,33 @@ def _read_date(ctx: click.Context, param: click.Parameter, text: str | None) -> 
     except ValueError:
         raise click.BadParameter("give a date or a time, such as 2026-03-01 or 2026-03-01T09:00+01:00.") from None
     return time if time.tzinfo else time.replace(tzinfo=UTC)
+
+
+def period_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    command = date_option("--until", "Before this date or time.")(command)
+    return date_option("--since", "From this date or time on. It is UTC unless it says.")(command)
+
+
+def limit_option(default: int) -> Decorator:
+    """The default limit applies only to tables, since a program that reads the JSON expects the whole answer."""
+    return click.option("--limit", type=NOT_NEGATIVE, metavar="N", help=f"At most N. A table has {default} by default.")
+
+
+def rows_to_fetch(limit: int | None, as_json: bool, default: int = TABLE_ROWS) -> int | None:
+    """One more than a table has by default, to learn whether there are more."""
+    return limit if limit is not None or as_json else default + 1
+
+
+def print_rows(
+    headings: list[str], rows: list[Any], limit: int | None, *, empty: str, default: int = TABLE_ROWS
+) -> None:
+    if not rows and limit != 0:
+        say(empty)
+    elif limit is None and len(rows) > default:
+        print_table(headings, rows[:default])
+        say(f"These are the first {default:,}. --limit N shows more.", "dim")
+    else:
+        print_table(headings, rows)
 
 
 def confirm(yes: bool) -> None:

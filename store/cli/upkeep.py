@@ -89,9 +89,10 @@ def _read_age(ctx: click.Context, param: click.Parameter, age: str) -> datetime:
 
 @click.command()
 @click.option("--older-than", "before", metavar="AGE", required=True, callback=_read_age, help="Such as 90d or 12h.")
+@click.option("--requests", is_flag=True, help="Also delete the ledger's requests of that age, and so their bill.")
 @yes_option
 @json_option
-def expire(before: datetime, yes: bool, as_json: bool) -> None:
+def expire(before: datetime, requests: bool, yes: bool, as_json: bool) -> None:
     """Delete the conversations that have not changed for a time.
 
     \b
@@ -107,8 +108,11 @@ def expire(before: datetime, yes: bool, as_json: bool) -> None:
         families = (_family(store, info) for info in store.conversations() if is_old(info))
         if expired := [family for family in families if all(map(is_old, family))]:
             say(f"This deletes {_size_of(expired)} last changed before {local_time(before)}.", errors=as_json)
+        if requests:
+            say(f"Every request from before {local_time(before)} leaves the bill.", errors=as_json)
+        if expired or requests:
             confirm(yes)
-    _report_deletion(store.expire(before=before), as_json)
+    _report_deletion(store.expire(before=before, requests=requests), as_json)
 
 
 def _family(store: Store, parent: ConversationInfo) -> list[ConversationInfo]:

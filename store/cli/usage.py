@@ -1,15 +1,26 @@
-"""Where the tokens and the dollars went: ``stats`` and ``usage``."""
+"""Where the tokens and the dollars went: ``stats``, ``usage`` and ``requests``."""
 
 from importlib.util import find_spec
 from typing import Any, get_args
 
 import click
 import msgspec
-from msgspec.structs import astuple
+from msgspec.structs import asdict, astuple
 
-from store import Grouping, Spend, ToolStats, WindowStats
-from store.cli.options import date_option, existing, json_option, open_store, owner_option
-from store.cli.terminal import json_of, print_json, print_table, say
+from store import CacheMissStats, Grouping, Request, Spend, Store, ToolStats, WindowStats
+from store.cli.options import (
+    TABLE_ROWS,
+    existing,
+    json_option,
+    limit_option,
+    open_store,
+    owner_option,
+    period_options,
+    print_rows,
+    rows_to_fetch,
+)
+from store.cli.terminal import json_of, local_time, print_json, print_table, say
+from store.render.words import counted
 
 _TOKEN_HEADINGS = [">input", ">output", ">cache read", ">cache write"]
 
@@ -17,18 +28,19 @@ _TOKEN_HEADINGS = [">input", ">output", ">cache read", ">cache write"]
 @click.command()
 @click.argument("id", required=False)
 @click.option("--conversation", metavar="ID", help="The same as giving ID.")
+@owner_option()
+@period_options
 @json_option
-def stats(id: str | None, conversation: str | None, as_json: bool) -> None:
-    """Show where the tokens went and how the tools did, in one conversation or in all.
+def stats(id: str | None, conversation: str | None, as_json: bool, **filters: Any) -> None:
+    """Show where the tokens went, how the tools did and what broke the cache, in one conversation or in all.
 
     \b
     Example:
       transcript-store stats ticket-4711
     """
     store, id = open_store(), conversation if id is None else id
-    if id is not None:
-        existing(store, id)
-    totals = store.stats(conversation=id)
+    _must_be_known(store, id, filters["owner"])
+    totals = store.stats(conversation=id, **filters)
     if as_json:
         print_json(msgspec.to_builtins(totals))
         return
@@ -45,6 +57,25 @@ def stats(id: str | None, conversation: str | None, as_json: bool) -> None:
     _print_section("Usage that the providers reported", headings, list(map(astuple, totals.models)))
     headings = ["model", ">requests", ">read from cache", ">median error", ">worst error"]
     _print_section("Recorded windows", headings, list(map(_window_row, totals.windows)))
+    headings = ["cause", ">requests", ">not from cache", ">cost", ">of which extra"]
+    _print_section("What broke the cache", headings, list(map(_miss_row, totals.cache_misses)))
+    if totals.spend:
+        _print_bill("model", totals.spend, "Requests")
+
+
+def _must_be_known(store: Store, id: str | None, owner: Any) -> None:
+    """A conversation that was deleted is still known by its requests."""
+    if id is not None and not store.requests(conversation=id, owner=owner, limit=1):
+        existing(store, id, owner)
+
+
+def _dollars(cost: float | None, *, is_complete: bool) -> str | None:
+    return None if cost is None else f"{'' if is_complete else 'at least '}${cost:,.4f}"
+
+
+def _miss_row(miss: CacheMissStats) -> tuple[object, ...]:
+    costs = (_dollars(cost, is_complete=miss.is_complete) for cost in (miss.cost, miss.extra_cost))
+    return miss.cause, miss.requests, miss.uncached_tokens, *costs
 
 
 def _print_section(title: str, headings: list[str], rows: list[Any]) -> None:
@@ -68,8 +99,7 @@ def _window_row(windows: WindowStats) -> tuple[object, ...]:
 @click.option("--by", type=click.Choice(get_args(Grouping)), help="A row for each of these. Otherwise, one total.")
 @owner_option()
 @click.option("--conversation", metavar="ID", help="Only this conversation's.")
-@date_option("--since", "From this date or time on. It is UTC unless it says.")
-@date_option("--until", "Before this date or time.")
+@period_options
 @json_option
 def usage(by: Grouping | None, as_json: bool, **filters: Any) -> None:
     """Show what was spent: requests, tokens and dollars.
@@ -79,23 +109,71 @@ def usage(by: Grouping | None, as_json: bool, **filters: Any) -> None:
       transcript-store usage --by owner --since 2026-03-01 --until 2026-04-01
     """
     store = open_store()
-    if filters["conversation"] is not None:
-        existing(store, filters["conversation"], filters["owner"])
+    _must_be_known(store, filters["conversation"], filters["owner"])
     spent = store.usage(by=by, **filters)
     if as_json:
-        print_json(list(map(json_of, spent)))
-        return
-    if not spent:
+        print_json([json_of(spend, is_complete=spend.is_complete) for spend in spent])
+    elif spent:
+        _print_bill(by, spent)
+    else:
         say("Nothing was spent.")
-        return
-    headings = [by or " ", ">requests", ">unmetered", *_TOKEN_HEADINGS, ">cost"]
-    print_table(headings, [_spend_row(spend.key if by else "total", spend) for spend in spent])
+
+
+def _print_bill(by: Grouping | None, spent: list[Spend], title: str | None = None) -> None:
+    headings = [by or " ", ">requests", ">unmetered", ">failed", *_TOKEN_HEADINGS, ">cost"]
+    print_table(headings, [_spend_row(spend.key if by else "total", spend) for spend in spent], title)
+    unmetered, interrupted = sum(spend.unmetered for spend in spent), sum(spend.interrupted for spend in spent)
+    if unmetered or interrupted:
+        causes = {"reported no usage": unmetered, "broke off": interrupted}
+        why = " and ".join(f"{counted(count, 'request')} {cause}" for cause, count in causes.items() if count)
+        say(f"The bill is incomplete: {why}.", "yellow")
     if find_spec("genai_prices") is None:
         say("For costs, install transcript-store with its prices extra.", "dim")
     elif any(spend.cost is None for spend in spent):
-        say("A cost is missing where a model has no known price. --by model shows which.", "dim")
+        say("A cost is missing where a model has no known price. `usage --by model` shows which.", "dim")
 
 
 def _spend_row(label: str | None, spend: Spend) -> tuple[object, ...]:
     tokens = spend.input_tokens, spend.output_tokens, spend.cache_read_tokens, spend.cache_write_tokens
-    return label, spend.requests, spend.unmetered, *tokens, None if spend.cost is None else f"${spend.cost:,.4f}"
+    cost = _dollars(spend.cost, is_complete=spend.is_complete)
+    return label, spend.requests, spend.unmetered, spend.failed, *tokens, cost
+
+
+@click.command()
+@owner_option()
+@click.option("--conversation", metavar="ID", help="Only this conversation's.")
+@click.option("--failed/--not-failed", default=None, help="Only those that failed, or only the others.")
+@period_options
+@limit_option(TABLE_ROWS)
+@click.option("--after", metavar="CURSOR", help="Go on after the request that has this cursor in the JSON.")
+@json_option
+def requests(limit: int | None, as_json: bool, **filters: Any) -> None:
+    """List the requests to models, newest first.
+
+    \b
+    Example:
+      transcript-store requests --failed --since 2026-03-01
+    """
+    store = open_store()
+    _must_be_known(store, filters["conversation"], filters["owner"])
+    listed = store.requests(limit=rows_to_fetch(limit, as_json), **filters)
+    if as_json:
+        print_json([json_of(r, usage=r.usage and asdict(r.usage), error=r.error and asdict(r.error)) for r in listed])
+        return
+    headings = ["time", "conversation", ">position", "model", ">seconds", ">input", ">output", ">cost"]
+    rows = list(map(_request_row, listed))
+    print_rows([*headings, "cache miss", "~outcome"], rows, limit, empty="No request matches.")
+
+
+def _request_row(request: Request) -> tuple[object, ...]:
+    used = request.usage
+    if request.error:
+        outcome = f"failed: {request.error}"
+    else:
+        outcome = "interrupted" if request.interrupted else "ok" if used else "no usage reported"
+    return (
+        *(local_time(request.made_at), request.conversation_id, request.position, request.model),
+        None if request.seconds is None else f"{request.seconds:.1f}",
+        *((used.input_tokens, used.output_tokens) if used else (None, None)),
+        *(_dollars(request.cost, is_complete=not request.interrupted), request.cache_miss, outcome),
+    )

@@ -115,8 +115,8 @@ def has_allowed_sides(image: InlineData) -> bool:
     return max(facts_of(image).size or (0,)) <= _LONGEST_IMAGE_SIDE
 
 
-def read_usage(counts: Json, *keys: str) -> Usage | None:
-    """``keys`` name the fields of `Usage`. Both providers leave the cached tokens out of the input's count."""
-    usage = usage_of(*map(counts.get, keys))
+def read_usage(counts: Json, *keys: str, **details: Any) -> Usage | None:
+    """``keys`` name the totals of `Usage`. Both providers leave the cached tokens out of the input's count."""
+    usage = usage_of(*map(counts.get, keys), **details)
     cached = usage.cache_read_tokens + usage.cache_write_tokens
     return replace(usage, input_tokens=usage.input_tokens + cached) if counts else None

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from store.errors import InvalidArgument, InvalidMessage
 from store.formats.extras import note
 from store.formats.streams import Fold, as_event, format_of, is_error, is_message
-from store.model.json import Json, objects, plain
+from store.model.json import Json, objects, plain, text_or_none
 from store.model.message import Message, Usage
 
 
@@ -82,6 +82,10 @@ class Codec:
     def call_arguments(self, request: Json, arguments: Json) -> Json:
         """The keyword arguments for the SDK's method: a window's request, and the caller's own ``arguments``."""
         return merged(request, arguments)
+
+    def usage_arguments(self) -> Json:
+        """The arguments without which a stream reports no usage."""
+        return {}
 
     def read_reply(self, response: Any) -> list[Message]:
         """Read what the SDK's method returned.
@@ -200,11 +204,22 @@ def role_of(data: Json) -> str:
     return role
 
 
-def usage_of(*counts: Any) -> Usage:
-    return Usage(*map(_count, counts))
+def usage_of(*counts: Any, **named: Any) -> Usage:
+    return Usage(*map(count_of, counts), **{name: count_of(value) for name, value in named.items()})
 
 
-def _count(value: Any) -> int:
+def bill_of(*, model: Any, response_id: Any, usage: Usage | None, other_usage: Json | None = None) -> Message:
+    """What `Codec.read_bill` returns."""
+    model, response_id = text_or_none(model), text_or_none(response_id)
+    return Message("assistant", model=model, usage=usage, other_usage=other_usage or None, response_id=response_id)
+
+
+def with_bill(reply: Message, bill: Message, **fields: Any) -> Message:
+    said = {"model": bill.model, "usage": bill.usage, "other_usage": bill.other_usage, "response_id": bill.response_id}
+    return replace(reply, **said | fields)
+
+
+def count_of(value: Any) -> int:
     """A count may have passed through a data frame, or been written as text."""
     if type(value) is str and value.isascii() and value.removesuffix(".0").isdigit() and len(value) < 20:
         value = int(value.removesuffix(".0"))

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from store.errors import InvalidMessage
 from store.formats.anthropic.rules import links_of
-from store.formats.codec import Codec, usage_of
+from store.formats.codec import Codec, count_of, usage_of
 from store.formats.content import (
     as_object,
     read_arguments,
@@ -21,7 +21,7 @@ from store.formats.frameworks import FrameworkRules
 from store.formats.rules import Links, plain_name
 from store.formats.streams import Fold, ResponseReader, as_event, built, grow, update
 from store.model.json import Json, as_text, copied, field, objects, plain, text_or_none
-from store.model.message import Message
+from store.model.message import Message, Usage
 from store.model.parts import (
     AnyPart,
     File,
@@ -185,13 +185,29 @@ def _entry(kind: str, body: Json, extra: Json | None = None) -> Json:
 
 def _with_response_fields(message: Message, body: Json) -> Message:
     counts, report = field(body, "usage_metadata"), field(body, "response_metadata")
-    cache = field(counts, "input_token_details")
-    cached = cache.get("cache_read"), cache.get("cache_creation")
     return replace(
         message,
         model=text_or_none(report.get("model_name") or report.get("model")),
-        usage=usage_of(counts.get("input_tokens"), counts.get("output_tokens"), *cached) if counts else None,
+        usage=_usage(counts) if counts else None,
+        response_id=text_or_none(report.get("id")),
         stop_reason=text_or_none(report.get("finish_reason") or report.get("stop_reason")),
+    )
+
+
+def _usage(counts: Json) -> Usage:
+    inputs, outputs = field(counts, "input_token_details"), field(counts, "output_token_details")
+
+    def total(*kinds: str) -> int:
+        """For OpenAI, a key can begin with the tier of service, as ``flex_cache_read`` does."""
+        return sum(count_of(count) for key, count in inputs.items() if key.endswith(kinds))
+
+    # Where Anthropic gives the writes by their lifetime, LangChain may set their sum to 0.
+    written = total("cache_creation") or total("ephemeral_5m_input_tokens", "ephemeral_1h_input_tokens")
+    return usage_of(
+        *(counts.get("input_tokens"), counts.get("output_tokens"), total("cache_read"), written),
+        cache_write_1h_tokens=total("ephemeral_1h_input_tokens"),
+        input_audio_tokens=inputs.get("audio"),
+        output_audio_tokens=outputs.get("audio"),
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from store.formats.codec import usage_of
+from store.formats.codec import count_of, usage_of
 from store.formats.content import guess_type, read_base64, read_url, write_base64, write_url
 from store.formats.costs import as_signatures, version_in
 from store.formats.extras import note, noted
@@ -25,7 +25,14 @@ REASONING_LISTS = ("reasoning_details", "thinking_blocks")
 """The keys under which OpenRouter and LiteLLM list it. Their entries can be signed or encrypted."""
 REASONING_FIELDS = ("text", "summary", "thinking")
 """The keys that can hold the text of such an entry."""
-_CACHED_ELSEWHERE = ("prompt_cache_hit_tokens", "num_cached_tokens", "cached_tokens")  # DeepSeek, Mistral, Together.
+_CACHE_READS = (
+    "cached_tokens",
+    "prompt_cache_hit_tokens",  # DeepSeek
+    "num_cached_tokens",  # Mistral
+    "cache_read_input_tokens",  # Databricks, LiteLLM and Perplexity
+    "cached_prompt_text_tokens",  # xAI
+)
+_CACHE_WRITES = ("cache_write_tokens", "cache_creation_input_tokens", "cache_creation_tokens")
 
 
 def read_file(body: Json) -> File | None:
@@ -61,10 +68,32 @@ def read_annotation(annotation: Json) -> Citation:
 
 
 def read_usage(usage: Json, sent: str, received: str) -> Usage | None:
-    details: Any = field(usage, f"{sent}_details")
-    cached = details.get("cached_tokens") or next(filter(None, map(usage.get, _CACHED_ELSEWHERE)), None)
-    counts = usage.get(sent), usage.get(received), cached, details.get("cache_write_tokens")
-    return usage_of(*counts) if usage else None
+    """``sent`` and ``received`` are the keys of the totals. The servers that copy OpenAI each add keys of their own."""
+    if not usage:
+        return None
+    inputs, outputs = field(usage, f"{sent}_details"), field(usage, f"{received}_details")
+
+    def first(*keys: str) -> int:
+        return count_of(next(filter(None, (holder.get(key) for holder in (inputs, usage) for key in keys)), None))
+
+    read, written = first(*_CACHE_READS), first(*_CACHE_WRITES)
+    input_tokens, output_tokens = count_of(usage.get(sent)), count_of(usage.get(received))
+    # Only the total has the reasoning of Grok and of Gemini, and at some gateways Claude's cached tokens.
+    uncounted = max(0, count_of(usage.get("total_tokens")) - input_tokens - output_tokens) if input_tokens else 0
+    if read + written > input_tokens or uncounted == read + written:
+        input_tokens, uncounted = input_tokens + read + written, max(0, uncounted - read - written)
+    if "citation_tokens" in usage:  # Perplexity leaves these out of its total too.
+        uncounted = first("citation_tokens") + first("reasoning_tokens")
+    searches = field(field(usage, "tool_calls_details"), "search_web").get("invocation")
+    return usage_of(
+        *(input_tokens, output_tokens + uncounted, read, written),
+        cache_write_1h_tokens=field(inputs, "cache_creation_token_details").get("ephemeral_1h_input_tokens"),
+        input_audio_tokens=inputs.get("audio_tokens"),
+        input_image_tokens=inputs.get("image_tokens"),
+        output_audio_tokens=outputs.get("audio_tokens"),
+        output_image_tokens=outputs.get("image_tokens"),
+        web_searches=searches or usage.get("num_search_queries"),
+    )
 
 
 def error_text(output: ToolOutput, text: str) -> str:

@@ -15,7 +15,7 @@ from store.formats.content import parse_arguments, read_arguments, read_base64, 
 from store.formats.extras import RESPONSE_ONLY, as_read, lossless, note, noted, rest, restored
 from store.formats.streams import INTERRUPTED, Fold, ResponseReader, as_event, built, grow, index_in, update
 from store.model.json import Json, copied, dumps, field, objects, text_or_none
-from store.model.message import Message
+from store.model.message import Message, Usage
 from store.model.parts import (
     AnyPart,
     Citation,
@@ -35,7 +35,6 @@ _JOINED = "$joined"
 _WHOLE = "$whole"
 _URL_KINDS = ("image-url", "audio-url", "video-url", "document-url")
 _DELTAS = ("content_delta", "signature_delta", "tool_name_delta", "args_delta", "tool_call_id")
-_USAGE = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
 
 
 class PydanticAIFold(Fold):
@@ -102,13 +101,15 @@ class PydanticAICodec(Codec):
             raise InvalidMessage("it must have a list of parts, and be of kind request or response")
         envelope = rest(data, ("kind", "parts"))
         if data["kind"] == "response":
-            counts = field(data, "usage")
+            counts = field(data, "usage")  # Its names are ours, since both are those of genai-prices.
+            is_measured = counts and not counts.get("unmeasured_requests")
             is_interrupted = data.get("state") == INTERRUPTED
             message = Message(
                 "assistant",
                 [part for native in objects(parts) for part in _read_response_part(native)],
                 model=text_or_none(data.get("model_name")),
-                usage=usage_of(*map(counts.get, _USAGE)) if counts else None,
+                usage=usage_of(*map(counts.get, Usage.__struct_fields__)) if is_measured else None,
+                response_id=text_or_none(data.get("provider_response_id")),
                 stop_reason=INTERRUPTED if is_interrupted else text_or_none(data.get("finish_reason")),
             )
             return [replace(message, origin=self.name, extra=envelope or None)]

@@ -54,6 +54,7 @@ class CallFilter(msgspec.Struct, gc=False):
     status: Status | None = None
     owner: str | None = None
     since: int | None = None
+    until: int | None = None
     place: Place | None = None
     after: tuple[int, str, int, int] | None = None
     """Time, conversation, position and index of the last call of the page before."""
@@ -149,6 +150,7 @@ def _exchanges(dialect: str, status: Status | None, *filters: str, newest_first:
         "conversation": _is_open(dialect) if status in OPEN_STATUSES else on_path(tool_calls),
         "status": text["status"] == literal_column(f"'{status}'"),
         "since": time >= bindparam("since"),
+        "until": time < bindparam("until"),
         "place": and_(_c.position == bindparam("position"), _c.part_index == bindparam("part_index")),
         "after": and_(time <= last_shown[0], tuple_(*order) < tuple_(*last_shown)),
     }

@@ -5,7 +5,7 @@ from contextlib import suppress
 from statistics import median
 from typing import Any
 
-from sqlalchemy import ColumnElement, Table, case, exists, func, literal_column, select
+from sqlalchemy import ColumnElement, Table, and_, case, exists, func, literal_column, select
 
 from store.database.encoding import decode_text
 from store.database.schema import conversations, messages, parts, summaries, tool_calls, windows
@@ -17,7 +17,7 @@ from store.log.conversations import Head, children_of, read_info
 from store.log.messages import entries_on, location_of
 from store.log.prices import PriceList, price_list
 from store.log.transaction import Scope
-from store.log.usage import Period, totals
+from store.log.usage import Period, cache_misses, list_requests, totals
 from store.model.arguments import END
 from store.model.owners import name_in
 from store.model.reports import (
@@ -47,10 +47,24 @@ def stats(session: Session, period: Period) -> Stats:
         _largest_outputs(session, period),
         _model_stats(session, period),
         _window_stats(session, period),
+        cache_misses(session, period),
+        totals(session, period, "model"),
     )
 
 
 def _is_counted(table: Table, period: Period) -> ColumnElement[bool]:
+    """A row of a message, a part or a window counts by the time of its message."""
+    is_in_scope = _is_in_scope(table, period)
+    its = messages if table is messages else messages.alias()
+    if not (is_in_time := Period(since=period.since, until=period.until).conditions(its.c, its.c.created_at)):
+        return is_in_scope
+    if table is messages:
+        return and_(is_in_scope, *is_in_time)
+    is_its_message = (its.c[name] == table.c[name] for name in ("conversation_id", "branch", "position"))
+    return is_in_scope & exists().where(*is_its_message, *is_in_time)
+
+
+def _is_in_scope(table: Table, period: Period) -> ColumnElement[bool]:
     if period.conversation is not None:
         is_theirs = exists().where(in_conversation(conversations, period.conversation), *_is_owned(period))
         return on_path(table, period.conversation) & is_theirs
@@ -177,6 +191,7 @@ def overview(scope: Scope, session: Session, head: Head | None) -> Overview:
     draft = None
     with suppress(InvalidArgument):  # A draft can be in a format that only the host's processes have registered.
         draft = scope.saver.stored_draft(session, head)
+    its_own = Period(head.owner, head.id, with_orphans=False)
     summarised = select(summaries.c.text, summaries.c.through).where(on_path(summaries, head.id))
     return Overview(
         info=info,
@@ -191,7 +206,8 @@ def overview(scope: Scope, session: Session, head: Head | None) -> Overview:
             for position, record in records.newest(session, head.id, 0, END, END)
         },
         children=children_of(session, head),
-        spend=totals(session, Period(head.owner, head.id, with_orphans=False), "model"),
+        spend=totals(session, its_own, "model"),
+        failed_requests=list_requests(session, its_own, failed=True)[::-1],
         draft=draft.messages() if draft else [],
     )
 

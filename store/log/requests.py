@@ -12,10 +12,11 @@ import msgspec
 from msgspec.structs import asdict, astuple, replace
 from sqlalchemy import ClauseElement, ColumnElement, bindparam, delete, func, select, update
 
+from store.database import schema
 from store.database.encoding import MOST_USAGE, Encoded, encode_text, new_mark
 from store.database.engine import Database
 from store.database.schema import DeletionRecord, RequestRecord, deletions, requests
-from store.database.session import Mode, Prepared, Session, conflicting_insert, in_conversation, prepared
+from store.database.session import Mode, Prepared, Session, conflicting_insert, in_conversation, on_path, prepared
 from store.errors import InvalidArgument, InvalidMessage, LimitExceeded
 from store.formats.codec import Codec, usage_of
 from store.formats.failures import failure_in, failure_of
@@ -227,6 +228,20 @@ def fingerprint_of(row: RequestRecord) -> int | None:
     counts = row.input_tokens, row.output_tokens, row.cache_read_tokens, row.cache_write_tokens
     known_by = msgspec.json.encode([row.owner, row.response_id, row.model, row.item, *counts])
     return int.from_bytes(hashlib.blake2b(known_by, digest_size=8).digest(), signed=True)
+
+
+def note_removed_request(session: Session, records: Sequence[RequestRecord], window: ReplyRecord | None) -> None:
+    """A window knows only the replies that are still stored. If the last request's input is gone, that was an edit."""
+    if not (records and window and (window.follows_rewrite or window.cache_miss == "first")):
+        return
+    id, nonce = records[0].conversation_id, records[0].nonce
+    is_answered = in_conversation(requests, id), ~_r.is_orphan, _r.position > 0, _r.nonce != nonce
+    if last := session.row(select(_r.position, _r.made_at).where(*is_answered).order_by(_r.made_at.desc()).limit(1)):
+        m = schema.messages.c
+        is_there = on_path(schema.messages, id), m.position == last.position - 1, m.created_at <= last.made_at
+        if not session.rows(select(m.position).where(*is_there)):
+            for record in records:
+                record.cache_miss = "edit" if record.nonce == nonce else record.cache_miss
 
 
 # Writing them

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 
 from sqlalchemy import ColumnElement, bindparam, delete
 
@@ -9,9 +10,10 @@ from store.database import sqlite
 from store.database.engine import Database
 from store.database.schema import CONVERSATION_TABLES, conversations, owner_state
 from store.database.session import Mode, Session, in_conversation
-from store.errors import ErasureWarning
+from store.errors import DatabaseError, ErasureWarning, InvalidArgument
 from store.log import files, requests
 from store.log.conversations import Head, family_of, lock_head, oldest_changed
+from store.log.drafts import StoredDraft
 from store.log.messages import counted_back, read_messages
 from store.log.transaction import Transaction
 from store.model.message import Message
@@ -45,6 +47,10 @@ def delete_family(log: Transaction) -> None:
 
 def _remove(session: Session, families: list[list[Head]]) -> None:
     """From each table, since a host's SQLite connection may have foreign keys off."""
+    for head in (head for family in families for head in family if head.draft_id is not None):
+        with suppress(InvalidArgument, DatabaseError):  # Its writer may have died, and would then never bill it.
+            for attempt in StoredDraft(session, head.id).attempts():
+                requests.enter(session, head, attempt)
     requests.outlast(session, [head for family in families for head in family])
     ids = [head.id for family in families for head in reversed(family)]
     session.outdated += ids

@@ -11,7 +11,7 @@ from sqlalchemy import Table, delete, update
 from store.database import schema
 from store.database.encoding import Encoded, encode_text, encoded_messages, new_mark
 from store.database.engine import Database
-from store.database.schema import AppendRecord, RequestRecord, SummaryRecord, conversations, position_in, summaries
+from store.database.schema import AppendRecord, SummaryRecord, conversations, position_in, summaries
 from store.database.session import Mode, Session, in_conversation, on_path
 from store.errors import Conflict, NotFound, NotOwner
 from store.log import branches, calls, drafts, files, requests, writer
@@ -132,7 +132,7 @@ class Transaction:
         batch.records[schema.windows] = window_records(record, messages)
         if key is not None:
             batch.records[schema.appends] = [AppendRecord(self.id, key.key, key.digest, head.version, start)]
-        self._write_billed(head, batch, requests.of_replies(head, messages, attempts, record), attempts)
+        self._write_billed(head, batch, messages, record, attempts)
         return Appended(head.version, start)
 
     def new_branch(self, parent: Parent) -> Location:
@@ -156,12 +156,18 @@ class Transaction:
         self._hold_files(messages)
         batch = writer.batch_of(head, messages, at, placer or End().placer(), marks, ready=True)
         batch.records[schema.windows] = window_records(record, messages)
-        self._write_billed(head, batch, requests.of_replies(head, messages, attempts, record), attempts)
+        self._write_billed(head, batch, messages, record, attempts)
 
     def _write_billed(
-        self, head: Head, batch: Batch, bill: list[RequestRecord], attempts: Sequence[Attempt] | None
+        self,
+        head: Head,
+        batch: Batch,
+        messages: list[Encoded],
+        record: ReplyRecord | None,
+        attempts: Sequence[Attempt] | None,
     ) -> None:
-        batch.records[schema.requests] = bill
+        bill = batch.records[schema.requests] = requests.of_replies(head, messages, attempts, record)
+        requests.note_removed_request(self.session, bill, record)
         self._write(head, batch)
         requests.bring_up_to_date(self.session, attempts or (), bill)
 

@@ -14,6 +14,7 @@ from store.errors import InvalidArgument
 from store.log.prices import DECIMALS, SLOT, PriceList, price_list
 from store.log.requests import NO_CONVERSATION
 from store.model.message import TOTALS, Usage
+from store.model.reports import CacheMissStats
 from store.model.results import CacheMiss, Grouping, Request, RequestFailure, Spend, as_time, make_cursor
 
 _DAY = 86_400 * 10**6
@@ -192,7 +193,7 @@ def _subtotals(
     return subtotals
 
 
-def grouped(
+def _grouped(
     session: Session, period: Period, by: str | None, prices: PriceList | None
 ) -> dict[str | None, list[Subtotal]]:
     """By key, subtotals that each have one price."""
@@ -215,11 +216,37 @@ def grouped(
 def totals(session: Session, period: Period, by: Grouping | None) -> list[Spend]:
     if by is not None and by not in get_args(Grouping):
         raise InvalidArgument(f"by must be one of {', '.join(get_args(Grouping))}, or None; it is {by!r}.")
-    groups = grouped(session, period, by, prices := price_list())
-    return [total(key, groups[key], prices) for key in sorted(groups, key=lambda key: (key is None, key))]
+    groups = _grouped(session, period, by, prices := price_list())
+    return [_total(key, groups[key], prices) for key in sorted(groups, key=lambda key: (key is None, key))]
 
 
-def total(key: str | None, group: list[Subtotal], prices: PriceList | None) -> Spend:
+def cache_misses(session: Session, period: Period) -> list[CacheMissStats]:
+    """The dearest cause first."""
+    stats = []
+    for cause, group in _grouped(session, period, "cache_miss", prices := price_list()).items():
+        if cause is None or not (spend := _total(cause, group, prices)).requests:
+            continue
+        if_cached = _sum_of_costs([spent.cost(prices, _all_cached(spent.usage)) for spent in group if spent.metered])
+        extra = None if spend.cost is None or if_cached is None else round(max(0, spend.cost - if_cached), DECIMALS)
+        uncached = max(0, spend.input_tokens - spend.cache_read_tokens)
+        stats.append(
+            CacheMissStats(cast(CacheMiss, cause), spend.requests, uncached, spend.cost, extra, spend.is_complete)
+        )
+    return sorted(stats, key=lambda miss: (-(miss.extra_cost or 0), -miss.uncached_tokens, miss.cause))
+
+
+def _all_cached(usage: Usage) -> Usage:
+    return msgspec.structs.replace(
+        usage,
+        cache_read_tokens=usage.input_tokens,
+        cache_write_tokens=0,
+        cache_write_1h_tokens=0,
+        cache_audio_read_tokens=usage.input_audio_tokens,
+        cache_image_read_tokens=usage.input_image_tokens,
+    )
+
+
+def _total(key: str | None, group: list[Subtotal], prices: PriceList | None) -> Spend:
     # Requests that used nothing add nothing, so their model needs no price.
     priced = [spent for spent in group if spent.usage != Usage()]
     priced = priced or [spent for spent in group if spent.rows > spent.failed + spent.metered]

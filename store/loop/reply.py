@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import inspect
 import threading
 import time
 import weakref
@@ -32,7 +33,7 @@ from store.log.records import to_record, with_model
 from store.log.requests import Attempt, checked_attempts, told_by
 from store.log.transaction import Scope, Shared
 from store.loop import errands
-from store.loop.errands import InStore
+from store.loop.errands import Errands, InStore
 from store.loop.events import opened, opened_awaited
 from store.loop.follow import Follower, News
 from store.loop.send import answered, carrying
@@ -260,13 +261,37 @@ def _writer(policy: Policy, window: Window, attempt: Attempt) -> DraftWriter:
     return DraftWriter(window._conversation_id or "", policy.format, window, attempt)
 
 
+def _metered(
+    policy: Policy, call: Callable[..., Any], opening: Callable[..., Any], arguments: dict[str, Any]
+) -> Errands[tuple[Any, Window, Attempt]]:
+    """`answered`, asking for the usage unless the caller has said otherwise, or the client or the server refuses."""
+    asking = {key: value for key, value in policy.codec.usage_arguments().items() if key not in arguments}
+    if asking and _takes(call, asking):
+        try:
+            return (yield from answered(policy, opening, arguments | asking))
+        except Exception as error:
+            if not any(key in str(error) for key in asking):
+                raise
+    return (yield from answered(policy, opening, arguments))
+
+
+def _takes(call: Callable[..., Any], arguments: dict[str, Any]) -> bool:
+    if isinstance(call, functools.partial) and not arguments.keys().isdisjoint(call.keywords):
+        return False
+    try:
+        inspect.signature(call).bind_partial(**arguments)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
 def streamed(
     scope: Scope, policy: Policy, call: Callable[..., Any], arguments: dict[str, Any]
 ) -> Generator[Any, None, None]:
     policy.codec.fold()  # A format that has no streams is refused before any model is paid.
     with ExitStack() as closing:
         opening = functools.partial(opened, call, policy.codec, closing)
-        events, window, attempt = errands.run(answered(policy, opening, arguments), scope)
+        events, window, attempt = errands.run(_metered(policy, call, opening, arguments), scope)
         with Reply(_writer(policy, window, attempt), scope) as reply:
             for event in events:
                 reply.add(event)
@@ -279,7 +304,7 @@ async def streamed_awaited(
     policy.codec.fold()
     async with AsyncExitStack() as closing:
         opening = functools.partial(opened_awaited, call, policy.codec, closing)
-        events, window, attempt = await errands.run_awaited(answered(policy, opening, arguments), on_worker)
+        events, window, attempt = await errands.run_awaited(_metered(policy, call, opening, arguments), on_worker)
         async with AsyncReply(_writer(policy, window, attempt), on_worker) as reply:
             async for event in events:
                 await reply.add(event)

@@ -3,7 +3,7 @@
 import msgspec
 
 from store.model.message import Message
-from store.model.results import ConversationInfo, Entry, Spend, Status
+from store.model.results import CacheMiss, ConversationInfo, Entry, Request, Spend, Status
 from store.model.steps import Place, Summary
 
 
@@ -66,6 +66,19 @@ class WindowStats(msgspec.Struct, frozen=True):
     worst_error: float
 
 
+class CacheMissStats(msgspec.Struct, frozen=True):
+    """The requests that did not extend the one before, for one cause."""
+
+    cause: CacheMiss
+    requests: int
+    uncached_tokens: int
+    """Their input tokens that were not read from the cache."""
+    cost: float | None
+    extra_cost: float | None
+    """How much of ``cost`` would have been saved if all their input had been read from the cache."""
+    is_complete: bool
+
+
 class Stats(msgspec.Struct, frozen=True):
     """The result of `Store.stats`. Each list has the largest first."""
 
@@ -74,6 +87,9 @@ class Stats(msgspec.Struct, frozen=True):
     largest_outputs: list[LargeOutput]
     models: list[ModelStats]
     windows: list[WindowStats]
+    cache_misses: list[CacheMissStats]
+    spend: list[Spend]
+    """By model."""
 
 
 class CallLink(msgspec.Struct, frozen=True):
@@ -120,6 +136,8 @@ class Overview(msgspec.Struct, frozen=True):
     spend: list[Spend] = []
     """By model."""
     draft: list[Message] = []
+    failed_requests: list[Request] = []
+    """Oldest first."""
 
 
 class RedactionPreview(msgspec.Struct, frozen=True):

@@ -214,6 +214,8 @@ class ReplyRecord(_Stored, frozen=True):
     """Whether ``ceiling`` is in our estimated tokens, as the refusal gave no figures and no usage has come since."""
     cache_miss: CacheMiss | None = None
     sketch: Sketch | None = None
+    follows_rewrite: bool = False
+    """Whether messages may have been removed since the record before, so that a later request has lost its own."""
 
     @property
     def room(self) -> int | None:

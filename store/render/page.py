@@ -40,12 +40,12 @@ class Bill(msgspec.Struct, frozen=True):
     cost: float | None
     """The cost of the models that have a price; ``None`` if none has."""
     is_partial: bool
-    """Whether a model has no price, or a reply reported no usage."""
+    """Whether a model has no price, or a request reported no usage or broke off."""
 
 
 def _bill_of(spent: list[Spend]) -> Bill:
     costs = [spend.cost for spend in spent if spend.cost is not None and spend.requests > spend.unmetered]
-    return Bill(sum(costs) if costs else None, any(spend.cost is None or spend.unmetered for spend in spent))
+    return Bill(sum(costs) if costs else None, not all(spend.is_complete for spend in spent))
 
 
 class Page:
@@ -149,7 +149,7 @@ def _index_row(page: Page, depth: int) -> _IndexRow:
         depth=depth,
         opening=next(filter(None, users_texts), "")[:200],
         calls=len(page.path.calls),
-        failures=len(page.failures),
+        failures=len(page.failures) + len(page.overview.failed_requests),
         loops=len(page.loops),
         bill=page.bill,
     )

@@ -31,6 +31,11 @@ MEANINGS = {
 }
 """What each kind of `Edit` means."""
 
+_CUT_OFF = frozenset({
+    "length", "model_length", "max_tokens", "max_output_tokens", "model_context_window_exceeded", "incomplete",
+    "content_filter", "content_filtered", "guardrail_intervened", "refusal", "safety", "recitation",
+})  # fmt: skip
+
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
@@ -55,3 +60,9 @@ def cut_from(window: Window, entries: Iterable[Entry]) -> list[Entry]:
     # Only an edit names a message that is sent as part of another, as the user's earlier words are.
     kept = {*window.positions, *(edit.position for edit in window.edits if edit.kind != "gap")}
     return [entry for entry in entries if entry.position < window.cut and entry.position not in kept]
+
+
+def ending_of(message: Message) -> str | None:
+    """A few words for a reply that is not whole."""
+    reason = (message.stop_reason or "").lower()
+    return "interrupted" if reason == "interrupted" else f"cut off ({reason})" if reason in _CUT_OFF else None

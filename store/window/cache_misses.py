@@ -19,7 +19,9 @@ def with_cache_miss(window: Window) -> ReplyRecord:
     """Its record, with the cause of its miss and with what the next window needs to find its own."""
     if window._record.sketch is not None:
         return window._record
-    return replace(window._record, cache_miss=_cause(window), sketch=_sketch(window, window._record.end))
+    cause, sketch, before = _cause(window), _sketch(window, window._record.end), window._previous
+    is_rewritten = cause is None and before is not None and (before.sketch or sketch).history != sketch.history
+    return replace(window._record, cache_miss=cause, sketch=sketch, follows_rewrite=is_rewritten)
 
 
 def _sketch(window: Window, end: int) -> Sketch:

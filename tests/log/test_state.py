@@ -87,7 +87,7 @@ def test_check_finds_damaged_state_and_mends_a_ledger_of_the_wrong_owner(db, sql
     assert db.check() == []
     sql("UPDATE store_state SET body = '{'")
     sql("UPDATE store_owner_state SET data = NULL")
-    sql("UPDATE store_spend SET owner = NULL")
+    sql("UPDATE store_requests SET owner = NULL")
 
     assert len(db.check(repair=True)) == 3
     assert ["state of" in fault for fault in db.check()] == [True, True]

@@ -1,13 +1,14 @@
 """How Anthropic's Messages API is spelled."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import asdict
 
 from store.errors import InvalidMessage
 from store.formats.claude import read_usage
-from store.formats.codec import Codec, role_of
+from store.formats.codec import Codec, bill_of, role_of, with_bill
 from store.formats.content import (
     attached,
     is_attached,
@@ -32,7 +33,7 @@ from store.formats.streams import (
     withheld,
 )
 from store.model.json import Json, as_text, copied, field, objects, present, text_or_none
-from store.model.message import Message
+from store.model.message import Message, Usage
 from store.model.parts import (
     INTERIM,
     AnyPart,
@@ -285,10 +286,14 @@ class AnthropicCodec(Codec):
             parts += [part, *(FileData(file_id, extra={RESPONSE_ONLY: True}) for file_id in file_ids)]
         if refusal := text_or_none(field(data, "stop_details").get("explanation")):
             parts.append(Text(refusal))
-        keys = "input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"
-        usage = read_usage(field(data, "usage"), *keys)
-        model, stop_reason = text_or_none(data.get("model")), text_or_none(data.get("stop_reason"))
-        return [replace(message, content=parts, model=model, usage=usage, stop_reason=stop_reason)]
+        return [
+            with_bill(message, self.read_bill(data), content=parts, stop_reason=text_or_none(data.get("stop_reason")))
+        ]
+
+    def read_bill(self, data: Json) -> Message:
+        counts, model = field(data, "usage"), text_or_none(data.get("model"))
+        other_usage = _other_usage(objects(counts.get("iterations")), model or "")
+        return bill_of(model=model, response_id=data.get("id"), usage=_usage(counts), other_usage=other_usage)
 
     def read_message(self, data: Json) -> list[Message]:
         role, content = role_of(data), data.get("content")
@@ -320,6 +325,31 @@ class AnthropicCodec(Codec):
 
     def write_tool(self, name: str, description: str, schema: Json) -> Json:
         return {"name": name, "description": description, "input_schema": schema}
+
+
+def _usage(counts: Json) -> Usage | None:
+    return read_usage(
+        counts,
+        *("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"),
+        cache_write_1h_tokens=field(counts, "cache_creation").get("ephemeral_1h_input_tokens"),
+        web_searches=field(counts, "server_tool_use").get("web_search_requests"),
+    )
+
+
+def _other_usage(iterations: list[Json], model: str) -> Json:
+    """What the totals leave out: compactions, advisors, and a model that declined partway, before a fallback.
+
+    One that declined before any output is charged for only in some categories, so it is left out.
+    """
+    fallbacks = [entry.get("model") for entry in iterations if entry.get("type") == "fallback_message"]
+    by_model: dict[str, Counter[str]] = {}
+    for entry in iterations:
+        has_declined = fallbacks and entry.get("model") not in (None, *fallbacks) and entry.get("output_tokens")
+        if has_declined or entry.get("type") in ("compaction", "advisor_message"):
+            by_model.setdefault(text_or_none(entry.get("model")) or model, Counter()).update(
+                asdict(_usage(entry) or Usage())
+            )
+    return {name: dict(+counts) for name, counts in by_model.items()}
 
 
 def _as_input(block: Json) -> Json:

@@ -4,12 +4,10 @@ import base64
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from msgspec.structs import replace
-
 from store.errors import InvalidMessage
 from store.formats.cache_marks import CACHE_POINTS
 from store.formats.claude import read_usage
-from store.formats.codec import Codec, merged, role_of
+from store.formats.codec import Codec, bill_of, merged, role_of, with_bill
 from store.formats.content import attached, is_attached, parse_arguments, read_base64, write_citation
 from store.formats.extras import RESPONSE_ONLY, lossless, note, noted, rest, restored
 from store.formats.streams import Fold, ResponseReader, built, extend, grow, index_in, update
@@ -389,11 +387,17 @@ class BedrockCodec(Codec):
         if not reply:
             raise InvalidMessage("the response has no message")
         message = self._message("assistant", list(map(_as_input, objects(reply.get("content")))), {})
+        return [with_bill(message, self.read_bill(data), stop_reason=text_or_none(data.get("stopReason")))]
+
+    def read_bill(self, data: Json) -> Message:
+        counts = field(data, "usage")
+        hourly = (kept.get("inputTokens") for kept in objects(counts.get("cacheDetails")) if kept.get("ttl") == "1h")
         keys = "inputTokens", "outputTokens", "cacheReadInputTokens", "cacheWriteInputTokens"
-        usage = read_usage(field(data, "usage"), *keys)
-        # A response names its model only when a router has chosen it.
-        model = text_or_none(field(field(data, "trace"), "promptRouter").get("invokedModelId"))
-        return [replace(message, model=model, usage=usage, stop_reason=text_or_none(data.get("stopReason")))]
+        return bill_of(
+            model=field(field(data, "trace"), "promptRouter").get("invokedModelId"),  # Only a router names it.
+            response_id=field(data, "ResponseMetadata").get("RequestId"),
+            usage=read_usage(counts, *keys, cache_write_1h_tokens=next(hourly, None)),
+        )
 
     def read_message(self, data: Json) -> list[Message]:
         role, content = role_of(data), data.get("content")

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from store.errors import InvalidMessage
-from store.formats.codec import Codec, merged, usage_of
+from store.formats.codec import Codec, bill_of, merged, usage_of, with_bill
 from store.formats.content import parse_arguments, read_base64, write_base64
 from store.formats.extras import RESPONSE_ONLY, as_read, lossless, note, noted, rest, restored
 from store.formats.rules import NO_ERROR_MESSAGE
@@ -25,7 +25,7 @@ from store.formats.streams import (
     withheld,
 )
 from store.model.json import Json, copied, dumps, objects, present, text_or_none
-from store.model.message import Message
+from store.model.message import Message, Usage
 from store.model.parts import (
     AnyPart,
     Citation,
@@ -191,10 +191,11 @@ class GeminiFold(Fold):
         self._open_call: Json | None = None
 
     def take(self, event: Json) -> None:
-        if model := text_or_none(get(event, "modelVersion")):
-            self._response["modelVersion"] = model
+        for key in ("modelVersion", "responseId"):
+            if name := text_or_none(get(event, key)):
+                self._response[key] = name
         if isinstance(counts := get(event, "usageMetadata"), dict) and counts:
-            self._response["usageMetadata"] = {key: count for key, count in counts.items() if type(count) is int}
+            self._response["usageMetadata"] = copied(counts)
         candidate = _first_candidate(event)
         parts = objects(get(get(candidate, "content"), "parts"))
         if not (parts and _USUAL_CANDIDATE_KEYS.issuperset(candidate)):
@@ -354,14 +355,13 @@ class GeminiCodec(Codec):
         refusal = text_or_none(get(feedback, "blockReasonMessage") or get(candidate, "finishMessage"))
         if refusal and not message.content:
             added.append(Text(refusal))
-        usage = None
-        if counts := get(data, "usageMetadata"):
-            sent = _total(counts, "promptTokenCount", "toolUsePromptTokenCount")
-            received = _total(counts, "candidatesTokenCount", "thoughtsTokenCount")
-            usage = usage_of(sent, received, get(counts, "cachedContentTokenCount"))
         reason = text_or_none(get(candidate, "finishReason") or get(feedback, "blockReason"))
-        model = text_or_none(get(data, "modelVersion"))
-        return [replace(message, content=message.content + added, model=model, usage=usage, stop_reason=reason)]
+        return [with_bill(message, self.read_bill(data), content=message.content + added, stop_reason=reason)]
+
+    def read_bill(self, data: Json) -> Message:
+        counts = get(data, "usageMetadata")
+        usage = _usage(counts) if counts else None
+        return bill_of(model=get(data, "modelVersion"), response_id=get(data, "responseId"), usage=usage)
 
     def read_message(self, data: Json) -> list[Message]:
         if "parts" not in data and ("content" in data or "role" not in data):
@@ -410,6 +410,21 @@ class GeminiCodec(Codec):
 
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
+
+
+def _usage(counts: Any) -> Usage:
+    def of_medium(medium: str, *keys: str) -> int:
+        modalities = ("IMAGE", "DOCUMENT") if medium == "image" else (medium.upper(),)  # A page is priced as an image.
+        details = (detail for key in keys for detail in objects(get(counts, key)))
+        return sum(_total(detail, "tokenCount") for detail in details if get(detail, "modality") in modalities)
+
+    media = {f"cache_{medium}_read_tokens": of_medium(medium, "cacheTokensDetails") for medium in ("audio", "image")}
+    for medium in ("audio", "image", "video"):
+        media[f"input_{medium}_tokens"] = of_medium(medium, "promptTokensDetails", "toolUsePromptTokensDetails")
+        media[f"output_{medium}_tokens"] = of_medium(medium, "candidatesTokensDetails")
+    sent = _total(counts, "promptTokenCount", "toolUsePromptTokenCount")
+    received = _total(counts, "candidatesTokenCount", "thoughtsTokenCount")
+    return usage_of(sent, received, get(counts, "cachedContentTokenCount"), **media)
 
 
 def _total(counts: Any, *keys: str) -> int:

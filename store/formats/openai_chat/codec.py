@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from store.errors import InvalidMessage
-from store.formats.codec import Codec, role_of
+from store.formats.codec import Codec, bill_of, role_of, with_bill
 from store.formats.content import (
     attached,
     is_attached,
@@ -89,9 +89,15 @@ class ChatCodec(Codec):
         [message] = self.read_message(body)
         content: list[Part] = [part for part in message.content if not isinstance(part, ToolCall)]
         content += [*(noted(part, {RESPONSE_ONLY: True}) for part in added), *message.tool_calls()]
+        stop_reason = text_or_none(choice.get("finish_reason")) or "stop"
+        return [with_bill(message, self.read_bill(data), content=content, stop_reason=stop_reason)]
+
+    def read_bill(self, data: Json) -> Message:
         usage = read_usage(field(data, "usage"), "prompt_tokens", "completion_tokens")
-        model, stop_reason = text_or_none(data.get("model")), text_or_none(choice.get("finish_reason")) or "stop"
-        return [replace(message, content=content, model=model, usage=usage, stop_reason=stop_reason)]
+        return bill_of(model=data.get("model"), response_id=data.get("id"), usage=usage)
+
+    def usage_arguments(self) -> Json:
+        return {"stream_options": {"include_usage": True}}
 
     def read_message(self, data: Json) -> list[Message]:
         role, content = role_of(data), data.get("content")

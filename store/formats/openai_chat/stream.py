@@ -47,6 +47,7 @@ class ChatFold(Fold):
     def __init__(self, codec: ResponseReader) -> None:
         super().__init__(codec)
         self._model: str | None = None
+        self._id: str | None = None
         self._finish_reason: str | None = None
         self._usage: Json = {}
         self._message: Json = {}
@@ -65,6 +66,7 @@ class ChatFold(Fold):
 
     def take(self, event: Json) -> None:
         self._model = text_or_none(event.get("model")) or self._model
+        self._id = self._id or text_or_none(event.get("id"))
         adds_content = False
         for choice in objects(event.get("choices")):
             if not index_in(choice, "index"):
@@ -134,7 +136,7 @@ class ChatFold(Fold):
                 {str(tool.get("index", at)): tool for at, tool in enumerate(tools)}.values()
             )
         choice = {"message": message, "finish_reason": self._finish_reason}
-        return {"model": self._model, "choices": [choice], "usage": copied(self._usage)}
+        return {"id": self._id, "model": self._model, "choices": [choice], "usage": copied(self._usage)}
 
     def broken_off(self, messages: list[Message]) -> list[Message]:
         """A server that gives ``reasoning_content`` can refuse a call that comes back without that key."""

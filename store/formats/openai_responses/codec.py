@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from store.errors import InvalidMessage
-from store.formats.codec import Codec, role_of
+from store.formats.codec import Codec, bill_of, role_of, with_bill
 from store.formats.content import (
     attached,
     is_attached,
@@ -117,9 +117,13 @@ class ResponsesCodec(Codec):
             _note_retained(messages)
         if messages:
             reason = field(data, "incomplete_details").get("reason") or data.get("status")
-            usage = read_usage(field(data, "usage"), "input_tokens", "output_tokens")
-            messages[-1] = replace(messages[-1], usage=usage, stop_reason=text_or_none(reason) or "completed")
+            ending = {"model": messages[-1].model, "stop_reason": text_or_none(reason) or "completed"}
+            messages[-1] = with_bill(messages[-1], self.read_bill(data), **ending)
         return messages
+
+    def read_bill(self, data: Json) -> Message:
+        usage = read_usage(field(data, "usage"), "input_tokens", "output_tokens")
+        return bill_of(model=data.get("model"), response_id=data.get("id"), usage=usage)
 
     def read_message(self, data: Json) -> list[Message]:
         if (usual := _read_common_item(data, self.name)) is not None:
