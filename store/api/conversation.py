@@ -17,12 +17,12 @@ from store.log.messages import alternatives, entry, read_entries, read_messages
 from store.log.requests import Attempt, checked_attempts
 from store.log.state import State, StateChanges
 from store.log.transaction import Scope
-from store.loop import errands, history, reply, send, summaries
+from store.loop import errands, history, recall, reply, send, summaries
 from store.loop.follow import Follower, followed
-from store.loop.recall import recall
 from store.loop.reply import DraftWriter, Reply
 from store.model import arguments
 from store.model.message import Message, Usage
+from store.model.parts import Part
 from store.model.reports import Overview, RedactionPreview
 from store.model.results import Appended, ConversationInfo, Draft, Entry, Reset, Status, ToolExchange
 from store.model.steps import Summary
@@ -213,14 +213,18 @@ class Conversation:
         with self._scope.transaction(expect=expect) as log:
             edits.set_pinned(log, where, pinned=False)
 
-    def recall(self, ref: str | None = None, *, query: str | None = None, offset: int = 0) -> str:
-        """A page of what a ``ref`` names, or of the places that have the words of ``query``, for the model to read."""
-        return recall(self._scope, ref, query, offset)
+    def recall(self, ref: str | None = None, *, query: str | None = None, offset: int = 0) -> str | list[Part]:
+        """A page of what ``ref`` names, or of the passages that best match ``query``. Media come back as parts."""
+        return recall.of_conversation(self._scope, ref, query, offset)
+
+    def answer_recall(self, name: str, arguments: object) -> str | list[Part]:
+        """The output for a model's call of either recall tool. Its mistakes are told to it, and not raised."""
+        return recall.answer(self._scope, name, arguments)
 
     @staticmethod
-    def recall_tool(format: FormatName, *, search: bool = False) -> dict[str, Any]:
-        """The definition of `recall` to give the model. With ``search``, it takes a query too."""
-        return recall_tool(format, search=search)
+    def recall_tool(format: FormatName, *, search: bool = False, owner: bool = False) -> dict[str, Any]:
+        """The definition of `recall`, which with ``search`` takes a query too; with ``owner``, of `Store.recall`."""
+        return recall_tool(format, search=search, owner=owner)
 
     def summarize(self, text: str, *, through: int, expect: int | None = None) -> Summary:
         """Let ``text`` stand in windows for the messages up to and including position ``through``."""

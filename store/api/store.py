@@ -24,6 +24,7 @@ from store.log.search import Searched, roles_of, search
 from store.log.state import State
 from store.log.transaction import Scope, Shared
 from store.log.usage import Period
+from store.loop import recall
 from store.loop.reply import interrupt_all
 from store.model import arguments
 from store.model.owners import EVERYONE, REMEDY, Access, Owner, Reach, name_in
@@ -230,6 +231,12 @@ class Store:
                 Scope(self._shared, id, whose or EVERYONE).head(session)
             searched = Searched(whose, id, roles_of(roles))
             return search(session, text, searched, order=order, limit=arguments.count(limit, "limit"), after=after)
+
+    def recall(self, query: str, *, owner: str | UnsetType = UNSET, offset: int = 0) -> str:
+        """A page of what the user and the assistant said in an owner's conversations, best first, for a model."""
+        whose = self._named(owner)
+        with self._database.session() as session:
+            return recall.of_owner(session, whose, query, offset)
 
     def import_file(
         self,

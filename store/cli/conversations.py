@@ -174,25 +174,32 @@ def _child_lines(chat: Conversation) -> dict[str | None, list[Text]]:
 @click.command()
 @click.argument("text", nargs=-1, required=True)
 @owner_option()
+@click.option("--best", is_flag=True, help="Take TEXT as a question, and rank what answers it.")
+@click.option("--role", "roles", multiple=True, help="Only what this role said. Repeat it for several.")
+@click.option("--conversation", metavar="ID", help="Only in this conversation.")
 @limit_option(TABLE_ROWS)
 @json_option
-def search(text: tuple[str, ...], owner: Any, limit: int | None, as_json: bool) -> None:
+def search(
+    text: tuple[str, ...], best: bool, roles: tuple[str, ...], limit: int | None, as_json: bool, **where: Any
+) -> None:
     """Find the messages that hold every word of TEXT, newest first.
 
     \b
     Example:
-      transcript-store db enable-search
       transcript-store search refund Lisbon
+      transcript-store search --best --role user "where was the bag left?"
     """
-    query = " ".join(text)
-    hits = open_store().search(query, owner=owner, limit=rows_to_fetch(limit, as_json))
+    query, limit_asked = " ".join(text), rows_to_fetch(limit, as_json)
+    hits = open_store().search(
+        query, roles=roles or None, order="best" if best else "newest", limit=limit_asked, **where
+    )
     if as_json:
         print_json([{name: value for name, value in json_of(hit).items() if name != "cursor"} for hit in hits])
         return
-    rows = [(hit.conversation_id, hit.position, Text(one_line(hit.snippet))) for hit in hits]
+    rows = [(hit.conversation_id, hit.position, one_line(hit.role), Text(one_line(hit.snippet))) for hit in hits]
     for *_, snippet in rows:
         snippet.highlight_words(query.split(), "bold yellow", case_sensitive=False)
-    print_rows(["conversation", ">position", "~snippet"], rows, limit, empty="No message matches.")
+    print_rows(["conversation", ">position", "role", "~snippet"], rows, limit, empty="No message matches.")
 
 
 @click.command()

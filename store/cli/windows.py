@@ -40,6 +40,7 @@ def _read_tools(ctx: click.Context, param: click.Parameter, file: IO[bytes] | No
 @click.option("--model", metavar="NAME", help="Count at this model's rates.")
 @click.option("--keep-user", type=float, metavar="SHARE", help="The budget's share for the user's earlier words.")
 @click.option("--cache/--no-cache", "--policy", help="Whether to place cache marks, as a Policy does.")
+@click.option("--bring-back", type=float, metavar="SHARE", help="The budget's share for quotes of what was cut.")
 @click.option("--recall", is_flag=True, help="Add the recall tool.")
 @json_option
 def window(id: str, budget: int, format: FormatName, as_json: bool, **options: Any) -> None:

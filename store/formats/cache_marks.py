@@ -5,6 +5,7 @@ Anthropic and Bedrock have the same rules for them, and differ in how a mark is 
 
 import operator
 from collections.abc import Callable
+from itertools import compress
 from typing import Any, ClassVar
 
 from msgspec.structs import replace
@@ -18,6 +19,8 @@ from store.model.window import Edit, SentMessage
 
 CACHE_POINTS = "$cachePoints"
 """Bedrock's ``cachePoint`` blocks that follow a part, or that a message begins with."""
+QUOTES_OPENING = "<earlier_passages>"
+"""Begins the block that a user's message has for one turn only."""
 _MOST_MARKS = 4
 _LOOK_BACK = 18
 """A mark finds an earlier request's entry within about 20 blocks."""
@@ -79,12 +82,13 @@ class CacheMarks:
         }
         return sorted(indexes)
 
-    def add(self, request: Json, marked: list[int]) -> int:
+    def add(self, request: Json, marked: list[int], *, by_turn: bool = False) -> int:
         """Mark the ends of the prompt and of the history, in place. Returns how many older marks had to go.
 
         Only the messages that are `marked`, and those from the end of the last request on, are looked at.
+        ``by_turn`` is for a history whose turns may open with quotes, which the next turn's request will not have.
         """
-        start = self._last_request_end(request["messages"])
+        start = 0 if by_turn else self._last_request_end(request["messages"])
         messages = [request["messages"][at] for at in marked if at < start] + request["messages"][start:]
         prompt = [(self._holder_of_tools(request), "tools"), (request, "system")]
         addresses, starts = self._addresses(prompt + [(message, "content") for message in messages])
@@ -102,6 +106,9 @@ class CacheMarks:
             previous_end = last_markable(history, starts[reply])
             if previous_end is not None and end - previous_end > _LOOK_BACK:
                 needed.append(previous_end)
+        if by_turn:
+            ends = (last_markable(history, stop) for stop in _lasting_ends(messages, starts, blocks))
+            needed += [at for at in dict.fromkeys(ends) if at is not None and at not in needed]
         new = [at for at in needed if at not in marks]
         # Without the newest marks nothing new is cached, so the oldest ones in the history make way for them.
         spare = [at for at in marks if at >= history and at not in needed]
@@ -175,6 +182,21 @@ class CacheMarks:
 
 def _lasts_an_hour(mark: Any) -> bool:
     return isinstance(mark, dict) and mark.get("ttl") == _HOUR
+
+
+def _lasting_ends(messages: list[Json], starts: list[int], blocks: list[Any]) -> list[int]:
+    """Where the newest turn's quotes begin. As a turn opens, also where the last one did, if no mark looks so far."""
+    is_quotes = (type(block) is dict and str(block.get("text")).startswith(QUOTES_OPENING) for block in blocks)
+    ends = list(compress(range(len(blocks)), is_quotes))[-1:]
+    openers = [at for at, message in enumerate(messages) if _opens_a_turn(message)]
+    if len(openers) > 1 and openers[-1] == len(messages) - 1 and len(blocks) - starts[openers[-2]] > _LOOK_BACK:
+        ends.append(starts[openers[-2]])
+    return ends
+
+
+def _opens_a_turn(message: Json) -> bool:
+    results = (block.get("type") == "tool_result" or "toolResult" in block for block in objects(message["content"]))
+    return message["role"] == "user" and not any(results)
 
 
 def _newest_reply(messages: list[Json]) -> int | None:

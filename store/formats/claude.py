@@ -66,8 +66,8 @@ class ClaudeRules(Rules):
     def marked(self, entries: list[Any]) -> list[int]:
         return self.cache_marks.marked(entries)
 
-    def mark_for_cache(self, request: dict[str, Any], marked: list[int]) -> int:
-        return self.cache_marks.add(request, marked)
+    def mark_for_cache(self, request: dict[str, Any], marked: list[int], *, by_turn: bool = False) -> int:
+        return self.cache_marks.add(request, marked, by_turn=by_turn)
 
     def unmarked(self, entry: Any) -> Any:
         return self.cache_marks.unmarked(entry)

@@ -251,11 +251,19 @@ def void_calls(rows: Sequence[Row]) -> set[Place]:
 
 # The tool with which a model reads what its window masked, shortened or cut.
 
-RECALL = "recall"
+RECALL, OWNERS_RECALL = "recall", "recall_conversations"
 
 
-def recall_tool(format: FormatName, *, search: bool = False) -> dict[str, Any]:
-    """The definition to put in ``tools``. Answer its calls with ``chat.recall(**call.args)``."""
+def recall_tool(format: FormatName, *, search: bool = False, owner: bool = False) -> dict[str, Any]:
+    """The definition to put in ``tools``. With ``owner``, that of the tool for all of the owner's conversations."""
+    if owner:
+        words = {"type": "string", "description": "A question, or words to find."}
+        offset = {"type": "integer", "description": "Where to go on from, as the last page said. Default 0."}
+        return writer(format).codec.write_tool(
+            OWNERS_RECALL,
+            "Search what this user and you said in all your conversations.",
+            {"type": "object", "properties": {"query": words, "offset": offset}, "required": ["query"]},
+        )
     properties = {
         "ref": {"type": "string", "description": "The ref in the marker, such as m12p0."},
         "offset": {"type": "integer", "description": "The character to start from. Default 0."},

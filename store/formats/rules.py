@@ -211,7 +211,7 @@ class Rules:
         """The indexes of the entries of the history that have a cache mark."""
         return []
 
-    def mark_for_cache(self, request: dict[str, Any], marked: list[int]) -> int:
+    def mark_for_cache(self, request: dict[str, Any], marked: list[int], *, by_turn: bool = False) -> int:
         """Add the marks that the provider's prompt cache needs. Returns how many older ones had to go."""
         return 0
 

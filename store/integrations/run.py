@@ -28,6 +28,7 @@ from store import (
     NotFound,
     Policy,
     Store,
+    Text,
     Window,
     formats,
     recall_tool,
@@ -120,10 +121,8 @@ class Binding:
 
 def answer_recall(chat: Conversation, arguments: Mapping[str, Any]) -> str:
     """The answer to a call of `RECALL`. A model's mistake is told to the model, and does not end the run."""
-    try:
-        return chat.recall(arguments.get("ref"), query=arguments.get("query"), offset=arguments.get("offset") or 0)
-    except (NotFound, InvalidArgument) as error:
-        return f"[{error}]"
+    output = chat.answer_recall(RECALL["name"], arguments)
+    return output if isinstance(output, str) else "\n".join(part.text for part in output if isinstance(part, Text))
 
 
 def not_stored(value: Any) -> str:

@@ -8,7 +8,7 @@ import heapq
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby, islice, takewhile
 from operator import attrgetter
@@ -20,6 +20,7 @@ from sqlalchemy import (
     ColumnElement,
     FromClause,
     Select,
+    Table,
     Text,
     and_,
     bindparam,
@@ -34,16 +35,28 @@ from sqlalchemy import (
 
 from store.database import search_index
 from store.database.encoding import decode_text
-from store.database.schema import conversations, messages, parts
+from store.database.schema import conversations, messages, parts, tool_calls
 from store.database.search_index import postings
-from store.database.session import CONVERSATION, ONE, ZERO, Prepared, Session, constant, is_current, prepared
+from store.database.session import CONVERSATION, ONE, ZERO, Prepared, Session, constant, is_current, on_path, prepared
 from store.errors import InvalidArgument
-from store.log.messages import Rewritten
+from store.log.messages import Rewritten, in_range
 from store.log.terms import StoredText, key_of
 from store.model import arguments
 from store.model.json import strict
-from store.model.passages import PASSAGE_TOKENS, Passage, Source, held_terms, passages_of, ranked
+from store.model.passages import (
+    LARGEST_PART,
+    MOST_MESSAGES,
+    PASSAGE_TOKENS,
+    SPEAKERS,
+    Passage,
+    Source,
+    held_terms,
+    oldest_searched,
+    passages_of,
+    ranked,
+)
 from store.model.results import SearchHit, SearchOrder, make_cursor
+from store.model.steps import Place
 from store.model.terms import Query
 
 MOST_PARTS_A_TERM = 5_000
@@ -238,16 +251,17 @@ class Finder:
         def of_term(term: str) -> Iterator[Any]:
             return takewhile(lambda _: is_open(term), self._candidates([(term,)], None, _LARGE_PAGE))
 
-        if self._is_indexed and not self._is_small:
+        if self._is_indexed and not self._is_small and query.terms:
             rows = _merged([*map(of_term, query.terms), self._rows("unindexed", {}, None, _LARGE_PAGE)])
         else:
             rows = self._rows("all", {}, None, _LARGE_PAGE)
         matching = []
         for source in filter(is_wanted, self._sources(rows)):
-            if any(map(is_open, held := held_terms(passages := passages_of(source, query)))):
+            held = held_terms(passages := passages_of(source, query))
+            if any(map(is_open, held)) or (not query.terms and any(passage.is_exact for passage in passages)):
                 matching.append(passages)
                 holders.update(held)
-                if not any(map(is_open, query.terms)):
+                if query.terms and not any(map(is_open, query.terms)):
                     break
         count, tokens = self._size()
         passages = ranked(matching, count + tokens // PASSAGE_TOKENS)
@@ -260,9 +274,7 @@ class Finder:
             role = "tool" if stored.type == "ToolOutput" else decode_text(stored_role)
             if roles is None or role in roles:
                 with suppress(Rewritten):
-                    name, text = stored.read(self._session)
-                    place = stored.conversation_id, stored.position, stored.part_index
-                    yield Source(created_at, *place, role, name, text, stored.type)
+                    yield stored.source(self._session, created_at, role)
 
     def _candidates(self, needs: list[tuple[str, ...]], before: MessagePlace | None, count: int) -> Iterator[Any]:
         """The indexed parts that may meet all ``needs``. The longest terms are likely to rule out the most."""
@@ -300,6 +312,48 @@ class Finder:
             count = max(min(4 * count, _LARGE_PAGE), _FIRST_PAGE, read // 4)
 
 
+def said(session: Session, id: str, stop: int, only: Collection[int] | None) -> list[Source]:
+    """As `Log.said`. The messages and the parts are read apart, since a planner can make their join quadratic."""
+    start = max(0, stop - MOST_MESSAGES)
+    is_text = _p.type == "Text", _p.tokens <= LARGEST_PART
+    if only is None:
+        sizes = select(_p.position, _p.tokens).where(in_range(parts, id, start, stop), *is_text)
+        start = max(start, oldest_searched(session.rows(sizes.order_by(_p.position.desc()))))
+
+    def wanted(table: Table) -> ColumnElement[bool]:
+        return in_range(table, id, start, stop) if only is None else on_path(table, id) & table.c.position.in_(only)
+
+    spoken = select(_m.position, _m.envelope, _m.created_at, _m.role).where(wanted(messages), _m.role.in_(SPEAKERS))
+    by_position = {position: columns for position, *columns in session.rows(spoken)}
+    sources = []
+    for position, index, body in session.rows(
+        select(_p.position, _p.part_index, _p.body).where(wanted(parts), *is_text)
+    ):
+        if position in by_position:
+            envelope, created_at, role = by_position[position]
+            sources.append(StoredText(id, position, index, envelope, "Text", body).source(session, created_at, role))
+    return sources
+
+
+def title_of(session: Session, id: str, owner: str) -> str:
+    return decode_text(session.value(select(_c.title).where(_c.id == id, _c.owner == owner)) or "")
+
+
+def places_of_tools(session: Session, id: str, names: list[str]) -> set[Place]:
+    """Where the calls of some tools are, and their outputs."""
+    c = tool_calls.c
+    query = select(c.position, c.part_index, c.output_position, c.output_index).where(on_path(tool_calls, id))
+    return {(row[at], row[at + 1]) for row in session.rows(query.where(c.name.in_(names))) for at in (0, 2)}
+
+
+def call_of(session: Session, output: Source) -> Place:
+    """The place of an output's call, or its own if it has none."""
+    query = select(func.coalesce(_p.call_position, _p.position), func.coalesce(_p.call_index, _p.part_index))
+    is_it = on_path(parts, output.conversation_id), _p.position == output.position, _p.part_index == output.index
+    position, index = session.row(query.where(*is_it)) or (output.position, output.index)
+    return position, index
+
+
 def roles_of(roles: Any) -> frozenset[str] | None:
     if roles is None:
         return None
@@ -333,10 +387,10 @@ def search(
     by_message: dict[MessagePlace, Passage] = {}
     for passage in finder.best(query):
         by_message.setdefault(_message_of(passage.source), passage)
+    first = start[0] if start else 0
     return [
         _hit(passage.source, passage.start + query.first_in(passage.text), make_cursor("best", owner, rank, ""))
-        for rank, passage in islice(enumerate(by_message.values(), 1), start[0] if start else 0, None)
-        if limit is None or rank <= limit + (start[0] if start else 0)
+        for rank, passage in enumerate(list(by_message.values())[first:][:limit], first + 1)
     ]
 
 

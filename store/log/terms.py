@@ -16,6 +16,7 @@ from store.database.session import CONVERSATION, Mode, Prepared, Session, consta
 from store.log.conversations import lock_head, read_head
 from store.log.messages import Rewritten, damaged, read_part
 from store.model.json import as_text, loads
+from store.model.message import Message
 from store.model.parts import (
     CIPHERTEXT,
     HOLDS_PARTS,
@@ -28,10 +29,13 @@ from store.model.parts import (
     output_parts,
     readable,
 )
+from store.model.passages import Source
 from store.model.terms import terms_of
 
 _PARTS_AT_ONCE = 200
 _PARTS_BETWEEN_LOOKS = 100
+
+_UNNAMED = Message("")
 
 _m, _p = messages.c, parts.c
 
@@ -71,8 +75,8 @@ class StoredText(Record):
     type: str
     body: str
 
-    def read(self, session: Session, branch: int = 0) -> tuple[str | None, str]:
-        """The speaker's name, and the text."""
+    def read(self, session: Session, branch: int = 0) -> tuple[Message, str]:
+        """Its message's name and timestamp, and the text."""
 
         def whole() -> Part:
             if (part := read_part(session, self.conversation_id, (self.position, self.part_index), branch)) is None:
@@ -80,11 +84,16 @@ class StoredText(Record):
             return part
 
         try:
-            is_named = self.envelope is not None and '"name"' in self.envelope
-            name = decode_message("", None, self.envelope, []).name if is_named else None
-            return name, searched_text(self.type, self.body, whole)
+            is_needed = self.envelope and ('"name"' in self.envelope or '"timestamp"' in self.envelope)
+            about = decode_message("", None, self.envelope, []) if is_needed else _UNNAMED
+            return about, searched_text(self.type, self.body, whole)
         except DECODING_ERRORS as error:
             raise damaged(self.conversation_id, self.position, self.part_index) from error
+
+    def source(self, session: Session, created_at: int, role: str) -> Source:
+        about, text = self.read(session)
+        place = self.conversation_id, self.position, self.part_index
+        return Source(created_at, *place, role, about.name, text, self.type, about.timestamp)
 
 
 def key_of(term: str) -> str:
@@ -92,8 +101,8 @@ def key_of(term: str) -> str:
     return base64.b64encode(zlib.crc32(term.encode()).to_bytes(4)[1:]).decode()
 
 
-def _column(name: str | None, text: str) -> str:
-    return " ".join(sorted(set(map(key_of, terms_of(f"{name or ''} {text}"))))) if text else ""
+def _column(message: Message, text: str) -> str:
+    return " ".join(sorted(set(map(key_of, terms_of(f"{message.name or ''} {text}"))))) if text else ""
 
 
 def _are_kept(session: Session, count: int) -> bool:
@@ -112,7 +121,7 @@ def add_terms(session: Session, new: Sequence[Encoded]) -> None:
             message = encoded.message
             for index, record in enumerate(encoded.parts):
                 whole = functools.partial(message.content.__getitem__, index)
-                record.terms = _column(message.name, searched_text(record.type, record.body, whole))
+                record.terms = _column(message, searched_text(record.type, record.body, whole))
 
 
 _KEY = _p.branch, _p.position, _p.part_index

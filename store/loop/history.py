@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import chain
 from operator import attrgetter
@@ -14,15 +14,17 @@ from msgspec.structs import replace
 
 from store.database.session import Session
 from store.formats.registry import READY_BITS, read
-from store.log import records, windows
+from store.log import records, search, windows
 from store.log.calls import attach_marks
 from store.log.conversations import Head
 from store.log.files import FileLost, FileReader, read_data, unread
 from store.log.messages import SPARE_ROWS, confirm, counted_back, position_on_path, read_part, read_rows
 from store.log.transaction import Scope, Sessions, not_found, within
 from store.log.windows import Outline, read_outline, read_ready
+from store.loop.recall import named_owner
 from store.model.json import dumps
 from store.model.message import MESSAGE_OVERHEAD
+from store.model.passages import Source
 from store.model.steps import Log, Place, ReadyMessages, Row, UserText
 from store.model.window import NO_PLAN, Plan, ReplyRecord, Window, digest_of
 from store.window.fit import Histories, History, history_of, window_of
@@ -129,6 +131,12 @@ class StoredLog:
                 confirm(session, self._head)
         return said
 
+    def said(self, stop: int, only: Collection[int] | None = None) -> list[Source]:
+        with self._sessions() as session:
+            sources = search.said(session, self._head.id, stop, only)
+            confirm(session, self._head)
+        return sources
+
     def digests(self, start: int) -> dict[int, str]:
         if not self._has_records:
             return {}
@@ -184,7 +192,7 @@ def spared(session: Session, scope: Scope, policy: Policy) -> tuple[list[int], i
     """What a prune must leave: the positions before the cut that the policy's window sends, and the cut."""
     made, history, log, _ = _window(within(session), scope, policy)
     cut = min(made.cut, history.gap.start) if policy.summarizer and history.gap else made.cut
-    words = (edit.position or 0 for edit in made.edits if edit.kind == "earlier-words")
+    words = (edit.position or 0 for edit in made.edits if edit.kind in ("earlier-words", "brought-back"))
     positions = chain((row.position for row in log.system), words, *history.request.spans)
     return sorted({position for position in positions if position < cut}), cut
 
@@ -202,6 +210,8 @@ def _window(
     with ExitStack() as borrowed:
         session = borrowed.enter_context(sessions())
         outline = permitted_outline(scope, session, kept.window.end - 1 if kept else -1)
+        if policy.recall == "owner":
+            named_owner(scope, outline.head if outline else None)
         if outline and outline.record:
             newest = records.decode_record(outline.record, scope.id)
             policy, recorded = _from_the_records(_records(session, outline, newest), policy)
@@ -267,7 +277,8 @@ def _from_the_records(stored: Iterator[ReplyRecord], policy: Policy) -> tuple[Po
             continue
         latest = latest or record
         if theirs.budget == policy.settings.budget:
-            plan, ceiling = record.plan if not age and theirs.slack == policy.slack else NO_PLAN, record.ceiling
+            is_alike = (theirs.slack, theirs.bring_back) == (policy.slack, policy.bring_back)
+            plan, ceiling = record.plan if not age and is_alike else NO_PLAN, record.ceiling
             break
     if latest is None:
         return policy, ReplyRecord(policy.settings)
@@ -323,8 +334,7 @@ def seen(scope: Scope, where: int | str, policy: Policy | None) -> Window | None
 def _rebuilt(log: Log, policy: Policy, record: ReplyRecord, version: int) -> Window:
     """Where a prune has taken the message at the recorded cut, the window begins with whatever is left."""
     histories = Histories(log, ReadyMessages(), policy, record.plan, reach=math.inf, summary=log.summary)
-    history = histories.following(replace(record.plan, cut=histories.oldest_cut))
-    assert history is not None
+    history = histories.as_recorded(replace(record.plan, cut=histories.oldest_cut))
     made = window_of(
         history, log, policy, ReplyRecord(record.settings, ceiling=record.ceiling), version=version, is_hashed=True
     )

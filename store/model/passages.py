@@ -4,15 +4,18 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from datetime import date, timedelta
 from itertools import chain
 
 import msgspec
 
-from store.model.results import as_time
 from store.model.terms import Query
 
 PASSAGE_TOKENS = 100
 """About what a full passage costs."""
+SPEAKERS = ("user", "assistant")
+# A window searches only so much of what they said.
+MOST_MESSAGES, MOST_TOKENS, LARGEST_PART = 10_000, 1_000_000, 100_000
 
 # A passage ends with a sentence if it can, and else between two words.
 _PASSAGE = re.compile(
@@ -22,6 +25,7 @@ _K1, _B, _USUAL_LENGTH = 1.2, 0.75, 400
 _USER_WEIGHT = 2
 _NEIGHBOURS = {-2: 0.15, -1: 0.3, 1: 0.3, 2: 0.15}
 _FAR = 3
+_YEAR_9999 = 253_370_764_800_000
 
 
 class Source(msgspec.Struct, gc=False):
@@ -36,14 +40,33 @@ class Source(msgspec.Struct, gc=False):
     name: str | None
     text: str
     type: str = "Text"
+    timestamp: int | None = None
+    """The host's own, which says better than ``created_at`` when it was said."""
 
     @property
     def speaker(self) -> str:
-        return f"{self.role} {self.name[:60]}" if self.name else self.role
+        """One line with no bracket, so that neither a name nor a role can end the heading that it stands in."""
+        return " ".join(re.findall(r"[\w.@'-]+", f"{self.role} {self.name or ''}"[:80]))
 
     @property
     def date(self) -> str:
-        return as_time(self.created_at).date().isoformat()
+        """Empty for a message that was never stored, unless it has a timestamp."""
+        time = 1000 * self.timestamp if self.timestamp and self.timestamp < _YEAR_9999 else self.created_at
+        return (date(1970, 1, 1) + timedelta(microseconds=time)).isoformat() if time else ""
+
+    @property
+    def ref(self) -> str:
+        """An output's ref begins with m, and names its call. The ref of any other part begins with t."""
+        return f"t{self.position}p{self.index}"
+
+
+def oldest_searched(sizes: Iterable[tuple[int, int]]) -> int:
+    """Where a window's search begins. ``sizes`` has the position and the tokens of each text, newest first."""
+    total = 0
+    for position, tokens in sizes:
+        if (total := total + tokens) > MOST_TOKENS:
+            return position + 1
+    return 0
 
 
 class Passage(msgspec.Struct, gc=False):
@@ -106,7 +129,9 @@ def ranked(parts: Iterable[list[Passage]], total: int) -> list[Passage]:
             for distance, share in _NEIGHBOURS.items():
                 if neighbour := placed.get(at + distance):
                     neighbour.score += share * score
-    return sorted((passage for passage in placed.values() if passage.score), key=_merit, reverse=True)
+    return sorted(
+        (passage for passage in placed.values() if passage.score or passage.is_exact), key=_merit, reverse=True
+    )
 
 
 def _merit(passage: Passage) -> tuple[bool, float, int, str, int, int, int]:

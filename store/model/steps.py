@@ -5,7 +5,7 @@ All of it is worked out once, on append, so that a window need not look back.
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -13,6 +13,7 @@ import msgspec
 
 from store.model.message import Message
 from store.model.parts import AnyPart, Part, Reasoning, ToolCall, ToolOutput, is_interim
+from store.model.passages import Source
 
 Place: TypeAlias = tuple[int, int]
 """Where a part is stored: its message's position, and its index."""
@@ -179,6 +180,9 @@ class Log(Protocol):
 
     def user_texts(self, stop: int, count: int, largest: int) -> list[UserText]:
         """The first user text, and the last ``count`` before ``stop`` without their parts over ``largest`` tokens."""
+
+    def said(self, stop: int, only: Collection[int] | None = None) -> list[Source]:
+        """The user's and the assistant's texts before ``stop``: the newest, or ``only`` those at some positions."""
 
     def digests(self, start: int) -> Mapping[int, str]:
         """For each reply from ``start`` on that has a record, the digest of the request that it answered."""

@@ -12,7 +12,8 @@ from Stemmer import Stemmer
 from store.errors import InvalidArgument
 
 MOST_WORDS, LONGEST_QUERY = 256, 100_000
-_LONGEST_IDENTIFIER = 64
+_RANKING_ENDS = 32
+_LONGEST_IDENTIFIER, _LONGEST_PHRASE = 64, 500
 
 _HAN = "\u3005\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
 # Thai, Lao, Tibetan, Burmese, Khmer and kana. Korean has spaces, but joins its particles to the word.
@@ -22,6 +23,7 @@ _ESCAPE = re.compile(r"(?:\x1b|\\+u001b)\[[0-9;]*m|\\(?:u([0-9a-fA-F]{4})|([nrt]
 _BEYOND_ASCII = re.compile(r"[^\x00-\x7f]+")
 _NO_LETTER = re.compile(r"\W")
 _HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
+_NUMBERED = re.compile(r"([a-z]+)([0-9]+)|([0-9]+)([a-z]+)")
 _SEPARATORS_BLANKED = bytes(byte if byte > 127 or chr(byte).isalnum() else 32 for byte in range(256))
 
 _FILLER = frozenset(
@@ -90,6 +92,8 @@ def _terms(words: Iterable[str]) -> set[str]:
     forms: set[str] = set()
     for word in words:
         forms.update([*word, *_pairs(word)] if _is_unspaced(word) else _forms(word))
+    # "4711" finds "order4711". A query is not split so, or that would find every order beside every 4711.
+    forms.update([half for match in map(_NUMBERED.fullmatch, forms) if match for half in match.groups() if half])
     return set(_stems(forms))
 
 
@@ -102,6 +106,13 @@ def _root(term: str) -> str:
     if not (term.isascii() and term.isalpha()) or len(term) < 3:
         return term
     return term[0] if term[1:] == "ie" else term[:-1] if term[-1] in "eily" else term
+
+
+def _phrase(words: list[str], typed: str) -> str:
+    """A pattern for the words in a row. A query that has none, such as "->", is sought as it is."""
+    if not words:
+        return r"\s+".join(map(re.escape, typed.split()))
+    return "(?<![a-z0-9])" + r"[\W_]*".join(map(re.escape, words)) + "(?![a-z0-9])"
 
 
 class Query:
@@ -129,9 +140,10 @@ class Query:
             raise InvalidArgument(f"A search takes up to {4 * MOST_WORDS:,} different terms. Search for less.")
         self.is_filler = not telling
         """Whether it has only words such as "the" and "thanks"."""
-        self.terms = list(dict.fromkeys(telling or (term for need in self.needs for term in need)))
-        """Those that rank a passage. Filler counts only where there is nothing else."""
-        self._phrase = r"[\W_]*".join(map(re.escape, typed)) if len(typed) <= MOST_WORDS else None
+        terms = list(dict.fromkeys(telling or (term for need in self.needs for term in need)))
+        self.terms = terms if len(terms) <= 2 * _RANKING_ENDS else terms[:_RANKING_ENDS] + terms[-_RANKING_ENDS:]
+        """Those that rank a passage: of many, the first and the last. Filler counts only if there is nothing else."""
+        self._phrase = _phrase(typed, text) if len(text) <= _LONGEST_PHRASE else ""
         self._roots = {term: _root(term).encode() for terms in (self.terms, *self.needs) for term in terms}
         self._terms_of_word: dict[bytes, set[str]] = {}
 
@@ -164,10 +176,7 @@ class Query:
 
     def phrases_in(self, text: str) -> list[tuple[int, int]]:
         """Where the words stand as they were typed, but for case and punctuation."""
-        if not self._phrase:
-            return []
-        whole_words = f"(?<![a-z0-9]){self._phrase}(?![a-z0-9])"
-        return [match.span() for match in re.finditer(whole_words, text, re.IGNORECASE)]
+        return [match.span() for match in re.finditer(self._phrase, text, re.IGNORECASE)] if self._phrase else []
 
     def first_in(self, text: str) -> int:
         """Where to show a text: at the phrase, or else at the first word that begins like one of the terms."""

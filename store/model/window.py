@@ -5,7 +5,7 @@ import functools
 import hashlib
 import math
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -18,6 +18,7 @@ from store.model.steps import Place
 EditKind: TypeAlias = Literal[
     "stand-in", "late", "orphan", "id", "moved", "joined", "mended", "dropped", "described", "encoding", "masked",
     "shortened", "unbound", "over-limit", "cache-mark", "opened", "bridged", "earlier-words", "ceiling", "gap",
+    "brought-back",
 ]  # fmt: skip
 
 
@@ -137,6 +138,16 @@ class Settings(_Stored, frozen=True):
     summarizes: bool = False
     provider: str | None = None
     """The format whose provider counts the request, where ``format`` is a framework's."""
+    bring_back: float = 0
+
+
+class Quote(NamedTuple):
+    """Where a quoted passage is stored. A record holds no text."""
+
+    position: int
+    part_index: int
+    start: int
+    stop: int
 
 
 class Plan(_Stored, frozen=True):
@@ -154,6 +165,9 @@ class Plan(_Stored, frozen=True):
     """How much of their usual room the summary and the user's earlier words were given."""
     first_cap: int | None = None
     """The cap on the tail's first step, if that is long and would otherwise have left the window half empty."""
+    quoted_turn: int | None = None
+    """The position of the user message for which ``quotes`` were chosen, even if there are none."""
+    quotes: tuple[Quote, ...] = ()
 
     @property
     def cap(self) -> int | None:

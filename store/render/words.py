@@ -25,6 +25,7 @@ MEANINGS = {
     "cache-mark": "A cache mark was taken off or shortened, to keep to the provider's number and order.",
     "opened": "A user message was put first, since the provider will not begin with what comes next.",
     "bridged": "A short message was put in, so that the user and the assistant still take turns.",
+    "brought-back": "A passage of the message lies before the cut, and is quoted for this turn.",
     "earlier-words": "The user's text lies before the cut, and is sent among their earlier words.",
     "ceiling": "The provider has refused a request as too long, so windows stay under a ceiling below the budget.",
     "gap": "The messages from here to the cut are neither in the summary nor in the window.",

@@ -12,9 +12,10 @@ from store.model.message import Message
 from store.model.steps import Log, ReadyMessages, Row, Summary
 from store.model.text import largest_that_fits
 from store.model.validation import checked_messages
-from store.model.window import NO_PLAN, Edit, Plan, ReplyRecord, Window
+from store.model.window import NO_PLAN, Edit, Plan, Quote, ReplyRecord, Window
 from store.window.policy import Policy, PolicyOptions, policy_of
 from store.window.preamble import Preamble
+from store.window.quotes import Quotation, Quoter
 from store.window.ready import direct_of, on_the_slow_path
 from store.window.repairs import SentStep, repaired, translated
 from store.window.request import RequestBuilder
@@ -67,8 +68,17 @@ class Histories:
     """
 
     def __init__(
-        self, log: Log, ready: ReadyMessages, policy: Policy, plan: Plan, *, reach: float, summary: Summary | None
+        self,
+        log: Log,
+        ready: ReadyMessages,
+        policy: Policy,
+        plan: Plan,
+        *,
+        reach: float,
+        summary: Summary | None,
+        quoter: Quoter | None = None,
     ) -> None:
+        self._quoter = quoter or Quoter(log, policy)
         self._log, self._policy, self._plan, self._summary = log, policy, plan, summary
         self._summarised, self._direct = summaries(log, summary, policy.rules, plan.cap), direct_of(ready, policy)
         prompt: list[list[Row] | Message] = [*(policy.system_messages or ())]
@@ -93,36 +103,66 @@ class Histories:
     def oldest_cut(self) -> int | None:
         return self._tail.cuts[-1].position if self._tail.cuts else None
 
+    @property
+    def _reserve(self) -> int:
+        """The room that a cut leaves for quotes, so that the next turn's do not move it."""
+        return int(self._policy.bring_back * (self._plan.room or 0))
+
+    def _quoting(self, plan: Plan, room: int) -> Plan:
+        """``plan`` with the quotes for the newest turn, if it cuts anything and does not have them yet."""
+        if room <= 0 or plan.cut is None or plan.cut <= self._log.start:
+            return plan
+        turn = self._tail.cuts[0].turn
+        if turn is None or turn == plan.quoted_turn:
+            return plan
+        cut = self._tail.cuts[self._tail.index(plan.cut)]
+        return replace(plan, quoted_turn=turn, quotes=self._quotes(turn, cut, room))
+
+    def _quotes(self, turn: int, cut: Cut, room: int) -> tuple[Quote, ...]:
+        return self._quoter.chosen(turn, cut.position, room, self._preamble.of(cut))
+
     def following(self, plan: Plan) -> History | None:
         """The history that ``plan`` gives, or ``None`` if the steps that were read do not begin at its cut."""
-        return self._history(plan) if plan.cut == self.oldest_cut else None
+        return self._history(self._quoting(plan, self._reserve)) if plan.cut == self.oldest_cut else None
+
+    def as_recorded(self, plan: Plan) -> History:
+        """With the quotes that ``plan`` has, and no search for others."""
+        return self._history(plan)
 
     def best(self, *, moves_by_slack: bool = False) -> History:
         """The whole history if it fits, or else the best tail that does, or else the least that must be kept."""
         budget = math.inf if self._plan.room is None else self._plan.room
         for cut, is_uncapped in self._cuts(budget, moves_by_slack):
-            history = self._history(Plan(cut.position if cut else None, self._plan.room, is_uncapped))
-            if history.tokens <= budget:
+            plan = Plan(cut.position if cut else None, self._plan.room, is_uncapped)
+            if (history := self._history(self._quoting(plan, self._reserve))).tokens <= budget:
                 return self._filled(history, moves_by_slack=moves_by_slack)
+        for cut in self._tail.cuts[:1] if self._reserve else ():  # Nothing is shortened for the sake of quotes.
+            left = int(budget) - self._fixed - self._preamble_cost(cut) - cut.cost
+            for room in (min(left, self._reserve), 0):
+                if (history := self._history(self._quoting(Plan(cut.position, int(budget)), room))).tokens <= budget:
+                    return history
         return self._squeezed(int(budget))
 
     def _filled(self, history: History, *, moves_by_slack: bool) -> History:
         """Where the cut falls just after a long step and leaves the window too empty, keep that step, shortened."""
         plan, cuts, slack = history.plan, self._tail.cuts, self._policy.settings.slack
         least = min(_LEAST_FULL, 1 - slack - _LEAST_KEPT)
-        if plan.room is None or plan.cut is None or history.tokens >= least * plan.room:
+        taken = history.tokens + (0 if plan.quotes else self._reserve)
+        if plan.room is None or plan.cut is None or taken >= least * plan.room:
             return history
         index = self._tail.index(plan.cut) + 1
         if index == len(cuts) or cuts[index].cost - cuts[index - 1].cost <= _LONG_STEP * plan.room:
             return history
         if moves_by_slack or not slack:
-            cap = (1 - max(slack, _OVERHEAD)) * plan.room - history.tokens
+            cap = (1 - max(slack, _OVERHEAD)) * plan.room - taken
         else:  # No record will hold the cap, so it is one that fits unchanged until the step is no longer needed.
             cap = (1 - least - _OVERHEAD) * plan.room
-        fuller = self._history(replace(plan, cut=cuts[index].position, first_cap=int(min(cap, plan.cap or 0))))
-        return fuller if history.tokens < fuller.tokens <= plan.room else history
+        plan = Plan(cuts[index].position, plan.room, plan.is_uncapped, first_cap=int(min(cap, plan.cap or 0)))
+        fuller = self._history(self._quoting(plan, self._reserve))
+        return fuller if history.tokens < fuller.tokens <= (plan.room or 0) else history
 
     def _cuts(self, budget: float, moves_by_slack: bool) -> Iterator[tuple[Cut | None, bool]]:
+        budget -= self._reserve
         cuts, room = self._tail.cuts, budget - self._fixed
         if self._tail.is_all:
             yield from ((cuts[-1] if cuts else None, is_uncapped) for is_uncapped in (True, False))
@@ -158,7 +198,7 @@ class Histories:
         raise BudgetTooSmall(budget, needed, bool(self._log.pins))
 
     def _history(self, plan: Plan) -> History:
-        return self._folded(plan, self.builder(), self.steps(plan), is_warm=False)
+        return self._folded(plan, self.builder(self._quoter.quotation(plan)), self.steps(plan), is_warm=False)
 
     def _folded(self, plan: Plan, settled: RequestBuilder, steps: list[SizedStep], *, is_warm: bool) -> History:
         """Add ``steps`` to a builder, but the newest to a copy. Until it is used again, nothing is worth settling."""
@@ -171,8 +211,8 @@ class Histories:
         gap, tokens = range(self._unsummarised, plan.cut or 0), request.finish().tokens()
         return History(plan, request, tokens, gap, self._summary, self, settled, [step.sent for step in older])
 
-    def builder(self) -> RequestBuilder:
-        return RequestBuilder(self._policy, self._system, self._log.system, self._summarised)
+    def builder(self, quotation: Quotation | None = None) -> RequestBuilder:
+        return RequestBuilder(self._policy, self._system, self._log.system, self._summarised, quotation)
 
     def steps(self, plan: Plan) -> list[SizedStep]:
         """The preamble and the tail from the plan's cut on, each step shortened as the plan says."""
@@ -229,15 +269,16 @@ def history_of(
     The caller may know already that the log ``has_outgrown`` it.
     """
     room, budget = last.room, policy.settings.budget
-    has_plan = last.plan != NO_PLAN
+    has_plan, quoter = last.plan != NO_PLAN, Quoter(log, policy)
     if has_plan and last.plan.squeeze is None and not has_outgrown:
         reach = math.inf if room is None else FOLLOWED_REACH * room
-        followed = Histories(log, ready, policy, last.plan, reach=reach, summary=log.summary).following(last.plan)
-        if followed is not None and followed.fits(room):
+        histories = Histories(log, ready, policy, last.plan, reach=reach, summary=log.summary, quoter=quoter)
+        if (followed := histories.following(last.plan)) is not None and followed.fits(room):
             return followed
     while True:
         try:
-            return _best(log, ready, policy, Plan(room=room and max(0, room)), moves_by_slack=has_plan or to_summarise)
+            plan = Plan(room=room and max(0, room))
+            return _best(log, ready, policy, plan, quoter, moves_by_slack=has_plan or to_summarise)
         except BudgetTooSmall as error:
             needed = last.calibration.count(error.needed)
             if room is None or error.needed <= room or (budget is not None and needed > budget):
@@ -246,12 +287,14 @@ def history_of(
             room = error.needed
 
 
-def _best(log: Log, ready: ReadyMessages, policy: Policy, plan: Plan, *, moves_by_slack: bool) -> History:
+def _best(
+    log: Log, ready: ReadyMessages, policy: Policy, plan: Plan, quoter: Quoter, *, moves_by_slack: bool
+) -> History:
     """Where nothing fits beside the summary, give that up, so that summarising never makes a window fail."""
     errors = []
     for summary in (log.summary, None) if log.summary else (None,):
         try:
-            histories = Histories(log, ready, policy, plan, reach=plan.reach, summary=summary)
+            histories = Histories(log, ready, policy, plan, reach=plan.reach, summary=summary, quoter=quoter)
             return histories.best(moves_by_slack=moves_by_slack)
         except BudgetTooSmall as error:
             errors.append(error)

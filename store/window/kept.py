@@ -8,7 +8,7 @@ import msgspec
 
 from store.model.parts import InlineData, LazyBytes, flattened
 from store.model.steps import Log, ReadyMessages
-from store.model.window import NO_PLAN, Plan, ReplyRecord
+from store.model.window import NO_PLAN, Plan, Quote, ReplyRecord
 from store.window.fit import FOLLOWED_REACH, Histories, History
 from store.window.policy import Policy
 from store.window.ready import NO_DIRECT, direct_of
@@ -21,6 +21,7 @@ _MOST_CHANGEABLE = 8
 _BYTES_A_MESSAGE, _BYTES_A_VALUE, _BYTES_A_CUT = 500, 300, 200
 _BYTES_A_FILE_BYTE = 3
 """Itself, and its base64."""
+_BYTES_A_QUOTE = 2_000
 _NO_LOG = ListedLog([])
 _encode = msgspec.json.Encoder(enc_hook=lambda read: None).encode  # The hook passes over a LazyBytes' function.
 
@@ -44,6 +45,7 @@ class KeptWindow(Histories):
         self._changeable: list[SentStep] = []
         """The settled steps that can come out otherwise from the same rows."""
         self._bytes = _weight(cold._system) + 4 * len(self._policy.tools_json or "")
+        self._bytes += _BYTES_A_QUOTE * len(history.plan.quotes)
         self._settle(history)
 
     def _settle(self, history: History) -> None:
@@ -91,6 +93,11 @@ class KeptWindow(Histories):
         self._is_extended = True
         steps = self._since(self.start)
         return self._folded(plan, self._builder, self._uncapped(steps) if plan.is_uncapped else steps, is_warm=True)
+
+    def _quotes(self, turn: int, cut: Cut, room: int) -> tuple[Quote, ...]:
+        if (turn, cut.position) != (self._kept_plan.quoted_turn, self._kept_plan.cut):
+            raise _OtherPlan
+        return self._kept_plan.quotes
 
     def _has_room_ahead(self, cut: Cut, room: float) -> bool:
         # Only the kept cut's cost is sure to be exact. If another seems to fit, its plan is refused anyway.

@@ -5,14 +5,23 @@ import functools
 import math
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import msgspec
 
 from store.errors import InvalidArgument, InvalidMessage
 from store.formats.codec import Codec
 from store.formats.costs import surplus_tokens
-from store.formats.registry import READY_BITS, RECALL, FormatName, RegisteredName, recall_tool, write, writer
+from store.formats.registry import (
+    OWNERS_RECALL,
+    READY_BITS,
+    RECALL,
+    FormatName,
+    RegisteredName,
+    recall_tool,
+    write,
+    writer,
+)
 from store.formats.rules import Rules
 from store.model.json import copied, dumps, plain, strict
 from store.model.message import Message
@@ -47,7 +56,10 @@ class Policy:
     """The share of the budget for what the user said before the cut."""
     cache: bool = True
     summarizer: Summarizer | None = None
-    recall: bool = False
+    recall: bool | Literal["owner"] = False
+    """Offers a tool that reads what was left out. ``"owner"`` adds one for all of the owner's conversations."""
+    bring_back: float = 0
+    """The share of the budget in which a cut window quotes the cut passages that bear most on the user's message."""
     counter: Counter | None = None
     pending: Pending | None = None
     resolve: Resolve | None = None
@@ -77,6 +89,8 @@ class Policy:
         # Each format spells a definition in its own way, but all of them have a name under this key.
         own_recall = next((text for text in map(dumps, tools) if f'"name":"{RECALL}"' in text), "")
         added = [recall_tool(self.format, search=True)] if self.recall and not own_recall else []
+        if self.recall == "owner" and not any(f'"name":"{OWNERS_RECALL}"' in text for text in map(dumps, tools)):
+            added.append(recall_tool(self.format, owner=True))
         definitions = _as_strict_json([*tools, *added]) if tools or added else []
         slack = self.slack if self.slack is not None else 0.5 if self.summarizer else 0.25
         settings = Settings(
@@ -88,7 +102,8 @@ class Policy:
             has_counter=self.counter is not None,
             keep_user=self.keep_user,
             cache=self.cache,
-            names_recall=self.recall or '"ref"' in own_recall,
+            names_recall=bool(self.recall) or '"ref"' in own_recall,
+            bring_back=self.bring_back,
             summarizes=self.summarizer is not None,
             provider=None if self.provider == self.format else self.provider,
         )
@@ -125,6 +140,11 @@ class Policy:
         policy = copy.copy(self)
         policy._adopt(msgspec.structs.replace(self.settings, model=model))
         return policy
+
+    @property
+    def recall_tools(self) -> tuple[str, ...]:
+        """The names of the tools that `Conversation.answer_recall` is to answer."""
+        return (RECALL,) * self.settings.names_recall + (OWNERS_RECALL,) * (self.recall == "owner")
 
     @functools.cached_property
     def prompts(self) -> dict[str, tuple[str, str]]:
@@ -177,7 +197,8 @@ class PolicyOptions(TypedDict, total=False):
     keep_outputs: int | None
     keep_user: float
     summarizer: Summarizer | None
-    recall: bool
+    recall: bool | Literal["owner"]
+    bring_back: float
     counter: Counter | None
     pending: Pending | None
     resolve: Resolve | None
@@ -215,6 +236,7 @@ def recorded_policy(
         keep_outputs=settings.keep_outputs,
         keep_user=settings.keep_user or 0,
         cache=settings.cache,
+        bring_back=settings.bring_back,
         **functions,
     )
     policy._adopt(settings)
@@ -225,14 +247,16 @@ def _check(policy: Policy) -> None:
     for name, number in (("budget", policy.budget), ("keep_outputs", policy.keep_outputs)):
         if number is not None and (type(number) is not int or number < 0):
             raise InvalidArgument(f"{name} must be a whole number, not negative, or None; it is {number!r}.")
-    for name, share in (("slack", 0 if policy.slack is None else policy.slack), ("keep_user", policy.keep_user)):
+    slack = 0 if policy.slack is None else policy.slack
+    for name, share in (("slack", slack), ("keep_user", policy.keep_user), ("bring_back", policy.bring_back)):
         if not isinstance(share, (int, float)) or isinstance(share, bool) or not 0 <= share <= 1:
             raise InvalidArgument(f"{name} is a share of the budget, from 0 to 1; it is {share!r}.")
     if policy.model is not None and not (isinstance(policy.model, str) and policy.model.isprintable() and policy.model):
         raise InvalidArgument(f"model must be a model's name, or None; it is {policy.model!r}.")
-    for name, flag in (("cache", policy.cache), ("recall", policy.recall)):
-        if type(flag) is not bool:
-            raise InvalidArgument(f"{name} must be True or False; it is {flag!r}.")
+    if type(policy.cache) is not bool:
+        raise InvalidArgument(f"cache must be True or False; it is {policy.cache!r}.")
+    if type(policy.recall) is not bool and policy.recall != "owner":
+        raise InvalidArgument(f'recall must be True, False or "owner"; it is {policy.recall!r}.')
     for name in ("summarizer", "counter", "pending", "resolve"):
         if (function := getattr(policy, name)) is not None and not callable(function):
             raise InvalidArgument(f"{name} must be a function, or None.")

@@ -22,6 +22,7 @@ from store.model.steps import Row
 from store.model.window import Edit, SentMessage, Window, opener
 from store.window.passes import Coverage, Digest, FileLimits, alternating, with_valid_thinking
 from store.window.policy import Policy
+from store.window.quotes import Quotation
 from store.window.ready import on_the_slow_path
 from store.window.repairs import OpenCalls, SentStep, after_change
 from store.window.steps import Summaries
@@ -39,8 +40,15 @@ class RequestBuilder:
     older one over the provider's limit. The passes then start again.
     """
 
-    def __init__(self, policy: Policy, system: list[SentStep], stored_system: list[Row], summarised: Summaries) -> None:
-        self._policy = policy
+    def __init__(
+        self,
+        policy: Policy,
+        system: list[SentStep],
+        stored_system: list[Row],
+        summarised: Summaries,
+        quotation: Quotation | None = None,
+    ) -> None:
+        self._policy, self._quotation = policy, quotation
         self.spans: list[range] = []
         """The positions of the steps after the system prompt."""
         self.cut, self._next = (stored_system[0].position, stored_system[-1].position + 1) if stored_system else (0, 0)
@@ -87,6 +95,8 @@ class RequestBuilder:
         if self._is_changed and step.may_be_bound:
             step = after_change(step, self._policy, self._recorded)
             self._coverage.thinned.update(edit.position for edit in step.edits if edit.kind == "unbound")
+        if self._quotation and self._quotation.turn in step.span:
+            step = self._quotation.leading(step)
         self._unmended += map(SentMessage.with_bytes, step.messages) if step.has_files else step.messages
         self._has_files = self._has_files or step.has_files
         if step.edits:
@@ -154,7 +164,8 @@ class RequestBuilder:
         request = policy.codec.write_request(mended.apart, mended.entries)
         if tools := msgspec.json.decode(policy.tools_json) if policy.tools_json else copied(self.stand_in_tools):
             policy.codec.add_tools(request, tools)
-        marks_removed = policy.rules.mark_for_cache(request, mended.marked) if policy.cache else 0
+        by_turn = bool(policy.bring_back and self.cut)
+        marks_removed = policy.rules.mark_for_cache(request, mended.marked, by_turn=by_turn) if policy.cache else 0
         return request, self.edits() + [Edit("cache-mark", None)] * marks_removed, digest
 
 

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
 
 import msgspec
@@ -15,6 +15,7 @@ from store.formats.rules import Links, Rules
 from store.formats.translation import compaction_as_text, summary_message
 from store.model.message import Message
 from store.model.parts import AnyPart, Text, ToolOutput
+from store.model.passages import LARGEST_PART, MOST_MESSAGES, SPEAKERS, Source, oldest_searched
 from store.model.steps import Log, Place, Placer, Row, Summary, UserText, in_time, steps_backwards
 
 FARTHEST_LINK = 1_000
@@ -94,6 +95,21 @@ class ListedLog:
                 tokens = sum(tokens + 1 for _, tokens in texts) - 1
                 said.append(UserText(row.position, "\n\n".join(text for text, _ in texts), tokens))
         return said
+
+    def said(self, stop: int, only: Collection[int] | None = None) -> list[Source]:
+        texts = [
+            (row, index, part, tokens)
+            for row in self._rows[max(0, stop - MOST_MESSAGES) : stop]
+            for index, part in enumerate(row.message.content)
+            if type(part) is Text and (tokens := part.estimated_tokens()) <= LARGEST_PART
+        ]
+        start = oldest_searched((row.position, tokens) for row, _, _, tokens in reversed(texts))
+        return [
+            Source(0, "", row.position, index, message.role, message.name, part.text, timestamp=message.timestamp)
+            for row, index, part, _ in texts
+            if row.position >= start and (message := row.message).role in SPEAKERS
+            if only is None or row.position in only
+        ]
 
     def digests(self, start: int) -> Mapping[int, str]:
         return {}

@@ -91,6 +91,7 @@ CONVERSATION = {
     "pin": lambda chat: chat.pin(0),
     "unpin": lambda chat: chat.unpin(0),
     "recall": lambda chat: chat.recall("m1p0"),
+    "answer_recall": lambda chat: chat.answer_recall("recall_conversations", {"query": "bag"}),
     "summarize": lambda chat: chat.summarize("Gone.", through=1),
     "summary": lambda chat: chat.summary(),
     "prune": lambda chat: chat.prune(100),
@@ -112,6 +113,7 @@ STORE = {
     "conversations": lambda db, **whose: db.conversations(**whose),
     "tool_calls": lambda db, **whose: db.tool_calls(**whose),
     "search": lambda db, **whose: db.search("bag", **whose),
+    "recall": lambda db, **whose: "bag" in done(db.recall("bag", **whose)),
     "usage": lambda db, **whose: db.usage(**whose),
     "tool_stats": lambda db, **whose: db.tool_stats(**whose),
     "stats": lambda db, **whose: any(astuple(done(db.stats(**whose)))),
@@ -126,7 +128,7 @@ OTHERS_WITH_AN_OWNER = [
     lambda db, owner: db.state(owner=owner),
     lambda db, owner: db.expire(before=datetime.max, owner=owner),
 ]
-NEEDS_A_NAME = {"erase"}
+NEEDS_A_NAME = {"erase", "recall"}
 HANDLES = {"conversation", "state", "for_owner"}
 WAYS_TO_THE_PLAIN_ONE = {"blocking", "run"}
 WITHOUT_DATA = {"id", "recall_tool"}

@@ -260,7 +260,7 @@ def test_a_query_finds_text_anywhere_in_this_conversation_with_refs_that_page(ch
     chat.append([*task(150, words=1), calls("r", name="recall", args={"query": "locker"})])
     hits = re.findall(r'\[(\w+), ref="(\w+)", offset=(\d+)\]', chat.recall(query="LOCKER"))
 
-    assert [speaker for speaker, _, _ in hits] == ["tool", "assistant", "user"]
+    assert [speaker for speaker, _, _ in hits] == ["user", "assistant", "tool"]
     assert all("locker" in chat.recall(ref, offset=int(offset))[:120].lower() for _, ref, offset in hits)
     assert "4711" in chat.recall(query="code locker") and "locker 9" in chat.recall("m1p0", query="locker")
     assert chat.recall(query="SECRET") == chat.recall(query=".*%") == "[Nothing was found.]"

@@ -226,6 +226,7 @@ OTHER_VALUES = {
     "cache": False,
     "summarizer": lambda summary, messages: "",
     "recall": True,
+    "bring_back": 0.2,
     "counter": lambda message: 1,
     "pending": lambda call: None,
     "resolve": lambda resource: None,

@@ -135,10 +135,10 @@ class BedrockRules(ClaudeRules):
             return is_signed(part) and binds_thinking(str(named) if maker_of(named) else "claude")
         return type(part) is Citation and "web" not in field(part.extra, "location")
 
-    def mark_for_cache(self, request: dict[str, Any], marked: list[int]) -> int:
+    def mark_for_cache(self, request: dict[str, Any], marked: list[int], *, by_turn: bool = False) -> int:
         """A model that does not cache refuses a request with a cache point."""
         caches = self._maker is None or _CACHING.search(self.model or "")
-        return super().mark_for_cache(request, marked) if caches else 0
+        return super().mark_for_cache(request, marked, by_turn=by_turn) if caches else 0
 
     def stand_in_tools(self, sent: list[SentMessage]) -> list[Any]:
         return stand_ins(sent)
