@@ -1,10 +1,16 @@
 import json
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from random import Random
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from store import Message, Reasoning, Store, Text
+from store import EVERYONE, InvalidArgument, Message, Reasoning, Store, Text
+from store.log.terms import key_of
+from store.model.terms import Query, terms_of
 from tests.samples import answer, calls, every_kind_of_part, png, prose, says, user
 
 
@@ -144,3 +150,188 @@ def test_an_owner_is_no_word_of_their_messages(searched, text):
     searched.conversation("c", owner="ann").append(user())
 
     assert searched.search(text) == searched.search(text, owner="ann") == []
+
+
+@pytest.mark.parametrize(
+    ("text", "hits", "misses"),
+    [
+        ("Peanuts, and hoping for dying batteries", ["peanut", "hope", "die", "battery"], ["pea", "hop"]),
+        ("getUserName(HTTPServer)", ["user", "UserName", "getusername", "server"], ["username", "getUserId"]),
+        ("javascript get_user_name", ["JavaScript", "getUserName"], ["java"]),
+        ("order4711 at 300ms", ["4711", "order4711", "300"], ["order300", "471"]),
+        ("가방을 잃어버렸어요", ["가방", "방"], ["가을"]),
+        ("กระเป๋าหายที่สนามบิน", ["สนามบิน"], ["โรงแรม"]),
+        ("STRASSE Cafe\u0301 ＡＢＣ «ДОМ»", ["straße", "café", "abc", "дом"], ["cafe"]),
+    ],
+)
+def test_a_word_is_found_in_its_other_forms_and_inside_longer_ones(db, text, hits, misses):
+    db.conversation("c").append(says(text))
+
+    for _ in range(2):
+        assert [word for word in hits + misses if found(db, word)] == hits
+        db.enable_search()
+
+
+ENDINGS = ["", "s", "ies", "ied", "ying", "ing", "ed", "y", "ly", "e", "ility", "ational", "ization", "ivity", "ency"]
+WORD = st.builds(str.__add__, st.text("abdeilstyAB1é行李", min_size=1, max_size=4), st.sampled_from(ENDINGS))
+
+
+@given(st.lists(WORD, max_size=4), st.lists(WORD, max_size=2), st.sampled_from([" ", "", "\\n", "_"]))
+def test_a_query_sees_in_a_text_exactly_the_terms_that_the_index_has(words, others, between):
+    text = between.join(words)
+    query, terms = Query(" ".join([*words, *others, *sorted(terms_of(text))[:9]])), terms_of(text)
+
+    assert query.held_by(text) == [term for term in query.terms if term in terms]
+
+
+def test_the_best_come_first_by_rare_words_and_come_in_pages(db):
+    db.conversation("c").append([says("The bag is blue."), user("A bag."), says("The locker is open."), says("A bag.")])
+    db.conversation("d").append([says("Nothing here."), user("The locker has my bag.")])
+    hits = db.search("Which locker is my bag in?", order="best")
+
+    assert [(hit.conversation_id, hit.position) for hit in hits[:1]] == [("d", 1)] and len(hits) == 5
+    assert db.search("Which locker is my bag in?", order="best", limit=2, after=hits[1].cursor) == hits[2:4]
+    with pytest.raises(InvalidArgument, match="other order"):
+        db.search("bag", after=hits[0])
+
+
+def test_another_owner_cannot_sway_a_ranking(db):
+    for word in ("locker", "bag", "bag"):
+        db.conversation(uuid.uuid4().hex, owner="ann").append(user(f"The {word}."))
+    db.conversation("noise", owner="bob").append([user("The locker.")] * 50)
+
+    assert db.search("bag locker", owner="ann", order="best")[0].snippet == "The locker."
+
+
+@pytest.mark.parametrize("order", ["newest", "best"])
+def test_roles_and_a_conversation_narrow_a_search(db, order):
+    said = [Message("system", "bag"), user("bag"), says("bag"), Message("user", answer("a", "bag").content)]
+    for id in "cd":
+        db.conversation(id).append(said)
+
+    def roles(**options):
+        return sorted(hit.role for hit in db.search("bag", order=order, **options))
+
+    assert roles(conversation="c") == ["assistant", "system", "tool", "user"]
+    assert roles(roles=["user"]) == ["user", "user"] and roles(roles=[]) == roles(conversation="none") == []
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"text": "a" * 100_001}, "100,000 characters"),
+        ({"text": " ".join(map(str, range(257)))}, "256 different words"),
+        ({"text": "".join(map(chr, range(0x4E00, 0x5E00)))}, "different terms"),
+        ({"text": "a", "order": "oldest"}, "order"),
+        ({"text": "a", "roles": "user"}, "roles"),
+    ],
+)
+def test_a_bad_search_names_its_cause(db, options, cause):
+    with pytest.raises(InvalidArgument, match=cause):
+        db.search(**options)
+
+
+def test_a_query_of_filler_alone_is_searched_as_it_is(db):
+    db.conversation("c").append([user("To be or not to be."), says("Bags.")])
+
+    assert [[hit.position for hit in db.search(text, order="best")] for text in ("to be", "", "*")] == [[0], [], []]
+
+
+def varied(db):
+    """The same in any store, with ties in time, a fork, a branch, and words from common to rare."""
+    random = Random(7)
+    for number in range(12):
+        chat = db.conversation(f"c{number}", owner=f"u{number % 2}")
+        for _ in range(4):
+            words = [" ".join(f"word{int(random.paretovariate(0.5))}" for _ in range(4)) for _ in range(6)]
+            chat.append([Message(random.choice(["user", "assistant"]), text, name="Ann") for text in words])
+    chat.fork("copy")
+    chat.append(user("word1 word9"), at=20, keep=True)
+    chat.replace(3, says("word30 getWord"))
+    db.conversation("c3").delete()
+
+
+def all_hits(db):
+    return [
+        db.search(text, order=order, limit=limit, **where)
+        for text in ("word1", "word30", "word2 word9", "getWord", "Ann word9", "absent")
+        for order in ("newest", "best")
+        for limit in (3, None)
+        for where in ({}, {"owner": "u1"}, {"conversation": "copy", "roles": ["user"]})
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("few", [0, 2_000])
+@pytest.mark.parametrize("enabled", ["first", "last", "by another"])
+def test_the_hits_are_the_same_on_both_databases_with_the_index_and_without(db, target, monkeypatch, enabled, few):
+    for name, value in {"_FEW_MESSAGES": few, "_LARGE_PAGE": 16, "MOST_PARTS_A_TERM": 40}.items():
+        monkeypatch.setattr(f"store.log.search.{name}", value)
+    db.conversation("early", owner="u1").append(user("word30"))
+    if enabled != "last":
+        with Store(target) as other:
+            (db if enabled == "first" else other).enable_search()
+    varied(db)
+    if enabled == "last":
+        db.enable_search()
+    with Store(":memory:", owner=EVERYONE) as plain:
+        plain.conversation("early", owner="u1").append(user("word30"))
+        varied(plain)
+
+        assert all_hits(db) == all_hits(plain)
+
+
+@pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
+def test_the_index_keeps_nothing_of_what_is_removed(searched, sql):
+    def keys():
+        return {key for (key,) in sql("SELECT term FROM store_search_terms")}
+
+    chat = searched.conversation("c", owner="ann")
+    chat.append([user("zanzibar quux"), says("lisbon")])
+    copy = chat.fork("copy")
+    chat.append(says("oslo"), at=1, keep=True)
+    assert keys() == set(map(key_of, ["zanzibar", "quux", "lisbon", "oslo"]))
+    copy.delete()
+    chat.redact("zanzibar", replacement="gone")
+    assert keys() == set(map(key_of, ["gone", "quux", "oslo"]))
+    assert key_of("zanzibar") not in repr(sql("SELECT terms FROM store_parts"))
+    searched.erase(owner="ann")
+    assert keys() == set()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["sqlite", "postgresql"], indirect=True)
+def test_two_who_build_the_index_beside_a_live_writer_lose_nothing(db, target, sql):
+    for number in range(20):
+        db.conversation(f"c{number}").append([says("early bag")] * 30)
+    written = 0
+    with ThreadPoolExecutor(2) as pool, Store(target) as one, Store(target) as another:
+        builds = [pool.submit(builder.enable_search) for builder in (one, another)]
+        while not all(build.done() for build in builds):
+            db.conversation(f"c{written % 20}").append([user("late bag")] * 20, state={"n": {"k": written}})
+            db.conversation(f"c{written % 20}").replace(written % 30, says("other bag"))
+            written += 1
+        assert [build.result() for build in builds] == [None, None]
+
+    assert (len(db.search("late")), len(db.search("bag"))) == (20 * written, 600 + 20 * written)
+    assert len(db.search("early")) + len(db.search("other")) == 600 and db.check() == []
+    db.enable_search()
+    assert sql("SELECT count(*) FROM store_parts WHERE terms IS NULL") == [(0,)]
+
+
+@pytest.mark.parametrize("backend", ["postgresql"], indirect=True)
+def test_a_build_that_waits_for_one_writer_stops_no_other(db, engine, sql):
+    db.conversation("c").append(user("first"))
+    waiting = "SELECT 1 FROM pg_stat_progress_create_index WHERE relid = 'store_messages'::regclass"
+    with ThreadPoolExecutor(1) as pool:
+        with engine.begin() as connection:
+            Store(connection).conversation("slow").append(user("second"))
+            build = pool.submit(Store(engine).enable_search)
+            while not (sql(waiting) or build.done()):
+                time.sleep(0.01)
+            db.conversation("c").append(user("third"))
+            Store(connection).conversation("slow").append(user("fourth"))
+            assert not build.done()
+        build.result()
+
+    assert [len(db.search(word)) for word in ("first", "second", "third", "fourth")] == [1, 1, 1, 1]
