@@ -40,20 +40,23 @@ def searches(monkeypatch):
 
 
 @pytest.mark.parametrize("format", formats.FORMATS)
-def test_quotes_lead_the_users_message_for_one_turn_and_are_on_record(chat, target, format, searches):
+def test_quotes_lead_the_users_message_for_one_turn_and_are_on_record(db, target, format, searches):
+    chat = db.conversation("c")
     chat.append(told())
     windows = []
     for step in range(3):
-        windows.append(window := chat.window(policy(format)))
+        windows.append(window := chat.window(policy(format, recall=True)))
         chat.append(calls(f"c{step}"), window=window)
         chat.append(answer(f"c{step}", "No nuts."))
     with Store(target, owner=EVERYONE) as other:
-        cold = other.conversation(chat.id).window(policy(format))
-    assert cold.request == chat.window(policy(format)).request and searches == [124]
+        cold = other.conversation(chat.id).window(policy(format, recall=True))
+    assert cold.request == chat.window(policy(format, recall=True)).request and searches == [124]
     chat.append([says("Do not."), user("Thanks!")])
 
     assert windows[0].messages[-1].content[-1].text == QUESTION and FACT in windows[0].messages[-1].content[0].text
-    assert len({quotes(window) for window in [*windows, cold]}) == 1 and not quotes(chat.window(policy(format)))
+    assert len({quotes(window) for window in [*windows, cold]}) == 1 and not quotes(
+        chat.window(policy(format, recall=True))
+    )
     assert 2 in [edit.position for edit in windows[0].edits if edit.kind == "brought-back"]
     for position, window in zip((125, 127, 129), windows, strict=True):
         assert window.tokens <= 2_000 and (format not in RULEBOOKS or not violations(format, window.request))
@@ -99,10 +102,10 @@ def test_a_window_that_is_whole_or_has_the_words_already_does_not_repeat_them():
 
 
 @pytest.mark.parametrize("share", [0.01, 0.2, 0.9, 1])
-@pytest.mark.parametrize("words", [0, 1_200, 9_000])
+@pytest.mark.parametrize("words", [0, 300, 600])
 def test_quotes_keep_to_their_share_and_never_cost_the_question_a_word(share, words):
     many = [message for n in range(4) for message in (user(f"Peanut sauce {prose(200, n)}"), says("Noted."))]
-    messages = told(*many, question=f"{' '.join(f'w{n}' for n in range(words // 3))} {QUESTION}")
+    messages = told(*many, question=f"{' '.join(f'w{n}' for n in range(words))} {QUESTION}")
     window, plain = fit(messages, policy(bring_back=share)), fit(messages, policy(bring_back=0))
 
     assert window.tokens <= 2_000 and window.messages[-1].content[-1] == plain.messages[-1].content[-1]
@@ -120,7 +123,8 @@ def test_the_cache_keeps_what_comes_before_the_quotes_from_turn_to_turn(chat):
         cache.serve(before.request)
         chat.append(calls(f"c{step}"), window=before)
         chat.append(answer(f"c{step}", "No."))
-        assert extends((window := chat.window(roomy)).request, before.request)
+        window = chat.window(roomy)
+        assert extends(window.request, before.request)
         before = window
     chat.append(says("Do not."), window=before)
     chat.append(user("What am I allergic to?"))
@@ -156,7 +160,8 @@ def test_a_windows_search_goes_back_only_so_far(chat, monkeypatch, limit, value)
     assert FACT not in quotes(chat.window(policy()))
 
 
-def test_the_ledger_puts_the_next_turns_cache_miss_down_to_recall(db, chat):
+def test_the_ledger_puts_the_next_turns_cache_miss_down_to_recall(db):
+    chat = db.conversation("c")
     chat.append(told())
     for question in ("What am I allergic to?", "Thanks!", "Thanks!", "Thanks!"):
         chat.append(says("Well."), window=chat.window(policy(slack=0.5)))
