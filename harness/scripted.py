@@ -43,6 +43,10 @@ def response(format: str, said: Text | ToolCall, input_tokens: int = 10, model: 
         thinking = [{"type": "thinking", "thinking": "Where next?", "signature": thought}] if thought else []
         reply = {"id": "r", "type": "message", "role": "assistant", "model": model, "content": thinking + blocks}
         return reply | {"stop_reason": "tool_use" if calls else "end_turn", "usage": usage}
+    if format == "bedrock":
+        counts = {"inputTokens": input_tokens, "outputTokens": 5}
+        ending = "tool_use" if calls else "end_turn"
+        return {"output": {"message": written["messages"][1]}, "stopReason": ending, "usage": counts}
     if format == "gemini-interactions":
         counts = {"total_input_tokens": input_tokens, "total_output_tokens": 5}
         status = "requires_action" if calls else "completed"

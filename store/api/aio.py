@@ -23,6 +23,7 @@ from store.log.requests import Attempt
 from store.log.state import State
 from store.log.transaction import Shared
 from store.loop import errands, reply, send, summaries
+from store.loop.arguments import checked_call
 from store.loop.follow import Follower
 from store.loop.reply import AsyncReply, DraftWriter
 from store.model import arguments
@@ -257,7 +258,7 @@ class AsyncConversation:
 
     def stream(self, policy: Policy, call: Callable[..., Any], /, **arguments: Any) -> AsyncGenerator[Any, None]:
         """`Conversation.stream`, for ``async for``. A blocking client's stream is read on a thread of its own."""
-        policy, arguments = send.checked_call(policy, call, arguments)
+        policy, arguments = checked_call(policy, call, arguments, is_stream=True)
         return reply.streamed_awaited(self._in_store, policy, call, arguments)
 
     def replying(

@@ -18,6 +18,7 @@ from store.log.requests import Attempt, checked_attempts
 from store.log.state import State, StateChanges
 from store.log.transaction import Scope
 from store.loop import errands, history, recall, reply, send, summaries
+from store.loop.arguments import checked_call
 from store.loop.follow import Follower, followed
 from store.loop.reply import DraftWriter, Reply
 from store.model import arguments
@@ -175,7 +176,7 @@ class Conversation:
 
     def stream(self, policy: Policy, call: Callable[..., Any], /, **arguments: Any) -> Generator[Any, None, None]:
         """`send`, for a call that returns events. Each is yielded untouched, and saved as by `replying`."""
-        policy, arguments = send.checked_call(policy, call, arguments)
+        policy, arguments = checked_call(policy, call, arguments, is_stream=True)
         return reply.streamed(self._scope, policy, call, arguments)
 
     def replying(self, format: FormatName, *, window: Window | None = None, request: Attempt | None = None) -> Reply:

@@ -11,10 +11,11 @@ from store.formats.cache_marks import CacheMarks
 from store.formats.codec import usage_of
 from store.formats.costs import version_in
 from store.formats.extras import says_something
+from store.formats.images import ImageLimit
 from store.formats.rules import Rules
 from store.model.json import Json
 from store.model.message import Message, Usage
-from store.model.parts import Citation, InlineData, Part, Reasoning, Text, ToolCall, ToolOutput, facts_of
+from store.model.parts import Citation, Part, Reasoning, Text, ToolCall, ToolOutput
 from store.model.rates import Rates
 from store.model.window import Edit, SentMessage
 from store.tokens.media import MediaRates
@@ -22,7 +23,8 @@ from store.tokens.media import MediaRates
 _VERSION = r"claude-(?:[a-z]+-)?(\d)(?:[-.](\d)(?!\d))?"
 # A date can follow the version, so a minor version is a single digit.
 _UNBOUND = re.compile(r"claude-(3|(opus|sonnet|haiku)-4|((opus|sonnet|fable|mythos)-5|mythos-5[-.]1)(?![-.]?\d(?!\d)))")
-_LONGEST_IMAGE_SIDE = 8000
+ON_ANY_PLATFORM = ImageLimit(3_750_000, 8_000)
+"""Bedrock's and Vertex AI's caps on an image: 5 MB once it is base64."""
 
 
 def _image_tokens(longest_side: int, most: int, width: int, height: int) -> int:
@@ -37,6 +39,7 @@ _FROM_4_7 = Rates(1.4, request=4, message=4, call=20, media=MediaRates(partial(_
 
 class ClaudeRules(Rules):
     rates = USUAL_RATES
+    image_limit = ON_ANY_PLATFORM
     takes_plain = (Text, ToolCall, ToolOutput)
     binds_thinking = True
     keeps_reasoning_apart = True
@@ -47,6 +50,7 @@ class ClaudeRules(Rules):
         super().__init__(name, model)
         self._version = version_in(model, _VERSION)
         self.rates = _FROM_4_7 if self._version and self._version >= (4, 7) else USUAL_RATES
+        self.takes_prefill = takes_prefill(model)
         first_to_count = (4, 5) if "opus" in (model or "") else (4, 6)
         self.counts_earlier_reasoning = self._version is None or self._version >= first_to_count
 
@@ -111,8 +115,8 @@ def binds_thinking(model: str) -> bool:
     return "claude" in model and not _UNBOUND.search(model)
 
 
-def has_allowed_sides(image: InlineData) -> bool:
-    return max(facts_of(image).size or (0,)) <= _LONGEST_IMAGE_SIDE
+def takes_prefill(model: str | None) -> bool:
+    return (version_in(model, _VERSION) or (0, 0)) < (4, 6)
 
 
 def read_usage(counts: Json, *keys: str, **details: Any) -> Usage | None:

@@ -26,6 +26,18 @@ class Codec:
     fold_type: ClassVar[type[Fold] | None] = None
     """What folds the format's streams, if it has any."""
 
+    # The arguments of the SDK's method that bear on a window. Each name also stands for its camelCase.
+    system_argument: ClassVar[str | None] = None
+    """It holds the system prompt, as a request does under that key."""
+    cache_argument: ClassVar[str | None] = None
+    """It has the provider place a cache mark."""
+    history_arguments: ClassVar[tuple[str, ...]] = ()
+    """They name a history that the provider holds, and are refused."""
+    counted_arguments: ClassVar[tuple[str, ...]] = ()
+    """The model is shown them, so they take some of the budget."""
+    nested_arguments: ClassVar[tuple[str, ...]] = ("extra_body",)
+    """They hold further arguments."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         """The format's name, which is the ``origin`` of the messages that it reads."""
@@ -78,6 +90,9 @@ class Codec:
 
     def add_tools(self, request: Json, tools: list[Any]) -> None:
         request["tools"] = tools
+
+    def check_arguments(self, argument: Callable[[str], Any]) -> None:
+        """Raise `InvalidArgument` if the call's reply could not be stored whole. ``argument`` gives one by its name."""
 
     def call_arguments(self, request: Json, arguments: Json) -> Json:
         """The keyword arguments for the SDK's method: a window's request, and the caller's own ``arguments``."""
@@ -191,10 +206,12 @@ class Codec:
 
 def merged(request: Json, arguments: Json) -> Json:
     if twice := sorted(request.keys() & arguments.keys()):
-        raise InvalidArgument(
-            f"The window has {' and '.join(twice)} already. Give that to the Policy alone, or append it."
-        )
+        raise given_twice(" and ".join(twice))
     return request | arguments
+
+
+def given_twice(name: str) -> InvalidArgument:
+    return InvalidArgument(f"The window has {name} already. Give that to the Policy alone, or append it.")
 
 
 def role_of(data: Json) -> str:

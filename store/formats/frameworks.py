@@ -1,6 +1,6 @@
 """The rules for a framework's messages. Any provider may be behind one, so a window suits the strictest."""
 
-from store.formats.claude import binds_thinking
+from store.formats.claude import ON_ANY_PLATFORM, binds_thinking
 from store.formats.content import is_common_image, is_pdf
 from store.formats.rules import PLAIN_NAME, Limits, Rules
 from store.model.message import Message
@@ -13,6 +13,7 @@ class FrameworkRules(Rules):
     needs_output_names = True
     longest_id = 40
     sends_extra = False
+    image_limit = ON_ANY_PLATFORM
     limits = Limits(images=100, request_bytes=20 * 10**6, images_if_large=(20, 2000))
 
     def takes_file(self, file: File) -> bool:

@@ -48,7 +48,7 @@ class GoogleRules(Rules):
     longest_id = 256
     longest_name = 128
     system_in_history = False
-    limits = Limits(images=900, request_bytes=20 * 10**6)
+    limits = Limits(images=3_000, request_bytes=100 * 10**6, pdf_pages=1_000, pdf_bytes=50 * 10**6)
 
     def __init__(self, name: str, model: str | None = None) -> None:
         super().__init__(name, model)

@@ -8,10 +8,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from store.formats.claude import takes_prefill
 from store.formats.codec import count_of, usage_of
 from store.formats.content import guess_type, read_base64, read_url, write_base64, write_url
 from store.formats.costs import as_signatures, version_in
 from store.formats.extras import note, noted
+from store.formats.images import ImageLimit
 from store.formats.rules import Limits, Rules
 from store.model.json import Json, field, objects, text_or_none
 from store.model.message import Usage
@@ -153,7 +155,8 @@ class OpenAIRules(Rules):
     """What holds for both APIs."""
 
     rates = Rates(request=3)
-    limits = Limits(images=500, request_bytes=50 * 10**6)
+    limits = Limits(images=1_500, request_bytes=512 * 10**6, pdf_bytes=50 * 10**6, text=10 * 2**20, arguments=2**20)
+    image_limit = ImageLimit(15_000_000)  # Its data URL may have 20 MB.
     takes_plain = (Text, ToolCall, ToolOutput)
     joins_outputs = False
 
@@ -161,6 +164,7 @@ class OpenAIRules(Rules):
         super().__init__(name, model)
         self._family = family_of(model)
         self._version = version_in(model, r"gpt-(\d)(?:\.(\d+))?") or (0, 0)
+        self.takes_prefill = self._family != "mistral" and takes_prefill(model)
         if image := next((cost for pattern, cost in _IMAGES.items() if re.search(pattern, model or "")), None):
             self.rates = replace(self.rates, media=MediaRates(image))
 

@@ -1,5 +1,6 @@
 """The formats by name: reading and writing them, and asking a message's own format about it."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from collections.abc import Set as AbstractSet
 from itertools import chain, islice, takewhile
@@ -217,13 +218,17 @@ def outlasts_a_cut(message: Message) -> bool:
 # Calls that must not be run, because their reply was refused, cut off or interrupted.
 
 # One list serves every format, since a framework or a compatible server passes on the word of the provider behind it.
-_BROKEN_OFF = frozenset({
-    "interrupted", "cancelled", "error", "failed", "incomplete", "server_timeout", "insufficient_system_resource",
-    "length", "model_length", "max_tokens", "max_output_tokens", "model_context_window_exceeded",
-    "refusal", "content_filter", "content_filtered", "guardrail_intervened", "safety", "recitation", "blocklist",
-    "prohibited_content", "spii", "image_safety", "malformed_function_call", "unexpected_tool_call",
-    "too_many_tool_calls", "malformed_tool_use", "malformed_model_output", "schema_enforcement_failed",
-})  # fmt: skip
+# LangChain joins the reasons of a stream's chunks, so a word may come twice.
+_WHOLE = re.compile(
+    r"(stop|stopsequence|endturn|end|eos|eostoken|completed?|tooluse|toolcalls?|functioncalls?|requiresaction"
+    r"|pauseturn|compaction)*",
+    re.IGNORECASE,
+)
+
+
+def broke_off(stop_reason: str | None) -> bool:
+    """Providers keep adding ways to fail, so any ending that is not known to be a good one counts."""
+    return stop_reason is not None and not _WHOLE.fullmatch(re.sub("[ _-]", "", stop_reason))
 
 
 def withdrawn(message: Message) -> Collection[int]:
@@ -238,7 +243,7 @@ def void_calls(rows: Sequence[Row]) -> set[Place]:
     A reply can be several messages, of which only the last has the stop reason. A call can also be marked incomplete.
     """
     replies = [row for row in rows if row.message.role == "assistant" and row.reply is not None]
-    broken_off = {row.reply for row in replies if (row.message.stop_reason or "").lower() in _BROKEN_OFF}
+    broken_off = {row.reply for row in replies if broke_off(row.message.stop_reason)}
     return {
         (row.position, index)
         for row in replies

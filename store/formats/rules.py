@@ -10,10 +10,11 @@ from typing import Any, ClassVar
 import msgspec
 
 from store.formats.extras import unnoted
+from store.formats.images import ImageLimit
 from store.model.message import Message
 from store.model.parts import AnyPart, File, Part, Text, ToolCall, ToolOutput, describe, output_parts
 from store.model.rates import Rates
-from store.model.window import Edit, SentMessage
+from store.model.window import Edit, Refusal, SentMessage
 
 PLAIN_NAME = re.compile(r"[A-Za-z0-9_-]+")
 NO_ERROR_MESSAGE = "The tool failed, and gave no message."
@@ -25,7 +26,14 @@ class Limits(msgspec.Struct, frozen=True):
     images: int
     request_bytes: int
     images_if_large: tuple[int, int] | None = None
-    """A lower cap on images, and a size in pixels. The cap applies once any image has a side longer than that."""
+    """A number of images, and a size in pixels. With more images than that, none may have a longer side."""
+    pdf_pages: int | None = None
+    pdf_bytes: int | None = None
+    """Like ``pdf_pages``, for all the PDFs together."""
+    text: int | None = None
+    """The characters of one text or output."""
+    arguments: int | None = None
+    """The characters of one call's arguments, where ``text`` is capped too."""
 
 
 class Links(msgspec.Struct, frozen=True):
@@ -63,7 +71,13 @@ class Rules:
 
     rates = Rates()
     """An instance may override these for its `model`."""
-    limits: ClassVar[Limits | None] = None
+    limits: Limits | None = None
+    image_limit = ImageLimit()
+    """A larger image is scaled down."""
+    refused: tuple[Refusal, ...] = ()
+    """What `model` has refused in the conversation."""
+    takes_prefill = True
+    """Whether `model` takes a request that ends with its own reply, and goes on with that."""
     takes_everything: ClassVar[bool] = False
     """Whether the format can hold any message, so that nothing is translated."""
     takes_plain: ClassVar[tuple[type, ...]] = ()
@@ -109,9 +123,24 @@ class Rules:
     def counted_as(self, provider: "Rules") -> "Rules":
         """These rules, for a request that a framework translates and sends to ``provider``."""
         rules = copy.copy(self)
-        counts = "rates", "tools_cost", "hidden_cost", "counts_earlier_reasoning"
+        counts = "image_limit", "rates", "tools_cost", "hidden_cost", "counts_earlier_reasoning"
         vars(rules).update({name: getattr(provider, name) for name in counts})
         return rules
+
+    def refusing(self, refused: tuple[Refusal, ...]) -> "Rules":
+        """These rules, for a conversation in which the provider has ``refused`` things."""
+        rules = copy.copy(self)
+        rules.refused = refused
+        rules.sends_as_stored &= {"signatures", "seals", "reasoning"}.isdisjoint(refusal.what for refusal in refused)
+        return rules
+
+    def refused_at(self, position: int | None) -> set[str]:
+        """What is not to be sent of the message at ``position``; with ``None``, of any message."""
+        return {
+            refusal.what
+            for refusal in self.refused
+            if refusal.stop is None or (position is not None and refusal.start <= position < refusal.stop)
+        }
 
     def takes_text(self, text: str) -> bool:
         return bool(text)

@@ -463,7 +463,7 @@ def _is_from_a_response(message: Message) -> bool:
 
 def _without_hosts_keys(holder: Holder, rules: Rules) -> Holder:
     """A message or a part without the keys that its provider does not know, or the same object if it has none."""
-    if type(holder) is ToolOutput and (held := output_parts(holder)):
+    if isinstance(holder, ToolOutput) and (held := output_parts(holder)):
         cleaned = [_without_hosts_keys(part, rules) for part in held]
         holder = holder if cleaned == held else replace_part(holder, output=cleaned)
     if holder.extra is None or (known := rules.known_keys.get(type(holder))) is None:

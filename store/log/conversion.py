@@ -7,7 +7,7 @@ memory, and each does nothing to rows that are up to date.
 from collections import Counter
 from itertools import accumulate, pairwise
 
-from sqlalchemy import ColumnElement, and_, func, select, union, update
+from sqlalchemy import ColumnElement, and_, exists, func, select, union, update
 
 from store.database.encoding import encoded
 from store.database.schema import conversations, messages, parts, state, tool_calls
@@ -19,6 +19,7 @@ from store.log.conversations import Head, ids_after, read_head
 from store.log.messages import PART_COLUMNS, in_range, read_rows, stored_part
 from store.model.arguments import END
 from store.model.message import Message
+from store.window.ready import taking_it_unchanged
 
 _PAGE = 1_000
 
@@ -26,6 +27,16 @@ _m, _p, _c, _s = messages.c, parts.c, tool_calls.c, state.c
 _MAY_HOLD_BYTES = and_(_p.data.is_not(None), _p.files.is_(None), _p.type.in_(["InlineData", "ToolOutput"]))
 _IS_LARGE = and_(_s.files.is_(None), func.coalesce(func.length(_s.body), func.length(_s.data)) >= pieces.LARGE)
 _IS_UNMARKED = and_(is_current(tool_calls), _c.output_position.is_(None), _c.marked_status.is_(None))
+_OF_ITS_MESSAGE = _p.conversation_id == _m.conversation_id, _p.branch == _m.branch, _p.position == _m.position
+_LEAST_LONG = 2**20 // 6  # In characters. Escaping can make arguments six times as long.
+_MAY_NOT_BE_READY = and_(
+    is_current(messages),
+    _m.ready_for.is_not(None),
+    (_m.model.is_(None) & _m.envelope.contains('"extra"'))
+    | exists().where(
+        *_OF_ITS_MESSAGE, (_m.model.is_(None) & _p.body.contains('"extra"')) | (func.length(_p.body) > _LEAST_LONG)
+    ),
+)
 
 
 def convert_all(session: Session) -> None:
@@ -38,6 +49,7 @@ def convert_all(session: Session) -> None:
                     (_p.conversation_id, _MAY_HOLD_BYTES),
                     (_s.conversation_id, _IS_LARGE),
                     (_c.conversation_id, _IS_UNMARKED),
+                    (_m.conversation_id, _MAY_NOT_BE_READY),
                 )
             )
         )
@@ -52,6 +64,7 @@ def convert(session: Session, id: str) -> None:
             _move_files(session, head)
             _move_values(session, id)
         _void_broken_calls(session, head)
+        _unmark_unready(session, head)
 
 
 def _move_values(session: Session, id: str) -> None:
@@ -93,6 +106,15 @@ def _move_files(session: Session, head: Head) -> None:
     if growth:
         total: ColumnElement[int] = conversations.c.tokens + growth.total()
         session.run(update(conversations).where(in_conversation(conversations, id)).values(tokens=total))
+
+
+def _unmark_unready(session: Session, head: Head) -> None:
+    """Format 2.0 marked a message as ready to send with the host's own keys, or with a string that is too long."""
+    for position in session.column(select(_m.position).where(in_conversation(messages, head.id), _MAY_NOT_BE_READY)):
+        for row in read_rows(session, head, position, position + 1):
+            if (formats := (row.ready_for or 0) & taking_it_unchanged(row.message)) != row.ready_for:
+                is_the_row = in_range(messages, head.id, position, position + 1)
+                session.run(update(messages).where(is_the_row).values(ready_for=formats))
 
 
 def _void_broken_calls(session: Session, head: Head) -> None:

@@ -10,9 +10,10 @@ from contextlib import AsyncExitStack, ExitStack
 from itertools import chain
 from typing import Any, TypeVar
 
-from store.errors import InvalidArgument, LimitExceeded
+from store.errors import InvalidArgument, InvalidMessage, LimitExceeded
 from store.formats.codec import Codec
 from store.formats.overflow import is_overflow
+from store.formats.refusals import is_refusal
 from store.formats.streams import fields_of
 from store.loop.send import carrying
 from store.model.json import dumps, field
@@ -56,13 +57,13 @@ def _begun(result: Any, codec: Codec, closing: ExitStack) -> Iterator[Any]:
 
 
 def _shows_it_was_taken(event: Any, codec: Codec) -> bool:
-    """An SDK can yield a refusal for length as an event. That is raised, so that the request is shrunk as for any."""
+    """An SDK can yield a refusal as an event. That is raised, so that the request is mended as for any."""
     if codec.is_prelude(event):
         return False
     if (fields := fields_of(event)).get("error") or fields.get("type") in ("error", "response.failed"):
         error = field(data := codec.event_of(event) or {}, "response").get("error") or data.get("error") or data
-        if is_overflow(dumps(error)):
-            raise LimitExceeded(f"The provider refused the request: {dumps(error)}")
+        if (is_too_long := is_overflow(text := dumps(error))) or is_refusal(text):
+            raise (LimitExceeded if is_too_long else InvalidMessage)(f"The provider refused the request: {text}")
     return True
 
 

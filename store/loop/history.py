@@ -275,10 +275,13 @@ def _from_the_records(stored: Iterator[ReplyRecord], policy: Policy) -> tuple[Po
             policy = policy.for_model(theirs.model)
         if theirs.model != policy.model or theirs.has_counter != policy.settings.has_counter:
             continue
-        latest = latest or record
+        if latest is None:
+            latest, policy = record, policy.refusing(theirs.refused)
         if theirs.budget == policy.settings.budget:
             is_alike = (theirs.slack, theirs.bring_back) == (policy.slack, policy.bring_back)
-            plan, ceiling = record.plan if not age and is_alike else NO_PLAN, record.ceiling
+            # Without a sealed compaction, the messages that it stood for may be sent again.
+            lost_seals = any(new.what == "seals" and new not in theirs.refused for new in policy.settings.refused)
+            plan, ceiling = record.plan if not age and is_alike and not lost_seals else NO_PLAN, record.ceiling
             break
     if latest is None:
         return policy, ReplyRecord(policy.settings)

@@ -10,17 +10,18 @@ from msgspec.structs import replace
 
 from store.errors import (
     BudgetTooSmall,
-    InvalidArgument,
     StoreError,
 )
 from store.formats.codec import Codec
 from store.formats.overflow import Overflow, overflow_in
+from store.formats.refusals import remedies
 from store.log.append import append_reply
 from store.log.bills import bill, bill_quietly
 from store.log.records import to_record, with_model
 from store.log.requests import Attempt, told_of
 from store.log.transaction import Scope
 from store.loop import history
+from store.loop.arguments import checked_call, spelled
 from store.loop.errands import Errands, InStore, Outside, tried
 from store.loop.summaries import summarised
 from store.model.window import ReplyRecord, Window
@@ -33,9 +34,7 @@ _BELIEVABLE_COUNTS = 0.4, 4
 
 
 def sent(policy: Policy, call: Callable[..., Any], arguments: dict[str, Any]) -> Errands[Any]:
-    policy, arguments = checked_call(policy, call, arguments)
-    if arguments.get("stream") is True:
-        raise InvalidArgument("send stores a whole response. Use stream, or leave out stream=True.")
+    policy, arguments = checked_call(policy, call, arguments, is_stream=False)
     response, window, attempt = yield from answered(policy, call, arguments)
     with carrying(response):
         yield InStore(functools.partial(_save, response, window, attempt.end(), policy.codec), writes=True)
@@ -50,17 +49,22 @@ def answered(
     window: Window = yield InStore(functools.partial(_window_to_send, policy, refusal))
     while True:
         # A key that is given twice fails before any model is paid.
-        spelled = policy.codec.call_arguments(window.request, arguments)
+        keywords = spelled(window, policy, arguments)
         if policy.summarizer and window._gap:
             window = yield from _after_summaries(window, policy, policy.summarizer, refusal)
-            spelled = policy.codec.call_arguments(window.request, arguments)
+            keywords = spelled(window, policy, arguments)
         try:
-            errand, attempt = Outside("The call", functools.partial(call, **spelled)), Attempt(window)
+            errand, attempt = Outside("The call", functools.partial(call, **keywords)), Attempt(window)
             return (yield from tried(errand, attempt, policy.codec)), window, attempt
         except Exception as error:
-            if retries == _MOST_RETRIES or (overflow := overflow_in(error)) is None:
+            if (retries := retries + 1) > _MOST_RETRIES:
                 raise
-            refusal, retries = _after_overflow(window._record, overflow), retries + 1
+            if (overflow := overflow_in(error)) is None:
+                if (mended := (yield from _after_refusal(error, window, policy, refusal))) is None:
+                    raise
+                policy, window = mended
+                continue
+            refusal = _after_overflow(window._record, overflow)
             with suppress(BudgetTooSmall):
                 window = yield InStore(functools.partial(_window_to_send, policy, refusal))
             if window._record.estimate >= refusal.estimate:
@@ -89,17 +93,22 @@ def _after_summaries(
     return after
 
 
-def checked_call(policy: Policy, call: object, arguments: dict[str, Any]) -> tuple[Policy, dict[str, Any]]:
-    """The policy for the model that is asked, and the arguments with that model under the SDK's own key."""
-    if not isinstance(policy, Policy) or not callable(call):
-        raise InvalidArgument("Give a Policy, then the client's method itself, such as client.messages.create.")
-    model_key = policy.codec.model_key
-    if model_key != "model" and {"model", model_key} <= arguments.keys():
-        raise InvalidArgument(f"The model is given twice, as model and as {model_key}. Leave one out.")
-    arguments = {model_key if key == "model" else key: value for key, value in arguments.items()}
-    if isinstance(model := arguments.get(model_key), str):
-        return policy.for_model(model), arguments
-    return policy, arguments if policy.model is None else {**arguments, model_key: policy.model}
+def _after_refusal(
+    error: Exception, refused: Window, policy: Policy, too_long: ReplyRecord | None
+) -> Errands[tuple[Policy, Window] | None]:
+    """The policy and the window without what ``error`` is about. ``None`` if no remedy would change the request."""
+    for remedy in remedies(error, refused, policy.codec):
+        without = policy.refusing([remedy])
+        with suppress(BudgetTooSmall):
+            window: Window = yield InStore(functools.partial(_window_to_send, without, too_long))
+            if window._record.digest != refused._record.digest:
+                _log.warning(
+                    "The provider refused something in conversation %r (%s), so the request is sent again without it.",
+                    refused._conversation_id,
+                    remedy.what,
+                )
+                return without, window
+    return None
 
 
 def _after_overflow(refused: ReplyRecord, overflow: Overflow) -> ReplyRecord:

@@ -2,14 +2,21 @@
 
 import functools
 import math
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from store.errors import InvalidArgument
+from store.formats.failures import failure_of
 from store.formats.overflow import is_overflow
+from store.formats.recognition import likely_format
+from store.formats.registry import broke_off, reader
+from store.log.bills import bill, bill_quietly
 from store.log.messages import confirm, reached_by, read_rows
+from store.log.requests import Attempt, told_of
 from store.log.transaction import Scope, Sessions
 from store.log.windows import Outline, read_outline
 from store.loop import history
@@ -27,6 +34,7 @@ from store.window.steps import linked_steps
 
 _HEADING_TOKENS = 12
 _MOST_HALVINGS = 3
+_RAN_OUT = re.compile("length|max.*tokens|incomplete", re.IGNORECASE)
 _REPLY_SHARE = 0.1  # A server whose context is the budget needs some of it for the summary that it writes.
 
 
@@ -55,16 +63,13 @@ def summarised(
         if batch is not None:
             previous = batch.before.summary.text if batch.before.summary else None
             try:
-                text = yield Outside("The summarizer", functools.partial(summarizer, previous, batch.messages))
+                text = yield from _written(functools.partial(summarizer, previous, batch.messages))
             except Exception as error:
                 # Its model may count more than we do, or hold less. The same batch would be refused every time.
                 if halvings == _MOST_HALVINGS or not is_overflow(error):
                     raise
                 halvings += 1
                 continue
-            if not isinstance(text, str) or not text.strip():
-                returned = "empty text" if isinstance(text, str) else f"a value of type {type(text).__name__}"
-                raise InvalidArgument(f"The summarizer must return the summary as text, and returned {returned}.")
             summary = Summary(within(text, int(SUMMARY_SHARE * room) - _HEADING_TOKENS, policy), batch.through)
             has_won = yield InStore(functools.partial(_commit, batch.before, summary), writes=True)
             stored, batches = summary if has_won else stored, batches + 1
@@ -74,6 +79,34 @@ def summarised(
         window = yield InStore(lambda scope: history.window(scope, policy, last, to_send=True))
         gap = range(0) if batch is None and window._gap == gap else window._gap
     return stored
+
+
+def _written(call: Callable[[], Any]) -> Errands[str]:
+    """The summarizer's text. A provider's response, or its error, shows that there was a request to bill."""
+    attempt = Attempt()
+    try:
+        result = yield Outside("The summarizer", call)
+    except Exception as error:
+        if failure_of(error).status is not None:
+            yield InStore(functools.partial(bill_quietly, attempt.end(error=error)), writes=True)
+        raise
+    text = result
+    if not isinstance(result, str):
+        codec = reader(likely_format(result))
+        if not (isinstance(data := codec.as_json(result), dict) and codec.is_response(data)):
+            raise InvalidArgument(
+                "The summarizer must return the summary as text or a provider's response, and returned a value of "
+                f"type {type(result).__name__}."
+            )
+        yield InStore(functools.partial(bill, told_of(attempt.end(), data, codec)), writes=True)
+        reply = codec.read_response(data)
+        # A summary that ran out of tokens is kept, as one that is too long is shortened. A refusal is no summary.
+        if any(broke_off(end := message.stop_reason) and not _RAN_OUT.search(end or "") for message in reply):
+            raise InvalidArgument("The summarizer returned a response that was refused or broken off.")
+        text = "\n\n".join(filter(None, (message.text() for message in reply)))
+    if not text.strip():
+        raise InvalidArgument("The summarizer must return the summary as text, and returned empty text.")
+    return str(text)
 
 
 def _next_batch(stop: int, room: int, halvings: int, policy: Policy, scope: Scope) -> _Batch | None:

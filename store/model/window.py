@@ -18,7 +18,7 @@ from store.model.steps import Place
 EditKind: TypeAlias = Literal[
     "stand-in", "late", "orphan", "id", "moved", "joined", "mended", "dropped", "described", "encoding", "masked",
     "shortened", "unbound", "over-limit", "cache-mark", "opened", "bridged", "earlier-words", "ceiling", "gap",
-    "brought-back",
+    "brought-back", "refused", "scaled",
 ]  # fmt: skip
 
 
@@ -122,6 +122,20 @@ class _Stored(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     """Stored as a JSON array, to keep it small. So a new field goes last, and has a default."""
 
 
+class Refusal(_Stored, frozen=True):
+    """Something that a provider refused, and that its windows therefore do without."""
+
+    what: str
+    """A kind of file, a MIME type, or one of the other names in ``formats/refusals.py``."""
+    start: int = 0
+    stop: int | None = None
+    """The positions that it concerns. With no ``stop``, it holds for later messages too."""
+
+    def covers(self, other: "Refusal") -> bool:
+        reaches = self.stop is None or (other.stop is not None and other.stop <= self.stop)
+        return self.what == other.what and self.start <= other.start and reaches
+
+
 class Settings(_Stored, frozen=True):
     """The part of a record that says what the policy was, but for its system prompt, tools and functions."""
 
@@ -139,6 +153,12 @@ class Settings(_Stored, frozen=True):
     provider: str | None = None
     """The format whose provider counts the request, where ``format`` is a framework's."""
     bring_back: float = 0
+    refused: tuple[Refusal, ...] = ()
+    """What this model has refused in this conversation."""
+    reserved: int = 0
+    """The tokens of the call's other arguments, such as a schema for the reply."""
+    adds_system: bool = False
+    """Whether the system prompt was an argument of the call, and so takes the place of no stored one."""
 
 
 class Quote(NamedTuple):

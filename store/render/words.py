@@ -21,6 +21,8 @@ MEANINGS = {
     "masked": "The output is hidden behind a marker, as keep_outputs asks.",
     "shortened": "This was too long, so only its head and tail are sent.",
     "unbound": "Thinking or a citation was left out, since the history that it was bound to has changed.",
+    "refused": "Something that the provider had refused was left out.",
+    "scaled": "An image was scaled down to a size that the provider takes.",
     "over-limit": "A file was given up to stay within the provider's caps.",
     "cache-mark": "A cache mark was taken off or shortened, to keep to the provider's number and order.",
     "opened": "A user message was put first, since the provider will not begin with what comes next.",

@@ -82,7 +82,8 @@ class Histories:
         self._log, self._policy, self._plan, self._summary = log, policy, plan, summary
         self._summarised, self._direct = summaries(log, summary, policy.rules, plan.cap), direct_of(ready, policy)
         prompt: list[list[Row] | Message] = [*(policy.system_messages or ())]
-        prompt += [[row] for row in log.system if policy.system_messages is None or row.position in log.pins]
+        sends_stored = policy.system_messages is None or policy.settings.adds_system
+        prompt += [[row] for row in log.system if sends_stored or row.position in log.pins]
         self._system = [translated(repaired(step, {}, policy, leads=True), policy) for step in prompt]
         self._fixed = policy.fixed_cost + sum(step.cost for step in self._system)
         self._unsummarised = log.start if (through := self._summarised.through) is None else max(log.start, through + 1)

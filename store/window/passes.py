@@ -7,7 +7,7 @@ import copy
 import hashlib
 import math
 from collections.abc import Container, Mapping
-from itertools import pairwise, takewhile
+from itertools import accumulate, pairwise, takewhile
 from typing import Any
 
 import msgspec
@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from store.formats.codec import Codec
 from store.formats.content import is_image
 from store.formats.extras import JOINS_PREVIOUS, RESPONSE_ONLY, note
-from store.formats.registry import count_apart
+from store.formats.registry import broke_off, count_apart
 from store.formats.rules import Limits, PrefixChanged, Rules
 from store.model.message import Message
 from store.model.parts import (
@@ -32,6 +32,8 @@ from store.model.parts import (
     output_parts,
 )
 from store.model.window import Edit, SentMessage, digest_of, opener
+from store.tokens.media import PDF
+from store.window.limits import with_images_within
 from store.window.policy import Policy
 from store.window.repairs import SentStep, unbound
 
@@ -52,6 +54,7 @@ class FileLimits:
         self._given_up: set[int] = set()
         """Indexes of ``_files``."""
         self._unmeasured: list[SentMessage] = []
+        self._was_scaled = False
 
     def copy(self) -> "FileLimits":
         other = copy.copy(self)
@@ -67,13 +70,14 @@ class FileLimits:
         if rules.limits is None:
             return sent
         self._measure(self._unmeasured)
-        self._unmeasured, earlier_files, was_changed = [], len(self._files), bool(self._given_up)
+        self._unmeasured, earlier_files, was_changed = [], len(self._files), bool(self._given_up) or self._was_scaled
+        as_given, sent = sent, self._scaled_if_many(sent, rules.limits, edits)
         self._measure(sent)
         unwanted = _over_limits(self._files, self._size, rules.limits, self._policy.settings.slack)
         if {number for number in unwanted if number < earlier_files} != self._given_up:
             raise PrefixChanged
         self._given_up = unwanted
-        if not unwanted:
+        if not unwanted and not self._was_scaled:
             return sent
         numbers = iter(range(earlier_files, len(self._files)))
 
@@ -87,9 +91,25 @@ class FileLimits:
             content = [kept(part) for part in outgoing.message.content]
             if content != outgoing.message.content:
                 edits.append(Edit("over-limit", outgoing.position))
-                outgoing, after_change = outgoing.holding(content), min(after_change, at + 1)
+                outgoing = outgoing.holding(content)
+            after_change = after_change if outgoing is as_given[at] else min(after_change, at + 1)
             result.append(outgoing)
         return result[:after_change] + unbound(result[after_change:], rules, edits, recorded)
+
+    def _scaled_if_many(self, sent: list[SentMessage], limits: Limits, edits: list[Edit]) -> list[SentMessage]:
+        parts = (part for outgoing in sent for part in flattened(outgoing.message.content))
+        images = sum(map(is_image, [*self._files, *(part for part in parts if isinstance(part, File))]))
+        if limits.images_if_large is None or images <= limits.images_if_large[0]:
+            return sent
+        limit = self._policy.rules.image_limit._replace(side=limits.images_if_large[1])
+        if not self._was_scaled and any(_longest_side(file) > limit.side for file in self._files):
+            raise PrefixChanged
+        result = list(sent)
+        for at, outgoing in enumerate(sent):
+            if (message := with_images_within(limit, outgoing.message)) is not outgoing.message:
+                result[at], self._was_scaled = outgoing.holding(message.content), True
+                edits.append(Edit("scaled", outgoing.position))
+        return result
 
     def _measure(self, sent: list[SentMessage]) -> None:
         self._files += [
@@ -105,12 +125,13 @@ def _over_limits(files: list[File], size: int, limits: Limits, slack: float) -> 
     unwanted = {number for number, size_of_one in sizes.items() if size_of_one > room}
     images = [number for number, file in sent.items() if is_image(file) and number not in unwanted]
     most = limits.images
-    if limits.images_if_large:
-        fewer, side = limits.images_if_large
-        large = (age for age, number in enumerate(images[::-1][:most]) if _longest_side(files[number]) > side)
-        most = max(fewer, next(large, most))
     if len(images) > most:
         unwanted.update(images[: min(len(images) - 1, _in_batches(len(images) - most, slack * most))])
+    pdfs = [number for number in sizes if sent[number].mime_type == PDF and number not in unwanted]
+    unwanted |= _oldest_over(limits.pdf_pages, {number: facts_of(sent[number]).pages or 0 for number in pdfs})
+    unwanted |= _oldest_over(
+        limits.pdf_bytes, {number: sizes[number] * 3 // 4 for number in pdfs if number not in unwanted}
+    )
     excess = size - sum(sizes.get(number, 0) for number in unwanted) - room
     left = [number for number in sizes if number not in unwanted]
     freed = 0
@@ -120,6 +141,15 @@ def _over_limits(files: list[File], size: int, limits: Limits, slack: float) -> 
         unwanted.add(number)
         freed += sizes[number]
     return unwanted
+
+
+def _oldest_over(most: int | None, amounts: dict[int, int]) -> set[int]:
+    """The files that are over ``most`` alone, and the oldest of the others until their total is within it."""
+    if most is None:
+        return set()
+    newest_first = [number for number in reversed(amounts) if amounts[number] <= most]
+    totals = accumulate(map(amounts.__getitem__, newest_first))
+    return amounts.keys() - {number for number, total in zip(newest_first, totals, strict=True) if total <= most}
 
 
 def _in_batches(excess: int, batch: float) -> int:
@@ -138,7 +168,9 @@ def _longest_side(file: File) -> int:
 
 ASSISTANT_BRIDGE = "[No reply is shown here.]"
 USER_BRIDGE = "[Some messages are left out here.]"
+GO_ON = "[Your reply stopped here. Go on.]"
 _OUT_OF_TURN = {("user", "user"), ("tool", "user"), ("assistant", "assistant")}
+_PAUSES = ("pause_turn", "compaction")
 _THINNING = ("dropped", "unbound", "mended")
 
 
@@ -212,6 +244,25 @@ def alternating(
                 [_joining(outgoing, edits)] if can_join else [_bridge("assistant", ASSISTANT_BRIDGE, edits), outgoing]
             )
     return [new for at, outgoing in enumerate(sent) for new in changes.get(at, (outgoing,))] if changes else sent
+
+
+def without_prefill(sent: list[SentMessage], rules: Rules, edits: list[Edit]) -> list[SentMessage]:
+    """For a model that cannot go on with a reply, the user asks it to. That stays in every later request."""
+    was_refused = "prefill" in rules.refused_at(None)
+    if rules.takes_prefill and not was_refused:
+        return sent
+    result: list[SentMessage] = []  # Newest first.
+    following = None
+    for outgoing in reversed(sent):
+        message = outgoing.message
+        if message.role == "assistant" and following in (None, "assistant"):
+            has_ended = following is None or message.stop_reason is not None
+            is_meant_to_go_on = note(message, "prefix") or note(message, "partial") or message.stop_reason in _PAUSES
+            if not is_meant_to_go_on and (broke_off(message.stop_reason) or (was_refused and has_ended)):
+                result.append(_bridge("user", GO_ON, edits))
+        following = following if message.role == "system" else message.role
+        result.append(outgoing)
+    return result[::-1]
 
 
 def _opening_changes(

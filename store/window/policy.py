@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any, Literal, TypedDict
 
@@ -27,13 +27,14 @@ from store.model.json import copied, dumps, plain, strict
 from store.model.message import Message
 from store.model.parts import Part, Resource, ToolCall
 from store.model.validation import checked_messages
-from store.model.window import SentMessage, Settings, digest_of
+from store.model.window import Refusal, SentMessage, Settings, digest_of
 
 System = str | Message | Sequence[Message]
 Counter = Callable[[Message], float]
 Pending = Callable[[ToolCall], str | None]
 Resolve = Callable[[Resource], Part | str | None]
-Summarizer = Callable[[str | None, list[Message]], str | Awaitable[str]]
+Summarizer = Callable[[str | None, list[Message]], Any]
+"""It returns text or a provider's response, or an awaitable of either."""
 
 _LARGEST_BUDGET = 2**48  # More than any history costs, and small enough to be exact as a float.
 
@@ -123,8 +124,9 @@ class Policy:
         rules = writer(settings.format).for_model(settings.model).rules
         if settings.provider is not None:
             rules = rules.counted_as(writer(settings.provider).for_model(settings.model).rules)
+        rules = rules.refusing(settings.refused) if settings.refused else rules
         vars(self).update(settings=settings, model=settings.model, rules=rules)
-        vars(self).update(fixed_cost=self._fixed_cost())
+        vars(self).update(fixed_cost=self._fixed_cost() + settings.reserved)
 
     def _fixed_cost(self) -> int:
         tools = self.rules.in_prompt(self.definitions)
@@ -135,10 +137,20 @@ class Policy:
 
     def for_model(self, model: str | None) -> "Policy":
         """This policy with another ``model``. Its prompt and tools are not checked again."""
-        if model == self.model:
-            return self
+        return self if model == self.model else self.with_settings(model=model)
+
+    def refusing(self, refusals: Iterable[Refusal]) -> "Policy":
+        """This policy for a provider that has also made these ``refusals``."""
+        known = self.settings.refused
+        for new in refusals:
+            if not any(old.covers(new) for old in known):
+                known = (*(old for old in known if not new.covers(old)), new)
+        return self if known is self.settings.refused else self.with_settings(refused=known)
+
+    def with_settings(self, **changes: Any) -> "Policy":
+        """For the settings that a call or a record decides."""
         policy = copy.copy(self)
-        policy._adopt(msgspec.structs.replace(self.settings, model=model))
+        policy._adopt(msgspec.structs.replace(self.settings, **changes))
         return policy
 
     @property

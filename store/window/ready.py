@@ -22,6 +22,7 @@ from store.model.message import Message
 from store.model.parts import Part, Reasoning, Text, ToolCall, ToolOutput, is_interim
 from store.model.steps import OpenCall, Placer, ReadyMessages, Row, steps_backwards
 from store.model.window import SentMessage
+from store.window.limits import with_strings_within
 from store.window.policy import Policy
 from store.window.repairs import SentStep, after_change, repaired, translated
 from store.window.steps import links_in
@@ -42,6 +43,11 @@ _TAKE_EVERYTHING = _formats_where(lambda rules: rules.takes_everything)
 _SPLIT_REPLIES = _formats_where(lambda rules: not rules.joins_replies)
 _JOIN_OUTPUTS = _formats_where(lambda rules: rules.joins_outputs or rules.takes_everything)
 _SPLIT_OUTPUTS = _formats_where(lambda rules: not rules.joins_outputs or rules.takes_everything)
+_CAP_STRINGS = {
+    limits: _formats_where(lambda rules, limits=limits: rules.limits == limits)  # type: ignore[misc]
+    for name in READY_BITS
+    if (limits := writable[name].rules.limits) and limits.text
+}
 _TAKE_PLAIN: dict[type, int] = {
     kind: _formats_where(lambda rules, kind=kind: kind in rules.takes_plain)  # type: ignore[misc]
     for kind in (Text, ToolCall, ToolOutput)
@@ -66,7 +72,7 @@ def placed(placer: Placer, position: int, message: Message, tokens: int, may_be_
         formats, start, is_complete = _ALL, position, True
     else:
         return row
-    if formats and not _depends_on_others(message) and (ready_for := formats & _taking_it_unchanged(message)):
+    if formats and not _depends_on_others(message) and (ready_for := formats & taking_it_unchanged(message)):
         row.ready_for, row.ready_from = ready_for, start if is_complete else None
     return row
 
@@ -122,7 +128,8 @@ def _taking_these_outputs(message: Message, before: Message, calls_due: int) -> 
     return formats
 
 
-def _taking_it_unchanged(message: Message) -> int:
+def taking_it_unchanged(message: Message) -> int:
+    """The formats that would send this message as it is stored."""
     own_format = READY_BITS.get(message.origin or "", 0)
     formats = _ALL if message.extra is None and message.name is None else 0
     for part in message.content:
@@ -131,6 +138,9 @@ def _taking_it_unchanged(message: Message) -> int:
         formats &= _TAKE_PLAIN[type(part)] if formats and _is_plain(part) else 0
     if own_format and not own_format & formats and _needs_no_mending(message, writable[message.origin or ""].rules):
         formats |= own_format
+    for limits, capped in _CAP_STRINGS.items():
+        if formats & capped and with_strings_within(limits, message) is not message:
+            formats &= ~capped
     return formats | _TAKE_EVERYTHING
 
 

@@ -30,6 +30,7 @@ from store.model.parts import (
 from store.model.steps import Place, Row, in_time
 from store.model.validation import checked
 from store.model.window import Edit, SentMessage
+from store.window.limits import acceptable
 from store.window.policy import Policy, Resolve
 
 UNKNOWN_OUTCOME = (
@@ -77,6 +78,7 @@ def repaired(step: list[Row] | Message, names: dict[Place, str], policy: Policy,
         if outgoing.position not in known_strict and not is_strict(outgoing.message):
             outgoing = SentMessage(outgoing.position, strict(outgoing.message), outgoing.answers)
             done.edits.append(Edit("encoding", outgoing.position))
+        outgoing = acceptable(outgoing, policy.rules, done.edits)
         changes: dict[int, Part] = {}
         taken_back = withdrawn(outgoing.message)
         for index, part in enumerate(outgoing.message.content):

@@ -20,7 +20,7 @@ from store.model.message import Message
 from store.model.parts import FileData, InlineData, Reasoning, Text, ToolCall, ToolOutput
 from store.model.steps import Row
 from store.model.window import Edit, SentMessage, Window, opener
-from store.window.passes import Coverage, Digest, FileLimits, alternating, with_valid_thinking
+from store.window.passes import Coverage, Digest, FileLimits, alternating, with_valid_thinking, without_prefill
 from store.window.policy import Policy
 from store.window.quotes import Quotation
 from store.window.ready import on_the_slow_path
@@ -30,6 +30,8 @@ from store.window.tail import SizedStep, as_it_is, sized
 
 _NEVER_DROPPED = frozenset({Text, ToolCall, ToolOutput, FileData, InlineData})
 """No pass leaves out a message that has a part of one of these kinds."""
+_CHANGES = ("masked", "shortened", "refused")
+"""The edits after which a history is not the one that later thinking was signed over."""
 
 
 class RequestBuilder:
@@ -101,7 +103,7 @@ class RequestBuilder:
         self._has_files = self._has_files or step.has_files
         if step.edits:
             self._step_edits += step.edits
-            self._is_changed = self._is_changed or any(edit.kind in ("masked", "shortened") for edit in step.edits)
+            self._is_changed = self._is_changed or any(edit.kind in _CHANGES for edit in step.edits)
 
     def settle(self) -> None:
         """Mend, write and hash all but the last stretch, so that no copy has to."""
@@ -219,6 +221,7 @@ class _Stretches:
             sent = self._limits.applied(sent, recorded, edits)
         else:
             self._limits.pass_over(sent)
+        sent = without_prefill(sent, rules, edits)
         before = self._prefix.copy() if recorded else None
         sent = rules.mend_request(sent, self._prefix, edits)
         self._prefix.is_empty = False

@@ -143,7 +143,7 @@ def summaries(log: Log, summary: Summary | None, rules: Rules, cap: int | None) 
         alone = replace(row.message, content=[part for part in row.message.content if is_compaction(part)])
         row = replace(row, message=alone, tokens=alone.estimated_tokens(), answers=None)
         start, retained = _retained(log, row, cap)
-        if alone.origin == rules.name:
+        if alone.origin == rules.name and "seals" not in rules.refused_at(row.position):
             return Summaries([*retained, (row.position, [row])], start - 1 if start else None, start)
     ahead: list[tuple[int, list[Row] | Message]] = [(summary.through, summary_message(summary.text))] if summary else []
     # A prune makes its window in such a format, and must spare the compaction.

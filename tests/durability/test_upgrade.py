@@ -212,6 +212,18 @@ def test_files_are_counted_again_and_a_call_that_was_cut_off_is_void(db, engine,
     assert_converted(db, sql, right)
 
 
+def test_a_message_that_was_marked_as_ready_with_the_hosts_keys_is_no_longer(db, sql):
+    chat, plain = db.conversation("c"), {"role": "user", "content": "Hi"}
+    chat.append([plain, {"role": "assistant", "content": "Yes?"}, {**plain, "sent_at": 7}], format="openai-chat")
+    [(as_if_plain,)] = sql("SELECT ready_for FROM store_messages WHERE position = 0")
+    sql(f"UPDATE store_messages SET ready_for = {as_if_plain}")
+    assert db.check() != []
+    with db._database.session(Mode.WRITE) as session:
+        convert_all(session)
+
+    assert chat.window(None, format="openai-chat").request["messages"][2] == plain and db.check() == []
+
+
 def test_an_archive_of_such_rows_is_converted_too_and_a_second_import_adds_nothing(db, sql, tmp_path, monkeypatch):
     right = as_the_first_release_stored_it(db, sql)
     with monkeypatch.context() as patch:

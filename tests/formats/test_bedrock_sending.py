@@ -80,7 +80,7 @@ def test_the_callers_tools_replace_stand_ins_but_not_the_policys(chat):
     given = []
     chat.send(Policy(None, "bedrock"), lambda **call: given.append(call) or response(), toolConfig={"tools": TOOLS})
 
-    assert given[0]["toolConfig"] == {"tools": TOOLS}
+    assert given[0]["toolConfig"] == {"tools": [*TOOLS, POINT]}
     with pytest.raises(InvalidArgument, match="tools"):
         chat.send(Policy(None, "bedrock", tools=TOOLS), print, toolConfig={"tools": TOOLS})
 

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from harness.shared import PROVIDERS, lines
-from store import InlineData, Message, Reasoning, Usage, formats
+from store import InlineData, Message, Reasoning, ToolCall, Usage, fit, formats
 from tests.made_up.files import PDF, PNG
 from tests.made_up.openai_chat import call, calls, result, says, user
 from tests.rules import violations
@@ -160,3 +160,22 @@ def test_every_recorded_request_goes_back_unchanged_and_every_reply_is_read(new_
         for format in PROVIDERS[1:]:
             assert violations(format, chat.window(None, format=format).request) == [], case["id"]
     assert len(changed_for_openai) < len(cases) / 20
+
+
+@pytest.mark.parametrize("value", [{"city": "Lisbon"}, [{"city": "Lisbon"}], 0, False])
+def test_content_that_a_server_gives_as_a_json_value_is_read_as_its_text(value):
+    whole = {"choices": [{"message": {"role": "assistant", "content": value}, "finish_reason": "stop"}]}
+    streamed = [
+        {"object": "chat.completion.chunk", "choices": [{"delta": {"content": value}, "finish_reason": "stop"}]}
+    ]
+
+    assert [json.loads(formats.read("openai-chat", reply)[0].text()) for reply in (whole, streamed)] == [value] * 2
+
+
+@pytest.mark.parametrize(
+    ("model", "key"), [("kimi-k2.5", "reasoning_content"), ("mimo-v2", "reasoning_content"), ("gemini-3-pro", "google")]
+)
+def test_another_models_call_gets_the_key_that_this_model_insists_on(model, key):
+    history = [Message("user", "Go."), Message("assistant", [ToolCall("find", {}, "a")], model="gpt-4o")]
+
+    assert f'"{key}"' in json.dumps(fit(history, None, format="openai-chat", model=model).request)

@@ -4,8 +4,9 @@ from itertools import chain
 
 import pytest
 
-from harness.scripted import CountingProvider
-from store import AsyncStore, InvalidArgument, Message, Policy, Store, summary_prompt
+from harness.scripted import CountingProvider, response
+from harness.scripted_streams import STREAMED
+from store import AsyncStore, InvalidArgument, Message, Policy, Store, Text, summary_prompt
 from tests.samples import answer, calls, png, prose, says, system, task, user
 
 
@@ -163,3 +164,29 @@ def test_a_summarizer_is_tried_again_only_for_length_and_only_three_times(chat, 
     with pytest.raises(RuntimeError, match=said):
         chat.compact(Policy(2000, "anthropic", summarizer=summarize))
     assert (len(tried.batches), chat.summary()) == (tries, None)
+
+
+@pytest.mark.parametrize("format", STREAMED)
+def test_a_response_of_any_provider_is_the_summary_and_is_billed(db, format):
+    chat, summarize = db.conversation("c"), Summarizer(response(format, Text("Nothing was found."), 700))
+    chat.append(task(60))
+
+    assert chat.compact(Policy(2000, "anthropic", summarizer=summarize)).text == "Nothing was found."
+    assert [(request.usage.input_tokens, request.position) for request in db.requests()] == [(700, None)] * len(
+        summarize.batches
+    )
+
+
+def test_a_refusal_is_billed_and_is_no_summary_and_a_providers_error_is_on_record(db):
+    def overloaded(previous, messages):
+        raise type("Overloaded", (Exception,), {"status_code": 529})
+
+    chat = db.conversation("c")
+    chat.append(task(60))
+    refusal = {**response("anthropic", Text("I cannot."), 700), "stop_reason": "refusal"}
+    with pytest.raises(InvalidArgument, match="refused"):
+        chat.compact(Policy(2000, "anthropic", summarizer=Summarizer(refusal)))
+    chat.send(Policy(2000, "anthropic", summarizer=overloaded), lambda **request: response("anthropic", Text("Hi"), 0))
+
+    assert chat.summary() is None and db.usage()[0].input_tokens == 700
+    assert [request.error.status for request in db.requests(failed=True)] == [529]

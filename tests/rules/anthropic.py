@@ -1,9 +1,12 @@
 """Anthropic's Messages. The shapes are those of ``BetaMessageParam`` in its SDK."""
 
 import base64
+import io
+from contextlib import suppress
 from typing import NamedTuple
 
 import filetype
+from PIL import Image
 
 from tests.rules.rulebook import Rulebook, lacking, mismatching, objects_in, of_type, repeated, unmatched, with_next
 
@@ -163,6 +166,24 @@ def images_are_of_a_known_type_and_say_which(request):
         seen = filetype.guess_mime(base64.b64decode(source["data"][:64]))
         if seen not in (None, source["media_type"]) or mismatching("image/(jpeg|png|gif|webp)", [source["media_type"]]):
             yield source["media_type"], seen
+
+
+@rule
+def images_are_not_too_large(request):
+    sources = [block["source"] for block in of_type(_every_block(request), "image")]
+    for source in of_type(sources, "base64"):
+        with suppress(OSError):  # Another rule judges what is no image.
+            size = Image.open(io.BytesIO(base64.b64decode(source["data"]))).size
+            if max(size) > (2000 if len(sources) > 20 else 8000) or len(source["data"]) > 10 * 2**20:
+                yield size
+
+
+@rule
+def from_4_6_on_claude_takes_no_prefill(request):
+    """It can be judged only if the request names its model. A turn that a server tool paused is no prefill."""
+    last = (_turns(request) or [_NOBODY])[-1]
+    is_recent = not mismatching(r"claude-[a-z]+-(4-[6-9]|[5-9])(-.*)?", [request.get("model")])
+    return of_type(last.blocks[-1:], "text") if is_recent and last.role == "assistant" else []
 
 
 @rule

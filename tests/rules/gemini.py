@@ -72,6 +72,11 @@ def roles_are_known(request):
 
 
 @rule
+def turns_have_no_other_keys(request):
+    return {key for turn in _as_list(request["contents"]) for key in turn} - {"role", "parts"}
+
+
+@rule
 def turns_have_parts(request):
     return [turn for turn in _turns(request) if not turn["parts"]]
 

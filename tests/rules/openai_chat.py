@@ -95,6 +95,11 @@ def arguments_are_text(request):
 
 
 @rule
+def arguments_are_not_too_long(request):
+    return [call["id"] for call in _calls(request) if len(str(call[call["type"]].get("arguments"))) > 2**20]
+
+
+@rule
 def calls_are_answered_at_once(request):
     return [id for called, answered in _exchanges(request) for id in unmatched(called, answered)]
 

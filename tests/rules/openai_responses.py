@@ -144,5 +144,18 @@ def what_a_program_did_comes_after_the_program(request):
 
 
 @rule
+def strings_are_not_too_long(request):
+    longest = {"arguments": 2**20, "output": 10 * 2**20, "content": 10 * 2**20, "text": 10 * 2**20}
+    for one in (one for item in _items(request) for one in (item, *_parts(item))):
+        yield from (key for key, most in longest.items() if isinstance(one.get(key), str) and len(one[key]) > most)
+
+
+@rule
+def messages_have_no_keys_of_the_host(request):
+    keys = {key for message in of_type(_items(request), "message") for key in message}
+    return keys - {"type", "role", "content", "id", "status", "phase", "tool_calls", "tool_call_id"}
+
+
+@rule
 def calls_have_no_keys_of_an_sdk(request):
     return [item for item in _items(request) if "parsed_arguments" in item]

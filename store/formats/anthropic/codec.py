@@ -257,6 +257,10 @@ class AnthropicFold(Fold):
 class AnthropicCodec(Codec):
     has_system_key = True
     fold_type = AnthropicFold
+    system_argument = "system"
+    cache_argument = "cache_control"
+    history_arguments = ("thread",)
+    counted_arguments = ("output_config", "output_format")
 
     def dump(self, model: Any) -> Any:
         data = super().dump(model)

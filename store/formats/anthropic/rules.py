@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from store.formats.anthropic.codec import block_type
 from store.formats.cache_marks import CacheControl
-from store.formats.claude import ClaudeRules, binds_thinking, has_allowed_sides
+from store.formats.claude import ClaudeRules, binds_thinking
 from store.formats.content import IMAGE_TYPES, is_common_image, is_pdf
 from store.formats.extras import RESPONSE_ONLY, is_compaction, is_signed, note, noted, says_something, unnoted
 from store.formats.rules import (
@@ -46,7 +46,10 @@ from store.model.parts import (
 )
 from store.model.window import Edit, SentMessage, opener
 
-_LARGEST_IMAGE_BYTES = 5 * 2**20 * 3 // 4  # The cap is on the base64.
+_LIMITS = Limits(images=100, request_bytes=32 * 10**6, images_if_large=(20, 2000), pdf_pages=100)
+_WITH_A_LONG_CONTEXT = replace(_LIMITS, images=600, pdf_pages=600)
+_ON_THE_CLAUDE_API = 7_500_000  # The cap on an image is 10 MB of base64.
+_ON_ANOTHER_PLATFORM = re.compile(r"anthropic\.|@")  # The ids of Bedrock and of Vertex AI.
 # As an AnyPart, a block of one of these types is damaged, or belongs to another provider.
 _NOT_OPAQUE = re.compile(r"|text|image|tool_use|tool_result|thinking|image_url|file|refusal|reasoning|(in|out)put_\w+")
 
@@ -55,6 +58,7 @@ _FILE_KEYS = keys("cache_control citations context source title transformations"
 
 class AnthropicRules(ClaudeRules):
     cache_marks = CacheControl()
+    limits = _LIMITS
     longest_id = 256
     longest_name = 200
     leftovers = frozenset({"index", "partial_json", "parsed_output", "parsed", "__json_buf", "json_buf"})
@@ -67,10 +71,18 @@ class AnthropicRules(ClaudeRules):
         InlineData: _FILE_KEYS,
     })  # fmt: skip
     never_null = frozenset({"caller", "status"})
-    limits = Limits(images=100, request_bytes=32 * 10**6, images_if_large=(20, 2000))
+
+    def __init__(self, name: str, model: str | None = None) -> None:
+        super().__init__(name, model)
+        if self._version and self._version >= (4, 6):
+            self.limits = _WITH_A_LONG_CONTEXT
+        if not _ON_ANOTHER_PLATFORM.search(model or ""):
+            self.image_limit = self.image_limit._replace(bytes=_ON_THE_CLAUDE_API)
 
     def takes_file(self, file: File) -> bool:
-        return is_pdf(file) or (is_common_image(file) and _is_small_enough(file))
+        return is_pdf(file) or (
+            is_common_image(file) and (isinstance(file, FileData) or self.image_limit.holds_for(file))
+        )
 
     def takes_id(self, call_id: str) -> bool:
         return super().takes_id(call_id) and bool(PLAIN_NAME.fullmatch(call_id))
@@ -184,14 +196,10 @@ class AnthropicRules(ClaudeRules):
         return self.cache_marks.within_limits(sent, prefix, edits) if special else sent
 
 
-def _is_small_enough(image: File) -> bool:
-    return isinstance(image, FileData) or (len(image.data) <= _LARGEST_IMAGE_BYTES and has_allowed_sides(image))
-
-
 def _is_refused_image(file: File) -> bool:
     if isinstance(file, FileData) or block_type(file) != "image":
         return False
-    return file.mime_type not in IMAGE_TYPES or not _is_small_enough(file)
+    return file.mime_type not in IMAGE_TYPES
 
 
 def _with_valid_content(output: ToolOutput) -> ToolOutput:

@@ -372,6 +372,9 @@ class BedrockCodec(Codec):
     model_key = "modelId"
     has_system_key = True
     fold_type = BedrockFold
+    system_argument = "system"
+    counted_arguments = ("outputConfig", "promptVariables")
+    nested_arguments = ("toolConfig",)
 
     def is_response(self, data: Json) -> bool:
         return "message" in field(data, "output") or "stopReason" in data

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from store.formats.bedrock.codec import FILE_KINDS, file_format, kind_of, stand_ins
 from store.formats.cache_marks import CACHE_POINTS, CachePoints
-from store.formats.claude import USUAL_RATES, ClaudeRules, binds_thinking, has_allowed_sides
+from store.formats.claude import ON_ANY_PLATFORM, USUAL_RATES, ClaudeRules, binds_thinking
 from store.formats.extras import JOINS_PREVIOUS, is_signed, note, noted, says_something, unnoted
 from store.formats.rules import PLAIN_NAME, Limits, Prefix, keys
 from store.model.json import field
@@ -35,6 +35,7 @@ _LARGEST_BYTES = {"image": 3_750_000, "document": 4_500_000, "video": 18_000_000
 # As an AnyPart, a block with one of these keys is damaged, or belongs to another provider.
 _NOT_OPAQUE = ("type", "text", "json", "cachePoint", "reasoningContent", *FILE_KINDS)
 _OTHERS_RATES = replace(USUAL_RATES, text=1.0, call=10)
+_LIMITS = Limits(images=100, request_bytes=20 * 10**6, images_if_large=(20, 2000))
 _WANT_OUTPUTS_ALONE = ("meta", "mistral", "writer")
 _FILE_KEYS = keys("citations context error format name source")
 
@@ -42,7 +43,7 @@ _FILE_KEYS = keys("citations context error format name source")
 class BedrockRules(ClaudeRules):
     """A model that is not named is taken to be Claude, whose rules are the strictest and whose rates the highest."""
 
-    limits = Limits(images=100, request_bytes=20 * 10**6, images_if_large=(20, 2000))
+    limits = replace(_LIMITS, pdf_pages=100)
     leftovers = frozenset({"index", "contentBlockIndex"})
     known_keys = MappingProxyType({
         Text: keys("qualifiers"),
@@ -58,6 +59,8 @@ class BedrockRules(ClaudeRules):
         self._maker = maker_of(model)
         self._is_claude = self._maker in (None, "anthropic")
         self.rates = self.rates if self._is_claude else _OTHERS_RATES
+        if not self._is_claude:
+            self.limits = _LIMITS
         self.cache_marks = CachePoints(beside_tools=self._maker != "amazon")
         self.takes_files_in_outputs = self._is_claude or self._maker == "amazon"
         self.must_alternate = self._maker in _WANT_OUTPUTS_ALONE
@@ -173,7 +176,7 @@ def _is_valid_file(file: File) -> bool:
         return False
     if isinstance(file, FileData):
         return True
-    return 0 < len(file.data) <= _LARGEST_BYTES[kind] and (kind != "image" or has_allowed_sides(file))
+    return 0 < len(file.data) <= _LARGEST_BYTES[kind] and (kind != "image" or ON_ANY_PLATFORM.holds_for(file))
 
 
 def _is_opaque(block: Any, role: str) -> bool:

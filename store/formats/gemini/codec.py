@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from store.errors import InvalidMessage
+from store.errors import InvalidArgument, InvalidMessage
 from store.formats.codec import Codec, bill_of, merged, usage_of, with_bill
 from store.formats.content import parse_arguments, read_base64, write_base64
 from store.formats.extras import RESPONSE_ONLY, as_read, lossless, note, noted, rest, restored
@@ -307,6 +307,9 @@ class GeminiCodec(Codec):
     history_key = "contents"
     has_system_key = True
     fold_type = GeminiFold
+    system_argument = "system_instruction"
+    counted_arguments = ("response_schema", "response_json_schema")
+    nested_arguments = ("config",)
 
     def dump(self, model: Any) -> Any:
         added_by_sdk = {"sdk_http_response", "automatic_function_calling_history", "parsed"}
@@ -342,7 +345,7 @@ class GeminiCodec(Codec):
         system = self.as_json(request.get(key))
         if system is None:
             return []
-        if not isinstance(system, dict):
+        if not isinstance(system, dict) or "text" in system:
             system = {"parts": system if isinstance(system, list) else [system]}
         extra = {**rest(system, ["parts"]), **({"$snake": True} if "_" in key else {})}
         return [self._message("system", system.get("parts"), extra)]
@@ -392,6 +395,16 @@ class GeminiCodec(Codec):
         system = replace(apart[0], content=[part for message in apart for part in message.content])
         key = "system_instruction" if note(system, "$snake") else "systemInstruction"
         return {key: _content(system), "contents": entries}
+
+    def check_arguments(self, argument: Callable[[str], Any]) -> None:
+        is_run = any(callable(tool) or hasattr(tool, "call_tool") for tool in argument("tools") or ())
+        if is_run and not get(self.as_json(argument("automatic_function_calling")), "disable"):
+            raise InvalidArgument(
+                "Google's SDK runs the functions and MCP sessions among its tools, and their calls would not be "
+                "stored. Give functions to the Policy as tools, and run them with run_tools."
+            )
+        if argument("should_return_http_response"):
+            raise InvalidArgument("With should_return_http_response, there is no reply to store. Leave it out.")
 
     def call_arguments(self, request: Json, arguments: Json) -> Json:
         """The SDK takes all but ``contents`` in its ``config``, as a dict or as an object, in either spelling."""

@@ -51,6 +51,8 @@ class InteractionsCodec(Codec):
     history_key = "input"
     has_system_key = True
     fold_type = InteractionsFold
+    system_argument = "system_instruction"
+    counted_arguments = ("response_format",)
 
     def read(self, data: Any) -> list[Message]:
         return self.read_request({"input": data}) if isinstance(data, str) else super().read(data)

@@ -56,6 +56,7 @@ _URL_PARTS = {"image_url": "image/*", "video_url": "video/*", "audio_url": "audi
 
 class ChatCodec(Codec):
     fold_type = stream.ChatFold
+    counted_arguments = ("response_format", "functions")
 
     def dump(self, model: Any) -> Any:
         data = super().dump(model)
@@ -79,6 +80,7 @@ class ChatCodec(Codec):
             raise InvalidMessage("the response has no message")
         reply = present(reply, *_unfilled(reply, "audio", "function_call"))
         body = {"role": "assistant", "content": None, **present(reply, "annotations", "audio", "tool_calls")}
+        body["content"] = stream.as_content(body["content"])
         if calls := objects(reply.get("tool_calls")):
             body["tool_calls"] = [present(call, "index", *_unfilled(call, "custom", "function")) for call in calls]
         added: list[Part] = [read_annotation(annotation) for annotation in objects(reply.get("annotations"))]

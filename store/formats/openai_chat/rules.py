@@ -7,10 +7,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from store.formats.content import is_common_image, is_image, is_pdf
-from store.formats.extras import RESPONSE_ONLY, note, says_something, unnoted, without
+from store.formats.extras import RESPONSE_ONLY, note, noted, says_something, unnoted, without
+from store.formats.google import PLACEHOLDER_SIGNATURE
 from store.formats.openai import REASONING_LISTS, REASONING_TEXTS, OpenAIRules, family_of
 from store.formats.openai_chat.codec import AUDIO_FORMATS, is_keyed, is_thinking
 from store.formats.rules import PLAIN_NAME, Prefix, files_set_aside, keys
+from store.model.json import field
 from store.model.message import Message
 from store.model.parts import AnyPart, File, FileData, InlineData, Part, Reasoning, Text, ToolCall, ToolOutput, any_type
 from store.model.window import Edit, SentMessage
@@ -20,7 +22,10 @@ _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
 _LONGEST_ID_ELSEWHERE = 64
 _TOOL_INSTRUCTIONS = 80
 _OLDER_GEMMA = re.compile(r"gemma-?[23](?!\d)", re.IGNORECASE)
-_THINKING_DEEPSEEK = re.compile(r"deepseek-(?!chat|r1|coder)[\w.-]+")
+_NEEDS_REASONING = re.compile(
+    r"deepseek-(?!chat|r1|coder)[\w.-]+|(.*/)?(kimi-(k2\.|k2-thinking|k[3-9]|for-coding)|mimo-).*", re.I
+)
+_NEEDS_SIGNATURES = re.compile(r"(models/)?gemini-[3-9].*")
 
 # Beside OpenAI's own keys, those that the servers which copy it take.
 _MARKS = "cache_control prompt_cache_breakpoint"
@@ -51,7 +56,7 @@ class ChatRules(OpenAIRules):
         super().__init__(name, model)
         self._is_not_openai = self._family not in (None, "gpt")
         """Whether the model is known not to be OpenAI's. If so, content that only OpenAI refuses can be sent."""
-        self._needs_reasoning = bool(_THINKING_DEEPSEEK.fullmatch(model or ""))
+        self._needs_reasoning = bool(_NEEDS_REASONING.fullmatch(model or ""))
         self.must_alternate = self._family == "mistral" or bool(_OLDER_GEMMA.search(model or ""))
         self.sends_as_stored = self._family != "mistral"
 
@@ -131,14 +136,19 @@ class ChatRules(OpenAIRules):
 
     def mend_request(self, sent: list[SentMessage], prefix: Prefix, edits: list[Edit]) -> list[SentMessage]:
         """What depends on who wrote a reply is mended here, so that naming a model does not slow the other steps."""
-        if self._family is None:
+        needs_reasoning = self._needs_reasoning or "missing reasoning" in self.refused_at(None)
+        if self._family is None and not needs_reasoning:
             return sent
         mended = list(sent)
         for at, outgoing in enumerate(sent):
-            if (
-                outgoing.message.role == "assistant"
-                and (reply := self._for_this_model(outgoing.message)) is not outgoing.message
-            ):
+            if (reply := outgoing.message).role != "assistant":
+                continue
+            reply = self._for_this_model(reply) if self._family else reply
+            if needs_reasoning:
+                reply = _with_reasoning_key(reply, "" if self._family == "deepseek" else " ")
+            elif self._family == "gemini" and _NEEDS_SIGNATURES.fullmatch(self.model or ""):
+                reply = _signed(reply)
+            if reply is not outgoing.message:
                 mended[at] = SentMessage(outgoing.position, reply)
                 edits.append(Edit("mended", outgoing.position))
         return mended
@@ -153,11 +163,22 @@ class ChatRules(OpenAIRules):
             is_foreign = was_passed_on or (author != self._family if (author := author_of(reply)) else is_openai)
             if is_foreign and (plain := without_servers_own(reply)) != reply:
                 reply = plain
-        # When it thinks, DeepSeek refuses a call that comes without the key for its reasoning.
-        if self._needs_reasoning and reply.tool_calls() and reply.thoughts() is None:
-            given = note(reply, "reasoning_content") is not None
-            return reply if given else replace(reply, extra={**(reply.extra or {}), "reasoning_content": ""})
         return reply
+
+
+def _with_reasoning_key(reply: Message, nothing: str) -> Message:
+    """When they think, some models refuse a call that comes without the key for its reasoning. Kimi wants some text."""
+    has_key = reply.thoughts() is not None or note(reply, "reasoning_content") is not None
+    return reply if has_key or not reply.tool_calls() else noted(reply, {"reasoning_content": nothing})
+
+
+def _signed(reply: Message) -> Message:
+    """Google's own copy of this API wants a signature on a reply's first call, as its other APIs do."""
+    calls = reply.tool_calls()
+    if not calls or field(field(calls[0].extra, "extra_content"), "google").get("thought_signature"):
+        return reply
+    signed = noted(calls[0], {"extra_content": {"google": {"thought_signature": PLACEHOLDER_SIGNATURE}}})
+    return replace(reply, content=[signed if part is calls[0] else part for part in reply.content])
 
 
 _REASONING_KEYS = (*REASONING_TEXTS, *REASONING_LISTS)

@@ -19,12 +19,18 @@ from store.formats.streams import (
     is_error,
     update,
 )
-from store.model.json import Json, copied, field, objects, present, text_or_none
+from store.model.json import Json, copied, dumps, field, objects, present, text_or_none
 from store.model.message import Message
 
 _SDK_HELPER_EVENTS = ("content.", "refusal.", "tool_calls.", "logprobs.")
 _TEXTS = ("refusal", *REASONING_TEXTS)
 _ONLY_IN_DELTAS = ("role", "channel", "index", "token_id")
+
+
+def as_content(value: Any) -> Any:
+    """Some servers give content that reads as JSON, such as an object or a number, as that value and not as text."""
+    is_parts = type(value) is list and all(isinstance(part, dict) and "type" in part for part in value)
+    return value if value is None or type(value) is str or is_parts else dumps(value)
 
 
 def event_of(native: Any) -> Json | None:
@@ -71,6 +77,7 @@ class ChatFold(Fold):
         for choice in objects(event.get("choices")):
             if not index_in(choice, "index"):
                 for key, value in (field(choice, "delta") or field(choice, "message")).items():
+                    value = as_content(value) if key == "content" else value
                     if value and key not in _ONLY_IN_DELTAS:
                         adds_content = self._has_content = True
                         self._take_field(key, value)

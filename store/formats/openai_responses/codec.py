@@ -58,12 +58,17 @@ _ONLY_A_STYLE = {"$style"}
 _NULL_INSTRUCTIONS = "$null_instructions"
 _FOR_THE_REQUEST = "$request"
 """On a written entry, until the request is made: the notes of its message that concern the request as a whole."""
+UNSTORED = "$unstored"
+"""On reasoning that OpenAI neither kept nor encrypted, and so cannot find by its id."""
 _FROM_CLIENT = ("mcp_approval_response", "compaction_trigger")
 
 
 class ResponsesCodec(Codec):
     history_key = "input"
     fold_type = stream.ResponsesFold
+    system_argument = "instructions"
+    history_arguments = ("previous_response_id", "conversation")
+    counted_arguments = ("text", "text_format", "prompt")
 
     def read(self, data: Any) -> list[Message]:
         if type(data) is list:
@@ -109,6 +114,8 @@ class ResponsesCodec(Codec):
         messages = []
         for item in objects([self.as_json(item) for item in data["output"]]):
             [message] = self.read_message(_as_input(item))
+            if data.get("store") is False and item.get("type") == "reasoning" and not item.get("encrypted_content"):
+                message = replace(message, content=[noted(part, {UNSTORED: True}) for part in message.content])
             images = (read_url(output.get("url"), "image/*") for output in objects(item.get("outputs")))
             files = [noted(image, {RESPONSE_ONLY: True}) for image in images if image]
             model = text_or_none(data.get("model")) if message.role == "assistant" else None

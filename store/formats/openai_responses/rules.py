@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from store.formats.content import is_common_image, is_image, is_pdf
 from store.formats.extras import RESPONSE_ONLY, note, says_something, unnoted, without
 from store.formats.openai import OpenAIRules
-from store.formats.openai_responses.codec import BUILT_IN, ITEM, KIND, OUTPUT_KINDS, is_item
+from store.formats.openai_responses.codec import BUILT_IN, ITEM, KIND, OUTPUT_KINDS, UNSTORED, is_item
 from store.formats.rules import NO_LINKS, PLAIN_NAME, Links, Named, Prefix, PrefixChanged, Rules, keys, plain_name
 from store.model.json import dumps, field, objects
 from store.model.message import Message
@@ -223,6 +223,12 @@ def _is_from_elsewhere(reasoning: Part, message: Message, model: str | None, *, 
     return is_for_openai and message.model is not None and not _OPENAI_MODEL.match(message.model)
 
 
+def _is_lost(reasoning: Part, rules: Rules) -> bool:
+    """Whether it has only its id to go by, and the provider has kept nothing under that."""
+    is_unstored = note(reasoning, UNSTORED) or "unstored reasoning" in rules.refused_at(None)
+    return bool(is_unstored) and not any(note(reasoning, key) for key in ("encrypted_content", "content", "$key"))
+
+
 def _can_follow(reasoning: Part, message: Message) -> bool:
     """Whether ``message`` may follow ``reasoning``. OpenAI looks up reasoning by its id, along with the next item."""
     if message.role != "assistant" or not message.content:
@@ -268,6 +274,7 @@ def in_sequence(sent: list[SentMessage], rules: Rules, prefix: Prefix, edits: li
             and (
                 not (kept and _can_follow(content[-1], kept[-1].message))
                 or _is_from_elsewhere(content[-1], outgoing.message, rules.model, is_current=is_current)
+                or _is_lost(content[-1], rules)
             )
         ):
             edits.append(Edit("dropped", outgoing.position))

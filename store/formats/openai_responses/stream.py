@@ -28,7 +28,7 @@ _SNAPSHOTS: dict[str, Json] = {
     "response.completed": {"response": _PARSED},
 }
 _ENDS = ("response.completed", "response.incomplete")
-_RESPONSE_KEYS = ("id", "model", "status", "incomplete_details", "usage")
+_RESPONSE_KEYS = ("id", "model", "status", "incomplete_details", "store", "usage")
 # For each kind of delta: the type of its item, the item's list of parts, the part's type, and the key that grows.
 _IN_PARTS = {
     "response.output_text.delta": ("message", "content", "output_text", "text"),

@@ -1,3 +1,5 @@
+import base64
+
 from tests.made_up.anthropic import (
     SEARCH_RESULT,
     call,
@@ -12,9 +14,14 @@ from tests.made_up.anthropic import (
     thinks,
     user,
 )
+from tests.samples import png
 
 _SYSTEM = {"role": "system", "content": "Be brief."}
 _MARKED = text(**mark())
+
+
+def _wide(width):
+    return image(base64.b64encode(png(width, 1).data).decode())
 
 
 def _step(one, *answers):
@@ -60,6 +67,8 @@ REFUSED = {
         request(user(image("AAAA", "image/tiff"))),
         request(user(image(media_type="image/gif"))),
     ],
+    "images_are_not_too_large": [request(user(_wide(8001))), request(user(_wide(2001), *[image()] * 20))],
+    "from_4_6_on_claude_takes_no_prefill": [{**request(user(), says()), "model": "claude-opus-5"}],
     "call_ids_are_plain": [_step(call(id), result(id)) for id in ("a.b", "")],
     "call_ids_are_unique": [request(user(), *[says(call("a")), user(result("a"))] * 2)],
     "calls_have_a_name_of_at_most_200_characters": [_step(call("a", name), result("a")) for name in (" ", "a" * 201)],

@@ -9,6 +9,7 @@ REFUSED = {
     "the_body_is_json_in_utf8": [request(user(inline(data=b"raw")))],
     "there_is_a_turn": [request()],
     "roles_are_known": [request({**user(), "role": "assistant"})],
+    "turns_have_no_other_keys": [request({**user(), "timestamp": 7})],
     "turns_have_parts": [request({"role": "user", "parts": []}), request(user(), {"role": "model"})],
     "a_part_has_one_payload": [request(user({})), request(user(text() | inline()))],
     "the_model_calls_and_the_user_responds": [request(user(), says(signed(call())), says(result()))],

@@ -23,6 +23,7 @@ REFUSED = {
     ],
     "call_ids_have_at_most_40_characters": [_answered(call(id)) for id in ("a" * 41, "", None)],
     "tool_names_are_plain": [_answered(call("a", name=name)) for name in ("a.b", "é", "a" * 65, "")],
+    "arguments_are_not_too_long": [_answered(call("a", " " * (2**20 + 1)))],
     "arguments_are_text": [_answered(call("a", {}))],
     "calls_are_answered_at_once": [
         request(user(), calls(call("a"))),

@@ -6,6 +6,8 @@ REFUSED = {
         request(user(), call("a", caller={"type": "program", "caller_id": "p"}), result("a"))
     ],
     "calls_have_no_keys_of_an_sdk": [request(user(), call("a", parsed_arguments={}), result("a"))],
+    "strings_are_not_too_long": [request(call("a", " " * (2**20 + 1)), result("a"))],
+    "messages_have_no_keys_of_the_host": [request(user(timestamp=7))],
     "there_is_an_item": [request()],
     "roles_are_known": [request(user(role="tool"))],
     "items_and_parts_have_their_fields": [
