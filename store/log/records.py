@@ -6,7 +6,7 @@ from itertools import dropwhile, takewhile
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 from sqlalchemy import bindparam, func, select
 
 from store.database.encoding import DECODING_ERRORS, Encoded
@@ -19,7 +19,7 @@ from store.log.messages import in_range, is_intact, nonce_at
 from store.model.json import loads
 from store.model.message import Message
 from store.model.parts import AnyPart, Citation, InlineData
-from store.model.window import ReplyRecord, Window, digest_of
+from store.model.window import Plan, ReplyRecord, Settings, Window, digest_of
 from store.window.cache_misses import with_cache_miss
 from store.window.request import with_digest
 
@@ -131,8 +131,18 @@ def window_records(record: ReplyRecord | None, messages: list[Encoded]) -> list[
     if not (reply := list(takewhile(lambda encoded: encoded.message.role == "assistant", from_reply))):
         return []
     record = replace(_with_usage(record, [encoded.message for encoded in reply]), messages=len(reply))
-    first = reply[0].record
-    return [WindowRecord(first.conversation_id, first.position, msgspec.json.encode(record).decode(), first.branch)]
+    first, body = reply[0].record, msgspec.json.encode(_trimmed(record)).decode()
+    return [WindowRecord(first.conversation_id, first.position, body, first.branch)]
+
+
+def _trimmed(value: Any) -> Any:
+    """A record, and each struct in it, as an array without the defaults at its end, which decoding puts back."""
+    if not isinstance(value, (ReplyRecord, Settings, Plan)):
+        return value
+    fields, defaults = list(astuple(value)), list(value.__struct_defaults__)
+    while defaults and fields[-1] == defaults.pop():
+        fields.pop()
+    return list(map(_trimmed, fields))
 
 
 def with_model(reply: list[Message], record: ReplyRecord | None) -> list[Message]:

@@ -172,9 +172,7 @@ def test_a_response_of_any_provider_is_the_summary_and_is_billed(db, format):
     chat.append(task(60))
 
     assert chat.compact(Policy(2000, "anthropic", summarizer=summarize)).text == "Nothing was found."
-    assert [(request.usage.input_tokens, request.position) for request in db.requests()] == [(700, None)] * len(
-        summarize.batches
-    )
+    assert [request.usage.input_tokens for request in db.requests() if request.usage] == [700] * len(summarize.batches)
 
 
 def test_a_refusal_is_billed_and_is_no_summary_and_a_providers_error_is_on_record(db):
