@@ -162,11 +162,15 @@ class AsyncStore:
         if self._store and not self._is_lent:
             await asyncio.to_thread(self._store.close)
 
-    def conversation(self, id: str, *, owner: Owner = UNSET, create: bool = True) -> "AsyncConversation":
+    def conversation(
+        self, id: str, *, owner: Owner = UNSET, create: bool = True, guarded: bool = False
+    ) -> "AsyncConversation":
         """A handle; nothing is read yet."""
         self._access.reach(owner)
         id = arguments.name(id, "The conversation id")
-        return AsyncConversation(self, id, lambda store: store.conversation(id, owner=owner, create=create))
+        return AsyncConversation(
+            self, id, lambda store: store.conversation(id, owner=owner, create=create, guarded=guarded)
+        )
 
     def state(self, *, owner: str | UnsetType = UNSET) -> "AsyncState":
         """A handle on an owner's values, which outlive conversations."""
@@ -246,9 +250,9 @@ class AsyncConversation:
         copy = await self._run(lambda chat: chat.fork(new_id, stop=stop, expect=expect), writes=True)
         return AsyncConversation(self._store, copy.id, lambda store: copy)
 
-    async def child(self, name: str, *, call: str | None = None) -> "AsyncConversation":
+    async def child(self, name: str, *, call: str | None = None, create: bool = True) -> "AsyncConversation":
         """The conversation of a sub-agent, made if need be. ``call`` is the ref of the call that it works for."""
-        below = await self._run(lambda chat: chat.child(name, call=call), writes=True)
+        below = await self._run(lambda chat: chat.child(name, call=call, create=create), writes=create)
         return AsyncConversation(self._store, below.id, lambda store: below)
 
     async def send(self, policy: Policy, call: Callable[..., Awaitable[T] | T], /, **arguments: Any) -> T:

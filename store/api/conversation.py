@@ -272,8 +272,13 @@ class Conversation:
         with self._scope.transaction(expect=expect) as log:
             return Conversation(edits.fork(log, self._scope, new_id, stop))
 
-    def child(self, name: str, *, call: str | None = None) -> "Conversation":
-        """The conversation of a sub-agent, made if need be. ``call`` is the ref of the call that it works for."""
+    def child(self, name: str, *, call: str | None = None, create: bool = True) -> "Conversation":
+        """The conversation of a sub-agent, made if need be. ``call`` is the ref of the call that it works for.
+
+        With ``create=False`` nothing is written, and a child that does not exist raises `NotFound`.
+        """
+        if not create:
+            return Conversation(self._scope.read_existing(functools.partial(edits.existing_child, self._scope, name)))
         with self._scope.transaction(create=True) as log:
             return Conversation(edits.child(log, self._scope, name, call=call))
 

@@ -92,10 +92,15 @@ class Store:
         with self._across(owner):
             return self._access.reach(owner)
 
-    def conversation(self, id: str, *, owner: Owner = UNSET, create: bool = True) -> Conversation:
-        """A handle; nothing is read yet. With ``create=False``, using one that does not exist raises `NotFound`."""
+    def conversation(
+        self, id: str, *, owner: Owner = UNSET, create: bool = True, guarded: bool = False
+    ) -> Conversation:
+        """A handle; nothing is read yet. With ``create=False``, using one that does not exist raises `NotFound`.
+
+        A ``guarded`` handle raises `Conflict` on a write once the conversation has been redacted since its first use.
+        """
         id = arguments.name(id, "The conversation id")
-        return Conversation(Scope(self._shared, id, self._access.reach(owner), create))
+        return Conversation(Scope(self._shared, id, self._access.reach(owner), create, is_guarded=guarded))
 
     def state(self, *, owner: str | UnsetType = UNSET) -> State:
         """A handle on an owner's values, which outlive conversations."""

@@ -45,7 +45,7 @@ class Addition(msgspec.Struct, frozen=True, kw_only=True):
     key: AppendKey | None = None
     at: int | None = None
     keep: bool = False
-    state: list[StateValue] = []
+    state: dict[str, list[StateValue]] = {}
     window: Window | None = None
     attempts: list[Attempt] | None = None
     must_follow: bool = False
@@ -83,7 +83,7 @@ def append(
             key=None if key is None else AppendKey(arguments.name(key, "key"), digest(encoded)),
             at=arguments.count(at, "at"),
             keep=arguments.flag(keep, "keep"),
-            state=values_of(state),
+            state=values_of(state, scope.database),
             window=window,
             attempts=bill.attempts,
         )

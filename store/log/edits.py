@@ -8,10 +8,10 @@ from sqlalchemy import ColumnElement, delete, insert, literal, select, update
 from store.database import schema
 from store.database.encoding import encode_text, encoded_messages, new_mark
 from store.database.schema import BranchRecord, Travels, conversations, position_in, summaries, travelling
-from store.database.session import ONE, in_conversation, on_path
+from store.database.session import ONE, Session, in_conversation, on_path
 from store.errors import Conflict, DatabaseError, InvalidArgument, NotFound
 from store.log import branches, calls, writer
-from store.log.conversations import child_id, link_to_call, stored_info
+from store.log.conversations import Head, child_id, link_to_call, read_head, stored_info
 from store.log.messages import Location, entry_at, locate, location_of, position_on_path
 from store.log.transaction import Change, Scope, Transaction
 from store.model import arguments
@@ -191,6 +191,13 @@ def fork(source: Transaction, scope: Scope, id: str, stop: int | None) -> Scope:
         log.count_from(0)
         log.touch(next_position=stop)
     return scope.beside(empty, create=scope.create)
+
+
+def existing_child(scope: Scope, name: str, session: Session, parent: Head) -> Scope:
+    head = read_head(session, child_id(parent.id, arguments.name(name, "The child's name")))
+    if head is None or head.owner != parent.owner:
+        raise NotFound(f"Conversation {parent.id!r} has no child of this name. See children().")
+    return scope.beside(head, create=False)
 
 
 def child(parent: Transaction, scope: Scope, name: str, *, call: str | None = None) -> Scope:

@@ -18,8 +18,8 @@ from store.model import arguments
 from store.model.json import MAX_PART_BYTES, dumps, escaped_size, loads, plain, too_large, utf8_size
 
 T = TypeVar("T")
-StateChanges: TypeAlias = Mapping[str, Mapping[str, Any]]
-"""For each namespace, the values to put under its keys."""
+StateChanges: TypeAlias = Mapping[Any, Mapping[str, Any]]
+"""For each namespace, the values to put under its keys. In place of a namespace, an owner's `State` has its own."""
 
 _MOST_NAME_BYTES = 1_500  # With the longest id, that is what an entry of a PostgreSQL index can hold.
 _LAST_CHARACTER = "\U0010ffff"
@@ -61,20 +61,30 @@ def state_value(namespace: Any, key: Any, value: Any) -> StateValue:
     return StateValue(*names, body=dumps(form), data=None)
 
 
-def values_of(changes: StateChanges | None) -> list[StateValue]:
-    """What ``append(state=...)`` was given, checked and encoded."""
+def values_of(changes: StateChanges | None, database: Database, owner: str = "") -> dict[str, list[StateValue]]:
+    """What ``append(state=...)`` was given, checked and encoded, by owner. The conversation's own are under ``""``."""
     if changes is None:
-        return []
+        return {}
     if not isinstance(changes, Mapping) or not all(isinstance(values, Mapping) for values in changes.values()):
         raise InvalidArgument("state must be a dict of dicts: {namespace: {key: value}}.")
-    return [
-        state_value(namespace, key, value) for namespace, values in changes.items() for key, value in values.items()
-    ]
+    by_owner: dict[str, list[StateValue]] = {}
+    for place, values in changes.items():
+        if not isinstance(place, State):
+            encoded = {owner: [state_value(place, key, value) for key, value in values.items()]}
+        elif isinstance(place._holder, str) and place._database is database:
+            encoded = values_of(values, database, place._holder)
+        else:
+            raise InvalidArgument(
+                "Only the state of an owner, from this store's db.state(), can be put with an append."
+            )
+        by_owner |= {name: [*by_owner.get(name, ()), *new] for name, new in encoded.items() if new}
+    return by_owner
 
 
-def put_values(log: Transaction, values: list[StateValue]) -> None:
-    if values:
-        Values(log.session, log.id).put_all(values)
+def put_values(log: Transaction, values: dict[str, list[StateValue]]) -> None:
+    for owner in sorted(values):  # Rows are locked in one order, so that two appends cannot deadlock.
+        rows = sorted(values[owner], key=lambda value: value[:2])
+        Values(log.session, owner or log.id, of_owner=bool(owner)).put_all(rows)
         log.touch()
 
 

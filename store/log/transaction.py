@@ -329,6 +329,9 @@ class Scope(msgspec.Struct):
     incarnation: int | None = None
     """That of the conversation which the handle first read or wrote. It writes to no other."""
     its_owner: str | None = None
+    is_guarded: bool = False
+    """Whether it refuses to write once the conversation has been redacted again."""
+    redacted_version: int | None = None
 
     @property
     def database(self) -> Database:
@@ -340,7 +343,16 @@ class Scope(msgspec.Struct):
 
     def beside(self, head: Head, *, create: bool) -> "Scope":
         """The same rights, on a conversation that was just made or found."""
-        return Scope(self.shared, head.id, self.owner, create, head.incarnation, head.owner)
+        return Scope(
+            self.shared,
+            head.id,
+            self.owner,
+            create,
+            head.incarnation,
+            head.owner,
+            self.is_guarded,
+            head.redacted_version,
+        )
 
     def permit(self, owner: str | None) -> None:
         """``owner`` is that of the conversation, which exists."""
@@ -366,6 +378,7 @@ class Scope(msgspec.Struct):
     def remember(self, head: Head) -> None:
         if self.incarnation is None or self.incarnation in self.database.rolled_back:
             self.incarnation, self.its_owner = head.incarnation, head.owner
+            self.redacted_version = head.redacted_version
 
     def _must_write_to(self, head: Head | None) -> None:
         self._must_reach(head)
@@ -374,6 +387,11 @@ class Scope(msgspec.Struct):
             raise NotFound(
                 f"Conversation {self.id!r} was deleted since this handle used it, so nothing was changed. "
                 "To begin again under that id, take a new handle."
+            )
+        if self.is_guarded and head and head.incarnation == known and head.redacted_version != self.redacted_version:
+            raise Conflict(
+                f"Conversation {self.id!r} was redacted since this run began, and what the run holds may repeat the "
+                "secret. Nothing was changed. Begin a new run."
             )
 
     def head(self, session: Session) -> Head | None:

@@ -287,3 +287,27 @@ def test_a_reader_that_keeps_the_bytes_gets_a_warning_and_a_second_call_removes_
 
     assert chat.redact(MARK) == 0
     assert not any(MARK.encode() in path.read_bytes() for path in Path(target).parent.iterdir())
+
+
+def test_a_guarded_handle_writes_nothing_after_a_redaction_and_a_new_one_does(db):
+    guarded = db.conversation("c", guarded=True)
+    guarded.append(Message("user", "It is sk-4242."))
+    assert db.conversation("c").redact("nowhere") == 0
+    guarded.append(Message("assistant", "Noted."))
+    db.conversation("c").redact("sk-4242")
+
+    for write in (lambda: guarded.append(Message("user", "sk-4242")), lambda: guarded.state.put("n", "k", "sk-4242")):
+        with pytest.raises(Conflict, match="was redacted"):
+            write()
+    db.conversation("c", guarded=True).append(Message("user", "And now?"))
+
+    assert [message.text() for message in guarded.messages()] == ["It is [redacted].", "Noted.", "And now?"]
+
+
+def test_what_is_declared_as_bookkeeping_is_passed_over(chat):
+    notes = {"$bookkeeping": {"at": 5550001234}, "phone": 5550001234}
+    chat.append(Message("user", "Hello.", metadata=notes), state={"$bookkeeping": {"5550001234": b"5550001234"}})
+
+    assert chat.redact(re.compile(r"\d{10}")) == 1
+    assert chat.messages()[0].metadata == {"$bookkeeping": {"at": 5550001234}, "phone": "[redacted]"}
+    assert chat.state.list("$bookkeeping") == [("5550001234", b"5550001234")]

@@ -112,3 +112,24 @@ def test_state_and_children_can_be_awaited(target):
             return await db.conversation(child.id).state.list("n"), await db.state(owner="ann").get("n", "k")
 
     assert asyncio.run(use()) == ([("k", 1)], 2)
+
+
+def test_an_owners_values_are_put_with_an_append_or_not_at_all(db):
+    chat, anns = db.conversation("c"), db.state(owner="ann")
+    chat.append(user(), state={"plan": {"step": 1}, anns: {"likes": {"seat": "aisle"}}})
+    with pytest.raises(Conflict):
+        chat.append(says(), expect=0, state={anns: {"likes": {"seat": "window"}}})
+    with pytest.raises(InvalidArgument, match="state of an owner"):
+        chat.append(says(), state={db.conversation("d").state: {"plan": {"step": 2}}})
+
+    assert (chat.state.list("plan"), anns.list("likes")) == ([("step", 1)], [("seat", "aisle")])
+    assert chat.messages() == [user()]
+
+
+def test_a_child_can_be_found_without_being_made(chat):
+    chat.child("a").append(user())
+
+    assert chat.child("a", create=False).messages() == [user()]
+    with pytest.raises(NotFound, match="no child"):
+        chat.child("b", create=False)
+    assert [info.child_name for info in chat.children()] == ["a"]

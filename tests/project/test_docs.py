@@ -134,7 +134,8 @@ def test_every_command_edit_and_column_is_documented():
 
 def test_every_note_in_extra_is_documented():
     source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "store").rglob("*.py"))
-    notes = set(re.findall(r'"(\$[a-z_]+)"', source)) - {"$defs", "$schema", "$set"}  # JSON Schema's and Gemini CLI's.
+    others = {"$defs", "$schema", "$set", "$bookkeeping"}  # JSON Schema's, Gemini CLI's, and a namespace of state.
+    notes = set(re.findall(r'"(\$[a-z_]+)"', source)) - others
 
     assert notes == set(re.findall(r"`(\$[a-z_]+)`", text("extra.md")))
 
