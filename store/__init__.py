@@ -20,6 +20,7 @@ from store.errors import (
     NotOwner,
     SchemaMissing,
     StoreError,
+    ToolError,
 )
 from store.formats.overflow import is_overflow
 from store.formats.registry import FormatName, recall_tool
@@ -64,6 +65,7 @@ from store.model.results import (
     Appended,
     CacheMiss,
     ConversationInfo,
+    Decision,
     Draft,
     Entry,
     Grouping,
@@ -109,6 +111,7 @@ __all__ = [
     "ConversationInfo",
     "Data",
     "DatabaseError",
+    "Decision",
     "Draft",
     "Edit",
     "EditKind",
@@ -153,6 +156,7 @@ __all__ = [
     "Summary",
     "Text",
     "ToolCall",
+    "ToolError",
     "ToolExchange",
     "ToolOutput",
     "ToolStats",

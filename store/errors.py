@@ -1,5 +1,6 @@
 """Every error that the package raises. No message quotes conversation content or a password."""
 
+from collections.abc import Sequence
 from typing import Any
 
 
@@ -7,7 +8,9 @@ class StoreError(Exception):
     """The base of all our errors."""
 
     response: Any = None
-    """The model's response, if `Conversation.send` got one and could not store it."""
+    """The model's response, if `Conversation.send` got one and could not store it. From `run_tools`, an output."""
+    outputs: Sequence[Any] = ()
+    """Every `ToolOutput` that `Conversation.run_tools` got and could not store."""
 
     def __init__(self, reason: str, *, argument: str | None = None, advice: str | None = None) -> None:
         super().__init__(f"{reason} {advice}" if advice else reason)
@@ -61,6 +64,10 @@ class DatabaseError(StoreError):
 
 class SchemaMissing(DatabaseError):
     """There is no store here yet, and ``migrate=False`` forbids making one."""
+
+
+class ToolError(StoreError):
+    """Raise it in a tool's function, and its text becomes the error that the model reads."""
 
 
 class ErasureWarning(UserWarning):

@@ -168,11 +168,20 @@ def _add_files() -> None:
         op.create_index(index, table, [column], sqlite_where=where, postgresql_where=where)
 
 
+def _add_claims() -> None:
+    for name in ("claim", "started_at", "renewed_at"):
+        op.add_column("store_tool_calls", sa.Column(name, sa.BigInteger))
+    op.add_column("store_tool_calls", sa.Column("decision", sa.Text))
+    # Nothing tells whether a call that is pending has run, so it counts as lost.
+    op.execute("UPDATE store_tool_calls SET claim = 0 WHERE status = 'pending'")
+
+
 _STEPS: dict[str, Callable[[], None]] = {
     "replacing the search index": _replace_search_index,
     "changing store_conversations": _change_conversations,
     "moving the ledger to store_requests": _make_ledger,
     "adding the table of files": _add_files,
+    "adding claims to store_tool_calls": _add_claims,
 }
 
 

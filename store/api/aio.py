@@ -7,7 +7,7 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
@@ -25,10 +25,12 @@ from store.log.transaction import Shared
 from store.loop import errands, reply, send, summaries
 from store.loop.arguments import checked_call
 from store.loop.follow import Follower
+from store.loop.jobs import AwaitedJobs
 from store.loop.reply import AsyncReply, DraftWriter
+from store.loop.tools import ToolRun
 from store.model import arguments
 from store.model.owners import Access, Owner
-from store.model.results import Draft, Entry, Reset
+from store.model.results import Draft, Entry, Next, Reset
 from store.model.steps import Summary
 from store.model.window import Window
 from store.window.policy import Policy
@@ -82,6 +84,10 @@ def _for_a_future(work: Callable[[], T]) -> T:
 
 _lent_workers: weakref.WeakKeyDictionary[Shared, _Workers] = weakref.WeakKeyDictionary()
 """The threads that all `AsyncStore`s over one plain store and its views share. They end when it is collected."""
+
+
+_tool_runs: set[asyncio.Future[Next]] = set()
+"""An event loop holds its tasks only weakly, and these go on after a cancel."""
 
 
 def _awaited(
@@ -283,6 +289,20 @@ class AsyncConversation:
         """`Conversation.compact`, with an async summarizer or a blocking one."""
         return await errands.run_awaited(summaries.compacted(policy), self._in_store)
 
+    async def run_tools(
+        self, policy: Policy, *, functions: Mapping[str, Callable[..., Any]] | None = None, lost_after: float = 30
+    ) -> Next:
+        """`Conversation.run_tools`. A cancel stops the async functions. The others end, and are still stored."""
+        run = ToolRun(policy, functions, lost_after, AwaitedJobs())
+        task = asyncio.ensure_future(errands.run_awaited(run.errands(), self._in_store))
+        _tool_runs.add(task)
+        task.add_done_callback(_tool_runs.discard)
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError as cancel:
+            run.stop(cancel)
+            raise
+
     def _in_store(self, errand: errands.InStore) -> Awaitable[Any]:
         done = self._run(lambda chat: errand.work(chat._scope), writes=errand.writes)
         return asyncio.shield(done) if errand.writes else done  # What was paid for is stored, even after a cancel.
@@ -302,6 +322,9 @@ class AsyncConversation:
     tool_calls = _awaited(Conversation.tool_calls, writes=False)
     window = _awaited(Conversation.window, writes=False)
     mark = _awaited(Conversation.mark, writes=True)
+    claim = _awaited(Conversation.claim, writes=True)
+    release = _awaited(Conversation.release, writes=True)
+    decide = _awaited(Conversation.decide, writes=True)
     seen = _awaited(Conversation.seen, writes=False)
     draft = _awaited(Conversation.draft, writes=False)
     interrupt = _awaited(Conversation.interrupt, writes=True)

@@ -2,14 +2,14 @@
 
 import functools
 import re
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, Unpack
 
 from msgspec import UNSET, UnsetType
 
 from store.errors import InvalidArgument
 from store.formats.registry import FormatName, ReadableName, recall_tool
-from store.log import bills, calls, edits, redaction, reports, retention
+from store.log import bills, calls, claims, edits, redaction, reports, retention
 from store.log.append import append
 from store.log.calls import CallFilter, call_filter
 from store.log.conversations import children_of, read_info
@@ -20,12 +20,14 @@ from store.log.transaction import Scope
 from store.loop import errands, history, recall, reply, send, summaries
 from store.loop.arguments import checked_call
 from store.loop.follow import Follower, followed
+from store.loop.jobs import Jobs
 from store.loop.reply import DraftWriter, Reply
+from store.loop.tools import ToolRun
 from store.model import arguments
 from store.model.message import Message, Usage
 from store.model.parts import Part
 from store.model.reports import Overview, RedactionPreview
-from store.model.results import Appended, ConversationInfo, Draft, Entry, Reset, Status, ToolExchange
+from store.model.results import Appended, ConversationInfo, Draft, Entry, Next, Reset, Status, ToolExchange
 from store.model.steps import Summary
 from store.model.text import REPLACEMENT
 from store.model.window import Window
@@ -107,6 +109,7 @@ class Conversation:
             raise InvalidArgument("switch takes a message's id, since a position is on every branch. See branches().")
         with self._scope.transaction(expect=expect) as log:
             edits.switch(log, id)
+        self._scope.turn = None
 
     def annotate(self, where: int | str, metadata: dict[str, Any]) -> None:
         """Merge keys into a message's metadata. The version stays as it is."""
@@ -145,7 +148,36 @@ class Conversation:
     def mark(self, ref: str, status: Status, *, expect: int | None = None) -> None:
         """Make a call ``waiting``, ``void`` or ``pending``; or, once it has an output, ``ok`` or ``error``."""
         with self._scope.transaction(expect=expect) as log:
-            edits.mark(log, ref, status)
+            claims.mark(log, ref, status)
+
+    def claim(self, call: ToolExchange | str) -> bool:
+        """Make an open call ``running``. It gives ``True`` once in the call's life, to whoever may now run it."""
+        with self._scope.transaction() as log:
+            if not claims.may_start(stored := claims.named(log, call)):
+                return False
+            self._scope.claims.add(claims.take(log, stored).mark)
+        return True
+
+    def release(self, call: ToolExchange | str) -> None:
+        """Hand back this handle's claim, for a tool that has paused to ask before it acts. The call waits again."""
+        with self._scope.transaction() as log:
+            claims.release(log, claims.named(log, call), self._scope.claims)
+
+    def decide(
+        self, call: ToolExchange | str, approve: bool, *, by: str | None = None, reason: str | None = None
+    ) -> None:
+        """Approve or decline a call that has not started, once. The model is told the ``reason`` for declining."""
+        with self._scope.transaction() as log:
+            claims.decide(log, claims.named(log, call), approve, by=by, reason=reason)
+
+    def run_tools(
+        self, policy: Policy, *, functions: Mapping[str, Callable[..., Any]] | None = None, lost_after: float = 30
+    ) -> Next:
+        """Claim and run the open calls of the newest reply, and store their outputs. Returns what comes next.
+
+        It waits for the calls that others are running, until a claim has gone ``lost_after`` seconds unrenewed.
+        """
+        return errands.run(ToolRun(policy, functions, lost_after, Jobs()).errands(), self._scope)
 
     def _exchanges(self, wanted: CallFilter, *, newest_first: bool) -> list[ToolExchange]:
         scope = self._scope

@@ -242,6 +242,19 @@ class CallRecord(Record):
     output_index: int | None = None
     marked_status: str | None = None
     """The status that the host gave the call, or ``void`` from the start. Checking and repairing leave it as it is."""
+    claim: Big | None = None
+    """Random once the call is claimed, or else `COPIED` or `SPENT`. Only a call with none can be started."""
+    started_at: Big | None = None
+    renewed_at: Big | None = None
+    """When the claim's holder was last heard from, by the database's clock."""
+    decision: str | None = None
+    """As JSON."""
+
+
+COPIED = 0
+"""The claim of a call that came by a fork, an import or an upgrade, and so may have run somewhere else."""
+SPENT = 1
+"""The claim of a call that nobody claimed, but that has had an output."""
 
 
 _CURRENT = "branch = 0"

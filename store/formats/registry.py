@@ -94,6 +94,8 @@ FORMATS: tuple[FormatName, ...] = (
     register("gemini-interactions", InteractionsCodec, InteractionsRules),
 )
 """The built-in formats that can be both read and written."""
+PROVIDERS = frozenset(FORMATS) - {"anda", "pydantic-ai", "langchain", "ui-message"}
+"""Those that go straight to a provider's API."""
 
 READY_BITS: dict[str, int] = {name: 1 << number for number, name in enumerate(FORMATS)}
 """The bit for each format in `Row.ready_for`.

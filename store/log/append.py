@@ -129,6 +129,8 @@ def _commit(scope: Scope, addition: Addition) -> Appended:
         scope.remember(log.head)
     if isinstance(outcome, Conflict):
         raise outcome
+    if scope.turn and any(encoded.message.role == "assistant" for encoded in addition.messages):
+        scope.turn = None
     return outcome
 
 

@@ -11,6 +11,7 @@ from sqlalchemy import (
     Select,
     and_,
     bindparam,
+    case,
     func,
     literal_column,
     null,
@@ -20,7 +21,7 @@ from sqlalchemy import (
 )
 
 from store.database.encoding import label
-from store.database.schema import Record, columns_of, parts, tool_calls
+from store.database.schema import COPIED, SPENT, CallRecord, Record, columns_of, parts, tool_calls
 from store.database.session import (
     CONVERSATION,
     ZERO,
@@ -32,13 +33,15 @@ from store.database.session import (
     on_path,
     prepared,
 )
+from store.errors import NotFound
 from store.log.files import with_files
 from store.log.messages import PART_COLUMNS, damaged, in_range, stored_part
 from store.model import arguments
 from store.model.arguments import END
-from store.model.parts import ToolCall, ToolOutput
-from store.model.results import OPEN_STATUSES, Status, ToolExchange, as_time
-from store.model.steps import OpenCall, Place, Row, in_time, make_ref
+from store.model.json import dumps, loads
+from store.model.parts import ToolCall, ToolOutput, skips_of
+from store.model.results import OPEN_STATUSES, Decision, Status, ToolExchange, as_microseconds, as_time
+from store.model.steps import Mark, OpenCall, Place, Row, in_time, make_ref
 
 P = TypeVar("P", ToolCall, ToolOutput)
 
@@ -80,7 +83,7 @@ def _unindexed(column: ColumnElement[Any]) -> ColumnElement[Any]:
     return func.coalesce(column, literal_column("''"))
 
 
-def _is_open(dialect: str) -> ColumnElement[bool]:
+def is_open(dialect: str) -> ColumnElement[bool]:
     is_ours: ColumnElement[bool] = in_conversation(tool_calls)
     if dialect == "sqlite":
         # If its statistics say that conversations are short, SQLite sees no gain in the smaller index of open calls.
@@ -109,6 +112,8 @@ class _Exchange(Record):
     output_index: int
     called_at: int
     answered_at: int | None
+    started_at: int | None
+    decision: str | None
     call_body: str
     call_exact_json: str | None
     call_data: bytes | None
@@ -147,7 +152,7 @@ def _exchanges(dialect: str, status: Status | None, *filters: str, newest_first:
     last_shown = [bindparam(f"after_{at}", type_=column.type) for at, column in enumerate(order)]
     conditions = {
         **{name: text[name] == bindparam(name) for name in ("call_id", "name", "owner")},
-        "conversation": _is_open(dialect) if status in OPEN_STATUSES else on_path(tool_calls),
+        "conversation": is_open(dialect) if status in OPEN_STATUSES else on_path(tool_calls),
         "status": text["status"] == literal_column(f"'{status}'"),
         "since": time >= bindparam("since"),
         "until": time < bindparam("until"),
@@ -206,7 +211,24 @@ def _as_exchange(session: Session, row: _Exchange) -> ToolExchange:
         output_position=row.output_position,
         called_at=as_time(row.called_at),
         answered_at=None if row.answered_at is None else as_time(row.answered_at),
+        started_at=None if row.started_at is None else as_time(row.started_at),
+        decision=read_decision(row.decision),
     )
+
+
+def read_decision(stored: str | None) -> Decision | None:
+    if stored is None:
+        return None
+    fields = loads(stored)
+    return Decision(fields["approved"] is True, fields["by"], fields["reason"], as_time(fields["at"]))
+
+
+def written_decision(decision: Decision) -> str:
+    return dumps(msgspec.structs.asdict(decision) | {"at": as_microseconds(decision.at)})
+
+
+def no_such_call(id: str) -> NotFound:
+    return NotFound(f"Conversation {id!r} has no call with this ref. Use the ref of a ToolExchange.")
 
 
 def _part(session: Session, kind: type[P], id: str, place: Place, columns: tuple[Any, ...]) -> P:
@@ -218,7 +240,7 @@ def _part(session: Session, kind: type[P], id: str, place: Place, columns: tuple
 def select_open(dialect: str) -> "Select[*tuple[Any, ...]]":
     """The calls with no output, as the fields of `OpenCall`. Ids and names are labels."""
     return select(*columns_of(OpenCall, tool_calls, index=_c.part_index, reply=_c.reply_position)).where(
-        _is_open(dialect)
+        is_open(dialect)
     )
 
 
@@ -246,8 +268,8 @@ def answerable_by(session: Session, id: str, outputs: Sequence[ToolOutput]) -> l
             lookups |= {("id", label(output.call_id)), ("name without id", label(output.name))}
         else:
             lookups.add(("name", label(output.name)))
-    # Each output takes one call, so none can reach further down a list than there are outputs.
-    dialect, limit = session.dialect.name, len(outputs)
+    # Each output takes one call, so none can reach further down a list than there are outputs and skips.
+    dialect, limit = session.dialect.name, len(outputs) + max(map(skips_of, outputs), default=0)
     lists = (session.rows(_open_by(dialect, way), conversation=id, value=value, limit=limit) for way, value in lookups)
     return oldest_first({OpenCall(*row) for rows in lists for row in rows})
 
@@ -259,9 +281,25 @@ def reopen(session: Session, id: str, start: int, *, source: str | None = None) 
     places = session.rows(answered.where(p.call_position < start))
     is_answered = on_path(tool_calls, id), _c.position == bindparam("at"), _c.part_index == bindparam("index")
     status = func.coalesce(_c.marked_status, "pending")
-    reopening = update(tool_calls).where(*is_answered)
+    reopening = update(tool_calls).where(*is_answered).values(claim=func.coalesce(_c.claim, SPENT), renewed_at=null())
     reopening = reopening.values(status=status, answered_at=null(), output_position=null(), output_index=null())
     session.each(reopening, ({"at": position, "index": index} for position, index in places))
+
+
+def lose_copies(session: Session, id: str) -> None:
+    """In a new fork. A call that is waiting or void has run nowhere, unless it has had an output."""
+    never_ran = _c.status.in_(["waiting", "void"]) & _c.claim.is_(None)
+    declined = case((_c.marked_status == "void", _c.decision))
+    copied = update(tool_calls).where(on_path(tool_calls, id), ~never_ran)
+    session.run(copied.values(claim=COPIED, renewed_at=null(), decision=declined))
+
+
+def as_copied(call: CallRecord) -> CallRecord:
+    """A call as it arrives from a file. A claim stays, though its holder cannot renew it here."""
+    if call.claim is None and call.status in ("pending", "running"):
+        call.claim = COPIED
+    call.renewed_at = None
+    return call
 
 
 def set_mark(session: Session, id: str, call: Place, status: Status) -> None:
@@ -277,7 +315,9 @@ def set_mark(session: Session, id: str, call: Place, status: Status) -> None:
 
 
 _MARKS = Prepared(
-    select(_c.position, _c.part_index, _c.marked_status).where(in_range(tool_calls), _c.marked_status.is_not(None))
+    select(_c.position, _c.part_index, _c.marked_status, _c.decision).where(
+        in_range(tool_calls), _c.marked_status.is_not(None)
+    )
 )
 
 
@@ -293,8 +333,10 @@ def attach_marks(session: Session, id: str, rows: list[Row]) -> None:
     }
     if not unanswered:
         return
-    for position, index, status in session.rows(
+    for position, index, status, stored in session.rows(
         _MARKS, conversation=id, start=min(unanswered), stop=max(unanswered) + 1
     ):
         if row := unanswered.get(position):
-            row.marks = (row.marks or {}) | {index: status}
+            decision = read_decision(stored)
+            mark = Mark(status, True, decision.reason) if decision and not decision.approved else Mark(status)
+            row.marks = (row.marks or {}) | {index: mark}

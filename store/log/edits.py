@@ -1,4 +1,4 @@
-"""Changes to a conversation other than an append: switching, replacing, annotating, marking, forking and the like."""
+"""Changes to a conversation other than an append: switching, replacing, annotating, forking and the like."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from store.database.encoding import encode_text, encoded_messages, new_mark
 from store.database.schema import BranchRecord, Travels, conversations, position_in, summaries, travelling
 from store.database.session import ONE, Session, in_conversation, on_path
 from store.errors import Conflict, DatabaseError, InvalidArgument, NotFound
+from store.formats.extras import note, noted
 from store.log import branches, calls, writer
 from store.log.conversations import Head, child_id, link_to_call, read_head, stored_info
 from store.log.messages import Location, entry_at, locate, location_of, position_on_path
@@ -19,8 +20,7 @@ from store.model.arguments import END
 from store.model.json import MAX_PART_BYTES, dumps, is_strict, plain, too_large, utf8_size
 from store.model.message import Message
 from store.model.owners import EVERYONE
-from store.model.parts import Part, ToolCall, ToolOutput
-from store.model.results import OPEN_STATUSES, Status, ToolExchange
+from store.model.parts import SKIPS, Part, ToolCall, ToolOutput
 from store.model.steps import parse_ref
 from store.model.validation import checked
 
@@ -80,8 +80,15 @@ def replace_message(log: Transaction, where: int | str, message: Message) -> Non
     old = entry_at(log.session, log.head, at := _located(log, where))
     if message.id not in (None, old.id):
         raise InvalidArgument(f"The message has the id {old.id!r}, which cannot change. Leave the new one's out.")
-    new = replace(message, id=old.message.id, pinned=old.message.pinned or message.pinned)
-    log.rewrite([Change(at, old, new, _same_calls(old.message, new))])
+    formers = _same_calls(old.message, message)
+    content = [
+        part
+        if former is None or not (skips := note(old.message.content[former], SKIPS))
+        else noted(part, {SKIPS: skips})
+        for part, former in zip(message.content, formers, strict=True)
+    ]
+    new = replace(message, content=content, id=old.message.id, pinned=old.message.pinned or message.pinned)
+    log.rewrite([Change(at, old, new, formers)])
 
 
 def _same_calls(old: Message, new: Message) -> list[int | None]:
@@ -138,30 +145,6 @@ def metadata_column(metadata: Any) -> str | None:
     return None if metadata is None else dumps(_metadata(metadata))
 
 
-def mark(log: Transaction, ref: str, status: Status) -> None:
-    status, place = arguments.status(status), parse_ref(arguments.text(ref, "ref"))
-    if place is None or (exchange := calls.exchange_at(log.session, log.id, place)) is None:
-        raise _no_such_call(log.id)
-    _must_fit(exchange, status)
-    calls.set_mark(log.session, log.id, place, status)
-    log.raise_version()
-
-
-def _no_such_call(id: str) -> NotFound:
-    return NotFound(f"Conversation {id!r} has no call with this ref. Use the ref of a ToolExchange.")
-
-
-def _must_fit(exchange: ToolExchange, status: Status) -> None:
-    ref, output = exchange.ref, exchange.output
-    if output is None:
-        if status not in OPEN_STATUSES:
-            raise InvalidArgument(f"Call {ref} has no output, so it cannot be {status!r}. Append its output first.")
-    elif status in OPEN_STATUSES:
-        raise InvalidArgument(f"Call {ref} has an output, so it cannot be {status!r}. It can only be 'ok' or 'error'.")
-    elif output.is_error is not None and output.is_error != (status == "error"):
-        raise InvalidArgument(f"The output of call {ref} has is_error={output.is_error}, so it cannot be {status!r}.")
-
-
 def fork(source: Transaction, scope: Scope, id: str, stop: int | None) -> Scope:
     """Copy the current path before ``stop`` into a new conversation, with all that travels with forks."""
     session, copy = source.session, Scope(scope.shared, id, scope.owner)
@@ -179,6 +162,7 @@ def fork(source: Transaction, scope: Scope, id: str, stop: int | None) -> Scope:
             rows = rows.where(position_in(table) < stop)
         session.run(insert(table).from_select(table.columns.keys(), rows))
     calls.reopen(session, copy.id, stop, source=source.id)
+    calls.lose_copies(session, copy.id)
     # These are read and then written, since Citus refuses an update that reads from another shard.
     is_the_source = in_conversation(conversations, source.id)
     title, metadata, lineage = session.row(
@@ -207,7 +191,7 @@ def child(parent: Transaction, scope: Scope, name: str, *, call: str | None = No
     if call is not None:
         place = parse_ref(arguments.text(call, "call"))
         if place is None or (link := link_to_call(parent.session, parent.id, place)) is None:
-            raise _no_such_call(parent.id)
+            raise calls.no_such_call(parent.id)
         columns["parent_call"] = link
     id = child_id(parent.id, name)
     with Scope(scope.shared, id, parent.head.owner or EVERYONE).lock(parent.session, create=True) as log:

@@ -130,7 +130,7 @@ def window_records(record: ReplyRecord | None, messages: list[Encoded]) -> list[
     from_reply = dropwhile(lambda encoded: encoded.message.role != "assistant", messages)
     if not (reply := list(takewhile(lambda encoded: encoded.message.role == "assistant", from_reply))):
         return []
-    record = replace(_with_usage(record, [encoded.message for encoded in reply]), messages=len(reply))
+    record = replace(_with_usage(record, [encoded.message for encoded in reply]), messages=len(reply), ask=())
     first, body = reply[0].record, msgspec.json.encode(_trimmed(record)).decode()
     return [WindowRecord(first.conversation_id, first.position, body, first.branch)]
 

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
 from sqlalchemy import Table, delete, select, update
 
 from store.database import schema
@@ -15,6 +16,7 @@ from store.formats.registry import read, write
 from store.formats.secrets import provider_json, redacted, redacted_metadata, redacted_state, unsealed
 from store.log import branches, pieces, rows
 from store.log.append import ANY_MESSAGES
+from store.log.calls import read_decision, written_decision
 from store.log.conversations import Head, family_of, lock_head
 from store.log.drafts import StoredDraft
 from store.log.messages import Location, entries_on
@@ -83,6 +85,12 @@ class RedactionPlan:
             system = [redacted(message, self._redactor) for message in read("anda", items)]
             return {"body": dumps(write("anda", system)["messages"])}
         return {"body": dumps(provider_json(items, self._redactor))}
+
+    def _decision(self, row: Columns) -> Columns:
+        if (decision := read_decision(row["decision"])) is None:
+            return {}
+        by, reason = (text and self._redactor.text(text) for text in (decision.by, decision.reason))
+        return {"decision": written_decision(replace(decision, by=by, reason=reason))}
 
     def _record(self, row: Columns) -> None:
         """A record is settings and digests, which mean nothing once they are edited. So one that matches is deleted."""
@@ -157,11 +165,12 @@ _ROW_SEARCHES: dict[Table, tuple[str, Callable[[RedactionPlan, Columns], Columns
     schema.conversations: ("the title and metadata", RedactionPlan._description),
     schema.summaries: ("summaries", RedactionPlan._summary),
     schema.prompts: ("stored prompts", RedactionPlan._prompt),
+    schema.tool_calls: ("decisions", RedactionPlan._decision),
     schema.windows: ("records of windows", RedactionPlan._record),
     schema.state: ("state", RedactionPlan._state),
 }
 """For each table that is searched a row at a time: what a preview calls it, and what a row becomes."""
-SEARCHED_TABLES = {*_ROW_SEARCHES, schema.draft_chunks, schema.messages, schema.parts, schema.tool_calls}
+SEARCHED_TABLES = {*_ROW_SEARCHES, schema.draft_chunks, schema.messages, schema.parts}
 """A test holds these to the tables of a conversation that are declared to hold text."""
 
 

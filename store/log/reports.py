@@ -12,7 +12,7 @@ from store.database.schema import conversations, messages, parts, summaries, too
 from store.database.session import ZERO, Session, in_conversation, is_current, looking_up, on_path
 from store.errors import InvalidArgument
 from store.log import branches, records
-from store.log.calls import has_status, with_parts
+from store.log.calls import has_status, read_decision, with_parts
 from store.log.conversations import Head, children_of, read_info
 from store.log.messages import entries_on, location_of
 from store.log.prices import PriceList, price_list
@@ -90,14 +90,14 @@ def _role_stats(session: Session, period: Period) -> list[RoleStats]:
 
 def tool_stats(session: Session, period: Period) -> list[ToolStats]:
     joined, call, output = with_parts(session.dialect.name, period.conversation)
-    wait = func.nullif(_c.answered_at - _c.called_at, ZERO)
+    wait = func.nullif(_c.answered_at - func.coalesce(_c.started_at, _c.called_at), ZERO)
     call_tokens, output_tokens = func.sum(call.c.tokens), func.coalesce(func.sum(output.c.tokens), ZERO)
     query = select(
         _c.name,
         func.count().label("calls"),
         *(
             func.count(case((has_status(status), ZERO))).label(status)
-            for status in ("ok", "error", "pending", "waiting", "void")
+            for status in ("ok", "error", "pending", "waiting", "void", "running")
         ),
         call_tokens.label("call_tokens"),
         output_tokens.label("output_tokens"),
@@ -118,6 +118,7 @@ def tool_stats(session: Session, period: Period) -> list[ToolStats]:
             longest_seconds=_seconds(row.longest_wait),
             waiting=row.waiting,
             void=row.void,
+            running=row.running,
         )
         for row in session.rows(query.group_by(_c.name).order_by((call_tokens + output_tokens).desc(), _c.name))
     ]
@@ -217,7 +218,10 @@ def _call_links(session: Session, id: str) -> defaultdict[int, dict[Place, CallL
     links: defaultdict[int, dict[Place, CallLink]] = defaultdict(dict)
     for call in session.rows(select(tool_calls).where(in_conversation(tool_calls, id))):
         output = None if call.output_position is None else (call.output_position, call.output_index)
-        links[call.branch][call.position, call.part_index] = CallLink(call.status, output)
+        seconds = _seconds(call.answered_at and (call.answered_at - (call.started_at or call.called_at) or None))
+        links[call.branch][call.position, call.part_index] = CallLink(
+            call.status, output, read_decision(call.decision), seconds
+        )
     return links
 
 

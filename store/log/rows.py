@@ -31,6 +31,7 @@ from sqlalchemy import (
 from store.database import schema
 from store.database.encoding import DECODING_ERRORS, decode_message, decode_part, decode_text, new_mark
 from store.database.schema import (
+    CallRecord,
     ConversationRecord,
     MessageRecord,
     PartRecord,
@@ -46,6 +47,7 @@ from store.database.schema import (
 from store.database.session import ZERO, Session, in_conversation
 from store.errors import InvalidArgument
 from store.log import files
+from store.log.calls import as_copied, read_decision
 from store.log.files import refs_in
 from store.log.messages import in_range
 from store.model.json import loads
@@ -164,7 +166,9 @@ def about(record: ConversationRecord) -> Columns:
 
 def rows_of_conversation(session: Session, id: str) -> Iterator[ArchivedRow]:
     for table in _OF_A_CONVERSATION:
-        yield from ((_NAMES[table], _archived(row, _LOCAL)) for row in scan(session, table, id))
+        for row in scan(session, table, id):
+            copy = msgspec.structs.asdict(as_copied(CallRecord(**row))) if table is tool_calls else row
+            yield _NAMES[table], _archived(copy, _LOCAL)
 
 
 def rows_of_owner(session: Session, owner: str) -> Iterator[ArchivedRow]:
@@ -284,7 +288,8 @@ def _records(chat: ConversationRecord, rows: Iterator[ArchivedRow]) -> Iterator[
         whose = (
             {"conversation_id": chat.id, "owner": chat.owner} if "owner" in table.c else {"conversation_id": chat.id}
         )
-        yield table, _record(table, columns | whose | ({"terms": None} if table is parts else {}))
+        record = _record(table, columns | whose | ({"terms": None} if table is parts else {}))
+        yield table, as_copied(record) if table is tool_calls else record
 
 
 def _record(table: Table, columns: Columns) -> Any:
@@ -295,7 +300,7 @@ def _record(table: Table, columns: Columns) -> Any:
     try:
         record = msgspec.convert(_NULLS[table] | columns, kind)
         _must_be_readable(table, record)
-    except (*DECODING_ERRORS, OverflowError):
+    except (*DECODING_ERRORS, OverflowError, KeyError):
         raise InvalidArgument(f"one of its rows of {table.name} is not valid. Export it again.") from None
     return record
 
@@ -316,6 +321,8 @@ def _must_be_readable(table: Table, record: Any) -> None:
             return empty
 
         decode_part(record.body, record.exact_json, record.data, None if record.files is None else fill)
+    elif type(record) is CallRecord:
+        read_decision(record.decision)
     elif type(record) is MessageRecord:
         decode_message(record.role, record.origin, record.envelope, [])
     elif type(record) is RequestRecord:

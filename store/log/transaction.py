@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import NamedTuple, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Self, TypeAlias, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -32,10 +32,11 @@ from store.model.steps import Placer, Summary
 from store.model.window import ReplyRecord
 from store.tokens import text_tokens
 
+if TYPE_CHECKING:
+    from store.log.claims import Turn
+
 T = TypeVar("T")
 Sessions: TypeAlias = Callable[[], AbstractContextManager[Session]]
-
-_NO_MARKS: Marks = {}
 
 
 class AppendKey(NamedTuple):
@@ -113,7 +114,7 @@ class Transaction:
         key: AppendKey | None = None,
         record: ReplyRecord | None = None,
         attempts: Sequence[Attempt] | None = None,
-        marks: Marks = _NO_MARKS,
+        marks: Marks | None = None,
     ) -> Appended:
         """Add to the current path. ``record`` is of the window that the reply among the messages answered."""
         if ids := [encoded.record.id for encoded in messages if encoded.record.id]:
@@ -128,7 +129,15 @@ class Transaction:
         head = self._next_head()
         add_terms(self.session, messages)
         self._hold_files(messages)
-        batch = writer.batch_of(head, messages, Location(0, start), end.placer(), marks, ready=end.has_all_calls)
+        batch = writer.batch_of(
+            head,
+            messages,
+            Location(0, start),
+            end.placer(),
+            marks,
+            ready=end.has_all_calls,
+            ask=record.ask if record else (),
+        )
         batch.records[schema.windows] = window_records(record, messages)
         if key is not None:
             batch.records[schema.appends] = [AppendRecord(self.id, key.key, key.digest, head.version, start)]
@@ -147,14 +156,16 @@ class Transaction:
         *,
         record: ReplyRecord | None = None,
         attempts: Sequence[Attempt] | None = None,
-        marks: Marks = _NO_MARKS,
+        marks: Marks | None = None,
         placer: Placer | None = None,
     ) -> None:
         """Add to the end of a branch. A ``placer`` that has seen the way there pairs outputs with earlier calls."""
         head = self._next_head()
         add_terms(self.session, messages)
         self._hold_files(messages)
-        batch = writer.batch_of(head, messages, at, placer or End().placer(), marks, ready=True)
+        batch = writer.batch_of(
+            head, messages, at, placer or End().placer(), marks, ready=True, ask=record.ask if record else ()
+        )
         batch.records[schema.windows] = window_records(record, messages)
         self._write_billed(head, batch, messages, record, attempts)
 
@@ -248,7 +259,7 @@ class Transaction:
             [new] = encoded_messages(self.id, [change.new], first=change.at.position)
             add_terms(self.session, [new])
             self._hold_files([new])
-            writer.rewrite(self.session, self.id, change.at, new, change.former_indexes)
+            writer.rewrite(self.session, self.id, change.at, change.old.message, new, change.former_indexes)
             tokens += 0 if change.at.branch else new.record.tokens - change.old.tokens
         self.rewritten(tokens=tokens)
         if start is not None:
@@ -332,6 +343,10 @@ class Scope(msgspec.Struct):
     is_guarded: bool = False
     """Whether it refuses to write once the conversation has been redacted again."""
     redacted_version: int | None = None
+    turn: "Turn | None" = None
+    """Set while the handle's last `run_tools` has said "ready", and it has not yet had the model reply."""
+    claims: set[int] = set()
+    """The marks of those that it took by hand."""
 
     @property
     def database(self) -> Database:

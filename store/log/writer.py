@@ -1,6 +1,6 @@
 """The one writer of messages. It works out every derived column, for a new message and for one whose past changed."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import msgspec
@@ -28,7 +28,7 @@ from sqlalchemy import (
 
 from store.database import schema
 from store.database.encoding import Encoded, is_simple, label
-from store.database.schema import CallRecord, columns_of, conversations, parts, tool_calls
+from store.database.schema import SPENT, CallRecord, columns_of, conversations, parts, tool_calls
 from store.database.session import (
     CONVERSATION,
     ONE,
@@ -47,14 +47,15 @@ from store.log.branches import on_branch
 from store.log.conversations import HEAD, Head, advance_values, advancing
 from store.log.messages import BARE_COLUMNS, Location, bare_row, in_range, read_rows
 from store.model.arguments import END
-from store.model.message import MESSAGE_OVERHEAD
-from store.model.parts import ToolCall, ToolOutput, is_interim
+from store.model.json import dumps
+from store.model.message import MESSAGE_OVERHEAD, Message
+from store.model.parts import Part, ToolCall, ToolOutput, is_interim, reads_as_failure
 from store.model.results import OPEN_STATUSES, Status
 from store.model.steps import OpenCall, Place, Placer, Row, reply_of
 from store.window.ready import placed
 
 Marks: TypeAlias = Mapping[Place, Status]
-"""The statuses that were given to calls, as by `Conversation.mark`."""
+"""The statuses that an imported file gives its calls, as if by `Conversation.mark`."""
 
 _MOST_OPEN_CALLS = 64
 _MOST_ROWS_AT_ONCE = 64
@@ -164,10 +165,20 @@ def is_small(messages: list[Encoded]) -> bool:
     return is_short and not any(encoded.blobs for encoded in messages)
 
 
-def batch_of(head: Head, messages: list[Encoded], at: Location, placer: Placer, marks: Marks, *, ready: bool) -> Batch:
+def batch_of(
+    head: Head,
+    messages: list[Encoded],
+    at: Location,
+    placer: Placer,
+    marks: Marks | None,
+    *,
+    ready: bool,
+    ask: Collection[str] = (),
+) -> Batch:
     """The rows of ``messages`` from ``at`` on, with the version and the time of ``head``.
 
-    They can be ``ready`` to be sent as they are stored only if the placer knows all the open calls.
+    They can be ``ready`` to be sent as they are stored only if the placer knows all the open calls. Only an import
+    has ``marks``. The calls of the tools in ``ask`` wait for approval.
     """
     rows, failed = [], set()
     for position, encoded in enumerate(messages, at.position):
@@ -182,11 +193,17 @@ def batch_of(head: Head, messages: list[Encoded], at: Location, placer: Placer, 
             call = row.answers.get(part.part_index) if row.answers else None
             part.branch, part.position = at.branch, position
             part.call_position, part.call_index = call or (None, None)
-            if marks and call and marks.get(call) in ("ok", "error") and _has_no_flag(encoded, part.part_index):
-                part.marked_error = marks[call] == "error"
+            if output := _unflagged(encoded.message, part.part_index):
+                mark = marks.get(call) if marks and call else None
+                part.marked_error = mark == "error" if mark in ("ok", "error") else reads_as_failure(output) or None
                 failed |= {(position, part.part_index)} if part.marked_error else set()
         rows.append(row)
-    new_calls, answers = _indexed(head, at.branch, rows, marks, failed)
+    new_calls, answers = _indexed(head, at.branch, rows, marks or {}, failed)
+    for entry in new_calls:
+        if marks is not None:
+            calls.as_copied(entry)
+        elif entry.name in ask and entry.status == "pending":
+            entry.status = entry.marked_status = "waiting"
     records: dict[Table, Sequence[msgspec.Struct]] = {
         schema.messages: [encoded.record for encoded in messages],
         parts: [part for encoded in messages for part in encoded.parts],
@@ -196,9 +213,9 @@ def batch_of(head: Head, messages: list[Encoded], at: Location, placer: Placer, 
     return Batch(records, [] if at.branch else answers, is_small(messages))
 
 
-def _has_no_flag(encoded: Encoded, index: int) -> bool:
-    output = encoded.message.content[index]
-    return type(output) is ToolOutput and output.is_error is None
+def _unflagged(message: Message, index: int) -> ToolOutput | None:
+    output = message.content[index]
+    return output if type(output) is ToolOutput and output.is_error is None else None
 
 
 def _indexed(
@@ -328,14 +345,16 @@ def rewrite_fields(session: Session, id: str, at: Location, new: Encoded) -> Non
     session.run(update(schema.messages).where(*_of_message(schema.messages, id, at)).values(columns))
 
 
-def rewrite(session: Session, id: str, at: Location, new: Encoded, former_indexes: Sequence[int | None]) -> None:
+def rewrite(
+    session: Session, id: str, at: Location, old: Message, new: Encoded, former_indexes: Sequence[int | None]
+) -> None:
     """Replace a stored message, on any branch. What depends on other messages is left to `Derivation`.
 
     For each new part, ``former_indexes`` says which old part it continues. Calls and outputs keep the marks of those.
     """
     rows = session.rows(select(*columns_of(CallRecord, tool_calls)).where(*_of_message(tool_calls, id, at)))
     old_calls = {row.part_index: CallRecord(*row) for row in rows}
-    failed = session.column(select(parts.c.part_index).where(*_of_message(parts, id, at), parts.c.marked_error))
+    verdicts = dict(session.rows(select(parts.c.part_index, parts.c.marked_error).where(*_of_message(parts, id, at))))
     for table in (tool_calls, parts):
         session.run(delete(table).where(*_of_message(table, id, at)))
     columns = {name: getattr(new.record, name) for name in _CONTENT_COLUMNS}
@@ -343,13 +362,32 @@ def rewrite(session: Session, id: str, at: Location, new: Encoded, former_indexe
     kept_calls = []
     for index, (record, part, former) in enumerate(zip(new.parts, new.message.content, former_indexes, strict=True)):
         record.branch, record.position = at.branch, at.position
-        if former in failed and _has_no_flag(new, index):
-            record.marked_error = True
-        if type(part) is ToolCall and former in old_calls:
+        if output := _unflagged(new.message, index):
+            before = None if former is None else _unflagged(old, former)
+            record.marked_error = _verdict_after(output, before, verdicts.get(former))
+        if type(part) is ToolCall and former is not None and former in old_calls:
             call_id = label(part.call_id) if part.call_id else None
-            kept_calls.append(replace(old_calls[former], part_index=index, call_id=call_id, name=label(part.name)))
+            call = replace(old_calls[former], part_index=index, call_id=call_id, name=label(part.name))
+            kept_calls.append(call if _asks_the_same(old.content[former], part) else _without_approval(call))
     session.insert(parts, new.parts)
     session.insert(tool_calls, kept_calls)
+
+
+def _verdict_after(new: ToolOutput, old: ToolOutput | None, stored: bool | None) -> bool | None:
+    """A verdict that the old text explains is made anew. Any other was the host's, and stays."""
+    return stored if old is not None and bool(stored) != reads_as_failure(old) else reads_as_failure(new) or None
+
+
+def _asks_the_same(old: Part, new: ToolCall) -> bool:
+    return type(old) is ToolCall and old.name == new.name and dumps(old.args) == dumps(new.args)
+
+
+def _without_approval(call: CallRecord) -> CallRecord:
+    """An approval was for other arguments. That of a call which has ended stays, as a record of why it ran."""
+    if call.status not in ("pending", "running") or not (decision := calls.read_decision(call.decision)):
+        return call
+    status = "waiting" if call.status == "pending" else call.status
+    return replace(call, decision=None, status=status, marked_status=status) if decision.approved else call
 
 
 class Derivation:
@@ -371,6 +409,14 @@ class Derivation:
         failed = select(parts.c.position, parts.c.part_index).where(in_range(parts, head.id, start, END))
         errors = {(position, index) for position, index in session.rows(failed.where(parts.c.marked_error))}
         self.calls, self._answers = _indexed(head, 0, self.rows, marks, errors)
+        stored_at = {(call.position, call.part_index): call for call in self.stored_calls}
+        for call in self.calls:
+            if old := stored_at.get((call.position, call.part_index)):
+                call.claim, call.started_at, call.decision = old.claim, old.started_at, old.decision
+                if call.output_position is not None or old.output_position is None:
+                    call.renewed_at = old.renewed_at
+                elif call.claim is None:
+                    call.claim = SPENT
 
     def _placed_again(self, stored: list[Row], placer: Placer, start: int) -> Iterable[Row]:
         p = parts.c

@@ -11,6 +11,7 @@ from store.formats.codec import Codec
 from store.log.bills import bill_quietly
 from store.log.requests import Attempt, told_of
 from store.log.transaction import Scope
+from store.loop.jobs import on_a_thread
 
 T = TypeVar("T")
 
@@ -90,5 +91,5 @@ async def run_awaited(errands: Errands[T], in_store: Callable[[InStore], Awaitab
 
 async def _awaited(errand: Outside) -> Any:
     """Only the result tells an async client from a blocking one, since SDKs wrap their methods."""
-    result = await asyncio.to_thread(errand.call)
+    result = await asyncio.wrap_future(on_a_thread(errand.call))
     return await result if inspect.isawaitable(result) else result

@@ -177,6 +177,7 @@ class DraftWriter:
             log.drop_draft(bill=[] if reply else attempts)
             appended = log.add(reply, record=record, attempts=attempts) if reply else None
         self.appended = appended
+        scope.turn = None if appended else scope.turn
 
     def _ended_by_another(self) -> Conflict:
         return Conflict(

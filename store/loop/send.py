@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from store.errors import (
     BudgetTooSmall,
+    Conflict,
     StoreError,
 )
 from store.formats.codec import Codec
@@ -79,7 +80,13 @@ def prepared(policy: Policy) -> Errands[Window]:
 
 
 def _window_to_send(policy: Policy, refusal: ReplyRecord | None, scope: Scope) -> Window:
-    return history.window(scope, policy, refusal, to_send=True)
+    window, turn = history.window(scope, policy, refusal, to_send=True), scope.turn
+    if turn and window.version != turn.version and scope.read_existing(turn.is_taken):
+        raise Conflict(
+            f"Another writer has added a reply to conversation {scope.id!r} since run_tools said that it was ready, "
+            "so no request was made. Call run_tools again."
+        )
+    return window
 
 
 def _after_summaries(

@@ -17,6 +17,9 @@ CALL_OVERHEAD = 8
 """What a provider adds around a call, with its id. An output costs half as much."""
 
 INTERIM = "$interim"
+SKIPS = "$skips"
+"""How many of the open calls that an output could answer come before its own."""
+_FAILURE = re.compile(r"(?:\s|\x1b\[[0-9;]*m)*(Error(?!-?\w)|Traceback(?! \w))")  # Colour codes can come first.
 """The note on an output that only reports progress."""
 
 CIPHERTEXT = re.compile(r'(?<=")[\w+/=-]{200,}+(?=")', re.ASCII)
@@ -200,6 +203,26 @@ def output_parts(output: ToolOutput) -> list[Part] | None:
 def is_interim(part: Part) -> bool:
     """Whether ``part`` is an output that reports progress, so that its call still waits for the last one."""
     return type(part) is ToolOutput and part.extra is not None and INTERIM in part.extra
+
+
+def skips_of(output: ToolOutput) -> int:
+    skips = output.extra.get(SKIPS) if output.extra else None
+    return skips if type(skips) is int and 0 < skips < 2**31 else 0
+
+
+def judged_text(output: ToolOutput) -> str:
+    """The text that may show a failure. Gemini wants an object, so a tool's text is wrapped in one."""
+    value = output.output
+    if type(value) is dict and len(value) == 1:
+        [value] = value.values()
+    elif (parts := output_parts(output)) and type(parts[0]) is Text:
+        value = parts[0].text
+    return value if type(value) is str else ""
+
+
+def reads_as_failure(output: ToolOutput) -> bool:
+    """The verdict on an output that has no flag and no mark."""
+    return _FAILURE.match(judged_text(output), 0, 1000) is not None
 
 
 def any_type(part: Part) -> str:

@@ -3,7 +3,7 @@
 import msgspec
 
 from store.model.message import Message
-from store.model.results import CacheMiss, ConversationInfo, Entry, Request, Spend, Status
+from store.model.results import CacheMiss, ConversationInfo, Decision, Entry, Request, Spend, Status
 from store.model.steps import Place, Summary
 
 
@@ -27,10 +27,11 @@ class ToolStats(msgspec.Struct, frozen=True):
     call_tokens: int
     output_tokens: int
     mean_seconds: float | None
-    """From call to output, where those came in separate appends."""
+    """To the output from the claim, or else from the call if that came in another append."""
     longest_seconds: float | None
     waiting: int
     void: int
+    running: int = 0
 
 
 class LargeOutput(msgspec.Struct, frozen=True):
@@ -97,6 +98,9 @@ class CallLink(msgspec.Struct, frozen=True):
 
     status: Status
     output: Place | None
+    decision: Decision | None = None
+    seconds: float | None = None
+    """How long the tool took, as in `ToolStats`."""
 
 
 class Branch(msgspec.Struct, frozen=True):

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import re
 from contextlib import suppress
 from datetime import MAXYEAR, MINYEAR, UTC, datetime, timedelta
 from operator import attrgetter
@@ -10,9 +11,10 @@ from typing import Any, Literal, TypeAlias
 import msgspec
 
 from store.errors import InvalidArgument
+from store.model.json import dumps
 from store.model.message import Message, Usage
 from store.model.parts import ToolCall, ToolOutput
-from store.model.steps import parse_ref
+from store.model.steps import Place, parse_ref
 
 ListName: TypeAlias = Literal["conversations", "tool_calls", "search", "best", "requests"]
 
@@ -75,9 +77,11 @@ def read_cursor(text: str, list_name: ListName, owner: str | None) -> tuple[Any,
     return cursor.time, cursor.conversation, *cursor.indexes
 
 
-Status: TypeAlias = Literal["pending", "ok", "error", "void", "waiting"]
-OPEN_STATUSES: tuple[Status, ...] = ("pending", "waiting", "void")
+Status: TypeAlias = Literal["pending", "ok", "error", "void", "waiting", "running"]
+OPEN_STATUSES: tuple[Status, ...] = ("pending", "waiting", "void", "running")
 """The statuses of a call that has no output."""
+Next: TypeAlias = Literal["ready", "waiting", "done"]
+"""What comes after `Conversation.run_tools`: a call of the model, a person's decision, or nothing."""
 SearchOrder: TypeAlias = Literal["newest", "best"]
 Grouping: TypeAlias = Literal["model", "owner", "conversation", "day"]
 CacheMiss: TypeAlias = Literal["first", "model", "tools", "system", "cut", "summary", "mask", "recall", "edit"]
@@ -170,6 +174,23 @@ class ConversationInfo(msgspec.Struct, frozen=True):
         return make_cursor("conversations", self.owner, as_microseconds(self.updated_at or _EPOCH), self.id)
 
 
+class Decision(msgspec.Struct, frozen=True):
+    """Whether a call may run."""
+
+    approved: bool
+    by: str | None
+    reason: str | None
+    at: datetime
+
+
+_TOKEN = re.compile(r"(m[0-9]+p[0-9]+)-[0-9a-f]{24}")
+
+
+def place_in_token(token: object) -> Place | None:
+    found = _TOKEN.fullmatch(token) if isinstance(token, str) else None
+    return parse_ref(found[1]) if found else None
+
+
 class ToolExchange(msgspec.Struct, frozen=True):
     """A call, with its output once that has come."""
 
@@ -184,6 +205,16 @@ class ToolExchange(msgspec.Struct, frozen=True):
     output_position: int | None
     called_at: datetime
     answered_at: datetime | None
+    started_at: datetime | None = None
+    """When it was claimed."""
+    decision: Decision | None = None
+
+    @property
+    def token(self) -> str:
+        """Text for a form or a URL, which names this very call with these arguments. It is no secret."""
+        call = self.call
+        named = [self.conversation_id, as_microseconds(self.called_at), call.call_id, call.name, call.args]
+        return f"{self.ref}-{hashlib.blake2s(dumps(named).encode(), digest_size=12).hexdigest()}"
 
     @property
     def cursor(self) -> str:

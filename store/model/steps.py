@@ -3,6 +3,7 @@
 All of it is worked out once, on append, so that a window need not look back.
 """
 
+import heapq
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 import msgspec
 
 from store.model.message import Message
-from store.model.parts import AnyPart, Part, Reasoning, ToolCall, ToolOutput, is_interim
+from store.model.parts import AnyPart, Part, Reasoning, ToolCall, ToolOutput, is_interim, skips_of
 from store.model.passages import Source
 
 Place: TypeAlias = tuple[int, int]
@@ -64,11 +65,11 @@ class Pairing:
         for replies in self._holding(call):
             replies.setdefault(call.reply, {})[call] = None
 
-    def answer(self, call_id: str | None, name: str, closes: bool = True) -> OpenCall | None:
-        """Find an output's call: the first match in the latest reply that has one. ``None`` if no call matches."""
+    def answer(self, call_id: str | None, name: str, closes: bool = True, skips: int = 0) -> OpenCall | None:
+        """Find an output's call: the first of the `matches` that it does not skip. ``None`` if there is none."""
         call = _first(self._open)
-        if call is not None and (call.call_id != call_id if call_id else call.name != name):
-            call = self._looked_up(call_id, name)
+        if skips or (call is not None and (call.call_id != call_id if call_id else call.name != name)):
+            call = next(islice(self.matches(call_id, name), skips, None), None)
         if call is not None and closes:
             for replies in self._holding(call):
                 del replies[call.reply][call]
@@ -86,15 +87,15 @@ class Pairing:
         by_id = ("id", call.call_id) if call.call_id else ("name without id", call.name)
         return [self._open, self._index.setdefault(("name", call.name), {}), self._index.setdefault(by_id, {})]
 
-    def _looked_up(self, call_id: str | None, name: str) -> OpenCall | None:
+    def matches(self, call_id: str | None, name: str) -> Iterator[OpenCall]:
+        """The calls that an output could answer: the latest reply's first, and in a reply those with its id first."""
         if self._index is None:
             self._index = {}
             for call in [call for calls in self._open.values() for call in calls]:
                 self.open(call)
-        if not call_id:
-            return _first(self._index.get(("name", name)))
-        by_id, by_name = _first(self._index.get(("id", call_id))), _first(self._index.get(("name without id", name)))
-        return by_name if by_name is not None and (by_id is None or by_name.reply > by_id.reply) else by_id
+        keys = [("id", call_id), ("name without id", name)] if call_id else [("name", name)]
+        lists = [(call for calls in reversed(self._index.get(key, {}).values()) for call in calls) for key in keys]
+        return heapq.merge(*lists, key=lambda call: -call.reply)
 
 
 def _first(replies: _ByReply | None) -> OpenCall | None:
@@ -107,6 +108,14 @@ class Summary(msgspec.Struct, frozen=True):
 
     text: str
     through: int
+
+
+class Mark(NamedTuple):
+    """What is known of a call while it has no output."""
+
+    status: str
+    is_declined: bool = False
+    reason: str | None = None
 
 
 class Row(msgspec.Struct, gc=False):
@@ -132,8 +141,8 @@ class Row(msgspec.Struct, gc=False):
     created_at: int = 0
     answers: dict[int, Place] | None = None
     """Maps the index of each output to the place of its call, if it has one."""
-    marks: dict[int, str] | None = None
-    """Maps the index of each marked call to its status while it has no output. Only a window reads these."""
+    marks: dict[int, Mark] | None = None
+    """By the index of each marked call. Only a window reads these."""
 
 
 class ReadyMessages(msgspec.Struct, frozen=True):
@@ -221,7 +230,7 @@ class Placer:
                     self._pairing.open(OpenCall(position, index, reply_of(row), *self._identity(part)))
             elif type(part) is ToolOutput:
                 opens_turn = False
-                if (call := self._pairing.answer(*self._identity(part), not is_interim(part))) is not None:
+                if call := self._pairing.answer(*self._identity(part), not is_interim(part), skips_of(part)):
                     row.answers = row.answers or {}
                     row.answers[index] = call.position, call.index
             elif type(part) is AnyPart and is_compaction(part):
@@ -234,6 +243,11 @@ class Placer:
     def first_open_calls(self, count: int) -> list[OpenCall]:
         """The first ``count`` open calls of the latest reply."""
         return [] if self.last is None or self.last.reply is None else self._pairing.first_of(self.last.reply, count)
+
+    def skips_to(self, call: Place, output: ToolOutput) -> int | None:
+        """How many matches ``output`` must skip to answer ``call``; ``None`` if that is not among them."""
+        matches = self._pairing.matches(*self._identity(output))
+        return next((skips for skips, match in enumerate(matches) if match.place == call), None)
 
     def _identity(self, part: ToolCall | ToolOutput) -> tuple[str | None, str]:
         return self.spelled(part.call_id) if part.call_id else None, self.spelled(part.name)

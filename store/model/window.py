@@ -250,6 +250,8 @@ class ReplyRecord(_Stored, frozen=True):
     sketch: Sketch | None = None
     follows_rewrite: bool = False
     """Whether messages may have been removed since the record before, so that a later request has lost its own."""
+    ask: tuple[str, ...] = ()
+    """The tools whose calls must wait for approval. It is needed only until the reply is stored."""
 
     @property
     def room(self) -> int | None:

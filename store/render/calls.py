@@ -1,6 +1,5 @@
 """Each call with its output, and which of them failed or went round in a loop."""
 
-import re
 from collections.abc import Iterable
 
 import msgspec
@@ -13,7 +12,6 @@ from store.model.steps import Place, make_ref
 from store.render.panes import main_text, uncoloured
 from store.render.words import gist
 
-_READS_AS_FAILED = re.compile(r"\s*(Error|Traceback)")
 _LOOP_REACH = 10
 """A call is a repeat if the same one was made at most this many calls before."""
 
@@ -24,18 +22,11 @@ class ShownOutput(msgspec.Struct, frozen=True):
     name: str
     """The tool's name, which is taken from the call since some providers' outputs have none."""
     part: ToolOutput
-    flagged: bool | None
-    """Whether the provider or the host says that it failed; ``None`` if neither has said."""
+    failed: bool
 
     @property
     def text(self) -> str:
         return output_text(self.part) if output_parts(self.part) else main_text(self.part.output)
-
-    @property
-    def failed(self) -> bool:
-        if self.flagged is not None:
-            return self.flagged
-        return bool(_READS_AS_FAILED.match(uncoloured(self.text[:1000])))
 
     @property
     def tokens(self) -> int:
@@ -78,8 +69,8 @@ class BranchCalls:
         ]
         for place, part in parts:
             if isinstance(part, ToolOutput):
-                flagged = branch.marked.get(place) if part.is_error is None else part.is_error
-                self.outputs[place] = ShownOutput(prefix + make_ref(*place), place, part.name, part, flagged)
+                failed = branch.marked.get(place, False) if part.is_error is None else part.is_error
+                self.outputs[place] = ShownOutput(prefix + make_ref(*place), place, part.name, part, failed)
         for place, part in parts:
             if isinstance(part, ToolCall) and (link := branch.calls.get(place)):
                 self._add(place, part, link)
@@ -87,9 +78,7 @@ class BranchCalls:
     def _add(self, place: Place, part: ToolCall, link: CallLink) -> None:
         status, output = link.status, self.outputs.get(link.output) if link.output else None
         if output:
-            flagged = True if status == "error" else output.flagged
-            output = self.outputs[output.place] = msgspec.structs.replace(output, name=part.name, flagged=flagged)
-            status = "error" if output.failed else "ok"
+            output = self.outputs[output.place] = msgspec.structs.replace(output, name=part.name)
         call = self.calls[place] = ShownCall(self.prefix + make_ref(*place), place[0], part, status, output)
         if output:
             self.answered[output.place] = call

@@ -140,7 +140,7 @@ class _Graft:
         if changes:
             log.rewrite(changes)
         for place, status in self._marks([at for at in match.grown if not match.stored[at].branch]).items():
-            if status == "error":
+            if status in ("ok", "error"):
                 calls.set_mark(log.session, log.id, place, status)
 
     def _end_with(self, last: Parent) -> None:

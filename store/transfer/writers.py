@@ -10,11 +10,12 @@ from msgspec.structs import replace
 
 from store.formats import registry
 from store.formats.content import IMAGE_TYPES, as_object, write_url
+from store.formats.definitions import functions_in
 from store.formats.extras import is_compaction
 from store.formats.registry import FormatName
 from store.formats.translation import summary_message, words_in
 from store.formats.ui_message import UIMessageWriter
-from store.model.json import Json, field, objects, text_or_none
+from store.model.json import Json, field, text_or_none
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
@@ -43,9 +44,6 @@ _FINE_TUNING_KEYS = ("role", "name", "content", "tool_calls", "tool_call_id", "f
 _ATIF_VERSION = "ATIF-v1.7"
 """The first that can embed a sub-agent's trajectory."""
 _WRITTEN_ANEW = ("schema_version", "session_id", "trajectory_id", "agent")
-_SCHEMA_KEYS = (
-    "parameters", "input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema",
-)  # fmt: skip
 
 
 class CallOutcome(msgspec.Struct, frozen=True):
@@ -339,20 +337,15 @@ def _content(parts: list[Part]) -> str | list[Json]:
 
 def as_functions(tools: list[Any]) -> list[Json]:
     """Definitions in any format's spelling, in OpenAI's. The tools that a provider runs are left out."""
-    functions = []
-    for tool in objects(tools):
-        declared = objects(tool.get("functionDeclarations") or tool.get("function_declarations"))
-        for definition in declared or [field(tool, "function") or field(tool, "toolSpec") or tool]:
-            schema = next((field(definition, key) for key in _SCHEMA_KEYS if key in definition), None)
-            is_function = schema is not None or definition.get("type", "function") == "function"
-            if is_function and isinstance(definition.get("name"), str):
-                function = {
-                    key: definition[key] for key in ("name", "description", "strict") if definition.get(key) is not None
-                }
-                schema = field(schema, "json") if "toolSpec" in tool else schema
-                function["parameters"] = schema or {"type": "object", "properties": {}}
-                functions.append({"type": "function", "function": function})
-    return functions
+    found = (function for tool in tools for function in functions_in(tool))
+    members = (
+        {"name": one.name, "description": one.description, "strict": one.strict, "parameters": one.schema}
+        for one in found
+    )
+    return [
+        {"type": "function", "function": {key: value for key, value in one.items() if value is not None}}
+        for one in members
+    ]
 
 
 def _filled(**members: Any) -> Json:

@@ -320,6 +320,7 @@ def window_of(
         digest=digest,
         answered_by=last.answered_by,
         is_ceiling_estimated=last.is_ceiling_estimated,
+        ask=tuple(sorted(policy.ask)),
     )
     return Window(
         request,

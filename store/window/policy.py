@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any, Literal, TypedDict
 
@@ -12,8 +12,10 @@ import msgspec
 from store.errors import InvalidArgument, InvalidMessage
 from store.formats.codec import Codec
 from store.formats.costs import surplus_tokens
+from store.formats.definitions import names_in, translated
 from store.formats.registry import (
     OWNERS_RECALL,
+    PROVIDERS,
     READY_BITS,
     RECALL,
     FormatName,
@@ -23,6 +25,7 @@ from store.formats.registry import (
     writer,
 )
 from store.formats.rules import Rules
+from store.model.functions import Function
 from store.model.json import copied, dumps, plain, strict
 from store.model.message import Message
 from store.model.parts import Part, Resource, ToolCall
@@ -50,6 +53,11 @@ class Policy:
     """Picks the rates, and is the model that `Conversation.send` asks for unless it is given another."""
     system: System | None = field(default=None, hash=False, repr=False)
     tools: Sequence[Any] | None = field(default=None, hash=False, repr=False)
+    """Python functions, and definitions in any provider's spelling."""
+    ask: Collection[str] = frozenset()
+    """The tools whose calls wait for `Conversation.decide`."""
+    repeatable: Collection[str] = frozenset()
+    """The tools that do no harm when run twice, so that a call which was lost is run again."""
     slack: float | None = None
     """The share of the budget that the cut moves by: 0.25, or 0.5 with a summarizer."""
     keep_outputs: int | None = None
@@ -75,6 +83,9 @@ class Policy:
     system_messages: list[Message] | None = field(init=False, repr=False, compare=False)
     definitions: list[Any] = field(init=False, repr=False, compare=False)
     """The tools as strict JSON, with the recall tool if that was asked for."""
+    tool_names: frozenset[str] = field(init=False, repr=False, compare=False)
+    functions: dict[str, Function] = field(init=False, repr=False, compare=False)
+    """Those of the tools that were given as functions, by name."""
     tools_json: str | None = field(init=False, repr=False, compare=False)
     fixed_cost: int = field(init=False, repr=False, compare=False)
     """What the request itself and its tools cost."""
@@ -84,15 +95,25 @@ class Policy:
         codec = writer(self.format).codec
         try:
             system = _system_messages(self.system, codec)
-            tools = plain(list(map(codec.as_json, self.tools)), "tools")[0] if self.tools else []
+            given = [tool if callable(tool) else plain(codec.as_json(tool), "tools")[0] for tool in self.tools or ()]
         except InvalidMessage as error:
             raise InvalidArgument(f"system or tools cannot be sent. {error}") from None
+        functions = {at: Function(tool) for at, tool in enumerate(given) if callable(tool)}
+        tools = [
+            codec.write_tool(*functions[at].definition()) if at in functions else tool for at, tool in enumerate(given)
+        ]
+        is_recorded = isinstance(self.tools, _RecordedTools)
+        if tools and self.format in PROVIDERS and not is_recorded:
+            tools = translated(tools, codec)
         # Each format spells a definition in its own way, but all of them have a name under this key.
         own_recall = next((text for text in map(dumps, tools) if f'"name":"{RECALL}"' in text), "")
         added = [recall_tool(self.format, search=True)] if self.recall and not own_recall else []
         if self.recall == "owner" and not any(f'"name":"{OWNERS_RECALL}"' in text for text in map(dumps, tools)):
             added.append(recall_tool(self.format, owner=True))
         definitions = _as_strict_json([*tools, *added]) if tools or added else []
+        names = [name for tool in definitions for name in names_in(tool)]
+        if len(set(names)) < len(names) and not is_recorded:
+            raise InvalidArgument(f"Two tools are named {max(names, key=names.count)!r}. Give each a name of its own.")
         slack = self.slack if self.slack is not None else 0.5 if self.summarizer else 0.25
         settings = Settings(
             budget=self.budget and min(self.budget, _LARGEST_BUDGET),
@@ -111,7 +132,11 @@ class Policy:
         vars(self).update(
             slack=slack,
             system=copied(self.system),
-            tools=None if self.tools is None else tools,
+            tools=None if self.tools is None else given,
+            ask=_among(self.ask, names, "ask"),
+            repeatable=_among(self.repeatable, names, "repeatable"),
+            tool_names=frozenset(names),
+            functions={function.name: function for function in functions.values()},
             codec=codec,
             system_messages=system,
             definitions=definitions,
@@ -232,6 +257,10 @@ def checked_policy(policy: object) -> Policy:
     return policy
 
 
+class _RecordedTools(list[Any]):
+    """They were sent like this, so they are neither translated nor refused."""
+
+
 def recorded_policy(
     settings: Settings, *, system: list[Message] | None, tools: list[Any] | None, functions_from: Policy | None
 ) -> Policy:
@@ -243,7 +272,7 @@ def recorded_policy(
         settings.budget,
         RegisteredName(settings.format),
         system=system,
-        tools=tools,
+        tools=None if tools is None else _RecordedTools(tools),
         slack=settings.slack,
         keep_outputs=settings.keep_outputs,
         keep_user=settings.keep_user or 0,
@@ -273,7 +302,17 @@ def _check(policy: Policy) -> None:
         if (function := getattr(policy, name)) is not None and not callable(function):
             raise InvalidArgument(f"{name} must be a function, or None.")
     if policy.tools is not None and not isinstance(policy.tools, (list, tuple)):
-        raise InvalidArgument("tools must be a list of tool definitions.")
+        raise InvalidArgument("tools must be a list of functions or tool definitions.")
+
+
+def _among(chosen: Any, names: list[str], what: str) -> frozenset[str]:
+    """A misspelt name in ``ask`` would let a tool run with no approval."""
+    if isinstance(chosen, str) or not isinstance(chosen, Collection):
+        raise InvalidArgument(f"{what} must be a set of tools' names, such as {{'refund'}}.")
+    for name in chosen:
+        if name not in names:
+            raise InvalidArgument(f"{what} has {name!r}, which is not the name of one of the policy's tools.")
+    return frozenset(chosen)
 
 
 def _as_strict_json(tools: list[Any]) -> list[Any]:

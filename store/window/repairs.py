@@ -27,7 +27,7 @@ from store.model.parts import (
     flattened,
     output_parts,
 )
-from store.model.steps import Place, Row, in_time
+from store.model.steps import Mark, Place, Row, in_time
 from store.model.validation import checked
 from store.model.window import Edit, SentMessage
 from store.window.limits import acceptable
@@ -66,8 +66,8 @@ def repaired(step: list[Row] | Message, names: dict[Place, str], policy: Policy,
     done = RepairedStep(span, messages=[], edits=[], strays=set(), leads=leads, turn=turn)
     on_time = {call for row in rows for call in (row.answers or {}).values() if in_time(row, call)}
     known_strict = {row.position for row in rows if row.ready_for}
-    marks: dict[Place, str] = dict.fromkeys(void_calls(rows), "void")
-    marks |= {(row.position, index): status for row in rows for index, status in (row.marks or {}).items()}
+    marks = dict.fromkeys(void_calls(rows), Mark("void"))
+    marks |= {(row.position, index): mark for row in rows for index, mark in (row.marks or {}).items()}
     waiting: dict[Place, ToolCall] = {}
     for outgoing in [SentMessage(None, step)] if isinstance(step, Message) else stored:
         if done.messages and begins_reply(done.messages[-1].message, outgoing.message):
@@ -107,7 +107,7 @@ def repaired(step: list[Row] | Message, names: dict[Place, str], policy: Policy,
     return done
 
 
-def _stand_in_for(waiting: dict[Place, ToolCall], marks: dict[Place, str], done: RepairedStep, policy: Policy) -> None:
+def _stand_in_for(waiting: dict[Place, ToolCall], marks: dict[Place, Mark], done: RepairedStep, policy: Policy) -> None:
     """Add a stand-in output for each call in ``waiting``, unless the provider lets that call stay open."""
     rules = policy.rules
     own_positions = (
@@ -115,9 +115,9 @@ def _stand_in_for(waiting: dict[Place, ToolCall], marks: dict[Place, str], done:
     )
     for place, call in waiting.items():
         done.changeable.add(place[0])
-        status = marks.get(place, "pending")
-        if status == "void" or place[0] not in own_positions or not rules.stays_open(call):
-            output = _stand_in(call, status, policy)
+        mark = marks.get(place, Mark("pending"))
+        if mark.status == "void" or place[0] not in own_positions or not rules.stays_open(call):
+            output = _stand_in(call, mark, policy)
             done.messages.append(SentMessage(None, Message("tool", [output]), {0: place}))
             done.edits.append(Edit("stand-in", place[0], call.call_id))
     waiting.clear()
@@ -136,11 +136,12 @@ def _resolved(outgoing: SentMessage, resolve: Resolve) -> SentMessage:
     return SentMessage(outgoing.position, checked(message, outgoing.position or 0), outgoing.answers)
 
 
-def _stand_in(call: ToolCall, status: str, policy: Policy) -> ToolOutput:
-    if status == "void":
-        return ToolOutput(call.name, NOT_RUN, True, call.call_id)
+def _stand_in(call: ToolCall, mark: Mark, policy: Policy) -> ToolOutput:
+    if mark.status == "void":
+        why = f" It was declined: {strict(mark.reason)}" if mark.reason else " It was declined." * mark.is_declined
+        return ToolOutput(call.name, NOT_RUN + why, True, call.call_id)
     text = policy.pending(copied(call)) if policy.pending else None
-    if text is None and status == "waiting":
+    if text is None and mark.status == "waiting":
         return ToolOutput(call.name, WAITING, None, call.call_id)
     if text is None:
         return ToolOutput(call.name, UNKNOWN_OUTCOME, True, call.call_id)

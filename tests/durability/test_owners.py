@@ -57,6 +57,7 @@ def imported_again(db, **whose):
 
 
 POLICY = Policy(200, "anthropic", summarizer=never_called)
+TOKEN = "m1p0-" + "0" * 24
 STATE = {
     "get": lambda state: state.get("n", "k"),
     "put": lambda state: state.put("n", "k", "bob's"),
@@ -78,6 +79,10 @@ CONVERSATION = {
     "tool_call": lambda chat: chat.tool_call("c0"),
     "tool_calls": lambda chat: chat.tool_calls(name="none"),
     "mark": lambda chat: chat.mark("m1p0", "error"),
+    "claim": lambda chat: chat.claim(TOKEN),
+    "release": lambda chat: chat.release(TOKEN),
+    "decide": lambda chat: chat.decide(TOKEN, True),
+    "run_tools": lambda chat: chat.run_tools(POLICY),
     "window": lambda chat: chat.window(500),
     "prepare": lambda chat: chat.prepare(POLICY),
     "send": lambda chat: chat.send(POLICY, never_called),
@@ -289,6 +294,7 @@ REMOVALS = {
 WRITES = {
     "append", "switch", "annotate", "replace", "redact", "mark", "replying", "interrupt", "pin", "unpin", "summarize",
     "prune", "truncate", "pop", "delete", "fork", "child", "spend", "update", "state.put", "state.delete",
+    "claim", "release", "decide",
 }  # fmt: skip
 
 

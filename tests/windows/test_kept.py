@@ -220,6 +220,8 @@ OTHER_VALUES = {
     "model": "gpt-5",
     "system": "Be kind.",
     "tools": [recall_tool("anda")],
+    "ask": {"recall"},
+    "repeatable": {"recall"},
     "slack": 0.1,
     "keep_outputs": 1,
     "keep_user": 0.3,
@@ -237,9 +239,10 @@ OTHER_VALUES = {
 @pytest.mark.parametrize("name", [field.name for field in dataclasses.fields(Policy) if field.init])
 def test_every_field_of_a_policy_is_part_of_its_key(name):
     """A new field needs a value in `OTHER_VALUES`."""
-    options = {"budget": 1_000, name: OTHER_VALUES[name]}
+    usual = {"budget": 1_000, "tools": [{"name": "recall"}]}
+    options = usual | {name: OTHER_VALUES[name]}
 
-    assert Policy(**options).key == Policy(**options).key != Policy(1_000).key
+    assert Policy(**options).key == Policy(**options).key != Policy(**usual).key
 
 
 def test_tools_that_are_equal_but_spelled_otherwise_have_another_key():

@@ -24,7 +24,7 @@ from store.formats.streams import (
     update,
     withheld,
 )
-from store.model.json import Json, copied, dumps, objects, present, text_or_none
+from store.model.json import Json, copied, dumps, field, objects, present, text_or_none
 from store.model.message import Message, Usage
 from store.model.parts import (
     AnyPart,
@@ -303,6 +303,9 @@ def _set_argument(call: Json, piece: Json) -> None:
 _ROLES = {"model": "assistant", "function": "tool"}
 
 
+_SCHEMA_KEYS = {"type", "title", "description", "properties", "required", "items", "enum"}
+
+
 class GeminiCodec(Codec):
     history_key = "contents"
     has_system_key = True
@@ -418,7 +421,19 @@ class GeminiCodec(Codec):
         return call | {"config": merged(beside, config)} if beside else call
 
     def write_tool(self, name: str, description: str, schema: Json) -> Json:
-        return {"functionDeclarations": [super().write_tool(name, description, schema)]}
+        key = "parameters" if _is_googles_schema(schema) else "parametersJsonSchema"
+        return {"functionDeclarations": [{"name": name, "description": description, key: schema}]}
+
+
+def _is_googles_schema(schema: Any) -> bool:
+    """``parameters`` takes only a part of JSON Schema, in which all has one type and an object has properties."""
+    if not isinstance(schema, dict) or not schema.keys() <= _SCHEMA_KEYS:
+        return False
+    if schema.get("type") == "object":
+        return bool(properties := field(schema, "properties")) and all(map(_is_googles_schema, properties.values()))
+    if schema.get("type") == "array":
+        return _is_googles_schema(schema.get("items"))
+    return schema.get("type") in (("string",) if "enum" in schema else ("string", "integer", "number", "boolean"))
 
 
 def _listed(value: Any) -> list[Any]:

@@ -15,7 +15,7 @@ from store.transfer.sources.fields import lines_naming, other_keys, time_of
 from store.transfer.transcript import Node, Transcript
 
 FAILED = re.compile(
-    r"\A\s*(Error|Traceback|Script failed|apply_patch verification failed)"
+    r"\A\s*(Error\b|Traceback|Script failed|apply_patch verification failed)"
     r"|\A((?!Output:).*\n){0,4}(Process exited with code|Exit code:) -?[1-9]"
     r'|\A\{"output":.*,"metadata":\{"exit_code":-?[1-9]'
 )

@@ -11,15 +11,14 @@ from store.formats.extras import is_compaction
 from store.formats.registry import readable
 from store.model.json import Json, objects
 from store.model.message import Message
-from store.model.parts import ToolOutput, is_interim, output_text
+from store.model.parts import ToolOutput, is_interim, judged_text, output_text, reads_as_failure
+from store.model.results import Status
 from store.model.steps import Placer, make_ref
 from store.transfer.sources import atif, chat_apps, claude_code, codex, cursor, gemini_cli, otel, sharegpt
 from store.transfer.transcript import Transcript, Unreadable
 
 LINES_TO_TELL = 20
 """A log is recognised if one of this many first lines is."""
-_FAILED = re.compile(r"\A(?:\s|\x1b\[[0-9;]*m)*(Error|Traceback)")  # A terminal's colour codes can come first.
-_FORMATS_WITH_A_FLAG = ("anthropic", "bedrock", "pydantic-ai", "ui-message")
 
 
 class LogKind(msgspec.Struct, frozen=True):
@@ -29,8 +28,8 @@ class LogKind(msgspec.Struct, frozen=True):
     recognises: Callable[[Json], bool]
     read: Callable[[Iterable[Json], Transcript, Path], Sequence[Transcript | Unreadable]]
     """Fills the transcript that it is given, and returns it with any other conversations of the file."""
-    failed: re.Pattern[str] | None = _FAILED
-    """What shows that an output with no flag is a failure. ``None`` if the file flags every failure."""
+    failed: re.Pattern[str] | None = None
+    """What shows that an output with no flag is a failure, where the store's own rule would not."""
 
 
 class DocumentKind(msgspec.Struct, frozen=True):
@@ -39,28 +38,27 @@ class DocumentKind(msgspec.Struct, frozen=True):
     name: str
     recognises: Callable[[Any], bool]
     read: Callable[[Any, Transcript], None]
-    failed: re.Pattern[str] | None = _FAILED
 
 
 # Qwen Code and iFlow come before Claude Code, since their lines also have its keys.
 LOGS = (
-    LogKind("qwen-code", gemini_cli.is_qwen_code, gemini_cli.read_qwen_code, failed=None),
-    LogKind("iflow", gemini_cli.is_iflow, gemini_cli.read_iflow, failed=None),
-    LogKind("claude-code", claude_code.recognises, claude_code.read, failed=None),
+    LogKind("qwen-code", gemini_cli.is_qwen_code, gemini_cli.read_qwen_code),
+    LogKind("iflow", gemini_cli.is_iflow, gemini_cli.read_iflow),
+    LogKind("claude-code", claude_code.recognises, claude_code.read),
     LogKind("codex-cli", codex.recognises, codex.read, failed=codex.FAILED),
-    LogKind("gemini-cli", gemini_cli.is_gemini_cli, gemini_cli.read_gemini_cli, failed=None),
+    LogKind("gemini-cli", gemini_cli.is_gemini_cli, gemini_cli.read_gemini_cli),
     LogKind("cursor", cursor.recognises, cursor.read),
     LogKind("otel", otel.is_span, otel.read_spans),
 )
 DOCUMENTS = (
     DocumentKind("atif", atif.recognises, atif.read),
     DocumentKind("chatgpt", chat_apps.is_chatgpt, chat_apps.read_chatgpt),
-    DocumentKind("claude-ai", chat_apps.is_claude_ai, chat_apps.read_claude_ai, failed=None),
+    DocumentKind("claude-ai", chat_apps.is_claude_ai, chat_apps.read_claude_ai),
     DocumentKind("sharegpt", sharegpt.recognises, sharegpt.read),
     DocumentKind("otel", otel.is_messages, otel.read_messages),
 )
 _KINDS: tuple[LogKind | DocumentKind, ...] = (*LOGS, *DOCUMENTS)
-_FAILED_BY_KIND = dict.fromkeys(_FORMATS_WITH_A_FLAG) | {kind.name: kind.failed for kind in _KINDS}
+_FAILED_BY_KIND = {kind.name: kind.failed for kind in LOGS}
 
 
 def kind_names() -> list[str]:
@@ -78,12 +76,12 @@ def document_kind(data: Any) -> DocumentKind | None:
 
 
 def mark_failures(transcript: Transcript, errors: str | re.Pattern[str] | None) -> None:
-    """Give the status ``error`` to each call whose output has no flag, but matches ``errors`` or its kind's pattern."""
-    pattern = _FAILED_BY_KIND.get(transcript.kind, _FAILED) if errors is None else re.compile(errors)
+    """Mark each call whose output ``errors``, or its kind's pattern, judges otherwise than the store would."""
+    pattern = _FAILED_BY_KIND.get(transcript.kind) if errors is None else re.compile(errors)
     if pattern is None:
         return
     nodes = transcript.nodes
-    failed = {at: outputs for at, node in enumerate(nodes) if (outputs := _failed_outputs(node.message, pattern))}
+    failed = {at: outputs for at, node in enumerate(nodes) if (outputs := _other_verdicts(node.message, pattern))}
     # Outputs are paired with their calls along a path, so each path that has a failure is walked.
     for leaf in transcript.leaves() if failed else ():
         path = transcript.path(leaf)
@@ -92,20 +90,20 @@ def mark_failures(transcript: Transcript, errors: str | re.Pattern[str] | None) 
         placer = Placer()
         for position, at in enumerate(path):
             calls = placer.place(position, nodes[at].message, 0, is_compaction).answers or {}
-            nodes[at].statuses |= {make_ref(*calls[index]): "error" for index in failed.pop(at, ()) if index in calls}
+            nodes[at].statuses |= {
+                make_ref(*calls[n]): status for n, status in failed.pop(at, {}).items() if n in calls
+            }
 
 
-def _failed_outputs(message: Message, pattern: re.Pattern[str]) -> list[int]:
-    """Their indexes among the message's parts."""
-    return [
-        index
+def _other_verdicts(message: Message, pattern: re.Pattern[str]) -> dict[int, Status]:
+    """By the outputs' indexes among the message's parts."""
+    return {
+        index: "ok" if reads_as_failure(part) else "error"
         for index, part in enumerate(message.content)
         if isinstance(part, ToolOutput) and part.is_error is None and not is_interim(part)
-        if pattern.search(_text(part))
-    ]
+        if bool(pattern.search(_text(part))) != reads_as_failure(part)
+    }
 
 
 def _text(output: ToolOutput) -> str:
-    """Gemini wants an object, so a tool's text is wrapped in one."""
-    values = list(output.output.values()) if isinstance(output.output, dict) else []
-    return values[0] if len(values) == 1 and isinstance(values[0], str) else output_text(output)
+    return (type(output.output) is dict and judged_text(output)) or output_text(output)

@@ -1,0 +1,103 @@
+"""Tools' definitions: reading them in any provider's spelling, and writing them in another's."""
+
+import re
+from typing import Any, NamedTuple
+
+from store.errors import InvalidArgument
+from store.formats.codec import Codec
+from store.model.json import Json, field, objects
+
+_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
+_DECLARATIONS = {"functionDeclarations", "function_declarations"}
+_IS_DATED = re.compile(r".+_\d{8}").fullmatch
+"""The type of each tool that Anthropic defines."""
+
+
+class Definition(NamedTuple):
+    name: str
+    description: str | None
+    schema: Json
+    strict: bool | None
+
+
+def functions_in(tool: Any) -> list[Definition]:
+    """A tool that the provider runs or defines has none."""
+    if not isinstance(tool, dict):
+        return []
+    declared = [one for key in _DECLARATIONS for one in objects(tool.get(key))]
+    functions = []
+    for one in declared or [field(tool, "function") or field(tool, "toolSpec") or tool]:
+        schema = next((field(one, key) for key in _SCHEMA_KEYS if key in one), None)
+        if (schema is not None or one.get("type", "function") == "function") and isinstance(one.get("name"), str):
+            schema = field(schema, "json") if "toolSpec" in tool else schema
+            schema = _as_json_schema(schema) if declared and "parameters" in one else schema
+            schema = schema or {"type": "object", "properties": {}}
+            functions.append(Definition(one["name"], one.get("description"), schema, one.get("strict")))
+    return functions
+
+
+def names_in(tool: Any) -> list[str]:
+    """The names under which a model can call it."""
+    if functions := functions_in(tool):
+        return [function.name for function in functions]
+    name = (field(tool, "custom") or tool).get("name") if isinstance(tool, dict) else None
+    return [name] if isinstance(name, str) else []
+
+
+def _as_json_schema(schema: Any) -> Any:
+    """Gemini's own kind of schema has its types in capitals, and ``nullable``."""
+    if isinstance(schema, list):
+        return list(map(_as_json_schema, schema))
+    if not isinstance(schema, dict):
+        return schema
+    converted = {key: _as_json_schema(value) for key, value in schema.items()}
+    if isinstance(kind := schema.get("type"), str):
+        converted["type"] = [kind.lower(), "null"] if converted.pop("nullable", None) else kind.lower()
+    return converted
+
+
+def _spelling(tool: Json) -> str:
+    """Of a function."""
+    if not _DECLARATIONS.isdisjoint(tool):
+        return "declarations"
+    return next((key for key in ("toolSpec", "function", "input_schema", "type") if key in tool), "bare")
+
+
+def _is_anothers(tool: Json, spelling: str) -> bool:
+    """Whether a tool that is no function is plainly not for the provider whose functions have this ``spelling``."""
+    if not isinstance(kind := tool.get("type"), str):
+        is_bedrocks = "systemTool" in tool or "cachePoint" in tool
+        return spelling != ("toolSpec" if is_bedrocks else "declarations")
+    if _IS_DATED(kind) or kind.endswith("toolset"):
+        return spelling != "input_schema"
+    return spelling not in ("type", "function") and not (spelling == "input_schema" and "name" in tool)
+
+
+def translated(tools: list[Any], codec: Codec) -> list[Any]:
+    """``tools`` as a provider spells them. Those that are in its spelling already stay as they are."""
+    own = _spelling(sample := codec.write_tool("", "", {}))
+    spelled = []
+    for number, tool in enumerate(tools):
+        functions = functions_in(tool)
+        is_openais = functions and own == "type" and "strict" in tool and "strict" not in sample
+        if (
+            functions
+            and (is_openais or _spelling(tool) != own)
+            and not (_spelling(tool) == "declarations" and len(tool) > 1)
+        ):
+            spelled += [_written(function, codec, own) for function in functions]
+        elif isinstance(tool, dict) and (_spelling(tool) == own if functions else not _is_anothers(tool, own)):
+            spelled.append(tool)
+        else:
+            raise InvalidArgument(
+                f"Tool {number} cannot be sent as {codec.name}. Only a function or its definition can be translated, "
+                "and not a tool that another provider runs. Leave it out."
+            )
+    return spelled
+
+
+def _written(function: Definition, codec: Codec, spelling: str) -> Json:
+    tool = codec.write_tool(function.name, function.description or function.name, function.schema)
+    if function.strict and (spelling in ("function", "toolSpec", "input_schema") or "strict" in tool):
+        (field(tool, "function") or field(tool, "toolSpec") or tool)["strict"] = True
+    return tool
