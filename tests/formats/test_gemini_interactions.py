@@ -100,7 +100,11 @@ def test_an_argument_that_keeps_or_uses_a_history_at_google_is_refused_before_an
         list(chat.stream(POLICY, lambda **request: pytest.fail("called"), stream=True, **arguments))
 
 
-@pytest.mark.parametrize("arguments", [{"store": None}, {"store": False}, {"extra_body": {"store": None}}], ids=str)
+@pytest.mark.parametrize(
+    "arguments",
+    [{"store": None}, {"extra_body": {"store": None}}, {"store": True, "extra_body": {"store": False}}],
+    ids=str,
+)
 def test_a_null_does_not_bring_back_googles_default_of_storing(chat, arguments):
     chat.append(user(), format=FORMAT)
     with mock_provider(lambda body: response()) as server, client_for(server) as client:
@@ -127,11 +131,27 @@ def test_a_reply_that_the_sdk_continues_is_one_reply_with_the_usage_of_every_req
     assert reply[-1].usage == Usage(120, 20)
 
 
-@pytest.mark.parametrize("status", ["incomplete", "failed", "cancelled"])
+@pytest.mark.parametrize("status", ["incomplete", "failed", "cancelled", "budget_exceeded", "requires_continuation"])
 def test_a_call_does_not_run_if_its_reply_did_not_end_well(chat, status):
     chat.append([user(), response(thought(), call(), status=status)], format=FORMAT)
 
     assert chat.tool_call("t1").status == "void"
+
+
+def test_signatures_that_google_refuses_are_left_out_from_then_on(chat):
+    def provider(body):
+        is_refused = any(signature(seed) in json.dumps(body) for seed in ("first", "ran", "call"))
+        refusal = {"error": {"code": "invalid_request", "message": "Corrupted thought signature."}}
+        return (400, refusal) if is_refused else response()
+
+    chat.append([user(), thought(), CODE, RAN, call(signature=signature("call")), result()], format=FORMAT)
+    with mock_provider(provider) as server, client_for(server) as client:
+        chat.send(POLICY, client.interactions.create)
+        chat.append(user(), format=FORMAT)
+        chat.send(POLICY, client.interactions.create)
+
+    assert len(server.bodies) == 3
+    assert server.bodies[1]["input"] == [user(), call(signature=PLACEHOLDER), result()]
 
 
 def test_a_response_with_no_steps_keeps_its_ending_and_its_usage():

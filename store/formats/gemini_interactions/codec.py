@@ -1,5 +1,6 @@
 """How Google's Interactions API is spelled. Each step is one message."""
 
+from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
@@ -44,7 +45,7 @@ _ROLES = {"user_input": "user", "model_output": "assistant", "system_input": "sy
 _STEP_TYPES = {role: kind for kind, role in _ROLES.items()}
 _FOR_THE_REQUEST = "$request"
 """On a written step, until the request is made: the short form in which its message was the whole input."""
-_KEPT_AT_GOOGLE = ("store", "background", "previous_interaction_id", "continuation_token", "cached_content")
+_UNSTORED = {"store": False}
 
 
 class InteractionsCodec(Codec):
@@ -52,6 +53,7 @@ class InteractionsCodec(Codec):
     has_system_key = True
     fold_type = InteractionsFold
     system_argument = "system_instruction"
+    history_arguments = ("previous_interaction_id", "continuation_token", "cached_content")
     counted_arguments = ("response_format",)
 
     def read(self, data: Any) -> list[Message]:
@@ -153,18 +155,18 @@ class InteractionsCodec(Codec):
     def write_tool(self, name: str, description: str, schema: Json) -> Json:
         return {"type": "function", **super().write_tool(name, description, schema)}
 
-    def call_arguments(self, request: Json, arguments: Json) -> Json:
-        """Google keeps every interaction unless it is told not to. The SDK lets ``extra_body`` override the rest."""
-        overrides = dict(arguments.get("extra_body") or {})
-        for key in _KEPT_AT_GOOGLE:
-            if arguments.get(key) or overrides.get(key):
+    def check_arguments(self, argument: Callable[[str], Any]) -> None:
+        for name in ("store", "background"):
+            if argument(name):
                 raise InvalidArgument(
-                    f"With {key}, Google would keep a history or use one that it has kept, out of reach of windows and "
-                    "redaction. Leave it out: each request is sent whole, with store=False."
+                    f"With {name}, Google would keep a copy of the history, which no redaction or erasure can reach. "
+                    "Leave it out: each request is sent with store=False."
                 )
-        merged(request, overrides)
-        unstored = {"extra_body": overrides | {"store": False}} if "store" in overrides else {}
-        return merged(request, arguments) | unstored | {"store": False}
+
+    def call_arguments(self, request: Json, arguments: Json) -> Json:
+        """Google keeps every interaction unless it is told not to. In the SDK, ``extra_body`` overrides the rest."""
+        call, overrides = merged(request, arguments) | _UNSTORED, arguments.get("extra_body") or {}
+        return call | {"extra_body": {**overrides, **_UNSTORED}} if "store" in overrides else call
 
 
 def _read_usage(counts: Json, model: str | None) -> Usage | None:
