@@ -11,6 +11,12 @@ _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema", "parametersJsonSche
 _DECLARATIONS = {"functionDeclarations", "function_declarations"}
 _IS_DATED = re.compile(r".+_\d{8}").fullmatch
 """The type of each tool that Anthropic defines."""
+_RUN_BY_GOOGLE = re.compile(r"google_\w+|url_context|code_execution|computer_use|mcp_server|retrieval").fullmatch
+_RUN_BY_OPENAI = re.compile(
+    r"web_search\w*|code_interpreter|image_generation|mcp|computer|computer_use_preview|(local_)?shell|apply_patch"
+    r"|custom|namespace"
+).fullmatch
+"""OpenAI's Responses and Google's Interactions API spell their tools alike, and differ in these types."""
 
 
 class Definition(NamedTuple):
@@ -63,11 +69,14 @@ def _spelling(tool: Json) -> str:
     return next((key for key in ("toolSpec", "function", "input_schema", "type") if key in tool), "bare")
 
 
-def _is_anothers(tool: Json, spelling: str) -> bool:
-    """Whether a tool that is no function is plainly not for the provider whose functions have this ``spelling``."""
+def _is_anothers(tool: Json, sample: Json) -> bool:
+    """Whether a tool that is no function is plainly not for the provider whose functions are like ``sample``."""
+    spelling = _spelling(sample)
     if not isinstance(kind := tool.get("type"), str):
         is_bedrocks = "systemTool" in tool or "cachePoint" in tool
         return spelling != ("toolSpec" if is_bedrocks else "declarations")
+    if spelling == "type" and (_RUN_BY_GOOGLE if "strict" in sample else _RUN_BY_OPENAI)(kind):
+        return True
     if _IS_DATED(kind) or kind.endswith("toolset"):
         return spelling != "input_schema"
     return spelling not in ("type", "function") and not (spelling == "input_schema" and "name" in tool)
@@ -86,7 +95,7 @@ def translated(tools: list[Any], codec: Codec) -> list[Any]:
             and not (_spelling(tool) == "declarations" and len(tool) > 1)
         ):
             spelled += [_written(function, codec, own) for function in functions]
-        elif isinstance(tool, dict) and (_spelling(tool) == own if functions else not _is_anothers(tool, own)):
+        elif isinstance(tool, dict) and (_spelling(tool) == own if functions else not _is_anothers(tool, sample)):
             spelled.append(tool)
         else:
             raise InvalidArgument(

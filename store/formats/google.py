@@ -13,7 +13,6 @@ from store.formats.costs import as_signatures, version_in
 from store.formats.extras import note
 from store.formats.rules import Limits, Rules
 from store.model.json import Json
-from store.model.message import Usage
 from store.model.parts import File, FileData, Part, ToolOutput, output_parts
 from store.model.rates import Rates
 from store.tokens.media import PDF, MediaRates
@@ -77,19 +76,22 @@ _ByModality = list[tuple[Any, Any]]
 """Each modality, in either case, with its count of tokens."""
 
 
-def with_priced_details(
-    usage: Usage, model: str | None, *, sent: _ByModality, cached: _ByModality, received: _ByModality, queries: int
-) -> Usage:
-    """Add what has a price of its own. Before Gemini 3, a prompt's search ``queries`` are charged as one."""
+def media_counts(*, sent: _ByModality, cached: _ByModality, received: _ByModality) -> dict[str, int]:
+    """The fields of `Usage` for the tokens that have a price of their own."""
 
-    def tokens(details: _ByModality, wanted: str) -> int:
-        return total_of(count for modality, count in details if str(modality).lower() == wanted)
+    def tokens(details: _ByModality, medium: str) -> int:
+        modalities = ("image", "document") if medium == "image" else (medium,)  # A page is priced as an image.
+        return total_of(count for modality, count in details if str(modality).lower() in modalities)
 
-    counts = {f"cache_{kind}_read_tokens": tokens(cached, kind) for kind in ("audio", "image")}
-    for kind in ("audio", "image", "video"):
-        counts |= {f"input_{kind}_tokens": tokens(sent, kind), f"output_{kind}_tokens": tokens(received, kind)}
-    is_charged_once = (version_in(model, _VERSION) or (3, 0)) < (3, 0)
-    return replace(usage, **counts, web_searches=min(queries, 1) if is_charged_once else queries)
+    counts = {f"cache_{medium}_read_tokens": tokens(cached, medium) for medium in ("audio", "image")}
+    for medium in ("audio", "image", "video"):
+        counts |= {f"input_{medium}_tokens": tokens(sent, medium), f"output_{medium}_tokens": tokens(received, medium)}
+    return counts
+
+
+def searches_charged(queries: int, model: str | None) -> int:
+    """Before Gemini 3, all the queries for one prompt are charged as one."""
+    return min(queries, 1) if (version_in(model, _VERSION) or (3, 0)) < (3, 0) else queries
 
 
 def signed_thoughts(parts: Iterable[Part], key: str) -> int:

@@ -7,7 +7,7 @@ import json
 import pytest
 from google import genai
 
-from store import AsyncStore, InlineData, InvalidArgument, Message, Policy, Reasoning, Usage, fit, formats
+from store import AsyncStore, InlineData, InvalidArgument, Message, Policy, Reasoning, Usage, fit, formats, recall_tool
 from store.formats.recognition import likely_format, recognised
 from store.formats.registry import READY_BITS
 from tests import made_up
@@ -150,8 +150,10 @@ def test_signatures_that_google_refuses_are_left_out_from_then_on(chat):
         chat.append(user(), format=FORMAT)
         chat.send(POLICY, client.interactions.create)
 
-    assert len(server.bodies) == 3
-    assert server.bodies[1]["input"] == [user(), call(signature=PLACEHOLDER), result()]
+    _, unsigned, unsealed, later = (body["input"] for body in server.bodies)
+
+    assert unsigned == [user(), CODE, RAN, call(signature=PLACEHOLDER), result()]
+    assert unsealed == later[:3] == [user(), call(signature=PLACEHOLDER), result()]
 
 
 def test_a_response_with_no_steps_keeps_its_ending_and_its_usage():
@@ -216,6 +218,46 @@ def test_a_change_of_the_tools_outlasts_a_cut():
     steps = sent([*formats.read(FORMAT, [user(), says(), change, user(), says(), system(), user()]), *task(200)])
 
     assert change in steps and system() not in steps
+
+
+@pytest.mark.parametrize("source", ["openai-chat", "openai-responses", "anthropic", "gemini", "bedrock"])
+def test_a_functions_definition_is_translated(source):
+    window = fit([Message("user", "Hi")], None, format=FORMAT, tools=[recall_tool(source)])
+
+    assert window.request["tools"] == [recall_tool(FORMAT)]
+
+
+@pytest.mark.parametrize(
+    ("tool", "own", "other"),
+    [({"type": "google_search"}, FORMAT, "openai-responses"), ({"type": "web_search"}, "openai-responses", FORMAT)],
+)
+def test_a_tool_that_one_provider_runs_is_refused_for_the_other(tool, own, other):
+    assert fit([Message("user", "Hi")], None, format=own, tools=[tool]).request["tools"] == [tool]
+    with pytest.raises(InvalidArgument, match="another provider runs"):
+        Policy(2000, other, tools=[tool])
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_the_shortest_agent_runs_its_tool_once_and_is_billed_for_both_requests(db, streamed):
+    def timetable(pier: str) -> dict:
+        """Departures from a pier."""
+        piers.append(pier)
+        return {"next": "09:30"}
+
+    piers, replies = [], iter([response(thought(), call(), status="requires_action"), response()])
+    chat, policy = db.conversation("c"), Policy(2000, FORMAT, model="gemini-3-flash", tools=[timetable])
+    chat.append(user())
+    with (
+        mock_provider(lambda body: iter(events_of(FORMAT, next(replies))) if streamed else next(replies)) as server,
+        client_for(server) as client,
+    ):
+        while chat.run_tools(policy) == "ready":
+            create = client.interactions.create
+            list(chat.stream(policy, create, stream=True)) if streamed else chat.send(policy, create)
+
+    assert piers == ["north"] and server.bodies[1]["input"][-1] == result(result='{"next":"09:30"}')
+    assert [(tool["type"], tool["name"]) for tool in server.bodies[0]["tools"]] == [("function", "timetable")]
+    assert [row.usage for row in db.requests()] == [Usage(60, 10)] * 2
 
 
 def test_a_deferred_function_costs_only_its_short_description():

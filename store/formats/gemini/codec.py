@@ -11,6 +11,7 @@ from store.errors import InvalidArgument, InvalidMessage
 from store.formats.codec import Codec, bill_of, merged, usage_of, with_bill
 from store.formats.content import parse_arguments, read_base64, write_base64
 from store.formats.extras import RESPONSE_ONLY, as_read, lossless, note, noted, rest, restored
+from store.formats.google import media_counts, total_of
 from store.formats.rules import NO_ERROR_MESSAGE
 from store.formats.streams import (
     Fold,
@@ -441,22 +442,22 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _usage(counts: Any) -> Usage:
-    def of_medium(medium: str, *keys: str) -> int:
-        modalities = ("IMAGE", "DOCUMENT") if medium == "image" else (medium.upper(),)  # A page is priced as an image.
-        details = (detail for key in keys for detail in objects(get(counts, key)))
-        return sum(_total(detail, "tokenCount") for detail in details if get(detail, "modality") in modalities)
+    def by_modality(*keys: str) -> list[tuple[Any, Any]]:
+        details = [detail for key in keys for detail in objects(get(counts, key))]
+        return [(get(detail, "modality"), get(detail, "tokenCount")) for detail in details]
 
-    media = {f"cache_{medium}_read_tokens": of_medium(medium, "cacheTokensDetails") for medium in ("audio", "image")}
-    for medium in ("audio", "image", "video"):
-        media[f"input_{medium}_tokens"] = of_medium(medium, "promptTokensDetails", "toolUsePromptTokensDetails")
-        media[f"output_{medium}_tokens"] = of_medium(medium, "candidatesTokensDetails")
+    media = media_counts(
+        sent=by_modality("promptTokensDetails", "toolUsePromptTokensDetails"),
+        cached=by_modality("cacheTokensDetails"),
+        received=by_modality("candidatesTokensDetails"),
+    )
     sent = _total(counts, "promptTokenCount", "toolUsePromptTokenCount")
     received = _total(counts, "candidatesTokenCount", "thoughtsTokenCount")
     return usage_of(sent, received, get(counts, "cachedContentTokenCount"), **media)
 
 
 def _total(counts: Any, *keys: str) -> int:
-    return sum(count for key in keys if type(count := get(counts, key)) is int)
+    return total_of(get(counts, key) for key in keys)
 
 
 def _snake(key: str) -> str:

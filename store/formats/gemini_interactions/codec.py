@@ -19,7 +19,7 @@ from store.formats.content import (
 )
 from store.formats.extras import as_read, lossless, note, noted, rest, restored
 from store.formats.gemini_interactions.stream import InteractionsFold
-from store.formats.google import total_of, with_priced_details
+from store.formats.google import media_counts, searches_charged, total_of
 from store.formats.streams import fields_of
 from store.model.json import Json, as_text, copied, field, is_text, objects, present, text_or_none
 from store.model.message import Message, Usage
@@ -182,14 +182,12 @@ def _read_usage(counts: Json, model: str | None) -> Usage | None:
     if not counts:
         return None
     tools = objects(counts.get("grounding_tool_count"))
-    return with_priced_details(
-        usage_of(tokens("input", "tool_use"), tokens("output", "thought"), tokens("cached")),
-        model,
-        sent=by_modality("input", "tool_use"),
-        cached=by_modality("cached"),
-        received=by_modality("output"),
-        queries=total_of(tool.get("count") for tool in tools if tool.get("type") == "google_search"),
+    queries = total_of(tool.get("count") for tool in tools if tool.get("type") == "google_search")
+    media = media_counts(
+        sent=by_modality("input", "tool_use"), cached=by_modality("cached"), received=by_modality("output")
     )
+    totals = tokens("input", "tool_use"), tokens("output", "thought"), tokens("cached")
+    return usage_of(*totals, **media, web_searches=searches_charged(queries, model))
 
 
 # Content: text with its citations, and files.
