@@ -325,7 +325,7 @@ class Store:
         return count
 
     def check(self, *, repair: bool = False) -> list[str]:
-        """What is wrong with the counts, running totals and call index. ``repair`` rebuilds those from the parts."""
+        """What is wrong with the counts, totals, call index and files. ``repair`` mends what it can."""
         self._access.must_be_whole("check")
         return integrity.check(self._database, self._shared.saver, repair=repair)
 

@@ -1,9 +1,12 @@
 """A graph's thread under all else that the store does: owners, redaction, pruning, copies and imports."""
 
+import base64
 import contextlib
 import dataclasses
+import gc
 import re
 import sqlite3
+import tracemalloc
 from typing import Any
 
 import pytest
@@ -13,7 +16,8 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import MessagesState
 from langgraph.types import Command, interrupt
 
-from store import Conflict, DatabaseError, InvalidArgument, NotFound, NotOwner
+from harness.screenshots import screenshot
+from store import Conflict, DatabaseError, InvalidArgument, NotFound, NotOwner, Store
 from store.integrations.langgraph import StoreSaver
 from tests.cli.conftest import Command as Shell
 from tests.integrations.langgraph_graphs import (
@@ -343,3 +347,24 @@ def test_a_file_that_is_no_sqlite_savers_is_refused(saver, tmp_path, name):
 
     with pytest.raises(InvalidArgument, match="cannot be read"):
         saver.import_sqlite(tmp_path / name)
+
+
+def test_the_saver_counts_a_threads_images_by_their_size(monkeypatch):
+    monkeypatch.setattr("store.integrations.langgraph.checkpoints._MOST_CHARACTERS", 300_000)
+    with Store(":memory:") as db:
+        graph = line(MessagesState, lambda state: {"messages": [("assistant", "A bag.")]}).compile(StoreSaver(db))
+
+        def show(number):
+            url = "data:image/png;base64," + base64.b64encode(screenshot(number, 100_000).data).decode()
+            photo = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
+            graph.invoke({"messages": [photo]}, {"configurable": {"thread_id": f"t{number}"}})
+
+        show(0)
+        tracemalloc.start()
+        try:
+            for number in range(1, 21):
+                show(number)
+            gc.collect()
+            assert tracemalloc.get_traced_memory()[0] < 2_500_000
+        finally:
+            tracemalloc.stop()

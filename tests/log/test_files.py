@@ -164,6 +164,18 @@ def test_a_window_reads_only_the_files_that_it_sends(engine, format):
     assert sum(read) == 2
 
 
+def test_a_cut_window_reads_no_file_before_its_cut(engine):
+    history = [user(), *(message for n in range(60) for message in looked(f"c{n}", screenshot(n, 3_000)))]
+    read = []
+    with Store(engine) as db:
+        chat = db.conversation("c")
+        chat.append(history)
+        event.listen(engine, "before_cursor_execute", lambda *call: read.append("store_files.data" in call[2]))
+        request = chat.window(Policy(2_000, "anthropic")).request
+
+    assert 0 < sum(read) == json.dumps(request).count("image/png") < 60
+
+
 def test_a_counter_gets_real_bytes(db):
     seen = []
     chat = db.conversation("c")

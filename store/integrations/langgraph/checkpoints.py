@@ -45,7 +45,7 @@ from store.integrations.langgraph.records import (
 from store.integrations.run import tasks_in
 
 _MOST_THREADS = 1024
-_MOST_TOKENS = 8_000_000
+_MOST_CHARACTERS = 32_000_000
 Opener = Callable[[str], Conversation]
 """Gives the handle on a conversation, for the owner of the call that is under way."""
 _PAGE = 100
@@ -60,7 +60,7 @@ class ThreadCache:
     def __init__(self, id: str, opener: Opener) -> None:
         self._id, self._opener = id, opener
         self._lock = threading.Lock()
-        self.tokens = 0
+        self.characters = 0
         self._clear()
 
     def _clear(self) -> None:
@@ -86,13 +86,14 @@ class ThreadCache:
             self._opener = opener
             if info.created_at is None or info.created_at != self._created_at:
                 self._clear()
-            self.root.chat, self._checked, self.tokens = opener(self._id), {"": self.root}, info.tokens
+            self.root.chat, self._checked = opener(self._id), {"": self.root}
             try:
                 self.root.sync(info)
                 if self._reloads != self.root.reloads:
                     self._reloads = self.root.reloads
                     self.catalog.copies.forget()
                 yield
+                self.characters = sum(log.characters for log in (self.root, *self._children.values()))
                 self._created_at = info.created_at or self.chat.info().created_at
             except Conflict:
                 self._created_at = info.created_at  # It comes before any name is given, so the names still hold.
@@ -125,22 +126,24 @@ class ThreadCaches:
 
     def _start(self) -> None:
         self._threads: OrderedDict[str, tuple[ThreadCache, int]] = OrderedDict()
-        self._tokens, self._lock, self._pid = 0, threading.Lock(), os.getpid()
+        self._characters, self._lock, self._pid = 0, threading.Lock(), os.getpid()
 
     def of(self, id: str, opener: Opener) -> ThreadCache:
         if self._pid != os.getpid():  # A fork can copy a lock that is held.
             self._start()
         with self._lock:
             cache, counted = self._threads.pop(id) if id in self._threads else (ThreadCache(id, opener), 0)
-            self._threads[id] = cache, (tokens := cache.tokens)
-            self._tokens += tokens - counted
-            while len(self._threads) > _MOST_THREADS or (self._tokens > _MOST_TOKENS and len(self._threads) > 1):
-                self._tokens -= self._threads.popitem(last=False)[1][1]
+            self._threads[id] = cache, (characters := cache.characters)
+            self._characters += characters - counted
+            while len(self._threads) > _MOST_THREADS or (
+                self._characters > _MOST_CHARACTERS and len(self._threads) > 1
+            ):
+                self._characters -= self._threads.popitem(last=False)[1][1]
             return cache
 
     def forget(self, id: str) -> None:
         with self._lock:
-            self._tokens -= self._threads.pop(id, (None, 0))[1]
+            self._characters -= self._threads.pop(id, (None, 0))[1]
 
 
 def config_of(thread_id: str, ns: str, checkpoint_id: str) -> RunnableConfig:

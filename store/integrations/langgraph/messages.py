@@ -120,6 +120,12 @@ def _rows(entries: list[Entry]) -> list[MessageRow]:
     ]
 
 
+def _characters(value: Any) -> int:
+    if isinstance(value, (dict, list)):
+        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else 0
+
+
 def _branch_in(entries: list[Entry]) -> bool:
     return any(entry.branches > 1 for entry in entries)
 
@@ -139,6 +145,8 @@ class ThreadLog:
 
     def _reset(self, rows: list[MessageRow]) -> None:
         self.path: list[MessageRow] = []
+        self.characters = 0
+        """Of the path's messages. Unlike their tokens, these count a file by its size."""
         self.on_path: dict[str, MessageRow] = {}
         self._by_key: dict[Hashable, list[MessageRow]] = {}
         self._aside: dict[tuple[str, int], MessageRow | None] = {}
@@ -147,6 +155,7 @@ class ThreadLog:
     def _extend(self, rows: list[MessageRow]) -> None:
         self.path += rows
         for row in rows:
+            self.characters += _characters(row.dump.fields)
             self.on_path[row.id] = row
             self._by_key.setdefault(row.dump.key, []).append(row)
 
