@@ -102,6 +102,10 @@ class Codec:
         """The arguments without which a stream reports no usage."""
         return {}
 
+    def is_only_usage(self, event: Any) -> bool:
+        """Whether an SDK's event only answers `usage_arguments`, so that a caller who gave none does not expect it."""
+        return False
+
     def read_reply(self, response: Any) -> list[Message]:
         """Read what the SDK's method returned.
 

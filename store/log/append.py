@@ -144,6 +144,8 @@ def _without_lock(scope: Scope, addition: Addition) -> tuple[Transaction, Append
         return None
     if addition.at is not None or addition.state or (window and window._prompts):
         return None
+    if any(attempt._may_have_row for attempt in addition.attempts or ()):
+        return None
     try:
         with database.session(Mode.LONE_WRITE) as session, suppress(Conflict):
             log = scope.at_end(session)

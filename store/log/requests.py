@@ -6,11 +6,12 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
+from itertools import product
 from typing import Any, Self
 
 import msgspec
 from msgspec.structs import asdict, astuple, replace
-from sqlalchemy import ClauseElement, ColumnElement, bindparam, delete, func, select, update
+from sqlalchemy import ClauseElement, ColumnElement, bindparam, delete, select, update
 
 from store.database import schema
 from store.database.encoding import MOST_USAGE, Encoded, encode_text, new_mark
@@ -265,28 +266,31 @@ def insert(session: Session, records: Sequence[Any]) -> None:
         session.each(_inserting(session.dialect.name, filled_columns(records)), map(asdict, records))
 
 
-def _updating() -> Prepared:
-    """What is not known keeps its value, so that nobody who has seen less of a request undoes another's work."""
-    kept = (*_KEY, "owner", "fingerprint", "is_orphan")
-    changes = {c.name: func.coalesce(bindparam(f"new_{c.name}", type_=c.type), c) for c in _r if c.name not in kept}
-    return Prepared(update(requests).where(*(_r[name] == bindparam(f"new_{name}") for name in _KEY)).values(changes))
+_IS_ITS_ROW = in_conversation(requests), _r.made_at == bindparam("made_at"), _r.nonce == bindparam("nonce")
+_READ, _DELETE = Prepared(select(requests).where(*_IS_ITS_ROW)), Prepared(delete(requests).where(*_IS_ITS_ROW))
 
 
-_UPDATE = _updating()
-
-
-def bring_up_to_date(session: Session, attempts: Iterable[Attempt], records: Sequence[RequestRecord]) -> None:
-    """After `insert`, for the attempts that had a row already."""
-    if nonces := {attempt._nonce for attempt in attempts if attempt._may_have_row}:
-        changed = (asdict(record) for record in records if record.nonce in nonces)
-        session.each(_UPDATE, ({f"new_{name}": value for name, value in row.items()} for row in changed))
+def take_over(session: Session, attempts: Iterable[Attempt], records: list[RequestRecord]) -> None:
+    """Before `insert`, and under the lock: delete the rows that the attempts have, and keep what only those knew."""
+    for attempt in attempts:
+        its_own = [record for record in records if record.nonce == attempt._nonce] if attempt._may_have_row else []
+        if not its_own:
+            continue
+        key = {"conversation": its_own[0].conversation_id, "made_at": attempt._at, "nonce": attempt._nonce}
+        for earlier in (RequestRecord(*row) for row in session.rows(_READ, **key)):
+            session.run(_DELETE, **key)
+            if not (newer := [record for record in its_own if record.item == earlier.item]):
+                records.append(earlier)
+            for record, (name, value) in product(newer, asdict(earlier).items()):
+                if getattr(record, name) is None and (name != "fingerprint" or record.response_id is None):
+                    setattr(record, name, value)
 
 
 def enter(session: Session, head: Head, attempt: Attempt, *, is_orphan: bool = False) -> None:
     """Enter a request on its own. The caller holds the lock on the conversation, or on the note of its deletion."""
     records = [replace(record, is_orphan=is_orphan) for record in _of_attempt(head, attempt)]
+    take_over(session, [attempt], records)
     insert(session, records)
-    bring_up_to_date(session, [attempt], records)
     attempt._may_have_row = True
 
 

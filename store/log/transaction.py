@@ -179,8 +179,8 @@ class Transaction:
     ) -> None:
         bill = batch.records[schema.requests] = requests.of_replies(head, messages, attempts, record)
         requests.note_removed_request(self.session, bill, record)
+        requests.take_over(self.session, attempts or (), bill)
         self._write(head, batch)
-        requests.bring_up_to_date(self.session, attempts or (), bill)
 
     def _hold_files(self, messages: list[Encoded]) -> None:
         for encoded in messages:

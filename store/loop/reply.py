@@ -264,16 +264,16 @@ def _writer(policy: Policy, window: Window, attempt: Attempt) -> DraftWriter:
 
 def _metered(
     policy: Policy, call: Callable[..., Any], opening: Callable[..., Any], arguments: dict[str, Any]
-) -> Errands[tuple[Any, Window, Attempt]]:
-    """`answered`, asking for the usage unless the caller has said otherwise, or the client or the server refuses."""
+) -> Errands[tuple[tuple[Any, Window, Attempt], bool]]:
+    """`answered`, and whether it asked for the usage. It does unless the caller, the client or the server says no."""
     asking = {key: value for key, value in policy.codec.usage_arguments().items() if key not in arguments}
     if asking and _takes(call, asking):
         try:
-            return (yield from answered(policy, opening, arguments | asking))
+            return (yield from answered(policy, opening, arguments | asking)), True
         except Exception as error:
             if not any(key in str(error) for key in asking):
                 raise
-    return (yield from answered(policy, opening, arguments))
+    return (yield from answered(policy, opening, arguments)), False
 
 
 def _takes(call: Callable[..., Any], arguments: dict[str, Any]) -> bool:
@@ -292,11 +292,12 @@ def streamed(
     policy.codec.fold()  # A format that has no streams is refused before any model is paid.
     with ExitStack() as closing:
         opening = functools.partial(opened, call, policy.codec, closing)
-        events, window, attempt = errands.run(_metered(policy, call, opening, arguments), scope)
+        (events, window, attempt), has_asked = errands.run(_metered(policy, call, opening, arguments), scope)
         with Reply(_writer(policy, window, attempt), scope) as reply:
             for event in events:
                 reply.add(event)
-                yield event
+                if not (has_asked and policy.codec.is_only_usage(event)):
+                    yield event
 
 
 async def streamed_awaited(
@@ -305,11 +306,14 @@ async def streamed_awaited(
     policy.codec.fold()
     async with AsyncExitStack() as closing:
         opening = functools.partial(opened_awaited, call, policy.codec, closing)
-        events, window, attempt = await errands.run_awaited(_metered(policy, call, opening, arguments), on_worker)
+        (events, window, attempt), has_asked = await errands.run_awaited(
+            _metered(policy, call, opening, arguments), on_worker
+        )
         async with AsyncReply(_writer(policy, window, attempt), on_worker) as reply:
             async for event in events:
                 await reply.add(event)
-                yield event
+                if not (has_asked and policy.codec.is_only_usage(event)):
+                    yield event
 
 
 async def followed_awaited(follower: Follower, on_worker: OnWorker) -> AsyncIterator[News]:

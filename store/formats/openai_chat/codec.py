@@ -101,6 +101,10 @@ class ChatCodec(Codec):
     def usage_arguments(self) -> Json:
         return {"stream_options": {"include_usage": True}}
 
+    def is_only_usage(self, event: Any) -> bool:
+        chunk = getattr(event, "chunk", event)
+        return bool(getattr(chunk, "usage", None)) and not getattr(chunk, "choices", True)
+
     def read_message(self, data: Json) -> list[Message]:
         role, content = role_of(data), data.get("content")
         if len(data) == 2 and type(content) is str and role in ("user", "assistant", "system"):
