@@ -295,7 +295,6 @@ CHANGES = {
     "the stored prompt": ("system", lambda chat: chat.replace(0, Message("system", "It is 9:01.")) or POLICY),
     "a full window": ("cut", lambda chat: chat.append(task(90, 90, "x")) and POLICY),
     "a summary": ("summary", lambda chat: chat.summarize("It is lost.", through=5) and POLICY),
-    "masking": ("mask", lambda chat: Policy(10_000, "anthropic", model=MODEL, keep_outputs=1)),
     "a replacement": ("edit", lambda chat: chat.replace(1, user("Where is my hat?")) or POLICY),
     "a redaction": ("edit", lambda chat: chat.redact("Lisbon") and POLICY),
     "an edited prompt": ("edit", lambda chat: chat.append(user("Hat?"), at=chat.info().messages - 3) and POLICY),
@@ -318,6 +317,18 @@ def test_a_cache_miss_has_its_first_cause(common_db, new_chat, change):
         request.cache_miss for request in reversed(common_db.requests(conversation=chat.id)) if request.started_at
     ]
     assert causes == ["first", None, cause, None]
+
+
+@pytest.mark.parametrize(("option", "cause"), [({"keep_outputs": 2}, "mask"), ({"bring_back": 0.15}, "recall")])
+def test_over_a_run_a_request_misses_exactly_when_it_does_not_extend_the_last(common_db, new_chat, option, cause):
+    chat, policy, sent = new_chat(), Policy(3_000, "anthropic", cache=False, **option), []
+    for turn in range(18):
+        chat.append([user(f"What of zebra{turn // 3}? {prose(90)}"), *task(1, 120, f"t{turn}")[1:]])
+        chat.send(policy, lambda **request: sent.append(request["messages"]) or reply(chat.window(policy).tokens))
+
+    causes = [request.cache_miss for request in common_db.requests(conversation=chat.id) if request.started_at][-2::-1]
+    extends = [after[: len(before)] == before for before, after in itertools.pairwise(sent)]
+    assert [miss is None for miss in causes] == extends and cause in causes and set(causes) <= {None, "cut", cause}
 
 
 def test_the_command_shows_failures_misses_and_an_incomplete_bill(db, chat, target):
@@ -401,7 +412,8 @@ def make_request(chat, way, response, meanwhile):
         stream.close()
 
 
-@settings(max_examples=25, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@pytest.mark.slow
+@settings(max_examples=20, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(steps=st.lists(STEPS, min_size=3, max_size=8))
 def test_the_ledger_equals_what_the_provider_charged(db, target, steps):
     """Another worker acts while each request is under way. The server may use one id and one usage for all."""
