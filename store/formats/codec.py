@@ -226,7 +226,7 @@ def role_of(data: Json) -> str:
 
 
 def usage_of(*counts: Any, **named: Any) -> Usage:
-    return Usage(*map(count_of, counts), **{name: count_of(value) for name, value in named.items()})
+    return Usage(*map(count_of, counts), **{name: count_of(value) for name, value in named.items() if value})
 
 
 def bill_of(*, model: Any, response_id: Any, usage: Usage | None, other_usage: Json | None = None) -> Message:

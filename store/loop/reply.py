@@ -348,7 +348,7 @@ class AsyncReply:
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, error: Any = None, traceback: object = None) -> None:
-        await self._end(error=error or (kind and GeneratorExit()))
+        await self._end(error=error or (None if kind is None else GeneratorExit()))
 
     async def _end(self, *, error: BaseException | None) -> None:
         try:

@@ -144,7 +144,8 @@ def _object(value: Any, where: str) -> tuple[dict[str, Any], int]:
 def _usage(value: Any, where: str) -> tuple[Usage, int]:
     if type(value) is not Usage:
         raise _wrong(where, value, "a Usage")
-    _changes(value, where + ".")
+    if not all(type(count) is int and 0 <= count < 2**64 for count in msgspec.structs.astuple(value)):
+        _changes(value, where + ".")  # It names the count that is wrong.
     return value, 0
 
 
