@@ -79,15 +79,9 @@ _ByModality = list[tuple[Any, Any]]
 def media_counts(*, sent: _ByModality, cached: _ByModality, received: _ByModality) -> dict[str, int]:
     """The fields of `Usage` for the tokens that have a price of their own."""
 
-<<<<<<< HEAD
     def tokens(details: _ByModality, medium: str) -> int:
         modalities = ("image", "document") if medium == "image" else (medium,)  # A page is priced as an image.
         return total_of(count for modality, count in details if str(modality).lower() in modalities)
-=======
-    def tokens(details: _ByModality, wanted: str) -> int:
-        names = (wanted, "document") if wanted == "image" else (wanted,)  # A page is priced as an image.
-        return total_of(count for modality, count in details if str(modality).lower() in names)
->>>>>>> f557706 (Read Gemini's priced details in one place, and check a usage at once)
 
     counts = {f"cache_{medium}_read_tokens": tokens(cached, medium) for medium in ("audio", "image")}
     for medium in ("audio", "image", "video"):

@@ -11,7 +11,7 @@ from store.errors import InvalidArgument, InvalidMessage
 from store.formats.codec import Codec, bill_of, merged, usage_of, with_bill
 from store.formats.content import parse_arguments, read_base64, write_base64
 from store.formats.extras import RESPONSE_ONLY, as_read, lossless, note, noted, rest, restored
-from store.formats.google import media_counts, total_of, with_priced_details
+from store.formats.google import media_counts, total_of
 from store.formats.rules import NO_ERROR_MESSAGE
 from store.formats.streams import (
     Fold,
@@ -366,9 +366,9 @@ class GeminiCodec(Codec):
         return [with_bill(message, self.read_bill(data), content=message.content + added, stop_reason=reason)]
 
     def read_bill(self, data: Json) -> Message:
-        counts, model = get(data, "usageMetadata"), text_or_none(get(data, "modelVersion"))
-        usage = _usage(counts, model) if counts else None
-        return bill_of(model=model, response_id=get(data, "responseId"), usage=usage)
+        counts = get(data, "usageMetadata")
+        usage = _usage(counts) if counts else None
+        return bill_of(model=get(data, "modelVersion"), response_id=get(data, "responseId"), usage=usage)
 
     def read_message(self, data: Json) -> list[Message]:
         if "parts" not in data and ("content" in data or "role" not in data):
@@ -451,21 +451,9 @@ def _usage(counts: Any) -> Usage:
         cached=by_modality("cacheTokensDetails"),
         received=by_modality("candidatesTokensDetails"),
     )
-def _usage(counts: Any, model: str | None) -> Usage:
-    def by_modality(*kinds: str) -> list[tuple[Any, Any]]:
-        details = [detail for kind in kinds for detail in objects(get(counts, f"{kind}TokensDetails"))]
-        return [(get(detail, "modality"), get(detail, "tokenCount")) for detail in details]
-
     sent = _total(counts, "promptTokenCount", "toolUsePromptTokenCount")
     received = _total(counts, "candidatesTokenCount", "thoughtsTokenCount")
-    return with_priced_details(
-        usage_of(sent, received, get(counts, "cachedContentTokenCount")),
-        model,
-        sent=by_modality("prompt", "toolUsePrompt"),
-        cached=by_modality("cache"),
-        received=by_modality("candidates"),
-        queries=0,  # This API's usage does not count them.
-    )
+    return usage_of(sent, received, get(counts, "cachedContentTokenCount"), **media)
 
 
 def _total(counts: Any, *keys: str) -> int:
