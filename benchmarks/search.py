@@ -5,13 +5,16 @@ python -m benchmarks.search [MESSAGES]
 
 import sys
 import time
+import zlib
 from functools import partial
 from itertools import accumulate, cycle, islice
 from random import Random
+from typing import Any
 
 from benchmarks.arena import BACKENDS, NewTarget, databases, in_turns, print_table
 from benchmarks.recall import chats, messages_of
 from store import EVERYONE, Message, Policy, Store
+from store.log import transaction
 
 _QUESTIONS = 10
 _LENGTH, _WORDS, _OWNERS = 100, 20, 1_000
@@ -67,22 +70,35 @@ def lookups(db: Store) -> dict[str, float]:
     )
 
 
+def _digest_of_hits(db: Store) -> str:
+    hits = [db.search("w10x w1750x", order=order, limit=50) for order in ("newest", "best")]
+    places = [(hit.conversation_id, hit.position, hit.snippet) for some in hits for hit in some]
+    return f"{zlib.crc32(repr(places).encode()):08x}"
+
+
 def indexed(new_target: NewTarget, count: int) -> dict[str, str]:
     with Store(new_target(), owner=EVERYONE) as db, Store(new_target()) as plain:
         fill(db, count)
-        start = time.perf_counter()
+        digests, start = {"digest of the hits with no index": _digest_of_hits(db)}, time.perf_counter()
         db.enable_search()
         built, said = time.perf_counter() - start, messages_of(chats("LongMemEval")[0])
 
-        def append(store: Store, messages: "cycle[Message]") -> None:
+        def append(store: Store, messages: "cycle[Message]", add_terms: Any) -> None:
+            vars(transaction)["add_terms"] = add_terms
             store.conversation("appended").append(next(messages))
 
+        digests["and with it"], usual = _digest_of_hits(db), vars(transaction)["add_terms"]
         seconds = lookups(db) | in_turns(
             {"best, of three words": partial(db.search, "w10x w1750x zebra", order="best", limit=20)}, rounds=1
         )
-        stores = {"an append": db, "an append with no index": plain}
-        seconds |= in_turns({name: partial(append, store, cycle(said)) for name, store in stores.items()})
-    return {"enable_search, s": f"{built:.0f}", **_in_milliseconds(seconds)}
+        seconds |= in_turns(
+            {
+                "an append with search taken out": partial(append, plain, cycle(said), lambda *_: None),
+                "an append with no index": partial(append, plain, cycle(said), usual),
+                "an append with the index": partial(append, db, cycle(said), usual),
+            }
+        )
+    return {"enable_search, s": f"{built:.0f}", **_in_milliseconds(seconds), **digests}
 
 
 def main(count: int) -> None:

@@ -50,7 +50,7 @@ _ON_SQLITE = [
         term TEXT, created_at INTEGER, position INTEGER, holders INTEGER DEFAULT 1,
         PRIMARY KEY (term, created_at, position)
     ) WITHOUT ROWID""",
-    _adding(_postings_of("part", "store_parts AS part CROSS JOIN")),
+    _adding(_postings_of("part", "store_parts AS part CROSS JOIN") + " ORDER BY 1, 2, 3"),
     f"CREATE TRIGGER store_search_insert AFTER INSERT ON store_parts BEGIN {_ADD}; END",
     f"CREATE TRIGGER store_search_fill AFTER UPDATE OF terms ON store_parts WHEN old.terms IS NULL BEGIN {_ADD}; END",
     f"CREATE TRIGGER store_search_delete AFTER DELETE ON store_parts BEGIN {_REMOVE}; END",
@@ -63,7 +63,11 @@ def is_begun(session: Session) -> bool:
 
 
 def is_built(session: Session) -> bool:
-    return session.dialect.has(session, _UNINDEXED)
+    """A yes is remembered, but not on a host's connection, which may yet roll the index back."""
+    dialect = session.dialect
+    is_there = dialect.has_search_index or dialect.has(session, _UNINDEXED)
+    dialect.has_search_index = is_there and session.cursor is not None
+    return is_there
 
 
 def begin(session: Session, *, concurrently: bool) -> None:

@@ -186,6 +186,7 @@ class Dialect:
         self.driver_error: type[Exception] = engine.dialect.loaded_dbapi.Error
         self.keeps_terms, self.parts_until_look = False, 0
         """Whether this database was seen to have a search index, and when a writer looks for one again."""
+        self.has_search_index = False
 
     def in_transaction(self, driver: Any) -> bool:
         raise NotImplementedError

@@ -9,7 +9,6 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
 from itertools import groupby, islice, takewhile
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -65,14 +64,14 @@ MOST_PARTS_A_TERM = 5_000
 _FIRST_PAGE, _LARGE_PAGE = 16, 1_024
 _FEW_MESSAGES = 2_000
 _MOST_NEEDS = 4
-_SAMPLE, _COMMON = 128, 32
+_SAMPLE, _COMMON = 64, 32
 """A word is common if about one message in `_COMMON` has it."""
 
 _c, _m, _p = conversations.c, messages.c, parts.c
 _Query: TypeAlias = Select[*tuple[Any, ...]]
 _Way: TypeAlias = Literal["all", "walk", "recent", "index", "unindexed"]
 """How a page finds its messages. It takes all, or those whose terms may match: by walking back through the scope, by
-walking only so far, or by the index. The parts that are not indexed come apart from the index."""
+walking only so far, or by the index. On SQLite, the parts that are not indexed come apart from the index."""
 
 MessagePlace: TypeAlias = tuple[int, str, int]
 """A message's time, conversation and position, which is the order of hits."""
@@ -167,7 +166,7 @@ def _messages(way: _Way, shape: _Shape) -> _Query:
     if way == "index":
         held = func.string_to_array(_p.terms, literal_column("' '"))
         wanted = (func.string_to_array(a + " " + b, literal_column("' '")) for a, b in map(_keys, range(shape.needs)))
-        is_wanted = and_(*map(held.bool_op("&&"), wanted))
+        is_wanted = or_(is_wanted, and_(*map(held.bool_op("&&"), wanted)))
     places = select(_p.conversation_id, _p.position).where(is_current(parts), is_wanted)
     return _newest(of_message.where(tuple_(*order[1:]).in_(places)), shape, unordered)
 
@@ -235,7 +234,6 @@ class Finder:
         count = min(expected or _LARGE_PAGE, _LARGE_PAGE)
         if self._is_indexed:
             rows = self._candidates(query.needs, before, count)
-            rows = rows if self._is_small else _merged([rows, self._rows("unindexed", {}, before, count)])
         else:
             rows = self._rows("all", {}, before, max(count, _LARGE_PAGE // 4))
         matches = (source for source in self._sources(rows) if query.is_all_in(source.text))
@@ -252,7 +250,7 @@ class Finder:
             return takewhile(lambda _: is_open(term), self._candidates([(term,)], None, _LARGE_PAGE))
 
         if self._is_indexed and not self._is_small and query.terms:
-            rows = _merged([*map(of_term, query.terms), self._rows("unindexed", {}, None, _LARGE_PAGE)])
+            rows = _merged(map(of_term, query.terms))
         else:
             rows = self._rows("all", {}, None, _LARGE_PAGE)
         matching = []
@@ -273,11 +271,13 @@ class Finder:
             stored = StoredText(*columns)
             role = "tool" if stored.type == "ToolOutput" else decode_text(stored_role)
             if roles is None or role in roles:
-                with suppress(Rewritten):
+                try:
                     yield stored.source(self._session, created_at, role)
+                except Rewritten:  # It went while we were reading.
+                    continue
 
     def _candidates(self, needs: list[tuple[str, ...]], before: MessagePlace | None, count: int) -> Iterator[Any]:
-        """The indexed parts that may meet all ``needs``. The longest terms are likely to rule out the most."""
+        """The parts that may meet all ``needs``. The longest terms are likely to rule out the most."""
         longest = sorted(needs, key=lambda need: -len(need[-1]))[:_MOST_NEEDS]
         pairs = [(key_of(need[0]), key_of(need[-1])) for need in longest]
         keys = {f"key_{number}_{at}": key for number, pair in enumerate(pairs) for at, key in enumerate(pair)}
@@ -285,7 +285,8 @@ class Finder:
             return self._rows("walk", keys, before, count)
         if self._shape.dialect == "sqlite":
             rarest = min(pairs, key=self._frequency) if len(pairs) > 1 else pairs[0]
-            return _merged(self._rows("index", keys | {"key": key}, before, count) for key in set(rarest))
+            posted = [self._rows("index", keys | {"key": key}, before, count) for key in set(rarest)]
+            return _merged([*posted, self._rows("unindexed", keys, before, count)])
         # PostgreSQL's index gives all matches or none. For a common word, it is less work to read the newest messages.
         everyone = _Shape(self._shape.dialect, False, False, True, None, len(pairs))
         is_common = self._session.value(_matches_among_newest(everyone), count=_SAMPLE, **keys) * _COMMON >= _SAMPLE

@@ -3,8 +3,8 @@
 import base64
 import functools
 import zlib
-from collections.abc import Callable, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias, cast
 
 from sqlalchemy import and_, bindparam, select, tuple_, update
 
@@ -13,7 +13,7 @@ from store.database.encoding import DECODING_ERRORS, Encoded, decode_message, de
 from store.database.engine import Database
 from store.database.schema import Record, columns_of, messages, parts
 from store.database.session import CONVERSATION, Mode, Prepared, Session, constant, in_conversation
-from store.log.conversations import lock_head, read_head
+from store.log.conversations import Head, lock_head, read_head
 from store.log.messages import Rewritten, damaged, read_part
 from store.model.json import as_text, loads
 from store.model.message import Message
@@ -29,11 +29,12 @@ from store.model.parts import (
     output_parts,
     readable,
 )
-from store.model.passages import Source
-from store.model.terms import terms_of
+from store.model.passages import Source, indexed_terms
 
 _PARTS_AT_ONCE = 200
 _PARTS_BETWEEN_LOOKS = 100
+_BATCH_CHARACTERS = 250_000
+_Filling: TypeAlias = tuple[Head, list[dict[str, Any]]]
 
 _UNNAMED = Message("")
 
@@ -102,7 +103,7 @@ def key_of(term: str) -> str:
 
 
 def _column(message: Message, text: str) -> str:
-    return " ".join(sorted(set(map(key_of, terms_of(f"{message.name or ''} {text}"))))) if text else ""
+    return " ".join(sorted(set(map(key_of, indexed_terms(message.name, text))))) if text else ""
 
 
 def _are_kept(session: Session, count: int) -> bool:
@@ -161,17 +162,28 @@ def fill(session: Session, id: str) -> None:
         session.each(_FILL, values)
 
 
-def _fill_beside_writers(database: Database, id: str) -> None:
-    """The terms are made with no lock, and stored only if no message was rewritten meanwhile."""
-    after = _BEFORE_ALL
+def _unfilled(database: Database) -> Iterator[_Filling]:
+    """The terms that are missing, a few parts at a time. They are made with no lock."""
+    id: str | None = ""
+    values: list[dict[str, Any]] = []
     while True:
         with database.session(Mode.SNAPSHOT) as session:
-            if (seen := read_head(session, id)) is None or not (values := _missing(session, id, after)):
+            after = values[-1] if len(values) == _PARTS_AT_ONCE else _BEFORE_ALL
+            if (id := _next_unfilled(session, id or "") if after is _BEFORE_ALL else id) is None:
                 return
-        with database.session(Mode.WRITE) as session:
-            if (head := lock_head(session, id)) and head.history_mark == seen.history_mark:
-                session.each(_FILL, values)
-                after = values[-1]
+            head, values = read_head(session, id), _missing(session, id, after)
+        if head:
+            yield head, values
+
+
+def _store(database: Database, fillings: list[_Filling]) -> None:
+    """The terms of a conversation that was rewritten meanwhile are made again, under its lock."""
+    with database.session(Mode.WRITE) as session:
+        for seen, values in fillings:
+            if (head := lock_head(session, seen.id)) and head.history_mark != seen.history_mark:
+                first = {at.key: values[0][at.key] for at in _AT} if values else _BEFORE_ALL
+                values = _missing(session, seen.id, first | {"at_part_index": -1})
+            session.each(_FILL, values if head else [])
 
 
 def _next_unfilled(session: Session, after: str) -> str | None:
@@ -189,21 +201,24 @@ def build_index(database: Database) -> None:
         if database.is_hosted:  # PostgreSQL uses no index in the transaction that built it over updated rows.
             search_index.finish(session, concurrently=False)
     database.dialect.keeps_terms = True
-    id: str | None = ""
-    while True:
-        with database.session() as session:
-            if (id := _next_unfilled(session, id or "")) is None:
-                break
-        _fill_beside_writers(database, id)
+    batch, size = [], 0
+    for filling in _unfilled(database):
+        batch.append(filling)
+        size += sum(len(row["new_terms"]) + 1 for row in filling[1])
+        # One that holds only one conversation's lock cannot deadlock. SQLite has one lock, and writes less in batches.
+        if not database.is_sqlite or size > _BATCH_CHARACTERS:
+            _store(database, batch)
+            batch, size = [], 0
+    _store(database, batch)
     with database.session(mode) as session:
         search_index.finish(session, concurrently=concurrently)
 
 
 def rebuild_index(session: Session) -> None:
-    """Within the one write of an upgrade."""
-    search_index.begin(session, concurrently=False)
+    """Within the one write of an upgrade. The terms come first, since SQLite indexes them quicker all at once."""
     session.dialect.keeps_terms = True
     id: str | None = ""
     while id := _next_unfilled(session, id or ""):
         fill(session, id)
+    search_index.begin(session, concurrently=False)
     search_index.finish(session, concurrently=False)

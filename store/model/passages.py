@@ -9,7 +9,7 @@ from itertools import chain
 
 import msgspec
 
-from store.model.terms import Query
+from store.model.terms import Query, terms_of
 
 PASSAGE_TOKENS = 100
 """About what a full passage costs."""
@@ -17,10 +17,8 @@ SPEAKERS = ("user", "assistant")
 # A window searches only so much of what they said.
 MOST_MESSAGES, MOST_TOKENS, LARGEST_PART = 10_000, 1_000_000, 100_000
 
-# A passage ends with a sentence if it can, and else between two words.
-_PASSAGE = re.compile(
-    r".{1,500}\Z|.{250,500}(?:\n|[.!?]\s|[\u3002\uff01\uff1f])|.{250,500}\s|.{250,500}[^\w\\]|.{500}", re.DOTALL
-)
+_SHORTEST, _LONGEST = 250, 500
+_NEXT_BEST_END = re.compile(r".*[\u3002\uff01\uff1f]|.*\s|.*[^\w\\]|.*", re.DOTALL)
 _K1, _B, _USUAL_LENGTH = 1.2, 0.75, 400
 _USER_WEIGHT = 2
 _NEIGHBOURS = {-2: 0.15, -1: 0.3, 1: 0.3, 2: 0.15}
@@ -73,7 +71,7 @@ class Passage(msgspec.Struct, gc=False):
     source: Source
     start: int
     stop: int
-    terms: list[str]
+    terms: tuple[str, ...]
     """Those of the query that it holds. Its speaker's name counts as part of it."""
     is_exact: bool = False
     """Whether the query stands in it as a phrase."""
@@ -86,13 +84,37 @@ class Passage(msgspec.Struct, gc=False):
         return self.source.text[self.start : self.stop]
 
 
+def _spans(text: str) -> Iterator[tuple[int, int]]:
+    """A passage ends with a line or a sentence if it can, and else between two words."""
+    start, find = 0, text.rfind
+    while (most := start + _LONGEST) < len(text):
+        least = start + _SHORTEST
+        stop = 1 + max(find("\n", least, most), find(". ", least, most), find("? ", least, most))
+        if not stop and (match := _NEXT_BEST_END.match(text, least, most)):
+            stop = match.end()
+        yield start, stop
+        start = stop
+    if text:
+        yield start, len(text)
+
+
+def indexed_terms(name: str | None, text: str) -> set[str]:
+    """All that a search can find: in the name, the whole text, or a passage, which may end inside a long word."""
+    spans = list(_spans(text))
+    is_cut_at_spaces = all(text[stop - 1].isspace() or text[stop].isspace() for _, stop in spans[:-1])
+    pieces = [] if is_cut_at_spaces else [text[start:stop] for start, stop in spans]
+    return terms_of(" ".join([name or "", text, *pieces]))
+
+
 def passages_of(source: Source, query: Query) -> list[Passage]:
-    of_name = query.held_by(source.name) if source.name else ()
-    passages = [Passage(source, *cut.span(), query.held_by(cut[0])) for cut in _PASSAGE.finditer(source.text)]
+    text, of_name = source.text, query.held_by([source.name])[0] if source.name else ()
+    spans = list(_spans(text))
+    held = query.held_by([text[start:stop] for start, stop in spans])
+    passages = [Passage(source, start, stop, terms) for (start, stop), terms in zip(spans, held, strict=True)]
     if len(held_terms(passages)) == len(query.terms):
         _mark_phrases(passages, query.phrases_in(source.text))
     for passage in passages if of_name else ():
-        passage.terms += [term for term in of_name if term not in passage.terms]
+        passage.terms += tuple(term for term in of_name if term not in passage.terms)
     return passages
 
 

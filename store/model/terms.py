@@ -3,9 +3,12 @@
 A term is an English word's stem, a part of an identifier, or one or two characters of a script that has no spaces.
 """
 
+import operator
 import re
 import unicodedata
-from collections.abc import Iterable
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, chain
 
 from Stemmer import Stemmer
 
@@ -19,8 +22,9 @@ _HAN = "\u3005\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
 # Thai, Lao, Tibetan, Burmese, Khmer and kana. Korean has spaces, but joins its particles to the word.
 _UNSPACED = re.compile(f"[{_HAN}\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\uac00-\ud7af]+")
 _ONE_HAN = re.compile(f"[{_HAN}]")
-_ESCAPE = re.compile(r"(?:\x1b|\\+u001b)\[[0-9;]*m|\\(?:u([0-9a-fA-F]{4})|([nrt])([A-Za-z0-9]*))")
+_ESCAPE = re.compile(r"(?:\x1b|\\{1,8}u001b)\[[0-9;]*m|\\(?:u([0-9a-fA-F]{4})|([nrt])([A-Za-z0-9]*))")
 _BEYOND_ASCII = re.compile(r"[^\x00-\x7f]+")
+_PILE_OF_MARKS = re.compile(r"[^\w\x00-\x7f]{31,}")  # Putting them in order would take quadratic time.
 _NO_LETTER = re.compile(r"\W")
 _HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _NUMBERED = re.compile(r"([a-z]+)([0-9]+)|([0-9]+)([a-z]+)")
@@ -63,7 +67,9 @@ def _words(text: str) -> bytes:
     if "\\" in text or "\x1b" in text:
         text = _ESCAPE.sub(_unescaped, text)
     if not text.isascii():
-        text = _BEYOND_ASCII.sub(_folded, unicodedata.normalize("NFKC", text))
+        if not unicodedata.is_normalized("NFKC", text):
+            text = unicodedata.normalize("NFKC", _PILE_OF_MARKS.sub(" ", text))
+        text = _BEYOND_ASCII.sub(_folded, text)
     return text.encode().translate(_SEPARATORS_BLANKED)
 
 
@@ -71,8 +77,8 @@ def _is_unspaced(word: str) -> bool:
     return not word.isascii() and _UNSPACED.match(word) is not None
 
 
-def _pairs(run: str) -> list[str]:
-    return [run[at : at + 2] for at in range(len(run) - 1)]
+def _pairs(run: str) -> Iterator[str]:
+    return map(operator.add, run, run[1:])
 
 
 def _forms(word: str) -> list[str]:
@@ -91,7 +97,7 @@ def _stems(forms: Iterable[str]) -> list[str]:
 def _terms(words: Iterable[str]) -> set[str]:
     forms: set[str] = set()
     for word in words:
-        forms.update([*word, *_pairs(word)] if _is_unspaced(word) else _forms(word))
+        forms.update(chain(word, _pairs(word)) if _is_unspaced(word) else _forms(word))
     # "4711" finds "order4711". A query is not split so, or that would find every order beside every 4711.
     forms.update([half for match in map(_NUMBERED.fullmatch, forms) if match for half in match.groups() if half])
     return set(_stems(forms))
@@ -115,6 +121,14 @@ def _phrase(words: list[str], typed: str) -> str:
     return "(?<![a-z0-9])" + r"[\W_]*".join(map(re.escape, words)) + "(?![a-z0-9])"
 
 
+class _Vocabulary(dict[bytes, set[str]]):
+    """The terms of the words that one query has met."""
+
+    def __missing__(self, word: bytes) -> set[str]:
+        terms = self[word] = _terms([word.decode()])
+        return terms
+
+
 class Query:
     """What a caller typed. No character in it is syntax."""
 
@@ -129,8 +143,9 @@ class Query:
         telling: list[str] = []
         for word in words:
             if _is_unspaced(word):
-                self.needs += [(pair,) for pair in _pairs(word) or [word]]
-                telling += [*(_pairs(word) or [word]), *_ONE_HAN.findall(word)]
+                pairs = list(_pairs(word)) or [word]
+                self.needs += [(pair,) for pair in pairs]
+                telling += [*pairs, *_ONE_HAN.findall(word)]
             else:
                 whole, *parts = _stems(forms := _forms(word))
                 self.needs += [(whole, part) for part in parts] or [(whole,)]
@@ -145,33 +160,31 @@ class Query:
         """Those that rank a passage: of many, the first and the last. Filler counts only if there is nothing else."""
         self._phrase = _phrase(typed, text) if len(text) <= _LONGEST_PHRASE else ""
         self._roots = {term: _root(term).encode() for terms in (self.terms, *self.needs) for term in terms}
-        self._terms_of_word: dict[bytes, set[str]] = {}
+        self._terms_of_word = _Vocabulary().__getitem__
 
-    def held_by(self, text: str, terms: Iterable[str] | None = None) -> list[str]:
-        """Which of the query's ``terms`` are in ``terms_of(text)``. Only the words that spell a root are stemmed."""
-        words, roots = _words(text) + b" ", self._roots
+    def held_by(self, texts: Sequence[str], terms: Iterable[str] | None = None) -> list[tuple[str, ...]]:
+        """For each text, which of the query's ``terms`` are in `terms_of` it.
+
+        Only the words that spell a term's root are stemmed, which is several times quicker than making all terms.
+        """
+        each = list(map(_words, texts))
+        words = b" ".join([*each, b""])
         lower = words.lower()
-        return [
-            term
-            for term in (self.terms if terms is None else terms)
-            if (at := lower.find(roots[term])) >= 0 and self._has(term, words, lower, at)
-        ]
-
-    def _has(self, term: str, words: bytes, lower: bytes, at: int) -> bool:
-        if _is_unspaced(term):
-            return True
-        while at >= 0:
-            stop = words.find(b" ", at)
-            word = words[words.rfind(b" ", 0, at) + 1 : stop]
-            if (terms := self._terms_of_word.get(word)) is None:
-                terms = self._terms_of_word[word] = _terms([word.decode()])
-            if term in terms:
-                return True
-            at = lower.find(self._roots[term], stop)
-        return False
+        held: list[tuple[str, ...]] = [()] * len(each)
+        ends = list(accumulate([len(text) + 1 for text in each]))
+        for term in self.terms if terms is None else terms:
+            at = lower.find(root := self._roots[term])
+            while at >= 0:
+                stop = words.find(b" ", at)
+                if _is_unspaced(term) or term in self._terms_of_word(words[words.rfind(b" ", 0, at) + 1 : stop]):
+                    number = bisect_right(ends, at)
+                    held[number] += (term,)
+                    stop = ends[number]
+                at = lower.find(root, stop)
+        return held
 
     def is_all_in(self, text: str) -> bool:
-        held = set(self.held_by(text, self._roots))
+        held = set(self.held_by([text], self._roots)[0])
         return not any(map(held.isdisjoint, self.needs))
 
     def phrases_in(self, text: str) -> list[tuple[int, int]]:
@@ -180,8 +193,8 @@ class Query:
 
     def first_in(self, text: str) -> int:
         """Where to show a text: at the phrase, or else at the first word that begins like one of the terms."""
-        if phrases := self.phrases_in(text):
-            return phrases[0][0]
+        if self._phrase and (match := re.search(self._phrase, text, re.IGNORECASE)):
+            return match.start()
         roots = "|".join(re.escape(_root(term)) for term in self.terms)
         match = re.search(f"(?<![a-z0-9])(?:{roots})", text, re.IGNORECASE) or re.search(roots, text, re.IGNORECASE)
         return match.start() if match else 0

@@ -1,6 +1,5 @@
 """What ``bring_back`` quotes: the passages before the cut that bear most on the message that opened the turn."""
 
-import functools
 import math
 import re
 from collections.abc import Iterable
@@ -54,7 +53,7 @@ class Quoter:
     def __init__(self, log: Log, policy: Policy) -> None:
         self._log, self._policy = log, policy
         self._sources: dict[tuple[int, int], Source] = {}
-        self._ranked = functools.cache(self._search)
+        self._ranked: tuple[list[Passage], float] | None = None
 
     def _search(self, turn: int) -> tuple[list[Passage], float]:
         """The passages before ``turn``, best first, and the rarity that makes one worth quoting."""
@@ -68,7 +67,7 @@ class Quoter:
 
     def chosen(self, turn: int, cut: int, room: int, preamble: list[SentStep]) -> tuple[Quote, ...]:
         """The best passages that fit in ``room``, in the log's order. None repeats what the ``preamble`` sends."""
-        passages, least = self._ranked(turn)
+        passages, least = self._ranked = self._ranked or self._search(turn)
         sent = "\n".join(outgoing.message.text() or "" for step in preamble for outgoing in step.messages)
         passages = [passage for passage in passages if passage.source.position < cut]
         if not any(passage.terms and passage.rarity >= least for passage in passages):

@@ -127,6 +127,25 @@ def test_search(cli, chat):
     assert cli.json("search", "declined") == [hit]
 
 
+def test_search_ranks_a_question_and_narrows_by_role_and_conversation(cli, db):
+    for id in "cd":
+        db.conversation(id).append([Message("user", "My peanuts are gone."), Message("assistant", "Peanuts?")])
+    options = "--best", "--role", "user", "--conversation", "d"
+
+    assert cli.json("search", "where is a peanut?") == []
+    assert [
+        (hit["conversation_id"], hit["position"]) for hit in cli.json("search", *options, "where is a peanut?")
+    ] == [("d", 0)]
+
+
+def test_window_brings_back_what_was_cut(cli, db):
+    said = ["Hello.", "My locker is 4711.", *["And so on, and so forth."] * 200, "Which locker?"]
+    db.conversation("c").append([Message("user", text) for text in said])
+
+    assert "4711" not in str(cli.json("window", "c", "--budget", "900"))
+    assert "> My locker is 4711." in str(cli.json("window", "c", "--budget", "900", "--bring-back", "0.2"))
+
+
 def test_db_check_fails_until_it_has_repaired(cli, chat, sql):
     sql("UPDATE store_conversations SET tokens = 1")
 

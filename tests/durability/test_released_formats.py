@@ -44,6 +44,9 @@ def test_format_2_0(target, engine, sql, tmp_path):
         assert [message.text() for message in streaming.draft()] == ["Only in "]
         assert streaming.append(user()).position == 2 and streaming.seen(1).exact
         assert [(hit.conversation_id, hit.position) for hit in db.search("raining")] == [("streaming", 0)]
+        assert sql("SELECT 1 FROM store_parts WHERE terms IS NULL") == []
+        assert {"store_search_words", "store_search_rows"}.isdisjoint(inspect(engine).get_table_names())
+        assert "store_search_unindexed" in [index["name"] for index in inspect(engine).get_indexes("store_parts")]
         assert [(request.position, request.interrupted) for request in db.requests(conversation="streaming")] == [
             (1, True)
         ]

@@ -181,7 +181,8 @@ def test_a_query_sees_in_a_text_exactly_the_terms_that_the_index_has(words, othe
     text = between.join(words)
     query, terms = Query(" ".join([*words, *others, *sorted(terms_of(text))[:9]])), terms_of(text)
 
-    assert query.held_by(text) == [term for term in query.terms if term in terms]
+    held = tuple(term for term in query.terms if term in terms)
+    assert query.held_by([text, "", text]) == [held, (), held]
 
 
 def test_the_best_come_first_by_rare_words_and_come_in_pages(db):
@@ -231,6 +232,13 @@ def test_a_bad_search_names_its_cause(db, options, cause):
         db.search(**options)
 
 
+@pytest.mark.parametrize("text", ["\\" * 300_000, "a" + "\u0301\u0323" * 150_000], ids=["backslashes", "marks"])
+def test_text_that_could_take_quadratic_time_is_indexed_and_searched(searched, text):
+    searched.conversation("c").append(says(f"{text} marker"))
+
+    assert found(searched, "marker") == [0]
+
+
 def test_a_query_of_filler_alone_is_searched_as_it_is(db):
     db.conversation("c").append([user("To be or not to be."), says("Bags.")])
 
@@ -248,6 +256,7 @@ def varied(db):
     chat.fork("copy")
     chat.append(user("word1 word9"), at=20, keep=True)
     chat.replace(3, says("word30 getWord"))
+    chat.append(says(f"{'x' * 500}word30"))  # Only the end of a passage makes this a word.
     db.conversation("c3").delete()
 
 
