@@ -61,7 +61,7 @@ def overflow_in(error: object) -> Overflow | None:
     text = text_of(error)
     if not _SAYS_TOO_LONG.search(text) or _SAYS_ANOTHER_LIMIT.search(text) or _status_of(error) not in _REFUSED_REQUEST:
         return None
-    text = re.sub(r"(?<=\d),(?=\d{3})", "", text)
+    text = re.sub(r"\d{13,}", "", re.sub(r"(?<=\d),(?=\d{3})", "", text))  # A longer number is no count of tokens.
     match = next(filter(None, (pattern.search(text) for pattern in _FIGURES)), None)
     figures = {name: int(value) for name, value in (match.groupdict() if match else {}).items() if value}
     if "limit" in figures:

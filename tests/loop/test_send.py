@@ -268,6 +268,7 @@ def test_a_pin_or_a_title_meanwhile_does_not_lose_the_reply(chat):
         "Input validation error: `inputs` tokens + `max_new_tokens` must be <= 8192.",
         "model_context_window_exceeded",
         "Prompt 超长",
+        pytest.param(f"prompt is too long: {'9' * 5000} tokens > 200000 maximum", id="no count"),
     ],
 )
 def test_an_overflow_is_told_from_a_body_or_an_exception(said):

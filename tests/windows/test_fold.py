@@ -186,6 +186,14 @@ def test_files_are_given_up_alike_in_a_builder_that_is_extended(format, limits, 
     assert_warm_equals_cold(messages, policy)
 
 
+@pytest.mark.parametrize("format", ["anthropic", "bedrock", "openai-chat"])
+def test_replies_that_broke_off_are_followed_by_the_same_words_in_a_builder_that_is_extended(format):
+    cut_off = says("It is in ", stop_reason="max_tokens")
+    messages = [*TALK, *[Message("user", "Go on."), cut_off, cut_off, says(stop_reason="stop")] * 2]
+
+    assert_warm_equals_cold(messages, Policy(None, format, model="anthropic.claude-opus-4-7"))
+
+
 @by_topic
 @pytest.mark.parametrize("provider", MODELS)
 def test_providers_own_histories_fold_alike_when_they_follow_each_other(traffic, provider):
