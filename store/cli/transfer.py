@@ -124,13 +124,14 @@ def _sum_of(results: list[Imported]) -> Imported:
         failures=[failure for result in results for failure in result.failures],
         skipped=[line for result in results for line in result.skipped],
         passed_over=dict(sum((Counter(result.passed_over) for result in results), Counter[str]()).most_common()),
+        warnings=[line for result in results for line in result.warnings],
     )
 
 
 def _imported_json(total: Imported) -> dict[str, Any]:
     """The keys about what was left out appear only where there is any."""
     counts = {"conversations": total.conversations, "messages": total.messages, "unchanged": total.unchanged}
-    left_out = {"passed_over": total.passed_over, "skipped": total.skipped}
+    left_out = {"passed_over": total.passed_over, "skipped": total.skipped, "warnings": total.warnings}
     return {**counts, "failed": len(total.failures), **{name: value for name, value in left_out.items() if value}}
 
 
@@ -141,12 +142,13 @@ def _print_imported(total: Imported) -> None:
     reasons = [f"{reason}: {count:,}" for reason, count in total.passed_over.items()]
     _print_list(f"Passed over {counted(sum(total.passed_over.values()), 'record')}:", reasons)
     _print_list(f"Skipped {counted(len(total.skipped), 'file')} with no conversation:", total.skipped)
+    _print_list(f"Calls are left unanswered in {counted(len(total.warnings), 'file')}:", total.warnings, "yellow")
 
 
-def _print_list(heading: str, lines: list[str]) -> None:
+def _print_list(heading: str, lines: list[str], style: str = "dim") -> None:
     more = [f"and {len(lines) - _MOST_SHOWN:,} more, which --json lists"] if len(lines) > _MOST_SHOWN else []
     if lines:
-        say("\n  ".join([heading, *map(one_line, lines[:_MOST_SHOWN]), *more]), "dim")
+        say("\n  ".join([heading, *map(one_line, lines[:_MOST_SHOWN]), *more]), style)
 
 
 def _read_metadata(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any] | None:

@@ -63,6 +63,18 @@ def block_ids(line: Json, kind: str, key: str) -> set[str]:
     return {str(block.get(key)) for block in objects(line["message"].get("content")) if block.get("type") == kind}
 
 
+def _are_alternatives(line: Json, other: Json) -> bool:
+    """A rewind puts a prompt in the place of a prompt, and a retry a reply in the very place of a reply."""
+    if line["type"] == other["type"] == "assistant":
+        return line.get("parentUuid") == other.get("parentUuid") and _reply_id(line) != _reply_id(other)
+    return _is_prompt(line) and _is_prompt(other)
+
+
+def _is_prompt(line: Json) -> bool:
+    is_result = bool(block_ids(line, "tool_result", "tool_use_id"))
+    return line["type"] == "user" and not is_result and not line.get("isCompactSummary")
+
+
 class LinkedLines:
     """One agent's lines, which are known by their numbers here."""
 
@@ -80,6 +92,34 @@ class LinkedLines:
             self._replies[_reply_id(line)].append(number)
             for id in block_ids(line, "tool_result", "tool_use_id"):
                 self._results[id].append(number)
+        self._parents = self._mended_parents()
+
+    def _mended_parents(self) -> list[int]:
+        """For each line, the number of the line that it follows.
+
+        A fork that is not between alternatives comes from a stale link, such as that of an error which is logged after
+        its retry. The message then goes on from the last one there.
+        """
+        parents: list[int] = []
+        message_at: dict[int, int | None] = {}
+        follower: dict[int | None, int] = {}
+        latest: dict[int, int] = {}
+        for number, line in enumerate(self.lines):
+            # A compaction names its parent in ``logicalParentUuid``. If a link is broken, guess the line before.
+            parents.append(self._numbers.get(str(line.get("parentUuid") or line.get("logicalParentUuid")), number - 1))
+            before = message_at.get(parents[-1])
+            message_at[number] = number if number in self._messages else before
+            if number not in self._messages or before is None:
+                continue
+            if before in follower and not _are_alternatives(line, self.lines[follower[before]]):
+                stale = before
+                while before in follower:
+                    before = latest.get(before, follower[before])
+                parents[-1], latest[stale] = before, number
+            elif before in follower:
+                latest.clear()  # These shortcuts may lead into the branch that was left.
+            follower[before] = number
+        return parents
 
     def message(self, numbers: list[int]) -> Message:
         return _message([self.lines[number] for number in numbers])
@@ -106,9 +146,7 @@ class LinkedLines:
         chain: set[int] = set()
         while at >= 0 and at not in chain and at not in placed:
             chain.add(at)
-            line = self.lines[at]
-            # A compaction names its parent in ``logicalParentUuid``. If a link is broken, guess the line before.
-            at = self._numbers.get(str(line.get("parentUuid") or line.get("logicalParentUuid")), at - 1)
+            at = self._parents[at]
         # A queued prompt that has no uuid belongs to the branch of the line before it.
         for number in sorted(chain):
             while "attachment" in (after := self._messages.get(number + 1, {})) and "uuid" not in after:
@@ -132,6 +170,8 @@ def _message(lines: list[Json]) -> Message:
         contents = [line["message"].get("content") for line in lines]
         blocks = [[{"type": "text", "text": part}] if isinstance(part, str) else objects(part) for part in contents]
         [message] = anthropic.read_response({**last, "content": [block for some in blocks for block in some]})
+    if message.model == "<synthetic>":  # Claude Code wrote this one by itself, and no price list knows that model.
+        message = replace(message, model=None, usage=None)
     about = {key: value for key, value in lines[0].items() if value and key not in _NOT_ABOUT_THE_MESSAGE}
     message = replace(message, metadata=about or None)
     try:

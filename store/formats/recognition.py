@@ -94,8 +94,11 @@ def _marks_of(record: Json) -> Iterator[str]:
         yield "langchain"
     elif any("type" in part for part in objects(record.get("parts"))) and "role" in record:
         yield "ui-message"
+    elif "parts" in record and record.get("kind") in ("request", "response"):
+        yield "pydantic-ai"
     elif "parts" in record:
-        yield "pydantic-ai" if record.get("kind") in ("request", "response") else "gemini"
+        if record["parts"] or record.get("role") == "model":  # An empty message could be the AI SDK's too.
+            yield "gemini"
     elif "role" not in record and _is_interactions(record):
         yield "gemini-interactions"
     elif "role" not in record and _is_responses(record):

@@ -77,6 +77,9 @@ class Pairing:
                     del replies[call.reply]
         return call
 
+    def open_calls(self) -> list[OpenCall]:
+        return [call for calls in self._open.values() for call in calls]
+
     def first_of(self, reply: int, count: int) -> list[OpenCall]:
         """The first ``count`` open calls of a reply."""
         return list(islice(self._open[reply], count)) if reply in self._open else []
@@ -91,7 +94,7 @@ class Pairing:
         """The calls that an output could answer: the latest reply's first, and in a reply those with its id first."""
         if self._index is None:
             self._index = {}
-            for call in [call for calls in self._open.values() for call in calls]:
+            for call in self.open_calls():
                 self.open(call)
         keys = [("id", call_id), ("name without id", name)] if call_id else [("name", name)]
         lists = [(call for calls in reversed(self._index.get(key, {}).values()) for call in calls) for key in keys]
@@ -239,6 +242,10 @@ class Placer:
             row.turn = position
         self.last = row
         return row
+
+    def copy(self) -> "Placer":
+        """One that goes on from the same message, for another branch."""
+        return Placer(self.last, self._pairing.open_calls(), self.spelled)
 
     def first_open_calls(self, count: int) -> list[OpenCall]:
         """The first ``count`` open calls of the latest reply."""

@@ -10,12 +10,12 @@ from contextlib import closing, suppress
 from itertools import chain, groupby, islice
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, TypeAlias
-from zipfile import BadZipFile, ZipFile, ZipInfo
+from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
 from store.errors import InvalidMessage, StoreError
 from store.formats.registry import readable
 from store.transfer.records import SQLITE_HEADER, JsonRecord, items_of, parse_record, records_in, why_not_json
-from store.transfer.sources import histories
+from store.transfer.sources import histories, opencode
 from store.transfer.sources.kinds import LINES_TO_TELL, LogKind, document_kind, log_kind, mark_failures
 from store.transfer.transcript import Transcript, Unreadable
 
@@ -100,7 +100,7 @@ def _guarded(where: str, results: Conversations) -> Conversations:
 def _read_any(path: Path, file: io.BufferedReader, format: str | None) -> Conversations:
     start = file.peek(_BYTES_TO_TELL)
     if start.startswith(SQLITE_HEADER):
-        yield from _read_sqlite_sessions(path, format or "openai-responses")
+        yield from _read_sqlite_sessions(path, format)
     elif start.startswith(_ZIP_HEADERS):
         yield from _read_zip(path, ZipFile(file), format)
     else:
@@ -248,6 +248,9 @@ def _conversation_members(archive: ZipFile) -> list[ZipInfo]:
         raise Unreadable("it is a zip file with no conversations.json. Unpack it, and import that.", is_foreign=True)
     if any(member.flag_bits & 1 for member in members):
         raise Unreadable("it is a zip file with a password. Unpack it, and import that.")
+    # Python unpacks the other methods with no regard for the size that the zip states.
+    if any(member.compress_type not in (ZIP_STORED, ZIP_DEFLATED) for member in members):
+        raise Unreadable("it is a zip file that is not packed with deflate. Unpack it, and import that.")
     size, packed = sum(member.file_size for member in members), sum(member.compress_size for member in members)
     if size > min(LARGEST_UNPACKED, max(_ALWAYS_SAFE, LARGEST_RATIO * packed)):
         raise Unreadable(
@@ -257,21 +260,32 @@ def _conversation_members(archive: ZipFile) -> list[ZipInfo]:
     return sorted(members, key=lambda member: member.filename)
 
 
-def _read_sqlite_sessions(path: Path, format: str) -> Conversations:
-    """Read the file of the OpenAI Agents SDK's ``SQLiteSession``."""
+def _read_sqlite_sessions(path: Path, format: str | None) -> Conversations:
+    """Read opencode's database, or the file of the OpenAI Agents SDK's ``SQLiteSession``."""
     try:
         with _read_only(path) as connection:
+            connection.row_factory = sqlite3.Row
+
+            def query(statement: str, *parameters: str) -> Iterator[dict[str, Any]]:
+                return map(dict, connection.execute(statement, parameters))
+
+            if opencode.is_database(query):
+                _expected("opencode", format)
+                yield from opencode.read_database(query, path)
+                return
             rows = connection.execute("SELECT session_id, id, message_data FROM agent_messages ORDER BY session_id, id")
             for id, items in groupby(rows, lambda row: str(row[0])):
                 records = [parse_record(f"{path}, row {number}", str(text)) for _, number, text in items]
                 into = Transcript(id=id, where=f"{path}, session {id!r}")
-                yield from _guarded(into.where, _read_messages(records, into, format))
+                yield from _guarded(into.where, _read_messages(records, into, format or "openai-responses"))
     except sqlite3.Error as error:
         if has_checkpoints(path):
             remedy = "Import it with the command, or with StoreSaver.import_sqlite."
             raise Unreadable(f"it holds LangGraph's checkpoints. {remedy}") from None
         cause = str(error).partition(" with text ")[0]  # The rest quotes a message.
-        raise Unreadable(f"it is a SQLite file, but cannot be read as a SQLiteSession's: {cause}.") from None
+        raise Unreadable(
+            f"it is a SQLite file, but cannot be read as a SQLiteSession's or opencode's: {cause}."
+        ) from None
 
 
 def has_checkpoints(path: Path) -> bool:

@@ -37,6 +37,8 @@ class Imported(msgspec.Struct, frozen=True):
     """The same for each file of a folder that holds no conversation. That is no failure."""
     passed_over: dict[str, int]
     """How many records were left out, by reason."""
+    warnings: list[str] = []
+    """For each file in which most calls have no output, how many. Its tool logs none, or it was not read as meant."""
 
 
 class ImportFailure(str):
@@ -87,6 +89,7 @@ class Importer:
         self._id = None if id is None else arguments.name(id, "The conversation id")
         self._errors = None if errors is None else _pattern(errors)
         self._tally, self._failures, self._skipped = Tally(), list[str](), list[str]()
+        self._warnings: list[str] = []
         self._first_error: StoreError | None = None
         self._folder: Path | None = None
         self._first_files: dict[str, _FirstFile] = {}
@@ -119,6 +122,7 @@ class Importer:
             failures=self._failures,
             skipped=self._skipped,
             passed_over=dict(tally.passed_over.most_common()),
+            warnings=self._warnings,
         )
 
     def _import_file(self, path: Path, progress: Callable[[int], object]) -> None:
@@ -129,6 +133,7 @@ class Importer:
             return self._fail(str(path), os_failure(path, error))
         except Damaged as error:
             return self._fail(str(path), error)
+        counts = []
         for result in read_file(path, format=self._format, errors=self._errors, progress=progress):
             if isinstance(result, Unreadable):
                 if result.is_foreign and self._folder:
@@ -140,7 +145,11 @@ class Importer:
             else:
                 with self._reported(result.where):
                     self._import_transcript(result, path)
+                    counts += [member.count_calls() for member in result.family()]
             del result  # It would stay in memory while the next one is read.
+        calls, unanswered = sum(calls for calls, _ in counts), sum(unanswered for _, unanswered in counts)
+        if 2 * unanswered > calls:
+            self._warnings.append(f"{path}: most of its tool calls have no output ({unanswered:,} of {calls:,}).")
         return None
 
     def _import_transcript(self, transcript: Transcript, path: Path) -> None:

@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from store.database.encoding import Encoded, encoded_messages, label
 from store.database.session import Mode
 from store.errors import Conflict, NotOwner
-from store.formats.extras import is_compaction
 from store.log import branches, calls, edits, requests
 from store.log.branches import ROOT, Parent
 from store.log.conversations import link_to_call_id, stored_info
@@ -119,8 +118,7 @@ class _Graft:
         marks = self._marks(new_on_path)
         for batch, _ in self._batches(new_on_path, Location(0, log.head.next_position)):
             log.add(batch, marks=marks)
-        for run in _runs(self._transcript, [at for at in match.new if at not in match.stored]):
-            self._add_aside(run)
+        self._add_branches(_runs(self._transcript, [at for at in match.new if at not in match.stored]))
         if (summary := self._transcript.summary) and self._is_first and summary.through < log.head.next_position:
             log.add_summary(summary)
 
@@ -151,20 +149,28 @@ class _Graft:
         if last.position + 1 < log.head.next_position:
             log.set_aside(last.position + 1)
 
-    def _add_aside(self, run: list[int]) -> None:
+    def _add_branches(self, runs: list[list[int]]) -> None:
+        if not runs:
+            return
+        ids = [node.message.id for node in self._nodes if node.message.id]
+        for run in runs if len(set(ids)) < len(ids) else ():
+            _refuse_repeated_ids([self._nodes[at].message for at in self._transcript.path(run[-1])])
+        parents = {self._nodes[run[0]].parent for run in runs}
+        placers: dict[int | None, Placer] = {None: Placer(spelled=label)}
+        placers |= {at: placer.copy() for at, _, placer in self._transcript.placed(label) if at in parents}
+        for run in runs:
+            self._add_aside(run, placers[self._nodes[run[0]].parent].copy())
+
+    def _add_aside(self, run: list[int], placer: Placer) -> None:
         """A run that is not on the current path continues its parent's branch if that ends there, or begins one."""
         log, above = self._log, self._nodes[run[0]].parent
-        before = [] if above is None else self._transcript.path(above)
-        _refuse_repeated_ids([self._nodes[at].message for at in (*before, *run)])
         parent = ROOT if above is None else self._match.stored[above].as_parent
         at = location_of(log.session, log.id, parent)
         if at and at.branch and branches.position_after(log.session, log.id, at.position, branch=at.branch) is None:
-            start = Location(at.branch, len(before))
+            start = Location(at.branch, parent.position + 1)
         else:
             start = log.new_branch(parent)
-        placer, marks = Placer(spelled=label), self._marks(run)
-        for position, earlier in enumerate(before):
-            placer.place(position, self._nodes[earlier].message, 0, is_compaction)
+        marks = self._marks(run)
         for batch, location in self._batches(run, start):
             log.add_aside(batch, location, marks=marks, placer=placer)
 

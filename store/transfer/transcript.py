@@ -1,15 +1,16 @@
 """What reading a file gives: each conversation as a tree of messages, or the reason why it cannot be read."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import msgspec
 
 from store.errors import InvalidArgument
+from store.formats.extras import is_compaction
 from store.model.message import Message
 from store.model.results import Status
-from store.model.steps import Summary
+from store.model.steps import Placer, Row, Summary
 
 IMPORTED_TOOLS = ("import", "tools")
 """The namespace and key in a conversation's state under which the definitions of its tools are kept."""
@@ -97,6 +98,24 @@ class Transcript(msgspec.Struct, kw_only=True):
         for member in family:
             family += member.children
         return family
+
+    def placed(self, spelled: Callable[[str], str] = str) -> Iterator[tuple[int, Row, Placer]]:
+        """Each node's index and its row on its own path, with the placer that has just seen that path."""
+        children_left = Counter(node.parent for node in self.nodes)
+        placers: dict[int | None, Placer] = {None: Placer(spelled=spelled)}
+        for at, node in enumerate(self.nodes):
+            children_left[node.parent] -= 1
+            placer = placers[node.parent].copy() if children_left[node.parent] else placers.pop(node.parent)
+            row = placer.place(placer.last.position + 1 if placer.last else 0, node.message, 0, is_compaction)
+            if children_left[at]:
+                placers[at] = placer
+            yield at, row, placer
+
+    def count_calls(self) -> tuple[int, int]:
+        """How many calls it has on all its branches, and how many of those have no output."""
+        calls = sum(len(node.message.tool_calls()) for node in self.nodes)
+        outputs = sum(len(row.answers or ()) for _, row, _ in self.placed()) if calls else 0
+        return calls, max(0, calls - outputs)
 
     def leaves(self) -> list[int]:
         parents = {node.parent for node in self.nodes}

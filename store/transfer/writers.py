@@ -134,16 +134,37 @@ def fine_tuning_example(conversation: PagedConversation) -> Members | None:
 
 
 def _fine_tuning_messages(conversation: PagedConversation) -> Iterator[Json]:
-    """The messages up to the last reply, as a window sends them, so that every call is followed by an output."""
+    """The messages up to the last whole reply, as a window sends them, so that an output follows every call."""
     system, unanswered = conversation.system, []
     for page in conversation.pages:
         messages = [_without_compaction(entry.message) for entry in page.entries]
-        for message in fit(messages, None, format="openai-chat", system=system).request["messages"]:
-            unanswered.append({key: value for key, value in message.items() if key in _FINE_TUNING_KEYS})
-            if message["role"] == "assistant":
+        for message, is_taught in _written(messages, system):
+            unanswered.append(message)
+            if is_taught:
                 yield from unanswered
                 unanswered.clear()
         system = None
+
+
+def _written(messages: list[Message], system: list[Message] | None) -> list[tuple[Json, bool]]:
+    """OpenAI's messages, each with whether it is a whole reply. One that broke off gets no weight."""
+    window, broken = fit(messages, None, format="openai-chat", system=system), _broken_off(messages)
+    sources = zip(window.positions, window.messages, strict=True) if broken else iter(())
+    replies = (at for at, sent in sources if sent.role == "assistant")
+    written = []
+    for sent in window.request["messages"]:
+        is_broken = sent["role"] == "assistant" and next(replies, None) in broken
+        message = {key: value for key, value in sent.items() if key in _FINE_TUNING_KEYS}
+        written.append(
+            (message | {"weight": 0} if is_broken else message, sent["role"] == "assistant" and not is_broken)
+        )
+    return written
+
+
+def _broken_off(messages: list[Message]) -> set[int]:
+    """The indexes of replies that were cut off or refused, with those beside them that a window may join to them."""
+    runs = (list(run) for _, run in groupby(range(len(messages)), lambda at: messages[at].role))
+    return {at for run in runs if any(registry.broke_off(messages[at].stop_reason) for at in run) for at in run}
 
 
 def _without_compaction(message: Message) -> Message:

@@ -253,3 +253,16 @@ def test_comparing_an_import_with_what_is_stored_takes_work_in_proportion(on_sql
 
     assert result.exit_code == (change == "differs")
     assert 0 < len(compared) < 5 * len(messages)
+
+
+def test_an_import_says_in_which_files_most_calls_are_unanswered(on_sqlite, tmp_path):
+    (folder := tmp_path / "logs").mkdir()
+    calls = [{"id": id, "type": "function", "function": {"name": "find", "arguments": "{}"}} for id in "abc"]
+    for answered in ("a", "ab"):
+        outputs = [{"role": "tool", "tool_call_id": id, "content": "Oslo"} for id in answered]
+        (folder / f"{answered}.json").write_text(json.dumps([{"role": "assistant", "tool_calls": calls}, *outputs]))
+
+    assert "Calls are left unanswered in 1 file" in on_sqlite("import", folder)
+    assert on_sqlite.json("import", folder)["warnings"] == [
+        f"{folder / 'a.json'}: most of its tool calls have no output (2 of 3)."
+    ]

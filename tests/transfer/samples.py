@@ -96,6 +96,19 @@ def otlp(*spans):
     return {"resourceSpans": [{"scopeSpans": [{"spans": list(spans)}]}]}
 
 
+def opencode_message(id, role, *parts, **info):
+    about = {"id": id, "sessionID": "ses_1", "role": role, "time": {"created": NOON + 1000}}
+    return {"info": about | info, "parts": [text(part) if isinstance(part, str) else part for part in parts]}
+
+
+def opencode_tool(id, status="completed", **state):
+    return {"type": "tool", "tool": "find", "callID": id, "state": {"status": status, "input": {}, **state}}
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
 GEMINI_HEADER = {"sessionId": "s1", "projectHash": "p", "startTime": at(0)}
 GEMINI_CALL = {"id": "a", "name": "find", "args": {}, "status": "success", "result": [response("a", output="Oslo")]}
 IFLOW = {"sessionId": "session-00000000-0000-4000-8000-000000000001"}
@@ -140,6 +153,20 @@ SAMPLES = {
         {"role": "user", "message": {"content": [{"type": "text", "text": "Väskan?"}]}},
         {"role": "assistant", "message": {"content": [{"type": "tool_use", "name": "find", "input": {}}]}},
         {"role": "assistant", "message": {"content": [{"type": "text", "text": "In Oslo."}]}},
+    ],
+    "opencode": {
+        "info": {"id": "ses_1", "title": "Lost bag"},
+        "messages": [
+            opencode_message("msg_1", "user", "Väskan?"),
+            opencode_message("msg_2", "assistant", {"type": "step-start"}, opencode_tool("a", output="Oslo")),
+            opencode_message("msg_3", "assistant", "In Oslo.", modelID="m", finish="stop", tokens={"input": 9}),
+        ],
+    },
+    "cline": [
+        {"role": "user", "content": [text("Väskan?")], "ts": NOON + 1000},
+        {"role": "assistant", "content": [text("<find>\n</find>")], "modelInfo": {"modelId": "m"}},
+        {"role": "user", "content": [text("[find] Result:\nOslo")]},
+        {"role": "assistant", "content": [text("In Oslo.")], "metrics": {"tokens": {"prompt": 9}}},
     ],
     "atif": {
         "schema_version": "ATIF-v1.6",

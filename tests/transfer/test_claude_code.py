@@ -75,3 +75,33 @@ def test_other_keys_are_the_sessions_or_the_messages_metadata(files):
 
 def test_a_log_of_summaries_alone_is_no_failure(files):
     assert files.refusal([{"type": "summary", "leafUuid": "x", "summary": "Lost"}]).is_foreign
+
+
+@pytest.mark.parametrize("stale", "123")
+@pytest.mark.parametrize("role", ["user", "assistant"])
+def test_a_stale_parent_is_no_rewind(files, stale, role):
+    late_error = {"type": "system", "subtype": "api_error", "uuid": "5", "parentUuid": stale}
+
+    found = files.one([*CLAUDE_LINES, late_error, line("6", "5", role, "More.")])
+
+    assert branches(found) == [["Väskan?", "[call of find: {}]", "Oslo", "In Oslo.", "More."]]
+
+
+def test_a_stale_parent_leads_into_the_branch_that_a_rewind_began(files):
+    log = [
+        *CLAUDE_LINES,
+        line("5", "1", "user", "Left"),
+        line("6", "4", "user", "Kept"),
+        line("7", "1", "user", "Next"),
+    ]
+
+    assert told(files.one(log))[-3:] == ["In Oslo.", "Kept", "Next"]
+
+
+def test_a_reply_that_claude_code_wrote_itself_has_no_model_or_usage(files):
+    reply = line("2", "1", "assistant", "No response requested.")
+    reply["message"] |= {"model": "<synthetic>", "usage": {"input_tokens": 0, "output_tokens": 0}}
+
+    last = files.one([CLAUDE_LINES[0], reply]).messages()[-1]
+
+    assert (last.text(), last.model, last.usage) == ("No response requested.", None, None)

@@ -5,14 +5,14 @@ import pickle
 
 import pytest
 
-from store import BudgetTooSmall, Conflict, InvalidArgument, InvalidMessage, Message, NotOwner, Store, formats
+from store import EVERYONE, BudgetTooSmall, Conflict, InvalidArgument, InvalidMessage, Message, NotOwner, Store, formats
 
 HELLO = {"role": "user", "content": "Hello."}
 
 
 @pytest.fixture
 def store():
-    with Store(":memory:") as store:
+    with Store(":memory:", owner=EVERYONE) as store:
         store.conversation("run", owner="ann").append(Message("user", "Where is my bag?"))
         yield store
 
@@ -21,7 +21,11 @@ def store():
     ("data", "kind", "argument"),
     [
         ({"rows": 1}, InvalidArgument, "format"),
-        ([{"role": "tool", "tool_call_id": "a"}, {"role": "user", "parts": []}], InvalidArgument, "format"),
+        (
+            [{"role": "tool", "tool_call_id": "a"}, {"role": "user", "parts": [{"text": "Hi"}]}],
+            InvalidArgument,
+            "format",
+        ),
         ({"messages": [HELLO], "owner": "ann"}, Conflict, "id"),
         ({"messages": [HELLO], "owner": None}, NotOwner, "owner"),
     ],

@@ -275,3 +275,15 @@ def test_an_imported_trajectory_keeps_its_costs_and_its_sub_agents_id_through_ro
                 db.conversation("run").append(says())
                 db.export(path, format="atif")
                 assert "total_cost_usd" not in json.loads(path.read_text())["final_metrics"]
+
+
+@pytest.mark.parametrize("reason", ["interrupted", "max_tokens", "length"])
+def test_fine_tuning_teaches_no_reply_that_broke_off(db, reason):
+    asked, broken = Message("user", "Where?"), Message("assistant", "In Lis", stop_reason=reason)
+    chat = db.conversation("c")
+    chat.append([Message("system", "Be brief."), asked, broken, asked, Message("assistant", "In Oslo."), asked, broken])
+
+    db.export(file := io.StringIO(), format="fine-tuning")
+
+    replies = [one for one in json.loads(file.getvalue())["messages"] if one["role"] == "assistant"]
+    assert [(one["content"][:6], one.get("weight")) for one in replies] == [("In Lis", 0), ("In Osl", None)]

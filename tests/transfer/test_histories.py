@@ -94,3 +94,36 @@ def test_a_line_that_is_no_message_is_named(files):
 )
 def test_what_only_looks_like_messages_is_refused_once(files, data):
     assert files.refusal(data, "run.json").reason
+
+
+ASKED = {"role": "user", "content": "Where is my bag?"}
+
+
+@pytest.mark.parametrize(
+    ("data", "leftover"),
+    [
+        ({"messages": [ASKED], "history": [{"role": "assistant", "content": "In Oslo."}]}, "under 'history'"),
+        ([ASKED | {"replies": [{"role": "assistant", "content": "In Oslo."}]}], "under 'replies'"),
+        ([ASKED, {"role": "assistant", "text": "In Oslo."}], "a message's 'text'"),
+        ([ASKED, {"role": "bot", "content": "In Oslo."}], "the role 'bot'"),
+        ([ASKED, {"role": "toolResult", "content": "Oslo"}], "the role 'toolResult'"),
+        ([ASKED, {"role": "assistant", "content": [{"type": "answer", "text": "In Oslo."}]}], "of type 'answer'"),
+    ],
+)
+def test_a_history_that_would_be_read_in_part_needs_its_format_named(files, data, leftover):
+    assert leftover in files.refusal(data, "run.json").reason
+    assert files.all(data, "run.json", format="openai-chat")[0].messages()[0].text() == "Where is my bag?"
+
+
+def test_a_copy_of_a_message_and_a_count_of_calls_are_not_left_over(files):
+    assert len(files.one({"messages": [ASKED | {"tool_uses": 2}], "prompt": [ASKED]}).nodes) == 1
+
+
+def test_results_in_another_spelling_are_refused(files):
+    assert "toolResults" in files.refusal([ASKED | {"toolResults": [{"output": "Oslo"}]}], "run.json").reason
+
+
+def test_an_empty_reply_is_no_mark_of_a_format(files):
+    chat = [{"role": "user", "parts": [{"type": "text", "text": "Hi"}]}, {"role": "assistant", "parts": []}]
+
+    assert files.one(chat, "chat.json").kind == "ui-message"

@@ -11,10 +11,12 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from store import Conflict, InvalidArgument, Message, NotOwner, Store, Text, ToolCall, Usage, formats
+from store.model.steps import Placer
 from store.transfer.merge import store_transcript
 from store.transfer.transcript import Node, Transcript
 from tests.cli.conftest import Command
 from tests.samples import answer, calls, says, task, user
+from tests.transfer.samples import chatgpt_node
 from tests.transfer.test_export import lines
 
 NOON = int(datetime(2025, 3, 1, 12, tzinfo=UTC).timestamp())
@@ -323,3 +325,17 @@ def test_a_folder_that_cannot_be_listed_is_a_failure(db, tmp_path, monkeypatch):
 
     assert result.conversations == 1
     assert [one.startswith(f"{locked}: it cannot be read") for one in result.failures] == [True]
+
+
+def test_each_regenerated_answer_costs_the_same_however_deep_it_is(db, files, monkeypatch):
+    mapping, last = {}, None
+    for turn in range(60):
+        mapping[f"u{turn}"] = chatgpt_node(last, "user", "Where?", turn)
+        mapping |= {f"{id}{turn}": chatgpt_node(f"u{turn}", "assistant", id, turn) for id in "xa"}
+        last = f"a{turn}"
+    placed, place = [], Placer.place
+    monkeypatch.setattr(Placer, "place", lambda *arguments: placed.append(1) or place(*arguments))
+
+    result = db.import_file(files.save({"id": "c", "mapping": mapping, "current_node": last}))
+
+    assert result.messages == 180 <= len(placed) <= 4 * 180

@@ -236,3 +236,11 @@ def test_a_real_file_is_read_with_its_true_counts(name):
     assert (len(found), len(prompts), len(answers), sum(len(one.tool_calls()) for one in messages)) == TRUE_COUNTS[name]
     for one in found:
         assert_is_sound(one)
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_a_zip_whose_unpacking_has_no_bound_is_refused(files, method):
+    with zipfile.ZipFile(data := io.BytesIO(), "w", method) as archive:
+        archive.writestr("conversations.json", json.dumps([SAMPLES["chatgpt"]]))
+
+    assert "not packed with deflate" in files.refusal(data.getvalue(), "export.zip").reason

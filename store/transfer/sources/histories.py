@@ -19,7 +19,10 @@ from store.transfer.transcript import Transcript, Unreadable
 _OTHER_HISTORY_KEYS = ("traj", "conversation", "conversations")
 """What benchmarks and data sets call their lists of messages."""
 _TOOL_BLOCK = re.compile(r"(tool|function)[_-]?(call|use|result|response)", re.IGNORECASE)
-_CALL_KEYS = ("tool_calls", "toolCalls", "toolInvocations")
+_TOOL_KEY = re.compile(r"(tool|function)[_-]?(call|use|invocation|result|response|output)s?", re.IGNORECASE)
+_TEXT_KEYS = ("text", "message", "value", "body", "content", "parts", "contents", "segments", "blocks", "response")
+_OTHER_REPLY_ROLES = ("ai", "agent", "bot", "chatbot", "gpt", "model")
+_PROVIDERS = ("anthropic", "bedrock", "gemini", "openai-chat", "openai-responses")
 _TIME_KEYS = ("timestamp", "created_at", "createdAt", "created", "started_at", "start_time", "time")
 _SYSTEM_KEYS = {
     "openai-responses": ["instructions"],
@@ -42,6 +45,7 @@ _UNREAD_KINDS = {
     "an Inspect log": {"eval", "plan"},
     "an Open WebUI export": {"chat", "user_id"},
     "the results of a provider's batch": {"custom_id"},
+    "what Cline shows on its screen, not a task's api_conversation_history.json": {"ts", "type", "say"},
     "a Jupyter notebook": {"cells", "nbformat"},
 }
 """Files that people mistake for conversations, by their keys, so that the error can say what they are."""
@@ -102,6 +106,11 @@ def read(data: Any, into: Transcript, format: str | None) -> None:
         _refuse_wrong_format(name, messages, history, response, marks)
     _add(messages, into, _time(run), _time(response))
     _describe(into, run, field(run, "request"), is_export=bool(declared))
+    if not (format or declared) and (
+        leftover := _leftover(messages, other_keys(into.metadata, *field(run, "metadata")))
+    ):
+        reason = f"it is not quite {name}, which would leave {leftover} unread."
+        raise Unreadable(reason, argument="format", advice="To import it all the same, name its format with format=.")
 
 
 def _messages(format: str, history: Any, response: Json) -> list[Message]:
@@ -124,13 +133,41 @@ def _refuse_wrong_format(name: str, messages: list[Message], history: Any, respo
             continue
         if _count_known_parts(other_reading) > _count_known_parts(messages):
             raise Unreadable(f"it seems to be {other}, and not {name}. Check the format named.")
-    if name not in marks and (kind := next(filter(_TOOL_BLOCK.fullmatch, map(any_type, parts)), None)):
+    has_no_such_block = name not in marks or name in _PROVIDERS
+    if has_no_such_block and (kind := next(filter(_TOOL_BLOCK.fullmatch, map(any_type, parts)), None)):
         raise Unreadable(f"it has blocks of type {kind}, which {name} does not have. Check its format.")
     extras = (message.extra or {} for message in messages if not message.tool_calls())
-    if key := next((key for extra in extras for key in _CALL_KEYS if extra.get(key)), None):
+    if key := next(
+        (key for extra in extras for key in extra if _TOOL_KEY.fullmatch(key) and _is_filled(extra[key])), None
+    ):
         raise Unreadable(f"a message has {key} that are not spelled as {name} spells its calls.")
     if name not in marks and not _count_known_parts(messages):
         raise Unreadable(f"nothing in it is text or a call, as {name} spells them. Check its format.", is_foreign=True)
+
+
+def _is_filled(value: Any) -> bool:
+    """Whether it could hold part of a conversation, as a count or a flag cannot."""
+    return bool(value) and isinstance(value, (str, list, dict))
+
+
+def _leftover(messages: list[Message], metadata: Json) -> str | None:
+    """Name something that looks like conversation, but that the codec only kept, and no window or search would use."""
+    texts = {message.text() for message in messages} - {None}
+    for holder in (metadata, *(message.extra or {} for message in messages)):
+        for key, value in holder.items():
+            others = (other for other in objects(value) or objects([value]) if "role" in other)
+            contents = (other.get("content") or other.get("parts") for other in others)
+            if any(_is_filled(content) and text_or_none(content) not in texts for content in contents):
+                return f"the messages under {key[:40]!r}"
+    for message in messages:
+        if message.role.lower() in _OTHER_REPLY_ROLES or _TOOL_KEY.fullmatch(message.role):
+            return f"the role {message.role!r}"
+        if not message.content and (keys := [key for key in _TEXT_KEYS if _is_filled((message.extra or {}).get(key))]):
+            return f"a message's {keys[0]!r}"
+        for part in message.content if message.origin in _PROVIDERS else ():
+            if isinstance(part, AnyPart) and isinstance(part.value, dict) and part.value.keys() & {"text", "value"}:
+                return f"the text in blocks of type {any_type(part)!r}"
+    return None
 
 
 def _count_known_parts(messages: list[Message]) -> int:

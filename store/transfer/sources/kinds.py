@@ -7,14 +7,25 @@ from typing import Any
 
 import msgspec
 
-from store.formats.extras import is_compaction
 from store.formats.registry import readable
 from store.model.json import Json, objects
 from store.model.message import Message
 from store.model.parts import ToolOutput, is_interim, judged_text, output_text, reads_as_failure
 from store.model.results import Status
-from store.model.steps import Placer, make_ref
-from store.transfer.sources import atif, chat_apps, claude_code, codex, cursor, gemini_cli, otel, sharegpt
+from store.model.steps import make_ref
+from store.transfer.sources import (
+    atif,
+    chat_apps,
+    claude_code,
+    cline,
+    codex,
+    cursor,
+    gemini_cli,
+    opencode,
+    otel,
+    sharegpt,
+    spans,
+)
 from store.transfer.transcript import Transcript, Unreadable
 
 LINES_TO_TELL = 20
@@ -48,12 +59,15 @@ LOGS = (
     LogKind("codex-cli", codex.recognises, codex.read, failed=codex.FAILED),
     LogKind("gemini-cli", gemini_cli.is_gemini_cli, gemini_cli.read_gemini_cli),
     LogKind("cursor", cursor.recognises, cursor.read),
-    LogKind("otel", otel.is_span, otel.read_spans),
+    LogKind("opencode", opencode.recognises, opencode.read),
+    LogKind("cline", cline.is_task, cline.read_task),
+    LogKind("otel", spans.is_span, otel.read_spans),
 )
 DOCUMENTS = (
     DocumentKind("atif", atif.recognises, atif.read),
     DocumentKind("chatgpt", chat_apps.is_chatgpt, chat_apps.read_chatgpt),
     DocumentKind("claude-ai", chat_apps.is_claude_ai, chat_apps.read_claude_ai),
+    DocumentKind("cline", cline.is_session, cline.read_session),
     DocumentKind("sharegpt", sharegpt.recognises, sharegpt.read),
     DocumentKind("otel", otel.is_messages, otel.read_messages),
 )
@@ -82,17 +96,9 @@ def mark_failures(transcript: Transcript, errors: str | re.Pattern[str] | None) 
         return
     nodes = transcript.nodes
     failed = {at: outputs for at, node in enumerate(nodes) if (outputs := _other_verdicts(node.message, pattern))}
-    # Outputs are paired with their calls along a path, so each path that has a failure is walked.
-    for leaf in transcript.leaves() if failed else ():
-        path = transcript.path(leaf)
-        if failed.keys().isdisjoint(path):
-            continue
-        placer = Placer()
-        for position, at in enumerate(path):
-            calls = placer.place(position, nodes[at].message, 0, is_compaction).answers or {}
-            nodes[at].statuses |= {
-                make_ref(*calls[n]): status for n, status in failed.pop(at, {}).items() if n in calls
-            }
+    for at, row, _ in transcript.placed() if failed else ():
+        calls = row.answers or {}
+        nodes[at].statuses |= {make_ref(*calls[n]): status for n, status in failed.get(at, {}).items() if n in calls}
 
 
 def _other_verdicts(message: Message, pattern: re.Pattern[str]) -> dict[int, Status]:
