@@ -17,7 +17,7 @@ from store.formats.extras import noted
 from store.log import calls, writer
 from store.log.conversations import Head
 from store.log.messages import Location, damaged, entries_on, read_part
-from store.log.transaction import Transaction
+from store.log.transaction import Transaction, Turn
 from store.model import arguments
 from store.model.arguments import END
 from store.model.message import Message
@@ -58,7 +58,7 @@ def _newest(condition: ColumnElement[bool]) -> Prepared:
 _LAST, _LAST_REPLY = _newest(_m.role != literal_column("'system'")), _newest(_m.role == literal_column("'assistant'"))
 
 
-class Tail(NamedTuple):
+class Latest(NamedTuple):
     """The last message that is no system message, and the last that is the assistant's."""
 
     last: Said | None
@@ -71,13 +71,13 @@ class Tail(NamedTuple):
         return self.reply.position < call.position or (self.last.turn_position or 0) > call.position
 
 
-def tail_of(session: Session, id: str) -> Tail:
+def latest_of(session: Session, id: str) -> Latest:
     if (row := session.row(_LAST, conversation=id)) is None:
-        return Tail(None, None)
+        return Latest(None, None)
     if (last := Said(*row)).role == "assistant":
-        return Tail(last, last)
+        return Latest(last, last)
     row = session.row(_LAST_REPLY, conversation=id)
-    return Tail(last, row and Said(*row))
+    return Latest(last, row and Said(*row))
 
 
 @prepared
@@ -263,7 +263,7 @@ def _obstacle_to_deciding(log: Transaction, call: CallRecord) -> str | None:
         return "has been decided already"
     if call.output_position is not None or is_claimed(call) or (call.claim == SPENT and call.status != "waiting"):
         return "has started already"
-    if tail_of(log.session, log.id).has_overtaken(call):
+    if latest_of(log.session, log.id).has_overtaken(call):
         return "was overtaken by a later message"
     return "is void" if call.status == "void" else None
 
@@ -280,7 +280,7 @@ def mark(log: Transaction, ref: str, status: Status) -> None:
     call = _record_at(log, place)
     if is_claimed(call) or call.decision is not None:
         raise Conflict(f"Call {exchange.ref} has been claimed or decided, so it cannot be marked.")
-    is_dropped = status == "void" and tail_of(log.session, log.id).has_overtaken(call)
+    is_dropped = status == "void" and latest_of(log.session, log.id).has_overtaken(call)
     if call.status == "waiting" and status != "waiting" and not is_dropped:
         decide(log, call, status == "pending", by=None, reason=None)
     else:
@@ -300,15 +300,12 @@ def _must_fit(exchange: ToolExchange, status: Status) -> None:
         raise InvalidArgument(f"The output of call {ref} has is_error={output.is_error}, so it cannot be {status!r}.")
 
 
-class Turn(NamedTuple):
-    """When a handle was told that it was the model's turn."""
+def turn_at(head: Head, latest: Latest) -> Turn:
+    return Turn(head.version, *(latest.reply[:2] if latest.reply else (-1, None)))
 
-    version: int
-    reply: Said | None
 
-    def is_taken(self, session: Session, head: Head) -> bool:
-        """Whether there is a reply now that was not there then."""
-        now, then = tail_of(session, head.id).reply, self.reply
-        if now is None or then is None:
-            return now is not None
-        return now.nonce != then.nonce and (now.version > self.version or now.position >= then.position)
+def is_taken(turn: Turn, session: Session, head: Head) -> bool:
+    """Whether there is a reply now that was not there then."""
+    if (now := latest_of(session, head.id).reply) is None or now.nonce == turn.reply_nonce:
+        return False
+    return now.version > turn.version or now.position >= turn.reply_position

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import TYPE_CHECKING, NamedTuple, Self, TypeAlias, TypeVar
+from typing import NamedTuple, Self, TypeAlias, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -31,9 +31,6 @@ from store.model.results import Appended, Entry
 from store.model.steps import Placer, Summary
 from store.model.window import ReplyRecord
 from store.tokens import text_tokens
-
-if TYPE_CHECKING:
-    from store.log.claims import Turn
 
 T = TypeVar("T")
 Sessions: TypeAlias = Callable[[], AbstractContextManager[Session]]
@@ -330,6 +327,14 @@ class Shared:
         """By conversation, the request of the last reply that an append refused. A retry takes it up again."""
 
 
+class Turn(NamedTuple):
+    """The version and the newest reply when a handle was told that it was the model's turn."""
+
+    version: int
+    reply_position: int
+    reply_nonce: int | None
+
+
 class Scope(msgspec.Struct):
     """One conversation as one handle may use it. Every read and write of that handle goes through here."""
 
@@ -343,7 +348,7 @@ class Scope(msgspec.Struct):
     is_guarded: bool = False
     """Whether it refuses to write once the conversation has been redacted again."""
     redacted_version: int | None = None
-    turn: "Turn | None" = None
+    turn: Turn | None = None
     """Set while the handle's last `run_tools` has said "ready", and it has not yet had the model reply."""
     claims: set[int] = set()
     """The marks of those that it took by hand."""
@@ -395,9 +400,9 @@ class Scope(msgspec.Struct):
             self.incarnation, self.its_owner = head.incarnation, head.owner
             self.redacted_version = head.redacted_version
 
-    def _must_write_to(self, head: Head | None) -> None:
+    def _must_write_to(self, known: int | None, head: Head | None) -> None:
+        """``known`` is the incarnation from before ``head`` was read, as another thread may be creating it."""
         self._must_reach(head)
-        known = self.incarnation
         if known is not None and (head is None or head.incarnation != known) and known not in self.database.rolled_back:
             raise NotFound(
                 f"Conversation {self.id!r} was deleted since this handle used it, so nothing was changed. "
@@ -424,7 +429,7 @@ class Scope(msgspec.Struct):
     def lock(self, session: Session, *, create: bool = False) -> Transaction:
         """The same, within a write that has begun."""
         while True:
-            self._must_write_to(head := lock_head(session, self.id))
+            self._must_write_to(self.incarnation, head := lock_head(session, self.id))
             if head is not None:
                 return Transaction(session, head, self.saver)
             if not create:
@@ -442,10 +447,11 @@ class Scope(msgspec.Struct):
 
     def at_end(self, session: Session) -> Transaction | None:
         """A transaction that takes no lock, and has read the end too. Its write fails if another came first."""
+        known = self.incarnation
         if (stored := writer.read_end(session, self.id)) is None:
             return None
         head, end = stored
-        self._must_write_to(head)
+        self._must_write_to(known, head)
         return Transaction(session, head, self.saver, end=end)
 
     def read(self, read: Callable[[Session, Head | None], T]) -> T:

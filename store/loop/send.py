@@ -18,6 +18,7 @@ from store.formats.overflow import Overflow, overflow_in
 from store.formats.refusals import remedies
 from store.log.append import append_reply
 from store.log.bills import bill, bill_quietly
+from store.log.claims import is_taken
 from store.log.records import to_record, with_model
 from store.log.requests import Attempt, told_of
 from store.log.transaction import Scope
@@ -81,7 +82,7 @@ def prepared(policy: Policy) -> Errands[Window]:
 
 def _window_to_send(policy: Policy, refusal: ReplyRecord | None, scope: Scope) -> Window:
     window, turn = history.window(scope, policy, refusal, to_send=True), scope.turn
-    if turn and window.version != turn.version and scope.read_existing(turn.is_taken):
+    if turn and window.version != turn.version and scope.read_existing(functools.partial(is_taken, turn)):
         raise Conflict(
             f"Another writer has added a reply to conversation {scope.id!r} since run_tools said that it was ready, "
             "so no request was made. Call run_tools again."

@@ -15,10 +15,10 @@ from store.database.session import Mode, Session
 from store.errors import DatabaseError, InvalidArgument, InvalidMessage, LimitExceeded, StoreError, ToolError
 from store.formats.registry import void_calls
 from store.log import claims
-from store.log.claims import Claim, Tail, Turn
+from store.log.claims import Claim, Latest
 from store.log.conversations import Head
 from store.log.messages import read_rows
-from store.log.transaction import Scope, Transaction
+from store.log.transaction import Scope, Transaction, Turn
 from store.loop import recall
 from store.loop.errands import Errands, InStore, Outside
 from store.loop.jobs import Job, Jobs
@@ -107,11 +107,11 @@ class ToolRun:
     def _survey(self, session: Session, head: Head | None) -> _Survey:
         if head is None:
             return _Survey(next="done")
-        survey, tail, policy = _Survey(), claims.tail_of(session, head.id), self._policy
+        survey, latest, policy = _Survey(), claims.latest_of(session, head.id), self._policy
         is_busy = is_waiting = False
         for call, silence in claims.open_calls(session, head.id):
             is_lost = call.claim is not None and call.status != "waiting"
-            if tail.has_overtaken(call):
+            if latest.has_overtaken(call):
                 if not is_lost:
                     survey.overtaken.append(call)
                 # Its output would otherwise come just after the model has heard that the outcome is unknown.
@@ -127,8 +127,8 @@ class ToolRun:
             elif call.name not in policy.ask or claims.is_approved(call):
                 survey.to_start.append(call)
         if not (is_busy or survey.to_start):
-            survey.next = "waiting" if is_waiting or survey.to_ask else _next_after(tail, session, head)
-            survey.turn = Turn(head.version, tail.reply) if survey.next == "ready" else None
+            survey.next = "waiting" if is_waiting or survey.to_ask else _next_after(latest, session, head)
+            survey.turn = claims.turn_at(head, latest) if survey.next == "ready" else None
         return survey
 
     def _carry_out(self, log: Transaction, survey: _Survey) -> list[_Started]:
@@ -214,9 +214,9 @@ class ToolRun:
         yield InStore(functools.partial(_renew, [started.claim], gives_up=True), writes=True)
 
 
-def _next_after(tail: Tail, session: Session, head: Head) -> Next:
+def _next_after(latest: Latest, session: Session, head: Head) -> Next:
     """When no call is left to run or to decide."""
-    if (last := tail.last) is None or last.role != "assistant":
+    if (last := latest.last) is None or last.role != "assistant":
         return "done" if last is None else "ready"
     start = last.position if last.reply_position is None else last.reply_position
     rows = read_rows(session, head, start, last.position + 1)

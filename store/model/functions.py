@@ -79,7 +79,7 @@ class Function:
     def _converted(self, args: Json) -> msgspec.Struct:
         try:
             return msgspec.convert(args, self._arguments)
-        except msgspec.ValidationError:  # Gemini gives every number as a float.
+        except msgspec.ValidationError:  # Some models give every number as a float.
             return msgspec.convert(_with_whole_numbers(args), self._arguments)
 
 

@@ -211,7 +211,7 @@ def skips_of(output: ToolOutput) -> int:
 
 
 def judged_text(output: ToolOutput) -> str:
-    """The text that may show a failure. Gemini wants an object, so a tool's text is wrapped in one."""
+    """The text that may show a failure. Where a provider wants an object, a tool's text is wrapped in one."""
     value = output.output
     if type(value) is dict and len(value) == 1:
         [value] = value.values()

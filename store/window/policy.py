@@ -84,7 +84,7 @@ class Policy:
     definitions: list[Any] = field(init=False, repr=False, compare=False)
     """The tools as strict JSON, with the recall tool if that was asked for."""
     tool_names: frozenset[str] = field(init=False, repr=False, compare=False)
-    functions: dict[str, Function] = field(init=False, repr=False, compare=False)
+    functions: dict[str, Any] = field(init=False, repr=False, compare=False)
     """Those of the tools that were given as functions, by name."""
     tools_json: str | None = field(init=False, repr=False, compare=False)
     fixed_cost: int = field(init=False, repr=False, compare=False)
