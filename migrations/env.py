@@ -5,7 +5,7 @@ from typing import Any
 
 from alembic import context
 
-from store.database import search_index
+from store.database import remains, search_index
 from store.database.engine import Database
 from store.database.schema import VERSION_TABLE, metadata
 from store.database.session import Mode, Session
@@ -35,6 +35,7 @@ def _migrate_online(session: Session) -> None:
     if before not in (None, REVISION) and stored_revision(session) == REVISION:
         progress.info("Bringing the stored messages up to date.")
         convert_all(session)
+        remains.note_anyones(session)
         if had_search:
             progress.info("Building the search index again.")
             rebuild_index(session)

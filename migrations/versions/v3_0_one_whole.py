@@ -176,12 +176,23 @@ def _add_claims() -> None:
     op.execute("UPDATE store_tool_calls SET claim = 0 WHERE status = 'pending'")
 
 
+def _add_remains() -> None:
+    op.create_table(
+        "store_remains",
+        sa.Column("owners", sa.Text().with_variant(sa.Text(collation="C"), "postgresql"), nullable=False),
+        sa.PrimaryKeyConstraint("owners", name="store_remains_pkey"),
+        sqlite_with_rowid=False,
+    )
+    _if_sharded("PERFORM create_distributed_table('store_remains', 'owners', colocate_with => 'store_conversations')")
+
+
 _STEPS: dict[str, Callable[[], None]] = {
     "replacing the search index": _replace_search_index,
     "changing store_conversations": _change_conversations,
     "moving the ledger to store_requests": _make_ledger,
     "adding the table of files": _add_files,
     "adding claims to store_tool_calls": _add_claims,
+    "adding store_remains": _add_remains,
 }
 
 

@@ -196,6 +196,7 @@ class AsyncStore:
     export = _awaited(Store.export, writes=False)
     preview_export = _awaited(Store.preview_export, writes=False)
     erase = _awaited(Store.erase, writes=True)
+    redact = _awaited(Store.redact, writes=True)
     expire = _awaited(Store.expire, writes=True)
     check = _awaited(Store.check, writes=True)
     distribute = _awaited(Store.distribute, writes=True)

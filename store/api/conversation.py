@@ -1,6 +1,7 @@
 """The handle on one conversation."""
 
 import functools
+import logging
 import re
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, Unpack
@@ -119,14 +120,15 @@ class Conversation:
     def replace(self, where: int | str, message: Message, *, expect: int | None = None) -> None:
         """Rewrite one message for good. It keeps its id, and its calls and outputs are paired again."""
         with self._scope.transaction(expect=expect) as log:
-            edits.replace_message(log, where, message)
+            position = edits.replace_message(log, where, message)
+        logging.getLogger("store").info("Replaced 1 message, at position %d of conversation %r.", position, self.id)
 
     def redact(self, what: str | re.Pattern[str], *, replacement: str = REPLACEMENT, expect: int | None = None) -> int:
-        """Remove text for good from all that this conversation and its children hold. Returns in how many places."""
+        """Remove text for good from this conversation, its forks and its children. Returns in how many places."""
         return redaction.redact(self._scope, what, replacement, expect=expect)
 
     def preview_redact(self, what: str | re.Pattern[str], *, replacement: str = REPLACEMENT) -> list[RedactionPreview]:
-        """What `redact` would change: in this conversation, and then in each of its descendants."""
+        """What `redact` would change: in this conversation, and then in its forks and descendants."""
         return redaction.preview(self._scope, what, replacement)
 
     def tool_call(self, call_id: str) -> ToolExchange | None:
@@ -294,9 +296,7 @@ class Conversation:
 
     def delete(self, *, expect: int | None = None) -> None:
         """Delete the conversation, with its children and all that it holds."""
-        with self._scope.transaction(expect=expect) as log:
-            retention.delete_family(log)
-        self._scope.incarnation = None
+        retention.delete_family(self._scope, expect)
 
     def fork(self, new_id: str, *, stop: int | None = None, expect: int | None = None) -> "Conversation":
         """Copy the messages before position ``stop`` into a new conversation of the same owner."""

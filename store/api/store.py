@@ -17,7 +17,7 @@ from store.database.engine import Database
 from store.database.session import Mode, Session
 from store.database.targets import Target
 from store.errors import NotOwner
-from store.log import calls, integrity, reports, retention, terms, usage
+from store.log import calls, integrity, redaction, reports, retention, terms, usage
 from store.log import requests as ledger
 from store.log.conversations import has_owned_rows, list_conversations
 from store.log.search import Searched, roles_of, search
@@ -30,6 +30,7 @@ from store.model import arguments
 from store.model.owners import EVERYONE, REMEDY, Access, Owner, Reach, name_in
 from store.model.reports import Stats, ToolStats
 from store.model.results import ConversationInfo, Grouping, Request, SearchHit, SearchOrder, Spend, Status, ToolExchange
+from store.model.text import REPLACEMENT
 from store.transfer.exporter import ExportFormat, choice_of, chosen, export
 from store.transfer.importer import Imported, Importer, ImportFailure
 from store.transfer.output import File
@@ -311,6 +312,12 @@ class Store:
     def erase(self, *, owner: str | UnsetType = UNSET) -> int:
         """Delete an owner's conversations and state, and on SQLite their bytes too. Returns how many conversations."""
         return retention.erase(self._database, self._named(owner))
+
+    def redact(
+        self, what: str | re.Pattern[str], *, owner: str | UnsetType = UNSET, replacement: str = REPLACEMENT
+    ) -> int:
+        """Remove text for good from all of an owner's conversations and state. Returns in how many places."""
+        return redaction.redact_owner(self._shared, self._named(owner), what, replacement)
 
     def expire(self, *, before: datetime, owner: Owner = UNSET, requests: bool = False) -> int:
         """Delete the conversations that, like all their children, last changed before a time. Returns how many.

@@ -576,6 +576,16 @@ deletions = _table(
 )
 
 
+class RemainsRecord(Record):
+    """On SQLite, says that the file may hold bytes of what was removed."""
+
+    owners: Name
+    """A group of owners, by a short hash. One that begins with a star stands for all."""
+
+
+remains = _table("store_remains", RemainsRecord, key=["owners"], rowid=False, holds_text=False, travels=Travels.NOWHERE)
+
+
 CONVERSATION_TABLES = [table for table in declared if table is conversations or table.foreign_keys]
 """Those whose rows go when their conversation does."""
 HOLDING_FILES = [table for table in CONVERSATION_TABLES if "files" in table.c]

@@ -21,7 +21,6 @@ T = TypeVar("T")
 
 BUSY_SECONDS = 30
 _ONE_TRY_MS = 100
-_READER_PATIENCE_MS = 2_000
 _IDLE_CONNECTIONS = 16
 _ROWS_AT_ONCE = 50
 _LONGEST_AT_ONCE = 2**16
@@ -72,15 +71,16 @@ def make_engine(url: URL) -> Engine:
 def _configure(connection: sqlite3.Connection, _: object) -> None:
     connection.execute("PRAGMA foreign_keys = ON")
     connection.execute("PRAGMA synchronous = FULL")
+    connection.execute("PRAGMA secure_delete = ON")
 
 
-def _code(error: BaseException) -> str:
+def code_of(error: BaseException) -> str:
     cause = getattr(error, "orig", error)  # SQLAlchemy wraps the error of a host's listener.
     return "_".join(getattr(cause, "sqlite_errorname", "").split("_")[:2])
 
 
 @contextmanager
-def _waiting_at_most(driver: sqlite3.Connection, milliseconds: int) -> Iterator[int]:
+def waiting_at_most(driver: sqlite3.Connection, milliseconds: int) -> Iterator[int]:
     """Lower the busy timeout for a while. Gives the usual one."""
     [(usual,)] = driver.execute("PRAGMA busy_timeout")
     driver.execute(f"PRAGMA busy_timeout = {min(usual, milliseconds)}")
@@ -98,24 +98,11 @@ def switch_to_wal(session: Session) -> None:
             session.sql("PRAGMA journal_mode = WAL")
             return
         except sqlite3.OperationalError as error:
-            if _code(error) == "SQLITE_READONLY":
+            if code_of(error) == "SQLITE_READONLY":
                 return
-            if _code(error) != "SQLITE_BUSY" or time.monotonic() > deadline:
+            if code_of(error) != "SQLITE_BUSY" or time.monotonic() > deadline:
                 raise
             time.sleep(0.01)
-
-
-def scrub(session: Session) -> bool:
-    """Rewrite the file without what was deleted, and empty the WAL. False if another connection prevented that."""
-    driver = driver_of(session.connection)
-    try:
-        session.sql("VACUUM")
-        with _waiting_at_most(driver, _READER_PATIENCE_MS):
-            return not session.sql("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]
-    except sqlite3.OperationalError as error:
-        if _code(error) == "SQLITE_BUSY" or driver.in_transaction:
-            return False
-        raise
 
 
 class SQLite(Dialect):
@@ -134,11 +121,11 @@ class SQLite(Dialect):
         if not mode.writes:
             self._begin(session, mode)
             return True
-        with _waiting_at_most(driver_of(session.connection), _ONE_TRY_MS) as patience:
+        with waiting_at_most(driver_of(session.connection), _ONE_TRY_MS) as patience:
             try:
                 self._begin(session, mode)
             except Exception as error:
-                if _code(error) != "SQLITE_BUSY" or 1000 * waited + _ONE_TRY_MS >= patience:
+                if code_of(error) != "SQLITE_BUSY" or 1000 * waited + _ONE_TRY_MS >= patience:
                     raise
                 return False
         return True
@@ -166,7 +153,7 @@ class SQLite(Dialect):
         try:
             driver.execute(f"DELETE FROM {VERSION_TABLE} WHERE 0")
         except sqlite3.OperationalError as error:
-            if _code(error) != "SQLITE_ERROR":  # The first migration has no table yet.
+            if code_of(error) != "SQLITE_ERROR":  # The first migration has no table yet.
                 raise
 
     def has(self, session: Session, name: str) -> bool:
@@ -190,7 +177,7 @@ class SQLite(Dialect):
     def explain(self, error: BaseException) -> str:
         # The driver quotes text that it cannot decode.
         cause = str(error).partition(" with text ")[0].rstrip(".")
-        return f"{cause}. {_REMEDIES.get(_code(error), 'Run `transcript-store db check`.')}"
+        return f"{cause}. {_REMEDIES.get(code_of(error), 'Run `transcript-store db check`.')}"
 
 
 def _is_short(column: tuple[Any, ...]) -> bool:

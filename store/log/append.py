@@ -125,8 +125,7 @@ def _commit(scope: Scope, addition: Addition) -> Appended:
             return log, _add(log, addition)
 
     log, outcome = _without_lock(scope, addition) or scope.database.committed(under_lock)
-    if log.exists:
-        scope.remember(log.head)
+    scope.note_commit(log)
     if isinstance(outcome, Conflict):
         raise outcome
     if scope.turn and any(encoded.message.role == "assistant" for encoded in addition.messages):

@@ -73,7 +73,8 @@ def _bring_back(log: Transaction, branch: BranchRecord, below: BranchRecord | No
         branches.remove(session, id, [number])
 
 
-def replace_message(log: Transaction, where: int | str, message: Message) -> None:
+def replace_message(log: Transaction, where: int | str, message: Message) -> int:
+    """Returns its position."""
     if not isinstance(message, Message):
         raise InvalidArgument(f"replace takes one Message, not a {type(message).__name__}. formats.read() makes those.")
     message = checked(message, 0)
@@ -89,6 +90,7 @@ def replace_message(log: Transaction, where: int | str, message: Message) -> Non
     ]
     new = replace(message, content=content, id=old.message.id, pinned=old.message.pinned or message.pinned)
     log.rewrite([Change(at, old, new, formers)])
+    return at.position
 
 
 def _same_calls(old: Message, new: Message) -> list[int | None]:
@@ -116,7 +118,7 @@ def annotate(log: Transaction, where: int | str, metadata: dict[str, Any]) -> No
         return
     message = entry_at(log.session, log.head, at).message
     _set_fields(log, at, replace(message, metadata={**(message.metadata or {}), **notes}))
-    log.touch()
+    log.overwrote()
     if not at.branch and not is_strict(notes):  # Only strict JSON can be sent as it is stored.
         calls.reopen(log.session, log.id, at.position)
         log.derive(at.position)

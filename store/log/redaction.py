@@ -1,5 +1,6 @@
-"""Removing a secret from a conversation and its children, for good."""
+"""Removing a secret for good: from a conversation with its forks and children, or from all of an owner's."""
 
+import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -8,28 +9,35 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 from sqlalchemy import Table, delete, select, update
 
-from store.database import schema
+from store.database import remains, schema
 from store.database.encoding import decode_text, encode_text
-from store.database.session import Session, in_conversation
+from store.database.session import Mode, Session, in_conversation
 from store.errors import InvalidArgument
 from store.formats.registry import read, write
 from store.formats.secrets import provider_json, redacted, redacted_metadata, redacted_state, unsealed
 from store.log import branches, pieces, rows
 from store.log.append import ANY_MESSAGES
 from store.log.calls import read_decision, written_decision
-from store.log.conversations import Head, family_of, lock_head
+from store.log.conversations import Head, family_of, lock_head, read_head
 from store.log.drafts import StoredDraft
 from store.log.messages import Location, entries_on
 from store.log.retention import scrub
 from store.log.rows import Columns
 from store.log.state import Values
-from store.log.transaction import Change, Scope, Transaction
+from store.log.transaction import Change, Scope, Shared, Transaction
 from store.model import arguments
 from store.model.arguments import END
 from store.model.json import dumps, is_storable, loads
 from store.model.reports import RedactionPreview
-from store.model.text import Redactor
+from store.model.text import FreeNames, Redactor
 from store.tokens import text_tokens
+
+_log = logging.getLogger("store")
+_LONGEST_NAME = 180
+"""A replacement can make a name in a state longer. Two of these and a number still fit the limit."""
+
+
+_Find = Callable[[Session, str], Head | None]
 
 
 class _RowChange(NamedTuple):
@@ -50,12 +58,13 @@ class RedactionPlan:
         """How many messages lose signed or encrypted content."""
         self._rows: list[_RowChange] = []
         self._messages: list[Change] = []
-        self._state_keys = {(row["namespace"], row["key"]) for row in self._stored(schema.state)}
         for table, (place, changed) in _ROW_SEARCHES.items():
             for row in self._stored(table):
                 changes = changed(self, row)
                 if self._note_matches(place):
                     self._rows.append(_RowChange(table, row, changes))
+        self._rows += _state_changes(log.session, schema.state, log.id, redactor)
+        self._note_matches("state")
         self._draft = log.draft()
         if self._draft:
             self._search_draft(self._draft)
@@ -97,18 +106,6 @@ class RedactionPlan:
         for _, text in _texts(loads(row["body"])):
             self._redactor.text(text)
 
-    def _state(self, row: Columns) -> Columns | None:
-        stored = row["namespace"], row["key"]
-        body, data = Values(self.log.session, self.log.id).joined(row["body"], row["data"], row["files"])
-        new = redacted_state(*stored, loads(body or "") if data is None else bytes(data), self._redactor)
-        if new is None:
-            return None
-        namespace, key, value = new
-        while (namespace, key) != stored and (namespace, key) in self._state_keys:
-            key += "_"
-        self._state_keys.add((namespace, key))
-        return {"namespace": namespace, "key": key, "body": dumps(value) if data is None else None, "data": data}
-
     def _search_draft(self, draft: StoredDraft) -> None:
         """The events can hold text that is in no message, such as an echo of the request, so both are searched."""
         for message in draft.messages():
@@ -146,13 +143,8 @@ class RedactionPlan:
 
     def carry_out(self) -> None:
         with self.log as log:
-            for table, row, changes in self._rows:
-                is_the_row = [column == row[column.name] for column in table.primary_key]
-                if table is schema.state and changes is not None:
-                    changes |= pieces.stored(log.session, log.id, changes["body"], changes["data"])._asdict()
-                log.session.run(
-                    (delete(table) if changes is None else update(table).values(changes)).where(*is_the_row)
-                )
+            log.date(log.head.updated_at)  # A redaction must not put off `expire`.
+            _write(log.session, self._rows)
             _forget_digests(log.session, log.id, {change.old.version for change in self._messages})
             # A reply that is still arriving can go on to repeat the secret, so it is discarded even if it has not yet.
             if self._draft:
@@ -167,11 +159,40 @@ _ROW_SEARCHES: dict[Table, tuple[str, Callable[[RedactionPlan, Columns], Columns
     schema.prompts: ("stored prompts", RedactionPlan._prompt),
     schema.tool_calls: ("decisions", RedactionPlan._decision),
     schema.windows: ("records of windows", RedactionPlan._record),
-    schema.state: ("state", RedactionPlan._state),
 }
 """For each table that is searched a row at a time: what a preview calls it, and what a row becomes."""
-SEARCHED_TABLES = {*_ROW_SEARCHES, schema.draft_chunks, schema.messages, schema.parts}
+SEARCHED_TABLES = {*_ROW_SEARCHES, schema.state, schema.draft_chunks, schema.messages, schema.parts}
 """A test holds these to the tables of a conversation that are declared to hold text."""
+
+
+def _state_changes(session: Session, table: Table, holder: str, redactor: Redactor) -> list[_RowChange]:
+    values, c = Values(session, holder, of_owner=table is schema.owner_state), table.c
+    stored_keys = defaultdict(list)
+    for namespace, key in session.rows(select(c.namespace, c.key).where(in_conversation(table, holder))):
+        stored_keys[namespace].append(key)
+    names: dict[str, FreeNames] = {}
+    changes = []
+    for row in rows.scan(session, table, holder):
+        body, data = values.joined(row["body"], row["data"], row.get("files"))
+        before, value = redactor.count, loads(body or "") if data is None else bytes(data)
+        if (new := redacted_state(row["namespace"], row["key"], value, redactor)) is None:
+            changes.append(_RowChange(table, row, None))
+        elif redactor.count > before:
+            namespace = row["namespace"] if new[0] == row["namespace"] else new[0][:_LONGEST_NAME]
+            key = row["key"] if new[1] == row["key"] else new[1][:_LONGEST_NAME]
+            free = names.get(namespace) or names.setdefault(namespace, FreeNames(stored_keys[namespace]))
+            key = free.instead_of(row["key"] if namespace == row["namespace"] else None, key)
+            body = dumps(new[2]) if data is None else None
+            changes.append(_RowChange(table, row, {"namespace": namespace, "key": key, "body": body, "data": data}))
+    return changes
+
+
+def _write(session: Session, row_changes: list[_RowChange]) -> None:
+    for table, row, changes in row_changes:
+        if table is schema.state and changes is not None:
+            changes |= pieces.stored(session, row["conversation_id"], changes["body"], changes["data"])._asdict()
+        is_the_row = [column == row[column.name] for column in table.primary_key]
+        session.run((delete(table) if changes is None else update(table).values(changes)).where(*is_the_row))
 
 
 def _texts(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
@@ -204,29 +225,86 @@ def _redactor(what: str | re.Pattern[str], replacement: str) -> Redactor:
     return Redactor(what, replacement)
 
 
+def _families(session: Session, ids: Callable[[list[Head]], set[str]], find: _Find) -> list[list[Head]]:
+    """``ids`` is asked again with all that was found, since a fork may be made until every one is locked."""
+    heads: dict[str, Head] = {}
+    families, tried = [], set[str]()
+    while due := ids(list(heads.values())) - tried - heads.keys():
+        tried |= due
+        for id in sorted(due):  # Two who lock in one order cannot deadlock.
+            if id not in heads and (head := find(session, id)):
+                families.append([member for member in family_of(session, head, find) if member.id not in heads])
+                heads |= {member.id: member for member in families[-1]}
+    return families
+
+
+def _kin(session: Session, head: Head, find: _Find) -> list[list[Head]]:
+    """The conversation's family, and those of all that share a lineage with any of them."""
+    c, asked = schema.conversations.c, set[int]()
+
+    def ids(found: list[Head]) -> set[str]:
+        lineages = {session.value(select(c.lineage).where(c.id == member.id)) for member in found or [head]}
+        new = lineages - asked - {None}
+        asked.update(new if found else ())  # An answer from before the locks is not the last word.
+        return {head.id, *(id for lineage in new for id in session.column(select(c.id).where(c.lineage == lineage)))}
+
+    return [family for family in _families(session, ids, find) if family[0].owner == head.owner]
+
+
 def preview(scope: Scope, what: str | re.Pattern[str], replacement: str) -> list[RedactionPreview]:
-    """What `redact` would change, in the conversation and in each of its descendants."""
+    """What `redact` would change: in the conversation first, and then in each other one that it reaches."""
     redactor = _redactor(what, replacement)
 
-    def plans(session: Session, head: Head | None) -> list[RedactionPlan]:
-        family = family_of(session, head) if head else []
-        return [RedactionPlan(Transaction(session, member, scope.saver), redactor) for member in family]
+    def previews(session: Session, head: Head | None) -> list[RedactionPreview]:
+        members = [member for family in (_kin(session, head, read_head) if head else []) for member in family]
+        members.sort(key=lambda member: member.id != scope.id)
+        plans = (RedactionPlan(Transaction(session, member, scope.saver), redactor) for member in members)
+        return [
+            RedactionPreview(plan.log.id, plan.log.head.version, dict(plan.places.most_common()), plan.unsealed)
+            for plan in plans
+        ]
 
-    return [
-        RedactionPreview(plan.log.id, plan.log.head.version, dict(plan.places.most_common()), plan.unsealed)
-        for plan in scope.read(plans)
-    ]
+    return scope.read(previews)
+
+
+def _redact_family(session: Session, shared: Shared, family: list[Head], redactor: Redactor) -> int:
+    """A sub-agent's prompt can hold what only its parent has stored, so a match stops the replies of all."""
+    plans = [RedactionPlan(Transaction(session, member, shared.saver), redactor) for member in family]
+    count = sum(plan.places.total() for plan in plans)
+    for plan in plans if count else ():
+        plan.carry_out()
+    return count
 
 
 def redact(scope: Scope, what: str | re.Pattern[str], replacement: str, *, expect: int | None) -> int:
     redactor = _redactor(what, replacement)
-    with scope.transaction(expect=expect) as log:
-        family = family_of(log.session, log.head, lock_head) if log.exists else []
-        plans = [RedactionPlan(Transaction(log.session, member, scope.saver), redactor) for member in family]
-        count = sum(plan.places.total() for plan in plans)
-        for plan in plans:
-            if plan.places or (count and plan.log.id == scope.id):
-                plan.carry_out()
+    with scope.database.session(Mode.WRITE) as session:
+        families = _kin(session, head, lock_head) if (head := scope.head(session)) else []
+        log = scope.lock(session)
+        log.must_be_at(expect)
+        count = sum(_redact_family(session, scope.shared, family, redactor) for family in families)
+    _log.info("Redacted %d place(s) in conversation %r, its forks and its children.", count, scope.id)
     # Even with no match, the file can still have the bytes of a message that was removed before.
-    scrub(scope.database, "The text is redacted", "redact it again")
+    scrub(scope.database, log.head.owner, "The text is redacted", "redact it again")
+    return count
+
+
+def redact_owner(shared: Shared, owner: str, what: str | re.Pattern[str], replacement: str) -> int:
+    redactor, c, state = _redactor(what, replacement), schema.conversations.c, schema.owner_state
+    with shared.database.session(Mode.WRITE) as session:
+
+        def ids(found: list[Head]) -> set[str]:
+            owned = select(c.id).where(c.owner == owner)
+            parents = [] if found else session.column(owned.where(c.parent_id.is_(None)))
+            return set(parents or session.column(owned))
+
+        families = [family for family in _families(session, ids, lock_head) if family[0].owner == owner]
+        count = sum(_redact_family(session, shared, family, redactor) for family in families)
+        session.rows(select(state.c.key).where(state.c.owner == owner).with_for_update())
+        if changes := _state_changes(session, state, owner, redactor):
+            _write(session, changes)
+            remains.note(session, owner)
+        count += redactor.count
+    _log.info("Redacted %d place(s) of owner %r.", count, owner)
+    scrub(shared.database, owner, "The text is redacted", "redact it again")
     return count

@@ -345,10 +345,10 @@ def outlast(session: Session, heads: Sequence[Head]) -> None:
     session.each(conflicting_insert(deletions, session.dialect.name).on_conflict_do_nothing(), map(asdict, notes))
 
 
-def erase(session: Session, owner: str) -> None:
+def erase(session: Session, owner: str) -> int:
     """After the owner's conversations. The notes go first, which waits for a request that is being entered."""
-    session.run(delete(deletions).where(deletions.c.owner == owner))
-    session.run(delete(requests).where(_r.owner == owner))
+    notes = session.run(delete(deletions).where(deletions.c.owner == owner))
+    return notes + session.run(delete(requests).where(_r.owner == owner))
 
 
 def expire(database: Database, before: int, owner: str | None) -> None:

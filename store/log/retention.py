@@ -1,12 +1,13 @@
 """Taking messages and conversations away for good."""
 
+import logging
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
 
 from sqlalchemy import ColumnElement, bindparam, delete
 
-from store.database import sqlite
+from store.database import remains
 from store.database.engine import Database
 from store.database.schema import CONVERSATION_TABLES, conversations, owner_state
 from store.database.session import Mode, Session, in_conversation
@@ -15,9 +16,10 @@ from store.log import files, requests
 from store.log.conversations import Head, family_of, lock_head, oldest_changed
 from store.log.drafts import StoredDraft
 from store.log.messages import counted_back, read_messages
-from store.log.transaction import Transaction
+from store.log.transaction import Scope, Transaction
 from store.model.message import Message
 
+_log = logging.getLogger("store")
 _FAMILIES_AT_ONCE = 100
 
 _c = conversations.c
@@ -40,9 +42,15 @@ def prune(log: Transaction, spared: list[int], cut: int) -> int:
     return count
 
 
-def delete_family(log: Transaction) -> None:
-    if log.exists:
-        _remove(log.session, [family_of(log.session, log.head, lock_head)])
+def delete_family(scope: Scope, expect: int | None) -> None:
+    with scope.transaction(expect=expect) as log:
+        if family := family_of(log.session, log.head, lock_head) if log.exists else []:
+            _remove(log.session, [family])
+    scope.incarnation = None
+    if family:
+        count = sum(head.message_count for head in family)
+        _log.info("Deleted conversation %r, with %d children and %d message(s).", scope.id, len(family) - 1, count)
+        remains.empty_wal(scope.database)
 
 
 def _remove(session: Session, families: list[list[Head]]) -> None:
@@ -54,9 +62,12 @@ def _remove(session: Session, families: list[list[Head]]) -> None:
     requests.outlast(session, [head for family in families for head in family])
     ids = [head.id for family in families for head in reversed(family)]
     session.outdated += ids
-    files.release(session, files.held_by(session, ids))
-    for table in reversed(CONVERSATION_TABLES):
-        session.each(delete(table).where(in_conversation(table, bindparam("going"))), ({"going": id} for id in ids))
+    for owner in {family[0].owner for family in families}:
+        remains.note(session, owner)
+    with remains.zeroing(session):
+        files.release(session, files.held_by(session, ids))
+        for table in reversed(CONVERSATION_TABLES):
+            session.each(delete(table).where(in_conversation(table, bindparam("going"))), ({"going": id} for id in ids))
 
 
 def _remove_all(
@@ -81,7 +92,10 @@ def expire(database: Database, before: int, *, owner: str | None) -> int:
 
     is_old = (_c.updated_at < before) & _c.parent_id.is_(None)
     which = is_old if owner is None else is_old & (_c.owner == owner)
-    return _remove_all(database, which, is_due, at_once=_FAMILIES_AT_ONCE)
+    if count := _remove_all(database, which, is_due, at_once=_FAMILIES_AT_ONCE):
+        _log.info("Expired %d conversation(s) of %s.", count, "all owners" if owner is None else repr(owner))
+        remains.empty_wal(database)
+    return count
 
 
 def erase(database: Database, owner: str) -> int:
@@ -93,20 +107,19 @@ def erase(database: Database, owner: str) -> int:
     # their ids could put one before its own parent.
     count += _remove_all(database, (_c.owner == owner) & _c.parent_id.is_not(None), is_due, at_once=1)
     with database.session(Mode.WRITE) as session:
-        session.run(delete(owner_state).where(owner_state.c.owner == owner))
-        requests.erase(session, owner)
-        files.release(session, files.owned_by(session, owner))  # These are orphans, unless a new conversation has them.
-    scrub(database, "The conversations are deleted", "erase this owner again")
+        others = session.run(delete(owner_state).where(owner_state.c.owner == owner)) + requests.erase(session, owner)
+        orphans = files.owned_by(session, owner)  # Unless a new conversation has them.
+        files.release(session, orphans)
+        if others or orphans:
+            remains.note(session, owner)
+    _log.info("Erased owner %r, with %d conversation(s).", owner, count)
+    scrub(database, owner, "The conversations are deleted", "erase this owner again")
     return count
 
 
-def scrub(database: Database, done: str, remedy: str) -> None:
+def scrub(database: Database, owner: str | None, done: str, remedy: str) -> None:
     """On SQLite, rewrite the file without the bytes of what was deleted, or warn that they are still there."""
-    if not database.is_sqlite:
-        return
-    with database.session() as session:
-        is_scrubbed = sqlite.scrub(session)
-    if not is_scrubbed:
+    if not remains.clear(database, owner):
         obstacle = "the host's transaction" if database.is_hosted else "a reader on another connection"
         warnings.warn(
             f"{done}, but {obstacle} kept the old bytes from being removed from {database.name}. "

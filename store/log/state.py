@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from sqlalchemy import ClauseElement, ColumnElement, Table, bindparam, delete, exists, func, null, select
 
+from store.database import remains
 from store.database.engine import Database
 from store.database.schema import owner_state, state
 from store.database.session import ONE, Mode, Prepared, Session, conflicting_insert, in_conversation, prepared
@@ -85,6 +86,7 @@ def put_values(log: Transaction, values: dict[str, list[StateValue]]) -> None:
     for owner in sorted(values):  # Rows are locked in one order, so that two appends cannot deadlock.
         rows = sorted(values[owner], key=lambda value: value[:2])
         Values(log.session, owner or log.id, of_owner=bool(owner)).put_all(rows)
+        remains.note(log.session, owner or log.head.owner)
         log.touch()
 
 
@@ -306,8 +308,10 @@ class State:
     def _write(self, write: Callable[[Values], bool], *, create: bool) -> bool:
         if isinstance(holder := self._holder, str):
             with self._database.session(Mode.WRITE) as session:
-                return write(Values(session, holder, of_owner=True))
+                if has_written := write(Values(session, holder, of_owner=True)):
+                    remains.note(session, holder)
+                return has_written
         with holder.transaction(create=create) as log:
             if has_written := log.exists and write(Values(log.session, log.id)):
-                log.touch()
+                log.overwrote()
             return has_written

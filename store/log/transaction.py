@@ -1,5 +1,6 @@
 """One conversation as one caller may use it, and the transaction in which every change to it is made."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import NamedTuple, Self, TypeAlias, TypeVar
@@ -8,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 from sqlalchemy import Table, delete, update
 
-from store.database import schema
+from store.database import remains, schema
 from store.database.encoding import Encoded, encode_text, encoded_messages, new_mark
 from store.database.engine import Database
 from store.database.schema import AppendRecord, SummaryRecord, conversations, position_in, summaries
@@ -34,6 +35,9 @@ from store.tokens import text_tokens
 
 T = TypeVar("T")
 Sessions: TypeAlias = Callable[[], AbstractContextManager[Session]]
+
+
+_log = logging.getLogger("store")
 
 
 class AppendKey(NamedTuple):
@@ -68,6 +72,8 @@ class Transaction:
         self._time: int | None = None
         self.is_new = False
         """Whether this transaction made the conversation."""
+        self.deleted = 0
+        """How many messages of the current path it has deleted."""
 
     def __enter__(self) -> Self:
         return self
@@ -95,6 +101,12 @@ class Transaction:
         """Note a write that changes what a window holds."""
         self.touch(version=self._version, **fields)
 
+    def overwrote(self, **fields: int | None) -> None:
+        """`touch`, for a write that may have removed or replaced users' text."""
+        if not self.is_new:
+            remains.note(self.session, self.head.owner)
+        self.touch(**fields)
+
     def date(self, updated_at: int) -> None:
         """Give the change a time other than now."""
         self._time = updated_at
@@ -102,7 +114,7 @@ class Transaction:
     def describe(self, **columns: str | int | None) -> None:
         """Set columns that are no part of the head, such as the title, the metadata or the parent."""
         self.session.run(update(conversations).where(in_conversation(conversations, self.id)).values(columns))
-        self.touch()
+        self.overwrote()
 
     def add(
         self,
@@ -188,6 +200,7 @@ class Transaction:
     def add_summary(self, summary: Summary) -> None:
         """It replaces those that reach as far, so the newest is always the one that reaches farthest."""
         self._delete(summaries, summary.through)
+        self.overwrote()
         text, tokens = encode_text(summary.text), text_tokens(summary.text)
         self.session.insert(summaries, [SummaryRecord(self.id, summary.through, tokens, text)])
 
@@ -195,6 +208,7 @@ class Transaction:
         """Delete the messages from position ``stop`` on, with the branches below them. Returns how many."""
         branches.remove_below(self.session, self.id, branches.parents_in(self.session, self.id, stop, END))
         count = self._end_at(stop)
+        self.deleted += count
         for table in reversed(branches.TRAVELLING):
             self._delete(table, stop)
         return count
@@ -224,6 +238,7 @@ class Transaction:
         parents = [branches.message_before(session, id, start), *branches.parents_in(session, id, start, stop)]
         branches.remove_below(session, id, parents)
         count = self._uncount(start, stop)
+        self.deleted += count
         for table in reversed(branches.TRAVELLING):
             if table is not summaries:  # They go on standing for what was pruned.
                 self._delete(table, start, stop)
@@ -269,7 +284,7 @@ class Transaction:
     def rewritten(self, **fields: int) -> None:
         """Note a write that removes or alters stored messages, so that nothing read before it is trusted."""
         self._is_rewritten, self._end = True, None
-        self.raise_version(**fields)
+        self.overwrote(version=self._version, **fields)
 
     def repaired(self, head: Head) -> None:
         """The same, for a write that leaves the version as it is."""
@@ -294,7 +309,7 @@ class Transaction:
     def drop_draft(self, *, bill: Sequence[Attempt]) -> None:
         """Remove the draft. ``bill`` has its request, unless its reply will be stored."""
         drafts.remove(self.session, self.id)
-        self.touch(draft_id=None)
+        self.overwrote(draft_id=None)
         for attempt in bill:
             requests.enter(self.session, self.head, attempt)
 
@@ -423,8 +438,13 @@ class Scope(msgspec.Struct):
         with self.database.session(Mode.WRITE) as session, self.lock(session, create=create) as log:
             log.must_be_at(expect)
             yield log
+        self.note_commit(log)
+
+    def note_commit(self, log: Transaction) -> None:
         if log.exists:
             self.remember(log.head)
+        if log.deleted:
+            _log.info("Deleted %d message(s) of conversation %r.", log.deleted, self.id)
 
     def lock(self, session: Session, *, create: bool = False) -> Transaction:
         """The same, within a write that has begun."""

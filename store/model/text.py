@@ -4,7 +4,7 @@ import codecs
 import re
 import secrets
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from store.errors import InvalidArgument
@@ -56,6 +56,21 @@ _ID_PREFIX = re.compile(r"[a-z]{1,10}_")
 
 
 REPLACEMENT = "[redacted]"
+
+
+class FreeNames:
+    """Keeps keys apart that a redaction would make the same."""
+
+    def __init__(self, taken: Iterable[str]) -> None:
+        self._taken, self._repeats = set(taken), dict[str, int]()
+
+    def instead_of(self, old: str | None, new: str) -> str:
+        free = new
+        while new != old and free in self._taken:
+            repeats = self._repeats[new] = self._repeats.get(new, 0) + 1
+            free = f"{new}_{repeats}" if repeats > 1 else f"{new}_"
+        self._taken.add(free)
+        return free
 
 
 class Redactor:
@@ -120,13 +135,8 @@ class Redactor:
         if isinstance(value, list):
             return [self.value(item) for item in value]
         if isinstance(value, dict):
-            redacted: dict[str, Any] = {}
-            for key, item in value.items():
-                new = self.text(key)
-                while new != key and (new in redacted or new in value):
-                    new += "_"
-                redacted[new] = self.value(item)
-            return redacted
+            names = FreeNames(value)
+            return {names.instead_of(key, self.text(key)): self.value(item) for key, item in value.items()}
         if value is None or isinstance(value, bool):
             return value
         spelled = dumps(value)

@@ -125,6 +125,7 @@ STORE = {
     "export": lambda db, **whose: db.export(io.BytesIO(), **whose),
     "preview_export": lambda db, **whose: db.preview_export(**whose),
     "import_file": imported_again,
+    "redact": lambda db, **whose: db.redact("bag", **whose),
     "erase": lambda db, **whose: db.erase(**whose),
 }
 """Each must find something for the owner, and nothing for another."""
@@ -133,7 +134,7 @@ OTHERS_WITH_AN_OWNER = [
     lambda db, owner: db.state(owner=owner),
     lambda db, owner: db.expire(before=datetime.max, owner=owner),
 ]
-NEEDS_A_NAME = {"erase", "recall"}
+NEEDS_A_NAME = {"erase", "redact", "recall"}
 HANDLES = {"conversation", "state", "for_owner"}
 WAYS_TO_THE_PLAIN_ONE = {"blocking", "run"}
 WITHOUT_DATA = {"id", "recall_tool"}

@@ -135,14 +135,14 @@ def test_it_replaces_and_counts_each_place(chat, what, before, after, count):
     assert chat.messages()[0].content[0].output == after
 
 
-def test_it_raises_the_version_only_if_it_matched_and_spares_a_fork(chat):
+def test_it_raises_the_version_only_if_it_matched_and_reaches_a_childs_fork(chat):
     chat.append(user())
     chat.child("helper").append(says(SECRET))
     copy, version = chat.child("helper").fork(chat.id + " again"), chat.info().version
 
     assert (chat.redact("absent"), chat.info().version) == (0, version)
-    assert (chat.redact(SECRET, expect=version), chat.info().version) == (1, version + 1)
-    assert copy.messages() == [says(SECRET)]
+    assert (chat.redact(SECRET, expect=version), chat.info().version) == (2, version + 1)
+    assert copy.messages() == [says("[redacted]")]
 
 
 def test_a_retry_does_not_bring_the_secret_back_and_other_keys_are_still_compared(chat):

@@ -7,14 +7,14 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from store import BudgetTooSmall, NotFound, Text, fit
+from store import BudgetTooSmall, Conflict, NotFound, Text, fit
 from tests.log.plain_tree import PlainTree
 from tests.rules import violations
 from tests.samples import answer, calls, says, user
 
 WEIGHTS = {
-    "append": 9, "edit": 5, "truncate": 2, "pop": 1, "switch": 6, "fork": 0.3, "pin": 1, "summarize": 2, "prune": 1,
-    "mark": 3, "annotate": 1, "replace": 2, "redact": 1,
+    "append": 9, "edit": 5, "truncate": 2, "pop": 1, "switch": 6, "fork": 0.6, "pin": 1, "summarize": 2, "prune": 1,
+    "mark": 3, "annotate": 1, "replace": 2, "redact": 1, "erase": 0.4, "use_old_handle": 1.5,
 }  # fmt: skip
 
 
@@ -22,8 +22,9 @@ class Machine:
     """Each change says whether it had anything to do."""
 
     def __init__(self, db, seed):
-        self.chat, self.tree, self.rng = db.conversation("c"), PlainTree(), random.Random(seed)
+        self.chat, self.tree, self.rng = db.conversation("c", owner="ann"), PlainTree(), random.Random(seed)
         self.numbers, self.ids = itertools.count(), set()
+        self.db, self.forked_from, self.erased = db, [], []
 
     def words(self):
         return f"word{next(self.numbers)} secret{self.rng.randrange(4)}"
@@ -81,6 +82,7 @@ class Machine:
 
     def fork(self):
         stop = self.rng.randint(self.tree.end // 2, self.tree.end)
+        self.forked_from.append(self.chat)
         self.chat = self.chat.fork(f"fork{next(self.numbers)}", stop=stop)
         self.tree.cut(stop, keep=False)
         self.tree.forget_branches()
@@ -112,6 +114,11 @@ class Machine:
             return False
         call, output = self.rng.choice(exchanges)
         status = self.rng.choice(["ok", "error"] if output else ["waiting", "void", "pending"])
+        status = "void" if (call.mark, status) == ("waiting", "pending") else status  # Approvals have their own tests.
+        if not output and self.chat.tool_call(call.message.content[0].call_id).decision:
+            with pytest.raises(Conflict):
+                self.chat.mark(f"m{call.position}p0", status)
+            return False
         self.chat.mark(f"m{call.position}p0", status)
         (output or call).mark = status
         return True
@@ -137,8 +144,36 @@ class Machine:
             node.summaries = {through: text.replace(secret, "#") for through, text in node.summaries.items()}
             if node.message:
                 node.message = replace(node.message, content=[without(node.message.content[0], secret)])
-        assert self.chat.redact(secret, replacement="#") == count
+        in_each = [sum(preview.places.values()) for preview in self.chat.preview_redact(secret, replacement="#")]
+        assert (in_each[0], len(in_each)) == (count, 1 + len(self.forked_from))
+        assert self.chat.redact(secret, replacement="#") == sum(in_each)
+        assert self.db.search(secret) == []
         return count
+
+    def erase(self):
+        assert self.db.erase(owner="ann") == 1 + len(self.forked_from)
+        assert self.db.conversations() == self.db.search("secret1") == self.db.tool_calls() == []
+        self.erased += [*self.forked_from, self.chat]
+        self.chat, self.tree, self.forked_from = self.db.conversation(self.chat.id, owner="ann"), PlainTree(), []
+        return self.append()
+
+    def use_old_handle(self):
+        """Whether its id is free or in use again. `compare` then shows that nothing has changed."""
+        if not self.erased:
+            return False
+        old, before = self.rng.choice(self.erased), self.db.conversations()
+        writes = [
+            lambda: old.append(self.message()),
+            lambda: old.truncate(0),
+            lambda: old.state.put("n", "k", self.words()),
+            lambda: old.fork("back"),
+            lambda: old.redact("secret"),
+            old.delete,
+        ]
+        with pytest.raises(NotFound):
+            self.rng.choice(writes)()
+        assert self.db.conversations() == before
+        return True
 
     def compare(self):
         chat, tree, path = self.chat, self.tree, self.tree.path()
@@ -199,4 +234,4 @@ def run(db, seed, steps):
 def test_the_store_agrees_with_a_plain_tree(db, backend):
     seed, steps = (0, 250) if backend == "sqlite" else (1, 130)
 
-    assert set(+run(db, seed, steps)) == set(WEIGHTS)
+    assert set(WEIGHTS) - set(+run(db, seed, steps)) == set()

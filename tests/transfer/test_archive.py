@@ -20,6 +20,7 @@ from tests.transfer.full_store import everything, fill
 
 NOT_CARRIED = {
     "store_deletions",
+    "store_remains",
     "store_drafts",
     "store_draft_chunks",
     "history_mark",
