@@ -1,10 +1,8 @@
 """Everyday work on a conversation of 1,000 messages, with the peers taking turns."""
 
-import asyncio
 import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -50,24 +48,17 @@ def stepping(one: Contender, id: str, limit: int) -> Work:
 
     async def step() -> None:
         await settled(one.append(id, next(work)))
+        one.forget(id)
         await settled(one.window(id, 8_000, limit))
 
     return step
 
 
-def _sending(one: Contender, id: str, limit: int) -> Work:
-    work = iter([(one.prepare([call]), one.prepare([output])) for call, output in islice(steps(1), 400)])
-
-    async def turn() -> None:
-        call, output = next(work)
-        await one.ask(id, call, limit)
-        await settled(one.append(id, output))
-
-    return turn
-
-
 def _windowing(one: Contender, id: str, budget: int, limit: int) -> Work:
-    window = partial(one.window, id, budget, limit)
+    def window() -> Any:
+        one.forget(id)
+        return one.window(id, budget, limit)
+
     assert 0.6 * limit < len(finished(window())) < 1.7 * limit, one.name
     return window
 
@@ -95,10 +86,9 @@ def _importing(one: Contender, id: str) -> Work:
 def everyday_works() -> dict[str, Callable[[Contender, str], Work]]:
     small, large = limit_for(8_000), limit_for(100_000)
     return {
-        "agent step": partial(stepping, limit=small),
-        "send, then append an output": partial(_sending, limit=small),
-        "window of 8,000": partial(_windowing, budget=8_000, limit=small),
-        "window of 100,000": partial(_windowing, budget=100_000, limit=large),
+        "cold agent step": partial(stepping, limit=small),
+        "cold window of 8,000": partial(_windowing, budget=8_000, limit=small),
+        "cold window of 100,000": partial(_windowing, budget=100_000, limit=large),
         "append": _appending,
         "load everything": _loading,
         "load everything, unconverted": partial(_loading, converted=False),
@@ -143,31 +133,3 @@ def starting(new_target: NewTarget) -> dict[str, float]:
             command = [sys.executable, "-W", "ignore", "-c", f"T = {target!r}\n{code}"]
             works[name] = partial(subprocess.run, command, check=True, stderr=subprocess.DEVNULL)
     return in_turns(works, rounds=2, times=1)
-
-
-def concurrent(new_target: NewTarget, conversations: int) -> dict[str, tuple[float, float]]:
-    """For each async contender, with tasks that each take steps in a conversation: steps a second, and their p99."""
-    limit, ids = limit_for(8_000), list(map(str, range(conversations)))
-    with opened(new_target, [kind for kind in (*OURS, *PEERS) if kind.is_async]) as contenders:
-        works, taken, spent = {}, {one.name: list[float]() for one in contenders}, dict[str, float]()
-        for one in contenders:
-            for id in ids:
-                finished(one.append(id, one.prepare(_ITEMS[:100])))
-            works[one.name] = [stepping(one, id, limit) for id in ids]
-
-        async def converse(step: Work, seconds: list[float]) -> None:
-            for _ in range(max(2, 64 // conversations)):
-                start = time.perf_counter()
-                await step()
-                seconds.append(time.perf_counter() - start)
-
-        async def together(name: str, seconds: list[float]) -> float:
-            start = time.perf_counter()
-            await asyncio.gather(*(converse(step, seconds) for step in works[name]))
-            return time.perf_counter() - start
-
-        for round in range(6):
-            for name in works:
-                seconds = finished(together(name, taken[name] if round else []))
-                spent[name] = spent.get(name, 0) + (seconds if round else 0)
-    return {name: (len(some) / spent[name], statistics.quantiles(some, n=100)[98]) for name, some in taken.items()}

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import inspect
+import math
 import statistics
 import time
 import uuid
@@ -69,6 +70,18 @@ def in_turns(works: dict[Key, Callable[[], Any]], rounds: int = 5, times: int = 
         for key, work in works.items():
             means[key].append(finished(_mean_seconds(work, times, 0.06)))
     return {key: statistics.median(taken[1:]) for key, taken in means.items()}
+
+
+def mean_in_turns(works: dict[Key, Callable[[], Any]], rounds: int, times: int) -> dict[Key, float]:
+    """Seconds for each work: the mean of all, after one round to warm up. A median would hide the steps that cost more."""
+    seconds = dict.fromkeys(works, 0.0)
+    gc.collect()
+    gc.freeze()
+    for round in range(rounds + 1):
+        for key, work in works.items():
+            mean = finished(_mean_seconds(work, times, math.inf))
+            seconds[key] += mean / rounds if round else 0
+    return seconds
 
 
 def print_table(title: str, headings: list[str], rows: list[list[str]]) -> None:

@@ -11,7 +11,7 @@ from benchmarks.arena import settled
 from benchmarks.workload import FORMAT, Item
 from store import AsyncStore, Policy, Store, formats
 
-_POLICY = Policy(8_000, FORMAT, model="gpt-5.6")
+POLICIES = {budget: Policy(budget, FORMAT, model="gpt-5.6") for budget in (8_000, 100_000)}
 
 
 def is_postgres(target: str) -> bool:
@@ -33,6 +33,7 @@ class Contender:
 
     name: str
     is_async = False
+    holds_a_budget = False
 
     def __init__(self, target: str) -> None: ...
 
@@ -46,10 +47,13 @@ class Contender:
     def window(self, id: str, budget: int, limit: int) -> Any:
         raise NotImplementedError
 
-    async def ask(self, id: str, reply: Any, limit: int) -> None:
-        """Take 8,000 tokens for a model that answers at once, and store its ``reply``."""
-        await settled(self.window(id, 8_000, limit))
+    async def ask(self, id: str, reply: Any, budget: int, limit: int) -> None:
+        """Take a window for a model that answers at once, and store its ``reply``."""
+        await settled(self.window(id, budget, limit))
         await settled(self.append(id, reply))
+
+    def forget(self, id: str) -> None:
+        """Drop what is kept in memory of a conversation's last window."""
 
     def load(self, id: str) -> Any:
         raise NotImplementedError
@@ -61,10 +65,17 @@ class Contender:
     def close(self) -> Any: ...
 
 
-def _response(output: list[Item], **request: Any) -> Item:
-    size = sum([len(item.get("output") or item.get("arguments") or item["content"]) for item in request["input"]])
+def response(output: list[Item], **request: Any) -> Item:
+    """What a model answers at once. It counts the text that it was sent."""
+    size = sum(
+        [len(item.get("output") or item.get("arguments") or item.get("content", "")) for item in request["input"]]
+    )
     usage = {"input_tokens": size * 2 // 5, "output_tokens": 40}
     return {"object": "response", "status": "completed", "model": request["model"], "output": output, "usage": usage}
+
+
+def forget(db: Store, id: str) -> None:
+    db._database.cache.forget([id])
 
 
 class Ours(Contender):
@@ -79,8 +90,11 @@ class Ours(Contender):
     def window(self, id: str, budget: int, limit: int) -> Any:
         return self.db.conversation(id).window(budget, format=FORMAT).request["input"]
 
-    async def ask(self, id: str, reply: Any, limit: int) -> None:
-        self.db.conversation(id).send(_POLICY, partial(_response, reply))
+    async def ask(self, id: str, reply: Any, budget: int, limit: int) -> None:
+        self.db.conversation(id).send(POLICIES[budget], partial(response, reply))
+
+    def forget(self, id: str) -> None:
+        forget(self.db, id)
 
     def load(self, id: str) -> Any:
         return formats.write(FORMAT, self.db.conversation(id).messages())["input"]
@@ -104,11 +118,14 @@ class OursAsync(Contender):
     async def window(self, id: str, budget: int, limit: int) -> Any:
         return (await self.db.conversation(id).window(budget, format=FORMAT)).request["input"]
 
-    async def ask(self, id: str, reply: Any, limit: int) -> None:
+    async def ask(self, id: str, reply: Any, budget: int, limit: int) -> None:
         async def model(**request: Any) -> Item:
-            return _response(reply, **request)
+            return response(reply, **request)
 
-        await self.db.conversation(id).send(_POLICY, model)
+        await self.db.conversation(id).send(POLICIES[budget], model)
+
+    def forget(self, id: str) -> None:
+        forget(self.db.blocking(), id)
 
     async def load(self, id: str) -> Any:
         return formats.write(FORMAT, await self.db.conversation(id).messages())["input"]

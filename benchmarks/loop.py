@@ -15,6 +15,7 @@ from sqlalchemy import func, select
 
 from benchmarks import workload
 from benchmarks.arena import BACKENDS, NewTarget, databases, in_turns, print_table
+from benchmarks.contenders import forget
 from harness import long_steps
 from harness.agent_run import RULE, TASK, steps
 from harness.prompt_cache import PromptCache, extends
@@ -149,15 +150,19 @@ def _record_bytes(db: Store) -> int:
 
 
 def cost(backend: str, new_target: NewTarget) -> None:
+    def cold_window(chat: Conversation, policy: Policy) -> None:
+        forget(db, chat.id)
+        chat.window(policy)
+
     rows = []
     with Store(new_target()) as db:
         for budget in (8_000, 100_000):
             policy = Policy(budget, workload.FORMAT, model="gpt-5.6", system=SYSTEM)
             chats = {length: _answered(db, length, policy) for length in (2_000, 20_000)}
-            works = {length: functools.partial(chat.window, policy) for length, chat in chats.items()}
+            works = {length: functools.partial(cold_window, chat, policy) for length, chat in chats.items()}
             taken = in_turns(works, rounds=15)
             rows.append([f"{budget:,}", f"{taken[20_000] / taken[2_000]:.2f}"])
-        title = f"A policy's window on {backend}. The largest record has {_record_bytes(db)} bytes."
+        title = f"A policy's cold window on {backend}. The largest record has {_record_bytes(db)} bytes."
     print_table(title, ["budget", "time at 20,000 messages / at 2,000"], rows)
 
 

@@ -14,6 +14,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 from psycopg.rows import dict_row
 from pydantic_ai import messages as pydantic
 from pydantic_ai.conversation import Conversation
+from pydantic_ai_harness.compaction._shared import find_token_cutoff
 from pydantic_ai_harness.conversation_store import PostgresConversationStore, SqliteConversationStore
 from sqlalchemy import create_engine
 from sqlalchemy.ext.asyncio import create_async_engine
@@ -95,7 +96,7 @@ class PydanticAI(Contender):
         )
 
     def prepare(self, items: list[Item]) -> Any:
-        return list(map(_as_pydantic, items))
+        return [_as_pydantic(item, before) for before, item in _with_reasoning(items)]
 
     async def append(self, id: str, items: Any) -> Any:
         held = self._held.setdefault(id, Conversation(conversation_id=id))
@@ -113,35 +114,58 @@ class PydanticAI(Contender):
         return self._connection.close()
 
 
+class PydanticAITrimmed(PydanticAI):
+    """With the cut of its ``SlidingWindowCompaction``, which outside a run can only be had from that function."""
+
+    name, holds_a_budget = "pydantic-ai, trimmed", True
+
+    async def window(self, id: str, budget: int, limit: int | None) -> Any:
+        messages = await super().window(id, budget, None)
+        return messages[find_token_cutoff(messages, budget) :]
+
+
+def _with_reasoning(items: list[Item]) -> list[tuple[Item | None, Item]]:
+    """Each item that is no reasoning, with the reasoning before it. The frameworks hold the two as one message."""
+    pairs = zip([{}, *items], items, strict=False)
+    return [(before if "summary" in before else None, item) for before, item in pairs if "summary" not in item]
+
+
 async def _pool(target: str) -> Any:
     return await asyncpg.create_pool(target, min_size=1, max_size=16)
 
 
-def _as_pydantic(item: Item) -> Any:
+def _as_pydantic(item: Item, reasoning: Item | None) -> Any:
     if item.get("role") == "user":
         return pydantic.ModelRequest([pydantic.UserPromptPart(item["content"])])
     if "role" in item:
         return pydantic.ModelResponse([pydantic.TextPart(item["content"])])
     if "output" in item:
         return pydantic.ModelRequest([pydantic.ToolReturnPart("tool", item["output"], item["call_id"])])
-    return pydantic.ModelResponse([pydantic.ToolCallPart(item["name"], item["arguments"], item["call_id"])])
+    call = pydantic.ToolCallPart(item["name"], item["arguments"], item["call_id"], id=item.get("id"))
+    if reasoning is None:
+        return pydantic.ModelResponse([call])
+    return pydantic.ModelResponse(
+        [pydantic.ThinkingPart("", id=reasoning["id"], signature=reasoning["encrypted_content"]), call]
+    )
 
 
 class _LangChain(Contender):
+    holds_a_budget = True
+
     def prepare(self, items: list[Item]) -> Any:
-        return list(map(_as_langchain, items))
+        return [_as_langchain(item, before) for before, item in _with_reasoning(items)]
 
     def window(self, id: str, budget: int, limit: int) -> Any:
         return trim_messages(self.load(id), max_tokens=budget, token_counter="approximate", start_on="human")
 
 
-def _as_langchain(item: Item) -> Any:
+def _as_langchain(item: Item, reasoning: Item | None) -> Any:
     if "role" in item:
         return (HumanMessage if item["role"] == "user" else AIMessage)(item["content"])
     if "output" in item:
         return ToolMessage(item["output"], tool_call_id=item["call_id"])
     call = {"id": item["call_id"], "name": item["name"], "args": json.loads(item["arguments"])}
-    return AIMessage("", tool_calls=[call])
+    return AIMessage([reasoning] if reasoning else "", tool_calls=[call])
 
 
 class LangChainSQL(_LangChain):

@@ -34,7 +34,14 @@ _EDGES = {
     ],
     "choosing the window": ["loop.history.history_of"],
 }
-_ROWS = ("agent step", "window of 8,000", "window of 100,000", "append", "load everything", "bulk import")
+_ROWS = (
+    "cold agent step",
+    "cold window of 8,000",
+    "cold window of 100,000",
+    "append",
+    "load everything",
+    "bulk import",
+)
 
 
 class _Clock:

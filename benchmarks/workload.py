@@ -1,5 +1,6 @@
 """A made-up, tool-heavy conversation as Responses items: an agent that reads records, with a user now and then."""
 
+import base64
 import json
 import random
 from collections.abc import Iterator
@@ -43,9 +44,19 @@ def steps(seed: int = 0) -> Iterator[list[Item]]:
         ]
 
 
-def conversation(length: int, seed: int = 0) -> list[Item]:
+def reasoned_steps(seed: int = 0) -> Iterator[list[Item]]:
+    """The same as a reasoning model gives them: sealed reasoning comes first, and the reply's items have ids."""
+    rng = random.Random(seed)
+    for call, output in steps(seed):
+        sealed = base64.b64encode(rng.randbytes(600)).decode()
+        reasoning = {"type": "reasoning", "id": f"rs_{rng.getrandbits(192):048x}", "summary": []}
+        call |= {"id": f"fc_{rng.getrandbits(192):048x}", "status": "completed"}
+        yield [reasoning | {"encrypted_content": sealed}, call, output]
+
+
+def conversation(length: int, seed: int = 0, *, reasoned: bool = False) -> list[Item]:
     """Turns of a question, four steps and an answer."""
-    rng, work = random.Random(seed), steps(seed)
+    rng, work = random.Random(seed), reasoned_steps(seed) if reasoned else steps(seed)
 
     def items() -> Iterator[Item]:
         for _ in count():
