@@ -73,7 +73,7 @@ def in_turns(works: dict[Key, Callable[[], Any]], rounds: int = 5, times: int = 
 
 
 def mean_in_turns(works: dict[Key, Callable[[], Any]], rounds: int, times: int) -> dict[Key, float]:
-    """Seconds for each work: the mean of all, after one round to warm up. A median would hide the steps that cost more."""
+    """Seconds for each work: the mean, after one round to warm up. A median would hide the steps that cost more."""
     seconds = dict.fromkeys(works, 0.0)
     gc.collect()
     gc.freeze()

@@ -90,6 +90,8 @@ async def run_awaited(errands: Errands[T], in_store: Callable[[InStore], Awaitab
 
 
 async def _awaited(errand: Outside) -> Any:
-    """Only the result tells an async client from a blocking one, since SDKs wrap their methods."""
+    """Often only the result tells an async client from a blocking one, since SDKs wrap their methods."""
+    if inspect.iscoroutinefunction(errand.call):
+        return await errand.call()
     result = await asyncio.wrap_future(on_a_thread(errand.call))
     return await result if inspect.isawaitable(result) else result

@@ -1,7 +1,8 @@
 """Running the stages in order, to follow the last plan or to find a history that fits, and making its window."""
 
+import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Unpack
 
 import msgspec
@@ -77,7 +78,10 @@ class Histories:
         reach: float,
         summary: Summary | None,
         quoter: Quoter | None = None,
+        settles: bool = False,
     ) -> None:
+        self._settles = settles
+        """Whether a run is under way. Otherwise the work for the next window waits until there is one."""
         self._quoter = quoter or Quoter(log, policy)
         self._log, self._policy, self._plan, self._summary = log, policy, plan, summary
         self._summarised, self._direct = summaries(log, summary, policy.rules, plan.cap), direct_of(ready, policy)
@@ -199,14 +203,14 @@ class Histories:
         raise BudgetTooSmall(budget, needed, bool(self._log.pins))
 
     def _history(self, plan: Plan) -> History:
-        return self._folded(plan, self.builder(self._quoter.quotation(plan)), self.steps(plan), is_warm=False)
+        return self._folded(plan, self.builder(self._quoter.quotation(plan)), self.steps(plan))
 
-    def _folded(self, plan: Plan, settled: RequestBuilder, steps: list[SizedStep], *, is_warm: bool) -> History:
-        """Add ``steps`` to a builder, but the newest to a copy. Until it is used again, nothing is worth settling."""
+    def _folded(self, plan: Plan, settled: RequestBuilder, steps: list[SizedStep]) -> History:
+        """Add ``steps`` to a builder, but the newest to a copy."""
         older, recorded = steps[:-1], self._digests(steps)
         settled.add(older, recorded)
-        if is_warm:
-            settled.settle()
+        if self._settles and steps and plan.squeeze is None:
+            settled.settle(steps[-1].sent.messages)
         request = settled.copy()
         request.add(steps[-1:], {})
         gap, tokens = range(self._unsummarised, plan.cut or 0), request.finish().tokens()
@@ -270,16 +274,17 @@ def history_of(
     The caller may know already that the log ``has_outgrown`` it.
     """
     room, budget = last.room, policy.settings.budget
-    has_plan, quoter = last.plan != NO_PLAN, Quoter(log, policy)
+    has_plan = last.plan != NO_PLAN
+    histories_of = functools.partial(Histories, log, ready, policy, quoter=Quoter(log, policy), settles=has_outgrown)
     if has_plan and last.plan.squeeze is None and not has_outgrown:
         reach = math.inf if room is None else FOLLOWED_REACH * room
-        histories = Histories(log, ready, policy, last.plan, reach=reach, summary=log.summary, quoter=quoter)
-        if (followed := histories.following(last.plan)) is not None and followed.fits(room):
+        followed = histories_of(last.plan, reach=reach, summary=log.summary).following(last.plan)
+        if followed is not None and followed.fits(room):
             return followed
     while True:
         try:
             plan = Plan(room=room and max(0, room))
-            return _best(log, ready, policy, plan, quoter, moves_by_slack=has_plan or to_summarise)
+            return _best(histories_of, plan, log.summary, moves_by_slack=has_plan or to_summarise)
         except BudgetTooSmall as error:
             needed = last.calibration.count(error.needed)
             if room is None or error.needed <= room or (budget is not None and needed > budget):
@@ -289,14 +294,13 @@ def history_of(
 
 
 def _best(
-    log: Log, ready: ReadyMessages, policy: Policy, plan: Plan, quoter: Quoter, *, moves_by_slack: bool
+    histories_of: Callable[..., Histories], plan: Plan, stored: Summary | None, *, moves_by_slack: bool
 ) -> History:
     """Where nothing fits beside the summary, give that up, so that summarising never makes a window fail."""
     errors = []
-    for summary in (log.summary, None) if log.summary else (None,):
+    for summary in (stored, None) if stored else (None,):
         try:
-            histories = Histories(log, ready, policy, plan, reach=plan.reach, summary=summary, quoter=quoter)
-            return histories.best(moves_by_slack=moves_by_slack)
+            return histories_of(plan, reach=plan.reach, summary=summary).best(moves_by_slack=moves_by_slack)
         except BudgetTooSmall as error:
             errors.append(error)
     raise min(errors, key=lambda error: error.needed)

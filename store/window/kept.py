@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 
-from store.model.parts import InlineData, LazyBytes, flattened
+from store.model.parts import InlineData, Reasoning, Text, ToolCall, ToolOutput, flattened, output_parts
 from store.model.steps import Log, ReadyMessages
 from store.model.window import NO_PLAN, Plan, Quote, ReplyRecord
 from store.window.fit import FOLLOWED_REACH, Histories, History
@@ -18,12 +19,10 @@ from store.window.tail import Cut, Tail, continued, newest_steps, whole_step
 
 _MOST_CHANGEABLE = 8
 """Each is read again by a statement of its own, so with more of them a cold window is quicker."""
-_BYTES_A_MESSAGE, _BYTES_A_VALUE, _BYTES_A_CUT = 500, 300, 200
-_BYTES_A_FILE_BYTE = 3
-"""Itself, and its base64."""
-_BYTES_A_QUOTE = 2_000
+_BYTES_A_MESSAGE, _BYTES_A_CUT, _BYTES_A_QUOTE = 1_500, 200, 2_000
+_CONTENT = {Text: "text", Reasoning: "text", ToolCall: "args", ToolOutput: "output"}
 _NO_LOG = ListedLog([])
-_encode = msgspec.json.Encoder(enc_hook=lambda read: None).encode  # The hook passes over a LazyBytes' function.
+_pack = msgspec.msgpack.Encoder().encode
 
 
 class _OtherPlan(Exception):
@@ -41,6 +40,7 @@ class KeptWindow(Histories):
         cold = history.source
         self._policy, self._fixed, self._summary = cold._policy, cold._fixed, cold._summary
         self._unsummarised, self._least_ahead = cold._unsummarised, cold._least_ahead
+        self._settles = True
         self._kept_plan, self._builder = history.plan, history.settled
         self._changeable: list[SentStep] = []
         """The settled steps that can come out otherwise from the same rows."""
@@ -92,7 +92,7 @@ class KeptWindow(Histories):
             raise _OtherPlan
         self._is_extended = True
         steps = self._since(self.start)
-        return self._folded(plan, self._builder, self._uncapped(steps) if plan.is_uncapped else steps, is_warm=True)
+        return self._folded(plan, self._builder, self._uncapped(steps) if plan.is_uncapped else steps)
 
     def _quotes(self, turn: int, cut: Cut, room: int) -> tuple[Quote, ...]:
         if (turn, cut.position) != (self._kept_plan.quoted_turn, self._kept_plan.cut):
@@ -116,15 +116,32 @@ def kept_of(history: History) -> KeptWindow | None:
         kept = KeptWindow(history)
     else:
         return None
-    return kept if len(kept._changeable) <= _MOST_CHANGEABLE else None
+    # A file that was not read would keep the whole log alive.
+    is_simple = len(kept._changeable) <= _MOST_CHANGEABLE and not any(step.has_files for step in kept._changeable)
+    return kept if is_simple else None
 
 
 def _weight(steps: Sequence[SentStep]) -> int:
-    """The memory that steps take, as parts and again as the request's entries."""
-    messages = [sent.message for step in steps for sent in step.messages]
-    as_json = _encode(messages)
-    bytes_a_byte = 2 if as_json.isascii() else 5  # One emoji makes Python keep four bytes for each letter of its text.
-    files = (part.data for message in messages for part in flattened(message.content) if type(part) is InlineData)
-    unread = sum(len(data) for data in files if isinstance(data, LazyBytes))  # The builder has read them.
-    of_text = bytes_a_byte * len(as_json) + _BYTES_A_VALUE * as_json.count(b',"')
-    return of_text + _BYTES_A_FILE_BYTE * unread + _BYTES_A_MESSAGE * len(messages)
+    """The memory that steps take, as parts and again as the request's entries. To ask Python would take too long."""
+    messages = [sent.message for step in steps if not step.has_files for sent in step.messages]
+    parts, files = [part for message in messages for part in message.content], 0
+    packed: list[object] = [messages]
+    for step in [step for step in steps if step.has_files]:
+        for part in flattened([part for sent in step.messages for part in sent.message.content]):
+            if type(part) is InlineData:
+                files += len(part.data)
+            elif type(part) is not ToolOutput or not output_parts(part):
+                parts.append(part)
+                packed.append(part)
+    # Python takes far more for nested values than their text, and four bytes for each letter of a text with an emoji.
+    contents = [getattr(part, _CONTENT.get(type(part), ""), part) for part in parts]
+    dense = [content for content in contents if type(content) is not str or not content.isascii()]
+    count = sum([len(step.messages) for step in steps])
+    return 3 * files + 2 * _packed_size(packed) + 16 * _packed_size(dense) + _BYTES_A_MESSAGE * count
+
+
+def _packed_size(values: list[Any]) -> int:
+    try:
+        return len(_pack(values))
+    except OverflowError:  # MessagePack is the quicker, but has no room for a huge integer.
+        return len(msgspec.json.encode(values))

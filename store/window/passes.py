@@ -342,9 +342,7 @@ class Digest:
 
     def copy(self) -> "Digest":
         other = Digest(self._codec, self._rules, self._tools_json)
-        if self.unhashed:
-            self.value()
-        other._hashed = self._hashed and self._hashed.copy()
+        other._hashed, other.unhashed = self._hashed and self._hashed.copy(), list(self.unhashed)
         return other
 
 

@@ -290,8 +290,10 @@ class OpenCalls:
             self._read()
             if self._ids and (slots := _awaited(step.source, self._ids, self._last, self._policy.rules)):
                 step = translated(_unquoted(step.source, slots), self._policy, taken)
-        self._unread += step.messages
         return step
+
+    def add(self, sent: list[SentMessage]) -> None:
+        self._unread += sent
 
     def copy(self) -> "OpenCalls":
         other = OpenCalls(self._policy)

@@ -6,7 +6,8 @@ just before a reply, and nearly all that follows leaves it as it is. So only the
 
 import copy
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 import msgspec
@@ -87,6 +88,9 @@ class RequestBuilder:
         return rules.takes_everything or all(rules.reuses_ids(sent.message) for sent in step.messages)
 
     def _add(self, step: SentStep) -> None:
+        if step.has_files:
+            step = replace(step, messages=list(map(SentMessage.with_bytes, step.messages)))
+        self._open_calls.add(step.messages)
         self.spans.append(step.span)
         self._call_ids.update(step.call_ids)
         self._coverage.add(step)
@@ -99,15 +103,16 @@ class RequestBuilder:
             self._coverage.thinned.update(edit.position for edit in step.edits if edit.kind == "unbound")
         if self._quotation and self._quotation.turn in step.span:
             step = self._quotation.leading(step)
-        self._unmended += map(SentMessage.with_bytes, step.messages) if step.has_files else step.messages
+        self._unmended += step.messages
         self._has_files = self._has_files or step.has_files
         if step.edits:
             self._step_edits += step.edits
             self._is_changed = self._is_changed or any(edit.kind in _CHANGES for edit in step.edits)
 
-    def settle(self) -> None:
-        """Mend, write and hash all but the last stretch, so that no copy has to."""
-        self._mend(_last_stretch(self._unmended, self._mended.taken))
+    def settle(self, following: Sequence[SentMessage] = ()) -> None:
+        """Mend, write and hash all but the last stretch, so that no copy has to. It may begin with ``following``."""
+        reply = takewhile(lambda sent: sent.message.role == "assistant", following)
+        self._mend(_last_stretch([*self._unmended, *reply], self._mended.taken))
         self._mended.write(is_hashed=True)
 
     def copy(self) -> "RequestBuilder":

@@ -57,6 +57,7 @@ def assert_warm_equals_cold(messages, policy, *, cut=None, stale=()):
     for count, step in enumerate(steps, 1):
         new = {at: "stale" if at in stale else digest for at in step.sent.span}
         recorded |= new if policy.rules.binds_thinking else {}
+        warm.settle(step.sent.messages)
         warm.add([step], new if policy.rules.binds_thinking else {})
         cold = histories.builder()
         cold.add(steps[:count], recorded)

@@ -6,13 +6,14 @@ import os
 import signal
 import tracemalloc
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
@@ -122,12 +123,12 @@ def two_stores(backend, tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", formats.FORMATS)
-@settings(max_examples=settings().max_examples // 6)
+@settings(phases=[Phase.generate])  # Shrinking so long a case takes minutes.
 @given(st.lists(st.one_of(*[nearly_tidy_step()] * 6, logs(), linked_items()), min_size=6, max_size=14), st.data())
-def test_kept_and_cold_windows_are_equal_whatever_happens_between(two_stores, format, runs, data):
+def test_kept_and_cold_windows_are_equal_whatever_happens_between(two_stores, runs, data):
     db, other = two_stores
     chat, random = db.conversation(os.urandom(8).hex()), data.draw(st.randoms(use_true_random=True))
+    format = random.choice(formats.FORMATS)
     policy = Policy(
         random.choice([None, 500, 1200, 3000]),
         format,
@@ -139,7 +140,7 @@ def test_kept_and_cold_windows_are_equal_whatever_happens_between(two_stores, fo
     )
     recorded, window = random.choice([0, 0.9, 1]), None
     for message in (message for run in runs for message in run):
-        writer = random.choice([db, other]).conversation(chat.id)
+        chat, writer = db.conversation(chat.id), random.choice([db, other]).conversation(chat.id)
         if window and message.role == "assistant" and random.random() < recorded:
             usage = Usage(int(window.tokens * random.uniform(0.9, 1.2)), 5)
             chat.append(replace(message, usage=usage), window=window)
@@ -148,7 +149,7 @@ def test_kept_and_cold_windows_are_equal_whatever_happens_between(two_stores, fo
         if random.random() < 0.1:
             with suppress(InvalidArgument, NotFound, BudgetTooSmall), warnings.catch_warnings(action="ignore"):
                 random.choice(EDITS)(other.conversation(chat.id), random.randrange(writer.info().messages))
-        if window := checked_window(chat, policy, other) if random.random() < 0.8 else None:
+        if window := checked_window(db.conversation(chat.id), policy, other) if random.random() < 0.8 else None:
             spoil(window.request)
             window.edits.clear()
             for sent in window.messages:
@@ -330,6 +331,20 @@ def test_a_window_that_was_being_made_during_a_redaction_is_not_kept(db):
     assert redacted and SECRET not in held(db)
 
 
+def test_a_kept_window_holds_on_to_no_log(chat, monkeypatch):
+    logs_made, make = [], history.StoredLog
+    monkeypatch.setattr(history, "StoredLog", lambda *args: logs_made.append(log := make(*args)) or log)
+    chat.append(
+        [user(), calls("a"), answer("a", [png(noise=True)]), Message("user", [png(99, 99, noise=True)]), says()]
+    )
+    for _ in range(2):
+        chat.window(None, format="anthropic")
+    references = [weakref.ref(logs_made.pop()) for _ in range(2)]
+    gc.collect()
+
+    assert [reference() for reference in references] == [None, None]
+
+
 def test_threads_that_share_a_conversation_each_get_a_true_window(db):
     chat, windows = db.conversation("c"), []
     chat.append(user())
@@ -364,6 +379,7 @@ CONTENTS = {
     "screenshots": lambda step: [Text("Here."), InlineData("image/png", png().data + os.urandom(100_000))],
     "text": lambda step: prose(300, step),
     "short text": lambda step: "ok",
+    "numbers": lambda step: [[n * 1_000 + step, 2**70] for n in range(100)],
     "emoji": lambda step: prose(300, step) + "\N{LUGGAGE}",
     "records": lambda step: [{"id": f"{step}-{n}", "amount": n * 1.5, "tags": ["new", "paid"]} for n in range(30)],
 }
@@ -392,5 +408,4 @@ def test_the_cache_takes_no_more_memory_than_its_bound(monkeypatch, format, name
         taken = full - tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()
 
-    print(format, name, taken / bound)
     assert 0.2 * bound < taken <= bound
