@@ -19,6 +19,7 @@ from msgspec.structs import replace
 
 from store import (
     BudgetTooSmall,
+    Conflict,
     ErasureWarning,
     InlineData,
     InvalidArgument,
@@ -106,6 +107,8 @@ EDITS = [
     lambda chat, at: chat.summarize(f"So far, {at}.", through=at),
     lambda chat, at: chat.mark(_open_call(chat, at), "void"),
     lambda chat, at: chat.mark(_open_call(chat, at), "waiting"),
+    lambda chat, at: [chat.claim(call) for call in chat.tool_calls(status="pending")],
+    lambda chat, at: [chat.decide(call, False, reason=f"No {at}.") for call in chat.tool_calls(status="pending")],
     lambda chat, at: chat.replace(at, user("Something else.")),
     lambda chat, at: chat.truncate(at, keep=True),
     lambda chat, at: chat.switch(chat.branches(at)[0].id),
@@ -147,7 +150,7 @@ def test_kept_and_cold_windows_are_equal_whatever_happens_between(two_stores, ru
         else:
             writer.append(message)
         if random.random() < 0.1:
-            with suppress(InvalidArgument, NotFound, BudgetTooSmall), warnings.catch_warnings(action="ignore"):
+            with suppress(InvalidArgument, NotFound, BudgetTooSmall, Conflict), warnings.catch_warnings(action="ignore"):
                 random.choice(EDITS)(other.conversation(chat.id), random.randrange(writer.info().messages))
         if window := checked_window(db.conversation(chat.id), policy, other) if random.random() < 0.8 else None:
             spoil(window.request)
@@ -385,6 +388,7 @@ CONTENTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CONTENTS)
 @pytest.mark.parametrize("format", ["anthropic", "gemini"])
 def test_the_cache_takes_no_more_memory_than_its_bound(monkeypatch, format, name):
