@@ -150,7 +150,10 @@ def test_kept_and_cold_windows_are_equal_whatever_happens_between(two_stores, ru
         else:
             writer.append(message)
         if random.random() < 0.1:
-            with suppress(InvalidArgument, NotFound, BudgetTooSmall, Conflict), warnings.catch_warnings(action="ignore"):
+            with (
+                suppress(InvalidArgument, NotFound, BudgetTooSmall, Conflict),
+                warnings.catch_warnings(action="ignore"),
+            ):
                 random.choice(EDITS)(other.conversation(chat.id), random.randrange(writer.info().messages))
         if window := checked_window(db.conversation(chat.id), policy, other) if random.random() < 0.8 else None:
             spoil(window.request)
