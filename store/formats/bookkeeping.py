@@ -65,6 +65,7 @@ METADATA: Final[Layout] = {
     "adk_event": _ADK_EVENT,
     "adk_held_parts": _FIELDS,
     "claude_agent": {"project_key": _TEXT, "call_id": Holds.CALL_IDS, OTHERS: _KEPT},
+    "langchain_as_sent": _FIELDS,
     "strands": {"tracking_id": _KEPT, "metadata": _kept("usage metrics")},
 }
 """Of a message or a conversation."""
@@ -81,8 +82,8 @@ STATE: Final[dict[str, Layout]] = {
     "adk": {"session": {**_kept("id time"), "state": _TEXT}},
     "adk-app": _TEXT,
     "adk-user/": _TEXT,
-    "adk-summaries": {OTHERS: {"text": _TEXT, OTHERS: _KEPT}},
-    "claude_agent": {"head": {"batches": _KEPT, "summary": {"created_at": _KEPT, OTHERS: _FIELDS}}},
+    "summaries-of-views": {OTHERS: {"text": _TEXT, OTHERS: _KEPT}},
+    "claude_agent": {"head": {**_kept("batches prompted_in"), "summary": {"created_at": _KEPT, OTHERS: _FIELDS}}},
     "claude_agent/batches": {
         OTHERS: {"is_indexed": _KEPT, "lines": {"entry": _CLAUDE_ENTRY, "copies": _FIELDS, OTHERS: _KEPT}}
     },

@@ -1,1 +1,5 @@
-"""A module or a package for each agent framework, and `run` for what they share. This one imports none of them."""
+"""`Run`, and a module or a package for each agent framework. Importing this one imports none of the frameworks."""
+
+from store.integrations.run import Run
+
+__all__ = ["Run"]

@@ -8,13 +8,14 @@ their content out of the batch. If a writer dies in between, the next one indexe
 import asyncio
 import hashlib
 import threading
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NotRequired, TypedDict, cast
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 from weakref import WeakValueDictionary
 
-from msgspec import UNSET, UnsetType
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from store import (
@@ -22,7 +23,6 @@ from store import (
     Conflict,
     Conversation,
     ConversationInfo,
-    Everyone,
     InvalidArgument,
     InvalidMessage,
     LimitExceeded,
@@ -35,7 +35,7 @@ from store import (
     Usage,
     formats,
 )
-from store.integrations.run import as_async, needs_extra
+from store.integrations.run import FixedOwner, Run, as_async, needs_extra
 
 with needs_extra("claude-agent"):
     from claude_agent_sdk import (
@@ -58,15 +58,18 @@ _AS_LETTERS = str.maketrans("0123456789abcdef", "abcdefghijklmnop")
 _SHORTEST_SHARED_TEXT = 100
 _BATCHES, _UUIDS = f"{_NAMESPACE}/batches", f"{_NAMESPACE}/uuids"
 _LONGEST_NAME = 256
-_PAGE = 1_000
+_PAGE = _MOST_RUNS = 1_000
+_RESULT = "toolUseResult"
+"""What a line repeats of a tool's output. It is kept in the message's metadata, so that it goes with the message."""
 
 
 class StoreSessionStore(SessionStore):
     """Give it as ``ClaudeAgentOptions(session_store=...)``. A session is a conversation, and a sub-agent its child."""
 
-    def __init__(self, db: Store | AsyncStore, *, owner: str | Everyone | UnsetType = UNSET) -> None:
-        self._db, self._owner = as_async(db), owner
-        self._db.conversation("any", owner=owner)  # The SDK only logs a failed append, so a wrong owner must fail now.
+    def __init__(self, db: Store | AsyncStore, *, owner: FixedOwner = UNSET) -> None:
+        self._db, self._owner = as_async(db, owner), owner
+        self._runs: OrderedDict[str, Run] = OrderedDict()
+        """The SDK never says that a run has ended, so each lasts until its session is loaded again."""
         self._queues: WeakValueDictionary[tuple[int, str], asyncio.Lock] = WeakValueDictionary()
 
     @staticmethod
@@ -88,19 +91,19 @@ class StoreSessionStore(SessionStore):
 
     async def load(self, key: SessionKey) -> list[SessionStoreEntry] | None:
         def load(db: Store) -> Any:
-            chat = self._find(db, key)
+            chat = self._find(self._run(key, is_new=_subpath(key) is None).chat, key)
             return chat and _SessionLog(chat, key).entries()
 
         return cast("list[SessionStoreEntry] | None", await self._db.run(load, writes=False))
 
     async def list_sessions(self, project_key: str) -> list[SessionStoreListEntry]:
         sessions = await self._db.run(lambda db: self._sessions(db, project_key), writes=False)
-        return [{"session_id": _notes(info)["session_id"], "mtime": _mtime(info)} for info in sessions]
+        return [{"session_id": id, "mtime": _mtime(info)} for id, info in sessions.items()]
 
     async def list_session_summaries(self, project_key: str) -> list[SessionSummaryEntry]:
         def summaries(db: Store) -> Iterator[SessionSummaryEntry]:
-            for info in self._sessions(db, project_key):
-                key: SessionKey = {"project_key": project_key, "session_id": _notes(info)["session_id"]}
+            for id, info in self._sessions(db, project_key).items():
+                key: SessionKey = {"project_key": project_key, "session_id": id}
                 data = _SessionLog(db.conversation(info.id, owner=self._owner), key).summary()
                 yield {"session_id": key["session_id"], "mtime": _mtime(info), "data": data}
 
@@ -108,52 +111,69 @@ class StoreSessionStore(SessionStore):
 
     async def delete(self, key: SessionKey) -> None:
         def delete(db: Store) -> None:
-            if chat := self._find(db, key):
+            if chat := self._find(self._run(key, is_new=True).chat, key):
                 chat.delete()
 
         await self._db.run(delete)
 
     async def list_subkeys(self, key: SessionListSubkeysKey) -> list[str]:
-        children = await self._db.conversation(self.conversation_id(key), owner=self._owner).children()
-        return [notes["subpath"] for notes in map(_notes, children) if "subpath" in notes]
+        def subkeys(db: Store) -> list[str]:
+            children = db.conversation(self.conversation_id(key), owner=self._owner).children()
+            return [_notes(info).get("subpath", info.child_name) for info in children if self._is_session(db, info)]
 
-    def _append(self, db: Store, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
-        session = db.conversation(self.conversation_id(key), owner=self._owner)
+        return await self._db.run(subkeys, writes=False)
+
+    def _run(self, key: SessionKey, *, is_new: bool = False) -> Run:
+        id = self.conversation_id(key)
+        run = self._runs.pop(id, None)
+        run = self._runs[id] = Run(self._db, id, "anthropic", owner=self._owner) if is_new or not run else run
+        if len(self._runs) > _MOST_RUNS:
+            self._runs.popitem(last=False)
+        return run
+
+    def _append(self, db: Store, key: SessionKey, entries: list[Any]) -> None:
+        # A title or a tag comes from the host, and holds nothing that the model has seen.
+        is_hosts = all(entry.get("type") in ("custom-title", "tag") for entry in entries)
+        session = db.conversation(self.conversation_id(key), owner=self._owner) if is_hosts else self._run(key).chat
         subpath = _subpath(key)
         chat = session if subpath is None else session.child(_shortened(subpath))
         _SessionLog(chat, key).append(entries)
-        notes: dict[str, Any] = dict(key)
-        for entry in cast("list[dict[str, Any]]", entries):
+        notes: dict[str, Any] = {name: value for name, value in key.items() if name != "project_key"}
+        for entry in entries:
             if entry.get("type") == "agent_metadata" and isinstance(entry.get("toolUseId"), str):
                 notes["call_id"] = entry["toolUseId"]
         info = chat.info()
         if not notes.items() <= _notes(info).items():
             chat.update(metadata={**(info.metadata or {}), _NAMESPACE: _notes(info) | notes})
-        _link_children(session)
+        _link_children(session, session.children() if subpath is None else [chat.info()])
 
-    def _find(self, db: Store, key: SessionKey) -> Conversation | None:
-        """Asking for a child by its name would make it, so it is looked for among those that exist."""
-        session = db.conversation(self.conversation_id(key), owner=self._owner)
-        if (subpath := _subpath(key)) is None:
-            return session
-        ids = (info.id for info in session.children() if info.child_name == _shortened(subpath))
-        return next((db.conversation(id, owner=self._owner) for id in ids), None)
+    def _find(self, session: Conversation, key: SessionKey) -> Conversation | None:
+        with suppress(NotFound):
+            return session if (subpath := _subpath(key)) is None else session.child(_shortened(subpath), create=False)
+        return None
 
-    def _sessions(self, db: Store, project_key: str) -> list[ConversationInfo]:
+    def _is_session(self, db: Store, info: ConversationInfo) -> bool:
+        """The host may have replaced the metadata."""
+        return bool(_notes(info) or db.conversation(info.id, owner=self._owner).state.get(_NAMESPACE, "head"))
+
+    def _sessions(self, db: Store, project_key: str) -> dict[str, ConversationInfo]:
+        """By their ids. The id of a session's conversation ends with that, unless it is very long."""
         sessions: dict[str, ConversationInfo] = {}
 
         def read(after: ConversationInfo | None) -> list[ConversationInfo]:
             page = db.conversations(owner=self._owner, limit=_PAGE, after=after)
-            in_project = (info for info in page if _notes(info).get("project_key") == project_key)
-            # A conversation's fork has its metadata too, and is not that session.
-            sessions.update({info.id: info for info in in_project if info.id == self.conversation_id(_notes(info))})
+            for info in page:
+                for id in filter(None, {unquote(info.id.rpartition("/")[2]), _notes(info).get("session_id")}):
+                    key: SessionKey = {"project_key": project_key, "session_id": id}
+                    if project_key and self.conversation_id(key) == info.id and self._is_session(db, info):
+                        sessions[id] = info
             return page
 
         if len(page := read(None)) == _PAGE:
             while len(page) == _PAGE:
                 page = read(page[-1])
             read(None)  # A session that was written to meanwhile has moved to the first page.
-        return list(sessions.values())
+        return sessions
 
 
 class _StoredLine(TypedDict):
@@ -179,7 +199,9 @@ class _SessionHead(TypedDict):
 
     batches: int
     summary: Json
-    """The SDK's own fold of that many batches."""
+    """The SDK's own fold of that many batches, less the first prompt, which must go if its message does."""
+    prompted_in: NotRequired[int]
+    """The batch that has the first prompt."""
 
 
 class _SessionLog:
@@ -210,7 +232,10 @@ class _SessionLog:
         head = self._head()
         for batch in self._batches_from(head["batches"]):
             head = self._head_after(head, batch)
-        return head["summary"]
+        if "prompted_in" not in head:
+            return head["summary"]
+        first = self._folded({}, self._chat.state.get(_BATCHES, _batch_key(head["prompted_in"])))
+        return head["summary"] | {key: value for key, value in first.items() if key == "first_prompt"}
 
     def _head(self) -> _SessionHead:
         head: _SessionHead = self._chat.state.get(_NAMESPACE, "head", {"batches": 0, "summary": {}})
@@ -220,13 +245,18 @@ class _SessionLog:
         return [batch for _, batch in self._chat.state.list(_BATCHES, after=_batch_key(number - 1) if number else None)]
 
     def _head_after(self, head: _SessionHead, batch: _EntryBatch) -> _SessionHead:
-        summary = head["summary"]
+        after: _SessionHead = {**head, "batches": head["batches"] + 1}
         if self._key.get("subpath") is None:
-            rows = {line["row"]: self._row(line["row"]) for line in batch["lines"] if "row" in line}
-            previous: Any = {"session_id": self._key["session_id"], "mtime": 0, "data": summary}
-            entries: Any = _entries(batch, rows)
-            summary = fold_session_summary(previous, self._key, entries)["data"]
-        return {"batches": head["batches"] + 1, "summary": summary}
+            after["summary"] = self._folded(head["summary"], batch)
+            if "first_prompt" not in head["summary"] and after["summary"].pop("first_prompt", None):
+                after["prompted_in"] = head["batches"]
+        return after
+
+    def _folded(self, summary: Json, batch: _EntryBatch) -> Json:
+        rows = {line["row"]: self._row(line["row"]) for line in batch["lines"] if "row" in line}
+        previous: Any = {"session_id": self._key["session_id"], "mtime": 0, "data": summary}
+        entries: Any = _entries(batch, rows)
+        return fold_session_summary(previous, self._key, entries)["data"]
 
     def _unseen(self, entries: Sequence[Json]) -> list[Json]:
         """The SDK sends a batch again after a failure, and a resumed session repeats lines."""
@@ -285,13 +315,15 @@ class _SessionLog:
             if message is None or (id := message.id) is None:
                 lines.append(line)
                 continue
-            if message.role != "assistant":
-                rows[id], start = message, 0
-            else:
+            start = 0
+            if message.role == "assistant":
                 if id not in rows and (before := self._row(id)):
                     rows[id] = stored[id] = before
                 rows[id], start = _joined(rows.get(id), message, place)
-            lines.append(_without_content(line["entry"], message, start))
+            lines.append(line := _without_content(line["entry"], message, start))
+            if message.role != "assistant":
+                has_result = "row" in line and _RESULT in line["entry"]
+                rows[id] = replace(message, metadata={_RESULT: line["entry"].pop(_RESULT)}) if has_result else message
         return lines, rows, stored
 
     def _extend(self, id: str, before: Message, row: Message, version: int) -> None:
@@ -309,7 +341,7 @@ class _SessionLog:
 
 
 def _as_letters(digits: str) -> str:
-    """Our keys have no digits, so that redacting card or phone numbers cannot change them."""
+    """Stored keys are spelled so."""
     return digits.translate(_AS_LETTERS)
 
 
@@ -359,6 +391,7 @@ def _with_content(line: _StoredLine, row: Message) -> Json:
     parts = list(map(_sendable, row.content[start:stop]))
     content = _content(replace(row, content=parts), as_text=line.get("was_text", False))
     entry: Json = _replaced(line["entry"], list(_place_of_content(line["entry"])), content)
+    entry |= {key: value for key, value in (row.metadata or {}).items() if key == _RESULT}
     for path, source in line.get("copies", ()):
         with suppress(LookupError, TypeError):  # A redaction can put a line of text in the place of a file.
             entry = _replaced(entry, path, _value_at(content, source))
@@ -434,9 +467,9 @@ def _uuid_name(entry: Json) -> str | None:
     return _digest(uuid) if isinstance(uuid := entry.get("uuid"), str) and uuid else None
 
 
-def _link_children(session: Conversation) -> None:
+def _link_children(session: Conversation, children: list[ConversationInfo]) -> None:
     """The call and the sub-agent that it started are mirrored apart, so either can come first."""
-    for info in session.children():
+    for info in children:
         call_id = None if info.parent_call else _notes(info).get("call_id")
         if call_id and info.child_name and (exchange := session.tool_call(call_id)):
             session.child(info.child_name, call=exchange.ref)

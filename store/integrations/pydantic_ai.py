@@ -1,44 +1,28 @@
 """A capability for pydantic-ai."""
 
-import asyncio
 import copy
 import dataclasses
 from collections.abc import AsyncIterable, Sequence
-from contextlib import AsyncExitStack
-from contextvars import ContextVar
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any, Final
 
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from store import (
-    AsyncConversation,
-    AsyncReply,
-    AsyncStore,
-    Conflict,
-    Conversation,
-    Message,
-    Policy,
-    Store,
-    ToolOutput,
-    Window,
-    formats,
-)
+from store import AsyncStore, Conversation, Message, Policy, Store, StoreError, formats
 from store.integrations.run import (
-    RECALL,
-    Binding,
     Counter,
     Name,
     Owner,
-    answer_recall,
-    child_for,
-    failure_text,
-    mark_started,
-    mark_waiting,
+    Run,
+    as_async,
+    checked_policy,
     needs_extra,
     not_stored,
+    owner_in,
     position_of,
+    recall_tools,
 )
 
 with needs_extra("pydantic-ai"):
@@ -52,12 +36,14 @@ with needs_extra("pydantic-ai"):
         UserPromptNode,
     )
     from pydantic_ai.capabilities import AbstractCapability
+    from pydantic_ai.exceptions import ToolRetryError
     from pydantic_ai.messages import (
         AgentStreamEvent,
         ModelMessage,
         ModelMessagesTypeAdapter,
         ModelRequest,
         ModelRequestPart,
+        ModelResponse,
         ToolCallPart,
         ToolReturnPart,
         UserPromptPart,
@@ -70,8 +56,6 @@ FORMAT: Final = "pydantic-ai"
 _CACHE_BY_MARKS = ("anthropic", "bedrock")
 _RESULT_TAKEN = "Final result processed."
 """How pydantic-ai answers the call of an output tool."""
-_call_under_way: ContextVar[tuple[str, str, ToolCallPart] | None] = ContextVar("call_under_way", default=None)
-"""For the call that the running code is inside: its conversation, the conversation that its run named, and the call."""
 
 
 class StoreCapability(AbstractCapability[Any]):
@@ -92,61 +76,215 @@ class StoreCapability(AbstractCapability[Any]):
         keep_outputs: int | None = None,
         counter: Counter | None = None,
     ) -> None:
-        self._binding = Binding(db, FORMAT, owner, policy, budget=budget, keep_outputs=keep_outputs, counter=counter)
-        self._conversation = conversation
-        self._child: AsyncConversation | None = None
-        self._window: Window | None = None
-        """The window to record with the next reply."""
-        self._was_stopped = False
-        """Whether another writer has ended the draft, and so stored the reply."""
-        self._failures: dict[str, ToolOutput] = {}
+        self._db, self._owner, self._conversation = as_async(db, owner), owner, conversation
+        self._policy = checked_policy(policy, FORMAT, budget=budget, keep_outputs=keep_outputs, counter=counter)
+        self._run: Run
+        self._history: _RunHistory
+        self._failures: dict[str, Exception] = {}
         self._returns: list[ToolReturnPart] = []
         """What the last response's calls have returned."""
         self._ends_in_stream = False
         """Whether ``run_stream`` has ended the run. It keeps the last step's outputs out of the run's history."""
-        self._saved_fingerprints: set[object] = set()
-        self._saved_changes: dict[object, list[ModelRequestPart]] = {}
-        """For each request that this run saved, the changes of settings at its end that are in the log."""
         self._run_messages: Sequence[ModelMessage] = ()
+        self._attempts = 0
 
     @classmethod
     def get_serialization_name(cls) -> None:
         """A store cannot be named in an agent's spec."""
 
     def get_toolset(self) -> FunctionToolset[Any] | None:
-        if not self._binding.policy.recall:
-            return None
-
-        async def recall(ctx: RunContext[Any], **arguments: Any) -> str:
-            # The toolset can outlive a run, so only the call says whose conversation this is.
-            id, *_ = _call_under_way.get() or (self._chat(ctx).id,)
-            return await self._binding.handle(id, ctx).run(lambda chat: answer_recall(chat, arguments), writes=False)
-
-        definition = RECALL["name"], RECALL["description"], RECALL["parameters"]
-        return FunctionToolset([Tool.from_schema(recall, *definition, takes_ctx=True)])
+        definitions = [(tool["name"], tool["description"], tool["parameters"]) for tool in recall_tools(self._policy)]
+        tools = [Tool.from_schema(_recall, *definition, takes_ctx=True) for definition in definitions]
+        return FunctionToolset(tools) if tools else None
 
     def get_default_conversation_id(self, run_id: str) -> str | None:
         """By this id `for_run` knows a run that a tool has started, and that names no conversation of its own."""
-        return f"sub-agent-{run_id}" if _call_under_way.get() else None
+        return f"sub-agent-{run_id}" if Run.running_call() else None
 
     async def for_run(self, ctx: RunContext[Any]) -> "StoreCapability":
-        run = copy.copy(self)
-        run._saved_fingerprints, run._saved_changes, run._failures, run._returns = set(), {}, {}, []
-        if outer := _call_under_way.get():
-            parent, named, call = outer
-            if self._named(ctx).id in (parent, named, self.get_default_conversation_id(ctx.run_id or "")):
-                name = f"{call.tool_name[:64]}:{ctx.run_id}"
-                child = await self._binding.handle(parent, ctx).run(
-                    lambda chat: child_for(chat, name, call.tool_call_id)
-                )
-                run._child = self._binding.db.conversation(child.id, create=False)
-        return run
+        name = self._conversation(ctx) if callable(self._conversation) else self._conversation or ctx.conversation_id
+        owner, outer = owner_in(ctx, self._owner), Run.running_call()
+        callers, call = [], outer
+        while call:
+            callers.append(call.run.id)
+            call = call.outer
+        if outer and name in (*callers, self.get_default_conversation_id(ctx.run_id or "")):
+            run = await outer.run.awaited(outer.run.child, f"agent:{ctx.run_id}", outer.id)
+            run.policy, run.format = self._policy, FORMAT
+        else:
+            run = Run(self._db, name or "", FORMAT, policy=self._policy, owner=owner)
+        capability = copy.copy(self)
+        capability._run, capability._history, capability._failures, capability._returns = run, _RunHistory(run), {}, []
+        return capability
 
-    def _named(self, ctx: RunContext[Any]) -> AsyncConversation:
-        return self._binding.handle(self._conversation or ctx.conversation_id, ctx)
+    async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
+        if isinstance(node, UserPromptNode):
+            await self._run.awaited(self._history.load, ctx.messages, resumes=node.deferred_tool_results is not None)
+            return node
+        self._run_messages = ctx.messages
+        if final := getattr(node, "final_result", None):
+            self._ends_in_stream = True
+            if final.tool_name and final.tool_call_id:
+                self._returns.append(ToolReturnPart(final.tool_name, _RESULT_TAKEN, final.tool_call_id))
+        else:
+            self._returns = []
+        await self._history.save(ctx.messages)
+        return node
 
-    def _chat(self, ctx: RunContext[Any]) -> AsyncConversation:
-        return self._child or self._named(ctx)
+    async def wrap_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
+    ) -> ModelResponse:
+        self._history.before_processing(request_context.messages)
+        response: ModelResponse = await handler(request_context)
+        return response
+
+    async def before_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        run, parameters = self._run, request_context.model_request_parameters
+        is_changed = await self._history.after_processing(ctx.messages, request_context.messages)
+        changed = formats.read(FORMAT, _dumped(request_context.messages)) if is_changed else None
+        # The run has evaluated its dynamic system prompts afresh.
+        first = formats.read(FORMAT, _dumped(request_context.messages[:1]))
+        window = await run.awindow(
+            instructions="\n\n".join(part.content for part in parameters.instruction_parts or ()),
+            changed=changed,
+            system=list(takewhile(lambda message: message.role == "system", first)) or None,
+            tools=[
+                {"name": tool.name, "description": tool.description, "parameters": tool.parameters_json_schema}
+                for tool in (*parameters.function_tools, *parameters.output_tools)
+            ],
+        )
+        self._attempts = 0
+        messages = _loaded(window.request)[run.leads_with_instructions :]
+        settings, provider = request_context.model_settings, run.policy.provider or run.policy.format
+        if run.policy.cache and provider in _CACHE_BY_MARKS and "cache" not in (request_context.model.settings or {}):
+            settings = {"cache": True, **(settings or {})}
+        return dataclasses.replace(request_context, messages=messages, model_settings=settings)
+
+    async def prepare_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        if self._attempts:
+            await self._run.awaited(self._run.finish)
+        self._attempts += 1
+        self._run.retry(request_context.model.model_name)
+        return request_context
+
+    async def after_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
+    ) -> ModelResponse:
+        await self._run.awaited(self._run.answered, formats.read(FORMAT, _dumped([response])))
+        return response
+
+    async def on_model_request_error(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, error: Exception
+    ) -> ModelResponse:
+        await self._run.awaited(self._run.answered, error=error)
+        raise error
+
+    @property
+    def has_wrap_run_event_stream(self) -> bool:
+        """Otherwise every run would stream. One that streams anyway still passes its events through here."""
+        return False
+
+    async def wrap_run_event_stream(
+        self, ctx: RunContext[Any], *, stream: AsyncIterable[AgentStreamEvent]
+    ) -> AsyncIterable[AgentStreamEvent]:
+        try:
+            async for event in stream:
+                if event.event_kind in ("part_start", "part_delta"):
+                    await self._run.astream(event)
+                yield event
+        except Exception as error:  # The run's history gets the reply, even one that breaks off.
+            await self._run.awaited(self._run.answered, error=error)
+            raise
+        finally:
+            if close := getattr(stream, "aclose", None):
+                await close()
+
+    async def wrap_tool_execute(
+        self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any, handler: Any
+    ) -> Any:
+        await self._run.awaited(self._run.claim, call.tool_call_id)
+        try:
+            with self._run.inside(call.tool_call_id):
+                result = await handler(args)
+        except ToolRetryError as retry:
+            self._returns += [retry.tool_retry] if isinstance(retry.tool_retry, ToolReturnPart) else []
+            raise
+        value = result.return_value if isinstance(result, ToolReturn) else result
+        self._returns.append(ToolReturnPart(call.tool_name, value, call.tool_call_id))
+        return result
+
+    async def on_tool_execute_error(
+        self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any, error: Exception
+    ) -> Any:
+        self._failures[call.tool_call_id] = error
+        raise error
+
+    async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> AgentRunResult[Any]:
+        try:
+            result: AgentRunResult[Any] = await handler()
+        except BaseException:
+            with suppress(StoreError):  # It would hide the error that ended the run.
+                await self._end(self._run_messages, None)
+            raise
+        await self._end(result.all_messages(), result.output)
+        return result
+
+    async def _end(self, messages: Sequence[ModelMessage], output: Any) -> None:
+        try:
+            await self._history.save(messages)
+        finally:
+            await self._run.awaited(self._run.finish)
+        deferred = output if isinstance(output, DeferredToolRequests) else DeferredToolRequests()
+        if self._ends_in_stream or self._failures or deferred.approvals:
+            await self._run.awaited(self._settle_calls, deferred, messages)
+
+    def _settle_calls(self, deferred: DeferredToolRequests, messages: Sequence[ModelMessage]) -> None:
+        """For the last calls, whose outcome is not in the run's history."""
+        run, chat = self._run, self._run.chat
+        run.waiting(call.tool_call_id for call in deferred.approvals)
+        if self._ends_in_stream:
+            if parts := [part for part in self._returns if _is_unanswered(chat, part.tool_call_id)]:
+                run.add(_to_store([ModelRequest(parts)]))
+            reply = messages[_after_the_last_response(messages) - 1]
+            skipped = {part.tool_call_id for part in reply.parts if isinstance(part, ToolCallPart)}
+            for id in skipped - {call.tool_call_id for call in deferred.calls}:
+                if (exchange := chat.tool_call(id)) and exchange.status == "pending":
+                    chat.mark(exchange.ref, "void")
+        for id, error in self._failures.items():
+            run.failed(id, error)
+
+
+async def _recall(ctx: RunContext[Any], **arguments: Any) -> Any:
+    """The toolset can outlive a run, so only the call says whose conversation this is."""
+    call = Run.running_call()
+    assert call is not None
+    output = await call.run.awaited(call.run.recall, ctx.tool_name or "", arguments)
+    [part] = _loaded({"messages": [call.run.as_sent(output)]})[0].parts
+    return getattr(part, "content", output)
+
+
+class _RunHistory:
+    """Keeps a run's messages and the log in step. They have no ids, so their stamps are fingerprints."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._saved_changes: dict[str, list[ModelRequestPart]] = {}
+        """For each request that this run saved, the changes of settings at its end that are in the log."""
+        self._unprocessed: tuple[list[ModelMessage], list[Any]] = [], []
+        self._is_changed = False
+
+    def load(self, messages: list[ModelMessage], *, resumes: bool) -> None:
+        """Put the stored history, if there is one, in the place of the one that the caller gave."""
+        if (history := self._load(self._run.chat, messages, resumes=resumes)) is not None:
+            messages[:] = history
+            self._stamp(history)
+
+    def _stamp(self, messages: Sequence[ModelMessage]) -> None:
+        self._run.stamp(_fingerprint(messages, index) for index in range(len(messages)))
 
     def _load(self, chat: Conversation, passed: list[ModelMessage], *, resumes: bool) -> list[ModelMessage] | None:
         """The run's history; ``None`` if the log has none."""
@@ -168,17 +306,33 @@ class StoreCapability(AbstractCapability[Any]):
         if new := _to_store(requests):
             # A prompt that is sent again, to regenerate its answer or as an edit, replaces its turn and what followed.
             places = [place for prompt in new if prompt.id and (place := position_of(prompt.id, chat)) is not None]
-            chat.append(new, at=min(places, default=None), keep=bool(places))
-        history = _loaded(self._binding.history(chat))
+            self._run.add(new, at=min(places, default=None), keep=bool(places))
+        history = _loaded(self._run.history())
         if resumes:  # The run takes the calls to make from here, so they must not be shortened, renamed or answered.
             return history[: max(0, _after_the_last_response(history) - 1)] + _from_the_last_response(chat)
         return history
 
-    async def _save(self, ctx: RunContext[Any], messages: Sequence[ModelMessage]) -> None:
-        start = len(messages)
-        while start and _fingerprint(messages, start - 1) not in self._saved_fingerprints:
+    def before_processing(self, messages: Sequence[ModelMessage]) -> None:
+        self._unprocessed = list(messages), _said(messages[:-1])
+
+    async def after_processing(self, history: Sequence[ModelMessage], sent: Sequence[ModelMessage]) -> bool:
+        """Save the new request as the history processors left it. Returns whether ``sent`` is not the log's history."""
+        (*before, new), said = self._unprocessed
+        kinds = [part.part_kind for part in new.parts]
+        processed = (message for message in reversed(history) if [part.part_kind for part in message.parts] == kinds)
+        if not self._run.has_stamp(_fingerprint([*before, new], len(before))):
+            await self.save([*before, next(processed, new)], last_is_new=True)
+        self._is_changed = self._is_changed or _said(history[:-1]) != said
+        if self._is_changed:
+            self._stamp(history)  # A processor may have made every message anew.
+        return self._is_changed or _said(sent) != _said(history)
+
+    async def save(self, messages: Sequence[ModelMessage], *, last_is_new: bool = False) -> None:
+        start = len(messages) - last_is_new
+        while start and not self._run.has_stamp(_fingerprint(messages, start - 1)):
             start -= 1
-        new, before = list(messages[start:]), (self._saved_fingerprints, self._saved_changes)
+        # A stream that fails at once leaves a response with nothing in it.
+        new = [message for message in messages[start:] if message.parts or message.state != "interrupted"]
         changes = {_fingerprint(messages, index): _changes_in(messages[index]) for index in range(start, len(messages))}
         # The run adds changes of settings to a request after the hooks have seen it.
         if start and (fingerprint := _fingerprint(messages, start - 1)) in self._saved_changes:
@@ -186,159 +340,25 @@ class StoreCapability(AbstractCapability[Any]):
             added = [part for part in changes[fingerprint] if part not in self._saved_changes[fingerprint]]
             new[:0] = [ModelRequest(added)] if added else []
         if new:
-            # Marked first: a cancelled append still lands, and must not be repeated.
-            self._saved_fingerprints, self._saved_changes = (
-                self._saved_fingerprints | changes.keys(),
-                self._saved_changes | changes,
-            )
-            try:
-                await asyncio.shield(self._append(self._chat(ctx), new))
-            except Exception:
-                self._saved_fingerprints, self._saved_changes = before
-                raise
-
-    async def _append(self, chat: AsyncConversation, new: list[ModelMessage]) -> None:
-        window = None
-        if any(message.kind == "response" for message in new):
-            window, self._window = self._window, None
-            new = [message for message in new if message.kind != "response"] if self._was_stopped else new
-        await chat.append(_to_store(new), window=None if self._was_stopped else window)
-
-    async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
-        if not isinstance(node, UserPromptNode):
-            self._run_messages = ctx.messages
-            if final := getattr(node, "final_result", None):
-                self._ends_in_stream = True
-                if final.tool_name and final.tool_call_id:
-                    self._returns.append(ToolReturnPart(final.tool_name, _RESULT_TAKEN, final.tool_call_id))
-            else:
-                self._returns = []
-            await self._save(ctx, ctx.messages)
-            return node
-        resumes = node.deferred_tool_results is not None
-        # Loading also saves what is new in a history that the caller gave.
-        history = await self._chat(ctx).run(
-            lambda chat: self._load(chat, ctx.messages, resumes=resumes), writes=bool(ctx.messages)
-        )
-        if history is not None:
-            ctx.messages[:] = history
-            self._saved_fingerprints = {_fingerprint(ctx.messages, index) for index in range(len(ctx.messages))}
-        return node
-
-    async def before_model_request(
-        self, ctx: RunContext[Any], request_context: ModelRequestContext
-    ) -> ModelRequestContext:
-        await self._save(ctx, ctx.messages)
-        parameters = request_context.model_request_parameters
-        instructions = "\n\n".join(part.content for part in parameters.instruction_parts or ())
-        tools = [
-            {"name": tool.name, "description": tool.description, "parameters": tool.parameters_json_schema}
-            for tool in (*parameters.function_tools, *parameters.output_tools)
-        ]
-        binding, chat = self._binding, self._chat(ctx)
-        # The run has evaluated its dynamic system prompts afresh.
-        if system := list(
-            takewhile(lambda message: message.role == "system", formats.read(FORMAT, _dumped(ctx.messages[:1])))
-        ):
-            policy = binding.policy_for(system, [instructions, *tools])
-        else:
-            policy = await chat.run(lambda chat: binding.policy_with(chat, instructions, tools), writes=False)
-        window = self._window = await chat.prepare(policy)
-        messages = _loaded(window.request)[1 if isinstance(policy.system, str) else 0 :]
-        settings = request_context.model_settings
-        if (
-            policy.cache
-            and policy.provider in _CACHE_BY_MARKS
-            and "cache" not in (request_context.model.settings or {})
-        ):
-            settings = {"cache": True, **(settings or {})}
-        return dataclasses.replace(request_context, messages=messages, model_settings=settings)
-
-    @property
-    def has_wrap_run_event_stream(self) -> bool:
-        """Otherwise every run would stream. One that streams anyway still passes its events through here."""
-        return False
-
-    async def wrap_run_event_stream(
-        self, ctx: RunContext[Any], *, stream: AsyncIterable[AgentStreamEvent]
-    ) -> AsyncIterable[AgentStreamEvent]:
-        reply: AsyncReply | None = None
-        try:
-            async with AsyncExitStack() as closing:
-                if close := getattr(stream, "aclose", None):
-                    closing.push_async_callback(close)
-                async for event in stream:
-                    if self._window and event.event_kind in ("part_start", "part_delta"):
-                        if reply is None:
-                            replying = self._chat(ctx).replying(FORMAT, window=self._window)
-                            reply = await closing.enter_async_context(replying)
-                            reply.discard()  # The run's history gets the reply, even one that breaks off.
-                        await reply.add(event)
-                    yield event
-        except Conflict:
-            self._was_stopped = reply is not None
-            raise
-
-    async def wrap_tool_execute(
-        self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any, handler: Any
-    ) -> Any:
-        chat = self._chat(ctx)
-        if ctx.tool_call_approved:
-            await chat.run(lambda chat: mark_started(chat, call.tool_call_id))
-        token = _call_under_way.set((chat.id, self._named(ctx).id, call))
-        try:
-            return await handler(args)
-        finally:
-            _call_under_way.reset(token)
-
-    async def after_tool_execute(
-        self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any, result: Any
-    ) -> Any:
-        value = result.return_value if isinstance(result, ToolReturn) else result
-        self._returns.append(ToolReturnPart(call.tool_name, value, call.tool_call_id))
-        return result
-
-    async def on_tool_execute_error(
-        self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: Any, args: Any, error: Exception
-    ) -> Any:
-        self._failures[call.tool_call_id] = ToolOutput(
-            call.tool_name, failure_text(error), is_error=True, call_id=call.tool_call_id
-        )
-        raise error
-
-    async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> AgentRunResult[Any]:
-        try:
-            result: AgentRunResult[Any] = await handler()
-            self._run_messages = result.all_messages()
-        finally:
-            await self._save(ctx, self._run_messages)
-            if self._ends_in_stream and self._returns:
-                await asyncio.shield(self._chat(ctx).run(self._save_returns))
-            if self._failures:
-                await asyncio.shield(self._chat(ctx).run(self._save_failures))
-        if isinstance(result.output, DeferredToolRequests):
-            asked = [call.tool_call_id for call in result.output.approvals]
-            await self._chat(ctx).run(lambda chat: mark_waiting(chat, asked))
-        return result
-
-    def _save_returns(self, chat: Conversation) -> None:
-        if parts := [part for part in self._returns if _is_unanswered(chat, part.tool_call_id)]:
-            chat.append(_to_store([ModelRequest(parts)]))
-
-    def _save_failures(self, chat: Conversation) -> None:
-        """Store the failures that no other capability has turned into an output."""
-        unanswered = [failed for id, failed in self._failures.items() if _is_unanswered(chat, id)]
-        chat.append([Message("tool", [output]) for output in unanswered])
+            # Stamped first: a cancelled append still lands, and one that is refused must not be tried again.
+            self._run.stamp(changes)
+            self._saved_changes |= changes
+            await self._run.awaited(self._run.add, _to_store(new))
 
 
-def _fingerprint(messages: Sequence[ModelMessage], index: int) -> object:
+def _said(messages: Sequence[ModelMessage]) -> list[Any]:
+    """A copy of each part's fields, since a processor may change a part in place."""
+    return [vars(part).copy() for message in messages for part in message.parts]
+
+
+def _fingerprint(messages: Sequence[ModelMessage], index: int) -> str:
     """Tells a message from the others of a run, although the run copies it, or merges earlier requests into it."""
     message = messages[index]
     if not isinstance(message, ModelRequest):
         follows_a_request = index > 0 and isinstance(messages[index - 1], ModelRequest)
-        return message.timestamp, _fingerprint(messages, index - 1) if follows_a_request else None
+        return f"{message.timestamp} {_fingerprint(messages, index - 1) if follows_a_request else ''}"
     last = next((part for part in reversed(message.parts) if not _is_change(part)), message)
-    return type(last), getattr(last, "timestamp", None) or message.timestamp, getattr(last, "tool_call_id", None)
+    return f"{type(last)} {getattr(last, 'timestamp', None) or message.timestamp} {getattr(last, 'tool_call_id', '')}"
 
 
 def _is_change(part: ModelRequestPart) -> bool:

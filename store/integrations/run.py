@@ -1,46 +1,495 @@
-"""What a framework's run needs of the store, whichever framework it is. Like the integrations, it uses public names.
+"""The life cycle of a framework's run, whichever framework it is. Like the integrations, it uses public names."""
 
-For each request to the model, an integration does this::
-
-    chat = binding.handle(conversation, context)
-    window = await chat.prepare(binding.policy_for(system, tools))  # Or chat.blocking().prepare(...).
-    ...  # The framework sends the history in window.request.
-    await chat.append(reply, format=..., window=window)
-"""
-
+import asyncio
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+import functools
+import hashlib
+import threading
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from itertools import takewhile
-from typing import Any, Final
+from typing import Any, Final, NamedTuple, ParamSpec, Self, TypeVar
 
-from msgspec import UnsetType
+from msgspec import UNSET, UnsetType
+from msgspec.structs import replace
 
 from store import (
-    AsyncConversation,
+    Appended,
     AsyncStore,
+    Attempt,
     BudgetTooSmall,
+    Conflict,
     Conversation,
     Everyone,
     FormatName,
     InvalidArgument,
     Message,
     NotFound,
+    Part,
     Policy,
+    Reply,
     Store,
-    Text,
+    StoreError,
+    ToolError,
+    ToolOutput,
     Window,
+    fit,
     formats,
     recall_tool,
 )
 
+P = ParamSpec("P")
+T = TypeVar("T")
 Name = str | Callable[[Any], str] | None
 """Text, or a function that finds it in the framework's context of a run."""
-Owner = str | Callable[[Any], str] | Everyone | UnsetType
-"""As `Name`. ``None`` is refused, since that is how a missing user id looks."""
+FixedOwner = str | Everyone | UnsetType
+Owner = FixedOwner | Callable[[Any], str]
 Counter = Callable[[Message], float]
 RECALL: Final[dict[str, Any]] = recall_tool("openai-chat", search=True)["function"]
-"""The ``name``, ``description`` and ``parameters`` of the tool that `answer_recall` answers."""
+RECALL_OWNER: Final[dict[str, Any]] = recall_tool("openai-chat", owner=True)["function"]
+_SUMMARIES = "summaries-of-views"
+
+
+class RunningCall(NamedTuple):
+    run: "Run"
+    id: str
+    outer: "RunningCall | None"
+    """The call that its own run is inside."""
+
+
+_running_call: ContextVar[RunningCall | None] = ContextVar("running_call", default=None)
+
+
+class Run:
+    """One run of an agent on one conversation. Make a new one for each, since a redaction or a deletion ends it.
+
+    ``format`` is that of the framework's messages, and the format of ``policy`` is the provider's. The methods block.
+    From async code, call them through `awaited`, or use the twins whose names begin with ``a``.
+    """
+
+    def __init__(
+        self,
+        db: Store | AsyncStore,
+        conversation: str,
+        format: FormatName,
+        *,
+        policy: Policy | None = None,
+        owner: FixedOwner = UNSET,
+        create: bool = True,
+    ) -> None:
+        self.db, self.id, self.format, self.owner = as_async(db), conversation, format, owner
+        self.policy = checked_policy(policy, format)
+        self.async_chat = self.db.conversation(conversation, owner=owner, create=create, guarded=True)
+        """The run's one handle. After a redaction its writes raise `Conflict`, and after a deletion `NotFound`."""
+        self.lock = threading.RLock()
+        """For hooks that run side by side, and must read and write as one."""
+        self.leads_with_instructions = False
+        """Whether the last window begins with the ``instructions``, which the framework sends by itself."""
+        self._stamps: set[str] = set()
+        self._claims: set[str] = set()
+        self._has_system: bool | None = None
+        self._derived: tuple[object, Policy] | None = None
+        self._view: Sequence[Message] | None = None
+        self._request: Attempt | None = None
+        self._recorded: Window | None = None
+        self._has_answer = self._is_unbilled = self._was_stopped = False
+        self._draft: Reply | None = None
+
+    @classmethod
+    def in_memory(cls, format: FormatName) -> Self:
+        """A run that is not stored, for the windows of a history that something else keeps."""
+        return cls(_memory(), uuid.uuid4().hex, format)
+
+    @property
+    def chat(self) -> Conversation:
+        return self.async_chat.blocking()
+
+    def awaited(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Awaitable[T]:
+        """Call ``work`` on a worker thread. A cancel does not stop it, so what was paid for is stored."""
+        return asyncio.shield(self.db.run(lambda _: work(*args, **kwargs)))
+
+    def beside(self) -> Self:
+        """The same run, for another agent whose requests may overlap with this one's."""
+        run = type(self)(self.db, self.id, self.format, policy=self.policy, owner=self.owner)
+        run.async_chat, run.lock, run._stamps, run._claims = self.async_chat, self.lock, self._stamps, self._claims
+        return run
+
+    def child(self, name: str, call_id: str | None = None) -> Self:
+        """The run of a sub-agent, in a conversation of its own below the call that it works for."""
+        exchange = self.chat.tool_call(call_id) if call_id else None
+        id = self.chat.child(name, call=exchange.ref if exchange else None).id
+        return type(self)(self.db, id, self.format, policy=self.policy, owner=self.owner, create=False)
+
+    # Windows
+
+    def history(self) -> dict[str, Any]:
+        """The request that the run's new input will follow, for a framework that loads its history first."""
+        policy = self.policy_for()
+        try:
+            return self.chat.window(policy).request
+        except BudgetTooSmall as error:  # The new input will push out what is too large.
+            messages = self.chat.window(dataclasses.replace(policy, budget=error.needed)).messages
+            return formats.write(self.format, takewhile(lambda message: message.role == "system", messages))
+
+    def policy_for(self, *, added: Sequence[object] = (), **changes: Any) -> Policy:
+        """The policy with ``changes``, in the framework's format, and counted as the provider counts.
+
+        ``added`` is whatever else the framework puts in the request. The budget leaves room for it.
+        """
+        policy, changes = self.policy, {"system": None, "tools": (), "repeatable": (), **changes}
+        if self._derived is None or self._derived[0] != (policy, added, changes):
+            provider = policy.provider or policy.format
+            derived = dataclasses.replace(policy, format=self.format, provider=provider, **changes)
+            if added:
+                derived = derived.with_settings(reserved=derived.cost(Message("system", "\n".join(map(str, added)))))
+            self._derived = (policy, added, changes), derived
+        return self._derived[1]
+
+    def window(
+        self, *, instructions: str | None = None, changed: Sequence[Message] | None = None, **changes: Any
+    ) -> Window:
+        """Begin a request, and give what to send. ``changes`` are for `policy_for`, such as the ``tools``.
+
+        ``instructions`` are what the framework sends beside the history. If the framework or its user has ``changed``
+        the history, as by masking a secret, that is cut in place of the stored one. It then has no record.
+        """
+        policy = self._policy_of_request(instructions, changed, changes)
+        if changed is None:
+            return self._begun(self.chat.prepare(policy), policy)
+        if policy.summarizer is None:
+            return self._begun(fit(changed, policy), policy)
+        view = self._open_view()
+        try:
+            return self._begun(view.prepare(policy), policy)
+        finally:
+            self._close_view(view)
+
+    async def awindow(
+        self, *, instructions: str | None = None, changed: Sequence[Message] | None = None, **changes: Any
+    ) -> Window:
+        """`window`, with an async summarizer or a blocking one."""
+        if self.policy.summarizer is None:
+            return await self.db.run(
+                lambda _: self.window(instructions=instructions, changed=changed, **changes), writes=False
+            )
+        policy = await self.awaited(self._policy_of_request, instructions, changed, changes)
+        if changed is None:
+            return self._begun(await self.async_chat.prepare(policy), policy)
+        view = await self.awaited(self._open_view)
+        try:
+            return self._begun(await AsyncStore(_memory()).conversation(view.id).prepare(policy), policy)
+        finally:
+            await self.awaited(self._close_view, view)
+
+    def stream_through(self, call: Callable[..., Any], **changes: Any) -> AsyncGenerator[Any, None]:
+        """`AsyncConversation.stream`, for a hook that can ask the model again if the window is too long for it."""
+        self._view = self._request = None
+        return self.async_chat.stream(self.policy_for(**changes), call)
+
+    def _policy_of_request(
+        self, instructions: str | None, changed: Sequence[Message] | None, changes: dict[str, Any]
+    ) -> Policy:
+        self.finish()
+        self._view = changed
+        self.leads_with_instructions = bool(instructions and instructions.strip()) and not (
+            changes.get("system") or self._begins_with_system(changed)
+        )
+        if self.leads_with_instructions:
+            return self.policy_for(**changes | {"system": (instructions or "").strip()})
+        return self.policy_for(**changes | {"added": [*filter(None, [instructions, *changes.get("added", ())])]})
+
+    def _begins_with_system(self, changed: Sequence[Message] | None) -> bool:
+        if changed is not None:
+            return bool(changed) and changed[0].role == "system"
+        if self._has_system is None:
+            self._has_system = next((first.role == "system" for first in self.chat.messages(stop=1)), None)
+        return bool(self._has_system)
+
+    def _begun(self, window: Window, policy: Policy) -> Window:
+        self._recorded = window if self._view is None else None
+        self.retry(policy.model)
+        return window
+
+    def _open_view(self) -> Conversation:
+        """A changed history as a conversation in memory, so that summaries and recall work on it as on any other.
+
+        Its summary is kept in the state of the stored one, and holds for as long as the history begins as it did.
+        """
+        messages, view = self._view or (), _memory().conversation(uuid.uuid4().hex)
+        view.append([replace(message, id=None) for message in messages], requests=[])
+        for _, kept in sorted(self.chat.state.list(_SUMMARIES), key=lambda item: -item[1]["through"]):
+            if kept["digest"] == _digest(messages[: kept["through"] + 1]):
+                view.summarize(kept["text"], through=kept["through"])
+                view.update(metadata=kept)
+                break
+        return view
+
+    def _close_view(self, view: Conversation) -> None:
+        summary, before = view.summary(), view.info().metadata
+        paid = _memory().requests(conversation=view.id)
+        view.delete()
+        for request in paid:
+            self.chat.bill(Attempt(model=request.model).end(Message("assistant", usage=request.usage)))
+        if summary and not (before and before["through"] == summary.through):
+            digest = _digest((self._view or ())[: summary.through + 1])
+            self.chat.state.put(
+                _SUMMARIES, digest, {"text": summary.text, "through": summary.through, "digest": digest}
+            )
+            if before:
+                self.chat.state.delete(_SUMMARIES, before["digest"])
+
+    @property
+    def recall_tools(self) -> list[dict[str, Any]]:
+        """The ``name``, ``description`` and ``parameters`` of each tool that the policy offers and `recall` answers."""
+        return recall_tools(self.policy)
+
+    def recall(self, name: str, arguments: Any) -> str | list[Part]:
+        """Answer a call of a recall tool. It reads the history that the last window was cut from, so masks hold."""
+        if self._view is None or name != RECALL["name"]:
+            return self.chat.answer_recall(name, arguments)
+        view = self._open_view()
+        try:
+            return view.answer_recall(name, arguments)
+        finally:
+            self._close_view(view)
+
+    def as_sent(self, output: str | list[Part]) -> Any:
+        """What `recall` gave, as a tool's message in the framework's format."""
+        [[message]] = formats.write(
+            self.format, [Message("tool", [ToolOutput("recall", output, call_id="id")])]
+        ).values()
+        return message
+
+    # Requests and their replies
+
+    def begin(self, model: str | None = None) -> None:
+        """Begin a request that has no window, since the framework alone decides what is sent."""
+        self.finish()
+        self._recorded = self._view = None
+        self.retry(model)
+
+    def retry(self, model: str | None = None) -> None:
+        """Begin another request with the last window. `finish` the one before first. This touches no database."""
+        self._request, self._has_answer, self._was_stopped = Attempt(self._recorded, model=model), False, False
+
+    @contextmanager
+    def draft(self) -> Iterator[Callable[[Any], None]]:
+        """Around a request. It gives `stream`, and passes an exception to `keep_draft`."""
+        try:
+            yield self.stream
+        except BaseException as error:
+            self.keep_draft(error)
+            raise
+
+    @asynccontextmanager
+    async def adraft(self) -> AsyncIterator[Callable[[Any], Awaitable[None]]]:
+        try:
+            yield self.astream
+        except BaseException as error:
+            await self.awaited(self.keep_draft, error)
+            raise
+
+    def stream(self, event: Any) -> None:
+        """Keep an event of the reply in a draft. Raises `Conflict` once another writer has ended that."""
+        if self._request and self._has_answer:
+            return
+        if self._draft is None:
+            self._draft = self.chat.replying(self.format, window=self._recorded, request=self._request).__enter__()
+        try:
+            self._draft.add(event)
+        except Conflict:
+            self._was_stopped = True
+            raise
+
+    async def astream(self, event: Any) -> None:
+        if self._draft is None:
+            await self.awaited(self.stream, event)
+        else:
+            self.stream(event)
+
+    def answered(
+        self, reply: Message | Sequence[Message] = (), *, error: BaseException | None = None, bills: bool = False
+    ) -> None:
+        """The framework has all that will come of the reply. It is billed by `add`, or failing that by `finish`.
+
+        Where no hook is sure to call either of those, this ``bills`` it at once.
+        """
+        if self._request and not self._has_answer:
+            self._request.end(reply, error=self._failure(error))
+            self._has_answer = self._is_unbilled = True
+        self.discard_draft()
+        if bills:
+            self.finish()
+
+    def _failure(self, error: BaseException | None) -> BaseException | None:
+        return error if isinstance(error, Exception) and not self._was_stopped else None
+
+    @property
+    def has_draft(self) -> bool:
+        return self._draft is not None
+
+    def discard_draft(self) -> None:
+        """Raises `Conflict` if another writer has ended the draft, and so has decided what becomes of the reply."""
+        draft, self._draft = self._draft, None
+        if draft:
+            draft.discard()
+            try:
+                draft.__exit__(None, None, None)
+            except Conflict:
+                self._was_stopped = True
+                self.finish()
+                raise
+
+    def keep_draft(self, error: BaseException | None = None) -> None:
+        """The request is over, and the framework will `add` no reply. What was streamed of it is stored."""
+        if self._request and self._has_answer:
+            self.finish()
+            return
+        draft, request, self._draft, self._request = self._draft, self._request, None, None
+        self._recorded, self._is_unbilled = None, False
+        if draft:
+            draft.__exit__(type(error) if error else None, error, None)
+        elif request:
+            with suppress(StoreError) if error else nullcontext():  # No other error may replace that one.
+                self.chat.bill(request.end(error=self._failure(error)))
+
+    def finish(self) -> None:
+        """Bill a reply that has come and is not stored, and keep a draft that is still open. It may be called often."""
+        if self._draft:
+            self.keep_draft(GeneratorExit())
+        elif self._request and self._is_unbilled:
+            self._is_unbilled = False
+            self.chat.bill(self._request)
+
+    def add(self, messages: Any, *, is_billed: bool = False, **options: Any) -> Appended | None:
+        """Append messages, with the ``options`` of `Conversation.append`. It gives ``None`` if there are none.
+
+        A reply is stored with its window, and is the answer to the request under way. Any other is billed as a request
+        of its own, unless it ``is_billed``. A message whose id has a stamp is left out, unless ``at`` makes it an edit.
+        """
+        with self.lock:
+            offered = messages = self._read(messages)
+            if options.get("at") is None:
+                messages = [message for message in messages if message.id not in self._stamps]
+            if any(map(_is_reply, messages)):
+                self.discard_draft()
+            if self._was_stopped:
+                messages = [message for message in messages if not _is_reply(message)]
+            if not (offered or options.get("state") or options.get("at") is not None):
+                return None
+            request = self._request if any(map(_is_reply, messages)) else None
+            if request:
+                # With ``expect``, the caller has seen what has changed since the window, and has placed the reply.
+                window = self._recorded
+                is_outdated = window and options.get("expect", window.version) != window.version
+                options = {"window": None if is_outdated else window, "requests": [request.end()], **options}
+            appended = self.chat.append(messages, format="anda", **{"requests": [] if is_billed else None, **options})
+            if request:
+                self._request, self._recorded, self._is_unbilled = None, None, False
+            self.stamp(message.id for message in messages if message.id)
+            return appended
+
+    def _read(self, messages: Any) -> list[Message]:
+        if isinstance(messages, Message):
+            return [messages]
+        is_read = isinstance(messages, list) and all(isinstance(message, Message) for message in messages)
+        return messages if is_read else formats.read(self.format, messages)
+
+    def stamp(self, ids: Iterable[str]) -> None:
+        """Say that the messages with these ids have been stored, so that none comes back if it is removed."""
+        self._stamps.update(ids)
+
+    def has_stamp(self, id: str | None) -> bool:
+        return id in self._stamps
+
+    # Calls
+
+    @contextmanager
+    def calling(self, call_id: str) -> Iterator[None]:
+        """Around a tool. It takes the `claim`, and an agent that the tool starts finds the call in `running_call`."""
+        self.claim(call_id)
+        with self.inside(call_id):
+            yield
+
+    @contextmanager
+    def inside(self, call_id: str) -> Iterator[None]:
+        """`calling`, for async code that has awaited the `claim`."""
+        token = _running_call.set(RunningCall(self, call_id, _running_call.get()))
+        try:
+            yield
+        finally:
+            _running_call.reset(token)
+
+    def enter(self, call_id: str) -> None:
+        """`inside`, until the task ends, for a framework that has no hook around a tool."""
+        _running_call.set(RunningCall(self, call_id, None))
+
+    @staticmethod
+    def running_call() -> RunningCall | None:
+        """The call whose tool this code is inside."""
+        return _running_call.get()
+
+    def claim(self, call_id: str) -> None:
+        """Make a call ``running``. If it was waiting, that the framework goes on is its approval.
+
+        An approval is good for one run, so any other gets `Conflict`. Whether a call that needed none is tried again
+        is the framework's choice.
+        """
+        exchange = self.chat.tool_call(call_id)
+        if exchange is None or exchange.ref in self._claims or exchange.status == "error":
+            return
+        if exchange.status == "waiting":
+            with suppress(Conflict):  # Another run has decided, or later messages have overtaken the call.
+                self.chat.decide(exchange, True)
+        if self.chat.claim(exchange):
+            self._claims.add(exchange.ref)
+        elif (self.chat.tool_call(call_id) or exchange).decision:
+            raise Conflict(
+                f"Call {exchange.ref} of conversation {self.id!r} was declined, or another run has started it, so it "
+                "was not run. Read the new messages."
+            )
+
+    def waiting(self, call_ids: Iterable[str]) -> None:
+        """The run has paused until a person decides on these calls, before their tools began or from inside them."""
+        for exchange in filter(None, map(self.chat.tool_call, call_ids)):
+            if exchange.status == "running" and exchange.ref in self._claims:
+                self._claims.remove(exchange.ref)
+                self.chat.release(exchange)
+            elif exchange.status == "pending" and not exchange.decision:
+                self.chat.mark(exchange.ref, "waiting")
+
+    def failed(self, call_id: str, error: BaseException | None = None) -> None:
+        """Make a call an ``error``. If it has no output, it gets one that names the type of the ``error``."""
+        exchange = self.chat.tool_call(call_id)
+        if exchange and exchange.status == "ok" and exchange.output and exchange.output.is_error is None:
+            self.chat.mark(exchange.ref, "error")
+        elif exchange and exchange.output is None and error:
+            self.add(Message("tool", [ToolOutput(exchange.call.name, failure_text(error), True, call_id)]))
+
+
+def failure_text(error: BaseException) -> str:
+    """The output of a call whose exception ended the run. Only a `ToolError`'s text is meant for the model."""
+    return (
+        str(error) if isinstance(error, ToolError) else f"The tool raised {type(error).__name__}, which ended the run."
+    )
+
+
+def _is_reply(message: Message) -> bool:
+    return message.role == "assistant"
+
+
+@functools.cache
+def _memory() -> Store:
+    return Store(":memory:")
+
+
+def _digest(messages: Sequence[Message]) -> str:
+    return hashlib.sha256(ascii([(message.role, message.content) for message in messages]).encode()).hexdigest()
+
+
+# What the integrations in this package share besides.
 
 
 @contextmanager
@@ -51,105 +500,46 @@ def needs_extra(extra: str) -> Iterator[None]:
         raise ImportError(f"This integration needs transcript-store's {extra} extra. Install that.") from error
 
 
-def as_async(db: Store | AsyncStore) -> AsyncStore:
-    """The store as an `AsyncStore`. An integration keeps only that, since its ``blocking()`` gives the `Store`."""
+def as_async(db: Store | AsyncStore, owner: Owner = UNSET) -> AsyncStore:
+    """The store as an `AsyncStore`, whose ``blocking()`` gives the `Store`. A wrong ``owner`` fails here at once."""
     if not isinstance(db, Store | AsyncStore):
         raise InvalidArgument(f"db must be a Store or an AsyncStore, not a value of type {type(db).__name__}.")
-    return db if isinstance(db, AsyncStore) else AsyncStore(db)
+    db = db if isinstance(db, AsyncStore) else AsyncStore(db)
+    if owner is not UNSET and not callable(owner):
+        db.conversation("any", owner=owner)
+    return db
 
 
-class Binding:
-    """A store of either kind, whose conversations may be used, and how its windows are cut.
-
-    ``format`` is the framework's, and that of ``policy`` is the provider's. The keywords are a short way to write
-    a policy, as they are in `Conversation.window`.
-    """
-
-    def __init__(
-        self,
-        db: Store | AsyncStore,
-        format: FormatName,
-        owner: Owner,
-        policy: Policy | None = None,
-        *,
-        budget: int | None = None,
-        keep_outputs: int | None = None,
-        counter: Counter | None = None,
-    ) -> None:
-        self.db, self.format, self._owner = as_async(db), format, owner
-        if not callable(owner):
-            self.db.conversation("any", owner=owner)  # A wrong owner fails now, and not in the first run.
-        if not isinstance(policy, Policy | None):
-            raise InvalidArgument(f"policy must be a Policy, not a value of type {type(policy).__name__}.")
-        if policy and (budget, keep_outputs, counter) != (None, None, None):
-            raise InvalidArgument("With a Policy, give budget, keep_outputs and counter to the Policy, not beside it.")
-        self.policy = policy or Policy(budget, format, keep_outputs=keep_outputs, counter=counter, cache=False)
-
-    def handle(self, id: Name, context: Any = None) -> AsyncConversation:
-        owner = self._owner(context) if callable(self._owner) else self._owner
-        if callable(self._owner) and not isinstance(owner, str):
-            raise InvalidArgument(f"The run's owner must be text, not a value of type {type(owner).__name__}.")
-        return self.db.conversation(id(context) if callable(id) else id or "", owner=owner)
-
-    def policy_for(self, system: str | Sequence[Message] | None = None, tools: Sequence[Any] = ()) -> Policy:
-        """The policy for one request: in the framework's format, and counted as the provider counts.
-
-        ``system`` takes the place of the log's own system prompt. ``tools`` is only counted, so it can hold any JSON
-        that the framework adds to the request.
-        """
-        provider, tools = self.policy.provider or self.policy.format, list(filter(None, tools))
-        return dataclasses.replace(self.policy, format=self.format, provider=provider, system=system, tools=tools)
-
-    def policy_with(self, chat: Conversation, instructions: str | None, tools: Sequence[Any]) -> Policy:
-        """`policy_for`, where the framework sends ``instructions`` beside any system prompt that the log has.
-
-        They become the policy's ``system`` if that displaces nothing, and the caller takes them off the window again.
-        """
-        if instructions and all(first.role != "system" for first in chat.messages(stop=1)):
-            return self.policy_for(instructions.strip() or None, tools)
-        return self.policy_for(None, [instructions, *tools])
-
-    def history(self, chat: Conversation) -> dict[str, Any]:
-        """The request that a run's new input will follow."""
-        policy = self.policy_for()
-        try:
-            return chat.window(policy).request
-        except BudgetTooSmall as error:  # The new input will push out what is too large.
-            messages = chat.window(dataclasses.replace(policy, budget=error.needed)).messages
-            return formats.write(self.format, takewhile(lambda message: message.role == "system", messages))
+def owner_in(context: Any, owner: Owner) -> FixedOwner:
+    if not callable(owner):
+        return owner
+    if not isinstance(name := owner(context), str):
+        raise InvalidArgument(f"The run's owner must be text, not a value of type {type(name).__name__}.")
+    return name
 
 
-def answer_recall(chat: Conversation, arguments: Mapping[str, Any]) -> str:
-    """The answer to a call of `RECALL`. A model's mistake is told to the model, and does not end the run."""
-    output = chat.answer_recall(RECALL["name"], arguments)
-    return output if isinstance(output, str) else "\n".join(part.text for part in output if isinstance(part, Text))
+def checked_policy(policy: Policy | None, format: FormatName, *, budget: int | None = None, **options: Any) -> Policy:
+    """``budget`` and the ``options`` are a short way to write a policy, as they are in `Conversation.window`."""
+    if policy is None:
+        return Policy(budget, format, **options, cache=False)
+    if not isinstance(policy, Policy):
+        raise InvalidArgument(f"policy must be a Policy, not a value of type {type(policy).__name__}.")
+    if any(value is not None for value in (budget, *options.values())):
+        raise InvalidArgument("With a Policy, give budget, keep_outputs and counter to the Policy, not beside it.")
+    if policy.ask:
+        raise InvalidArgument(
+            "The framework runs the tools, so ask for approval in its own way, and not by the Policy."
+        )
+    return policy
+
+
+def recall_tools(policy: Policy) -> list[dict[str, Any]]:
+    return [tool for tool in (RECALL, RECALL_OWNER) if tool["name"] in policy.recall_tools]
 
 
 def not_stored(value: Any) -> str:
     """Stands for an object that a tool attached for the application, so that saving cannot fail after it has acted."""
     return f"[{type(value).__name__}, not stored]"
-
-
-def mark_waiting(chat: Conversation, call_ids: Iterable[str]) -> None:
-    for call_id in call_ids:
-        if (exchange := chat.tool_call(call_id)) and exchange.status == "pending":
-            chat.mark(exchange.ref, "waiting")
-
-
-def mark_started(chat: Conversation, call_id: str) -> None:
-    """An approved call is ``pending`` again, so that a crash in its tool is not taken for a wait."""
-    if (exchange := chat.tool_call(call_id)) and exchange.status == "waiting":
-        chat.mark(exchange.ref, "pending")
-
-
-def child_for(chat: Conversation, name: str, call_id: str | None) -> Conversation:
-    exchange = chat.tool_call(call_id) if call_id else None
-    return chat.child(name, call=exchange.ref if exchange else None)
-
-
-def failure_text(error: BaseException) -> str:
-    """The output of a call whose exception ended the run. Its text was not meant for the model, so it is left out."""
-    return f"The tool raised {type(error).__name__}, which ended the run."
 
 
 def position_of(id: str, chat: Conversation) -> int | None:
@@ -158,25 +548,3 @@ def position_of(id: str, chat: Conversation) -> int | None:
         position = chat.entry(id).position
         return position if chat.entry(position).id == id else None
     return None
-
-
-def tasks_in(namespace: str) -> list[str]:
-    """The tasks in a namespace of LangGraph, on which LangChain's agents run too.
-
-    A number follows a task that starts a second graph. It is kept for a tool, whose graphs are separate sub-agents.
-    """
-    tasks: list[str] = []
-    for task in namespace.split("|"):
-        if not task.isdigit():
-            tasks.append(task)
-        elif tasks and tasks[-1].startswith("tools:"):
-            tasks[-1] += f":{task}"
-    return tasks
-
-
-class LogBackedSaver:
-    """A checkpointer that reads its messages from the log, so that a redaction changes both alike."""
-
-    def _expect_reply(self, config: Any, db: Store, conversation: str, window: Window) -> None:
-        """It may store a reply before the middleware does, and must then record the middleware's window."""
-        raise NotImplementedError

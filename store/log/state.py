@@ -75,9 +75,7 @@ def values_of(changes: StateChanges | None, database: Database, owner: str = "")
         elif isinstance(place._holder, str) and place._database is database:
             encoded = values_of(values, database, place._holder)
         else:
-            raise InvalidArgument(
-                "Only the state of an owner, from this store's db.state(), can be put with an append."
-            )
+            raise InvalidArgument("Only the state of an owner, from this store, can be put with an append.")
         by_owner |= {name: [*by_owner.get(name, ()), *new] for name, new in encoded.items() if new}
     return by_owner
 

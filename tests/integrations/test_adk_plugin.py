@@ -157,7 +157,7 @@ async def test_a_failed_call_is_an_error_however_it_is_reported(db, chat):
     assert [one.status for one in chat.tool_calls()] == ["error"] * 4 + ["ok"]
 
 
-@pytest.mark.parametrize(("resumable", "status"), [(False, "error"), (True, "pending")])
+@pytest.mark.parametrize(("resumable", "status"), [(False, "error"), (True, "running")])
 @on_sqlite
 @awaited
 async def test_a_tool_that_ends_the_run_is_an_error_unless_adk_will_run_it_again(db, chat, resumable, status):
@@ -168,7 +168,8 @@ async def test_a_tool_that_ends_the_run_is_an_error_unless_adk_will_run_it_again
     assert [one.status for one in chat.tool_calls()] == ["ok", status]
     await turn(runner, "And now?")
 
-    assert ("outcome is unknown" if resumable else "The belt is stuck.") in said(tracer.model.requests[-1])
+    assert ("outcome is unknown" if resumable else "raised OSError") in said(tracer.model.requests[-1])
+    assert "stuck" not in said(tracer.model.requests[-1])
     assert_windowed(tracer.model.requests)
 
 

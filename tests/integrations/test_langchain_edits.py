@@ -78,9 +78,11 @@ def test_an_older_prompt_that_other_middleware_rewrites_is_not_taken_for_an_edit
         return {"messages": [HumanMessage("Short", id="b")]} if state["messages"][-1].id == "c" else None
 
     desk = Desk(db, InMemorySaver(), shorten)
-    paths = [desk.ask(id, text) for id, text in [("a", "A"), ("b", "B"), ("c", "C"), ("a", "A2")]]
+    for id in "abc":
+        desk.agent.invoke({"messages": [HumanMessage(id.upper(), id=id)]}, THREAD)
 
-    assert paths[2:] == ["A 1 B 2 C 3", "A2 4"]
+    assert [message.text for message in desk.model.requests[-1][0]] == ["A", "1", "Short", "2", "C"]
+    assert said(desk.chat) == list("A1B2C3") and desk.ask("a", "A2") == "A2 4"
 
 
 def test_an_earlier_prompt_can_be_edited_after_a_run_that_failed(db, saver):

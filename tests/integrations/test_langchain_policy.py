@@ -226,7 +226,7 @@ def test_a_call_waits_while_a_person_decides(db, invoke, mode, decision, status)
     assert db.conversation("c").seen(1).exact
 
 
-def test_a_tool_that_interrupts_waits_and_is_pending_again_when_it_goes_on(db):
+def test_a_tool_that_interrupts_waits_and_is_running_again_when_it_goes_on(db):
     @tool
     def ask():
         """Asks a person."""
@@ -238,7 +238,7 @@ def test_a_tool_that_interrupts_waits_and_is_pending_again_when_it_goes_on(db):
     assert statuses(db) == ["waiting"]
     agent.invoke(Command(resume="Yes, "), THREAD)
 
-    assert db.conversation("c").tool_call("ask").output.output == "Yes, pending"
+    assert db.conversation("c").tool_call("ask").output.output == "Yes, running"
 
 
 def test_a_streamed_reply_is_a_draft_and_is_stored_once_as_others_left_it(db, invoke):

@@ -114,6 +114,23 @@ def test_a_missing_owner_never_means_everyone(db, saver):
 
 
 @on_sqlite
+def test_an_owner_function_serves_the_configs_that_langgraph_makes_itself(db):
+    saver = StoreSaver(db, owner=lambda config: config["configurable"]["user"])
+    anns = {"configurable": {"thread_id": "t", "user": "ann"}}
+    inner = line(DeltaState, lambda _: {"messages": [("ai", interrupt("Which?"))]}).compile()
+    graph = line(DeltaState, inner).compile(checkpointer=saver)
+    ask(graph, "LX-1", anns)
+
+    [task] = graph.get_state(anns, subgraphs=True).tasks
+    graph.update_state(anns, {"messages": [("user", "LX-2")]})
+
+    assert [message.content for message in task.state.values["messages"]] == ["LX-1"]
+    assert len(graph.get_state(graph.get_state(anns).config).values["messages"]) == 2
+    with pytest.raises(KeyError):
+        graph.get_state(THREAD)
+
+
+@on_sqlite
 def test_a_serializer_that_would_promise_encryption_is_refused(db):
     with pytest.raises(InvalidArgument, match="encrypt the database"):
         StoreSaver(db, serde=EncryptedSerializer(cipher=None))
@@ -160,11 +177,12 @@ def test_a_pattern_that_matches_ids_and_versions_breaks_no_checkpoint(db, saver,
 def test_a_graph_that_is_running_does_not_store_a_redacted_message_again(saver, chat):
     def scrub(state):
         chat.redact("sk-4242")
-        return {"messages": [("ai", "Done.")]}
+        return {"messages": [("ai", "It was sk-4242.")]}
 
-    ask(line(MessagesState, scrub).compile(checkpointer=saver), "It is sk-4242.", durability="sync")
+    with pytest.raises(Conflict, match="was redacted"):
+        ask(line(MessagesState, scrub).compile(checkpointer=saver), "It is sk-4242.", durability="sync")
 
-    assert said(chat) == ["It is [redacted].", "Done."]
+    assert said(chat) == ["It is [redacted]."]
     assert "sk-4242" not in str(history(saver)) + in_state(chat) + str(chat.branches(0))
 
 
@@ -204,13 +222,9 @@ def test_a_running_graph_notices_that_its_thread_was_made_anew_with_the_same_ver
     steps = [lambda _: {"messages": [("ai", "Step")]}] * 4
     graph = line(MessagesState, *steps, replace_the_thread).compile(checkpointer=saver.for_owner("ann"))
 
-    if owner == "ann":
-        messages = ask(graph, "Go", durability="sync")["messages"]
-        assert StoreSaver(db).get(THREAD)["channel_values"]["messages"] == messages
-    else:
-        with pytest.raises(NotOwner):
-            ask(graph, "Go", durability="sync")
-        assert said(chat) == ["Other"] * 5 and history(saver) == []
+    with pytest.raises(NotFound if owner == "ann" else NotOwner):
+        ask(graph, "Go", durability="sync")
+    assert said(chat) == ["Other"] * 5 and history(saver) == []
 
 
 @on_sqlite

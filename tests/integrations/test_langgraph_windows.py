@@ -12,7 +12,7 @@ from langgraph.graph import MessagesState
 from langgraph.types import Command, interrupt
 
 from harness.shared import ROOT
-from store import Policy, Store
+from store import EVERYONE, Policy, Store
 from store.integrations.langchain import StoreMiddleware
 from store.integrations.langgraph import StoreSaver
 from tests.integrations.agents import Run, langchain
@@ -134,5 +134,5 @@ def test_the_example_pauses_and_another_run_approves(tmp_path, monkeypatch, caps
         runpy.run_path(str(ROOT / "examples/langgraph_refund.py"), run_name="__main__")
 
     assert "pending" in (shown := capsys.readouterr().out) and "Refunded" in shown
-    with Store("transcripts.db") as db:
+    with Store("transcripts.db", owner=EVERYONE) as db:
         assert [one.status for one in db.tool_calls()] == ["ok"]

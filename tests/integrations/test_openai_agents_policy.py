@@ -57,7 +57,7 @@ def test_a_call_waits_for_approval_and_the_resumed_run_has_the_logs_window(db, b
     run(db, agent, state)
 
     assert statuses(db) == [*["ok"] * len(beside), status]
-    assert status == "error" or chat.tool_call("refund").output.output == "pending"
+    assert status == "error" or chat.tool_call("refund").output.output == "running"
     assert chat.seen(chat.info().messages - 1).request["input"] == model.calls[-1].input
 
 

@@ -71,7 +71,7 @@ def test_the_cache_is_switched_on_for_a_provider_that_needs_marks(db, monkeypatc
 
 
 @pytest.mark.parametrize(("approved", "status"), [(True, "ok"), (False, "error")])
-def test_a_call_waits_for_approval_and_one_that_runs_elsewhere_is_pending(db, approved, status):
+def test_a_call_waits_for_approval_and_one_that_runs_elsewhere_is_running(db, approved, status):
     agent = agent_of(db, calling("refund", "ship"), output_type=[str, DeferredToolRequests])
     agent.tool_plain(name="refund", requires_approval=True)(lambda: statuses(db)[0])
 
@@ -80,12 +80,12 @@ def test_a_call_waits_for_approval_and_one_that_runs_elsewhere_is_pending(db, ap
         raise CallDeferred
 
     agent.run_sync("Go.", conversation_id="c")
-    assert statuses(db) == ["waiting", "pending"]
+    assert statuses(db) == ["waiting", "running"]
     results = DeferredToolResults(approvals={"refund": approved}, calls={"ship": "Shipped."})
     agent.run_sync(deferred_tool_results=results, conversation_id="c")
 
     assert statuses(db) == [status, "ok"]
-    assert not approved or db.conversation("c").tool_call("refund").output.output == "pending"
+    assert not approved or db.conversation("c").tool_call("refund").output.output == "running"
 
 
 def test_a_tool_that_raises_is_an_error_and_its_finished_sibling_is_kept(db):

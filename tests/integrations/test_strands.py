@@ -203,7 +203,7 @@ def test_usage_is_entered_once_for_each_request_and_a_dropped_reply_is_a_branch(
 
     assert [one.message.text() for one in chat.branches(1)] == ["Rude.", "Half", "Polite."]
     assert [one.usage for one in chat.messages(start=3)[::2]] == [Usage(100, 10, 60), Usage(160, 10, 60)]
-    assert [(one.requests, one.unmetered, one.input_tokens) for one in db.usage()] == [(5, 1, 460)]
+    assert [(one.requests, one.failed, one.input_tokens) for one in db.usage()] == [(4, 1, 460)]
     assert db.usage(by="model")[0].key == CLAUDE
 
 
@@ -215,13 +215,13 @@ def test_a_call_waits_for_approval_and_its_finished_sibling_is_stored(kit, db):
     agent = kit.agent(kit.reply("Paid."), tools=kit.tools, policy=POLICY)
     agent([{"interruptResponse": {"interruptId": asked.id, "response": "yes"}}])
 
-    assert kit.statuses_in_refund == ["pending"]
+    assert kit.statuses_in_refund == ["running"]
     assert [one.status for one in db.conversation("c").tool_calls()] == ["error", "ok"]
     assert db.conversation("c").info().messages == 4 and db.conversation("c").seen(3).exact
 
 
 @on_sqlite
-def test_after_a_crash_among_parallel_calls_the_finished_output_is_kept_and_the_other_call_is_pending(kit, db):
+def test_after_a_crash_among_parallel_calls_the_finished_output_is_kept_and_the_other_call_is_open(kit, db):
     @kit.tool
     def hang() -> str:
         """Copy the conversation as a crash would now leave it."""
@@ -237,7 +237,7 @@ def test_after_a_crash_among_parallel_calls_the_finished_output_is_kept_and_the_
     agent("Still there?")
 
     assert all(words in str(agent.model.requests) for words in ("Scan 1", "Tool was interrupted."))
-    assert [one.status for one in db.conversation("crashed").tool_calls()] == ["ok", "pending"]
+    assert [one.status for one in db.conversation("crashed").tool_calls()] == ["ok", "running"]
 
 
 @on_sqlite

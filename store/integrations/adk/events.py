@@ -86,29 +86,24 @@ def _temporary_keys(event: Event) -> set[str]:
 
 def _as_a_reply(message: Message, event: Event, model: str | None) -> Message:
     counts = event.usage_metadata and as_json(event.usage_metadata)
-    [reported] = formats.read("gemini", {"candidates": [{}], "usageMetadata": counts})
+    model = event.model_version or model
+    [reported] = formats.read("gemini", {"candidates": [{}], "usageMetadata": counts, "modelVersion": model})
     usage = reported.usage and replace(reported.usage, cache_write_tokens=event.cache_creation_token_count or 0)
     reason = "interrupted" if event.interrupted else getattr(event.finish_reason, "value", event.finish_reason)
-    return replace(
-        message, name=event.author or None, model=event.model_version or model, usage=usage, stop_reason=reason
-    )
+    return replace(message, name=event.author or None, model=model, usage=usage, stop_reason=reason)
 
 
-def _written(message: Message) -> Any:
+def written(message: Message) -> Any:
     # Without its origin, a message that the host has rewritten would be mended as if for a request.
     return formats.write("gemini", [replace(message, origin="gemini")])["contents"][0]
 
 
-def content_of(message: Message) -> types.Content:
-    """What the rows hold of an event's content."""
-    return types.Content.model_validate_json(json.dumps(_written(message)))
-
-
-def event_of(message: Message) -> Event:
+def event_of(message: Message, content: Any) -> Event:
+    """``content`` is what `written` gives, if the message has any."""
     metadata = message.metadata or {}
     fields = {**metadata[EVENT], "id": message.id}
     if message.content:
-        fields["content"] = _written(message)
+        fields["content"] = {**content, "parts": list(content["parts"])}
     for index, part in metadata.get(_HELD_PARTS, ()):
         fields["content"]["parts"].insert(index, part)
     return Event.model_validate_json(json.dumps(fields))
@@ -207,8 +202,10 @@ class SharedState:
         scopes = {State.APP_PREFIX: await self.of_app(), State.USER_PREFIX: await self.of_user(user)}
         return {prefix + key: value for prefix, values in scopes.items() for key, value in values.items()}
 
-    async def update(self, user: str, delta: StateDelta) -> None:
-        for key, slot in slots(delta.user).items():
-            await self._db.state(owner=user).put(f"adk-user/{self._app}", key, slot)
-        for key, slot in slots(delta.app).items():
-            await self._app_values.put("adk-app", key, slot)
+    def changes(self, user: str, delta: StateDelta) -> dict[Any, Any]:
+        """As ``append(state=...)`` takes them. This blocks."""
+        db = self._db.blocking()
+        return {
+            db.state(owner=user): {f"adk-user/{self._app}": slots(delta.user)},
+            db.state(owner=f"adk-app/{self._app}"): {"adk-app": slots(delta.app)},
+        }

@@ -214,7 +214,7 @@ class Catalog:
             if (dump := self._dump(named)) is None:
                 continue
             messages.append(message := dump.message(serde))
-            if dump.serialized and isinstance(message, BaseMessage):
+            if isinstance(message, BaseMessage) and (dump.serialized or len(dump.fields) < len(message.__dict__)):
                 dump = dump_of(message, serde)
             if dump is not named.dump:
                 self._remember(named, dump)

@@ -29,6 +29,7 @@ from langgraph.checkpoint.serde.types import _DeltaSnapshot
 from langgraph.types import Overwrite
 
 from store import Conflict, Conversation
+from store.integrations.invocation import tasks_in
 from store.integrations.langgraph.catalog import GONE, Catalog, ChannelValues, NamedMessage, is_messages
 from store.integrations.langgraph.messages import MessageDump, ThreadLog
 from store.integrations.langgraph.placement import LastMessages, Placement
@@ -42,12 +43,12 @@ from store.integrations.langgraph.records import (
     encoded,
     task_key,
 )
-from store.integrations.run import tasks_in
+from store.integrations.run import Run
 
 _MOST_THREADS = 1024
 _MOST_CHARACTERS = 32_000_000
-Opener = Callable[[str], Conversation]
-"""Gives the handle on a conversation, for the owner of the call that is under way."""
+Opener = Callable[[str], Run]
+"""Gives the run on a conversation, for the invocation that is under way."""
 _PAGE = 100
 _CHECKPOINT_KEYS = {"v", "id", "ts", "channel_versions", "versions_seen", "updated_channels"}
 _METADATA_KEYS = {"source", "step", "parents", "counters_since_delta_snapshot"}
@@ -61,9 +62,9 @@ class ThreadCache:
         self._id, self._opener = id, opener
         self._lock = threading.Lock()
         self.characters = 0
-        self._clear()
+        self.clear()
 
-    def _clear(self) -> None:
+    def clear(self) -> None:
         self.root = ThreadLog("", self._opener(self._id))
         self.catalog = Catalog(lambda: self.chat, self.log)
         self.read_namespaces: set[str] = set()
@@ -79,14 +80,19 @@ class ThreadCache:
     def chat(self) -> Conversation:
         return self.root.chat
 
+    @property
+    def versions(self) -> list[int]:
+        """Those at which the logs were last read."""
+        return [log.version for log in [self.root, *self._children.values()]]
+
     @contextmanager
     def in_use(self, opener: Opener) -> Iterator[None]:
         with self._lock:
-            info = opener(self._id).info()  # This refuses another owner, before anything remembered is touched.
+            info = opener(self._id).chat.info()  # This refuses another owner, before anything remembered is touched.
             self._opener = opener
             if info.created_at is None or info.created_at != self._created_at:
-                self._clear()
-            self.root.chat, self._checked = opener(self._id), {"": self.root}
+                self.clear()
+            self.root.run, self._checked = opener(self._id), {"": self.root}
             try:
                 self.root.sync(info)
                 if self._reloads != self.root.reloads:
@@ -99,7 +105,7 @@ class ThreadCache:
                 self._created_at = info.created_at  # It comes before any name is given, so the names still hold.
                 raise
             except BaseException:
-                self._clear()  # The catalog may have names that were never stored.
+                self.clear()  # The catalog may have names that were never stored.
                 raise
 
     def log(self, name: str, *, create: bool = False) -> ThreadLog | None:
@@ -110,9 +116,9 @@ class ThreadCache:
             siblings = parent.chat.children() if parent else []
             info = next((info for info in siblings if info.child_name == child_name), None)
             if parent and (info or create):
-                chat = self._opener(info.id) if info else parent.chat.child(child_name)
-                log = self._children[name] = (info and self._children.get(name)) or ThreadLog(name, chat)
-                log.chat = chat
+                run = self._opener((info or parent.chat.child(child_name)).id)
+                log = self._children[name] = (info and self._children.get(name)) or ThreadLog(name, run)
+                log.run = run
                 log.sync(info)
             self._checked[name] = log
         return self._checked[name]
@@ -248,7 +254,11 @@ class CheckpointWriter(CheckpointReader):
         self._commit(WRITES, key, task)
 
     def _commit(self, namespace: str, key: str, record: TaskRecord | CheckpointRecord) -> None:
-        self.chat.append([], format="anda", state={**self.values.changes, namespace: {key: encoded(record)}})
+        try:
+            self.cache.root.run.add([], state={**self.values.changes, namespace: {key: encoded(record)}})
+        except Conflict:  # A redaction has ended the run, and the catalog has names that were never stored.
+            self.cache.clear()
+            raise
         self.cache.catalog.copies.finish(self.chat)
 
     def _load_names(self, record: CheckpointRecord | None) -> None:
@@ -265,7 +275,7 @@ class CheckpointWriter(CheckpointReader):
         new_versions: ChannelVersions,
         *,
         channel: str,
-        is_billed: bool = False,
+        is_billed: Callable[[str | None], bool],
     ) -> None:
         newest = record_of(self.chat, ns)
         is_newest = newest is not None and newest.id == parent_id
@@ -326,7 +336,7 @@ class CheckpointWriter(CheckpointReader):
         made_at: str,
         is_whole: bool,
         is_rewound: bool,
-        is_billed: bool,
+        is_billed: Callable[[str | None], bool],
         old_end: str | None,
     ) -> tuple[str | None, str | None]:
         """Make the new messages rows. Returns the checkpoint's log and tip."""

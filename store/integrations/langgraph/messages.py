@@ -11,9 +11,9 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, System
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from msgspec.structs import replace
 
-from store import Conversation, ConversationInfo, Entry, Message, NotFound, Window, formats
+from store import Attempt, Conversation, ConversationInfo, Entry, Message, NotFound, formats
 from store.integrations.langgraph.records import damaged
-from store.integrations.run import not_stored
+from store.integrations.run import Run, not_stored
 
 FORMAT: Final = "langchain"
 DEEPEST_FIELD: Final = 60
@@ -115,6 +115,8 @@ class MessageRow(msgspec.Struct, frozen=True):
 
 def _rows(entries: list[Entry]) -> list[MessageRow]:
     dumps = dumps_of_rows([entry.message for entry in entries])
+    for entry, dump in zip(entries, dumps, strict=False):
+        dump.fields.setdefault("id", entry.id)  # The host has written this row. LangGraph would make up a new id.
     return [
         MessageRow(entry.id, entry.position, entry.version, dump) for entry, dump in zip(entries, dumps, strict=False)
     ]
@@ -133,15 +135,17 @@ def _branch_in(entries: list[Entry]) -> bool:
 class ThreadLog:
     """The rows of one conversation, kept in memory for as long as its version shows that they hold."""
 
-    def __init__(self, name: str, chat: Conversation) -> None:
-        self.name, self.chat = name, chat
+    def __init__(self, name: str, run: Run) -> None:
+        self.name, self.run = name, run
         self.version = -1
         self.reloads = 0
         """How often anything but an append has changed the conversation."""
-        self.window: Window | None = None
-        """What a node was last given for its model. It is recorded with the reply."""
         self._has_branches = False
         self._reset([])
+
+    @property
+    def chat(self) -> Conversation:
+        return self.run.chat
 
     def _reset(self, rows: list[MessageRow]) -> None:
         self.path: list[MessageRow] = []
@@ -247,29 +251,31 @@ class ThreadLog:
                 return self.on_path.get(row.id)
         return None
 
+    def was_removed(self, id: str | None) -> bool:
+        """Whether this run has stored a message that is now on no branch."""
+        return bool(id and self.run.has_stamp(id) and id not in self.on_path and self._entry(id) is None)
+
     def is_free(self, id: str | None) -> bool:
         """Whether a new row can have this id, which must name no other row on any branch."""
         if not id or len(id) > _LONGEST_ID or not id.isprintable() or id in self.on_path:
             return False
-        return not self._has_branches or self._entry(id) is None
+        return not self.run.has_stamp(id) and (not self._has_branches or self._entry(id) is None)
 
     def append(self, dumps: list[MessageDump], ids: list[str | None], billed: list[bool], at: int) -> list[MessageRow]:
-        """``billed`` says of each message whether the ledger has its tokens already."""
-        converted = [replace(as_row(dump), id=id) for dump, id in zip(dumps, ids, strict=True)]
-        messages = [
-            replace(message, usage=None) if is_billed else message
-            for message, is_billed in zip(converted, billed, strict=True)
-        ]
-        window, self.window, is_at_end = self.window, None, at == self.end
-        is_reply = window and window.version == self.version and is_at_end and messages[0].role == "assistant"
-        appended = self.chat.append(
-            messages,
-            format="anda",
-            expect=self.version,
-            at=None if is_at_end else at,
-            keep=not is_at_end,
-            window=window if is_reply else None,
+        """``billed`` says of each message whether the ledger has its request already."""
+        messages, is_at_end = (
+            [replace(as_row(dump), id=id) for dump, id in zip(dumps, ids, strict=True)],
+            at == self.end,
         )
+        replies = [
+            (message, known) for message, known in zip(messages, billed, strict=True) if message.role == "assistant"
+        ]
+        is_billed = any(known for _, known in replies)
+        options: dict[str, Any] = {} if is_at_end else {"at": at, "keep": True, "window": None}
+        appended = self.run.add(messages, is_billed=is_billed, expect=self.version, **options)
+        assert appended is not None
+        for reply in (message for message, known in replies if is_billed and not known):
+            self.chat.bill(Attempt().end(reply))
         if is_at_end and all(ids) and (appended.position, appended.version) == (at, self.version + 1):
             stored = zip(ids, dumps_of_rows(messages), strict=True)
             rows = [

@@ -4,6 +4,7 @@ The current path is all that was said on the way to the newest checkpoint. It gr
 graph goes back in time or rewrites its newest messages. A message that the state drops stays on it.
 """
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from datetime import UTC, datetime
 from itertools import chain
@@ -12,6 +13,7 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 
+from store.integrations.invocation import middlewares_stamp
 from store.integrations.langgraph.catalog import Catalog, NamedMessage, Spans, dump_in
 from store.integrations.langgraph.messages import MessageDump, MessageRow, ThreadLog
 from store.integrations.langgraph.records import Changes
@@ -37,8 +39,8 @@ class Placement:
     """Whether the parent checkpoint is not the newest, so that what follows its tip must become a branch."""
     is_shared: bool = False
     """Whether others may be writing this log too, so that it may only be continued from its very end."""
-    is_billed: bool = False
-    """Whether the ledger has these messages' tokens already."""
+    is_billed: Callable[[str | None], bool] = lambda id: False
+    """Whether the ledger has the request of the reply with this id already."""
     old_end: str | None = None
     """The tip of the branch that a rewound thread is leaving."""
 
@@ -117,7 +119,8 @@ class Placement:
                 row = next((row for row in similar if row.dump.fields == dump.fields), None)
                 if row is None and dump.id and not self.is_rewound:
                     # Middleware has stored its own version of this message since the checkpoint before.
-                    row = next((row for row in similar if row.position > tip >= 0), None)
+                    is_final = self.log.run.has_stamp(middlewares_stamp(dump.id))
+                    row = next((row for row in similar if is_final or row.position > tip >= 0), None)
             rows.append(row)
             last = row.position if row else last
         return rows
@@ -147,7 +150,7 @@ class Placement:
             log.switch(alternative)
             return log.version != version
         billed = [
-            self.is_billed or self._is_elsewhere(number) or bool(dump.id and not id)
+            self.is_billed(dump.id) or self._is_elsewhere(number) or bool(dump.id and not id)
             for number, dump, id in zip(new, dumps, ids, strict=True)
         ]
         for number, row in zip(new, log.append(dumps, ids, billed, at), strict=False):
@@ -172,6 +175,7 @@ class Placement:
             if rows[number] is None
             and dump_in(self.messages[number]).fields["type"] != "remove"
             and not (log.name and self._is_elsewhere(number))
+            and not was_removed(self.messages[number], log)
         ]
         rewritten = {
             number: earlier[-1].position
@@ -183,6 +187,14 @@ class Placement:
             kept = max((row.position for row in rows if row), default=-1) if self.is_whole else at - 2
             at = rewritten[new[0]] if rewritten[new[0]] > kept else at
         return [number for number in new if rewritten.get(number, at) >= at], at
+
+
+def was_removed(message: NamedMessage | MessageDump, log: ThreadLog) -> bool:
+    """Whether a message that a running graph still has was a row of the log, and has been deleted."""
+    pointer = message.pointer if isinstance(message, NamedMessage) else None
+    if pointer and pointer.log == log.name:
+        return log.row(pointer.id, pointer.version) is None
+    return log.was_removed(dump_in(message).id)
 
 
 class LastMessages:

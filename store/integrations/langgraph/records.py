@@ -1,7 +1,6 @@
 """The records of checkpoints and writes, and their keys in the conversation's state.
 
-A redaction searches the keys and the values of state, and a pattern for a phone number also matches many a UUID. So
-what holds a thread together is spelled in ways that such patterns miss, and holds none of the user's text.
+Records, names and keys are declared as bookkeeping, which a redaction passes over. They must hold no user's text.
 """
 
 import hashlib
@@ -73,7 +72,7 @@ class TaskRecord(msgspec.Struct, array_like=True):
 
 
 def _spaced(text: str) -> str:
-    """It keeps the order of texts, and has no three of their characters in a row."""
+    """Stored keys are spelled so. It keeps the order of texts."""
     return "~".join(text[at : at + 2] for at in range(0, len(text), 2))
 
 
@@ -82,7 +81,7 @@ def digest(text: str) -> str:
 
 
 def new_name() -> str:
-    return _spaced(secrets.token_urlsafe(9)[:10])
+    return secrets.token_urlsafe(9)
 
 
 def checkpoint_key(ns: str, id: str = "") -> str:

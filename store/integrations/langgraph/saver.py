@@ -2,7 +2,6 @@
 
 import builtins
 import copy
-import dataclasses
 import functools
 import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
@@ -27,8 +26,9 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from msgspec import UNSET
 
-from store import AsyncStore, Imported, InvalidArgument, Message, Policy, Store, Window, fit
-from store.integrations.langgraph.checkpoints import CheckpointWriter, ThreadCaches, config_of
+from store import AsyncStore, Imported, InvalidArgument, Policy, Store, Window
+from store.integrations.invocation import NOTE, Invocation, LogBackedSaver, thread_in
+from store.integrations.langgraph.checkpoints import ThreadCaches, config_of
 from store.integrations.langgraph.messages import FORMAT
 from store.integrations.langgraph.threads import (
     Threads,
@@ -38,7 +38,7 @@ from store.integrations.langgraph.threads import (
     keep_latest,
     stored_checkpoints,
 )
-from store.integrations.run import Binding, LogBackedSaver, Owner, tasks_in
+from store.integrations.run import Owner, Run, as_async, checked_policy, owner_in
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -53,6 +53,15 @@ def _awaited(
         return await self._db.run(lambda _: blocking(*args, **kwargs), writes=writes)
 
     return call
+
+
+class _OwnersThread(str):
+    """A thread's id as the saver hands it back to its owner.
+
+    LangGraph makes some configs from a checkpoint's, and copies only this. A caller cannot send one as text.
+    """
+
+    owner: str
 
 
 class StoreSaver(BaseCheckpointSaver[Any], LogBackedSaver):
@@ -75,7 +84,7 @@ class StoreSaver(BaseCheckpointSaver[Any], LogBackedSaver):
                 "Leave it out, and encrypt the database."
             )
         super().__init__(serde=serde)
-        self._db = Binding(db, FORMAT, owner).db
+        self._db = as_async(db, owner)
         self._owner, self._channel, self._caches = owner, channel, ThreadCaches()
 
     def for_owner(self, owner: str) -> Self:
@@ -86,16 +95,32 @@ class StoreSaver(BaseCheckpointSaver[Any], LogBackedSaver):
         return saver
 
     def _threads(self, config: RunnableConfig | None = None) -> Threads:
-        owner = self._owner
-        if callable(owner):
-            if config is None:
-                raise InvalidArgument("This call has no config to find the owner in. Use saver.for_owner(owner).")
-            if not isinstance(owner := owner(config), str):
-                raise InvalidArgument(f"The run's owner must be text, not a value of type {type(owner).__name__}.")
-        return Threads(self._db.blocking(), owner, self._caches, self.serde, self._channel)
+        settings = (config or {}).get("configurable", {})
+        if callable(self._owner) and config is None:
+            raise InvalidArgument("This call has no config to find the owner in. Use saver.for_owner(owner).")
+        try:
+            owner = owner_in(config, self._owner)
+        except (LookupError, AttributeError, TypeError, InvalidArgument):
+            if not isinstance(thread := settings.get("thread_id"), _OwnersThread):
+                raise
+            owner = thread.owner
+        invocation = Invocation.of(config or {}, is_nested=bool(settings.get("checkpoint_ns")))
+        return Threads(self._db, owner, self._caches, self.serde, self._channel, invocation)
+
+    def _for_its_owner(self, config: RunnableConfig | None, threads: Threads) -> None:
+        if config and callable(self._owner) and isinstance(threads.owner, str):
+            thread = config["configurable"]["thread_id"] = _OwnersThread(config["configurable"]["thread_id"])
+            thread.owner = threads.owner
+
+    def _handed_back(self, saved: CheckpointTuple, threads: Threads) -> CheckpointTuple:
+        for config in (saved.config, saved.parent_config):
+            self._for_its_owner(config, threads)
+        return saved
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        return self._threads(config).get(*_thread_and_namespace(config), get_checkpoint_id(config))
+        threads = self._threads(config)
+        saved = threads.get(*_thread_and_namespace(config), get_checkpoint_id(config))
+        return saved and self._handed_back(saved, threads)
 
     def list(
         self,
@@ -107,14 +132,14 @@ class StoreSaver(BaseCheckpointSaver[Any], LogBackedSaver):
     ) -> Iterator[CheckpointTuple]:
         settings = (config or {}).get("configurable", {})
         id = None if settings.get("thread_id") is None else str(settings["thread_id"])
-        checkpoints = self._threads(config).list(
+        checkpoints = (threads := self._threads(config)).list(
             id,
             ns=settings.get("checkpoint_ns"),
             checkpoint_id=settings.get("checkpoint_id") or None,
             filter=filter,
             before=get_checkpoint_id(before) if before else None,
         )
-        yield from islice(checkpoints, limit)
+        yield from (self._handed_back(saved, threads) for saved in islice(checkpoints, limit))
 
     async def alist(
         self,
@@ -135,15 +160,16 @@ class StoreSaver(BaseCheckpointSaver[Any], LogBackedSaver):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        (id, ns), parent, all_metadata = (
-            _thread_and_namespace(config),
-            get_checkpoint_id(config),
-            get_checkpoint_metadata(config, metadata),
-        )
-        self._threads(config).use(
-            id, lambda writer: writer.put(ns, parent, checkpoint, all_metadata, new_versions, channel=self._channel)
-        )
-        return config_of(id, ns, checkpoint["id"])
+        (id, ns), threads = _thread_and_namespace(config), self._threads(config)
+        arguments = ns, get_checkpoint_id(config), checkpoint, get_checkpoint_metadata(config, metadata), new_versions
+
+        def is_billed(id: str | None) -> bool:
+            """The middleware bills each reply as it comes, which may have been in an earlier run."""
+            return NOTE in checkpoint["channel_values"] or id in threads.invocation.billed
+
+        threads.use(id, lambda writer: writer.put(*arguments, channel=self._channel, is_billed=is_billed))
+        self._for_its_owner(stored := config_of(id, ns, checkpoint["id"]), threads)
+        return stored
 
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
@@ -198,45 +224,34 @@ class StoreSaver(BaseCheckpointSaver[Any], LogBackedSaver):
         self, messages: Sequence[Any], config: RunnableConfig, policy: Policy, *, tools: Sequence[Any] = ()
     ) -> builtins.list[AnyMessage]:
         """What a node may send its model of the state's ``messages``. ``tools`` are those that the model has."""
-        (id, _), threads, policy = _thread_and_namespace(config), self._threads(config), self._policy(policy, tools)
-        if (unlogged := threads.unless_logged(id, convert_to_messages(messages))) is not None:
-            return _sent(_fitted(unlogged, policy))
-        window = threads.chat(id).prepare(policy)
-        threads.expect_reply(id, window)
-        return _sent(window)
+        run, arguments = self._request(messages, config, policy, tools)
+        return _sent(run.window(**arguments))
 
     async def awindow(
         self, messages: Sequence[Any], config: RunnableConfig, policy: Policy, *, tools: Sequence[Any] = ()
     ) -> builtins.list[AnyMessage]:
         """`window`, with an async summarizer or a blocking one."""
-        (id, _), policy = _thread_and_namespace(config), self._policy(policy, tools)
-        threads = await self._db.run(lambda _: self._threads(config), writes=False)
-        unlogged = await self._db.run(lambda _: threads.unless_logged(id, convert_to_messages(messages)))
-        if unlogged is not None:
-            return _sent(await self._db.run(lambda _: _fitted(unlogged, policy), writes=False))
-        window = await self._db.conversation(id, owner=threads.owner).prepare(policy)
-        await self._db.run(lambda _: threads.expect_reply(id, window), writes=False)
-        return _sent(window)
+        run, arguments = await self._db.run(lambda _: self._request(messages, config, policy, tools))
+        return _sent(await run.awindow(**arguments))
 
-    def _expect_reply(self, config: RunnableConfig, db: Store, conversation: str, window: Window) -> None:
-        if db is not self._db.blocking():
-            return
-        id, ns = _thread_and_namespace(config)
-        name = "|".join(task for task in tasks_in(ns) if task.startswith("tools:"))
-
-        def expect(writer: CheckpointWriter) -> None:
-            if (log := writer.cache.log(name)) and log.chat.id == conversation:
-                log.window = window
-
-        self._threads(config).use(id, expect)
-
-    def _policy(self, policy: Policy, tools: Sequence[Any]) -> Policy:
-        if not isinstance(policy, Policy):
-            raise InvalidArgument(f"policy must be a Policy, not a value of type {type(policy).__name__}.")
-        bound = [tool if isinstance(tool, dict) else convert_to_openai_tool(tool) for tool in tools]
-        binding = Binding(self._db, FORMAT, UNSET, policy)
-        system = [policy.system] if isinstance(policy.system, Message) else policy.system
-        return binding.policy_for(system, [*(policy.tools or ()), *bound])
+    def _request(
+        self, messages: Sequence[Any], config: RunnableConfig, policy: Policy, tools: Sequence[Any]
+    ) -> tuple[Run, dict[str, Any]]:
+        """The run, and the arguments for its window."""
+        if policy is None:
+            raise InvalidArgument("policy must be a Policy, not None.")
+        (id, _), threads, policy = _thread_and_namespace(config), self._threads(config), checked_policy(policy, FORMAT)
+        changed = threads.unless_logged(id, convert_to_messages(messages))
+        run = threads.invocation.hand_on(threads.run(id))
+        run.policy, bound = policy, [tool if isinstance(tool, dict) else convert_to_openai_tool(tool) for tool in tools]
+        # The node's own recall tool reads the log, and the refs of a changed history would name other rows.
+        recall = changed is None and policy.recall
+        return run, {
+            "changed": changed,
+            "system": policy.system,
+            "tools": [*(policy.tools or ()), *bound],
+            "recall": recall,
+        }
 
     aget_tuple = _awaited(get_tuple, writes=False)
     aget_delta_channel_history = _awaited(get_delta_channel_history, writes=False)
@@ -249,15 +264,7 @@ class StoreSaver(BaseCheckpointSaver[Any], LogBackedSaver):
 
 
 def _thread_and_namespace(config: RunnableConfig) -> tuple[str, str]:
-    settings = config.get("configurable", {})
-    if settings.get("thread_id") is None:
-        raise InvalidArgument('No thread is named. Invoke with {"configurable": {"thread_id": ...}}.')
-    return str(settings["thread_id"]), settings.get("checkpoint_ns") or ""
-
-
-def _fitted(messages: list[Message], policy: Policy) -> Window:
-    """Refs would name other rows than these, and a summary has nowhere to be kept."""
-    return fit(messages, dataclasses.replace(policy, recall=False, summarizer=None))
+    return str(thread_in(config)), config["configurable"].get("checkpoint_ns") or ""
 
 
 def _sent(window: Window) -> list[Any]:

@@ -22,21 +22,20 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import _DeltaSnapshot
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.types import Overwrite, Send
-from msgspec import UnsetType
 
 from store import (
+    AsyncStore,
     Conflict,
     Conversation,
     DatabaseError,
-    Everyone,
     Imported,
     InvalidArgument,
     Message,
     NotFound,
-    Store,
     StoreError,
-    Window,
 )
+from store.integrations.invocation import Invocation
+from store.integrations.langgraph.catalog import dump_in
 from store.integrations.langgraph.checkpoints import (
     CheckpointReader,
     CheckpointWriter,
@@ -46,8 +45,8 @@ from store.integrations.langgraph.checkpoints import (
     records_of,
     tasks_of,
 )
-from store.integrations.langgraph.messages import as_row, dump_of
-from store.integrations.langgraph.placement import Placement
+from store.integrations.langgraph.messages import as_row
+from store.integrations.langgraph.placement import Placement, was_removed
 from store.integrations.langgraph.records import (
     CHECKPOINTS,
     VALUES,
@@ -57,8 +56,8 @@ from store.integrations.langgraph.records import (
     decoded,
     task_key,
 )
+from store.integrations.run import FixedOwner, Run
 
-_RETRIES = 100
 T = TypeVar("T")
 Saved = tuple[CheckpointTuple, dict[str, str]]
 """A checkpoint, and the path of each task that wrote after it."""
@@ -72,27 +71,34 @@ _BY_KEYWORDS = (jsonplus.EXT_PYDANTIC_V1, jsonplus.EXT_PYDANTIC_V2, jsonplus.EXT
 
 @dataclass(frozen=True)
 class Threads:
-    """The threads that one owner may use, on a blocking store."""
+    """The threads that one owner may use, in one invocation. The methods block."""
 
-    db: Store
-    owner: str | Everyone | UnsetType
+    db: AsyncStore
+    owner: FixedOwner
     caches: ThreadCaches
     serde: SerializerProtocol
     channel: str
+    invocation: Invocation
+
+    def run(self, id: str) -> Run:
+        return self.invocation.run(self.db, id, self.owner)
 
     def chat(self, id: str) -> Conversation:
-        return self.db.conversation(id, owner=self.owner)
+        return self.run(id).chat
 
     def ids(self) -> builtins.list[str]:
-        return [info.id for info in self.db.conversations(owner=self.owner)]
+        return [info.id for info in self.db.blocking().conversations(owner=self.owner)]
 
     def use(self, id: str, work: Callable[[CheckpointWriter], T]) -> T:
-        cache = self.caches.of(id, self.chat)
-        for _ in range(_RETRIES):
-            with suppress(Conflict), cache.in_use(self.chat):  # Middleware or another process appended first.
-                return work(CheckpointWriter(cache, self.serde))
-        with cache.in_use(self.chat):
-            return work(CheckpointWriter(cache, self.serde))
+        cache, refused_at = self.caches.of(id, self.run), None
+        while True:
+            try:
+                with cache.in_use(self.run):
+                    return work(CheckpointWriter(cache, self.serde))
+            except Conflict:  # Middleware or another process may have appended first.
+                if (versions := cache.versions) == refused_at:
+                    raise
+                refused_at = versions
 
     def get(self, id: str, ns: str, checkpoint_id: str | None) -> CheckpointTuple | None:
         # The record is read before the rows are checked, so that they are at least as new as it is.
@@ -130,15 +136,13 @@ class Threads:
     def unless_logged(self, id: str, messages: builtins.list[BaseMessage]) -> builtins.list[Message] | None:
         """The messages; or ``None`` if they are the thread's current path, once those still on their way are on it."""
 
-        def are_the_path(writer: CheckpointWriter) -> bool:
-            root, catalog = writer.cache.root, writer.cache.catalog
-            identified = catalog.identify(messages, self.serde)
-            return Placement(root, identified, None, is_shared=True).becomes_the_path()
+        def unlogged(writer: CheckpointWriter) -> builtins.list[Message] | None:
+            root, identified = writer.cache.root, writer.cache.catalog.identify(messages, self.serde)
+            kept = [message for message in identified if not was_removed(message, root)]
+            placement = Placement(root, kept, None, is_shared=True, is_billed=self.invocation.billed.__contains__)
+            return None if placement.becomes_the_path() else [as_row(dump_in(message)) for message in kept]
 
-        return None if self.use(id, are_the_path) else [as_row(dump_of(message, self.serde)) for message in messages]
-
-    def expect_reply(self, id: str, window: Window) -> None:
-        self.use(id, lambda writer: setattr(writer.cache.root, "window", window))
+        return self.use(id, unlogged)
 
 
 def keep_latest(chat: Conversation) -> None:
@@ -253,7 +257,13 @@ def _put(
     saved: CheckpointTuple, changed: dict[str, Any], writer: CheckpointWriter, *, channel: str, is_billed: bool
 ) -> None:
     writer.put(
-        _ns(saved), _parent(saved), saved.checkpoint, saved.metadata, changed, channel=channel, is_billed=is_billed
+        _ns(saved),
+        _parent(saved),
+        saved.checkpoint,
+        saved.metadata,
+        changed,
+        channel=channel,
+        is_billed=lambda id: is_billed,
     )
 
 

@@ -1,7 +1,6 @@
 """One Strands agent's messages and state in a conversation. Its messages are Bedrock's, with a few keys more."""
 
 import copy
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
@@ -10,7 +9,8 @@ from msgspec.structs import replace
 from strands import Agent
 from strands.types.session import decode_bytes_values, encode_bytes_values
 
-from store import AsyncConversation, Conversation, Entry, Message, Status, Usage, formats
+from store import Conversation, Entry, Message, NotFound, Usage, formats
+from store.integrations.run import Run
 
 NAMESPACE = "strands"
 """The key of our notes in metadata, and the namespace of our state."""
@@ -108,12 +108,11 @@ def _written(entries: Sequence[Entry]) -> Iterator[PositionedMessage]:
 class AgentHistory:
     """Keeps one agent's conversation in step with it.
 
-    Its methods block. Parallel tools can reach them at once, so they are called through `run` or `call`.
+    Its methods block. Parallel tools can reach them at once, so they are called through `awaited` or `call`.
     """
 
-    def __init__(self, chat: AsyncConversation) -> None:
-        self.chat = chat
-        self._lock = threading.Lock()
+    def __init__(self, run: Run) -> None:
+        self.run = run
         self._live_messages: list[PositionedMessage] = []
         """The messages that the agent should now have, as they were stored."""
         self._removed = 0
@@ -125,40 +124,59 @@ class AgentHistory:
         self._unfinished: PositionedMessage | None = None
 
     def call(self, method: Callable[..., None], *arguments: Any) -> None:
-        with self._lock:
+        with self.run.lock:
             method(*arguments)
 
-    async def run(self, method: Callable[..., None], *arguments: Any) -> None:
-        await self.chat.run(lambda _: self.call(method, *arguments))
+    async def awaited(self, method: Callable[..., None], *arguments: Any) -> None:
+        await self.run.awaited(self.call, method, *arguments)
 
     @property
-    def _blocking(self) -> Conversation:
-        return self.chat.blocking()
+    def _chat(self) -> Conversation:
+        return self.run.chat
 
     def restore(self, agent: Agent) -> None:
-        chat = self._blocking
-        version, self._saved_state = chat.info().version, chat.state.get(NAMESPACE, "agent")
-        last = chat.entries(last=1)
+        version, saved = self._chat.info().version, self._chat.state.get(NAMESPACE, "agent")
+        last = self._chat.entries(last=1)
         self._end = last[0].position + 1 if last else 0
-        if self._saved_state is None and not last:
+        if saved is None and not last:
             self._begin(agent, version)
             return
-        start, ahead = self._load(agent, decode_bytes_values(self._saved_state)) if self._saved_state else (0, [])
-        entries = [] if agent.model.stateful else chat.entries(start=start if start <= self._end else 0)
+        self._saved_state = saved
+        start, ahead = self._load(agent, decode_bytes_values(saved)) if saved else (0, [])
+        self._live_messages = self._read(agent, start if start <= self._end else 0)
+        self._removed = agent.conversation_manager.removed_message_count
+        restored: list[Any] = [copy.deepcopy(message) for _, message in self._live_messages]
+        agent.messages = ahead + restored
+
+    def _read(self, agent: Agent, start: int) -> list[PositionedMessage]:
+        entries = [] if agent.model.stateful else self._chat.entries(start=start)
         if self.is_paused() and entries and UNFINISHED in (entries[-1].message.metadata or {}):
             # Strands has these outputs in its state too, and gives them again with the rest.
             outputs = entries.pop()
             self._unfinished = outputs.position, message_of(outputs.message)
-        self._live_messages = history_of(entries)
-        self._removed = agent.conversation_manager.removed_message_count
-        restored: list[Any] = [copy.deepcopy(message) for _, message in self._live_messages]
-        agent.messages = ahead + restored
+        return history_of(entries)
+
+    def begin_run(self, agent: Agent) -> None:
+        """An agent outlives its runs. If the store no longer has what the agent has, the store's takes its place."""
+        old = self.run
+        run = Run(old.db, old.id, old.format, policy=old.policy, owner=old.owner)
+        run.lock, saved = old.lock, run.chat.state.get(NAMESPACE, "agent")
+        if saved is None and self._saved_state is not None:
+            raise NotFound(f"Conversation {run.id!r} was deleted since this agent was made. Make a new agent.")
+        self.run, live = run, self._live_messages
+        stored = self._read(agent, live[0][0] if live else self._end)
+        end = max([self._end, *(position + 1 for position, _ in stored)])  # A stand-in at the end has no row.
+        said = [[message["content"] for at, message in messages if at < end] for messages in (stored, live)]
+        if saved != self._saved_state or (said[0] != said[1] and not agent.model.stateful):
+            unsaved = agent.state if saved == self._saved_state else None
+            self.restore(agent)
+            agent.state = unsaved or agent.state
 
     def _begin(self, agent: Agent, version: int) -> None:
         """Messages that were given to the agent's constructor are announced by no event."""
         messages: Any = agent.messages
         if messages:
-            self._blocking.append([row_of(message) for message in messages], expect=version)
+            self.run.add([row_of(message) for message in messages], expect=version)
             self._live_messages, self._end = list(enumerate(copy.deepcopy(messages))), len(messages)
         self.save_state(agent)
 
@@ -183,14 +201,14 @@ class AgentHistory:
 
     def save_state(self, agent: Agent) -> None:
         if (state := self._state(agent)) != self._saved_state:
-            self._blocking.state.put(NAMESPACE, "agent", state)
+            self._chat.state.put(NAMESPACE, "agent", state)
             self._saved_state = state
 
     def end_run(self, agent: Agent) -> None:
         self.discard_reply()
         self.save_state(agent)
         if self.is_paused():
-            self.mark_open_calls("pending", "waiting")
+            self.run.waiting(self.open_calls())
 
     def add(self, message: Json, agent: Agent) -> None:
         answered = ids_in(message, "toolResult")
@@ -203,9 +221,9 @@ class AgentHistory:
             position = self._end
         elif unfinished and answered:
             position = unfinished[0]
-            self._blocking.replace(position, row_of(message))
+            self._chat.replace(position, row_of(message))
         elif self._continues_the_last(message, agent):
-            position = self._rewrite(self._blocking.entry(self._live_messages.pop()[0]), message).position
+            position = self._rewrite(self._chat.entry(self._live_messages.pop()[0]), message).position
         else:
             position = self._append(row_of(message), message, agent)
         self._live_messages.append((position, copy.deepcopy(message)))
@@ -225,7 +243,9 @@ class AgentHistory:
             row = replace(row, usage=usage_of(counts), model=model_id(agent.model))
         state = self._state(agent)
         changes = None if state == self._saved_state else {NAMESPACE: {"agent": state}}
-        position = self._blocking.append(row, state=changes).position
+        # A reply with no usage is Strands' own, as for a direct call of a tool.
+        appended = self.run.add(row, state=changes, is_billed=not counts)
+        position = appended.position if appended else self._end - 1
         self._saved_state, self._end = state, position + 1
         return position
 
@@ -234,9 +254,9 @@ class AgentHistory:
         row, old = row_of(message), entry.message
         new = replace(old, content=row.content, extra=row.extra, metadata=(old.metadata or {}) | (row.metadata or {}))
         if (old.content, old.extra) == (row.content, row.extra):
-            self._blocking.annotate(entry.id, row.metadata or {})
+            self._chat.annotate(entry.id, row.metadata or {})
         else:
-            self._blocking.replace(entry.id, new)
+            self._chat.replace(entry.id, new)
         return replace(entry, message=new)
 
     def redact(self, message: Json) -> None:
@@ -252,14 +272,14 @@ class AgentHistory:
         for index in places:
             position = self._live_messages[index][0]
             self._live_messages[index] = position, copy.deepcopy(message)
-            for entry in self._blocking.entries(start=position, stop=position + 1):
+            for entry in self._chat.entries(start=position, stop=position + 1):
                 is_stand_in = index + 1 < len(self._live_messages) and self._live_messages[index + 1][0] == position
                 if entry.message.role != "assistant" and not is_stand_in:
                     self._rewrite(entry, message)
 
     def hold_reply(self, final: Json | None) -> None:
         """After a stream. ``final`` is what Strands made of it, which a guardrail may have put in its place."""
-        for entry in self._blocking.entries(start=self._end, last=1):
+        for entry in self._chat.entries(start=self._end, last=1):
             if entry.message.role == "assistant" and NAMESPACE not in (entry.message.metadata or {}):
                 is_changed = final is not None and row_of(final).content != entry.message.content
                 self._reply = self._rewrite(entry, final) if final and is_changed else entry
@@ -269,9 +289,9 @@ class AgentHistory:
         """Strands drops a reply that failed, or that a hook has retried. It was paid for, so it stays as a branch."""
         reply, self._reply = self._reply, None
         if reply:
-            version = self._blocking.info().version
-            if [entry.id for entry in self._blocking.entries(last=1)] == [reply.id]:
-                self._blocking.truncate(reply.position, keep=True, expect=version)
+            version = self._chat.info().version
+            if [entry.id for entry in self._chat.entries(last=1)] == [reply.id]:
+                self._chat.truncate(reply.position, keep=True, expect=version)
                 self._end = reply.position
 
     def add_output(self, result: Json) -> None:
@@ -281,19 +301,14 @@ class AgentHistory:
         message = {"role": "user", "content": [*others, {"toolResult": copy.deepcopy(result)}]}
         row = replace(row_of(message), metadata={NAMESPACE: {}, UNFINISHED: True})
         if position is None:
-            position = self._blocking.append(row).position
+            position = self._chat.append(row).position
             self._end = position + 1
         else:
-            self._blocking.replace(position, row)
+            self._chat.replace(position, row)
         self._unfinished = position, message
 
     def open_calls(self) -> list[str]:
         return ids_in(self._live_messages[-1][1], "toolUse") if self._live_messages else []
-
-    def mark_open_calls(self, were: Status, status: Status) -> None:
-        for id in self.open_calls():
-            if (exchange := self._blocking.tool_call(id)) and exchange.status == were:
-                self._blocking.mark(exchange.ref, status)
 
     def is_paused(self) -> bool:
         """Whether an interrupt had stopped the agent's tools, when its state was last saved."""

@@ -1,13 +1,12 @@
 """The session manager, and the middleware that it puts around each request to the model."""
 
-import dataclasses
+import functools
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from contextvars import ContextVar
 from typing import Any
 
-from msgspec import UNSET, UnsetType
+from msgspec import UNSET
 from strands import Agent, hooks
 from strands.middleware import InvokeModelContext, InvokeModelStage, ModelStopReason
 from strands.multiagent.base import MultiAgentBase
@@ -18,8 +17,8 @@ from strands.types.exceptions import ContextWindowOverflowException, SessionExce
 from strands.types.session import decode_bytes_values, encode_bytes_values
 from strands.types.tools import ToolResult, ToolSpec, ToolUse
 
-from store import AsyncStore, Conflict, Everyone, InvalidArgument, Policy, Store, fit, formats, is_overflow
-from store.integrations.run import RECALL, Binding, answer_recall
+from store import AsyncStore, Conflict, InvalidArgument, Policy, Store, formats, is_overflow
+from store.integrations.run import FixedOwner, Run
 from store.integrations.strands.history import (
     NAMESPACE,
     AgentHistory,
@@ -33,8 +32,6 @@ from store.integrations.strands.history import (
 
 _MAIN_AGENT = "default"
 _MULTI_AGENTS = f"{NAMESPACE}/multi_agents"
-_running_call: ContextVar[tuple[str, str] | None] = ContextVar("running_call", default=None)
-"""The session and the id of the main agent's call whose tool is running here."""
 Events = AsyncGenerator[Any, None]
 
 
@@ -49,12 +46,13 @@ class StoreSessionManager(SessionManager):
         db: Store | AsyncStore,
         session_id: str,
         *,
-        owner: str | Everyone | UnsetType = UNSET,
+        owner: FixedOwner = UNSET,
         policy: Policy | None = None,
     ) -> None:
-        self.session_id, self._owner = session_id, owner
-        self._binding = Binding(db, "bedrock", owner, policy)
-        self._session = self._binding.db.conversation(session_id, owner=owner)
+        self.session_id = session_id
+        self._new_run = functools.partial(Run, db, session_id, "bedrock", policy=policy, owner=owner)
+        self._team = self._new_run()
+        """The run of a graph or a swarm."""
         self._histories: dict[str, AgentHistory] = {}
         self._cuts_requests = policy is not None
         """Otherwise Strands' conversation manager alone decides what the model is sent."""
@@ -63,10 +61,9 @@ class StoreSessionManager(SessionManager):
         """Strands' own hooks would block its event loop on the database, so those of a run are awaited here."""
         last = hooks.HookOrder.SDK_LAST
         registry.add_callback(hooks.AgentInitializedEvent, lambda event: self.initialize(event.agent))
-        registry.add_callback(hooks.BeforeInvocationEvent, self._before_run)
+        registry.add_callback(hooks.BeforeInvocationEvent, self._before_run, order=hooks.HookOrder.SDK_FIRST)
         registry.add_callback(hooks.MessageAddedEvent, self._on_message)
-        registry.add_callback(hooks.BeforeToolsEvent, self._before_tools)
-        registry.add_callback(hooks.BeforeToolCallEvent, self._before_tool)
+        registry.add_callback(hooks.BeforeToolCallEvent, self._before_tool, order=last)
         registry.add_callback(hooks.AfterToolCallEvent, self._after_tool, order=last)
         registry.add_callback(hooks.AfterInvocationEvent, self._after_run, order=last)
         registry.add_callback(hooks.MultiAgentInitializedEvent, lambda event: self.initialize_multi_agent(event.source))
@@ -83,19 +80,17 @@ class StoreSessionManager(SessionManager):
             )
         if agent.agent_id in self._histories:
             raise SessionException(f"This session has an agent with the id {agent.agent_id!r}. Give another agent_id.")
-        chat = self._session
-        if agent.agent_id != _MAIN_AGENT:
-            child = chat.blocking().child(agent.agent_id)
-            chat = self._binding.db.conversation(child.id, owner=self._owner, create=False)
-        history = AgentHistory(chat)
+        run = self._new_run()
+        history = AgentHistory(run if agent.agent_id == _MAIN_AGENT else run.child(agent.agent_id))
         history.restore(agent)
         self._histories[agent.agent_id] = history
-        binding = self._binding if self._cuts_requests else None
         agent.add_middleware(
-            InvokeModelStage, lambda context, proceed: ModelCall(binding, history, context, proceed).events()
+            InvokeModelStage,
+            lambda context, proceed: ModelCall(history, context, proceed, cuts=self._cuts_requests).events(),
         )
-        if self._binding.policy.recall and RECALL["name"] not in agent.tool_names:
-            agent.tool_registry.register_tool(_recall_tool(history))
+        for tool in run.recall_tools:
+            if tool["name"] not in agent.tool_names:
+                agent.tool_registry.register_tool(_recall_tool(history, tool))
 
     def append_message(self, message: Message, agent: Agent, **kwargs: Any) -> None:
         history = self._histories[agent.agent_id]
@@ -110,78 +105,77 @@ class StoreSessionManager(SessionManager):
         history.call(history.redact, redact_message)
 
     def initialize_multi_agent(self, source: MultiAgentBase, **kwargs: Any) -> None:
-        if (saved := self._session.blocking().state.get(_MULTI_AGENTS, source.id)) is not None:
+        if (saved := self._team.chat.state.get(_MULTI_AGENTS, source.id)) is not None:
             source.deserialize_state(decode_bytes_values(saved))
 
     def sync_multi_agent(self, source: MultiAgentBase, **kwargs: Any) -> None:
-        self._session.blocking().state.put(_MULTI_AGENTS, source.id, encode_bytes_values(source.serialize_state()))
+        self._team.chat.state.put(_MULTI_AGENTS, source.id, encode_bytes_values(source.serialize_state()))
 
     async def _after_node(self, event: hooks.AfterNodeCallEvent | hooks.AfterMultiAgentInvocationEvent) -> None:
         # This one blocks, since parallel nodes would change the state under a worker, or overtake its write.
         self.sync_multi_agent(event.source)
 
     async def _before_run(self, event: hooks.BeforeInvocationEvent) -> None:
-        name, (session_id, call_id) = event.agent.agent_id, _running_call.get() or (None, "")
-        is_sub_agent = name != _MAIN_AGENT and session_id == self.session_id
-        if is_sub_agent and (exchange := await self._session.tool_call(call_id)):
-            await self._session.child(name, call=exchange.ref)
+        name, call = event.agent.agent_id, Run.running_call()
+        await self._histories[name].awaited(self._histories[name].begin_run, event.agent)
+        if name != _MAIN_AGENT and call and call.run.id == self.session_id:
+            await call.run.awaited(call.run.child, name, call.id)
 
     async def _on_message(self, event: hooks.MessageAddedEvent) -> None:
         history = self._histories[event.agent.agent_id]
-        await history.run(history.add, event.message, event.agent)
+        await history.awaited(history.add, event.message, event.agent)
 
-    async def _before_tools(self, event: hooks.BeforeToolsEvent) -> None:
-        history = self._histories[event.agent.agent_id]
-        if history.is_paused():
-            await history.run(history.mark_open_calls, "waiting", "pending")
-
-    def _before_tool(self, event: hooks.BeforeToolCallEvent) -> None:
-        if event.agent.agent_id == _MAIN_AGENT:
-            _running_call.set((self.session_id, event.tool_use["toolUseId"]))
+    async def _before_tool(self, event: hooks.BeforeToolCallEvent) -> None:
+        run, call_id = self._histories[event.agent.agent_id].run, event.tool_use["toolUseId"]
+        run.enter(call_id)
+        if not event.cancel_tool:
+            await run.awaited(run.claim, call_id)
 
     async def _after_tool(self, event: hooks.AfterToolCallEvent) -> None:
         history = self._histories[event.agent.agent_id]
         calls = history.open_calls()
         if len(calls) > 1 and event.result["toolUseId"] in calls and not event.retry:
-            await history.run(history.add_output, event.result)
+            await history.awaited(history.add_output, event.result)
 
     async def _after_run(self, event: hooks.AfterInvocationEvent) -> None:
         history = self._histories[event.agent.agent_id]
-        await history.run(history.end_run, event.agent)
+        await history.awaited(history.end_run, event.agent)
 
 
-def _recall_tool(history: AgentHistory) -> PythonAgentTool:
+def _recall_tool(history: AgentHistory, tool: Json) -> PythonAgentTool:
     async def recall(tool_use: ToolUse, **state: Any) -> ToolResult:
-        arguments = tool_use["input"] if isinstance(tool_use["input"], dict) else {}
-        text = await history.chat.run(lambda chat: answer_recall(chat, arguments), writes=False)
-        return {"toolUseId": tool_use["toolUseId"], "status": "success", "content": [{"text": text}]}
+        run = history.run
+        [block] = run.as_sent(await run.awaited(run.recall, tool["name"], tool_use["input"]))["content"]
+        return {"toolUseId": tool_use["toolUseId"], "status": "success", "content": block["toolResult"]["content"]}
 
-    name, schema = RECALL["name"], {"json": RECALL["parameters"]}
-    spec: ToolSpec = {"name": name, "description": RECALL["description"], "inputSchema": schema}
-    return PythonAgentTool(name, spec, recall)
+    schema = {"json": tool["parameters"]}
+    spec: ToolSpec = {"name": tool["name"], "description": tool["description"], "inputSchema": schema}
+    return PythonAgentTool(tool["name"], spec, recall)
 
 
 class ModelCall:
     """One request. The store reads the model's Converse events, and Strands gets its own events as they were.
 
-    Without a ``binding`` the request is left as it is, and only the reply is saved.
+    Unless it ``cuts`` the request, that is left as it is, and only the reply is saved.
     """
 
     def __init__(
-        self,
-        binding: Binding | None,
-        history: AgentHistory,
-        context: InvokeModelContext,
-        proceed: Callable[[Any], Events],
+        self, history: AgentHistory, context: InvokeModelContext, proceed: Callable[[Any], Events], *, cuts: bool
     ) -> None:
-        self._binding, self._history, self._context, self._proceed = binding, history, context, proceed
+        self._history, self._run, self._context, self._proceed, self._cuts = (
+            history,
+            history.run,
+            context,
+            proceed,
+            cuts,
+        )
         self._held_events: deque[Any] = deque()
         self._stop: ModelStopReason | None = None
         self._has_begun = False
 
     async def events(self) -> Events:
         history = self._history
-        await history.run(history.discard_reply)
+        await history.awaited(history.discard_reply)
         try:
             async with aclosing(self._stored_steps()) as steps:
                 async for _ in steps:
@@ -192,35 +186,30 @@ class ModelCall:
             raise
         finally:
             if self._has_begun:
-                await history.run(history.hold_reply, self._stop and self._stop.message)
+                await history.awaited(history.hold_reply, self._stop and self._stop.message)
         for event in [*self._held_events, *([self._stop] if self._stop else [])]:
             yield event
 
     def _stored_steps(self) -> Events:
         context: Any = self._context
-        if self._binding is None or context.model.stateful:
-            return self._drafted(context)
-        added = self._history.added_to(context.messages, context.agent)
-        if added is None:
-            # A window of the log would undo what the host has changed, such as a secret that it has masked.
-            window = fit(
-                map(row_of, context.messages), dataclasses.replace(self._policy(self._binding, []), summarizer=None)
-            )
-            return self._drafted(self._context_with(window.request, []))
-        return self._history.chat.stream(
-            self._policy(self._binding, added), lambda **request: self._sent(request, added)
-        )
+        is_cut = self._cuts and not context.model.stateful
+        if not is_cut or (added := self._history.added_to(context.messages, context.agent)) is None:
+            return self._drafted()
+        return self._run.stream_through(lambda **request: self._sent(request, added), **self._options(added))
 
-    def _policy(self, binding: Binding, added: list[Json]) -> Policy:
-        model, prompt = self._context.model, self._context.system_prompt
+    def _options(self, added: list[Json]) -> Json:
+        """What this request changes in the policy."""
+        model, prompt, policy = self._context.model, self._context.system_prompt, self._run.policy
         blocks = [{"text": prompt}] if isinstance(prompt, str) else prompt
-        system = formats.read("bedrock", {"system": blocks, "messages": []}) if prompt else None
-        tools = [*({"toolSpec": spec} for spec in self._context.tool_specs), *added]
-        policy = binding.policy_for(system, tools)
         # A model that has a `cache_config` places its own marks.
         takes_marks = model.model_info.capabilities.prompt_caching == "cache_points"
-        cache = policy.cache and takes_marks and not setting(model, "cache_config")
-        return dataclasses.replace(policy, model=policy.model or model_id(model), cache=cache)
+        return {
+            "system": formats.read("bedrock", {"system": blocks, "messages": []}) if prompt else None,
+            "tools": [{"toolSpec": spec} for spec in self._context.tool_specs],
+            "added": added,
+            "model": policy.model or model_id(model),
+            "cache": policy.cache and takes_marks and not setting(model, "cache_config"),
+        }
 
     def _context_with(self, request: Json, added: list[Json]) -> InvokeModelContext:
         messages: Any = messages_in(request)
@@ -241,16 +230,19 @@ class ModelCall:
             # Strands knows the words of more providers than the store does.
             raise ContextWindowOverflowException(f"The prompt is too long: {error}") from error
 
-    async def _drafted(self, context: InvokeModelContext) -> Events:
-        async with aclosing(self._chunks(context)) as chunks:
-            if (first := await anext(chunks, None)) is None:
-                return
-            async with self._history.chat.replying("bedrock") as reply:
-                await reply.add(first)
+    async def _drafted(self) -> Events:
+        run, context = self._run, self._context
+        if self._cuts and not context.model.stateful:
+            # A window of the log would undo what the host has changed, such as a secret that it has masked.
+            window = await run.awindow(changed=[*map(row_of, context.messages)], **self._options([]))  # type: ignore[arg-type]
+            context = self._context_with(window.request, [])
+        else:
+            run.begin(model_id(context.model))
+        async with run.adraft() as add, aclosing(self._chunks(context)) as chunks:
+            async for chunk in chunks:
+                await add(chunk)
                 yield None
-                async for chunk in chunks:
-                    await reply.add(chunk)
-                    yield None
+        await run.awaited(run.keep_draft)
 
     async def _chunks(self, context: InvokeModelContext) -> Events:
         """From the model's first event on, one for each of Strands' events, so that none of those is held up."""

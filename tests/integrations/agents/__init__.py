@@ -8,16 +8,19 @@ Each module here is one framework's. It is found by itself, is imported only whe
     Runs one turn of the conversation ``"c"`` on the `Store` ``db``, with the user's ``prompt``. The integration gets
     ``**run.options()``, that is ``policy`` and ``owner``. The agent has the system prompt `INSTRUCTIONS` and the one
     tool ``run.tool()``. For each request, the model calls ``run.next_call(request)``. It calls ``find`` with the id and
-    the arguments that this gives, or says "Done." if it gives ``None``.
+    the arguments that this gives, or says ``run.answer`` if it gives ``None``, and reports `OUTPUT_TOKENS`. The other
+    fields of `Run` say what else the agent does.
 
 `tests/integrations/test_every_agent.py` then holds the framework to what all of them promise.
 """
 
+import asyncio
 import importlib
 import os
 import pkgutil
 import signal
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from harness.offline import go_offline
@@ -30,6 +33,8 @@ go_offline()
 
 NAMES = [module.name for module in pkgutil.iter_modules(__path__)]
 INSTRUCTIONS = "You trace lost luggage. " + prose(60)
+OUTPUT_TOKENS = 7
+SECRET = "ann@example.org"
 
 
 @dataclass
@@ -43,6 +48,20 @@ class Run:
     dies_at: int | None = None
     streamed: bool = False
     """Whether to use the framework's streamed or awaited way to run, if it has two."""
+    answer: str = "Done."
+    in_request: Callable = lambda: None
+    in_stream: Callable | None = None
+    """Called once a part of the answer has been streamed."""
+    in_tool: Callable = lambda: None
+    """What it returns takes the place of the tool's output."""
+    masks: bool = False
+    """Whether the user's own hook, in the framework's usual place, passes all that is sent through `masked`."""
+    asks: bool = False
+    """Whether ``find`` needs approval. The run then pauses, and leaves in ``pause`` what the framework resumes from."""
+    pause: object = None
+    """With no prompt, the call is approved and the run goes on from this."""
+    helper: "Run | None" = None
+    """In place of ``find``, the tool starts a sub-agent, whose model follows this."""
     requests: list = field(default_factory=list)
     """What the model was sent each time, in the framework's JSON."""
     written: list = field(default_factory=list)
@@ -55,6 +74,7 @@ class Run:
     def next_call(self, request):
         """The id and the arguments of the model's next call, or ``None`` when it has made enough."""
         self.requests.append(request)
+        self.in_request()
         number = len(self.requests)
         return (f"call_{uuid.uuid4().hex[:12]}", {"number": number}) if number <= self.steps else None
 
@@ -63,9 +83,17 @@ class Run:
             """Look for the bag."""
             if number == self.dies_at:
                 os.kill(os.getpid(), signal.SIGKILL)
-            return scan(number)
+            return self.in_tool() or scan(number)
 
         return find
+
+    async def after_a_chunk(self):
+        if self.in_stream:
+            await asyncio.to_thread(self.in_stream)
+
+
+def masked(text):
+    return text.replace(SECRET, "[email]")
 
 
 def scan(number):

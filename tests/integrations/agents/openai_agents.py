@@ -1,33 +1,70 @@
 import asyncio
+import json
 import uuid
 
-from agents import Agent, Runner, function_tool
-from agents.testing import ScriptedModel, assistant_message, function_call
+from agents import Agent, RunConfig, Runner, RunState, Usage, function_tool
+from agents.run_config import ModelInputData
+from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
+from agents.tool_context import ToolContext
 
 from store.integrations.openai_agents import StoreSession
-from tests.integrations.agents import INSTRUCTIONS
+from tests.integrations.agents import INSTRUCTIONS, OUTPUT_TOKENS, masked
 
 FORMAT = "openai-responses"
 
 
+def mask(data):
+    return ModelInputData(json.loads(masked(json.dumps(data.model_data.input))), data.model_data.instructions)
+
+
+def agent_of(run, session):
+    def respond(request):
+        call, tag = (
+            run.next_call({"instructions": request.system_instructions, "input": request.input}),
+            uuid.uuid4().hex,
+        )
+        item = (
+            function_call("find", call[1], call_id=call[0], item_id=f"fc_{tag}")
+            if call
+            else assistant_message(run.answer, item_id=f"msg_{tag}")
+        )
+        return ModelStep(output=[item], usage=Usage(requests=1, output_tokens=OUTPUT_TOKENS))
+
+    class Scripted(ScriptedModel):
+        async def stream_response(self, *arguments, **options):
+            async for event in super().stream_response(*arguments, **options):
+                yield event
+                if event.type == "response.output_text.delta":
+                    await run.after_a_chunk()
+
+    async def find(context: ToolContext, number: int) -> str:
+        child = await session.child("helper", call_id=context.tool_call_id)
+        return (await Runner.run(agent_of(run.helper, child), "Look.", **child.options())).final_output
+
+    tool = function_tool(find if run.helper else run.tool(), needs_approval=run.asks)
+    model = Scripted([ModelStep.respond(respond)] * (run.steps + 1))
+    return Agent(name="tracer", instructions=INSTRUCTIONS, model=model, tools=[tool])
+
+
 def converse(db, prompt, run):
-    tag = uuid.uuid4().hex[:8]
-    script = [
-        [function_call("find", {"number": n}, call_id=f"call_{tag}_{n}", item_id=f"fc_{tag}_{n}")]
-        for n in range(1, run.steps + 1)
-    ]
-    model = ScriptedModel([*script, [assistant_message("Done.", item_id=f"msg_{tag}")]])
-    agent = Agent(name="tracer", instructions=INSTRUCTIONS, model=model, tools=[function_tool(run.tool())])
-    options = {"max_turns": 999, **StoreSession("c", db, **run.options()).options()}
+    session = StoreSession("c", db, **run.options())
+    agent, config = agent_of(run, session), RunConfig(call_model_input_filter=mask if run.masks else None)
+    options = {"max_turns": 999, **session.options(config)}
 
     async def main():
+        given = prompt or await RunState.from_json(agent, run.pause)
+        if not prompt:
+            given.approve(given.get_interruptions()[0])
         if not run.streamed:
-            return await Runner.run(agent, prompt, **options)
-        result = Runner.run_streamed(agent, prompt, **options)
-        async for _ in result.stream_events():
+            return await Runner.run(agent, given, **options)
+        result = Runner.run_streamed(agent, given, **options)
+        async for _ in session.stream_events(result):
             pass
         return result
 
     result = asyncio.run(main())
-    run.requests = [{"instructions": call.system_instructions, "input": call.input} for call in model.calls]
-    run.written = [{"role": "user", "content": prompt}, *(item.to_input_item() for item in result.new_items)]
+    if result.interruptions:
+        run.pause = result.to_state().to_json()
+    else:
+        items = (item for item in result.new_items if item.type != "tool_approval_item")
+        run.written = [{"role": "user", "content": prompt}, *(item.to_input_item() for item in items)]

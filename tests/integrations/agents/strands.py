@@ -3,10 +3,12 @@ import copy
 import json
 
 from strands import Agent, tool
+from strands.hooks import BeforeToolCallEvent
+from strands.middleware import InvokeModelStage
 from strands.models.model import Model
 
 from store.integrations.strands import StoreSessionManager
-from tests.integrations.agents import INSTRUCTIONS
+from tests.integrations.agents import INSTRUCTIONS, OUTPUT_TOKENS, masked
 
 FORMAT = "bedrock"
 
@@ -53,21 +55,47 @@ def reply(*blocks, usage=None):
     return events + ([{"metadata": {"usage": usage, "metrics": {"latencyMs": 1}}}] if usage else [])
 
 
-def converse(db, prompt, run):
+def mask(context):
+    return context.replace(messages=json.loads(masked(json.dumps(context.messages))))
+
+
+def ask(event: BeforeToolCallEvent):
+    event.interrupt("approval")
+
+
+def agent_of(manager, run, **options):
     def script(request):
         call = run.next_call(request)
-        return reply((call[0], "find", call[1]) if call else "Done.")
+        arguments = {"input": "Look."} if run.helper else call and call[1]
+        usage = {"inputTokens": 0, "outputTokens": OUTPUT_TOKENS, "totalTokens": OUTPUT_TOKENS}
+        for event in reply((call[0], "find", arguments) if call else run.answer, usage=usage):
+            yield event
+            if "contentBlockDelta" in event and run.in_stream:
+                run.in_stream()
 
+    helper = run.helper and agent_of(manager, run.helper, agent_id="find", name="find")
     agent = Agent(
         Scripted(script),
-        tools=[tool(run.tool())],
+        tools=[helper.as_tool(preserve_context=True) if helper else tool(run.tool())],
         system_prompt=INSTRUCTIONS,
         callback_handler=None,
-        session_manager=StoreSessionManager(db, "c", **run.options()),
+        hooks=[ask] * run.asks,
+        session_manager=manager,
+        **options,
     )
+    if run.masks:
+        agent.add_middleware(InvokeModelStage.Input, mask)
+    return agent
+
+
+def converse(db, prompt, run):
+    agent = agent_of(StoreSessionManager(db, "c", **run.options()), run)
 
     async def streamed():
         async for _ in agent.stream_async(prompt):
             pass
 
-    asyncio.run(streamed()) if run.streamed else agent(prompt)
+    if run.streamed:
+        asyncio.run(streamed())
+    elif interrupts := agent(prompt or run.pause).interrupts:
+        run.pause = [{"interruptResponse": {"interruptId": interrupts[0].id, "response": "yes"}}]
