@@ -24,7 +24,7 @@ from store.errors import (
 )
 from store.formats.overflow import is_overflow
 from store.formats.registry import FormatName, recall_tool
-from store.log.requests import Attempt
+from store.log.attempts import Attempt
 from store.log.state import State
 from store.loop.reply import AsyncReply, Reply
 from store.loop.summaries import summary_prompt

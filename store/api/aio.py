@@ -19,7 +19,7 @@ from store.database.postgresql import POOL_SIZE
 from store.database.targets import Target
 from store.errors import DatabaseError
 from store.formats.registry import FormatName
-from store.log.requests import Attempt
+from store.log.attempts import Attempt
 from store.log.state import State
 from store.log.transaction import Shared
 from store.loop import errands, reply, send, summaries

@@ -12,10 +12,10 @@ from store.errors import InvalidArgument
 from store.formats.registry import FormatName, ReadableName, recall_tool
 from store.log import bills, calls, claims, edits, redaction, reports, retention
 from store.log.append import append
+from store.log.attempts import Attempt, checked_attempts
 from store.log.calls import CallFilter, call_filter
 from store.log.conversations import children_of, read_info
 from store.log.messages import alternatives, entry, read_entries, read_messages
-from store.log.requests import Attempt, checked_attempts
 from store.log.state import State, StateChanges
 from store.log.transaction import Scope
 from store.loop import errands, history, recall, reply, send, summaries

@@ -15,10 +15,10 @@ from store.errors import Conflict, DatabaseError, InvalidArgument, InvalidMessag
 from store.formats.recognition import likely_format
 from store.formats.registry import ReadableName, read, reader
 from store.log import records, writer
+from store.log.attempts import Attempt, checked_attempts
 from store.log.bills import AppendBill
 from store.log.branches import ROOT, Parent
 from store.log.messages import location_of
-from store.log.requests import Attempt, checked_attempts
 from store.log.state import StateChanges, StateValue, put_values, values_of
 from store.log.transaction import AppendKey, Scope, Transaction
 from store.model import arguments

@@ -9,9 +9,9 @@ from typing import Self
 from store.database.session import Mode
 from store.errors import Conflict, InvalidArgument, NotFound, NotOwner, StoreError
 from store.log import requests
+from store.log.attempts import Attempt, is_of, note_reply, presumed, replies_in
 from store.log.conversations import Head
 from store.log.messages import nonce_at, position_on_path
-from store.log.requests import Attempt
 from store.log.transaction import Scope, Transaction
 from store.model import arguments
 from store.model.message import Message, Usage
@@ -61,7 +61,7 @@ class AppendBill:
         """Say what is being appended. If it is a reply that was refused before, it has its row already."""
         self._messages, self._window = messages, window
         refused = self._scope.shared.refused
-        if self.attempts is None and (earlier := refused.get(self._scope.id)) and requests.is_of(earlier, messages):
+        if self.attempts is None and (earlier := refused.get(self._scope.id)) and is_of(earlier, messages):
             is_its_window = window is None or earlier._record in (None, window._record)
             if is_its_window and refused.pop(self._scope.id, None) is earlier:
                 self.attempts = [earlier]
@@ -72,14 +72,14 @@ class AppendBill:
             bill(attempt, self._scope)
 
     def _unstored(self) -> list[Attempt]:
-        replies = requests.replies_in(self._messages)
+        replies = replies_in(self._messages)
         if self.attempts is not None:
             for attempt, reply in zip(reversed(self.attempts), reversed(replies), strict=False):
-                requests.told(attempt, reply)
+                note_reply(attempt, reply)
             return self.attempts
         # A reply is known to be a new one by its window, or else it can be told from an old one by its id.
         paid = replies[:1] if self._window else [reply for reply in replies if reply[-1].response_id]
-        return [requests.presumed(self._window, reply) for reply in paid]
+        return [presumed(self._window, reply) for reply in paid]
 
     def __enter__(self) -> Self:
         return self
@@ -106,7 +106,7 @@ def spend(log: Transaction, model: str, usage: Usage | None, *, of: int | str | 
     reply = checked(Message("assistant", model=arguments.name(model, "model"), usage=usage), 0)
     log.must_exist()
     if of is None:
-        requests.enter(log.session, log.head, requests.presumed(None, [reply]))
+        requests.enter(log.session, log.head, presumed(None, [reply]))
     else:
         nonce = nonce_at(log.session, log.id, position_on_path(log.session, log.id, of))
         if not requests.correct(log.session, log.id, nonce or 0, reply):

@@ -21,10 +21,10 @@ from store.database.schema import DraftChunkRecord, DraftRecord, columns_of, con
 from store.database.session import Mode, Prepared, Session, conflicting_insert, in_conversation, prepared
 from store.errors import DatabaseError, InvalidArgument, InvalidMessage, LimitExceeded, StoreError
 from store.formats.registry import reader
-from store.log import requests
+from store.log import attempts
+from store.log.attempts import Attempt
 from store.log.conversations import Head
 from store.log.records import decode_record, with_model
-from store.log.requests import Attempt
 from store.model.json import loads
 from store.model.message import Envelope, Message
 from store.model.validation import checked
@@ -262,8 +262,8 @@ class StoredDraft:
         """Its request, as far as the events tell. There is none if nothing shows that one was made."""
         if self.record is None and not self.event_count:
             return []
-        attempt = requests.resumed(self._nonce, self._started_at, self.record)
-        return [requests.told_by(attempt, self._fold)]
+        attempt = attempts.resumed(self._nonce, self._started_at, self.record)
+        return [attempts.note_stream(attempt, self._fold)]
 
 
 def _storable(message: Message) -> Message:

@@ -16,12 +16,12 @@ from store.database.schema import AppendRecord, SummaryRecord, conversations, po
 from store.database.session import Mode, Session, in_conversation, on_path
 from store.errors import Conflict, NotFound, NotOwner
 from store.log import branches, calls, drafts, files, requests, writer
+from store.log.attempts import Attempt
 from store.log.branches import Parent
 from store.log.conversations import Head, create_head, lock_head, read_head
 from store.log.drafts import DraftSaver, StoredDraft
 from store.log.messages import Location, Rewritten, amount, confirm, counted_back, refuse_taken_ids
 from store.log.records import window_records
-from store.log.requests import Attempt
 from store.log.terms import add_terms
 from store.log.writer import Batch, Derivation, End, Marks
 from store.model import arguments

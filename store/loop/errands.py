@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from store.errors import InvalidArgument
 from store.formats.codec import Codec
+from store.log.attempts import Attempt, note_response
 from store.log.bills import bill_quietly
-from store.log.requests import Attempt, told_of
 from store.log.transaction import Scope
 from store.loop.jobs import on_a_thread
 
@@ -45,7 +45,9 @@ def tried(request: Outside, attempt: Attempt, codec: Codec) -> Errands[Any]:
             raise
         # An SDK that parses a reply raises with the whole response, if that is cut off or does not fit its schema.
         response = getattr(error, "completion", None) or getattr(error, "response", None)
-        yield InStore(functools.partial(bill_quietly, told_of(attempt.end(error=error), response, codec)), writes=True)
+        yield InStore(
+            functools.partial(bill_quietly, note_response(attempt.end(error=error), response, codec)), writes=True
+        )
         raise
 
 

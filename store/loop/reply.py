@@ -27,10 +27,10 @@ from store.errors import (
 from store.formats.registry import FormatName, reader
 from store.log import records
 from store.log.append import append_reply
+from store.log.attempts import Attempt, checked_attempts, note_stream
 from store.log.bills import AppendBill, bill
 from store.log.drafts import SAVE_SECONDS, LiveDraft
 from store.log.records import to_record, with_model
-from store.log.requests import Attempt, checked_attempts, told_by
 from store.log.transaction import Scope, Shared
 from store.loop import errands
 from store.loop.errands import Errands, InStore
@@ -153,7 +153,7 @@ class DraftWriter:
         if not self._attempt or self.is_discarded or not (self._is_known_request or self._has_events or is_failure):
             return []
         self._attempt._may_have_row = True
-        return [told_by(self._attempt.end(error=error if is_failure else None), self._fold)]
+        return [note_stream(self._attempt.end(error=error if is_failure else None), self._fold)]
 
     def abandon(self, scope: Scope) -> None:
         """`end`, for the garbage collector. That can run inside any lock or transaction, so this takes none."""

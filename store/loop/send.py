@@ -17,10 +17,10 @@ from store.formats.codec import Codec
 from store.formats.overflow import Overflow, overflow_in
 from store.formats.refusals import remedies
 from store.log.append import append_reply
+from store.log.attempts import Attempt, note_response
 from store.log.bills import bill, bill_quietly
 from store.log.claims import is_taken
 from store.log.records import to_record, with_model
-from store.log.requests import Attempt, told_of
 from store.log.transaction import Scope
 from store.loop import history
 from store.loop.arguments import checked_call, spelled
@@ -135,10 +135,10 @@ def _save(response: Any, window: Window, attempt: Attempt, codec: Codec, scope: 
     try:
         messages = with_model(codec.read_reply(response), window._record)
     except StoreError as error:
-        bill_quietly(told_of(attempt.end(error=error), response, codec), scope)
+        bill_quietly(note_response(attempt.end(error=error), response, codec), scope)
         raise
     if not messages or (type(response) is dict and response.get("error")) or getattr(response, "error", None):
-        told_of(attempt, response, codec)
+        note_response(attempt, response, codec)
     if messages:
         append_reply(scope, messages, to_record(window, scope.id), attempt)
     else:

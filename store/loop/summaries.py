@@ -14,9 +14,9 @@ from store.formats.failures import failure_of
 from store.formats.overflow import is_overflow
 from store.formats.recognition import likely_format
 from store.formats.registry import broke_off, reader
+from store.log.attempts import Attempt, note_response
 from store.log.bills import bill, bill_quietly
 from store.log.messages import confirm, reached_by, read_rows
-from store.log.requests import Attempt, told_of
 from store.log.transaction import Scope, Sessions
 from store.log.windows import Outline, read_outline
 from store.loop import history
@@ -98,7 +98,7 @@ def _written(call: Callable[[], Any]) -> Errands[str]:
                 "The summarizer must return the summary as text or a provider's response, and returned a value of "
                 f"type {type(result).__name__}."
             )
-        yield InStore(functools.partial(bill, told_of(attempt.end(), data, codec)), writes=True)
+        yield InStore(functools.partial(bill, note_response(attempt.end(), data, codec)), writes=True)
         reply = codec.read_response(data)
         # A summary that ran out of tokens is kept, as one that is too long is shortened. A refusal is no summary.
         if any(broke_off(end := message.stop_reason) and not _RAN_OUT.search(end or "") for message in reply):
