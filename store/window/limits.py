@@ -61,17 +61,19 @@ def acceptable(outgoing: SentMessage, rules: Rules, edits: list[Edit]) -> SentMe
 def _with_each(change: Callable[[Part], Part], message: Message) -> Message:
     """Each part passed through ``change``, or for an output with media each that it holds. The same object if none
     changes."""
+    content = _changed_parts(change, message.content)
+    return message if content is message.content else replace(message, content=content)
 
-    def each(parts: list[Part]) -> list[Part]:
-        new = list(map(one, parts))
-        return parts if all(part is old for part, old in zip(new, parts, strict=True)) else new
 
-    def one(part: Part) -> Part:
-        if type(part) is ToolOutput and (held := output_parts(part)):
-            return part if (new := each(held)) is held else replace(part, output=new)
-        return change(part)
+def _changed_parts(change: Callable[[Part], Part], parts: list[Part]) -> list[Part]:
+    new = [_changed_part(change, part) for part in parts]
+    return parts if all(part is old for part, old in zip(new, parts, strict=True)) else new
 
-    return message if (content := each(message.content)) is message.content else replace(message, content=content)
+
+def _changed_part(change: Callable[[Part], Part], part: Part) -> Part:
+    if type(part) is ToolOutput and (held := output_parts(part)):
+        return part if (new := _changed_parts(change, held)) is held else replace(part, output=new)
+    return change(part)
 
 
 def with_images_within(limit: ImageLimit, message: Message) -> Message:

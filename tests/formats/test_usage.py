@@ -104,6 +104,19 @@ def test_servers_that_copy_openai_count_in_their_own_ways(reported, usage):
     assert formats.read("openai-chat", completion("m", **reported))[0].usage == usage
 
 
+@pytest.mark.parametrize(("model", "searches"), [("gemini-3-flash-preview", 2), ("gemini-2.5-flash", 1)])
+def test_gemini_charges_for_each_query_and_before_version_3_for_each_prompt(model, searches):
+    def grounded(*queries, **candidate):
+        body = gemini(model)
+        body["candidates"][0] |= {"groundingMetadata": {"webSearchQueries": list(queries)}, **candidate}
+        return body
+
+    whole, stream = grounded("bags", "", "Oslo", "bags", 7), [grounded("bags", finishReason=None), grounded("Oslo")]
+
+    assert [formats.read("gemini", data)[0].usage.web_searches for data in (whole, stream)] == [searches] * 2
+    assert formats.read("gemini", grounded())[0].usage.web_searches == 0
+
+
 def test_bedrock_and_the_frameworks_report_an_hours_cache_too():
     details = [{"ttl": "1h", "inputTokens": 400}, {"ttl": "5m", "inputTokens": 100}]
     usage = {"inputTokens": 400, "outputTokens": 70, "cacheWriteInputTokens": 500, "cacheDetails": details}

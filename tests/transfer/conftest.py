@@ -1,12 +1,14 @@
 import json
+from contextlib import contextmanager
 
 import pytest
 
-from store import fit
+from store import Store, fit
 from store.model.validation import checked_messages
 from store.transfer.files import read_file
 from store.transfer.transcript import Transcript, Unreadable
 from tests.rules import RULEBOOKS, violations
+from tests.transfer.samples import statuses
 
 
 def assert_is_sound(transcript):
@@ -45,6 +47,19 @@ class Files:
         assert isinstance(found, Transcript), found
         assert_is_sound(found)
         return found
+
+    @contextmanager
+    def imported(self, data, **options):
+        """Its one conversation, in a store of its own."""
+        with Store(":memory:") as db:
+            assert db.import_file(self.save(data), **options).failures == []
+            [info] = db.conversations()
+            yield db.conversation(info.id)
+            assert db.check() == []
+
+    def statuses(self, data, **options):
+        with self.imported(data, **options) as chat:
+            return statuses(chat)
 
     def refusal(self, data, name="run.jsonl", **options):
         [found] = self.all(data, name, **options)

@@ -25,8 +25,8 @@ def outputs(transcript):
     return [part for message in transcript.messages() for part in message.content if isinstance(part, ToolOutput)]
 
 
-def statuses(transcript):
-    return {ref: status for node in transcript.nodes for ref, status in node.statuses.items()}
+def statuses(chat):
+    return {call.ref: call.status for call in chat.tool_calls()}
 
 
 def claude_line(uuid, parent, role, content, **keys):

@@ -31,10 +31,13 @@ def test_the_results_of_one_call_become_one_output(files):
 
 
 def test_a_failure_on_a_branch_stays_on_it(files):
-    found = files.one(chatgpt("4", bad=node("2", "tool", {"content_type": "execution_output", "text": "Traceback"})))
+    failure = node("2", "tool", {"content_type": "execution_output", "text": "Traceback"})
 
-    assert [bool(found.nodes[leaf].statuses) for leaf in found.leaves()] == [False, True]
-    assert statuses(found) == {"m1p0": "error"}
+    with files.imported(chatgpt("4", bad=failure)) as chat:
+        assert statuses(chat) == {"m1p0": "ok"}
+        [other] = [entry for entry in chat.branches(2) if entry.id != chat.entry(2).id]
+        chat.switch(other.id)
+        assert statuses(chat) == {"m1p0": "error"}
 
 
 def test_chatgpts_other_kinds_of_content_are_kept_or_counted(files):

@@ -11,7 +11,6 @@ from tests.transfer.samples import (
     codex_item,
     codex_line,
     codex_says,
-    statuses,
     told,
 )
 
@@ -83,9 +82,9 @@ def test_turns_that_were_rolled_back_become_a_branch(files):
     ],
 )
 def test_a_command_fails_by_its_own_exit_code(files, output, failed):
-    found = files.one([HEADER, ASKED, CALL, codex_item("function_call_output", call_id="a", output=output)])
+    lines = [HEADER, ASKED, CALL, codex_item("function_call_output", call_id="a", output=output)]
 
-    assert statuses(found) == ({"m1p0": "error"} if failed else {})
+    assert files.statuses(lines) == {"m1p0": "error" if failed else "ok"}
 
 
 def test_a_sub_agents_rollout_names_its_parent_and_call(files):

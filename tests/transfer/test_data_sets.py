@@ -44,9 +44,13 @@ def test_embedded_trajectories_are_children(files):
     child = ATIF | {"trajectory_id": "kid", "steps": [ASKED, failing]}
     steps = [ASKED, CALLING | {"observation": {"results": [result]}}]
 
-    [found] = files.one(ATIF | {"steps": steps, "subagent_trajectories": [child]}).children
+    trajectory = ATIF | {"steps": steps, "subagent_trajectories": [child]}
 
-    assert (found.id, found.call_id, statuses(found)) == ("kid", "a", {"m1p0": "error"})
+    [found] = files.one(trajectory).children
+
+    assert (found.id, found.call_id) == ("kid", "a")
+    with files.imported(trajectory) as chat:
+        assert (statuses(chat), statuses(chat.child("kid"))) == ({"m1p0": "ok"}, {"m1p0": "error"})
 
 
 def test_a_continuation_does_not_take_its_sessions_id(files):

@@ -1,5 +1,6 @@
 """Choosing what to export, and the formats that other programs read."""
 
+import gc
 import io
 import json
 import tracemalloc
@@ -105,10 +106,14 @@ def test_one_long_turn_is_written_in_a_fraction_of_its_size(tmp_path, monkeypatc
         steps = [one for step in range(100) for one in (calls(f"c{step}"), answer(f"c{step}", "long " * 2400))]
         db.conversation("c").append([user(), *steps, says()])
         db.export(tmp_path / "out", format=format)  # The statements are compiled on first use.
+        gc.disable()  # What only the collector frees would count or not by chance.
         tracemalloc.start()
-        db.export(tmp_path / "out", format=format)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
+        try:
+            db.export(tmp_path / "out", format=format)
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+            gc.enable()
 
     assert peak < (tmp_path / "out").stat().st_size / 4
 

@@ -16,22 +16,33 @@ def with_outputs(*texts):
 def test_an_output_that_begins_so_fails_its_own_call_and_stays_as_it_was(files, text):
     messages = with_outputs(text, "No Error here")
 
-    run = files.one(messages)
-
-    assert statuses(run) == {"m1p1": "error"}
-    assert formats.write("openai-chat", run.messages()) == {"messages": messages}
+    with files.imported(messages) as chat:
+        assert statuses(chat) == {"m1p0": "ok", "m1p1": "error"}
+        assert formats.write("openai-chat", chat.messages()) == {"messages": messages}
 
 
 def test_a_given_pattern_takes_the_place_of_the_usual_one(files):
-    assert statuses(files.one(with_outputs("Error: none", "It was DENIED"), errors="DENIED")) == {"m1p0": "error"}
+    messages = with_outputs("Error: none", "It was DENIED")
+
+    assert files.statuses(messages, errors="DENIED") == {"m1p0": "error", "m1p1": "ok"}
 
 
-@pytest.mark.parametrize(("format", "failed"), [("anthropic", False), ("gemini", True), ("openai-responses", True)])
-def test_the_usual_pattern_holds_only_where_a_format_has_no_flag(files, format, failed):
+@pytest.mark.parametrize("format", ["anthropic", "gemini", "openai-responses"])
+def test_an_output_with_no_flag_is_judged_alike_in_every_format(files, format):
     request = formats.write(format, formats.read("openai-chat", with_outputs("Error: no bag", "Oslo")))
 
-    assert bool(statuses(files.one(request))) == failed
-    assert len(statuses(files.one(request, errors="^Error"))) == 1
+    assert list(files.statuses(request).values()) == ["ok", "error"]
+    assert list(files.statuses(request, errors="^Error").values()) == ["ok", "error"]
+    assert list(files.statuses(request, errors="Oslo").values()) == ["error", "ok"]
+
+
+@pytest.mark.parametrize("errors", [None, "bag"])
+def test_a_flag_decides_whatever_the_text_says(files, errors):
+    request = formats.write("anthropic", formats.read("openai-chat", with_outputs("Error: no bag", "Oslo")))
+    for block in request["messages"][-1]["content"]:
+        block["is_error"] = block["tool_use_id"] == "a"
+
+    assert files.statuses(request, errors=errors) == {"m1p0": "error", "m1p1": "ok"}
 
 
 def test_a_run_keeps_its_tools_times_and_other_keys(files):

@@ -11,7 +11,7 @@ from store.errors import InvalidArgument, InvalidMessage
 from store.formats.codec import Codec, bill_of, merged, usage_of, with_bill
 from store.formats.content import parse_arguments, read_base64, write_base64
 from store.formats.extras import RESPONSE_ONLY, as_read, lossless, note, noted, rest, restored
-from store.formats.google import media_counts, total_of
+from store.formats.google import media_counts, searches_charged, total_of
 from store.formats.rules import NO_ERROR_MESSAGE
 from store.formats.streams import (
     Fold,
@@ -212,6 +212,8 @@ class GeminiFold(Fold):
             if sources := get(candidate, holder):
                 for key in keys:
                     _add_new(self._candidate.setdefault(holder, {}), key, objects(get(sources, key)))
+        if queries := _queries(get(candidate, "groundingMetadata")):
+            _add_new(self._candidate["groundingMetadata"], "webSearchQueries", queries)
         if finish_of(event):
             self.has_ended = True
             update(self._response, {"promptFeedback": get(event, "promptFeedback")})
@@ -267,7 +269,7 @@ class GeminiFold(Fold):
         return super().broken_off(withheld(messages, lambda part: any(part is use_part for use_part in unanswered)))
 
 
-def _add_new(holder: Json, key: str, items: list[Json]) -> None:
+def _add_new(holder: Json, key: str, items: list[Any]) -> None:
     """Add the sources that are not known yet. A chunk may hold only the new ones, or all of them so far."""
     earlier = holder.get(key, [])
     extend(holder, key, items[len(earlier) :] if items[: len(earlier)] == earlier else items)
@@ -366,9 +368,11 @@ class GeminiCodec(Codec):
         return [with_bill(message, self.read_bill(data), content=message.content + added, stop_reason=reason)]
 
     def read_bill(self, data: Json) -> Message:
-        counts = get(data, "usageMetadata")
-        usage = _usage(counts) if counts else None
-        return bill_of(model=get(data, "modelVersion"), response_id=get(data, "responseId"), usage=usage)
+        counts, model = get(data, "usageMetadata"), text_or_none(get(data, "modelVersion"))
+        groundings = (get(candidate, "groundingMetadata") for candidate in objects(data.get("candidates")))
+        queries = {query for grounding in groundings for query in _queries(grounding)}
+        usage = _usage(counts, searches_charged(len(queries), model)) if counts else None
+        return bill_of(model=model, response_id=get(data, "responseId"), usage=usage)
 
     def read_message(self, data: Json) -> list[Message]:
         if "parts" not in data and ("content" in data or "role" not in data):
@@ -441,7 +445,12 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _usage(counts: Any) -> Usage:
+def _queries(grounding: Any) -> list[str]:
+    """Google charges for each distinct query that is not empty."""
+    return list(filter(text_or_none, _listed(get(grounding, "webSearchQueries"))))
+
+
+def _usage(counts: Any, searches: int) -> Usage:
     def by_modality(*keys: str) -> list[tuple[Any, Any]]:
         details = [detail for key in keys for detail in objects(get(counts, key))]
         return [(get(detail, "modality"), get(detail, "tokenCount")) for detail in details]
@@ -453,7 +462,7 @@ def _usage(counts: Any) -> Usage:
     )
     sent = _total(counts, "promptTokenCount", "toolUsePromptTokenCount")
     received = _total(counts, "candidatesTokenCount", "thoughtsTokenCount")
-    return usage_of(sent, received, get(counts, "cachedContentTokenCount"), **media)
+    return usage_of(sent, received, get(counts, "cachedContentTokenCount"), **media, web_searches=searches)
 
 
 def _total(counts: Any, *keys: str) -> int:
