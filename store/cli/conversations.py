@@ -1,14 +1,15 @@
 """Reading conversations: ``list``, ``calls``, ``search`` and ``show``."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, get_args
 
 import click
 from rich.console import Console, Group
 from rich.live import Live
 from rich.padding import Padding
+from rich.segment import Segment, Segments
 from rich.text import Text
 
 from store import Conversation, ConversationInfo, Draft, Entry, NotFound, Request, Status, Store, ToolExchange, formats
@@ -46,6 +47,7 @@ from store.transfer.output import MOST_NESTED
 _STATUS_STYLES = {"ok": "green", "error": "red", "pending": "yellow", "void": "dim", "waiting": "blue"}
 _LIST_ROWS = 1_000
 _AROUND = 5
+_BLOCKS_AT_ONCE = 500
 
 
 @click.command("list")
@@ -274,20 +276,32 @@ def _failure_line(request: Request) -> Text:
 def _print_entries(
     out: Console, chat: Conversation, entries: list[Entry], failures: Sequence[Request] = (), *, full: bool
 ) -> None:
+    blocks = _blocks(chat, entries, failures, full=full)
+    if out.is_terminal:
+        for text, indent in blocks:
+            out.print(Padding(text, (0, 0, 0, indent), expand=False) if indent else text)
+        return
+    # Lines stay whole, for grep. With no styles and no wrapping, laying each one out would be most of the work.
+    lines = (" " * indent + text.plain.replace("\n", "\n" + " " * indent) + "\n" for text, indent in blocks)
+    while page := "".join(islice(lines, _BLOCKS_AT_ONCE)):
+        out.print(Segments([Segment(page.expandtabs())]), crop=False)
+
+
+def _blocks(
+    chat: Conversation, entries: list[Entry], failures: Sequence[Request], *, full: bool
+) -> Iterator[tuple[Text, int]]:
+    """What to print, each with how far to indent it."""
     notes, unprinted = _call_notes(chat), list(failures)
     for entry in entries:
         while unprinted and unprinted[-1].made_at < entry.created_at:
-            out.print(_failure_line(unprinted.pop()), soft_wrap=True)
-        out.print(_entry_heading(chat, entry))
+            yield _failure_line(unprinted.pop()), 0
+        yield _entry_heading(chat, entry), 0
         for index, part in enumerate(entry.message.content):
-            text = Text("\n").join([_part_text(part, full=full), *notes.get(make_ref(entry.position, index), [])])
-            if out.is_terminal:
-                out.print(Padding(text, (0, 0, 0, 2), expand=False))
-            else:  # Lines stay whole, for grep.
-                out.print("  " + text.plain.replace("\n", "\n  "), soft_wrap=True)
-        out.print()
+            text, below = _part_text(part, full=full), notes.get(make_ref(entry.position, index))
+            yield Text("\n").join([text, *below]) if below else text, 2
+        yield Text(), 0
     for request in reversed(unprinted):
-        out.print(_failure_line(request), soft_wrap=True)
+        yield _failure_line(request), 0
 
 
 def _call_notes(chat: Conversation) -> dict[str | None, list[Text]]:
