@@ -10,7 +10,6 @@ import sqlite3
 import sys
 import uuid
 from collections.abc import AsyncIterator, Callable
-from itertools import count
 from typing import Any
 
 from benchmarks.arena import NewTarget, databases, finished, in_turns, print_table
@@ -30,11 +29,12 @@ def find(tag: int) -> str:
 class _Script:
     """In each turn the model makes so many ``calls``, one at a time, and then answers."""
 
-    def __init__(self, calls: int) -> None:
-        self._calls, self._requests = calls, count(1)
+    def __init__(self) -> None:
+        self.calls = self._made = 0
 
     def next_call_id(self) -> str | None:
-        return f"call_{uuid.uuid4().hex[:20]}" if next(self._requests) % (self._calls + 1) else None
+        self._made = self._made + 1 if self._made < self.calls else 0
+        return f"call_{uuid.uuid4().hex[:20]}" if self._made else None
 
 
 def _talk(length: int) -> list[tuple[bool, str]]:
@@ -220,16 +220,19 @@ FRAMEWORKS = {
     "adk": _adk,
     "strands": _strands,
 }
-_CASES = {"a turn after 20 messages": (20, 0), "after 2,000": (2_000, 0), "with 10 calls": (2_000, 10)}
+_LENGTHS, _CALLS = (20, 2_000), (0, 10)
 
 
 def row(name: str, new_target: NewTarget) -> list[str]:
-    cells = [name]
-    for length, calls in _CASES.values():
+    cells, script = [name], _Script()
+    for length in _LENGTHS:
         with Store(new_target(), owner=EVERYONE) as db:
-            turns = {store: FRAMEWORKS[name](store, new_target(), length, _Script(calls)) for store in (db, None)}
-            ours, theirs = in_turns(turns, rounds=3 if calls else 5, times=1).values()
-        cells.append(f"{theirs / ours:.2f}× ({ours * 1e3:.0f} and {theirs * 1e3:.0f} ms)")
+            script.calls = 0
+            turns = {store: FRAMEWORKS[name](store, new_target(), length, script) for store in (db, None)}
+            for calls in _CALLS:
+                script.calls = calls
+                ours, theirs = in_turns(turns, rounds=3 if calls else 5, times=1).values()
+                cells.append(f"{theirs / ours:.2f}× ({ours * 1e3:.0f}, {theirs * 1e3:.0f})")
     return cells
 
 
@@ -237,7 +240,8 @@ def report(names: list[str]) -> None:
     go_offline()
     with databases("SQLite") as new_target:
         rows = [row(name, new_target) for name in names]
-    print_table("Our speed over that of the framework's own store (our time and theirs)", ["", *_CASES], rows)
+    cases = [f"{length:,} messages, {calls} calls" for length in _LENGTHS for calls in _CALLS]
+    print_table("A turn: our speed over the framework's own store's (our milliseconds, theirs)", ["", *cases], rows)
 
 
 if __name__ == "__main__":

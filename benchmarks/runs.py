@@ -73,12 +73,18 @@ def _stepping(one: Contender, id: str, budget: int, limit: int, count: int) -> W
 def _one_conversation(contenders: list[Contender], budget: int, limit: int) -> dict[str, float]:
     for one in contenders:
         finished(one.append("c", one.prepare(_ITEMS)))
-    works = {one.name: _stepping(one, "c", budget, limit, _STEPS) for one in contenders}
-    return mean_in_turns(works, rounds=_STEPS // 10 - 1, times=10)
+    return _in_turns({one: _stepping(one, "c", budget, limit, _STEPS) for one in contenders}, _STEPS // 10 - 1, 10)
+
+
+def _in_turns(works: dict[Contender, Work], rounds: int, times: int) -> dict[str, float]:
+    """The peers that trim read all of the history at each step. One round spares them its growth, and us the wait."""
+    quick = {one.name: work for one, work in works.items() if not one.holds_a_budget}
+    slow = {one.name: work for one, work in works.items() if one.holds_a_budget}
+    return mean_in_turns(quick, rounds, times) | mean_in_turns(slow, 1, times)
 
 
 def _many_conversations(contenders: list[Contender], load: Load, limit: int) -> dict[str, float]:
-    """Each has taken another number of steps, as on a server, so that a fair share of the cuts move."""
+    """They have other lengths, as on a server, so that their cuts do not all move at once."""
     rounds, ids, works = 4, list(map(str, range(load.conversations))), {}
     for one in contenders:
         for id in ids:
@@ -88,9 +94,10 @@ def _many_conversations(contenders: list[Contender], load: Load, limit: int) -> 
         async def together(steps: list[Work] = steps) -> None:
             await asyncio.gather(*(step() for step in steps))
 
-        finished(together())
-        works[one.name] = together
-    return {name: seconds / len(ids) for name, seconds in mean_in_turns(works, rounds=rounds, times=1).items()}
+        if not one.holds_a_budget:
+            finished(together())  # The first window is cold, and the second writes what the first kept.
+        works[one] = together
+    return {name: seconds / len(ids) for name, seconds in _in_turns(works, rounds, 1).items()}
 
 
 def measure(new_target: NewTarget) -> Timings:

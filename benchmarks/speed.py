@@ -1,6 +1,6 @@
 """``make bench``: every measurement of speed and size, on both databases."""
 
-from benchmarks import against_peers, at_scale
+from benchmarks import against_peers, at_scale, integrations, runs, slow_paths
 from benchmarks.arena import BACKENDS, databases, print_table
 from benchmarks.chart import draw
 from benchmarks.contenders import Floor, Ours, OursAsync
@@ -30,23 +30,18 @@ def measure(backend: str) -> dict[str, float]:
         ]
         print_table(f"{backend}: milliseconds", ["", *names, "against the best"], rows)
 
-        crowds = {count: against_peers.concurrent(new_target, count) for count in (1, 8, 64)}
-        rows = [
-            [str(count), *(f"{rate:.0f}/s, p99 {p99 * 1e3:.0f} ms" for rate, p99 in found.values())]
-            for count, found in crowds.items()
-        ]
-        print_table(f"{backend}: agent steps at once", ["conversations", *crowds[1]], rows)
-
-        rates = {name: rate for name, (rate, _) in crowds[64].items()}
-        best["64 conversations at once"] = against_the_best({name: 1 / rate for name, rate in rates.items()})
+        runs.report(backend, steps := runs.measure(new_target))
+        slow_paths.report(backend, new_target)
 
         ratios = {"one append / the bare driver's": timings["append"][Ours.name] / timings["append"][Floor.name]}
         for part in (at_scale.long_conversation, at_scale.size_on_disk, at_scale.ten_times_the_data):
             ratios |= part(new_target)
         ratios |= at_scale.large_database(new_target)
         print_table(f"{backend}: ratios", ["", ""], [[name, f"{ratio:,.2f}"] for name, ratio in ratios.items()])
-    return {work: ratio for work, (ratio, _) in best.items()}
+    warm = {work: runs.against(seconds, OursAsync, holds_a_budget=False) for work, seconds in steps.items()}
+    return warm | {work: ratio for work, (ratio, _) in best.items()}
 
 
 if __name__ == "__main__":
     draw({backend: measure(backend) for backend in BACKENDS}, CHART)
+    integrations.report(list(integrations.FRAMEWORKS))
