@@ -426,8 +426,17 @@ def alternatives(session: Session, head: Head, where: int | str) -> list[Entry]:
     set_aside = branches.hanging_from(session, head.id, parent)
     firsts = [Location(branch.branch, branch.first_position) for branch in set_aside]
     firsts += _following(session, head.id, parent)
-    entries = [replace(entry_at(session, head, first), branches=len(firsts)) for first in firsts]
+    entries = [replace(_reachable(session, head, first), branches=len(firsts)) for first in firsts]
     return sorted(entries, key=attrgetter("created_at"))
+
+
+def _reachable(session: Session, head: Head, at: Location) -> Entry:
+    """The entry, with an id that leads to it. The host's own does not if another version of the message has it too."""
+    found = entry_at(session, head, at)
+    if found.message.id is None or locate(session, head.id, found.id) == at:
+        return found
+    nonce = session.value(select(_m.nonce).where(on_branch(messages, head.id, at.branch), _m.position == at.position))
+    return replace(found, id=given_id(at.position, nonce))
 
 
 def _following(session: Session, id: str, parent: Parent) -> list[Location]:

@@ -85,3 +85,12 @@ def test_an_entry_equals_one_that_is_made_without_an_id(chat):
     made = Entry(0, 1, first.created_at, first.tokens, user())
 
     assert (first == made, first != made, first == second, first != second) == (True, False, False, True)
+
+
+def test_each_version_of_a_message_that_kept_its_id_can_be_switched_to(chat):
+    for text in ("First.", "Second.", "Third."):
+        chat.append(Message("user", text, id="q"), at=0, keep=True)
+
+    for number, text in enumerate(("First.", "Second.", "Third.")):
+        chat.switch(chat.branches(0)[number].id)
+        assert (chat.entry(0).id, chat.entry(0).message.text()) == ("q", text)
