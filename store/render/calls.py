@@ -7,7 +7,7 @@ import msgspec
 from store.model.json import as_text, strict
 from store.model.parts import ToolCall, ToolOutput, output_parts, output_text, part_tokens
 from store.model.reports import Branch, CallLink
-from store.model.results import Entry, Status
+from store.model.results import Decision, Entry, Status
 from store.model.steps import Place, make_ref
 from store.render.panes import main_text, uncoloured
 from store.render.words import gist
@@ -22,7 +22,8 @@ class ShownOutput(msgspec.Struct, frozen=True):
     name: str
     """The tool's name, which is taken from the call since some providers' outputs have none."""
     part: ToolOutput
-    failed: bool
+    failed: bool | None
+    """The stored verdict; ``None`` if nothing says whether the tool succeeded."""
 
     @property
     def text(self) -> str:
@@ -45,6 +46,13 @@ class ShownCall(msgspec.Struct, frozen=True):
     part: ToolCall
     status: Status
     output: ShownOutput | None
+    decision: Decision | None
+    seconds: float | None
+
+    @property
+    def outcome(self) -> str:
+        """The status, except that "ok" is claimed only where a flag or a mark says so."""
+        return "answered" if self.status == "ok" and self.output and self.output.failed is None else self.status
 
     @property
     def gist(self) -> str:
@@ -69,17 +77,18 @@ class BranchCalls:
         ]
         for place, part in parts:
             if isinstance(part, ToolOutput):
-                failed = branch.marked.get(place, False) if part.is_error is None else part.is_error
+                failed = branch.marked.get(place) if part.is_error is None else part.is_error
                 self.outputs[place] = ShownOutput(prefix + make_ref(*place), place, part.name, part, failed)
         for place, part in parts:
             if isinstance(part, ToolCall) and (link := branch.calls.get(place)):
                 self._add(place, part, link)
 
     def _add(self, place: Place, part: ToolCall, link: CallLink) -> None:
-        status, output = link.status, self.outputs.get(link.output) if link.output else None
+        output = self.outputs.get(link.output) if link.output else None
         if output:
             output = self.outputs[output.place] = msgspec.structs.replace(output, name=part.name)
-        call = self.calls[place] = ShownCall(self.prefix + make_ref(*place), place[0], part, status, output)
+        anchor = self.prefix + make_ref(*place)
+        call = self.calls[place] = ShownCall(anchor, place[0], part, link.status, output, link.decision, link.seconds)
         if output:
             self.answered[output.place] = call
 
@@ -87,6 +96,12 @@ class BranchCalls:
         """Whether a message holds nothing but outputs, each of which stands with its call."""
         count = len(entry.message.content)
         return count > 0 and all((entry.position, index) in self.answered for index in range(count))
+
+    def outputs_in(self, position: int | None) -> list[ShownOutput]:
+        if position not in self._entries:
+            return []
+        places = ((position, index) for index in range(len(self._entries[position].message.content)))
+        return [self.outputs[place] for place in places if place in self.outputs]
 
     def stands_for_message(self, output: ShownOutput) -> bool:
         """Whether links to the output's message lead here, since that message is not shown by itself."""

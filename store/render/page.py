@@ -2,10 +2,12 @@
 
 import functools
 import hashlib
+import html
 import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import pairwise, takewhile
 from operator import attrgetter
 from pathlib import Path
@@ -18,13 +20,25 @@ from msgspec import UNSET, UnsetType
 from store.api.conversation import Conversation
 from store.api.store import Store
 from store.errors import BudgetTooSmall
+from store.model.json import strict
 from store.model.message import as_resource
 from store.model.owners import Everyone
-from store.model.parts import Citation, Data, FileData, InlineData, Part, Resource, Text, describe, output_parts
+from store.model.parts import (
+    Citation,
+    Data,
+    FileData,
+    InlineData,
+    Part,
+    Resource,
+    Text,
+    ToolOutput,
+    describe,
+    output_parts,
+)
 from store.model.reports import Branch, SentWindow
 from store.model.results import ConversationInfo, Entry, Spend
 from store.model.steps import Summary
-from store.model.window import Window
+from store.model.window import Edit, Window
 from store.render import panes
 from store.render.calls import BranchCalls, loops_in
 from store.render.slots import Slots, embedded, is_safe_link, link, markdown, printable
@@ -34,6 +48,7 @@ from store.window.policy import Policy
 
 _MOST_MAP_ROWS = 4
 _MESSAGES_A_MAP_ROW = 100
+_ROW_IN_PAGE = re.compile(rb'<meta name="index-row" content="([^"]*)">')
 
 
 class Bill(msgspec.Struct, frozen=True):
@@ -84,7 +99,6 @@ class Page:
             self.tokens_by_speaker[speaker(entry.message)] += entry.tokens
         self.map_rows = min(_MOST_MAP_ROWS, 1 + len(self.entries) // _MESSAGES_A_MAP_ROW)
         self.percent_a_token = 95 * self.map_rows / max(1, self.tokens_by_speaker.total())
-        self.failed_positions = {failure.place[0] for failure in self.failures}
 
         # What is shown beside a call or a message.
         self.children_of_call: defaultdict[str | None, list[ConversationInfo]] = defaultdict(list)
@@ -94,10 +108,25 @@ class Page:
         for summary in self.overview.summaries:
             self.summaries_before[self.position_from(summary.through + 1)].append(summary)
         self.cut = {entry.position for entry in cut_from(window, self.entries)} if window else set()
-        self.edit_kinds: defaultdict[int | None, list[str]] = defaultdict(list)
-        for edit in window.edits if window else ():
-            self.edit_kinds[edit.position].append(edit.kind)
+        self.edit_anchors: dict[Edit, list[str]] = {}
+        self.edit_kinds: defaultdict[str, list[str]] = defaultdict(list)
+        if window:
+            self._place_edits(window)
         self._place_branches(self.overview.set_aside)
+
+    def _place_edits(self, window: Window) -> None:
+        """An edit is shown at the outputs that it concerns, or else at its message."""
+        sent_parts = (part for message in window.messages for part in message.content)
+        sent = {describe(part) for part in sent_parts if isinstance(part, ToolOutput)}
+        for edit in dict.fromkeys(window.edits):
+            if edit.position is None:
+                continue
+            outputs = [output for output in self.path.outputs_in(edit.position) if output.part.call_id == edit.call_id]
+            if len(outputs) > 1 or edit.call_id is None:  # The id does not say which, but the text does.
+                outputs = [output for output in outputs if describe(output.part) not in sent]
+            self.edit_anchors[edit] = [output.anchor for output in outputs] or [f"m{self.position_from(edit.position)}"]
+            for anchor in [output.anchor for output in outputs] or [f"m{edit.position}"]:
+                self.edit_kinds[anchor].append(edit.kind)
 
     def _place_branches(self, set_aside: list[Branch]) -> None:
         """A branch is shown where it leaves the current path, followed by the branches that leave it in turn."""
@@ -127,14 +156,15 @@ class Page:
 
     def html(self, no_window: str = "") -> str:
         """``no_window`` says why the window that was asked for could not be made."""
-        return _templates().get_template("page.html").render(page=self, overview=self.overview, no_window=no_window)
+        row = msgspec.json.encode(_index_row(self)).decode() if self.file_of else None
+        template = _templates().get_template("page.html")
+        return template.render(page=self, overview=self.overview, no_window=no_window, index_row=row)
 
 
 class _IndexRow(msgspec.Struct, frozen=True):
-    """What the index keeps of a page."""
+    """What the index shows of a page. The page carries it, so that a later export can still list that page."""
 
     info: ConversationInfo
-    depth: int
     opening: str
     calls: int
     failures: int
@@ -142,12 +172,12 @@ class _IndexRow(msgspec.Struct, frozen=True):
     bill: Bill
 
 
-def _index_row(page: Page, depth: int) -> _IndexRow:
+def _index_row(page: Page) -> _IndexRow:
+    info = page.overview.info
     users_texts = (entry.message.text() for entry in page.entries if entry.message.role == "user")
     return _IndexRow(
-        info=msgspec.structs.replace(page.overview.info, metadata=None),
-        depth=depth,
-        opening=next(filter(None, users_texts), "")[:200],
+        info=msgspec.structs.replace(info, title=info.title and strict(info.title[:300]), metadata=None),
+        opening=strict(next(filter(None, users_texts), "")[:200]),
         calls=len(page.path.calls),
         failures=len(page.failures) + len(page.overview.failed_requests),
         loops=len(page.loops),
@@ -171,21 +201,53 @@ def write_site(
 ) -> int:
     """Write a page for each conversation and each of its children, then ``index.html``. Returns how many pages.
 
-    One conversation is in memory at a time, and one that is given twice is written once.
+    One conversation is in memory at a time, and one that is given twice is written once. The index also lists the
+    pages that earlier exports left in the folder.
     """
     make_folder(folder)
-    rows: dict[str, _IndexRow] = {}
+    written: set[str] = set()
     for info in _parents_first(store.conversation(id, owner=owner).info() for id in ids):
-        waiting = [(info.id, 0)]
+        waiting = [info]
         while waiting:
-            id, depth = waiting.pop()
-            if id not in rows:
-                page = _write_page(store.conversation(id, owner=owner), folder, policy, links_to_parent=depth > 0)
-                rows[id] = _index_row(page, depth)
-                waiting += [(child.id, depth + 1) for child in reversed(page.overview.children)]
+            if (info := waiting.pop()).id not in written:
+                has_parent_page = info.parent is not None and (folder / file_name(info.parent)).exists()
+                chat = store.conversation(info.id, owner=owner)
+                waiting += _write_page(chat, folder, policy, links_to_parent=has_parent_page).overview.children
+                written.add(info.id)
+    _write_index(folder)
+    return len(written)
+
+
+def _rows_in(folder: Path) -> Iterator[_IndexRow]:
+    for path in sorted(folder.glob("*.html")):
+        with suppress(OSError, ValueError), path.open("rb") as file:  # The folder may hold other files than ours.
+            if carried := _ROW_IN_PAGE.search(file.read(2**16)):
+                row = msgspec.json.decode(html.unescape(carried[1].decode()), type=_IndexRow)
+                if file_name(row.info.id) == path.name:
+                    yield row
+
+
+def _write_index(folder: Path) -> None:
+    """The oldest conversation comes first, and each is followed by its children."""
+    rows = {row.info.id: row for row in _rows_in(folder)}
+    children: defaultdict[str | None, list[_IndexRow]] = defaultdict(list)
+    for row in sorted(rows.values(), key=lambda row: row.info.created_at.timestamp() if row.info.created_at else 0):
+        children[row.info.parent if row.info.parent in rows else None].append(row)
+    depths: dict[str, int] = {}
+    waiting = [(row, 0) for row in reversed(children[None])]
+    while waiting:
+        row, depth = waiting.pop()
+        depths[row.info.id] = depth
+        waiting += [(child, depth + 1) for child in reversed(children[row.info.id])]
+    # The filter keeps the parents of what it shows, or a child would seem to belong to the row above it.
+    troubled: set[str | None] = set()
+    for id in reversed(depths):
+        if rows[id].failures or rows[id].loops or id in troubled:
+            troubled |= {id, rows[id].info.parent}
+    template = _templates().get_template("index.html")
+    index = template.render(rows=[rows[id] for id in depths], depths=depths, troubled=troubled, file_name=file_name)
     with written_to(folder / "index.html") as write:
-        write(_templates().get_template("index.html").render(rows=list(rows.values()), file_name=file_name).encode())
-    return len(rows)
+        write(index.encode())
 
 
 def _parents_first(infos: Iterable[ConversationInfo]) -> Iterator[ConversationInfo]:
@@ -223,6 +285,15 @@ def _block(part: Part) -> Markup | None:
     return Markup(Slots().render(part)) if isinstance(part, (Resource, Data, Citation)) else None
 
 
+def _hides_text(rendered: Markup, text: str) -> bool:
+    """Whether reading a text as Markdown took any of its characters away."""
+    return html.unescape(re.sub("<[^>]*>", "", rendered)).split() != panes.uncoloured(text).split()
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:,.1f} s"
+
+
 def _dollars(cost: float) -> str:
     return "<$0.0001" if 0 < cost < 0.00005 else f"${cost:,.{2 if cost >= 1 else 4}f}"
 
@@ -247,6 +318,8 @@ def _templates() -> jinja2.Environment:
         number="{:,}".format,
         counted=counted,
         dollars=_dollars,
+        duration=_duration,
+        hides_text=_hides_text,
         time="{:%Y-%m-%d %H:%M:%S} UTC".format,
         gist=lambda message: gist(panes.uncoloured(" ".join(map(describe, message.content)))),
         argument_panes=panes.of_arguments,

@@ -26,7 +26,7 @@ _CLIPPED_ABOVE = {"text": 12, "diff": 28}
 _NOT_A_LETTER = re.compile("[^a-z]")
 _FILE_KEY = re.compile(r"\w*(path|filename)|(target)?file|(start|insert)?line(number)?")
 _CODE_KEY = re.compile(r"command|commands|commandline|cmd|code|script|sql")
-_CONTENT_KEY = re.compile(r"(new|file|code|insert|replacement)?(text|contents?|str|string|source)")
+_CONTENT_KEY = re.compile(r"(?P<written>new|file|code|insert|replacement)?(text|contents?|str|string|source)")
 _KEY_ENDINGS = ("", "string", "str", "text", "content", "contents", "code", "source", "lines", "block")
 _EDIT_WORDS = [
     ("old", "new"),
@@ -132,7 +132,10 @@ def _edit_keys(value: dict[str, Any]) -> tuple[str | None, str] | None:
         if old in keys and new in keys:
             return keys[old], keys[new]
     if any(_FILE_KEY.fullmatch(_bare_key(key)) for key in value):
-        return next(((None, key) for name, key in keys.items() if _CONTENT_KEY.fullmatch(name) and value[key]), None)
+        for name, key in keys.items():
+            # One line under a plain name such as `text` may as well be what a search looks for.
+            if (content := _CONTENT_KEY.fullmatch(name)) and value[key] and (content["written"] or "\n" in value[key]):
+                return None, key
     return None
 
 

@@ -5,6 +5,7 @@ import functools
 import html
 import re
 from collections.abc import Callable
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from store.errors import InvalidArgument
@@ -13,12 +14,15 @@ from store.model.parts import AssistantBlock, Citation, Data, FileData, InlineDa
 
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
+    from markdown_it.rules_block import StateBlock
+    from markdown_it.rules_inline import StateInline
 
 # SVG is missing on purpose: opened in a tab of its own, it runs its scripts.
 _PICTURE = re.compile(r"image/(png|jpeg|gif|webp|avif|bmp)")
 _PLAYABLE = re.compile(r"(audio|video)/[\w.+-]+", re.ASCII)
 _LINK_SCHEMES = ("http://", "https://", "mailto:")
 _OWN_SITE = re.compile(r"/(?![/\\\s])")
+_NAME_IN_CODE = re.compile(r"(?:__|(?<=[/\\.])_(?=\w))\w*")
 
 
 class Slots:
@@ -124,4 +128,22 @@ def _parser() -> "MarkdownIt":
     parser = MarkdownIt("js-default", {"breaks": True}).disable(["image", "reference"])
     parser.validateLink = lambda url: is_safe_link(url)  # type: ignore[method-assign]
     parser.add_render_rule("link_open", lambda _, tokens, at, *rest: _link_tag(tokens[at].attrs["href"]))
+    parser.inline.ruler.before("emphasis", "name_in_code", _name_in_code)
+    parser.block.ruler.before("paragraph", "short_row", _is_short_row, {"alt": ["blockquote"]})
     return parser
+
+
+def _name_in_code(state: "StateInline", silent: bool) -> bool:
+    """Keeps the underscores of ``__init__`` and ``src/_a_.py``, which Markdown would take for emphasis."""
+    if name := _NAME_IN_CODE.match(state.src, state.pos, state.posMax):
+        state.pending += "" if silent else name[0]
+        state.pos = name.end()
+    return bool(name)
+
+
+def _is_short_row(state: "StateBlock", line: int, end: int, silent: bool) -> bool:
+    """Ends a table at a line too short for its columns, since filling in the cells could make megabytes of a page."""
+    if not silent or state.parentType != "table":
+        return False
+    row_above = takewhile(lambda token: token.type != "tr_open", reversed(state.tokens))
+    return sum(token.type == "inline" for token in row_above) > state.eMarks[line] - state.bMarks[line] + 2

@@ -35,7 +35,7 @@ def test_it_shows_markdown_images_citations_data_and_calls_folded_with_their_out
     assert page.locator("#m6 img").evaluate("image => image.naturalWidth") == 40
     assert page.locator("cite a").get_attribute("href") == "https://example.org/log"
     assert "38.77" in page.locator("[data-slot=map]").inner_text()
-    assert page.locator(".call > h3 .badge").all_inner_texts() == ["ok", "error", "pending"]
+    assert page.locator(".call > h3 .badge").all_inner_texts() == ["answered", "error", "pending"]
     assert "Lisbon" in call.inner_text()
 
 

@@ -19,7 +19,7 @@ from tests.samples import answer, calls, every_kind_of_part, says, system, task,
         (TRACEBACK, None, None, True),
         ("\n\x1b[31mError\x1b[0m: red", None, None, True),
         ({"output": "Error: wrapped"}, None, None, True),
-        ('{"output": "Error: wrapped"}', None, None, True),
+        ('{"output": "Error: wrapped"}', None, None, False),
         ([Text("Error: in parts")], None, None, True),
         ("Error: the provider says it is fine", False, None, False),
         ("Error: the host says it is fine", None, "ok", False),
@@ -28,13 +28,15 @@ from tests.samples import answer, calls, every_kind_of_part, says, system, task,
         ("No Error here", None, None, False),
     ],
 )
-def test_a_flag_or_a_mark_decides_and_otherwise_the_text(chat, output, flag, mark, fails):
+def test_the_page_shows_the_stored_verdict(chat, output, flag, mark, fails):
     chat.append([calls("a"), answer("a", output, error=flag)])
     if mark:
         chat.mark("m0p0", mark)
     page = render_html(chat)
 
-    assert listed(page, "failures") == ["m1p0"] * fails and ('class="badge ok"' in page) != fails
+    assert listed(page, "failures") == ["m1p0"] * fails
+    assert chat.tool_calls()[0].status == ("error" if fails else "ok")
+    assert ('class="badge ok"' in page) == (flag is False or mark == "ok")
 
 
 def test_an_output_with_no_call_can_fail_too(run):
@@ -121,6 +123,15 @@ def test_a_reply_shows_as_a_draft_and_then_as_interrupted(run):
     page = render_html(run)
 
     assert listed(page, "interrupted") == ["m1"] and 'id="draft"' not in page
+
+
+@pytest.mark.parametrize("row", ["x", "|", "|x|" * 9])
+def test_a_page_stays_in_proportion_to_tables_whose_rows_lack_cells(run, row):
+    text = ("|a" * 200 + "|\n" + "|:-:" * 200 + "|\n" + f"{row}\n" * 200 + "\n") * 3
+    run.append(says(text + "|a|b|c|\n|-|-|-|\n|short|"))
+    page = render_html(run)
+
+    assert len(page) < 20_000 + 20 * len(text) and "<td>short</td>" in page
 
 
 def test_the_work_grows_in_line_with_the_length(run):

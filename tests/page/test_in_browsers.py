@@ -26,7 +26,7 @@ def test_every_failure_is_listed_and_leads_to_its_own_output_under_parallel_call
     outputs = [
         ("d", TRACEBACK, None),
         ("a", numbered(200), None),
-        ("c", "fine", None),
+        ("c", "fine", False),
         ("b", "Error: no such tag", None),
     ]
     results = Message("user", [*(ToolOutput("", text, flag, id) for id, text, flag in outputs), Text("Hurry.")])
@@ -34,7 +34,7 @@ def test_every_failure_is_listed_and_leads_to_its_own_output_under_parallel_call
         user(), calls("a", "b", "c", "d"), results, *long_steps(9, "x"), calls("e"), answer("e", "no", error=True)
     )
 
-    assert tab.texts("#m1 .call > h3 span.badge") == ["ok", "error", "ok", "error"]
+    assert tab.texts("#m1 .call > h3 span.badge") == ["answered", "error", "ok", "error"]
     assert tab.texts("#failures span") == ["Error: no such tag", "KeyError: 7", "no"]
     for number, text in enumerate(["Error: no such tag", TRACEBACK, "no"], 1):
         tab.click(f"#failures li:nth-child({number}) a")
@@ -43,13 +43,104 @@ def test_every_failure_is_listed_and_leads_to_its_own_output_under_parallel_call
     assert tab.texts(":target pre") == ["no"]
 
 
+@pytest.mark.parametrize("ids", ["abc", [None] * 3, "aaa"], ids=["distinct", "missing", "repeated"])
+def test_the_map_and_the_windows_edits_lead_to_the_right_one_of_parallel_outputs(show, ids):
+    made = [ToolCall("find", {"n": n}, id) for n, id in enumerate(ids)]
+    outputs = [ToolOutput("find", text, None, id) for text, id in zip(["a", numbered(2000), "Error"], ids, strict=True)]
+    tab = show(user(), Message("assistant", made), Message("tool", outputs), policy=Policy(900, "anthropic"))
+    widths = tab.each(".map a", "[e.offsetWidth, e.hash]")
+
+    assert max(widths)[1] == "#m2p1" and tab.each(".map .failed", "e.hash") == ["#m2p2"]
+    assert tab.each(".output:has(.warning[title*='too long'])", "e.id") == ["m2p1"]
+    assert [
+        hash for text, hash in tab.each("#window li", "[e.textContent, e.firstChild.hash]") if "too long" in text
+    ] == ["#m2p1"]
+    tab.click(".map a[href='#m2p1']")
+    assert tab.texts(":target pre") == [numbered(2000)] and tab.sees(":target h4")
+
+
+def test_a_call_shows_that_it_runs_who_decided_and_how_long_it_took(show, run):
+    run.append([user(), calls("a", "b", "c")])
+    for call in run.tool_calls():
+        run.mark(call.ref, "waiting")
+    first, second, third = sorted(run.tool_calls(), key=lambda call: call.ref)
+    run.decide(first, True, by="<u>ann")
+    run.decide(second, False, by="bob", reason="<u>Too much.")
+    run.decide(third, True)
+    assert run.claim(first) and run.claim(third)
+    tab = show(answer("c", "done", error=False))
+    first, second, third = sorted(run.tool_calls(), key=lambda call: call.ref)
+    times = [f"{call.decision.at:%Y-%m-%d %H:%M:%S} UTC" for call in (first, second, third)]
+    [(number, unit)] = [text.split() for text in tab.texts(".seconds")]
+
+    assert tab.texts(".call > h3 .badge") == ["running", "void", "ok"] and tab.texts("#unanswered .running")
+    assert tab.texts(".decision") == [
+        f"Approved by <u>ann, {times[0]}",
+        f"Declined by bob, {times[1]}: <u>Too much.",
+        f"Approved, {times[2]}",
+    ]
+    seconds = (third.answered_at - third.started_at).total_seconds()
+    assert float(number) == (pytest.approx(seconds * 1000, abs=1) if unit == "ms" else pytest.approx(seconds, abs=0.1))
+
+
+def test_an_output_that_nothing_vouches_for_is_not_green(show):
+    tab = show(calls("a", "b"), answer("a", "permission denied"), answer("b", "done", error=False))
+    unknown, ok = tab.each(".call > h3 .badge", "getComputedStyle(e).color")
+
+    assert unknown == tab.each(".facts", "getComputedStyle(e).color")[0] != ok
+
+
+def test_a_search_is_not_shown_as_added_code(show):
+    tab = show(calls("a", name="grep", args={"path": "src", "text": "TODO"}))
+
+    assert tab.texts(".value") == ["path src", "text TODO"] and tab.texts("ins") == []
+
+
+def test_markdown_keeps_names_and_its_raw_text_is_a_click_away(show):
+    text = "See src/__init__.py, __all__ and a/_b_.py, _now_: 2*3*4 <b>"
+    tab = show(says(text), says("Plain & simple."))
+
+    assert tab.texts("#m0 > p") == ["See src/__init__.py, __all__ and a/_b_.py, now: 234 <b>"]
+    assert not tab.sees(".raw pre") and tab.texts("#m1 .raw") == []
+    tab.click(".raw .more")
+    assert tab.texts(".raw pre") == [text] and tab.sees(".raw pre")
+
+
+@pytest.mark.parametrize("place", ["m120", "m121p0"])
+def test_a_reload_with_everything_shown_keeps_the_linked_message(show, place):
+    tab = show(*long_steps(100))
+    tab.click("#everything")
+    tab.click(f"#{place} a[href='#{place}']")
+    assert tab.sees(":target")
+
+    tab.reload()
+    tab.settle()
+    assert tab.sees(":target")
+
+
+def test_the_indexs_filter_keeps_a_sub_agent_under_its_parent_through_a_later_export(tab, run, local_db, tmp_path):
+    failing = [calls("a"), answer("a", "no", error=True)]
+    other = local_db.conversation(run.id + " other")
+    other.append(failing)
+    run.append(user())
+    run.child("quiet").append(user())
+    run.child("lead").child("scout").append(failing)
+    write_site(local_db, [other.id, run.id], tmp_path)
+    write_site(local_db, [other.id], tmp_path)
+    tab.open((tmp_path / "index.html").as_uri())
+
+    assert tab.texts("tbody th a") == [other.id, run.id, "quiet", "lead", "scout"]
+    tab.click("#troubled")
+    assert tab.each("tbody tr", "e.checkVisibility()") == [True, True, False, True, True]
+
+
 def test_every_loop_is_listed_and_leads_to_its_calls(show):
     names = ["poll", "think", "poll", "think", "poll", "think", "poll", "book"]
     tab = show(*(one for name in names for one in (calls("c", name=name), answer("c", numbered(30), name))))
 
     assert tab.texts("#loops li > a, #loops b") == ["#0 poll", "4 times, to #12", "#2 think", "3 times, to #10"]
     tab.click("#loops b a")
-    assert tab.texts(":target > h3 .badge") == ["ok", "loop 4 of 4"] and tab.sees(":target > h3")
+    assert tab.texts(":target > h3 .badge") == ["answered", "loop 4 of 4"] and tab.sees(":target > h3")
 
 
 def test_a_command_is_text_and_an_edit_is_a_diff(show):

@@ -66,6 +66,8 @@ def test_what_is_written_is_all_added(args):
         ({"old_path": "a", "new_path": "b"}, [("old_path", "a"), ("new_path", "b")]),
         ({"profile": "a", "text": "- b\n+ c"}, [("profile", "a"), ("text", "- b\n+ c")]),
         ({"command": ["bash", "-lc", "echo 'a'"]}, [("command: bash -lc", "echo 'a'")]),
+        ({"path": "src", "text": "TODO"}, [("path", "src"), ("text", "TODO")]),
+        ({"source": "a.py", "target_path": "b.py"}, [("source", "a.py"), ("target_path", "b.py")]),
         ({"command": ["rg", "a b"]}, [("command", "rg 'a b'")]),
         ({"action": {"commands": ["ls -l", "pwd"]}}, [("action.commands", "ls -l\npwd")]),
         ({"cells": [{"code": "a\nb"}]}, [("cells[0].code", "a\nb")]),

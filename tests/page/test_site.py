@@ -59,6 +59,20 @@ def test_the_index_adds_up_failures_tokens_and_cost(local_db, run, tmp_path):
     assert f"2 conversations · 2 failures · 1 loop · {tokens:,} tokens · at least $0.0025" in index
 
 
+def test_the_index_lists_the_pages_that_are_in_the_folder_and_no_other_file(local_db, run, tmp_path):
+    run.append(user("half a \ud83d"))
+    run.update(title='"\ud83d' * 100)
+    write_site(local_db, [run.id, run.child("a").id, run.child("b").id], tmp_path)
+    (tmp_path / file_name(run.child("a").id)).rename(tmp_path / "copy.html")
+    (tmp_path / "broken.html").write_text('<meta name="index-row" content="{">')
+    (tmp_path / "folder.html").mkdir()
+
+    assert write_site(local_db, [run.child("b").id], tmp_path) == 1
+    index = (tmp_path / "index.html").read_text(encoding="utf-8")
+    assert re.findall(r'href="([^"#]+\.html)', index) == [file_name(run.id), file_name(run.child("b").id)]
+    assert 'rel="up"' in (tmp_path / file_name(run.child("b").id)).read_text(encoding="utf-8")
+
+
 def test_a_window_that_cannot_fit_is_named_on_its_page_and_stops_nothing(local_db, run, tmp_path):
     run.append([system(prose(900)), user()])
     (child := run.child("a")).append(task(20))
