@@ -205,7 +205,8 @@ def test_branches_cost_nothing_to_the_current_path_and_a_switch_costs_what_it_mo
         "pop": lambda chat: chat.pop(),
     }
     work = {name: [] for name in uses}
-    for steps, branches in ((40, 15), (400, 150)):
+    # With no statistics PostgreSQL reads an index of up to about 1,000 calls whole, even to check a foreign key.
+    for steps, branches in ((1200, 15), (3600, 150)):
         chat = db.conversation(str(steps))
         chat.append([*task(steps, words=3), Message("user", "Well?", id="first")])
         for _ in range(branches):

@@ -10,7 +10,7 @@ import pytest
 from sqlalchemy import create_engine, select
 
 from store import EVERYONE, AsyncStore, Conflict, InvalidArgument, NotOwner, Store
-from store.database.schema import metadata
+from store.database.schema import COPIED, metadata
 from store.database.targets import url_of
 from store.transfer.archive import ArchiveReader, ArchiveWriter
 from tests.conftest import empty_database
@@ -46,6 +46,12 @@ def tables_of(target):
         }
     engine.dispose()
     return found
+
+
+def as_lost(call):
+    """Nobody can renew a claim in the copy, and a pending call may have run in the original."""
+    is_unclaimed = call["status"] == "pending" and call["claim"] is None
+    return call | {"renewed_at": None, "claim": COPIED if is_unclaimed else call["claim"]}
 
 
 @pytest.fixture(scope="module")
@@ -87,16 +93,17 @@ def test_a_store_that_uses_every_feature_reads_back_equal(tmp_path, monkeypatch,
         Store(second, owner=EVERYONE) as new,
     ):
         fill(old)
-        old.enable_search()
         new.enable_search()
 
-        assert old.export(tmp_path / "all.jsonl") == new.import_file(tmp_path / "all.jsonl").conversations == 6
+        assert old.export(tmp_path / "all.jsonl") == new.import_file(tmp_path / "all.jsonl").conversations == 9
         assert new.check() == [] and everything(new) == everything(old)
         before, after = tables_of(first), tables_of(second)
-        assert after == before
+        assert after == before | {"store_tool_calls": list(map(as_lost, before["store_tool_calls"]))}
+        calls = new.conversation("tools").tool_calls()
+        assert [call.status for call in calls if new.conversation("tools").claim(call)] == []
 
         chat = new.conversation("run")
-        assert chat.seen(8).exact and {hit.conversation_id for hit in new.search("refund it")} == {"run"}
+        assert chat.seen(8).exact and {hit.conversation_id for hit in new.search("refund it")} == {"run", "tools"}
         assert chat.append(says()).version == old.conversation("run").info().version + 1
         with pytest.raises(Conflict, match="first"):
             chat.append(user(), key="first")
@@ -125,7 +132,7 @@ def test_again_it_adds_nothing_and_overwrites_nothing(full, empty):
     before = everything(empty)
     result = empty.import_file(full[1])
 
-    assert (result.conversations, result.unchanged, everything(empty)) == (0, 5, before)
+    assert (result.conversations, result.unchanged, everything(empty)) == (0, 8, before)
     assert len(result.failures) == 1 and "'pruned': it exists, and differs" in result.failures[0]
     assert result.passed_over == {"values of an owner's state that differ from the stored ones": 1}
 
@@ -250,6 +257,6 @@ def test_a_draft_is_left_out(db, empty, tmp_path):
 def test_both_ways_can_be_awaited(full, tmp_path):
     db, again = AsyncStore(tmp_path / "new.db", owner=EVERYONE), io.BytesIO()
 
-    assert done(db.import_file(full[1])).conversations == done(db.export(again)) == 6
+    assert done(db.import_file(full[1])).conversations == done(db.export(again)) == 9
     assert again.getvalue() == full[1].read_bytes()
     done(db.close())
