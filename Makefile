@@ -5,7 +5,7 @@ INSTALL ?= $(BIN)/python -m pip install --quiet --no-compile --disable-pip-versi
 # A worker that hung is not replaced, since the new one would be given the same test.
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder --max-worker-restart 0
 
-.PHONY: demo demo-live quick test lint bench
+.PHONY: demo demo-live quick test lint reference bench
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/demo.py
@@ -25,6 +25,9 @@ lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+reference: $(VENV)/.core
+	$(BIN)/python -m harness.reference
 
 # pydantic-ai's stores come in its harness, which pins a release of pydantic-ai that is older than our extra allows.
 bench: $(VENV)/.bench

@@ -5,6 +5,7 @@ python -m benchmarks.loop
 
 import functools
 import json
+import random
 import statistics
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,7 +22,7 @@ from harness.agent_run import RULE, TASK, steps
 from harness.prompt_cache import PromptCache, extends
 from harness.scripted import CountingProvider, response
 from harness.shared import PROVIDERS
-from store import Conversation, Message, Policy, Store, Text, fit, formats, summary_prompt
+from store import Conversation, Message, Policy, Store, Text, ToolCall, ToolOutput, fit, formats, summary_prompt
 from store.database.schema import windows
 
 SYSTEM = "You trace lost luggage."
@@ -92,6 +93,32 @@ def caching() -> None:
     }
     rows = [[name, f"{read:.1%}", f"{bill / bills['no marks'][1]:.2f}"] for name, (read, bill) in bills.items()]
     print_table("600 steps at 16,000", ["", "read from the cache", "bill / no marks"], rows)
+
+
+def _reading_files(policy: Policy) -> PromptCache:
+    """300 steps that each read a file of 0.4 to 40 kB, with a size that is even on a log scale."""
+    cache, sizes = PromptCache(), random.Random(0)
+    with _chat() as chat:
+        chat.append(Message("user", TASK))
+        for step in range(300):
+            size = int(400 * 100 ** sizes.random())
+            text = f"Bag {step} was scanned at gate {size}, and was not the one that we want.\n"
+            call = ToolCall("read", {"file": step}, f"call_{step}")
+            output = ToolOutput("read", text * (size // len(text)), call_id=call.call_id)
+            window = chat.window(policy)
+            if window.cut:
+                cache.serve(window.request)
+            chat.append(Message("assistant", [call]), window=window)
+            chat.append(Message("tool", [output]))
+    return cache
+
+
+def large_outputs() -> None:
+    rows = []
+    for budget, slack in product((60_000, 150_000), (0.25, 0.5)):
+        cache = _reading_files(Policy(budget, "anthropic", system=SYSTEM, slack=slack))
+        rows.append([f"{budget:,}", str(slack), f"{cache.read / cache.total:.0%}"])
+    print_table("Reads of up to 40 kB, from the first cut on", ["budget", "slack", "read from the cache"], rows)
 
 
 def _with_fresh_stores(target: str, gives_figures: bool) -> list[str]:
@@ -170,6 +197,7 @@ def main() -> None:
     keeping_the_task()
     staying_full()
     caching()
+    large_outputs()
     summarising()
     for backend in BACKENDS:
         with databases(backend) as new_target:

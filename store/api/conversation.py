@@ -68,7 +68,7 @@ class Conversation:
         window: Window | None = None,
         requests: Sequence[Attempt] | None = None,
     ) -> Appended:
-        """Add whatever `formats.read` takes, all or nothing. With no ``format``, that is ``anda``.
+        """Add whatever `formats.read` takes, all or nothing. With no ``format``, its keys say which it is.
 
         An append that repeats a ``key`` writes nothing. ``at`` first removes everything from that position on,
         or with ``keep`` sets it aside as a branch. ``state`` is ``{namespace: {key: value}}``, and is put at once too.

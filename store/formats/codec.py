@@ -54,6 +54,7 @@ class Codec:
         return False
 
     def read_response(self, data: Json) -> list[Message]:
+        """Set ``model``, ``usage`` and ``stop_reason`` on the last message."""
         raise NotImplementedError
 
     def read_bill(self, data: Json) -> Message:
@@ -64,6 +65,7 @@ class Codec:
         return self.history_key in data and not self.is_response(data)
 
     def read_request(self, request: Json) -> list[Message]:
+        """The history, led by any system prompt that has a key of its own."""
         history = self.as_json(request[self.history_key])
         if not isinstance(history, (list, tuple)):
             raise InvalidMessage(f"{self.history_key!r} must be a list in the {self.name} format.")
@@ -74,6 +76,7 @@ class Codec:
         return len(list(takewhile(lambda message: not note(message, "$role"), system))) if self.has_system_key else 0
 
     def write_request(self, apart: list[Message], entries: list[Any]) -> Json:
+        """A request from the system messages that stand ``apart``, and the entries that `write_message` wrote."""
         return {self.history_key: entries}
 
     def copied_entries(self, entries: list[Any]) -> list[Any]:

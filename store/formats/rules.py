@@ -72,6 +72,7 @@ class Rules:
     rates = Rates()
     """An instance may override these for its `model`."""
     limits: Limits | None = None
+    """To keep within them, a window gives up the oldest files."""
     image_limit = ImageLimit()
     """A larger image is scaled down."""
     refused: tuple[Refusal, ...] = ()
@@ -84,8 +85,10 @@ class Rules:
     """The kinds of part that no rule changes if they have no ``extra`` and no blank text, and if their id and
     name are short and of plain letters."""
     needs_ids: ClassVar[bool] = True
+    """Whether a call that has no id must be given one."""
     longest_id: ClassVar[int] = 64
     longest_name: ClassVar[int] = 64
+    """A tool's name is cut to this length."""
     leftovers: ClassVar[frozenset[str]] = frozenset()
     """The keys that an SDK or the collecting of a stream adds to a reply, and that the provider refuses."""
     known_keys: ClassVar[Mapping[type, AbstractSet[str]]] = {}
@@ -98,6 +101,7 @@ class Rules:
     sends_extra: ClassVar[bool] = True
     """Whether what is in ``extra`` reaches the model, and so has to be counted."""
     needs_output_names: ClassVar[bool] = False
+    """Whether an output must repeat its tool's name."""
     system_in_history: ClassVar[bool] = True
     """Whether every model takes a system message after the conversation has begun."""
     joins_replies: ClassVar[bool] = True
@@ -143,6 +147,7 @@ class Rules:
         }
 
     def takes_text(self, text: str) -> bool:
+        """Text that cannot be sent is left out."""
         return bool(text)
 
     def takes_file(self, file: File) -> bool:
@@ -150,6 +155,7 @@ class Rules:
         return False
 
     def takes_id(self, call_id: str) -> bool:
+        """A call id that cannot be sent is replaced."""
         return 0 < len(call_id) <= self.longest_id
 
     def made_up_id(self, digest: str) -> str:

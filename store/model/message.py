@@ -124,6 +124,7 @@ class Message(Envelope, frozen=True):
         return _joined([part.text for part in self.content if isinstance(part, Reasoning)])
 
     def tool_calls(self) -> list[ToolCall]:
+        """The `ToolCall` parts."""
         return [part for part in self.content if isinstance(part, ToolCall)]
 
     def prune_content(self) -> int:

@@ -57,6 +57,7 @@ class _FirstFile(NamedTuple):
 
 
 def import_formats() -> list[str]:
+    """The names that `Store.import_file` takes as ``format``."""
     return [*kind_names(), "archive"]
 
 

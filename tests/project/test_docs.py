@@ -1,5 +1,7 @@
 """The docs' examples run, and the references leave nothing out."""
 
+import ast
+import collections
 import inspect
 import re
 import shlex
@@ -8,8 +10,10 @@ import typing
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 import store
+from harness import reference
 from harness.scripted_streams import events
 from harness.shared import ROOT
 from harness.vocabulary import cache_directory
@@ -21,6 +25,7 @@ from tests.integrations.test_examples import anthropic_reply
 from tests.mock_provider import mock_provider
 
 PAGES = {path.name: path for path in [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]}
+START = "start.md"
 
 
 def text(page):
@@ -62,7 +67,7 @@ def slow_if_heavy(page):
     return pytest.param(page, marks=[pytest.mark.slow] if page in {"adk.md", "claude-agent.md", "strands.md"} else [])
 
 
-@pytest.mark.parametrize("page", [slow_if_heavy(page) for page in PAGES if blocks(page, "python")])
+@pytest.mark.parametrize("page", [slow_if_heavy(page) for page in PAGES if blocks(page, "python") and page != START])
 def test_the_python_examples_run(page, monkeypatch):
     monkeypatch.setenv("TIKTOKEN_CACHE_DIR", str(cache_directory()))
     with mock_provider(
@@ -76,6 +81,18 @@ def test_the_python_examples_run(page, monkeypatch):
         assert "assert " in source or requests
         exec(compile(source, page, "exec"), {"model": model_for(page), "__name__": "example"})
         assert len(server.bodies) == requests
+
+
+def test_the_newcomers_agent_looks_asks_and_pays(monkeypatch):
+    replies = iter([("find_bag", {"tag": "LX-204"}), ("refund", {"euros": 40}), (None, None)])
+    with mock_provider(lambda body: anthropic_reply(*next(replies))) as server:
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", server.url)
+        monkeypatch.setenv("ANTHROPIC_API_KEY", "none")
+        exec(compile("\n".join(blocks(START, "python")), START, "exec"), {"model": "test", "__name__": "example"})
+    [command] = re.findall(r"`transcript-store (.*?)`", text(START))
+
+    assert len(server.bodies) == 3
+    assert "Paid." in CliRunner().invoke(main, shlex.split(command)).output
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console")])
@@ -113,14 +130,43 @@ def test_every_link_leads_somewhere(page):
     assert page == "README.md" or f"({PAGES[page].relative_to(ROOT)})" in text("README.md")
 
 
-def test_the_reference_has_every_name_and_every_method_with_its_arguments():
-    assert [name for name in store.__all__ if not re.search(rf"`{name}\b", text("api.md"))] == []
-    for kind in (store.Store, store.Conversation):
-        for name, method in inspect.getmembers(kind, inspect.isfunction):
-            given = [one for one in inspect.signature(method).parameters.values() if one.name != "self"]
-            bare = inspect.Signature([inspect.Parameter(one.name, one.kind) for one in given])
+@pytest.mark.parametrize("path", reference.PAGES, ids=lambda path: path.name)
+def test_the_reference_is_current(path):
+    assert text(path.name) == reference.rewritten(text(path.name)), "Run `make reference`."
 
-            assert name.startswith("_") or f"`{name}{bare}`" in text("api.md")
+
+def test_the_reference_has_every_public_name():
+    pages = "".join(text(path.name) for path in reference.PAGES)
+    names = [*store.__all__, *store.formats.__all__]
+
+    assert [name for name in names if not re.search(rf"(^|`)(formats\.)?{name}\b", pages, re.MULTILINE)] == []
+
+
+def shape(function):
+    parameters = inspect.signature(function).parameters.values()
+    return [(each.name, each.kind, each.default is each.empty) for each in parameters if each.name != "self"]
+
+
+def test_the_references_signatures_are_those_that_python_sees():
+    """The reference is made from the source's text, which a decorator or a base class could belie."""
+    methods = [
+        (f"{kind.__name__}.{name}", method)
+        for kind in (store.Store, store.Conversation, store.State)
+        for name, method in inspect.getmembers(kind, inspect.isfunction)
+        if not name.startswith("_")
+    ]
+    for name, real in [
+        *methods,
+        *((name, getattr(store, name)) for name in ("Store", "Policy", "Message", "ToolOutput")),
+    ]:
+        [entry] = reference.entries(name)
+        [shown] = ast.parse("def f(" + entry.partition("(")[2].partition('"""')[0].strip() + ": ...").body
+        for argument in ast.walk(shown.args):
+            if isinstance(argument, ast.arg):
+                argument.annotation = None
+        anything = collections.defaultdict(lambda: object, frozenset=frozenset)
+
+        assert shape(eval(f"lambda {ast.unparse(shown.args)}: None", {}, anything)) == shape(real), name
 
 
 def test_every_command_edit_and_column_is_documented():
@@ -128,7 +174,7 @@ def test_every_command_edit_and_column_is_documented():
     rows = {line.split("`")[1]: line for line in text("schema.md").splitlines() if line.startswith("| `")}
 
     assert [name for name in commands if not re.search(f"(`|transcript-store ){name}", text("command.md"))] == []
-    assert [kind for kind, meaning in MEANINGS.items() if f"| `{kind}` | {meaning} |" not in text("windows.md")] == []
+    assert [kind for kind, meaning in MEANINGS.items() if f"| `{kind}` | {meaning} |" not in text("accepting.md")] == []
     assert [c for table in metadata.tables.values() for c in table.c if f"`{c.name}`" not in rows[table.name]] == []
 
 
