@@ -15,7 +15,7 @@ from functools import cache
 from harness.shared import ROOT
 from store.model.text import REPLACEMENT
 
-PAGES = [ROOT / "docs/api.md", ROOT / "docs/anda.md"]
+PAGES = [ROOT / "docs" / name for name in ("api.md", "anda.md", "adding-a-format.md")]
 _BLOCK = re.compile(r"^(<!-- ([\w. ]+) -->\n```pyi\n).*?^```$", re.MULTILINE | re.DOTALL)
 _WIDTH, _INDENT = 120, "    "
 _PLAINER = {
