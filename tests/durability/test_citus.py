@@ -3,17 +3,21 @@
 import pytest
 from sqlalchemy import make_url
 
-from store import DatabaseError, Store
+from harness.scripted import response
+from store import DatabaseError, Policy, Store, ToolCall
 from tests.durability.test_owners import CONVERSATION, done
-from tests.samples import task
+from tests.samples import task, user
 
 pytestmark = pytest.mark.parametrize("backend", ["citus"], indirect=True)
 
-_ACROSS_CONVERSATIONS = ("fork", "child", "children", "delete", "redact")
-_NEED_A_MODEL_OR_A_BRANCH = ("send", "stream", "prepare", "compact", "switch")
+_ACROSS_CONVERSATIONS = ("fork", "child", "children", "delete", "redact", "preview_redact", "overview")
+_NEED_MORE = ("send", "stream", "prepare", "compact", "switch", "claim", "release", "decide")
 ON_ONE_CONVERSATION = {
-    name: use for name, use in CONVERSATION.items() if name not in (*_ACROSS_CONVERSATIONS, *_NEED_A_MODEL_OR_A_BRANCH)
+    name: use for name, use in CONVERSATION.items() if name not in (*_ACROSS_CONVERSATIONS, *_NEED_MORE)
 }
+
+
+def pay(): ...
 
 
 def test_every_use_of_a_conversation_goes_to_one_shard(db, target):
@@ -27,6 +31,11 @@ def test_every_use_of_a_conversation_goes_to_one_shard(db, target):
             for messages in (task(40), task(1)[:2], task(1)[2:]):
                 chat.append(messages, key=str(len(messages)))
             done(use(chat))
+        chat, policy = routed.conversation("agent", owner="ann"), Policy(900, "anthropic", tools=[pay], ask={"pay"})
+        chat.append(user())
+        chat.send(policy, lambda **request: response("anthropic", ToolCall("pay", {}, "p")))
+        chat.decide(chat.tool_call("p"), True)
+        assert chat.run_tools(policy) == "ready"
         with pytest.raises(DatabaseError, match="multi-task"):
             routed.conversations()
 
