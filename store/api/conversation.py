@@ -142,10 +142,15 @@ class Conversation:
         *,
         name: str | None = None,
         status: Status | None = None,
+        start: int | None = None,
+        stop: int | None = None,
         limit: int | None = None,
     ) -> list[ToolExchange]:
-        """The calls that match, oldest first."""
-        return self._exchanges(call_filter(call_id=call_id, name=name, status=status, limit=limit), newest_first=False)
+        """The calls that match, oldest first. ``start`` and ``stop`` are positions, as in `messages`."""
+        wanted = call_filter(call_id=call_id, name=name, status=status, limit=limit)
+        if start is not None or stop is not None:
+            wanted.start, wanted.stop, _ = _range(start, stop, None)
+        return self._exchanges(wanted, newest_first=False)
 
     def mark(self, ref: str, status: Status, *, expect: int | None = None) -> None:
         """Make a call ``waiting``, ``void`` or ``pending``; or, once it has an output, ``ok`` or ``error``."""

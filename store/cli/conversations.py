@@ -12,7 +12,19 @@ from rich.padding import Padding
 from rich.segment import Segment, Segments
 from rich.text import Text
 
-from store import Conversation, ConversationInfo, Draft, Entry, NotFound, Request, Status, Store, ToolExchange, formats
+from store import (
+    Conversation,
+    ConversationInfo,
+    Decision,
+    Draft,
+    Entry,
+    NotFound,
+    Request,
+    Status,
+    Store,
+    ToolExchange,
+    formats,
+)
 from store.cli.options import (
     NOT_NEGATIVE,
     TABLE_ROWS,
@@ -29,6 +41,7 @@ from store.cli.options import (
 from store.cli.terminal import (
     ROLE_STYLES,
     console,
+    duration,
     folded,
     json_of,
     local_time,
@@ -44,7 +57,14 @@ from store.model.steps import make_ref
 from store.render.words import counted, ending_of
 from store.transfer.output import MOST_NESTED
 
-_STATUS_STYLES = {"ok": "green", "error": "red", "pending": "yellow", "void": "dim", "waiting": "blue"}
+_STATUS_STYLES = {
+    "ok": "green",
+    "error": "red",
+    "pending": "yellow",
+    "void": "dim",
+    "waiting": "blue",
+    "running": "cyan",
+}
 _LIST_ROWS = 1_000
 _AROUND = 5
 _BLOCKS_AT_ONCE = 500
@@ -111,7 +131,7 @@ def calls(
     \b
     Example:
       transcript-store calls toolu_01A
-      transcript-store calls --status pending
+      transcript-store calls --status waiting
     """
     store = open_store()
     filters["limit"] = rows_to_fetch(limit, as_json) if call_id is None else limit
@@ -130,7 +150,7 @@ def calls(
     if as_json:
         print_json(list(map(_exchange_json, exchanges)))
     elif call_id is None:
-        headings = ["conversation", ">position", "call id", "tool", "status", "~arguments"]
+        headings = ["conversation", ">position", "call id", "tool", "status", "decision", ">time", "~arguments"]
         print_rows(headings, list(map(_exchange_row, exchanges)), limit, empty="No call matches.")
     else:
         for exchange in exchanges:
@@ -140,13 +160,31 @@ def calls(
 
 def _exchange_json(exchange: ToolExchange) -> dict[str, Any]:
     output = exchange.output and parts.part_to_json(exchange.output)
-    return json_of(exchange, call=parts.part_to_json(exchange.call), output=output)
+    call, decision = parts.part_to_json(exchange.call), exchange.decision and json_of(exchange.decision)
+    return json_of(exchange, call=call, output=output, decision=decision, seconds=exchange.seconds)
 
 
 def _exchange_row(exchange: ToolExchange) -> tuple[object, ...]:
     call, status = exchange.call, Text(exchange.status, _STATUS_STYLES[exchange.status])
     arguments = one_line(as_text(call.args), 60)
-    return exchange.conversation_id, exchange.position, call.call_id, call.name, status, arguments
+    decision, time = exchange.decision and _verb(exchange.decision), duration(exchange.seconds)
+    return exchange.conversation_id, exchange.position, call.call_id, call.name, status, decision, time, arguments
+
+
+def _verb(decision: Decision) -> str:
+    return "approved" if decision.approved else "declined"
+
+
+def _course_lines(exchange: ToolExchange) -> list[Text]:
+    """Who decided on the call, and when and for how long it ran."""
+    lines = []
+    if decision := exchange.decision:
+        by, reason = f" by {decision.by}" * bool(decision.by), f": {decision.reason}" * bool(decision.reason)
+        lines.append(f"{_verb(decision)}{by} at {local_time(decision.at)}{reason}")
+    if exchange.started_at:
+        took = f", took {duration(exchange.seconds)}" if exchange.seconds else ""
+        lines.append(f"started at {local_time(exchange.started_at)}{took}")
+    return [Text(one_line(line, 600), "dim") for line in lines]
 
 
 def _print_exchange(store: Store, exchange: ToolExchange, *, full: bool) -> None:
@@ -156,6 +194,7 @@ def _print_exchange(store: Store, exchange: ToolExchange, *, full: bool) -> None
     lines = [
         Text.assemble((f"{one_line(call.name)} ", "bold"), status, (f"  {details}", "dim")),
         Text.assemble(("arguments: ", "blue"), folded(as_text(call.args), full=full)),
+        *_course_lines(exchange),
     ]
     if exchange.output is not None:
         output = folded(parts.output_text(exchange.output), full=full)
@@ -291,7 +330,7 @@ def _blocks(
     chat: Conversation, entries: list[Entry], failures: Sequence[Request], *, full: bool
 ) -> Iterator[tuple[Text, int]]:
     """What to print, each with how far to indent it."""
-    notes, unprinted = _call_notes(chat), list(failures)
+    notes, unprinted = _call_notes(chat, entries), list(failures)
     for entry in entries:
         while unprinted and unprinted[-1].made_at < entry.created_at:
             yield _failure_line(unprinted.pop()), 0
@@ -304,12 +343,12 @@ def _blocks(
         yield _failure_line(request), 0
 
 
-def _call_notes(chat: Conversation) -> dict[str | None, list[Text]]:
-    """For each call's ref, the lines to show under it: its status unless that is ``ok``, and its children."""
+def _call_notes(chat: Conversation, entries: list[Entry]) -> dict[str | None, list[Text]]:
+    """For each call's ref, the lines under it: its status unless that is ``ok``, its course and its children."""
     notes = _child_lines(chat)
-    for status in set(get_args(Status)) - {"ok"}:
-        for exchange in chat.tool_calls(status=status):
-            notes.setdefault(exchange.ref, []).insert(0, Text(f"status: {status}", _STATUS_STYLES[status]))
+    for exchange in chat.tool_calls(start=entries[0].position, stop=entries[-1].position + 1) if entries else ():
+        status = [Text(f"status: {exchange.status}", _STATUS_STYLES[exchange.status])] * (exchange.status != "ok")
+        notes[exchange.ref] = [*status, *_course_lines(exchange), *notes.get(exchange.ref, [])]
     return notes
 
 

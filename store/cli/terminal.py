@@ -94,6 +94,10 @@ def print_json(value: Any) -> None:
     click.echo(exact_json(value))
 
 
+def duration(seconds: float | None) -> str | None:
+    return None if seconds is None else f"{seconds:.2f} s"
+
+
 def json_of(result: msgspec.Struct, **replaced: Any) -> dict[str, Any]:
     fields = msgspec.structs.asdict(result) | replaced
     return {name: value.isoformat() if isinstance(value, datetime) else value for name, value in fields.items()}

@@ -19,7 +19,7 @@ from store.cli.options import (
     print_rows,
     rows_to_fetch,
 )
-from store.cli.terminal import json_of, local_time, print_json, print_table, say
+from store.cli.terminal import duration, json_of, local_time, print_json, print_table, say
 from store.render.words import counted
 
 _TOKEN_HEADINGS = [">input", ">output", ">cache read", ">cache write"]
@@ -49,7 +49,7 @@ def stats(id: str | None, conversation: str | None, as_json: bool, **filters: An
     tokens = sum(role.tokens for role in totals.roles)
     rows = [(*astuple(role), f"{role.tokens / tokens:.0%}") for role in totals.roles]
     _print_section("Tokens by role", ["role", ">messages", ">tokens", ">share"], rows)
-    headings = ["tool", ">calls", ">failed", ">pending", ">call tokens", ">output tokens", ">mean wait", ">longest"]
+    headings = ["tool", ">calls", ">failed", "no output", ">call tokens", ">output tokens", ">mean time", ">longest"]
     _print_section("Tools", headings, list(map(_tool_row, totals.tools)))
     headings = ["conversation", ">position", "tool", ">tokens"]
     _print_section("Largest outputs", headings, list(map(astuple, totals.largest_outputs)))
@@ -86,8 +86,10 @@ def _print_section(title: str, headings: list[str], rows: list[Any]) -> None:
 
 def _tool_row(tool: ToolStats) -> tuple[object, ...]:
     failed = None if tool.failure_rate is None else f"{tool.failure_rate:.0%}"
-    waits = (None if seconds is None else f"{seconds:.2f} s" for seconds in (tool.mean_seconds, tool.longest_seconds))
-    return tool.name, tool.calls, failed, tool.pending, tool.call_tokens, tool.output_tokens, *waits
+    counts = {"pending": tool.pending, "waiting": tool.waiting, "running": tool.running, "void": tool.void}
+    unanswered = ", ".join(f"{count:,} {status}" for status, count in counts.items() if count) or None
+    times = map(duration, (tool.mean_seconds, tool.longest_seconds))
+    return tool.name, tool.calls, failed, unanswered, tool.call_tokens, tool.output_tokens, *times
 
 
 def _window_row(windows: WindowStats) -> tuple[object, ...]:

@@ -59,6 +59,8 @@ class CallFilter(msgspec.Struct, gc=False):
     since: int | None = None
     until: int | None = None
     place: Place | None = None
+    start: int | None = None
+    stop: int | None = None
     after: tuple[int, str, int, int] | None = None
     """Time, conversation, position and index of the last call of the page before."""
     limit: int | None = None
@@ -156,6 +158,8 @@ def _exchanges(dialect: str, status: Status | None, *filters: str, newest_first:
         "status": text["status"] == literal_column(f"'{status}'"),
         "since": time >= bindparam("since"),
         "until": time < bindparam("until"),
+        "start": _c.position >= bindparam("start"),
+        "stop": _c.position < bindparam("stop"),
         "place": and_(_c.position == bindparam("position"), _c.part_index == bindparam("part_index")),
         "after": and_(time <= last_shown[0], tuple_(*order) < tuple_(*last_shown)),
     }

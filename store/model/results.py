@@ -210,6 +210,11 @@ class ToolExchange(msgspec.Struct, frozen=True):
     decision: Decision | None = None
 
     @property
+    def seconds(self) -> float | None:
+        """From its claim, or else from the call, to its output. ``None`` if that is not known."""
+        return (self.answered_at and (self.answered_at - (self.started_at or self.called_at)).total_seconds()) or None
+
+    @property
     def token(self) -> str:
         """Text for a form or a URL, which names this very call with these arguments. It is no secret."""
         call = self.call
