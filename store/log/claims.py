@@ -3,6 +3,7 @@
 All but a renewal happens under the conversation's lock.
 """
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import msgspec
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 from sqlalchemy import BigInteger, ClauseElement, ColumnElement, bindparam, literal_column, select, update
 
 from store.database.encoding import encoded_messages, label, new_mark
-from store.database.schema import COPIED, SPENT, CallRecord, columns_of, messages, tool_calls
+from store.database.schema import COPIED, SPENT, CallRecord, columns_of, messages, tool_calls, windows
 from store.database.session import ONE, Prepared, Session, in_conversation, on_path, prepared
 from store.errors import Conflict, InvalidArgument, LimitExceeded, NotFound
 from store.formats.extras import noted
@@ -56,6 +57,9 @@ def _newest(condition: ColumnElement[bool]) -> Prepared:
 
 
 _LAST, _LAST_REPLY = _newest(_m.role != literal_column("'system'")), _newest(_m.role == literal_column("'assistant'"))
+_LAST_RECORDED = Prepared(
+    select(windows.c.position).where(on_path(windows)).order_by(windows.c.position.desc()).limit(ONE)
+)
 
 
 class Latest(NamedTuple):
@@ -63,21 +67,27 @@ class Latest(NamedTuple):
 
     last: Said | None
     reply: Said | None
+    start: int = 0
+    """Where the newest reply begins."""
 
     def has_overtaken(self, call: CallRecord) -> bool:
         """Whether the user has spoken since the call, or the model has replied again."""
-        if self.last is None or self.reply is None or self.reply.reply_position != call.reply_position:
+        if self.last is None or self.reply is None or not self.start <= call.position <= self.reply.position:
             return True
-        return self.reply.position < call.position or (self.last.turn_position or 0) > call.position
+        return (self.last.turn_position or 0) > call.position
 
 
 def latest_of(session: Session, id: str) -> Latest:
     if (row := session.row(_LAST, conversation=id)) is None:
         return Latest(None, None)
-    if (last := Said(*row)).role == "assistant":
-        return Latest(last, last)
-    row = session.row(_LAST_REPLY, conversation=id)
-    return Latest(last, row and Said(*row))
+    if (last := Said(*row)).role != "assistant" and (row := session.row(_LAST_REPLY, conversation=id)) is None:
+        return Latest(last, None)
+    reply = Said(*row)
+    start = reply.position if reply.reply_position is None else reply.reply_position
+    # Messages with no stop reason run on into the next. Only a window's record shows that the model was asked between.
+    if start < reply.position and (recorded := session.row(_LAST_RECORDED, conversation=id)):
+        start = max(start, recorded[0])
+    return Latest(last, reply, start)
 
 
 @prepared
@@ -102,6 +112,11 @@ def is_claimed(call: CallRecord) -> bool:
 
 
 def is_approved(call: CallRecord) -> bool:
+    """An approval that came with a copy was for the original."""
+    return call.claim != COPIED and _has_approval(call)
+
+
+def _has_approval(call: CallRecord) -> bool:
     return (decision := calls.read_decision(call.decision)) is not None and decision.approved
 
 
@@ -259,7 +274,7 @@ def decide(log: Transaction, call: CallRecord, approve: bool, *, by: str | None,
 
 
 def _obstacle_to_deciding(log: Transaction, call: CallRecord) -> str | None:
-    if call.decision is not None and not (call.claim == COPIED and is_approved(call)):
+    if call.decision is not None and not (call.claim == COPIED and _has_approval(call)):
         return "has been decided already"
     if call.output_position is not None or is_claimed(call) or (call.claim == SPENT and call.status != "waiting"):
         return "has started already"
@@ -304,8 +319,11 @@ def turn_at(head: Head, latest: Latest) -> Turn:
     return Turn(head.version, *(latest.reply[:2] if latest.reply else (-1, None)))
 
 
-def is_taken(turn: Turn, session: Session, head: Head) -> bool:
-    """Whether there is a reply now that was not there then."""
-    if (now := latest_of(session, head.id).reply) is None or now.nonce == turn.reply_nonce:
+def is_taken(turn: Turn, repeatable: Collection[str], session: Session, head: Head) -> bool:
+    """Whether there is a reply now that was not there then, or a repeatable call has lost its output since."""
+    if (now := (latest := latest_of(session, head.id)).reply) is None:
         return False
-    return now.version > turn.version or now.position >= turn.reply_position
+    if now.nonce != turn.reply_nonce and (now.version > turn.version or now.position >= turn.reply_position):
+        return True
+    reopened = (call for call, _ in open_calls(session, head.id) if call.claim is not None)
+    return any(call.name in repeatable and not latest.has_overtaken(call) for call in reopened)

@@ -348,6 +348,8 @@ class Turn(NamedTuple):
     version: int
     reply_position: int
     reply_nonce: int | None
+    is_passed: bool = False
+    """The model was asked, and gave nothing to store."""
 
 
 class Scope(msgspec.Struct):

@@ -59,12 +59,15 @@ class AwaitedJobs(Jobs):
 
     def __init__(self) -> None:
         self._awaiting: set[asyncio.Future[Any]] = set()
+        self._is_cancelled = False
 
     def start(self, work: Callable[[], Any]) -> Job:
         async def awaited() -> Any:
             if not inspect.isawaitable(result := await asyncio.wrap_future(on_a_thread(work))):
                 return result
             self._awaiting.add(job)
+            if self._is_cancelled:  # It came while the function was being called.
+                job.cancel()
             return await result
 
         job = asyncio.ensure_future(awaited())
@@ -77,5 +80,6 @@ class AwaitedJobs(Jobs):
             await asyncio.sleep(seconds)
 
     def cancel(self) -> None:
+        self._is_cancelled = True
         for job in self._awaiting:
             job.cancel()

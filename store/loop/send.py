@@ -82,9 +82,13 @@ def prepared(policy: Policy) -> Errands[Window]:
 
 def _window_to_send(policy: Policy, refusal: ReplyRecord | None, scope: Scope) -> Window:
     window, turn = history.window(scope, policy, refusal, to_send=True), scope.turn
-    if turn and window.version != turn.version and scope.read_existing(functools.partial(is_taken, turn)):
+    if (
+        turn
+        and window.version != turn.version
+        and scope.read_existing(functools.partial(is_taken, turn, policy.repeatable))
+    ):
         raise Conflict(
-            f"Another writer has added a reply to conversation {scope.id!r} since run_tools said that it was ready, "
+            f"Conversation {scope.id!r} has gained a reply or lost an output since run_tools said that it was ready, "
             "so no request was made. Call run_tools again."
         )
     return window
@@ -143,6 +147,7 @@ def _save(response: Any, window: Window, attempt: Attempt, codec: Codec, scope: 
         append_reply(scope, messages, to_record(window, scope.id), attempt)
     else:
         bill(attempt, scope)
+        scope.turn = scope.turn and scope.turn._replace(is_passed=True)
 
 
 @contextmanager

@@ -101,6 +101,8 @@ class ToolRun:
             with scope.transaction() as log:
                 survey = self._survey(log.session, log.head if log.exists else None)
                 started = self._carry_out(log, survey)
+        if survey.turn and scope.turn == survey.turn._replace(is_passed=True):  # Or the loop would ask for ever.
+            survey.next, survey.turn = "done", None
         scope.turn = survey.turn
         return started, survey.next
 
@@ -148,6 +150,8 @@ class ToolRun:
                 raise InvalidArgument(f"The tool {name!r} has no function, so nothing was run. Give it in functions=.")
         elif function.is_async and not self._jobs.can_await:
             raise InvalidArgument(f"The tool {name!r} must be awaited, so use it with an AsyncStore.")
+        elif function is not self._policy.functions.get(name):
+            function.schema()
 
     def _is_recall(self, name: str) -> bool:
         return name in self._policy.recall_tools and name not in self._functions
@@ -190,8 +194,8 @@ class ToolRun:
 
     def _output_of(self, job: Job, call: ToolCall) -> ToolOutput | None:
         """``None`` if the function was stopped halfway, so that nobody knows what it did."""
-        if job.cancelled():
-            return None
+        if job.cancelled():  # A function that cancels itself has failed. As a loss, it could be repeated for ever.
+            return None if self._errors else _failure(call, "The tool failed with CancelledError.")
         error = job.exception()
         if isinstance(error, ToolError):
             return _failure(call, str(error) or "The tool failed.")
@@ -218,8 +222,7 @@ def _next_after(latest: Latest, session: Session, head: Head) -> Next:
     """When no call is left to run or to decide."""
     if (last := latest.last) is None or last.role != "assistant":
         return "done" if last is None else "ready"
-    start = last.position if last.reply_position is None else last.reply_position
-    rows = read_rows(session, head, start, last.position + 1)
+    rows = read_rows(session, head, latest.start, last.position + 1)
     if rows and rows[-1].message.stop_reason in _PAUSED:
         return "ready"
     made = {(row.position, at) for row in rows for at, part in enumerate(row.message.content) if type(part) is ToolCall}

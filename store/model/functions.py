@@ -3,7 +3,9 @@
 import functools
 import inspect
 import re
+import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, get_type_hints
 
 import msgspec
@@ -28,11 +30,10 @@ class Function:
         self.is_async = inspect.iscoroutinefunction(body)
         try:
             parameters = inspect.signature(function).parameters.values()
-            hints = get_type_hints(inspect.unwrap(body), include_extras=True)
             named = [one for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
             self._parameters = [one for one in named if one.name not in self._filled]
             self._takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters)
-            self._arguments = _struct_of(self._parameters, hints)
+            self._arguments = _struct_of(self._parameters, _hints_of(self._parameters, body))
         except (TypeError, ValueError, NameError) as error:
             raise self._without_schema(error) from None
 
@@ -46,6 +47,9 @@ class Function:
         """The name, the description and the schema."""
         if not _LEGAL_NAME.fullmatch(self.name):
             raise InvalidArgument(f"A tool cannot be named {self.name!r}. Use a function with a short, plain name.")
+        return self.name, inspect.getdoc(self._plain) or self.name, self.schema()
+
+    def schema(self) -> Json:
         try:
             whole = msgspec.json.schema(self._arguments)
         except (TypeError, ValueError, NameError) as error:
@@ -55,7 +59,7 @@ class Function:
         del schema["title"]
         if _REFERENCE in str(schema):  # A type that holds itself.
             schema["$defs"] = {name: held for name, held in definitions.items() if name != self._arguments.__name__}
-        return self.name, inspect.getdoc(self._plain) or self.name, schema
+        return schema
 
     def bound_to(self, args: Any) -> Callable[[], Any]:
         """Raises `ToolError` with what the model must put right."""
@@ -81,6 +85,14 @@ class Function:
             return msgspec.convert(args, self._arguments)
         except msgspec.ValidationError:  # Some models give every number as a float.
             return msgspec.convert(_with_whole_numbers(args), self._arguments)
+
+
+def _hints_of(parameters: list[inspect.Parameter], body: Callable[..., Any]) -> dict[str, Any]:
+    """Of these alone, since the type of the result, or of what the host fills in, may not exist at run time."""
+    written = {one.name: one.annotation for one in parameters if one.annotation is not one.empty}
+    module = sys.modules.get(getattr(body, "__module__", ""))
+    names = getattr(inspect.unwrap(body), "__globals__", None) or getattr(module, "__dict__", {})
+    return get_type_hints(SimpleNamespace(__annotations__=written), names, include_extras=True)
 
 
 def _struct_of(parameters: list[inspect.Parameter], hints: dict[str, Any]) -> type[msgspec.Struct]:

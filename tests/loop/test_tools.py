@@ -269,11 +269,15 @@ def test_what_goes_wrong_in_a_tool_is_told_to_the_model(chat, bank, run, caplog)
 def test_a_mistake_of_the_hosts_uses_up_no_claim(chat, bank, policy):
     async def refund(euros: int): ...
 
+    def unfit(euros: int, bank: Bank): ...
+
     chat.append(asks(40))
     defined = Policy(4000, "anthropic", tools=policy.definitions)
     for wrong, cause in ((defined, "no function"), (Policy(4000, tools=[refund]), "AsyncStore")):
         with pytest.raises(InvalidArgument, match=cause):
             chat.run_tools(wrong)
+    with pytest.raises(InvalidArgument, match="no JSON schema"):
+        chat.run_tools(defined, functions={"refund": unfit})
     with pytest.raises(InvalidArgument, match="lost_after"):
         chat.run_tools(policy, lost_after=float("nan"))
 
@@ -324,9 +328,75 @@ def test_a_cancel_stops_async_functions_and_keeps_what_the_others_did(db, chat, 
     assert (asyncio.run(scenario()), statuses(chat), bank.paid) == ("ready", ["ok", "running"], [40])
 
 
+@pytest.mark.parametrize("method", ["send", "stream"])
+def test_a_response_with_nothing_in_it_ends_the_loop(chat, method):
+    policy, empty = Policy(4000, "openai-responses"), {"object": "response", "status": "completed", "output": []}
+    given = empty if method == "send" else [{"type": "response.completed", "response": empty}]
+
+    assert chat.run_tools(policy) == "ready"
+    list(getattr(chat, method)(policy, lambda **request: given, model="m"))
+    assert (len(chat.messages()), chat.run_tools(policy)) == (1, "done")
+    assert chat.run_tools(policy) == "ready", "The host may ask again."
+
+
+@pytest.mark.parametrize("is_declined", [True, False])
+def test_a_reply_is_a_new_one_though_the_one_before_had_no_stop_reason(chat, bank, policy, is_declined):
+    chat.append(asks(40))
+    if is_declined:
+        chat.decide(chat.tool_call("r40"), False)
+    chat.send(policy, model(Text("Never mind.")), model="m")
+
+    assert (chat.run_tools(policy), statuses(chat), bank.paid) == ("done", ["void"], [])
+
+
+def test_the_model_is_not_asked_once_a_repeatable_call_has_lost_its_output(db, chat, bank):
+    policy = Policy(4000, "anthropic", tools=[bank.refund], repeatable={"refund"})
+    chat.append(asks(40))
+    assert chat.run_tools(policy) == "ready"
+    db.conversation("c").pop()
+
+    with pytest.raises(Conflict, match="no request"):
+        chat.send(policy, pytest.fail, model="m")
+
+
+def test_an_approval_that_came_in_an_archive_runs_nothing(db, chat, bank, tmp_path):
+    policy = Policy(4000, tools=[bank.refund], ask={"refund"}, repeatable={"refund"})
+    chat.append(asks(40))
+    chat.decide(chat.tool_call("r40"), True)
+    db.export(tmp_path / "all.jsonl", format="archive")
+    chat.delete()
+    db.import_file(tmp_path / "all.jsonl")
+
+    assert (chat.run_tools(policy), bank.paid) == ("waiting", [])
+    chat.decide(chat.tool_call("r40"), True)
+    assert (chat.run_tools(policy), bank.paid) == ("ready", [40])
+
+
+def test_a_function_that_cancels_itself_has_failed(db, chat):
+    async def refund(euros: int):
+        raise asyncio.CancelledError
+
+    chat.append(asks(40))
+    running = AsyncStore(db).conversation("c").run_tools(Policy(4000, tools=[refund], repeatable={"refund"}))
+
+    assert (asyncio.run(asyncio.wait_for(running, 10)), statuses(chat)) == ("ready", ["error"])
+
+
+def test_only_the_annotations_of_the_models_arguments_are_read(chat):
+    def refund(euros: "int", bank: "Unknown") -> "Unknown":  # noqa: F821
+        return euros
+
+    chat.append(asks(40))
+    chat.run_tools(policy := Policy(4000, tools=[functools.partial(refund, bank=None)]))
+
+    assert policy.definitions[0]["parameters"]["properties"] == {"euros": {"type": "integer"}}
+    assert statuses(chat) == ["ok"]
+
+
 def test_a_tools_time_begins_with_its_claim(db, chat, policy):
     chat.append(asks(40))
     chat.run_tools(policy)
 
     one = chat.tool_call("r40")
-    assert db.tool_stats()[0].longest_seconds == pytest.approx((one.answered_at - one.started_at).total_seconds())
+    assert db.tool_stats()[0].longest_seconds == pytest.approx(one.seconds)
+    assert one.seconds == (one.answered_at - one.started_at).total_seconds()

@@ -77,7 +77,7 @@ def test_googles_own_kind_of_schema():
         ({"type": "web_search_20250305", "name": "web_search"}, {"anthropic"}),
         ({"googleSearch": {}}, {"gemini"}),
         ({"systemTool": {"name": "nova_grounding"}}, {"bedrock"}),
-        ({"type": "web_search"}, {"openai-responses", "openai-chat", "gemini-interactions"}),
+        ({"type": "web_search"}, {"openai-responses", "openai-chat"}),
     ],
 )
 def test_a_tool_that_another_provider_runs_is_refused(tool, takers):
