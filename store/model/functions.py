@@ -55,7 +55,7 @@ class Function:
         except (TypeError, ValueError, NameError) as error:
             raise self._without_schema(error) from None
         definitions = whole.pop("$defs")
-        schema = _inlined(whole, definitions, ())
+        schema: Json = _inlined(whole, definitions, ())
         del schema["title"]
         if _REFERENCE in str(schema):  # A type that holds itself.
             schema["$defs"] = {name: held for name, held in definitions.items() if name != self._arguments.__name__}
