@@ -9,25 +9,18 @@ import json
 import os
 import random
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal, get_args
 
 import anthropic
 import openai
 
-from store import Conversation, Entry, FormatName, Message, Policy, Store, ToolOutput, formats, summary_prompt
+from store import Conversation, Entry, FormatName, Message, Policy, Store, formats, summary_prompt
 
 APIS = ("openai-chat", "openai-responses", "anthropic")
-AIRPORTS = ["Oslo", "Frankfurt", "Madrid", "Porto", "Lisbon"]
+Airport = Literal["Oslo", "Frankfurt", "Madrid", "Porto", "Lisbon"]
+AIRPORTS = get_args(Airport)
 TASK = "My red suitcase, tag LX-204, is lost. Find it, and have it sent to the Hotel Aurora."
 REPLY_TOKENS = 80
-
-SCANS = {"name": "read_scans", "description": "The newest scans of luggage at an airport."}
-SCHEMA = {"type": "object", "properties": {"airport": {"type": "string", "enum": AIRPORTS}}, "required": ["airport"]}
-TOOLS = {
-    "openai-chat": {"type": "function", "function": {**SCANS, "parameters": SCHEMA}},
-    "openai-responses": {"type": "function", **SCANS, "parameters": SCHEMA},
-    "anthropic": {**SCANS, "input_schema": SCHEMA},
-}
 
 
 def connect(api: str, url: str) -> tuple[Callable[..., Any], dict[str, int]]:
@@ -41,7 +34,9 @@ def connect(api: str, url: str) -> tuple[Callable[..., Any], dict[str, int]]:
     return client.chat.completions.create, {"max_tokens": REPLY_TOKENS}
 
 
-def read_scans(rng: random.Random) -> str:
+def read_scans(airport: Airport) -> str:
+    """The newest scans of luggage at an airport."""
+    rng = random.Random(airport)
     scans = [{"tag": f"LX-{rng.randrange(300, 999)}", "belt": rng.randrange(9)} for _ in range(rng.randrange(2, 7))]
     return "\n".join(map(json.dumps, [*scans, {"found": False}]))
 
@@ -63,23 +58,19 @@ def run(
 ) -> Iterator[Entry]:
     """Yields the newest entry after each request, for as long as it is asked."""
 
-    def summarize(previous: str | None, messages: list[Message]) -> str:
-        request = formats.write(api, [Message("user", summary_prompt(previous, messages))])
-        return "".join(message.text() or "" for message in formats.read(api, call(model=model, **request, **limit)))
+    def summarize(previous: str | None, messages: list[Message]) -> Any:
+        return call(model=model, **formats.write(api, [Message("user", summary_prompt(previous, messages))]), **limit)
 
     policy = Policy(
-        budget, api, model=model, system="You trace lost luggage.", tools=[TOOLS[api]], summarizer=summarize
+        budget, api, model=model, system="You trace lost luggage.", tools=[read_scans], summarizer=summarize
     )
     rng = random.Random(0)
     for turn in itertools.count():
         chat.append(Message("user", question(turn, budget, rng)))
-        for _ in range(3):  # A small model may call tools for ever.
+        requests = 0
+        while chat.run_tools(policy) == "ready" and (requests := requests + 1) <= 3:  # A small model may call for ever.
             chat.send(policy, call, **limit)
             yield chat.entries(last=1)[0]
-            if not (pending := chat.tool_calls(status="pending")):
-                break
-            outputs = [ToolOutput(one.call.name, read_scans(rng), call_id=one.call.call_id) for one in pending]
-            chat.append(Message("tool", outputs))
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ import pytest
 from harness.live_run import APIS, live_run
 from harness.llama import llama_server, steering
 from harness.shared import ROOT
-from store import Message, Policy, Store, ToolOutput, formats
+from store import Message, Policy, Store, formats
 
 pytestmark = pytest.mark.slow
 
@@ -67,7 +67,7 @@ def test_a_stream_is_stored_as_the_same_request_is_answered_unstreamed_and_one_t
 
     with Store(":memory:") as db:
         chat, gists = db.conversation("lost-bag"), []
-        for tools in (None, [example["TOOLS"][api]]):
+        for tools in (None, [example["read_scans"]]):
             policy = Policy(CONTEXT, api, model="smollm2", tools=tools)
             start = chat.append(Message("user", "Where is my bag?")).position + 1
             whole = formats.read(api, call(model="smollm2", **chat.window(policy).request))
@@ -77,13 +77,8 @@ def test_a_stream_is_stored_as_the_same_request_is_answered_unstreamed_and_one_t
             assert gist(chat.messages(start=start)) == gists[-1] and len(events) > 3 and chat.seen(start).exact
         assert gists[0][0] and gists[1][1]
 
-        [asked] = chat.tool_calls(status="pending")
-        chat.append(
-            [
-                Message("tool", ToolOutput(asked.call.name, "Nothing.", None, asked.call.call_id)),
-                Message("user", "Again."),
-            ]
-        )
+        assert chat.run_tools(policy) == "ready" and len(chat.tool_calls(status="ok")) == 1
+        chat.append(Message("user", "Again."))
         for _ in chat.stream(policy, call, stream=True):
             if chat.draft():
                 break
