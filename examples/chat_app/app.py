@@ -4,6 +4,7 @@ python examples/chat_app [--db chat.db] [--port 8000] [--url http://127.0.0.1:80
 """
 
 import json
+import logging
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -11,47 +12,40 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import quote, unquote
 
-from fastapi import Cookie, Depends, FastAPI, Form, HTTPException, Request
-from fastapi.responses import HTMLResponse, RedirectResponse, StreamingResponse
+from fastapi import Cookie, Depends, FastAPI, Form, HTTPException, Request, Response
+from fastapi.responses import RedirectResponse, StreamingResponse
 from fastapi.templating import Jinja2Templates
 from starlette.background import BackgroundTask
 
-from store import (
-    Conflict,
-    Conversation,
-    Draft,
-    Message,
-    NotFound,
-    NotOwner,
-    Policy,
-    Slots,
-    Store,
-    StoreError,
-    ToolOutput,
-)
+from store import Conflict, Conversation, Draft, Message, NotFound, NotOwner, Policy, Slots, Store, StoreError
 
 PAGE = 20
-REFUND = {
-    "type": "function",
-    "function": {
-        "name": "refund",
-        "description": "Pay the customer back. The customer is asked first.",
-        "parameters": {"type": "object", "properties": {"euros": {"type": "number"}}, "required": ["euros"]},
-    },
-}
+NO_REPLY = Message("assistant", [], stop_reason="interrupted")
 Text = Annotated[str, Form(min_length=1)]
+Key = Annotated[uuid.UUID, Form()]
+"""Made for each page, so that a form which is sent twice adds one message."""
 Version = Annotated[int, Form()]
 """The version that the page showed. A second click, or a stale tab, then changes nothing."""
 
 
 def refund(euros: float) -> str:
+    """Pay the customer back. The customer is asked first."""
     return f"Refunded {euros:.2f} euros."
+
+
+def is_busy(chat: Conversation) -> bool:
+    """Whether the model or a tool comes next, and not the user."""
+    for last in chat.entries(last=1):
+        if last.message.role == "user" or not chat.tool_calls(status="waiting"):
+            calls = chat.tool_calls(start=last.position)
+            return last.message.role != "assistant" or any(one.decision or one.status != "void" for one in calls)
+    return False
 
 
 def make_app(db: Store, create: Callable[..., Any], model: str) -> FastAPI:
     """``create`` is a client's ``chat.completions.create``."""
     app, templates, slots = FastAPI(openapi_url=None), Jinja2Templates(Path(__file__).parent), Slots()
-    policy = Policy(8_000, "openai-chat", model=model, system="You trace lost luggage.", tools=[REFUND])
+    policy = Policy(8_000, "openai-chat", model=model, system="You trace lost luggage.", tools=[refund], ask={"refund"})
 
     def signed_in(name: Annotated[str, Cookie()] = "") -> str:
         """Anyone can claim any name here. Put your own sign-in in its place."""
@@ -61,154 +55,147 @@ def make_app(db: Store, create: Callable[..., Any], model: str) -> FastAPI:
 
     User = Annotated[str, Depends(signed_in)]
 
-    def own_chat(id: str, user: User) -> Conversation:
-        return db.conversation(id, owner=user, create=False)
+    def own_store(user: User) -> Store:
+        """All that a handler is given, so that none can reach another user's conversations."""
+        return db.for_owner(user)
+
+    Mine = Annotated[Store, Depends(own_store)]
+
+    def own_chat(id: str, mine: Mine) -> Conversation:
+        return mine.conversation(id, create=False)
 
     Chat = Annotated[Conversation, Depends(own_chat)]
 
-    def page(request: Request, status: int = 200, **shown: Any) -> HTMLResponse:
-        return templates.TemplateResponse(request, "page.html", shown, status)
+    def page(request: Request, status: int = 200, **shown: Any) -> Response:
+        headers = {"Cache-Control": "no-store"}  # Or Back would show the chat of whoever was signed in before.
+        return templates.TemplateResponse(request, "page.html", shown | {"key": uuid.uuid4()}, status, headers)
 
-    def back_to(chat: Conversation, then: BackgroundTask | None = None) -> RedirectResponse:
+    def back_to(chat: Conversation, *, to_answer: bool = False) -> Response:
+        """The agent runs once the response has gone out, so that closing or reloading the page does not end it."""
+        then = BackgroundTask(run_agent, chat) if to_answer else None
         return RedirectResponse(f"/chats/{chat.id}#end", 303, background=then)
 
-    def answer(chat: Conversation) -> RedirectResponse:
-        """Ask the model, unless a call still waits for the user."""
-        if chat.tool_calls(status="waiting"):
-            return back_to(chat)
-        start = chat.entries(last=1)[0].position
-        events = chat.stream(policy, create, stream=True, stream_options={"include_usage": True})
-        next(events, None)  # A server that is down fails here, where the user is told.
-        return back_to(chat, BackgroundTask(finish, chat, events, start))
-
-    def finish(chat: Conversation, events: Iterator[Any], start: int) -> None:
-        """It runs after the response has gone out, so that closing or reloading the page does not end the reply."""
-        with suppress(Conflict):  # The user pressed Stop, or went on.
-            for _ in events:
-                pass
-            for exchange in chat.tool_calls(status="pending"):
-                if exchange.position > start:  # An older one was approved, and may have run.
-                    chat.mark(exchange.ref, "waiting")
+    def run_agent(chat: Conversation) -> None:
+        with suppress(Conflict, NotFound):  # The user pressed Stop, went on, or deleted the conversation.
+            while chat.run_tools(policy) == "ready":
+                version = chat.info().version
+                try:
+                    for _ in chat.stream(policy, create, stream=True):
+                        pass
+                except (Conflict, NotFound):
+                    raise
+                except Exception:
+                    logging.exception("The model failed.")
+                if chat.info().version == version:  # Nothing came, and every page must be able to tell.
+                    chat.append(NO_REPLY, expect=version)
 
     @app.exception_handler(StoreError)
-    def failed(request: Request, error: Exception) -> HTMLResponse:
+    def failed(request: Request, error: Exception) -> Response:
         if isinstance(error, NotFound | NotOwner):
             return page(request, 404, error="There is no such conversation or message.")
         if isinstance(error, Conflict):
-            return page(request, 409, error="The conversation has changed since this page was loaded.")
+            return RedirectResponse(f"/chats/{id}?stale#end" if (id := request.path_params.get("id")) else "/", 303)
         if isinstance(error, ValueError):
             return page(request, 400, error=str(error))
         raise error
 
-    @app.exception_handler(Exception)
-    def broke(request: Request, error: Exception) -> HTMLResponse:
-        """Most often the model's server is down. The error is still logged."""
-        return page(request, 500, error="Something went wrong. Open the conversation, and ask again.")
-
     @app.get("/sign-in")
-    def sign_in_form(request: Request) -> HTMLResponse:
+    def sign_in_form(request: Request) -> Response:
         return page(request)
 
     @app.post("/sign-in")
-    def sign_in(name: Text) -> RedirectResponse:
+    def sign_in(name: Text) -> Response:
         response = RedirectResponse("/", 303)
         response.set_cookie("name", quote(name), httponly=True, samesite="lax")
         return response
 
-    def sidebar(user: User, after: str | None = None) -> dict[str, Any]:
-        chats = db.conversations(owner=user, limit=PAGE + 1, after=after)
+    def sidebar(user: str, mine: Store, after: str | None) -> dict[str, Any]:
+        chats = mine.conversations(limit=PAGE + 1, after=after)
         older = chats[PAGE - 1].cursor if len(chats) > PAGE else None
-        return {"user": user, "chats": chats[:PAGE], "older": older, "bill": db.usage(by="model", owner=user)}
-
-    Sidebar = Annotated[dict[str, Any], Depends(sidebar)]
+        return {"user": user, "chats": chats[:PAGE], "older": older, "bill": mine.usage(by="model")}
 
     @app.get("/")
-    def home(request: Request, sidebar: Sidebar) -> HTMLResponse:
-        return page(request, **sidebar)
+    def home(request: Request, user: User, mine: Mine, after: str | None = None) -> Response:
+        return page(request, **sidebar(user, mine, after))
 
     @app.get("/chats/{id}")
-    def show(request: Request, chat: Chat, sidebar: Sidebar) -> HTMLResponse:
+    def show(request: Request, chat: Chat, user: User, mine: Mine, after: str | None = None) -> Response:
         while True:
-            info, entries, calls = chat.info(), chat.entries(), chat.tool_calls()
+            info, entries, calls, busy = chat.info(), chat.entries(), chat.tool_calls(), is_busy(chat)
             # A reply can be stored between these reads. The page's forms would then carry a version that is refused.
             if chat.info().version == info.version:
                 break
         others = {one.id: [other.id for other in chat.branches(one.position)] for one in entries if one.branches > 1}
-        return page(request, **sidebar, info=info, entries=entries, calls=calls, others=others, render=slots.render)
+        shown = {"info": info, "entries": entries, "calls": calls, "busy": busy, "others": others}
+        return page(request, **shown, **sidebar(user, mine, after), render=slots.render)
 
     @app.get("/chats/{id}/follow")
-    def follow(chat: Chat, start: int, version: int) -> StreamingResponse:
-        """Server-sent events. The browser connects again whenever they end."""
+    def follow(chat: Chat, start: int, version: int) -> Response:
+        """Server-sent events. The browser connects again whenever they end, until it gets an error."""
 
         def events() -> Iterator[str]:
-            yield "retry: 100\n\n"
-            for news in chat.follow(start, timeout=1):
-                if not isinstance(news, Draft):
-                    break
-                html = "".join(slots.render(block) for message in news.messages for block in message.blocks())
-                yield f"data: {json.dumps(html)}\n\n"
-            if chat.info().version != version:
-                yield "event: changed\ndata:\n\n"
+            yield "retry: 500\n\n"
+            with suppress(NotFound):
+                for news in chat.follow(start, timeout=2):
+                    if not isinstance(news, Draft):
+                        break
+                    html = "".join(slots.render(block) for message in news.messages for block in message.blocks())
+                    yield f"data: {json.dumps(html)}\n\n"
+                if chat.info().version != version:
+                    yield "event: changed\ndata:\n\n"
 
+        chat.info()  # Once the events have begun, it is too late to answer 404.
         return StreamingResponse(events(), media_type="text/event-stream")
 
     @app.post("/chats/{id}/stop")
-    def stop(chat: Chat) -> RedirectResponse:
-        chat.interrupt()
+    def stop(chat: Chat) -> Response:
+        was_writing = chat.interrupt()
+        if was_busy := is_busy(chat):  # The model has not said a word yet.
+            chat.append(NO_REPLY)
+        if was_writing or was_busy:
+            chat.annotate(chat.entries(last=1)[0].id, {"stopped": True})
         return back_to(chat)
 
     @app.post("/chats")
-    def begin(user: User, text: Text) -> RedirectResponse:
-        chat = db.conversation(uuid.uuid4().hex, owner=user)
-        chat.append(Message("user", text))
+    def begin(mine: Mine, text: Text, key: Key) -> Response:
+        response = say(chat := mine.conversation(key.hex), text, key)
         chat.update(title=text[:60])
-        return answer(chat)
+        return response
 
     @app.post("/chats/{id}/say")
-    def say(chat: Chat, text: Text, version: Version) -> RedirectResponse:
-        chat.append(Message("user", text), expect=version)
-        for exchange in chat.tool_calls(status="waiting"):  # The user has moved on without approving.
-            chat.mark(exchange.ref, "void")
-        return answer(chat)
+    def say(chat: Chat, text: Text, key: Key) -> Response:
+        return back_to(chat, to_answer=not chat.append(Message("user", text), key=key.hex).replayed)
 
     @app.post("/chats/{id}/edit/{message}")
-    def edit(chat: Chat, message: str, text: Text, version: Version) -> RedirectResponse:
+    def edit(chat: Chat, message: str, text: Text, version: Version) -> Response:
+        if chat.info().version != version:  # After a first click, the message is on a branch.
+            raise Conflict("The page is stale.")
         chat.append(Message("user", text), at=chat.entry(message).position, keep=True, expect=version)
-        return answer(chat)
+        return back_to(chat, to_answer=True)
 
     @app.post("/chats/{id}/regenerate/{position}")
-    def regenerate(chat: Chat, position: int, version: Version) -> RedirectResponse:
+    def regenerate(chat: Chat, position: int, version: Version) -> Response:
         chat.truncate(max(1, position), keep=True, expect=version)
-        return answer(chat)
+        return back_to(chat, to_answer=True)
 
     @app.post("/chats/{id}/switch/{message}")
-    def switch(chat: Chat, message: str) -> RedirectResponse:
-        chat.switch(message)
-        return back_to(chat)
+    def switch(chat: Chat, message: str, version: Version) -> Response:
+        chat.switch(message, expect=version)
+        return back_to(chat, to_answer=True)
 
     @app.post("/chats/{id}/rate/{message}/{rating}")
-    def rate(chat: Chat, message: str, rating: Literal["good", "bad"]) -> RedirectResponse:
+    def rate(chat: Chat, message: str, rating: Literal["good", "bad"]) -> Response:
         chat.annotate(message, {"rating": rating})
         return back_to(chat)
 
-    @app.post("/chats/{id}/calls/{ref}/{decision}")
-    def decide(chat: Chat, ref: str, decision: Literal["approve", "decline"], version: Version) -> RedirectResponse:
-        call = next((one.call for one in chat.tool_calls(status="waiting") if one.ref == ref), None)
-        if call is None:
-            raise Conflict("The call is not waiting.")
-        # Of two clicks, only one gets past this line, so the tool runs once.
-        chat.mark(ref, "pending" if decision == "approve" else "void", expect=version)
-        if decision == "approve":
-            try:
-                output, is_error = {"refund": refund}[call.name](**call.args), None
-            except Exception as error:  # The model can often put its call right.
-                output, is_error = repr(error), True
-            chat.append(Message("tool", ToolOutput(call.name, output, is_error, call.call_id)))
-        return answer(chat)
+    @app.post("/chats/{id}/calls/{token}/{decision}")
+    def decide(chat: Chat, user: User, token: str, decision: Literal["approve", "decline"]) -> Response:
+        chat.decide(token, decision == "approve", by=user)
+        return back_to(chat, to_answer=True)
 
     @app.post("/chats/{id}/delete")
-    def delete(chat: Chat) -> RedirectResponse:
-        chat.delete()
+    def delete(id: str, mine: Mine) -> Response:
+        mine.conversation(id).delete()
         return RedirectResponse("/", 303)
 
     return app
