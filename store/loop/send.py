@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from store.database.session import Session
 from store.errors import (
     BudgetTooSmall,
     Conflict,
@@ -20,8 +21,9 @@ from store.log.append import append_reply
 from store.log.attempts import Attempt, note_response
 from store.log.bills import bill, bill_quietly
 from store.log.claims import is_taken
+from store.log.conversations import Head
 from store.log.records import to_record, with_model
-from store.log.transaction import Scope
+from store.log.transaction import Scope, Turn
 from store.loop import history
 from store.loop.arguments import checked_call, spelled
 from store.loop.errands import Errands, InStore, Outside, tried
@@ -81,17 +83,23 @@ def prepared(policy: Policy) -> Errands[Window]:
 
 
 def _window_to_send(policy: Policy, refusal: ReplyRecord | None, scope: Scope) -> Window:
-    window, turn = history.window(scope, policy, refusal, to_send=True), scope.turn
-    if (
-        turn
-        and window.version != turn.version
-        and scope.read_existing(functools.partial(is_taken, turn, policy.repeatable))
-    ):
+    for _ in range(_MOST_RETRIES):
+        window, turn = history.window(scope, policy, refusal, to_send=True), scope.turn
+        if turn is None or window.version == turn.version:
+            break
+        # The check speaks for this window only if nothing was written between the two reads.
+        if window.version == scope.read_existing(functools.partial(_version_in_turn, turn, policy)):
+            break
+    return window
+
+
+def _version_in_turn(turn: Turn, policy: Policy, session: Session, head: Head) -> int:
+    if is_taken(turn, policy.repeatable, session, head):
         raise Conflict(
-            f"Conversation {scope.id!r} has gained a reply or lost an output since run_tools said that it was ready, "
+            f"Conversation {head.id!r} has gained a reply or lost an output since run_tools said that it was ready, "
             "so no request was made. Call run_tools again."
         )
-    return window
+    return head.version
 
 
 def _after_summaries(

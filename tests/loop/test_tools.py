@@ -1,6 +1,7 @@
 """`run_tools`, blocking and awaited."""
 
 import asyncio
+import dataclasses
 import functools
 import threading
 import time
@@ -357,6 +358,23 @@ def test_the_model_is_not_asked_once_a_repeatable_call_has_lost_its_output(db, c
 
     with pytest.raises(Conflict, match="no request"):
         chat.send(policy, pytest.fail, model="m")
+
+
+def test_a_window_is_made_again_if_its_missing_output_came_meanwhile(db, chat, bank):
+    other, policy = db.conversation("c"), Policy(4000, "anthropic", tools=[bank.refund], repeatable={"refund"})
+
+    def while_the_window_is_made(call):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(other.run_tools, policy).result()
+
+    def heard(**request):
+        assert "Paid 40." in str(request) and "unknown" not in str(request)
+        return response("anthropic", Text("Done."))
+
+    chat.append(asks(40))
+    chat.run_tools(policy)
+    other.pop()
+    chat.send(dataclasses.replace(policy, pending=while_the_window_is_made), heard, model="m")
 
 
 def test_an_approval_that_came_in_an_archive_runs_nothing(db, chat, bank, tmp_path):
