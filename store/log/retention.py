@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from sqlalchemy import ColumnElement, bindparam, delete
 
@@ -43,9 +43,14 @@ def prune(log: Transaction, spared: list[int], cut: int) -> int:
 
 
 def delete_family(scope: Scope, expect: int | None) -> None:
-    with scope.transaction(expect=expect) as log:
-        if family := family_of(log.session, log.head, lock_head) if log.exists else []:
-            _remove(log.session, [family])
+    with ExitStack() as on_failure:
+        with scope.transaction(expect=expect) as log:
+            if family := family_of(log.session, log.head, lock_head) if log.exists else []:
+                _remove(log.session, [family])
+            if family and not scope.database.is_hosted:  # A host may still roll this back.
+                scope.deleted.add(log.head.incarnation)
+                on_failure.callback(scope.deleted.discard, log.head.incarnation)
+        on_failure.pop_all()
     scope.incarnation = None
     if family:
         count = sum(head.message_count for head in family)

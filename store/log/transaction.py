@@ -369,6 +369,8 @@ class Scope(msgspec.Struct):
     """Set while the handle's last `run_tools` has said "ready", and it has not yet had the model reply."""
     claims: set[int] = set()
     """The marks of those that it took by hand."""
+    deleted: set[int] = set()
+    """The incarnations that it deleted itself. Another thread that shares the handle may still have one in hand."""
 
     @property
     def database(self) -> Database:
@@ -413,14 +415,17 @@ class Scope(msgspec.Struct):
         return head
 
     def remember(self, head: Head) -> None:
-        if self.incarnation is None or self.incarnation in self.database.rolled_back:
+        if not self._is_bound_to(self.incarnation):
             self.incarnation, self.its_owner = head.incarnation, head.owner
             self.redacted_version = head.redacted_version
+
+    def _is_bound_to(self, incarnation: int | None) -> bool:
+        return not (incarnation is None or incarnation in self.deleted or incarnation in self.database.rolled_back)
 
     def _must_write_to(self, known: int | None, head: Head | None) -> None:
         """``known`` is the incarnation from before ``head`` was read, as another thread may be creating it."""
         self._must_reach(head)
-        if known is not None and (head is None or head.incarnation != known) and known not in self.database.rolled_back:
+        if (head is None or head.incarnation != known) and self._is_bound_to(known):
             raise NotFound(
                 f"Conversation {self.id!r} was deleted since this handle used it, so nothing was changed. "
                 "To begin again under that id, take a new handle."
