@@ -10,6 +10,7 @@ import itertools
 from contextlib import suppress
 from datetime import datetime
 from tempfile import TemporaryDirectory
+from unittest.mock import ANY
 
 import pytest
 from msgspec import UNSET
@@ -228,8 +229,9 @@ def test_what_spans_conversations_keeps_to_the_owner_and_erase_leaves_nothing(ei
 
     assert [name for name, use in STORE.items() if done(use(either, owner="bob")) or done(use(bobs))] == []
     assert done(bobs.expire(before=datetime.max)) == done(either.expire(before=datetime.max, owner="bob")) == 0
-    assert [done(use(bobs.state())) for use in STATE.values()] == [None, True, [("k", "bob's")], ["n"], True]
     assert everything() == before
+    assert [done(use(bobs.state())) for use in STATE.values()] == [None, True, [("k", "bob's")], ["n"], True]
+    assert everything() == before | {"store_remains": ANY}  # SQLite has noted that a value of his was deleted.
     assert [name for name, use in STORE.items() if not done(use(either.for_owner("ann")))] == []
     assert [name for name, rows in everything().items() if rows] == []
 

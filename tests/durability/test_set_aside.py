@@ -2,9 +2,9 @@
 
 import pytest
 
-from store import EVERYONE, Store
+from store import EVERYONE, Message, Store
 from store.database.schema import metadata
-from tests.samples import answer, calls, says, task, user
+from tests.samples import answer, calls, png, says, task, user
 from tests.streams.drafting import leave_draft
 
 
@@ -44,7 +44,7 @@ def test_no_change_to_the_current_path_touches_it(db, chat, sql):
     assert set_aside() == before
 
 
-def test_erase_empties_every_table(db, chat, sql):
+def test_erase_empties_every_table(backend, db, chat, sql):
     for row in (
         "windows (conversation_id, branch, position, body) VALUES ('c', 1, 2, '{}')",
         "prompts (conversation_id, digest, body) VALUES ('c', 'd', '{}')",
@@ -55,9 +55,10 @@ def test_erase_empties_every_table(db, chat, sql):
     chat.spend("model", None)
     (deleted := chat.fork("deleted")).spend("model", None)
     deleted.delete()
-    chat.append(user(), key="k")
+    chat.append(Message("user", [png()]), key="k")
     leave_draft(chat, "In Lis")
-    assert [name for name in metadata.tables if not sql(f"SELECT * FROM {name}")] == []
+    unused = [name for name in metadata.tables if not sql(f"SELECT * FROM {name}")]
+    assert unused == ([] if backend == "sqlite" else ["store_remains"])
 
     db.erase(owner="ann")
     assert [name for name in metadata.tables if sql(f"SELECT * FROM {name}")] == []
