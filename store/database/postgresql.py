@@ -79,6 +79,7 @@ def lost_a_race(error: DatabaseError) -> bool:
 
 class PostgreSQL(Dialect):
     name = "postgresql"
+    has_citus: bool | None = None
     drivers = ("psycopg", "psycopg2")
 
     def in_transaction(self, driver: Any) -> bool:
@@ -97,6 +98,11 @@ class PostgreSQL(Dialect):
         if not session.connection.in_transaction():
             session.connection.begin()
         return True
+
+    def may_be_sharded(self, session: Session) -> bool:
+        if self.has_citus is None:
+            self.has_citus = bool(session.sql("SELECT 1 FROM pg_extension WHERE extname = 'citus'"))
+        return self.has_citus
 
     def qualified(self, name: str) -> str:
         return f"{self.compiler.identifier_preparer.quote_schema(self.schema)}.{name}" if self.schema else name

@@ -214,6 +214,9 @@ class Dialect:
         else:
             driver.rollback()
 
+    def may_be_sharded(self, session: Session) -> bool:
+        return False
+
     def has(self, session: Session, name: str) -> bool:
         """Whether a table or an index of ours exists."""
         raise NotImplementedError

@@ -29,7 +29,7 @@ from store.model.steps import Place, Placer, parse_ref
 _LONGEST_REASON = 10_000
 _CLOCKS = {
     "sqlite": "CAST((julianday('now') - 2440587.5) * 86400000000 AS INTEGER)",
-    "postgresql": "CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS BIGINT)",
+    "postgresql": "CAST(extract(epoch FROM statement_timestamp()) * 1000000 AS BIGINT)",
 }
 
 _c, _m = tool_calls.c, messages.c

@@ -26,10 +26,12 @@ from sqlalchemy import (
     exists,
     func,
     literal_column,
+    null,
     or_,
     select,
     true,
     tuple_,
+    union_all,
 )
 
 from store.database import search_index
@@ -97,6 +99,8 @@ class _Shape(NamedTuple):
     types: tuple[str, ...] | None
     needs: int = 0
     is_paged: bool = False
+    is_sharded: bool = False
+    """Citus can join a page only plainly, and refuses an offset in a subquery."""
 
 
 def _order(source: FromClause) -> list[ColumnElement[Any]]:
@@ -141,7 +145,8 @@ def _may_match(source: FromClause, shape: _Shape) -> list[ColumnElement[bool]]:
 
 def _has_match(source: FromClause, shape: _Shape) -> ColumnElement[bool]:
     # The offset keeps PostgreSQL from turning this into one pass over all parts.
-    return exists(select(ZERO).where(*_may_match(source, shape)).correlate(source).offset(ZERO))
+    matches = select(ZERO).where(*_may_match(source, shape)).correlate(source)
+    return exists(matches if shape.is_sharded else matches.offset(ZERO))
 
 
 def _messages(way: _Way, shape: _Shape) -> _Query:
@@ -174,6 +179,11 @@ def _messages(way: _Way, shape: _Shape) -> _Query:
 @prepared
 def _page(way: _Way, shape: _Shape) -> ClauseElement:
     """The parts of the next messages. A message with none to read still has a row, since the next page follows it."""
+    if shape.is_sharded:
+        cte = _messages(way, shape).cte()
+        filled = select(*_order(cte), _p.part_index, cte.c.envelope, _p.type, _p.body, cte.c.role)
+        bare = select(*_order(cte), null(), cte.c.envelope, null(), null(), cte.c.role)
+        return union_all(filled.where(*_may_match(cte, shape)), bare)
     page = _messages(way, shape).subquery()
     of_parts: FromClause = parts
     is_its_own = and_(*_may_match(page, shape))
@@ -219,7 +229,13 @@ class Finder:
     def __init__(self, session: Session, reach: Searched) -> None:
         self._session, self._reach = session, reach
         is_named = reach.owner is not None, reach.conversation is not None
-        self._shape = _Shape(session.dialect.name, *is_named, reach.children, reach.types)
+        self._shape = _Shape(
+            session.dialect.name,
+            *is_named,
+            reach.children,
+            reach.types,
+            is_sharded=session.dialect.may_be_sharded(session),
+        )
         self._values = {"owner": reach.owner, "conversation": reach.conversation}
         self._is_indexed = search_index.is_built(session)
         self._is_small = self._is_indexed and any(is_named) and self._size()[0] <= _FEW_MESSAGES
@@ -287,6 +303,8 @@ class Finder:
             rarest = min(pairs, key=self._frequency) if len(pairs) > 1 else pairs[0]
             posted = [self._rows("index", keys | {"key": key}, before, count) for key in set(rarest)]
             return _merged([*posted, self._rows("unindexed", keys, before, count)])
+        if self._shape.is_sharded:
+            return self._rows("index", keys, before, count)
         # PostgreSQL's index gives all matches or none. For a common word, it is less work to read the newest messages.
         everyone = _Shape(self._shape.dialect, False, False, True, None, len(pairs))
         is_common = self._session.value(_matches_among_newest(everyone), count=_SAMPLE, **keys) * _COMMON >= _SAMPLE
