@@ -8,13 +8,14 @@ from typing import Any, TypeVar, Unpack
 
 from msgspec import UNSET, UnsetType
 
+from store.database.session import Session
 from store.errors import InvalidArgument
 from store.formats.registry import FormatName, ReadableName, recall_tool
-from store.log import bills, calls, claims, edits, redaction, reports, retention
+from store.log import bills, calls, claims, edits, families, redaction, reports, retention
 from store.log.append import append
 from store.log.attempts import Attempt, checked_attempts
 from store.log.calls import CallFilter, call_filter
-from store.log.conversations import children_of, read_info
+from store.log.conversations import Head, children_of, read_info
 from store.log.messages import alternatives, entry, read_entries, read_messages
 from store.log.state import State, StateChanges
 from store.log.transaction import Scope
@@ -319,9 +320,14 @@ class Conversation:
         with self._scope.transaction(create=True) as log:
             return Conversation(edits.child(log, self._scope, name, call=call))
 
-    def children(self) -> list[ConversationInfo]:
-        """The conversations that `child` made, oldest first."""
-        return self._scope.read(lambda session, head: children_of(session, head) if head else [])
+    def children(self, *, totals: bool = True) -> list[ConversationInfo]:
+        """The conversations that `child` made, oldest first. ``totals`` is as for `info`."""
+
+        def read(session: Session, head: Head | None) -> list[ConversationInfo]:
+            infos = children_of(session, head) if head else []
+            return families.with_totals(session, infos) if totals else infos
+
+        return self._scope.read(read)
 
     def bill(self, request: Attempt) -> None:
         """Enter a request in the ledger, or bring its row up to date. Its conversation may have been deleted since."""
@@ -332,14 +338,16 @@ class Conversation:
         with self._scope.transaction(create=of is None) as log:
             bills.spend(log, model, usage, of=of)
 
-    def info(self) -> ConversationInfo:
-        """The conversation's counts, title and times."""
+    def info(self, *, totals: bool = True) -> ConversationInfo:
+        """Its counts, title and times. ``totals=False`` leaves out the failures and the cost, and reads one row."""
         scope = self._scope
         with scope.database.session() as session:
             if (info := read_info(session, self.id)) is not None:
                 scope.permit(info.owner)
             if info is None or scope.incarnation is None:
                 scope.head(session)
+            if info is not None and totals:
+                [info] = families.with_totals(session, [info])
         return info or reports.missing_info(scope)
 
     def overview(self) -> Overview:

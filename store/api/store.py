@@ -17,9 +17,9 @@ from store.database.engine import Database
 from store.database.session import Mode, Session
 from store.database.targets import Target
 from store.errors import NotOwner
-from store.log import calls, integrity, redaction, reports, retention, terms, usage
+from store.log import calls, families, integrity, redaction, reports, retention, terms, usage
 from store.log import requests as ledger
-from store.log.conversations import has_owned_rows, list_conversations
+from store.log.conversations import has_owned_rows
 from store.log.search import Searched, roles_of, search
 from store.log.state import State
 from store.log.transaction import Scope, Shared
@@ -29,7 +29,17 @@ from store.loop.reply import interrupt_all
 from store.model import arguments
 from store.model.owners import EVERYONE, REMEDY, Access, Owner, Reach, name_in
 from store.model.reports import Stats, ToolStats
-from store.model.results import ConversationInfo, Grouping, Request, SearchHit, SearchOrder, Spend, Status, ToolExchange
+from store.model.results import (
+    ConversationInfo,
+    Grouping,
+    ListOrder,
+    Request,
+    SearchHit,
+    SearchOrder,
+    Spend,
+    Status,
+    ToolExchange,
+)
 from store.model.text import REPLACEMENT
 from store.transfer.exporter import ExportFormat, choice_of, chosen, export
 from store.transfer.importer import Imported, Importer, ImportFailure
@@ -108,12 +118,27 @@ class Store:
         return State(self._database, self._named(owner))
 
     def conversations(
-        self, *, owner: Owner = UNSET, limit: int | None = None, after: ConversationInfo | str | None = None
+        self,
+        *,
+        owner: Owner = UNSET,
+        metadata: Mapping[str, Any] | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        failed: bool | str | None = None,
+        order: ListOrder = "newest",
+        limit: int | None = None,
+        after: ConversationInfo | str | None = None,
+        totals: bool = True,
     ) -> list[ConversationInfo]:
-        """The conversations but for children, last changed first. ``after`` is the last one before, or its cursor."""
-        with self._across(owner) as (session, whose):
-            start = arguments.page_start(after, ConversationInfo, "conversations", whose)
-            return list_conversations(session, owner=whose, after=start, limit=arguments.count(limit, "limit"))
+        """The conversations that match, but for children. ``after`` is the last one before, or its cursor.
+
+        ``since`` and ``until`` go by the last change, and ``failed`` can name a tool. ``totals`` is as for `info`.
+        """
+        wanted = families.list_filter(order=order, metadata=metadata, since=since, until=until, failed=failed)
+        with self._across(owner, Mode.SNAPSHOT) as (session, wanted.owner):
+            start = arguments.page_start(after, ConversationInfo, "conversations", wanted.owner)
+            infos = families.list_conversations(session, wanted, start, arguments.count(limit, "limit"))
+            return families.with_totals(session, infos) if totals or order == "cost" else infos
 
     def tool_calls(
         self,

@@ -31,6 +31,7 @@ from store.cli.options import (
     existing,
     json_option,
     limit_option,
+    metadata_option,
     open_store,
     owner_option,
     period_options,
@@ -53,8 +54,9 @@ from store.cli.terminal import (
 from store.cli.windows import print_seen
 from store.model import parts
 from store.model.json import as_text
+from store.model.results import ListOrder
 from store.model.steps import make_ref
-from store.render.words import counted, ending_of
+from store.render.words import cost_of, counted, ending_of
 from store.transfer.output import MOST_NESTED
 
 _STATUS_STYLES = {
@@ -72,25 +74,35 @@ _BLOCKS_AT_ONCE = 500
 
 @click.command("list")
 @owner_option()
+@metadata_option
+@period_options
+@click.option(
+    "--failed", is_flag=False, flag_value="", metavar="[TOOL]", help="Only those with a failure, or this tool's."
+)
+@click.option("--order", type=click.Choice(get_args(ListOrder)), default="newest", show_default=True)
 @limit_option(_LIST_ROWS)
 @json_option
-def list_(owner: Any, limit: int | None, as_json: bool) -> None:
-    """List the conversations, last changed first, each with its children.
+def list_(failed: str | None, limit: int | None, as_json: bool, **wanted: Any) -> None:
+    """List the conversations, each with its children, whose failures and cost count in its own.
 
     \b
     Example:
       transcript-store list --owner u42 --limit 20
+      transcript-store list --failed refund --order cost
     """
     store = open_store()
-    infos = store.conversations(owner=owner, limit=rows_to_fetch(limit, as_json, _LIST_ROWS))
+    infos = store.conversations(
+        failed=failed == "" or failed, limit=rows_to_fetch(limit, as_json, _LIST_ROWS), **wanted
+    )
     if as_json:
         print_json(_families_json(store, infos))
         return
     rows = []
-    for info, depth in with_children(store, infos):
+    for info, depth in with_children(store, infos, totals=True):
         indented = Text("  " * (min(depth, MOST_NESTED) - 1) + ("↳ " if depth else "") + one_line(info.id))
-        rows.append((indented, info.owner, info.title, info.messages, info.tokens, local_time(info.updated_at)))
-    headings = ["id", "owner", "~title", ">messages", ">tokens", "changed"]
+        sizes = info.messages, info.tokens, info.failures, cost_of(info)
+        rows.append((indented, info.owner, info.title, *sizes, local_time(info.updated_at)))
+    headings = ["id", "owner", "~title", ">messages", ">tokens", ">failures", ">cost", "changed"]
     print_rows(headings, rows, limit, empty="There are no conversations.", default=_LIST_ROWS)
 
 
@@ -98,7 +110,7 @@ def _families_json(store: Store, infos: list[ConversationInfo]) -> list[dict[str
     """The keys about a parent or children appear only where there are any."""
     outermost: list[dict[str, Any]] = []
     by_id: dict[str | None, dict[str, Any]] = {}
-    for info, depth in with_children(store, infos):
+    for info, depth in with_children(store, infos, totals=True):
         fields = by_id[info.id] = json_of(info)
         if info.parent is None:
             del fields["parent"], fields["child_name"], fields["parent_call"]
@@ -206,7 +218,7 @@ def _print_exchange(store: Store, exchange: ToolExchange, *, full: bool) -> None
 def _child_lines(chat: Conversation) -> dict[str | None, list[Text]]:
     """A line for each child, by the ref of the call that it works for."""
     lines: dict[str | None, list[Text]] = {}
-    for child in chat.children():
+    for child in chat.children(totals=False):
         line = Text(f"↳ child {one_line(child.id)} ({counted(child.messages, 'message')})", "magenta")
         lines.setdefault(child.parent_call, []).append(line)
     return lines
@@ -297,7 +309,7 @@ def _entry_json(entry: Entry) -> dict[str, Any]:
 
 def _failures_among(store: Store, chat: Conversation, entries: list[Entry]) -> list[Request]:
     """The requests that failed after the first of these messages and before the next after them, newest first."""
-    info, stop = chat.info(), entries[-1].position + 1 if entries else 0
+    info, stop = chat.info(totals=False), entries[-1].position + 1 if entries else 0
     later = chat.entries(start=stop, stop=stop + 1)
     since, until = entries[0].created_at if entries else info.created_at, later[0].created_at if later else None
     failures = store.requests(conversation=chat.id, failed=True, since=since, until=until)

@@ -2,14 +2,15 @@
 
 import difflib
 from collections.abc import Callable, Iterable, Iterator
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any, TypeAlias
 
 import click
 from msgspec import UNSET
 
-from store import EVERYONE, Conversation, ConversationInfo, NotFound, Store, formats
+from store import EVERYONE, Conversation, ConversationInfo, InvalidArgument, NotFound, Store, formats
 from store.cli.terminal import print_table, say
+from store.render.words import metadata_in, time_in
 
 Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -37,19 +38,31 @@ def date_option(name: str, help: str) -> Decorator:
 
 
 def _read_date(ctx: click.Context, param: click.Parameter, text: str | None) -> datetime | None:
-    """A date or a time, which is in UTC unless it names a zone."""
-    if text is None:
-        return None
     try:
-        time = datetime.fromisoformat(text)
-    except ValueError:
-        raise click.BadParameter("give a date or a time, such as 2026-03-01 or 2026-03-01T09:00+01:00.") from None
-    return time if time.tzinfo else time.replace(tzinfo=UTC)
+        return None if text is None else time_in(text)
+    except InvalidArgument as error:
+        raise click.BadParameter(str(error)) from None
 
 
 def period_options(command: Callable[..., Any]) -> Callable[..., Any]:
     command = date_option("--until", "Before this date or time.")(command)
     return date_option("--since", "From this date or time on. It is UTC unless it says.")(command)
+
+
+def _read_metadata(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any] | None:
+    try:
+        return metadata_in(pairs) or None
+    except InvalidArgument as error:
+        raise click.BadParameter(str(error)) from None
+
+
+metadata_option = click.option(
+    "--metadata",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=_read_metadata,
+    help="Only those with this JSON value or text.",
+)
 
 
 def limit_option(default: int) -> Decorator:
@@ -93,19 +106,21 @@ def existing(store: Store, id: str, owner: Any = UNSET) -> Conversation:
     """The conversation with this id. If there is none, the error suggests similar ids."""
     chat = store.conversation(id, owner=owner, create=False)
     try:
-        chat.info()
+        chat.info(totals=False)
     except NotFound:
-        ids = [info.id for info in store.conversations(owner=owner, limit=_MOST_IDS_COMPARED)]
+        ids = [info.id for info in store.conversations(owner=owner, limit=_MOST_IDS_COMPARED, totals=False)]
         close = difflib.get_close_matches(id, ids) or [other for other in ids if id.lower() in other.lower()][:3]
         hint = f"Did you mean {' or '.join(map(repr, close))}?" if close else "`transcript-store list` shows the ids."
         raise NotFound(f"There is no conversation {id!r}. {hint}") from None
     return chat
 
 
-def with_children(store: Store, infos: Iterable[ConversationInfo]) -> Iterator[tuple[ConversationInfo, int]]:
+def with_children(
+    store: Store, infos: Iterable[ConversationInfo], *, totals: bool = False
+) -> Iterator[tuple[ConversationInfo, int]]:
     """Yield each conversation and then its descendants, each with its depth."""
     waiting = [(info, 0) for info in infos][::-1]
     while waiting:
         info, depth = waiting.pop()
         yield info, depth
-        waiting += [(child, depth + 1) for child in reversed(store.conversation(info.id).children())]
+        waiting += [(child, depth + 1) for child in reversed(store.conversation(info.id).children(totals=totals))]

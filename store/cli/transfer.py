@@ -24,9 +24,17 @@ from store import (
     import_formats,
     render_html,
 )
-from store.cli.options import NOT_NEGATIVE, date_option, existing, format_option, json_option, open_store, owner_option
+from store.cli.options import (
+    NOT_NEGATIVE,
+    date_option,
+    existing,
+    format_option,
+    json_option,
+    metadata_option,
+    open_store,
+    owner_option,
+)
 from store.cli.terminal import console, one_line, print_json, say
-from store.model.json import loads
 from store.render.words import counted
 from store.transfer.output import exact_json, written_to
 
@@ -151,18 +159,6 @@ def _print_list(heading: str, lines: list[str], style: str = "dim") -> None:
         say("\n  ".join([heading, *map(one_line, lines[:_MOST_SHOWN]), *more]), style)
 
 
-def _read_metadata(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any] | None:
-    metadata = {}
-    for key, has_value, text in (pair.partition("=") for pair in pairs):
-        if not has_value:
-            raise click.BadParameter("give a key and its value, such as reward=1.")
-        try:
-            metadata[key] = loads(text)
-        except (ValueError, RecursionError):
-            metadata[key] = text
-    return metadata or None
-
-
 @click.command()
 @click.argument("ids", nargs=-1, metavar="[ID]...")
 @click.option(
@@ -174,13 +170,7 @@ def _read_metadata(ctx: click.Context, param: click.Parameter, pairs: tuple[str,
 @owner_option()
 @date_option("--since", "Only those last changed then or later.")
 @date_option("--until", "Only those last changed before then.")
-@click.option(
-    "--metadata",
-    metavar="KEY=VALUE",
-    multiple=True,
-    callback=_read_metadata,
-    help="Only those with this JSON value or text.",
-)
+@metadata_option
 @click.option("--budget", type=NOT_NEGATIVE, metavar="N", help="For html: also show what a model sees at this budget.")
 @format_option("--for", "provider", help="With --budget: whose window to show.")
 def export(

@@ -71,7 +71,7 @@ def erase(owner: str, yes: bool, as_json: bool) -> None:
       transcript-store erase --owner u42
     """
     store = open_store()
-    families = [_family(store, info) for info in store.conversations(owner=owner)]
+    families = [_family(store, info) for info in store.conversations(owner=owner, totals=False)]
     and_state = ", and that owner's state" if store.state(owner=owner).namespaces() else ""
     if families or and_state:
         say(f"This deletes {_size_of(families)} of {owner!r}{and_state}.", errors=as_json)
@@ -105,7 +105,7 @@ def expire(before: datetime, requests: bool, yes: bool, as_json: bool) -> None:
         return info.updated_at is not None and info.updated_at < before
 
     if not yes:
-        families = (_family(store, info) for info in store.conversations() if is_old(info))
+        families = (_family(store, info) for info in store.conversations(totals=False) if is_old(info))
         if expired := [family for family in families if all(map(is_old, family))]:
             say(f"This deletes {_size_of(expired)} last changed before {local_time(before)}.", errors=as_json)
         if requests:

@@ -118,7 +118,7 @@ class StoreSessionStore(SessionStore):
 
     async def list_subkeys(self, key: SessionListSubkeysKey) -> list[str]:
         def subkeys(db: Store) -> list[str]:
-            children = db.conversation(self.conversation_id(key), owner=self._owner).children()
+            children = db.conversation(self.conversation_id(key), owner=self._owner).children(totals=False)
             return [_notes(info).get("subpath", info.child_name) for info in children if self._is_session(db, info)]
 
         return await self._db.run(subkeys, writes=False)
@@ -142,10 +142,10 @@ class StoreSessionStore(SessionStore):
         for entry in entries:
             if entry.get("type") == "agent_metadata" and isinstance(entry.get("toolUseId"), str):
                 notes["call_id"] = entry["toolUseId"]
-        info = chat.info()
+        info = chat.info(totals=False)
         if not notes.items() <= _notes(info).items():
             chat.update(metadata={**(info.metadata or {}), _NAMESPACE: _notes(info) | notes})
-        _link_children(session, session.children() if subpath is None else [chat.info()])
+        _link_children(session, session.children(totals=False) if subpath is None else [chat.info(totals=False)])
 
     def _find(self, session: Conversation, key: SessionKey) -> Conversation | None:
         with suppress(NotFound):
@@ -161,7 +161,7 @@ class StoreSessionStore(SessionStore):
         sessions: dict[str, ConversationInfo] = {}
 
         def read(after: ConversationInfo | None) -> list[ConversationInfo]:
-            page = db.conversations(owner=self._owner, limit=_PAGE, after=after)
+            page = db.conversations(totals=False, owner=self._owner, limit=_PAGE, after=after)
             for info in page:
                 for id in filter(None, {unquote(info.id.rpartition("/")[2]), _notes(info).get("session_id")}):
                     key: SessionKey = {"project_key": project_key, "session_id": id}
@@ -272,7 +272,7 @@ class _SessionLog:
         """Returns how many batches there are."""
         head = self._head()
         while True:
-            version = self._chat.info().version
+            version = self._chat.info(totals=False).version
             batch = self._chat.state.get(_BATCHES, _batch_key(head["batches"]))
             if batch is None:
                 return head["batches"]
@@ -281,7 +281,7 @@ class _SessionLog:
                 if not batch["is_indexed"]:
                     self._index(_batch_key(head["batches"]), batch, after, version)
             except Conflict:
-                if self._chat.info().version == version:
+                if self._chat.info(totals=False).version == version:
                     raise
             else:
                 head = after

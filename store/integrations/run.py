@@ -227,7 +227,7 @@ class Run:
         return view
 
     def _close_view(self, view: Conversation) -> None:
-        summary, before = view.summary(), view.info().metadata
+        summary, before = view.summary(), view.info(totals=False).metadata
         paid = _memory().requests(conversation=view.id)
         view.delete()
         for request in paid:

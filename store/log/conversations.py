@@ -107,7 +107,7 @@ def advance_values(seen: Head, new: Head) -> dict[str, Any]:
     return values
 
 
-def _as_info(row: Any) -> ConversationInfo:
+def as_info(row: Any) -> ConversationInfo:
     try:
         title, metadata = row.title and decode_text(row.title), loads(row.metadata) if row.metadata else None
     except ValueError as error:
@@ -136,24 +136,12 @@ _INFO = select(conversations).where(in_conversation(conversations))
 def stored_info(session: Session, id: str) -> ConversationInfo | None:
     """Its ``parent_call`` is the link as it is stored."""
     row = session.row(_INFO, conversation=id)
-    return _as_info(row) if row else None
+    return as_info(row) if row else None
 
 
 def read_info(session: Session, id: str) -> ConversationInfo | None:
     info = stored_info(session, id)
     return info and _with_call(session, info)
-
-
-def list_conversations(
-    session: Session, *, owner: str | None, after: tuple[int, str] | None, limit: int | None
-) -> list[ConversationInfo]:
-    """Those that are no children, last changed first."""
-    query = select(conversations).where(_c.parent_id.is_(None)).order_by(_c.updated_at.desc(), _c.id.desc())
-    if owner is not None:
-        query = query.where(_c.owner == owner)
-    if after is not None:
-        query = query.where(tuple_(_c.updated_at, _c.id) < after)
-    return list(map(_as_info, session.rows(query.limit(limit))))
 
 
 _OWNED = [table for table in declared if "owner" in table.c and not table.foreign_keys]
@@ -190,7 +178,7 @@ def child_id(parent: str, name: str) -> str:
 
 def children_of(session: Session, parent: Head) -> list[ConversationInfo]:
     query = select(conversations).where(_c.parent_id == parent.id).order_by(_c.created_at, _c.child_name)
-    return [_with_call(session, _as_info(row)) for row in session.rows(query) if row.owner == parent.owner]
+    return [_with_call(session, as_info(row)) for row in session.rows(query) if row.owner == parent.owner]
 
 
 _CHILD_IDS = select(_c.id).where(_c.parent_id == bindparam("parent")).order_by(_c.child_name)

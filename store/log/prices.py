@@ -1,15 +1,27 @@
 """What requests cost in dollars."""
 
+import operator
 import re
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from datetime import UTC, datetime, time
+from types import SimpleNamespace
 from typing import Any
 
-from store.model.message import Usage
-from store.model.results import as_time
+from sqlalchemy import ColumnElement, Double, case, cast, func, null, true
+
+from store.database import schema
+from store.database.encoding import decode_text
+from store.database.session import ONE, ZERO, constant
+from store.model.message import TOTALS, Usage
+from store.model.results import COST_UNITS, as_microseconds, as_time
 
 SLOT = 15 * 60 * 10**6
 """Prices change only on the quarter hour, so they are the same throughout a slot of this many microseconds."""
 DECIMALS = 10  # Finer than any price, and coarse enough to hide the noise of adding floats.
+_SLOTS_A_DAY = 96
+
+_r = schema.requests.c
 
 
 class PriceList:
@@ -18,14 +30,8 @@ class PriceList:
     def __init__(self, snapshot: Any) -> None:
         self._snapshot = snapshot
         self._models: dict[str | None, Any] = {None: None}
-        starts = {
-            tier.start
-            for provider in snapshot.providers
-            for model in provider.models
-            for prices in _all_prices(model)
-            for price in vars(prices).values()
-            for tier in getattr(price, "tiers", ())
-        }
+        models = (model for provider in snapshot.providers for model in provider.models)
+        starts = {start for model in models for prices in _all_prices(model) for start in _bands(prices)}
         self.bands: tuple[int, ...] = tuple(sorted(starts))
         """The sizes of input above which some model charges more for the whole request."""
 
@@ -56,36 +62,102 @@ class PriceList:
         """
         if (model := self._model(name)) is None:
             return None
-        prices = vars(model.get_prices(as_time(at)))
         size = usage.input_tokens if largest_input is None else largest_input
+        rates = _rates(model.get_prices(as_time(at)), size)
+        return float(sum(map(operator.mul, _amounts(usage, requests, max), rates))) / 10**6
 
-        def rate(unit: str, otherwise: float = 0) -> float:
-            if (price := prices.get(unit)) is None:
-                return otherwise
-            reached = [tier.price for tier in getattr(price, "tiers", ()) if size > tier.start]
-            return float(reached[-1] if reached else getattr(price, "base", price))
 
-        # Each kind of token is part of a wider kind, and costs what that does unless it has a price of its own.
-        sent, received = rate("input_mtok"), rate("output_mtok")
-        read, written = rate("cache_read_mtok", sent), rate("cache_write_mtok", sent)
-        millionths = (
-            max(0, usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens) * sent
-            + usage.cache_read_tokens * read
-            + usage.cache_write_tokens * written
-            + usage.cache_write_1h_tokens * (rate("cache_write_1h_mtok", written) - written)
-            + usage.output_tokens * received
+def _amounts(usage: Any, requests: Any, greater: Callable[[Any, Any], Any]) -> list[Any]:
+    """What is charged for, in the order of `_rates`. ``usage`` holds numbers, or the ledger's columns."""
+    return [
+        greater(0, usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens),
+        usage.cache_read_tokens,
+        usage.cache_write_tokens,
+        usage.cache_write_1h_tokens,
+        usage.output_tokens,
+        greater(0, usage.input_audio_tokens - usage.cache_audio_read_tokens),
+        greater(0, usage.input_image_tokens - usage.cache_image_read_tokens),
+        usage.input_video_tokens,
+        usage.cache_audio_read_tokens,
+        usage.cache_image_read_tokens,
+        usage.output_audio_tokens,
+        usage.output_image_tokens,
+        usage.output_video_tokens,
+        requests,
+        usage.web_searches,
+    ]
+
+
+def _rates(prices: Any, size: int) -> list[float]:
+    """In millionths of a dollar, for a request whose input has this ``size``."""
+
+    def rate(unit: str, otherwise: float = 0) -> float:
+        if (price := vars(prices).get(unit)) is None:
+            return otherwise
+        reached = [tier.price for tier in getattr(price, "tiers", ()) if size > tier.start]
+        return float(reached[-1] if reached else getattr(price, "base", price))
+
+    # Each kind of token is part of a wider kind, and costs what that does unless it has a price of its own.
+    sent, received = rate("input_mtok"), rate("output_mtok")
+    read, written = rate("cache_read_mtok", sent), rate("cache_write_mtok", sent)
+    return [
+        sent,
+        read,
+        written,
+        rate("cache_write_1h_mtok", written) - written,
+        received,
+        *(rate(f"input_{medium}_mtok", sent) - sent for medium in ("audio", "image", "video")),
+        *(rate(f"cache_{medium}_read_mtok", read) - read for medium in ("audio", "image")),
+        *(rate(f"output_{medium}_mtok", received) - received for medium in ("audio", "image", "video")),
+        1000 * rate("requests_kcount"),
+        1000 * rate("web_searches_kcount"),
+    ]
+
+
+def row_cost(prices: PriceList | None, models: Iterable[str | None], dialect: str) -> ColumnElement[Any]:
+    """`PriceList.cost` in SQL, for a row of the ledger that has one of ``models``. It is null without usage or price.
+
+    It is in `COST_UNITS`, and whole, so that a sum is the same in whatever order the database adds it up.
+    """
+    counts = {name: _r[name] if name in TOTALS else func.coalesce(_r[name], ZERO) for name in Usage.__struct_fields__}
+    greater = func.max if dialect == "sqlite" else func.greatest
+    amounts = _amounts(SimpleNamespace(**counts), case((_r.item == ZERO, ONE), else_=ZERO), greater)
+
+    def at_size(listed: Any, size: int) -> ColumnElement[Any]:
+        rates = (
+            cast(constant(round(rate * COST_UNITS / 10**6)), Double) if rate else None for rate in _rates(listed, size)
         )
-        for medium, inputs, cached, outputs in (
-            ("audio", usage.input_audio_tokens, usage.cache_audio_read_tokens, usage.output_audio_tokens),
-            ("image", usage.input_image_tokens, usage.cache_image_read_tokens, usage.output_image_tokens),
-            ("video", usage.input_video_tokens, 0, usage.output_video_tokens),
-        ):
-            if inputs or outputs:
-                millionths += max(0, inputs - cached) * (rate(f"input_{medium}_mtok", sent) - sent)
-                millionths += cached * (rate(f"cache_{medium}_read_mtok", read) - read)
-                millionths += outputs * (rate(f"output_{medium}_mtok", received) - received)
-        thousandths = requests * rate("requests_kcount") + usage.web_searches * rate("web_searches_kcount")
-        return millionths / 10**6 + thousandths / 1000
+        charges = [amount * rate for amount, rate in zip(amounts, rates, strict=True) if rate is not None]
+        return sum(charges, _r.input_tokens * ZERO)
+
+    def by_size(listed: Any) -> ColumnElement[Any]:
+        tiers = [(_r.input_tokens > constant(top), at_size(listed, top + 1)) for top in sorted(_bands(listed))[::-1]]
+        return case(*tiers, else_=at_size(listed, 0)) if tiers else at_size(listed, 0)
+
+    def by_time(model: Any) -> ColumnElement[Any]:
+        first, *later = _all_prices(model)
+        if not later:
+            return by_size(first)
+        return case(
+            *((_is_in_force(dated.constraint), by_size(dated.prices)) for dated in model.prices[:0:-1]),
+            else_=by_size(first),
+        )
+
+    known = [(name, model) for name in models if name and prices and (model := prices._model(decode_text(name)))]
+    return case(*((_r.model == name, by_time(model)) for name, model in known)) if known else cast(null(), Double)
+
+
+def _is_in_force(constraint: Any) -> ColumnElement[bool]:
+    if constraint is None:
+        return true()
+    if hasattr(constraint, "start_date"):
+        return _r.made_at >= constant(as_microseconds(datetime.combine(constraint.start_date, time(), UTC)))
+    slots = [constant(slot) for slot in range(_SLOTS_A_DAY) if constraint.active(as_time(slot * SLOT))]
+    return (_r.made_at // constant(SLOT) % constant(_SLOTS_A_DAY)).in_(slots)
+
+
+def _bands(prices: Any) -> set[int]:
+    return {tier.start for price in vars(prices).values() for tier in getattr(price, "tiers", ())}
 
 
 def _all_prices(model: Any) -> list[Any]:

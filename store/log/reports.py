@@ -14,6 +14,7 @@ from store.errors import InvalidArgument
 from store.log import branches, records
 from store.log.calls import has_status, read_decision, with_parts
 from store.log.conversations import Head, children_of, read_info
+from store.log.families import with_totals
 from store.log.messages import entries_on, location_of
 from store.log.prices import PriceList, price_list
 from store.log.transaction import Scope
@@ -194,6 +195,7 @@ def overview(scope: Scope, session: Session, head: Head | None) -> Overview:
         draft = scope.saver.stored_draft(session, head)
     its_own = Period(head.owner, head.id, with_orphans=False)
     summarised = select(summaries.c.text, summaries.c.through).where(on_path(summaries, head.id))
+    info, *children = with_totals(session, [info, *children_of(session, head)])
     return Overview(
         info=info,
         path=branch(0),
@@ -206,7 +208,7 @@ def overview(scope: Scope, session: Session, head: Head | None) -> Overview:
             position: SentWindow(record.plan.cut, record.tokens, record.settings.budget)
             for position, record in records.newest(session, head.id, 0, END, END)
         },
-        children=children_of(session, head),
+        children=children,
         spend=totals(session, its_own, "model"),
         failed_requests=list_requests(session, its_own, failed=True)[::-1],
         draft=draft.messages() if draft else [],

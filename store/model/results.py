@@ -20,7 +20,7 @@ ListName: TypeAlias = Literal["conversations", "tool_calls", "search", "best", "
 
 _CHECKSUM_BYTES = 6
 _LONGEST = 4_096
-_INDEXES: dict[ListName, int] = {"conversations": 0, "tool_calls": 2, "search": 1, "best": 0, "requests": 3}
+_INDEXES: dict[ListName, int] = {"conversations": 2, "tool_calls": 2, "search": 1, "best": 0, "requests": 3}
 
 
 class _Cursor(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
@@ -36,8 +36,10 @@ class _Cursor(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
     indexes: list[int]
 
     def is_in_range(self) -> bool:
-        fits = abs(self.time) < 2**63 and all(0 <= index < 2**31 for index in self.indexes)
-        return fits and len(self.indexes) == _INDEXES[self.list_name] and "\0" not in self.conversation
+        are_sizes = self.list_name == "conversations"  # The second release's cursors have none.
+        fits = abs(self.time) < 2**63 and all(0 <= index < 2 ** (63 if are_sizes else 31) for index in self.indexes)
+        is_whole = len(self.indexes) == _INDEXES[self.list_name] or (are_sizes and not self.indexes)
+        return fits and is_whole and "\0" not in self.conversation
 
     def text(self) -> str:
         data = msgspec.msgpack.encode(self)
@@ -82,10 +84,14 @@ OPEN_STATUSES: tuple[Status, ...] = ("pending", "waiting", "void", "running")
 """The statuses of a call that has no output."""
 Next: TypeAlias = Literal["ready", "waiting", "done"]
 """What comes after `Conversation.run_tools`: a call of the model, a person's decision, or nothing."""
+ListOrder: TypeAlias = Literal["newest", "cost", "tokens"]
 SearchOrder: TypeAlias = Literal["newest", "best"]
 Grouping: TypeAlias = Literal["model", "owner", "conversation", "day"]
 CacheMiss: TypeAlias = Literal["first", "model", "tools", "system", "cut", "summary", "mask", "recall", "edit"]
 """Why a request did not extend the one before. Where there are several causes, the first of these is given."""
+
+COST_UNITS = 10**12
+"""Conversations are ranked by their cost in these parts of a dollar."""
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -167,11 +173,19 @@ class ConversationInfo(msgspec.Struct, frozen=True):
     child_name: str | None = None
     parent_call: str | None = None
     """The ref of the parent's call that it works for, while that call is on the parent's current path."""
+    failures: int = 0
+    """The failed calls on its current path and its failed requests. This and the rest include its children's."""
+    failed_tools: tuple[str, ...] = ()
+    cost: float | None = None
+    """In dollars, of the requests that have a usage and a price; ``None`` if none has."""
+    is_cost_partial: bool = False
+    """Whether a request lacks one of those or broke off, so that the real bill can be higher."""
 
     @property
     def cursor(self) -> str:
-        """Text for a URL, which ``after`` takes in place of this item."""
-        return make_cursor("conversations", self.owner, as_microseconds(self.updated_at or _EPOCH), self.id)
+        """Text for a URL, which ``after`` takes in place of this item, in any order."""
+        sizes = self.tokens, min(round((self.cost or 0) * COST_UNITS), 2**63 - 1)
+        return make_cursor("conversations", self.owner, as_microseconds(self.updated_at or _EPOCH), self.id, *sizes)
 
 
 class Decision(msgspec.Struct, frozen=True):

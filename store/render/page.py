@@ -42,7 +42,7 @@ from store.model.window import Edit, Window
 from store.render import panes
 from store.render.calls import BranchCalls, loops_in
 from store.render.slots import Slots, embedded, is_safe_link, link, markdown, printable
-from store.render.words import MEANINGS, counted, cut_from, gist, speaker
+from store.render.words import MEANINGS, counted, cut_from, dollars, gist, speaker
 from store.transfer.output import make_folder, written_to
 from store.window.policy import Policy
 
@@ -206,7 +206,7 @@ def write_site(
     """
     make_folder(folder)
     written: set[str] = set()
-    for info in _parents_first(store.conversation(id, owner=owner).info() for id in ids):
+    for info in _parents_first(store.conversation(id, owner=owner).info(totals=False) for id in ids):
         waiting = [info]
         while waiting:
             if (info := waiting.pop()).id not in written:
@@ -294,10 +294,6 @@ def _duration(seconds: float) -> str:
     return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:,.1f} s"
 
 
-def _dollars(cost: float) -> str:
-    return "<$0.0001" if 0 < cost < 0.00005 else f"${cost:,.{2 if cost >= 1 else 4}f}"
-
-
 @functools.cache
 def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
@@ -317,7 +313,7 @@ def _templates() -> jinja2.Environment:
         kind=lambda part: type(part).__name__,
         number="{:,}".format,
         counted=counted,
-        dollars=_dollars,
+        dollars=dollars,
         duration=_duration,
         hides_text=_hides_text,
         time="{:%Y-%m-%d %H:%M:%S} UTC".format,

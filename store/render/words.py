@@ -1,10 +1,14 @@
 """The words that the command and the page both use."""
 
 from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Any
 
+from store.errors import InvalidArgument
+from store.model.json import loads
 from store.model.message import ROLES, Message
 from store.model.parts import ToolOutput
-from store.model.results import Entry
+from store.model.results import ConversationInfo, Entry
 from store.model.window import Window
 
 MEANINGS = {
@@ -44,6 +48,14 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def dollars(cost: float) -> str:
+    return "<$0.0001" if 0 < cost < 0.00005 else f"${cost:,.{2 if cost >= 1 else 4}f}"
+
+
+def cost_of(info: ConversationInfo) -> str:
+    return "" if info.cost is None else "≥" * info.is_cost_partial + dollars(info.cost)
+
+
 def gist(text: str, length: int = 160) -> str:
     """The beginning of a text, on one line."""
     start = text[: 4 * length]  # Enough to allow for white space, without splitting all of a long text.
@@ -69,3 +81,25 @@ def ending_of(message: Message) -> str | None:
     """A few words for a reply that is not whole."""
     reason = (message.stop_reason or "").lower()
     return "interrupted" if reason == "interrupted" else f"cut off ({reason})" if reason in _CUT_OFF else None
+
+
+def time_in(text: str) -> datetime:
+    """A date or a time as people type it, which is in UTC unless it names a zone."""
+    try:
+        time = datetime.fromisoformat(text)
+    except ValueError:
+        raise InvalidArgument("give a date or a time, such as 2026-03-01 or 2026-03-01T09:00+01:00.") from None
+    return time if time.tzinfo else time.replace(tzinfo=UTC)
+
+
+def metadata_in(pairs: Iterable[str]) -> dict[str, Any]:
+    """Each pair is ``KEY=VALUE``, where the value is JSON or else text."""
+    metadata = {}
+    for key, has_value, text in (pair.partition("=") for pair in pairs):
+        if not has_value:
+            raise InvalidArgument("give a key and its value, such as reward=1.")
+        try:
+            metadata[key] = loads(text)
+        except (ValueError, RecursionError):
+            metadata[key] = text
+    return metadata

@@ -119,7 +119,10 @@ class SessionWriter:
                     run.failed(result.id or "")
 
     async def _current_revision(self) -> SessionRevision:
-        version, newest = (await self.run.async_chat.info()).version, await newest_event(self.run.async_chat)
+        version, newest = (
+            (await self.run.async_chat.info(totals=False)).version,
+            await newest_event(self.run.async_chat),
+        )
         return SessionRevision(version, newest.id if newest else None)
 
     async def _revision_of_a_copy(self, session: Session) -> SessionRevision:
@@ -221,7 +224,7 @@ class StoreSessionService(BaseSessionService):  # type: ignore[misc]
         sessions, shared, after = [], SharedState(self._db, app_name), None
         of_user: dict[str, dict[str, Any]] = {}
         while page := await self._db.conversations(
-            owner=EVERYONE if user_id is UNSET else user_id, limit=_PAGE, after=after
+            totals=False, owner=EVERYONE if user_id is UNSET else user_id, limit=_PAGE, after=after
         ):
             for info in page:
                 if info.owner is None or not info.id.startswith(f"{short_name(app_name)}/{short_name(info.owner)}/"):
@@ -280,7 +283,7 @@ async def _read(writer: SessionWriter, app: str, user: str, config: GetSessionCo
     messages: list[Message] = []
     chat, newest = writer.run.async_chat, None
     try:
-        version = (await chat.info()).version
+        version = (await chat.info(totals=False)).version
         async for message in newest_first(chat, None if most is None else most + 1):
             newest = newest or message
             if len(messages) == most:

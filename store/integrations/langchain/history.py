@@ -160,7 +160,7 @@ class StateHistory:
             if not self._has_begun:
                 self._resume(messages, note)
             while True:
-                version = chat.info().version
+                version = chat.info(totals=False).version
                 try:
                     new, at, final = self._difference(messages, by_id=by_id, may_branch=may_branch)
                     if final:
@@ -172,9 +172,9 @@ class StateHistory:
                     self.run.stamp(middlewares_stamp(message.id) for message in new)
                     self.run.add(stored, expect=version, at=at, keep=at is not None, is_billed=is_billed)
                 except Conflict:  # The saver or another worker has written; or else an id is taken.
-                    if chat.info().version == version and not by_id:
+                    if chat.info(totals=False).version == version and not by_id:
                         raise
-                    by_id = by_id and chat.info().version != version
+                    by_id = by_id and chat.info(totals=False).version != version
                 else:
                     self.run.stamp(message.id for message in new if message.id)
                     self._as_stored |= {message.id: copy.deepcopy(_said(message)) for message in new}

@@ -88,7 +88,9 @@ class ThreadCache:
     @contextmanager
     def in_use(self, opener: Opener) -> Iterator[None]:
         with self._lock:
-            info = opener(self._id).chat.info()  # This refuses another owner, before anything remembered is touched.
+            info = opener(self._id).chat.info(
+                totals=False
+            )  # This refuses another owner, before anything remembered is touched.
             self._opener = opener
             if info.created_at is None or info.created_at != self._created_at:
                 self.clear()
@@ -100,7 +102,7 @@ class ThreadCache:
                     self.catalog.copies.forget()
                 yield
                 self.characters = sum(log.characters for log in (self.root, *self._children.values()))
-                self._created_at = info.created_at or self.chat.info().created_at
+                self._created_at = info.created_at or self.chat.info(totals=False).created_at
             except Conflict:
                 self._created_at = info.created_at  # It comes before any name is given, so the names still hold.
                 raise
@@ -113,7 +115,7 @@ class ThreadCache:
         if name not in self._checked or (create and self._checked[name] is None):
             parent_name, _, child_name = name.rpartition("|")
             parent, log = self.log(parent_name, create=create), None
-            siblings = parent.chat.children() if parent else []
+            siblings = parent.chat.children(totals=False) if parent else []
             info = next((info for info in siblings if info.child_name == child_name), None)
             if parent and (info or create):
                 run = self._opener((info or parent.chat.child(child_name)).id)

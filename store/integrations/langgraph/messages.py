@@ -169,7 +169,7 @@ class ThreadLog:
 
     def sync(self, info: ConversationInfo | None = None) -> None:
         # The version is read first. If it is behind the rows, the next write fails its `expect`.
-        version = (info or self.chat.info()).version
+        version = (info or self.chat.info(totals=False)).version
         if version != self.version and not self._caught_up(version):
             entries = self.chat.entries() if version else []
             self._reset(_rows(entries))

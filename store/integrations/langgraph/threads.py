@@ -87,7 +87,7 @@ class Threads:
         return self.run(id).chat
 
     def ids(self) -> builtins.list[str]:
-        return [info.id for info in self.db.blocking().conversations(owner=self.owner)]
+        return [info.id for info in self.db.blocking().conversations(totals=False, owner=self.owner)]
 
     def use(self, id: str, work: Callable[[CheckpointWriter], T]) -> T:
         cache, refused_at = self.caches.of(id, self.run), None
@@ -205,7 +205,7 @@ def foreign_checkpoints(source: BaseCheckpointSaver[Any], id: str) -> Iterator[S
 def copy_checkpoints(threads: Threads, id: str, checkpoints: Iterable[Saved], *, is_billed: bool = False) -> int:
     """Store those that the thread lacks, and return how many. If the thread is new and this fails, none of it stays."""
     chat, copied = threads.chat(id), 0
-    is_new = chat.info().created_at is None
+    is_new = chat.info(totals=False).created_at is None
     before: CheckpointTuple | None = None
     try:
         for saved, paths in checkpoints:
@@ -351,7 +351,7 @@ def import_sqlite(threads: Threads, path: Path) -> Imported:
     with _opened(path) as file:
         for id in file.threads():
             try:
-                before = threads.chat(id).info().messages
+                before = threads.chat(id).info(totals=False).messages
                 copied = copy_checkpoints(threads, id, file.checkpoints(id))
             except DatabaseError:
                 raise
@@ -359,5 +359,5 @@ def import_sqlite(threads: Threads, path: Path) -> Imported:
                 failures.append(f"{path}, thread {id!r}: {error}")
                 continue
             conversations, unchanged = conversations + bool(copied), unchanged + (not copied)
-            messages += max(0, threads.chat(id).info().messages - before)
+            messages += max(0, threads.chat(id).info(totals=False).messages - before)
     return Imported(conversations, messages, unchanged, failures, skipped=[], passed_over={})

@@ -135,7 +135,7 @@ class AgentHistory:
         return self.run.chat
 
     def restore(self, agent: Agent) -> None:
-        version, saved = self._chat.info().version, self._chat.state.get(NAMESPACE, "agent")
+        version, saved = self._chat.info(totals=False).version, self._chat.state.get(NAMESPACE, "agent")
         last = self._chat.entries(last=1)
         self._end = last[0].position + 1 if last else 0
         if saved is None and not last:
@@ -289,7 +289,7 @@ class AgentHistory:
         """Strands drops a reply that failed, or that a hook has retried. It was paid for, so it stays as a branch."""
         reply, self._reply = self._reply, None
         if reply:
-            version = self._chat.info().version
+            version = self._chat.info(totals=False).version
             if [entry.id for entry in self._chat.entries(last=1)] == [reply.id]:
                 self._chat.truncate(reply.position, keep=True, expect=version)
                 self._end = reply.position
