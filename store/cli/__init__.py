@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from store import ErasureWarning, StoreError
-from store.cli import conversations, transfer, upkeep, usage, windows
+from store.cli import conversations, mcp, transfer, upkeep, usage, windows
 from store.cli.terminal import visible
 
 
@@ -64,6 +64,7 @@ for _command in (
     windows.window,
     windows.prune,
     transfer.export,
+    mcp.mcp,
     upkeep.redact,
     upkeep.erase,
     upkeep.expire,

@@ -105,7 +105,7 @@ def expire(before: datetime, requests: bool, yes: bool, as_json: bool) -> None:
         return info.updated_at is not None and info.updated_at < before
 
     if not yes:
-        families = (_family(store, info) for info in store.conversations(totals=False) if is_old(info))
+        families = (_family(store, info) for info in store.conversations(until=before, totals=False))
         if expired := [family for family in families if all(map(is_old, family))]:
             say(f"This deletes {_size_of(expired)} last changed before {local_time(before)}.", errors=as_json)
         if requests:

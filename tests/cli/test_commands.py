@@ -4,6 +4,8 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import click
 import pytest
@@ -69,6 +71,19 @@ def test_a_deletion_says_what_would_go_and_asks(cli, chat, command):
 def test_expire_spares_what_is_recent(cli, chat):
     assert cli.json("expire", "--older-than", "1d", "--yes") == {"deleted": 0}
     assert "90d" in cli.error("expire", "--older-than", "soon")
+
+
+def test_expire_counts_only_the_families_that_it_will_delete(cli, db, monkeypatch):
+    for id in ("old", "has a recent child"):
+        db.conversation(id).child("scout").append(user())
+    before = datetime.now(UTC)
+    db.conversation("has a recent child").child("scout").append(user())
+    db.conversation("recent").append(user())
+    monkeypatch.setattr("store.cli.upkeep.datetime", SimpleNamespace(now=lambda zone: before))
+    said = cli("expire", "--older-than", "0s", input="y\n")
+
+    assert "This deletes 1 conversation (1 message, with those of 1 child conversation)" in said
+    assert {info.id for info in db.conversations()} == {"has a recent child", "recent"}
 
 
 def test_export_writes_any_format(cli, chat):
