@@ -95,7 +95,8 @@ def _as_a_reply(message: Message, event: Event, model: str | None) -> Message:
 
 def written(message: Message) -> Any:
     # Without its origin, a message that the host has rewritten would be mended as if for a request.
-    return formats.write("gemini", [replace(message, origin="gemini")])["contents"][0]
+    bare = Message(message.role, message.content, origin="gemini", extra=message.extra)
+    return formats.write("gemini", [bare])["contents"][0]
 
 
 def event_of(message: Message, content: Any) -> Event:

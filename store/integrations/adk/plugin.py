@@ -192,7 +192,13 @@ class _SplitRequest:
         }
 
     def send(self, window: Window, provider: str) -> None:
-        sent = [types.Content.model_validate_json(json.dumps(content)) for content in window.request["contents"]]
+        contents = window.request["contents"]
+        # A window mostly ends as the history does, and ADK's own objects need not be made again.
+        ending = [None] * (len(contents) - len(self.history)) + self.history[-len(contents) :]
+        sent = [
+            adks if adks and _is_exactly(adks, content) else types.Content.model_validate_json(json.dumps(content))
+            for content, adks in zip(contents, ending, strict=True)
+        ]
         if provider != "gemini":
             for part in _parts(sent):
                 if part.thought_signature == _MADE_UP_SIGNATURE:
@@ -260,6 +266,10 @@ def _is_stored_history(history: list[types.Content], stored: list[Any]) -> bool:
         elif not (part.get("thought") or part.get("text") == "" or _is_open_call(part, answered)):
             return False
     return not others and not results
+
+
+def _is_exactly(sent: types.Content, content: Any) -> bool:
+    return bool(sent.model_dump(by_alias=True, exclude_none=True) == content)
 
 
 def _is_open_call(part: Any, answered: set[str | None]) -> bool:

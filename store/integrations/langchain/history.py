@@ -14,7 +14,18 @@ from typing import Any, Final, NamedTuple, TypedDict
 from langchain_core.messages import BaseMessage, RemoveMessage, ToolMessage, messages_from_dict
 from msgspec.structs import replace
 
-from store import Conflict, Conversation, Entry, InvalidMessage, LimitExceeded, Message, NotFound, ToolOutput, formats
+from store import (
+    Conflict,
+    Conversation,
+    Entry,
+    InvalidMessage,
+    LimitExceeded,
+    Message,
+    NotFound,
+    ToolOutput,
+    Window,
+    formats,
+)
 from store.integrations.invocation import middlewares_stamp
 from store.integrations.run import Run, not_stored, position_of
 
@@ -64,6 +75,7 @@ class StateHistory:
         self._outdated: dict[str | None, Entry | None] = {}
         """The messages of the state that the log has since changed, or lost."""
         self._as_stored: dict[str | None, Any] = {}
+        self._last_sent: tuple[list[Any], list[Any]] = [], []
 
     @property
     def _chat(self) -> Conversation:
@@ -241,6 +253,13 @@ class StateHistory:
                     self.run.add(message)
                 elif call and _id_of(self._chat.entry(call.output_position or 0)) is None:
                     self._chat.replace(call.output_position or 0, message)
+
+    def messages_of(self, window: Window) -> list[Any]:
+        """Most windows extend the last, whose messages are used again, as the state's own would be."""
+        items, (old_items, messages) = window.request["messages"][self.run.leads_with_instructions :], self._last_sent
+        kept = messages if items[: len(old_items)] == old_items else []
+        self._last_sent = items, kept + messages_from_dict(items[len(kept) :])
+        return self._last_sent[1]
 
     def changed(
         self, state: Sequence[BaseMessage], sent: Sequence[BaseMessage], note: StateNote | None

@@ -16,7 +16,7 @@ from langchain.agents.middleware import (
 )
 from langchain.agents.middleware.types import PrivateStateAttr
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.messages import AnyMessage, ToolMessage, messages_from_dict
+from langchain_core.messages import AnyMessage, ToolMessage
 from langchain_core.runnables.config import merge_configs, var_child_runnable_config
 from langchain_core.tools import StructuredTool
 from langchain_core.utils.function_calling import convert_to_openai_tool
@@ -134,15 +134,15 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
     async def abefore_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
         return await self._off_the_loop(self.before_agent, state, runtime)
 
-    def _before_request(self, request: ModelRequest[Any]) -> tuple[Run, dict[str, Any]]:
-        """The run, and the arguments for its window."""
+    def _before_request(self, request: ModelRequest[Any]) -> tuple[StateHistory, dict[str, Any]]:
+        """The history, and the arguments for its window."""
         history = self._save(request.state, may_branch=True)
         history.outputs, history.was_left_early = [], False
         if history.is_screened is None and history.first_step is not None:
             history.is_screened = _step() > history.first_step + 1  # Another's hook has had a step of its own.
         before, sent, after = _split(request)
         changed = history.changed(request.state["messages"], sent, request.state.get(NOTE))  # type: ignore[arg-type]
-        return history.run, {
+        return history, {
             "instructions": request.system_prompt,
             "changed": changed,
             "tools": [tool if isinstance(tool, dict) else convert_to_openai_tool(tool) for tool in request.tools],
@@ -152,8 +152,8 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> ModelResponse[Any]:
-        run, arguments = self._before_request(request)
-        request = _with_window(request, run, run.window(**arguments))
+        history, arguments = self._before_request(request)
+        request = _with_window(request, history, (run := history.run).window(**arguments))
         with run.draft(), _streaming_into(run):
             response = handler(request)
         _answered(run, response)
@@ -162,8 +162,8 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
     ) -> ModelResponse[Any]:
-        run, arguments = await self._off_the_loop(self._before_request, request)
-        request = _with_window(request, run, await run.awindow(**arguments))
+        history, arguments = await self._off_the_loop(self._before_request, request)
+        request = _with_window(request, history, await (run := history.run).awindow(**arguments))
         async with run.adraft():
             with _streaming_into(run):
                 response = await handler(request)
@@ -290,11 +290,10 @@ def _tasks() -> list[str]:
     return tasks_in(get_config().get("configurable", {}).get("checkpoint_ns", ""))
 
 
-def _with_window(request: ModelRequest[Any], run: Run, window: Window) -> ModelRequest[Any]:
+def _with_window(request: ModelRequest[Any], history: StateHistory, window: Window) -> ModelRequest[Any]:
     before, _, after = _split(request)
-    history: list[Any] = messages_from_dict(window.request["messages"][run.leads_with_instructions :])
-    request = request.override(messages=[*before, *history, *after])
-    return _marked_for_cache(request) if run.policy.cache else request
+    request = request.override(messages=[*before, *history.messages_of(window), *after])
+    return _marked_for_cache(request) if history.run.policy.cache else request
 
 
 def _split(request: ModelRequest[Any]) -> tuple[list[AnyMessage], list[AnyMessage], list[AnyMessage]]:
