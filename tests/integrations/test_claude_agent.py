@@ -11,7 +11,7 @@ import pytest
 from msgspec.structs import replace
 
 from harness.shared import ROOT, lines, shared_path
-from store import AsyncStore, Conversation, DatabaseError, InvalidArgument, NotOwner, formats
+from store import AsyncStore, Conversation, DatabaseError, InvalidArgument, Message, NotOwner, formats
 from tests.samples import prose
 
 pytestmark = pytest.mark.slow
@@ -262,3 +262,22 @@ def test_the_example_imports_a_folders_sessions(sdk, tmp_path, monkeypatch, caps
     runpy.run_path(str(ROOT / "examples/claude_agent.py"), run_name="__main__")
 
     assert capsys.readouterr().out == "Lost bag: 2 calls, 45 output tokens\n"
+
+
+@on_sqlite
+def test_a_session_stays_in_its_list_when_the_host_replaces_its_metadata_and_a_prune_takes_its_text(
+    db, chat, new_store
+):
+    run(mirror(new_store(), session(), 100))
+    run(mirror(new_store(), session()[:2], 100, {**KEY, "subpath": "a"}))
+    db.conversation("proj/no-session").append(Message("user", "Hello."))
+    for conversation in (chat, chat.child("a")):
+        conversation.update(metadata={"team": "bags"})
+
+    [listed] = run(new_store().list_session_summaries("proj"))
+    assert (listed["session_id"], listed["data"]["first_prompt"]) == (SESSION, "Where is bag 5550001234?")
+    assert run(new_store().list_subkeys(KEY)) == ["a"]
+
+    chat.truncate(0)
+    kept = str([chat.state.list(namespace) for namespace in chat.state.namespaces()])
+    assert not re.search("5550001234|Nobody there", kept + str(run(new_store().list_session_summaries("proj"))))

@@ -12,7 +12,7 @@ import pytest
 from msgspec.structs import replace
 
 from harness.shared import PROVIDERS, ROOT
-from store import EVERYONE, Conflict, NotFound, NotOwner, Policy, Store, Text, formats
+from store import EVERYONE, Conflict, InlineData, Message, NotFound, NotOwner, Policy, Store, Text, formats
 from tests.durability.processes import context
 from tests.integrations.agents import (
     INSTRUCTIONS,
@@ -25,6 +25,7 @@ from tests.integrations.agents import (
     converse,
     scan,
 )
+from tests.samples import png, prose
 
 pytestmark = pytest.mark.slow
 on_sqlite = pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
@@ -35,6 +36,7 @@ LIMITS = {
     "Windows and masks": {"claude_agent"},
     "Drafts": {"claude_agent", "langgraph"},
     "Claims and approvals": {"claude_agent", "langgraph"},
+    "The recall tools": {"claude_agent", "langgraph"},
     "A tool that raises": {"langgraph"},
     "Failed requests": {"claude_agent", "langgraph", "openai_agents"},
 }
@@ -45,8 +47,8 @@ def every(promise=None):
     return pytest.mark.parametrize("name", [name for name in NAMES if name not in LIMITS.get(promise, ())])
 
 
-def turn(name, db, prompt=TASK, steps=0, **options):
-    agent_named(name).converse(db, prompt, run := Run(steps, policy=POLICY, owner="ann", **options))
+def turn(name, db, prompt=TASK, steps=0, policy=POLICY, **options):
+    agent_named(name).converse(db, prompt, run := Run(steps, policy=policy, owner="ann", **options))
     return run
 
 
@@ -232,6 +234,43 @@ def test_what_is_replaced_or_pruned_does_not_come_back(db, name, change, when):
     assert name == "claude_agent" or "Rude" not in str(runs[0].requests[-1])
     assert said(db)[-4:] == [TASK, "Done.", "And now?", "Done."] and bill(db) == [(6, 6)]
     assert change == "prune" or said(db)[:2] == ["Hello.", "Polite."]
+
+
+@every("The recall tools")
+@on_sqlite
+def test_recall_gives_media_back_reaches_the_owners_other_conversations_and_keeps_to_masks(db, name):
+    def recalled(tool, masks=False, **arguments):
+        policy = Policy(4000, "openai-chat", recall="owner")
+        turn(name, db, "Look it up.", 1, policy, tool_name=tool, arguments=arguments, masks=masks)
+        return db.tool_calls(name=tool)[0].output.output
+
+    turn(name, db, f"Write to {SECRET}.", 1, masks=True)
+    chat, [call] = chat_of(db), db.tool_calls()
+    assert "Write to [email]" in str(masked := recalled("recall", query="write", masks=True)) and SECRET not in str(
+        masked
+    )
+
+    photo = replace(call.output, output=[png()], extra=None)
+    chat.replace(call.output_position, replace(chat.entry(call.output_position).message, content=[photo]))
+    media = recalled("recall", ref=call.ref)
+    assert name == "adk" or [part.data for part in media if isinstance(part, InlineData)] == [png().data]
+
+    db.conversation("older", owner="ann").append(Message("user", "My suitcase is green."))
+    assert "green" in str(recalled("recall_conversations", query="suitcase"))
+
+
+@every("Windows and masks")
+@on_sqlite
+def test_what_is_brought_back_is_sent_and_never_stored(db, name):
+    policy = Policy(1000, "openai-chat", keep_user=0, bring_back=0.2)
+    turn(name, db, "Hello.", answer="The zebra suitcase is in locker 47.")
+    for number in range(5):
+        turn(name, db, f"Go on, {number}.", answer=prose(250, number))
+
+    [sent] = turn(name, db, "Which locker has the zebra suitcase?", policy=policy).requests
+
+    assert "locker 47" in str(sent) and prose(250, 0) not in str(sent)
+    assert everything(db).count("locker 47") == 1 and chat_of(db).seen(chat_of(db).entries()[-1].id).exact
 
 
 @every("A tool that raises")

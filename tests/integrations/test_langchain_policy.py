@@ -1,10 +1,16 @@
 import asyncio
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import AgentMiddleware, ModelRetryMiddleware, PIIMiddleware, ToolRetryMiddleware
+from langchain.agents.middleware import (
+    AgentMiddleware,
+    ModelRetryMiddleware,
+    PIIMiddleware,
+    SummarizationMiddleware,
+    ToolRetryMiddleware,
+)
 from langchain_core import messages as m
 from langchain_core.language_models import BaseChatModel
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
@@ -12,7 +18,7 @@ from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command, interrupt
 
-from store import Conflict, Policy, Usage, formats
+from store import Conflict, NotFound, Policy, Usage, formats
 from store.integrations.langchain import StoreMiddleware
 from tests.samples import task, user
 
@@ -335,3 +341,45 @@ def test_going_back_to_a_checkpoint_makes_a_branch_and_what_the_host_appends_doe
     agent.invoke({"messages": "C"}, after_the_first)
 
     assert said(db) == ["A", "1", "C", "3"] and len(db.conversation("c").branches(2)) == 2
+
+
+def test_an_output_that_other_middleware_never_got_to_mask_is_withheld(db):
+    model = Model(replies=[calling("pay", "scan"), "Done."])
+    others = [PIIMiddleware("email", apply_to_tool_results=True), InTurn("pay")]
+    agent = create_agent(model, pay_and_scan(), middleware=[*others, StoreMiddleware(db, policy=POLICY)])
+    with pytest.raises(OSError):
+        agent.invoke(ASKED, THREAD)
+    agent.invoke(ASKED, THREAD)
+
+    assert statuses(db) == ["ok", "error"] and "The tool finished" in str(model.requests[1])
+    assert "ann@" not in str(model.requests) + str(db.conversation("c").messages())
+
+
+def test_langchains_own_summary_is_sent_until_what_it_may_repeat_is_redacted(db):
+    model = Model(replies=list("123456"))
+    summaries = SummarizationMiddleware(Model(replies=["GIST sk-42"]), trigger=("messages", 7), keep=("messages", 2))
+    agent = create_agent(model, middleware=[summaries, StoreMiddleware(db)], checkpointer=InMemorySaver())
+    for prompt in ("sk-42", "B", "C", "D", "E"):
+        agent.invoke({"messages": prompt}, THREAD)
+    summary, *rest = [message.text for message in model.requests[-1][0]]
+    assert "GIST" in summary and rest == ["3", "D", "4", "E"]
+
+    db.conversation("c").redact("sk-42")
+    agent.invoke({"messages": "F"}, THREAD)
+
+    assert "sk-42" not in str(model.requests[-1]) and said(db) == ["[redacted]", *"1B2C3D4E5F6"]
+
+
+@pytest.mark.parametrize("change", ["redact", "delete"])
+def test_a_run_that_resumes_from_another_checkpointer_brings_nothing_back(db, change):
+    model, store = Model(replies=[calling("refund"), "Done."]), StoreMiddleware(db, policy=POLICY)
+    middleware = [store.approvals({"refund": True}), store]
+    agent = create_agent(model, [refund], middleware=middleware, checkpointer=InMemorySaver())
+    agent.invoke({"messages": "It is sk-42."}, THREAD)
+    db.conversation("c").redact("sk-42") if change == "redact" else db.conversation("c").delete()
+
+    with pytest.raises(NotFound) if change == "delete" else nullcontext():
+        agent.invoke(Command(resume={"decisions": [{"type": "approve"}]}), THREAD)
+
+    assert said(db) == ([] if change == "delete" else ["It is [redacted].", None, None, "Done."])
+    assert "sk-42" not in str(model.requests[1:])

@@ -1,7 +1,16 @@
 import asyncio
 
 import pytest
-from agents import Agent, RunConfig, Runner, function_tool, handoff
+from agents import (
+    Agent,
+    GuardrailFunctionOutput,
+    OutputGuardrailTripwireTriggered,
+    RunConfig,
+    Runner,
+    function_tool,
+    handoff,
+    output_guardrail,
+)
 from agents import Usage as RunUsage
 from agents.extensions.handoff_filters import remove_all_tools
 from agents.memory import Session
@@ -146,3 +155,19 @@ def test_a_run_stores_each_responses_usage_and_which_tool_raised(db):
     assert [one.usage for one in chat.messages()] == [None, None, Usage(9, 2), None, None, Usage(20, 3)]
     assert [one.status for one in chat.tool_calls()] == ["error", "ok"]
     assert asyncio.run(session.get_items(6)) == result.to_input_list()
+
+
+def test_the_bill_has_the_model_that_answered_an_agent_that_is_a_tool_and_a_reply_that_a_guardrail_drops(db):
+    def step(item, tokens):
+        return ModelStep(output=[item], usage=RunUsage(requests=1, input_tokens=tokens, total_tokens=tokens))
+
+    call = function_call("ask", {"input": "Go."}, call_id="a")
+    model = ScriptedModel([step(call, 100), step(assistant_message("Inner."), 20), step(assistant_message("Rude."), 3)])
+    model.model = "answered"
+    refuse = output_guardrail(lambda *arguments: GuardrailFunctionOutput(None, tripwire_triggered=True))
+    agent = Agent(name="a", model="asked", tools=[Agent(name="b").as_tool("ask", "Asks.")], output_guardrails=[refuse])
+
+    with pytest.raises(OutputGuardrailTripwireTriggered):
+        asyncio.run(Runner.run(agent, "Go.", **StoreSession("c", db).options(RunConfig(model=model))))
+
+    assert [(spent.key, spent.requests, spent.input_tokens) for spent in db.usage(by="model")] == [("answered", 3, 123)]

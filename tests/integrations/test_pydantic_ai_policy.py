@@ -191,3 +191,17 @@ def test_run_stream_keeps_the_outputs_of_the_step_that_ends_it(db, last, status)
 
     assert statuses(db) == ["ok", status]
     assert {one.output.output for one in db.conversation("c").tool_calls(status="ok")} == set(outputs)
+
+
+def test_a_call_that_run_stream_skips_is_void(db):
+    calls = [{1: DeltaToolCall("final_result", '{"response": 1}')}, {2: DeltaToolCall("refund", "{}")}]
+    agent = agent_of(db, calls, output_type=int, end_strategy="early")
+    agent.tool_plain(name="refund")(lambda: "REFUNDED")
+
+    async def main():
+        async with agent.run_stream("Go.", conversation_id="c") as result:
+            await result.get_output()
+
+    asyncio.run(main())
+
+    assert statuses(db) == ["ok", "void"]

@@ -10,7 +10,8 @@ import pytest
 
 import store
 from harness.shared import ROOT
-from store import AsyncStore, Conversation, DatabaseError, InvalidArgument, Policy
+from store import AsyncStore, Conversation, DatabaseError, InvalidArgument, Message, Policy
+from store.integrations import Run
 from tests.samples import says, task, user
 
 
@@ -69,3 +70,18 @@ def test_no_framework_is_imported_until_its_integration_is():
     frameworks = {"agents", "pydantic_ai", "langchain", "langchain_core", "langgraph", "claude_agent_sdk", "strands"}
 
     assert not {*frameworks, "google.adk", "openai", "alembic", "psycopg"} & set(modules)
+
+
+def test_a_run_stores_a_message_with_an_id_once_even_if_it_is_removed(db):
+    run = Run(db, "c", "openai-chat")
+    first, second = Message("user", "Hello.", id="a"), Message("user", "Well?", id="b")
+    run.add(first)
+    db.conversation("c").pop()
+    run.add([first, second])
+
+    assert db.conversation("c").messages() == [second]
+
+
+def test_a_run_refuses_a_policy_whose_approvals_the_framework_would_skip(db):
+    with pytest.raises(InvalidArgument, match="approval in its own way"):
+        Run(db, "c", "openai-chat", policy=Policy(900, tools=[{"name": "refund"}], ask={"refund"}))

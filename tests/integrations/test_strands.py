@@ -10,7 +10,7 @@ from unittest.mock import patch
 import pytest
 
 from harness.shared import ROOT
-from store import AsyncStore, Conflict, InvalidArgument, Message, Policy, Text, ToolCall, ToolOutput, Usage
+from store import AsyncStore, Conflict, InvalidArgument, Message, NotFound, Policy, Text, ToolCall, ToolOutput, Usage
 from tests.rules import violations
 from tests.samples import prose
 
@@ -392,3 +392,27 @@ def test_the_example_runs_twice_and_remembers(tmp_path, monkeypatch, capsys):
         runpy.run_path(str(ROOT / "examples/strands_agent.py"), run_name="__main__")
 
     assert capsys.readouterr().out.splitlines()[-1] == "8 messages; the calls are ['ok', 'ok']"
+
+
+@both_ways
+def test_an_agent_that_outlives_its_run_takes_in_a_redaction_and_stops_at_an_erasure(kit, db, policy):
+    agent = kit.agent(*[kit.reply("Noted.")] * 2, policy=policy, state={"key": "sk-4242"})
+    agent("It is sk-4242.")
+    db.conversation("c").redact("sk-4242")
+    agent("And now?")
+
+    assert "sk-4242" not in str([agent.model.requests[-1], agent.messages, agent.state.get()])
+    assert db.conversation("c").preview_redact("sk-4242")[0].places == {} and len(agent.messages) == 4
+
+    db.conversation("c").delete()
+    with pytest.raises(NotFound, match="Make a new agent"):
+        agent("Still there?")
+    assert db.conversations() == []
+
+
+@on_sqlite
+def test_each_request_of_a_run_extends_the_one_before(kit, db):
+    steps = [kit.reply((f"t{number}", "find", {"number": number}), usage=COUNTS) for number in range(3)]
+    kit.agent(*steps, kit.reply("Done."), policy=Policy(50_000, "bedrock"), tools=kit.tools)("Go.")
+
+    assert [request.cache_miss for request in db.requests()] == [None, None, None, "first"]

@@ -49,6 +49,8 @@ class Run:
     streamed: bool = False
     """Whether to use the framework's streamed or awaited way to run, if it has two."""
     answer: str = "Done."
+    tool_name: str = "find"
+    arguments: dict | None = None
     in_request: Callable = lambda: None
     in_stream: Callable | None = None
     """Called once a part of the answer has been streamed."""
@@ -76,7 +78,7 @@ class Run:
         self.requests.append(request)
         self.in_request()
         number = len(self.requests)
-        return (f"call_{uuid.uuid4().hex[:12]}", {"number": number}) if number <= self.steps else None
+        return (f"call_{uuid.uuid4().hex[:12]}", self.arguments or {"number": number}) if number <= self.steps else None
 
     def tool(self):
         def find(number: int) -> str:

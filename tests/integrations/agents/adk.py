@@ -29,7 +29,7 @@ def agent_of(run, name="tracer"):
             system = {"parts": [{"text": llm_request.config.system_instruction}]}
             call = run.next_call({"systemInstruction": system, "contents": contents})
             made = call and types.FunctionCall(
-                name="find", id=call[0], args={"request": "Look."} if run.helper else call[1]
+                name=run.tool_name, id=call[0], args={"request": "Look."} if run.helper else call[1]
             )
             part = types.Part(function_call=made, thought_signature=b"signed") if call else types.Part(text=run.answer)
             content = types.Content(role="model", parts=[part])
@@ -60,5 +60,5 @@ def converse(db, prompt, run):
             run.written = [event async for event in runner.run_async(**given)]
 
     asyncio.run(main())
-    for call in (call for event in run.written for call in event.get_function_calls() if call.name != "find"):
+    for call in (call for event in run.written for call in event.get_function_calls() if call.name.startswith("adk_")):
         run.pause = {"id": call.id, "name": call.name, "response": {"confirmed": True}}

@@ -25,7 +25,7 @@ def model_of(run):
 
         def _generate(self, messages, stop=None, run_manager=None, **options):
             call = run.next_call(messages_to_dict(messages))
-            made = [{"name": "find", "id": call[0], "args": call[1]}] if call else []
+            made = [{"name": run.tool_name, "id": call[0], "args": call[1]}] if call else []
             usage = {"input_tokens": 0, "output_tokens": OUTPUT_TOKENS, "total_tokens": OUTPUT_TOKENS}
             reply = AIMessage("" if call else run.answer, tool_calls=made, usage_metadata=usage)
             return ChatResult(generations=[ChatGeneration(message=reply)])

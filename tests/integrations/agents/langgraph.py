@@ -1,11 +1,11 @@
 """A hand-written graph, whose model node windows its own requests."""
 
 import asyncio
+import dataclasses
 
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 
-from store import Policy
 from store.integrations.langgraph import StoreSaver
 from tests.integrations.agents import INSTRUCTIONS
 from tests.integrations.agents.langchain import THREAD, model_of, with_masks
@@ -34,7 +34,7 @@ def builder_of(saver, policy, run):
 
 def converse(db, prompt, run):
     saver = StoreSaver(db, **({"owner": run.owner} if run.owner else {}))
-    policy = Policy(run.policy.budget, run.policy.format, system=INSTRUCTIONS)
+    policy = dataclasses.replace(run.policy, system=INSTRUCTIONS)
     graph, given = builder_of(saver, policy, run).compile(checkpointer=saver), {"messages": [("user", prompt)]}
     if run.streamed:
         asyncio.run(graph.ainvoke(given, THREAD))

@@ -7,7 +7,7 @@ from agents.run_config import ModelInputData
 from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
 from agents.tool_context import ToolContext
 
-from store.integrations.openai_agents import StoreSession
+from store.integrations.openai_agents import StoreSession, recall, recall_conversations
 from tests.integrations.agents import INSTRUCTIONS, OUTPUT_TOKENS, masked
 
 FORMAT = "openai-responses"
@@ -24,7 +24,7 @@ def agent_of(run, session):
             uuid.uuid4().hex,
         )
         item = (
-            function_call("find", call[1], call_id=call[0], item_id=f"fc_{tag}")
+            function_call(run.tool_name, call[1], call_id=call[0], item_id=f"fc_{tag}")
             if call
             else assistant_message(run.answer, item_id=f"msg_{tag}")
         )
@@ -42,8 +42,9 @@ def agent_of(run, session):
         return (await Runner.run(agent_of(run.helper, child), "Look.", **child.options())).final_output
 
     tool = function_tool(find if run.helper else run.tool(), needs_approval=run.asks)
+    recalls = [recall, recall_conversations] if run.policy and run.policy.recall else []
     model = Scripted([ModelStep.respond(respond)] * (run.steps + 1))
-    return Agent(name="tracer", instructions=INSTRUCTIONS, model=model, tools=[tool])
+    return Agent(name="tracer", instructions=INSTRUCTIONS, model=model, tools=[tool, *recalls])
 
 
 def converse(db, prompt, run):

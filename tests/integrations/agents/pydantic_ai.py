@@ -26,7 +26,7 @@ def agent_of(db, run):
     def reply(messages, info):
         assert info.instructions == INSTRUCTIONS
         call = run.next_call(dumped(messages))
-        part = ToolCallPart("find", call[1], call[0]) if call else TextPart(run.answer)
+        part = ToolCallPart(run.tool_name, call[1], call[0]) if call else TextPart(run.answer)
         return ModelResponse([part], usage=RequestUsage(output_tokens=OUTPUT_TOKENS))
 
     async def stream(messages, info):

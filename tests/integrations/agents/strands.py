@@ -68,7 +68,7 @@ def agent_of(manager, run, **options):
         call = run.next_call(request)
         arguments = {"input": "Look."} if run.helper else call and call[1]
         usage = {"inputTokens": 0, "outputTokens": OUTPUT_TOKENS, "totalTokens": OUTPUT_TOKENS}
-        for event in reply((call[0], "find", arguments) if call else run.answer, usage=usage):
+        for event in reply((call[0], run.tool_name, arguments) if call else run.answer, usage=usage):
             yield event
             if "contentBlockDelta" in event and run.in_stream:
                 run.in_stream()
