@@ -51,10 +51,10 @@ class Run:
     answer: str = "Done."
     tool_name: str = "find"
     arguments: dict | None = None
-    in_request: Callable = lambda: None
+    in_request: Callable = list
     in_stream: Callable | None = None
     """Called once a part of the answer has been streamed."""
-    in_tool: Callable = lambda: None
+    in_tool: Callable = list
     """What it returns takes the place of the tool's output."""
     masks: bool = False
     """Whether the user's own hook, in the framework's usual place, passes all that is sent through `masked`."""
