@@ -179,8 +179,8 @@ def _adk(db: Store | None, path: str, length: int, script: _Script) -> Turn:
 
 def _strands(db: Store | None, path: str, length: int, script: _Script) -> Turn:
     import strands
-    from strands.agent.conversation_manager import NullConversationManager
-    from strands.session.file_session_manager import FileSessionManager
+    from strands.session import SnapshotSessionManager
+    from strands.storage import LocalFileStorage
 
     from store.integrations.strands import StoreSessionManager
 
@@ -204,12 +204,13 @@ def _strands(db: Store | None, path: str, length: int, script: _Script) -> Turn:
     def new_agent(messages: Any = None) -> Any:
         """A server makes one for each request, which reads the session."""
         ours = db and StoreSessionManager(db, "c", policy=Policy(_BUDGET, "bedrock"))
-        options = {} if db else {"conversation_manager": NullConversationManager()}
-        session = ours or FileSessionManager("c", path)
+        options = {} if db else {"context_manager": False}
+        session = ours or SnapshotSessionManager("c", storage=LocalFileStorage(path), save_latest_on="message")
         tools = [strands.tool(find)]
         return strands.Agent(Model(), messages, tools, callback_handler=None, session_manager=session, **options)
 
-    new_agent([{"role": "user" if asks else "assistant", "content": [{"text": text}]} for asks, text in _talk(length)])
+    history = [{"role": "user" if asks else "assistant", "content": [{"text": text}]} for asks, text in _talk(length)]
+    finished(new_agent(history).invoke_async(_QUESTION))
     return lambda: new_agent().invoke_async(_QUESTION)
 
 

@@ -21,7 +21,7 @@ from sqlalchemy import (
     union_all,
 )
 
-from store.database.encoding import DECODING_ERRORS, decode_message, decode_simple_part
+from store.database.encoding import DECODING_ERRORS, decode_message, decode_part, decode_simple_part
 from store.database.schema import Record, columns_of, conversations, messages, parts
 from store.database.session import (
     CONVERSATION,
@@ -281,8 +281,9 @@ PART_COLUMNS = ("body", "exact_json", "data", "files")
 
 def stored_part(session: Session, id: str, place: Place, *columns: Any) -> Part:
     """From its `PART_COLUMNS`. Unless they were read in a snapshot, do both in `with_files`."""
+    body, exact_json, data, files = columns
     try:
-        return FileReader(session).part(*columns)
+        return decode_part(body, exact_json, data) if files is None else FileReader(session).part(*columns)
     except DECODING_ERRORS as error:
         raise damaged(id, *place) from error
 
