@@ -38,10 +38,19 @@ def _private_directory() -> Path:
 
 
 class Postgres:
-    def __init__(self, **settings: object) -> None:
+    def __init__(self, *, standby_of: "Postgres | None" = None, tls: bool = False, **settings: object) -> None:
         self.port, self._directory = free_port(), _private_directory()
         self.url = f"postgresql://store@127.0.0.1:{self.port}/postgres"
-        self._run("initdb", "--username=store", "--auth=trust", "--encoding=UTF8", "--locale=C.UTF-8", "--no-sync")
+        if standby_of:
+            self._run("pg_basebackup", "-d", standby_of.url, "--write-recovery-conf", "--checkpoint=fast", "--no-sync")
+        else:
+            self._run("initdb", "--username=store", "--auth=trust", "--encoding=UTF8", "--locale=C.UTF-8", "--no-sync")
+        if tls:
+            self.certificate, key = self._directory / "data/server.crt", self._directory / "data/server.key"
+            request = ["openssl", "req", "-x509", "-nodes", "-subj", "/CN=127.0.0.1", "-newkey", "rsa:2048"]
+            command = [*request, "-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", self.certificate]
+            subprocess.run(command, check=True, capture_output=True, **_UNPRIVILEGED)
+            settings["ssl"] = "on"
         settings = {"listen_addresses": "127.0.0.1", "port": self.port, "unix_socket_directories": "", **settings}
         with (self._directory / "data/postgresql.conf").open("a") as file:
             file.writelines(f"{name} = '{value}'\n" for name, value in settings.items())

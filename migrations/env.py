@@ -10,7 +10,7 @@ from store.database.engine import Database
 from store.database.schema import VERSION_TABLE, metadata
 from store.database.session import Mode, Session
 from store.database.targets import url_of
-from store.database.upgrade import REVISION, progress, stored_revision
+from store.database.upgrade import REVISION, keeping_the_hosts_objects, progress, stored_revision
 from store.log.conversion import convert_all
 from store.log.terms import rebuild_index
 
@@ -31,7 +31,8 @@ def _migrate(**source: Any) -> None:
 def _migrate_online(session: Session) -> None:
     before = stored_revision(session)
     had_search = search_index.is_begun(session) or session.dialect.has(session, "store_search_words")  # Until 3.0.
-    _migrate(connection=session.connection)
+    with keeping_the_hosts_objects(session):
+        _migrate(connection=session.connection)
     if before not in (None, REVISION) and stored_revision(session) == REVISION:
         progress.info("Bringing the stored messages up to date.")
         convert_all(session)

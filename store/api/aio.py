@@ -1,4 +1,4 @@
-"""The same store, awaited. Each call runs whole on a worker thread, so a cancelled write is never half done."""
+"""The same store, awaited. Each call runs whole, on a worker thread as a rule, so no cancel leaves half a write."""
 
 import asyncio
 import contextvars
@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 from msgspec import UNSET, UnsetType
@@ -16,8 +17,9 @@ from msgspec import UNSET, UnsetType
 from store.api.conversation import Conversation
 from store.api.store import Store
 from store.database.postgresql import POOL_SIZE
-from store.database.targets import Target
-from store.errors import DatabaseError
+from store.database.targets import Target, is_async_connection
+from store.database.upgrade import Migrate
+from store.errors import DatabaseError, InvalidArgument
 from store.formats.registry import FormatName
 from store.log.attempts import Attempt
 from store.log.state import State
@@ -36,7 +38,7 @@ from store.model.window import Window
 from store.window.policy import Policy
 
 if TYPE_CHECKING:
-    from sqlalchemy.ext.asyncio import AsyncEngine
+    from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -56,8 +58,8 @@ class _Workers:
         self._under_way: set[Future[Any]] = set()
         self._pid = os.getpid()
 
-    def run(self, work: Callable[[], T], *, writes: bool) -> "asyncio.Future[T]":
-        """If the future is cancelled, work that has not begun is dropped, and work that has is finished."""
+    def run(self, work: Callable[[], T], *, writes: bool) -> Awaitable[T]:
+        """After a cancel, work that has not begun is dropped, and work that has is finished."""
         if self._pid != os.getpid():  # Threads do not survive a fork.
             self._start()
         threads = self._alone if not self._under_way else self._writers if writes else self._readers
@@ -66,13 +68,48 @@ class _Workers:
         job.add_done_callback(self._under_way.discard)
         return asyncio.wrap_future(job)
 
-    def finish(self, *, for_good: bool) -> None:
-        """Wait for all the work that was handed over."""
+    async def close(self, store: Callable[[], None] | None) -> None:
+        """Wait for all the work that was handed over. With a ``store`` to close, the threads end too."""
+        await asyncio.to_thread(self._finish, for_good=store is not None)
+        if store:
+            await asyncio.to_thread(store)
+
+    def _finish(self, *, for_good: bool) -> None:
         if self._pid == os.getpid():
             wait(self._under_way.copy())
             if for_good:
                 for threads in (self._alone, self._readers, self._writers):
                     threads.shutdown()
+
+
+_connection_locks: "weakref.WeakKeyDictionary[AsyncConnection, asyncio.Lock]" = weakref.WeakKeyDictionary()
+
+
+class _Turns:
+    """Runs a store's calls on the host's ``AsyncConnection``, one at a time."""
+
+    def __init__(self, connection: "AsyncConnection") -> None:
+        self._connection, self._lock = connection, _connection_locks.setdefault(connection, asyncio.Lock())
+
+    def run(self, work: Callable[[], T], *, writes: bool) -> Awaitable[T]:
+        async def in_turn() -> T:
+            async with self._lock:
+                return await self._connection.run_sync(lambda _: _for_a_future(work))
+
+        return _outlasting(asyncio.ensure_future(in_turn()))
+
+    async def close(self, store: Callable[[], None] | None) -> None:
+        await self.run(store or (lambda: None), writes=True)
+
+
+async def _outlasting(task: asyncio.Future[T]) -> T:
+    """A cancel waits for the task, which would otherwise use the connection while the host rolls back."""
+    try:
+        return await asyncio.shield(task)
+    finally:
+        while not task.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([task])
 
 
 def _for_a_future(work: Callable[[], T]) -> T:
@@ -104,18 +141,25 @@ def _awaited(
 class AsyncStore:
     """`Store`, with every method awaited but those that give a handle. The database is opened at first use.
 
-    ``target`` can also be a `Store` of yours, which then stays open when this one is closed.
+    ``target`` can also be a `Store` of yours, which then stays open when this one is closed. On your
+    ``AsyncConnection`` the store works inside your transaction, and never commits it.
     """
 
-    def __init__(self, target: "Target | AsyncEngine | Store", *, migrate: bool = True, owner: Owner = UNSET) -> None:
+    def __init__(
+        self, target: "Target | AsyncEngine | AsyncConnection | Store", *, migrate: Migrate = True, owner: Owner = UNSET
+    ) -> None:
         self._is_lent = isinstance(target, Store)
         self._access = Access((target._access if isinstance(target, Store) else Access()).reach(owner))
-        self._open: Callable[[], Store] = lambda: Store(cast(Target, target), migrate=migrate, owner=owner)
+        self._is_hosted = is_async_connection(target)
+        inner = cast("AsyncConnection", target).sync_connection if self._is_hosted else target
+        if self._is_hosted and inner is None:
+            raise InvalidArgument("The AsyncConnection is not open yet. Await it, or use it in `async with`.")
+        self._open: Callable[[], Store] = lambda: Store(cast(Target, inner), migrate=migrate, owner=owner)
         self._store: Store | None = None
-        self._workers = _Workers()
+        self._workers = _Turns(cast("AsyncConnection", target)) if self._is_hosted else _Workers()
         if isinstance(target, Store):
             self._store = target if target._access == self._access else target._view(self._access)
-            self._workers = _lent_workers.setdefault(target._shared, self._workers)
+            self._workers = _lent_workers.setdefault(target._shared, cast(_Workers, self._workers))
         self._whole: AsyncStore | None = None
         """The store that this is a view of."""
         self._closed = False
@@ -131,6 +175,10 @@ class AsyncStore:
     def blocking(self) -> Store:
         """The `Store` under this one, for code that cannot await. It opens the database if that is still to do."""
         self._must_be_open()
+        if self._is_hosted:
+            raise InvalidArgument(
+                "A store on an AsyncConnection can only be awaited. Use `await db.run(...)`, or pass the AsyncEngine."
+            )
         return self._opened()
 
     async def run(self, work: Callable[[Store], T], *, writes: bool = True) -> T:
@@ -164,9 +212,11 @@ class AsyncStore:
         if self._whole is not None:
             return
         self._closed = True
-        await asyncio.to_thread(self._workers.finish, for_good=not self._is_lent)
-        if self._store and not self._is_lent:
-            await asyncio.to_thread(self._store.close)
+        await self._workers.close(None if self._is_lent else self._close_store)
+
+    def _close_store(self) -> None:
+        if self._store:
+            self._store.close()
 
     def conversation(
         self, id: str, *, owner: Owner = UNSET, create: bool = True, guarded: bool = False
@@ -302,11 +352,15 @@ class AsyncConversation:
             return await asyncio.shield(task)
         except asyncio.CancelledError as cancel:
             run.stop(cancel)
+            if self._store._is_hosted:
+                with suppress(Exception):  # The cancel is what the caller must see.
+                    await _outlasting(task)
             raise
 
     def _in_store(self, errand: errands.InStore) -> Awaitable[Any]:
         done = self._run(lambda chat: errand.work(chat._scope), writes=errand.writes)
-        return asyncio.shield(done) if errand.writes else done  # What was paid for is stored, even after a cancel.
+        # What was paid for is stored, even after a cancel. On a host's connection, all work is.
+        return asyncio.shield(done) if errand.writes and not self._store._is_hosted else done
 
     recall_tool = staticmethod(Conversation.recall_tool)
     append = _awaited(Conversation.append, writes=True)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from msgspec import UNSET, UnsetType
 
@@ -53,10 +53,11 @@ class Store:
 
     ``target`` is a path, a URL, or your SQLAlchemy ``Engine`` or ``Connection``. On a ``Connection`` the store works
     inside your transaction, and never commits it. A call that leaves ``owner`` out reaches only what has no owner,
-    unless the store was given ``owner=EVERYONE``.
+    unless the store was given ``owner=EVERYONE``. An older format is upgraded if nothing else is connected, or with
+    ``migrate="always"`` in any case.
     """
 
-    def __init__(self, target: Target, *, migrate: bool = True, owner: Owner = UNSET) -> None:
+    def __init__(self, target: Target, *, migrate: bool | Literal["always"] = True, owner: Owner = UNSET) -> None:
         self._access, self._is_view = Access(Access().reach(owner)), False
         self._database = Database(target)
         self._database.open(migrate=migrate)

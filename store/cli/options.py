@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import click
 from msgspec import UNSET
@@ -96,7 +96,7 @@ def confirm(yes: bool) -> None:
         raise click.ClickException("Nothing was deleted. Answer y, or pass --yes.")
 
 
-def open_store(*, migrate: bool = False) -> Store:
+def open_store(*, migrate: bool | Literal["always"] = False) -> Store:
     """The store that ``--db`` names. Only ``migrate`` makes a new database, or changes the schema of one."""
     ctx = click.get_current_context()
     return ctx.with_resource(Store(ctx.obj, migrate=migrate, owner=EVERYONE))

@@ -162,7 +162,7 @@ def upgrade() -> None:
     progress.addHandler(printed)
     progress.setLevel(logging.INFO)
     try:
-        open_store(migrate=True)
+        open_store(migrate="always")
     finally:
         progress.removeHandler(printed)
         progress.setLevel(level)

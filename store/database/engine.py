@@ -1,9 +1,11 @@
 """An open database, and the one way to borrow a connection to it."""
 
+import random
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Protocol, TypeVar
 
 from sqlalchemy import Connection, Engine, QueuePool, SingletonThreadPool, StaticPool, event, exc
@@ -26,6 +28,7 @@ from store.errors import DatabaseError, InvalidArgument, SchemaMissing
 T = TypeVar("T")
 
 _POOL_SECONDS = 30
+_UPGRADE_PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 0)
 
 
 class _Queue(Protocol):
@@ -46,7 +49,8 @@ class Database:
         self.is_sqlite = self.dialect.name == "sqlite"
         self._in_memory = self.is_sqlite and sqlite.is_in_memory(self._engine.url)
         self._errors = self.dialect.driver_error, exc.SQLAlchemyError
-        self._is_closed = self._is_schema_uncommitted = False
+        self._is_closed = False
+        self._uncommitted_migration: upgrade.Migrate = False
         self.cache = Cache()
         self._created: set[int] | None = None
         self.rolled_back: set[int] = set()
@@ -55,12 +59,13 @@ class Database:
         processes.watch(self)
         self._async_engine = sync_engine_of(target)
 
-    def open(self, *, migrate: bool) -> None:
+    def open(self, *, migrate: upgrade.Migrate) -> None:
         """Make sure that the tables are there, in this release's format."""
         try:
             if self._async_engine:
                 self._follow(self._async_engine)
-            self._is_schema_uncommitted = self._bring_up_to_date(migrate) and self.is_hosted
+            if self._bring_up_to_date(migrate) and self.is_hosted:
+                self._uncommitted_migration = migrate
         except BaseException:
             self.close()
             raise
@@ -86,7 +91,7 @@ class Database:
             self._engine.update_execution_options(schema_translate_map={None: schema})
             self.dialect = dialect_of(self._engine)
 
-    def _bring_up_to_date(self, migrate: bool) -> bool:
+    def _bring_up_to_date(self, migrate: upgrade.Migrate) -> bool:
         """Says whether it migrated."""
         if not migrate and self.is_ours and self.is_sqlite and sqlite.missing_file(self._engine.url):
             raise SchemaMissing(
@@ -100,12 +105,37 @@ class Database:
                 if revision is None:
                     raise SchemaMissing(f"{self.name} has none of the store's tables. {remedy}")
                 raise DatabaseError(f"{self.name} has schema revision {revision}, not {upgrade.REVISION}. {remedy}")
-            if self.is_ours and self.is_sqlite:
-                sqlite.switch_to_wal(session)
         if is_behind:
-            with self._session(Mode.WRITE) as session:
-                upgrade.upgrade(session, self.name)
+            self._upgrade(only_if_alone=migrate != "always" and upgrade.is_major_step(revision))
         return is_behind
+
+    def _upgrade(self, *, only_if_alone: bool) -> None:
+        """New workers that start together see each other, so each lets go of the database and tries again."""
+        for pause in _UPGRADE_PAUSES:
+            allowed = not only_if_alone or self._is_alone()
+            if not allowed and self.is_hosted:
+                break
+            with self._session(Mode.WRITE) as session:  # This waits for one who is upgrading.
+                if upgrade.upgrade(session, self.name, allowed=allowed):
+                    return
+            self._engine.dispose()
+            time.sleep(random.SystemRandom().uniform(0, pause))  # Workers may share a seed.
+        raise DatabaseError(
+            f"{self.name} has an older format than {upgrade.REVISION}, and other connections may be using it, so it "
+            "was left as it is. Stop the workers of the old release, and run `transcript-store db upgrade`."
+        )
+
+    def _is_alone(self) -> bool:
+        try:
+            with self._gate, nullcontext(self._host) if self._host else self._connect() as connection:
+                driver = driver_of(connection)
+                had_begun = self.dialect.in_transaction(driver)
+                is_alone = self.dialect.is_alone(driver)
+                if not had_begun:
+                    self.dialect.end(driver, commit=False)
+                return is_alone
+        except self._errors as error:
+            raise self._explained(error) from error
 
     def _make_queues(self) -> None:
         """Who waits for whom before a connection is taken."""
@@ -129,8 +159,8 @@ class Database:
         """Borrow a connection. What the block wrote is kept unless it raises, and the driver's errors become ours."""
         if self._is_closed:
             raise DatabaseError(f"The store at {self.name} is closed. Open a new one.")
-        if self._is_schema_uncommitted:  # The host may have rolled our tables back.
-            self._bring_up_to_date(migrate=True)
+        if self._uncommitted_migration:  # The host may have rolled our tables back.
+            self._bring_up_to_date(self._uncommitted_migration)
         return self._session(mode)
 
     def note_created(self, incarnation: int) -> None:
@@ -174,11 +204,16 @@ class Database:
             # Between two tries for the lock, a writer holds no connection and is outside the gate.
             with self._gate, self._connect() as connection:
                 session = Session(connection, self.dialect, is_ours=self.is_ours)
+                if not self.is_sqlite:
+                    session.reconnect = partial(self._reconnect, session)
                 if self.is_ours and not mode.is_transaction:  # There is nothing to begin, and no listener to tell.
                     yield session
                     return
                 try:
-                    if self.dialect.begin(session, mode, time.monotonic() - started):
+                    begin = partial(self.dialect.begin, session, mode, time.monotonic() - started)
+                    if session.first(begin):
+                        if not (self.is_sqlite or mode.is_transaction):  # That may not have reached the server.
+                            session.reconnect = partial(self._reconnect, session, then=begin)
                         yield session
                         session.finish()
                         connection.commit()
@@ -188,6 +223,19 @@ class Database:
                     self._clean(connection)
                     if session.outdated:
                         self.cache.forget(session.outdated)
+
+    def _reconnect(self, session: Session, then: Callable[[], bool] = lambda: True) -> bool:
+        connection = session.connection
+        if not connection.invalidated:
+            if not driver_of(connection).closed:
+                return False
+            # The pool's other connections were idle too. SQLAlchemy does the same when it sees the error itself.
+            self._engine.pool._invalidate(connection.connection, _checkin=False)
+            connection.invalidate()
+        connection.rollback()
+        if self.is_ours:
+            session.cursor = connection.connection.cursor()
+        return then()
 
     def _connect(self) -> Connection:
         processes.close_inherited()

@@ -1,23 +1,47 @@
 """PostgreSQL, and sharding it with Citus."""
 
+import re
 import select
+import ssl
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
 from typing import Any
 
 import msgspec
-from sqlalchemy import URL, BigInteger, Boolean, Engine, Integer, LargeBinary, Table, Text, create_engine, event, exc
+from sqlalchemy import (
+    URL,
+    BigInteger,
+    Boolean,
+    Engine,
+    Integer,
+    LargeBinary,
+    Table,
+    Text,
+    create_engine,
+    event,
+    exc,
+    text,
+)
 
 from store.database.schema import conversations, metadata
-from store.database.session import Dialect, Mode, Session, driver_of, without_nulls
-from store.errors import DatabaseError
+from store.database.session import Dialect, Mode, Prepared, Session, driver_of, without_nulls
+from store.errors import DatabaseError, InvalidArgument
 
 POOL_SIZE = 16
 _SCHEMA_LOCK = int.from_bytes(b"tr-store")
 _FEWEST_TO_COPY = 8
 _COPIED_AS: dict[type, str] = {Integer: "int4", BigInteger: "int8", Boolean: "bool", Text: "text", LargeBinary: "bytea"}
 _ASYNCPG_ONLY = ("prepared_statement_cache_size", "statement_cache_size", "async_fallback")
+# Without these, a connection whose packets are dropped would hold a call up for a quarter of an hour.
+_TIMEOUTS = {"connect_timeout": "10", "keepalives_idle": "60", "keepalives_interval": "10", "tcp_user_timeout": "60000"}
+_HAS = Prepared(text("SELECT to_regclass(CAST(:name AS text)) IS NOT NULL"))
+_SET_PATH = Prepared(text("SELECT set_config('search_path', :path, true)"))
+# Another role's backend_type is hidden. Autovacuum has no role.
+_OTHERS = """
+    SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()
+    AND usesysid IS NOT NULL AND coalesce(backend_type, 'client backend') = 'client backend'
+"""
 _REMEDIES = {
     "53100": "Free some disk space on the server, and try again.",
     "25006": "The server or the transaction is read-only: connect to the primary.",
@@ -32,11 +56,11 @@ _REMEDIES = {
 
 def make_engine(url: URL) -> Engine:
     query = {key: value for key, value in url.query.items() if key not in _ASYNCPG_ONLY}
-    if ssl := query.pop("ssl", None):
-        query["sslmode"] = {"true": "require", "false": "disable"}.get(str(ssl).lower(), ssl)
+    if mode := query.pop("ssl", None):
+        query["sslmode"] = {"true": "require", "false": "disable"}.get(str(mode).lower(), mode)
     try:
         engine = create_engine(
-            url.set(drivername="postgresql+psycopg", query={"connect_timeout": "10", **query}),
+            url.set(drivername="postgresql+psycopg", query={**_TIMEOUTS, **query}),
             connect_args={"client_encoding": "utf8", "autocommit": True, "prepare_threshold": None},
             use_native_hstore=False,
             pool_size=POOL_SIZE,
@@ -49,6 +73,39 @@ def make_engine(url: URL) -> Engine:
     event.listen(engine, "connect", _configure)
     event.listen(engine, "checkout", _must_be_connected)
     return engine
+
+
+def libpq_parameters(arguments: list[Any], options: dict[str, Any]) -> dict[str, Any]:
+    """What asyncpg or psycopg is given to connect, as our own connections take it."""
+    from psycopg import conninfo, pq
+
+    options = {name: value for name, value in options.items() if value is not None}
+    tls = options.get("ssl")
+    if isinstance(tls, ssl.SSLContext) or callable(options.get("password")):
+        raise InvalidArgument(
+            "The store cannot copy the SSLContext or the password function of an AsyncEngine. "
+            "Give it one of the engine's connections, or a URL with sslmode and sslrootcert."
+        )
+    if tls is True:
+        options |= {"sslmode": "verify-full", "sslrootcert": ssl.get_default_verify_paths().cafile or "system"}
+    elif tls is not None:
+        options["sslmode"] = getattr(tls, "name", tls or "disable").replace("_", "-")
+    if options.get("direct_tls"):
+        options["sslnegotiation"] = "direct"
+    if "database" in options:
+        options["dbname"] = options["database"]
+    settings = dict(options.get("server_settings", {}))
+    if "application_name" in settings:  # A pooler takes this one, but not among the options.
+        options["application_name"] = settings.pop("application_name")
+    if settings:
+        options["options"] = " ".join(re.sub(r"[\s\\]", r"\\\g<0>", f"-c{name}={settings[name]}") for name in settings)
+    known = {option.keyword.decode() for option in pq.Conninfo.get_defaults()} - {"client_encoding"}
+    whole = options.get("dsn") or options.get("conninfo") or "".join(arguments)
+    return {
+        name: ",".join(map(str, value)) if isinstance(value, (list, tuple)) else value
+        for name, value in (conninfo.conninfo_to_dict(whole) | options).items()
+        if name in known
+    }
 
 
 def _configure(connection: Any, _: object) -> None:
@@ -69,7 +126,7 @@ def _must_be_connected(driver: Any, *_: object) -> None:
 
 
 def _sqlstate(error: BaseException | None) -> str:
-    return getattr(getattr(error, "diag", None), "sqlstate", None) or ""
+    return getattr(getattr(error, "diag", error), "sqlstate", None) or ""
 
 
 def lost_a_race(error: DatabaseError) -> bool:
@@ -81,12 +138,13 @@ class PostgreSQL(Dialect):
     name = "postgresql"
     has_citus: bool | None = None
     drivers = ("psycopg", "psycopg2")
+    async_drivers = ("asyncpg", "psycopg")
 
     def in_transaction(self, driver: Any) -> bool:
-        return bool(driver.info.transaction_status)
+        return bool(driver.is_in_transaction() if self.compiler.driver == "asyncpg" else driver.info.transaction_status)
 
     def commits_each_statement(self, driver: Any) -> bool:
-        return bool(driver.autocommit) and not driver.info.transaction_status
+        return bool(driver.autocommit) and not self.in_transaction(driver)
 
     def begin(self, session: Session, mode: Mode, waited: float) -> bool:
         if mode.is_transaction:
@@ -107,8 +165,13 @@ class PostgreSQL(Dialect):
     def qualified(self, name: str) -> str:
         return f"{self.compiler.identifier_preparer.quote_schema(self.schema)}.{name}" if self.schema else name
 
+    def is_alone(self, driver: Any) -> bool:
+        cursor = driver.cursor()
+        cursor.execute(_OTHERS)
+        return not cursor.fetchall()
+
     def has(self, session: Session, name: str) -> bool:
-        return bool(session.sql("SELECT to_regclass(%s) IS NOT NULL", (self.qualified(name),))[0][0])
+        return bool(session.value(_HAS, name=self.qualified(name)))
 
     @contextmanager
     def changing_schema(self, session: Session) -> Iterator[None]:
@@ -116,10 +179,10 @@ class PostgreSQL(Dialect):
         # Reading the catalogue also drops what this connection remembered of it from before the wait.
         [(path,)] = session.sql("SELECT current_setting('search_path') FROM pg_class LIMIT 1")
         if self.schema:
-            session.sql("SELECT set_config('search_path', quote_ident(%s), true)", (self.schema,))
+            session.run(_SET_PATH, path=self.compiler.identifier_preparer.quote_schema(self.schema))
         yield
         if self.schema:
-            session.sql("SELECT set_config('search_path', %s, true)", (path,))
+            session.run(_SET_PATH, path=path)
 
     def insert(self, session: Session, table: Table, records: Sequence[msgspec.Struct]) -> None:
         # A host's listeners would not hear a COPY.

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
-from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, cast
+from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, TypeVar, cast
 
 import msgspec
 from sqlalchemy import (
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from sqlalchemy.dialects.sqlite import Insert
 
 P = ParamSpec("P")
+T = TypeVar("T")
 _Bind = Callable[[dict[str, Any]], Any]
 _OPTIONS = {"stream_results": False, "preserve_rowcount": True}
 
@@ -43,7 +44,7 @@ class Mode(enum.Enum):
     SNAPSHOT = enum.auto()
     WRITE = enum.auto()
     LONE_WRITE = enum.auto()
-    """Each statement stands alone, and one of them writes. It queues as other writers do."""
+    """Each statement stands alone, and one of them writes. The first is safe to repeat. It queues as writers do."""
 
     def __init__(self, _: int) -> None:
         self.writes = self.name.endswith("WRITE")
@@ -88,7 +89,7 @@ def prepared(build: Callable[P, ClauseElement]) -> Callable[P, Prepared]:
 class Session:
     """One borrowed connection. It raises the driver's own errors, since SQLAlchemy's quote the rows' content."""
 
-    __slots__ = ("before_commit", "connection", "cursor", "dialect", "outdated")
+    __slots__ = ("before_commit", "connection", "cursor", "dialect", "outdated", "reconnect")
 
     def __init__(self, connection: Connection, dialect: "Dialect", *, is_ours: bool) -> None:
         self.connection, self.dialect = connection, dialect
@@ -98,6 +99,19 @@ class Session:
         """The conversations that lost or changed messages. When the write has ended, the cache forgets them."""
         self.before_commit: Callable[[], None] | None = None
         """The last step of a write, which takes its locks after all others."""
+
+        self.reconnect: Callable[[], bool] | None = None
+        """Until the first statement: replaces the connection if it was dropped, and says whether it did."""
+
+    def first(self, step: Callable[[], T]) -> T:
+        """Only using a connection shows that it was dropped while idle, so the first use gets a second try."""
+        reconnect, self.reconnect = self.reconnect, None
+        try:
+            return step()
+        except Exception:
+            if reconnect is None or not reconnect():
+                raise
+        return step()
 
     def finish(self) -> None:
         if self.before_commit is not None:
@@ -151,12 +165,16 @@ class Session:
                 self.cursor.executemany(text, listed)
 
     def _result(self, statement: Executable | Prepared, values: dict[str, Any]) -> Any:
+        if self.reconnect:
+            return self.first(lambda: self._result(statement, values))
         if isinstance(statement, Prepared):
             sql, bind = statement.compiled(self.dialect)
             return self._execute(sql, bind(values))
         return _unwrapped(self.connection.execute, statement, values)
 
     def _execute(self, sql: str, values: Any) -> Any:
+        if self.reconnect:
+            return self.first(lambda: self._execute(sql, values))
         if self.cursor is not None:
             return self.cursor.execute(sql) if values is None else self.cursor.execute(sql, values)
         # Without no_parameters, psycopg would take a % in fixed SQL for a placeholder.
@@ -177,6 +195,7 @@ class Dialect:
 
     name: ClassVar[str]
     drivers: ClassVar[tuple[str, ...]]
+    async_drivers: ClassVar[tuple[str, ...]]
 
     def __init__(self, engine: Engine, schema: str | None) -> None:
         self.compiler = engine.dialect
@@ -217,6 +236,10 @@ class Dialect:
     def may_be_sharded(self, session: Session) -> bool:
         return False
 
+    def is_alone(self, driver: Any) -> bool:
+        """Whether nothing else is connected to the database."""
+        raise NotImplementedError
+
     def has(self, session: Session, name: str) -> bool:
         """Whether a table or an index of ours exists."""
         raise NotImplementedError
@@ -234,8 +257,24 @@ class Dialect:
         raise NotImplementedError
 
 
+class _AwaitedDriver:
+    """SQLAlchemy's blocking adapter for an async connection, with what that lacks of a blocking driver's."""
+
+    def __init__(self, adapter: Any) -> None:
+        self._adapter = adapter
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._adapter if hasattr(self._adapter, name) else self._adapter.driver_connection, name)
+
+    def execute(self, sql: str) -> list[Any]:
+        cursor = self._adapter.cursor()
+        cursor.execute(sql)
+        return list(cursor.fetchall())
+
+
 def driver_of(connection: Connection) -> Any:
-    return connection.connection.dbapi_connection
+    driver = connection.connection.dbapi_connection
+    return _AwaitedDriver(driver) if connection.dialect.is_async else driver
 
 
 @prepared

@@ -1,6 +1,7 @@
 """SQLite: its connections, its one write lock, and quick ways to insert and to commit."""
 
 import functools
+import os
 import sqlite3
 import threading
 import time
@@ -10,6 +11,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import chain, compress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
+from urllib.parse import parse_qs, unquote, urlsplit
 
 import msgspec
 from sqlalchemy import URL, Engine, QueuePool, StaticPool, Table, create_engine, event
@@ -34,6 +36,8 @@ _REMEDIES = {
     "SQLITE_CORRUPT": "Restore the file from a backup.",
     "SQLITE_BUSY": "Another connection is in the middle of a write. End your transaction, if any, and try again.",
 }
+_creating = threading.Lock()
+"""Closing a file drops the process's locks on it, so no other thread may connect until the new file is closed."""
 
 
 def is_in_memory(url: URL) -> bool:
@@ -64,8 +68,22 @@ def make_engine(url: URL) -> Engine:
         pool_reset_on_return=None,
         **({"poolclass": StaticPool} if is_in_memory(url) else pool),
     )
+    if not is_in_memory(url):
+        event.listen(engine, "do_connect", _create_privately)
     event.listen(engine, "connect", _configure)
     return engine
+
+
+def _create_privately(_: object, __: object, arguments: list[str], options: dict[str, Any]) -> None:
+    """SQLite would let everyone read a new file. It gives the WAL and its index the mode that the file has."""
+    path = arguments[0]
+    if options.get("uri") and path.startswith("file:"):
+        uri = urlsplit(path)
+        if (query := parse_qs(uri.query)).get("mode", ["rwc"]) != ["rwc"] or query.get("vfs") == ["memdb"]:
+            return
+        path = unquote(uri.path)
+    with _creating, suppress(OSError):  # It exists, or SQLite will say what is wrong.
+        os.close(os.open(os.path.realpath(path), os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
 
 
 def _configure(connection: sqlite3.Connection, _: object) -> None:
@@ -90,16 +108,15 @@ def waiting_at_most(driver: sqlite3.Connection, milliseconds: int) -> Iterator[i
         driver.execute(f"PRAGMA busy_timeout = {usual}")
 
 
-def switch_to_wal(session: Session) -> None:
-    """The switch ignores the busy timeout, so it is tried again. A read-only file is read as it is."""
-    deadline = time.monotonic() + BUSY_SECONDS
+def _switch_to_wal(driver: sqlite3.Connection) -> None:
+    """The switch ignores the busy timeout, so it is tried again."""
+    [(patience,)] = driver.execute("PRAGMA busy_timeout")
+    deadline = time.monotonic() + patience / 1000
     while True:
         try:
-            session.sql("PRAGMA journal_mode = WAL")
+            [_] = driver.execute("PRAGMA journal_mode = WAL")
             return
         except sqlite3.OperationalError as error:
-            if code_of(error) == "SQLITE_READONLY":
-                return
             if code_of(error) != "SQLITE_BUSY" or time.monotonic() > deadline:
                 raise
             time.sleep(0.01)
@@ -108,6 +125,8 @@ def switch_to_wal(session: Session) -> None:
 class SQLite(Dialect):
     name = "sqlite"
     drivers = ("pysqlite",)
+    async_drivers = ("aiosqlite",)
+    _has_written = False
 
     def in_transaction(self, driver: Any) -> bool:
         return bool(driver.in_transaction)
@@ -121,6 +140,9 @@ class SQLite(Dialect):
         if not mode.writes:
             self._begin(session, mode)
             return True
+        if session.cursor is not None and not self._has_written:  # No sooner, so that a reader changes no byte.
+            _switch_to_wal(driver_of(session.connection))
+            self._has_written = True
         with waiting_at_most(driver_of(session.connection), _ONE_TRY_MS) as patience:
             try:
                 self._begin(session, mode)
@@ -155,6 +177,19 @@ class SQLite(Dialect):
         except sqlite3.OperationalError as error:
             if code_of(error) != "SQLITE_ERROR":  # The first migration has no table yet.
                 raise
+
+    def is_alone(self, driver: Any) -> bool:
+        """Leaving WAL mode takes the exclusive lock, which even an idle connection prevents. No other mode can tell."""
+        if list(driver.execute("PRAGMA journal_mode")) != [("wal",)]:
+            return True
+        try:
+            [_] = driver.execute("PRAGMA journal_mode = DELETE")
+        except sqlite3.OperationalError as error:
+            if code_of(error) == "SQLITE_BUSY" or driver.in_transaction:
+                return False
+            raise
+        _switch_to_wal(driver)
+        return True
 
     def has(self, session: Session, name: str) -> bool:
         return bool(session.sql("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)))

@@ -6,8 +6,8 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeAlias
 
-from sqlalchemy import URL, Connection, Engine, make_url
-from sqlalchemy.exc import ArgumentError
+from sqlalchemy import URL, Connection, Engine, event, make_url
+from sqlalchemy.exc import ArgumentError, MissingGreenlet
 
 from store.database import postgresql, sqlite
 from store.database.schema import VERSION_TABLE
@@ -41,6 +41,8 @@ def url_of(target: Any) -> URL:
             raise InvalidArgument("The database URL has an @ in its password. Write that as %40.")
     if isinstance(target, URL):
         return target.set(drivername="postgresql") if target.get_backend_name() == "postgres" else target
+    if is_async_connection(target):
+        raise InvalidArgument("An AsyncConnection must be awaited, so give it to an AsyncStore.")
     if not isinstance(target, (str, os.PathLike)) or not (path := os.fspath(target)):
         what = "empty text" if target == "" else f"a value of type {type(target).__name__}"
         raise InvalidArgument(f"A store takes a path, a URL, or SQLAlchemy's Engine or Connection, not {what}.")
@@ -65,10 +67,11 @@ def make_engine(url: URL) -> Engine:
 def dialect_of(source: Engine | Connection) -> Dialect:
     engine = source.engine
     kind = _DIALECTS[_checked(engine.dialect.name)]
-    if engine.dialect.driver not in kind.drivers or engine.dialect.is_async:
+    drivers = kind.async_drivers if engine.dialect.is_async and source is not engine else kind.drivers
+    if engine.dialect.driver not in drivers or (engine.dialect.is_async and source is engine):
         raise InvalidArgument(
-            f"The store cannot share an async or {engine.dialect.driver} connection. "
-            f"Give it the URL, or an engine on {' or '.join(kind.drivers)}."
+            f"The store cannot share this {'async ' * engine.dialect.is_async}{engine.dialect.driver} engine. "
+            f"Give it the URL, or an engine on {' or '.join(drivers)}."
         )
     return kind(engine, mapped_schema(source))
 
@@ -94,7 +97,7 @@ def describe(url: URL) -> str:
     return URL.create(url.get_backend_name(), url.username, None, url.host, url.port, url.database).render_as_string()
 
 
-_REMEDY = "Give the store a URL that says all of it, or a synchronous Engine."
+_REMEDY = "Give the store one of its connections, a URL that says all of it, or a synchronous Engine."
 
 
 _WHERE = {
@@ -116,34 +119,72 @@ class _Place(NamedTuple):
     """Tells one file, or one server, database and role, from another."""
 
 
+def is_async_connection(target: object) -> bool:
+    return hasattr(target, "sync_connection")
+
+
 def sync_engine_of(target: object) -> Engine | None:
     """The engine inside an ``AsyncEngine``. That class is not imported here, since it needs greenlet."""
-    return None if hasattr(target, "sync_connection") else getattr(target, "sync_engine", None)
+    return None if is_async_connection(target) else getattr(target, "sync_engine", None)
 
 
 def schema_to_follow(theirs: Engine, ours: Engine) -> str | None:
     """The schema that our statements must name, if any. Refuses an ``AsyncEngine`` that ours cannot stand in for.
 
-    Ours connects by its URL. But ``connect_args``, a creator or a listener can lead it elsewhere, often to one tenant's
-    schema. So both are asked where they are, and the answers are compared.
+    Ours connects with the same parameters. But a listener can lead theirs elsewhere, often to one tenant's schema.
+    So both are asked where they are, and the answers are compared.
     """
     mapped = mapped_schema(theirs)
     if theirs.dialect.name == "postgresql" and _prepares_each_transaction(theirs):
         raise InvalidArgument(
             f"The store cannot run the begin or engine_connect listeners of an AsyncEngine. {_REMEDY}"
         )
-    # The caller's thread may be running an event loop already.
-    with ThreadPoolExecutor(1) as thread:
-        wanted = thread.submit(lambda: asyncio.run(_place_of_async(theirs))).result()
+    if theirs.dialect.name == "sqlite":
+        ours.connect().close()  # If the file is new, ours makes it private.
+        wanted = _place_of(theirs)
+    else:
+        wanted = _mirror(theirs, ours)
     with ours.connect() as connection:
         reached = _place(connection)
     if wanted.database != reached.database:
         raise InvalidArgument(f"The AsyncEngine has another database or role than its URL names. {_REMEDY}")
-    if mapped is not None or wanted.schema == reached.schema:
+    if mapped is not None:
         return mapped
     if wanted.schema is None:
         raise InvalidArgument("No schema on the AsyncEngine's search path exists. Create it first.")
-    return wanted.schema
+    return None if wanted.schema == reached.schema else wanted.schema
+
+
+def _mirror(theirs: Engine, ours: Engine) -> _Place:
+    """Give our connections what theirs are given, TLS above all, before the first is made. Says where theirs lead."""
+    heard: list[tuple[list[Any], dict[str, Any]]] = []
+    # Another store may be listening at this moment too.
+    listeners = [
+        each for each in list(theirs.dialect.dispatch.do_connect) if getattr(each, "__module__", "") != __name__
+    ]
+    refusal = f"The store cannot copy an AsyncEngine that connects by a function of its own. {_REMEDY}"
+
+    def hear(_: object, __: object, arguments: list[Any], options: dict[str, Any]) -> None:
+        heard.append((list(arguments), dict(options)))
+
+    def copy(_: object, record: object, __: object, our_options: dict[str, Any]) -> None:
+        arguments, options = list(heard[0][0]), dict(heard[0][1])
+        try:  # The listeners run each time, since one may fetch a password that expires.
+            if any(listener(theirs.dialect, record, arguments, options) for listener in listeners):
+                raise InvalidArgument(refusal)
+        except MissingGreenlet:
+            raise InvalidArgument(refusal) from None
+        our_options.update(postgresql.libpq_parameters(arguments, options))
+
+    event.listen(theirs, "do_connect", hear, insert=True)
+    try:
+        place = _place_of(theirs)
+    finally:
+        event.remove(theirs, "do_connect", hear)
+    if not heard:
+        raise InvalidArgument(refusal)
+    event.listen(ours, "do_connect", copy)
+    return place
 
 
 def _prepares_each_transaction(engine: Engine) -> bool:
@@ -155,6 +196,11 @@ def _prepares_each_transaction(engine: Engine) -> bool:
 def _place(connection: Connection) -> _Place:
     schema, *database = connection.exec_driver_sql(_WHERE[connection.dialect.name]).one()
     return _Place(schema, tuple(database))
+
+
+def _place_of(engine: Engine) -> _Place:
+    with ThreadPoolExecutor(1) as thread:  # The caller's thread may be running an event loop already.
+        return thread.submit(lambda: asyncio.run(_place_of_async(engine))).result()
 
 
 async def _place_of_async(engine: Engine) -> _Place:

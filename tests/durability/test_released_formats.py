@@ -23,7 +23,7 @@ def restore(revision, engine):
 def test_format_1_0(target, engine):
     restore("1_0", engine)
 
-    with Store(target, owner=EVERYONE) as db:
+    with Store(target, migrate="always", owner=EVERYONE) as db:
         chat = db.conversation("every-kind", owner="u42")
         assert chat.messages() == every_kind_of_part()
         assert (chat.info().title, chat.info().metadata) == ("Lost bag", {"desk": 3})
@@ -39,7 +39,10 @@ def test_format_2_0(target, engine, sql, tmp_path):
     restore("2_0", engine)
 
     assert [name for name in inspect(engine).get_table_names() if not sql(f"SELECT 1 FROM {name}")] == []
-    with Store(target, owner=EVERYONE) as db, Store(tmp_path / "from-the-archive.db", owner=EVERYONE) as expected:
+    with (
+        Store(target, migrate="always", owner=EVERYONE) as db,
+        Store(tmp_path / "from-the-archive.db", owner=EVERYONE) as expected,
+    ):
         streaming = db.conversation("streaming")
         assert [message.text() for message in streaming.draft()] == ["Only in "]
         assert streaming.append(user()).position == 2 and streaming.seen(1).exact

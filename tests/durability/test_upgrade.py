@@ -99,10 +99,10 @@ def test_alembic_upgrades_it(old, target):
 def test_on_a_hosts_connection_the_upgrade_is_part_of_the_hosts_transaction(old, target, engine):
     before = contents(engine)
     with engine.connect() as connection:
-        Store(connection, owner=EVERYONE)
+        Store(connection, migrate="always")
         connection.rollback()
         assert contents(engine) == before
-        Store(connection, owner=EVERYONE)
+        Store(connection, migrate="always")
         connection.commit()
 
     assert_upgraded(target)
@@ -113,7 +113,7 @@ def test_a_schema_translate_map_says_which_tables_are_upgraded(old, target):
     url = make_url(target)
     engine = create_engine(url.set(drivername="postgresql+psycopg", query={}))
     Store(
-        engine.execution_options(schema_translate_map={None: url.query["options"].partition("=")[2]}), owner=EVERYONE
+        engine.execution_options(schema_translate_map={None: url.query["options"].partition("=")[2]}), migrate="always"
     ).close()
     assert not metadata.tables.keys() & inspect(engine).get_table_names()
     engine.dispose()
@@ -126,14 +126,27 @@ def test_the_hosts_views_and_foreign_keys_outlast_it(old, target, sql):
     sql("CREATE VIEW roles AS SELECT role FROM store_messages")
     sql("CREATE TABLE tickets (chat TEXT REFERENCES store_conversations (id) ON DELETE CASCADE)")
     sql("INSERT INTO tickets VALUES ('c')")
-    Store(target).close()
+    Store(target, migrate="always").close()
 
     assert len(sql("SELECT * FROM roles")) == 17
     assert sql("SELECT * FROM tickets") == [("c",)]
 
 
+@pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
+def test_the_hosts_indexes_and_triggers_outlast_it_unless_their_column_has_gone(old, target, sql, caplog):
+    sql("CREATE TABLE audit (entry)")
+    sql("CREATE INDEX by_role ON store_messages (role)")
+    for name, column in (("audited", "position"), ("outdated", "kind")):
+        sql(f"CREATE TRIGGER {name} AFTER INSERT ON store_parts BEGIN INSERT INTO audit VALUES (new.{column}); END")
+    with Store(target) as db:
+        db.conversation("new").append(user())
+
+    assert sql("SELECT * FROM audit") == [(0,)] and sql("SELECT 1 FROM sqlite_master WHERE name = 'by_role'")
+    assert "Your outdated no longer fits store_parts" in caplog.text
+
+
 def test_it_fills_the_new_columns_and_counts_what_a_fork_copied_once(old, target, sql):
-    Store(target).close()
+    Store(target, migrate="always").close()
     marks = sql("SELECT history_mark, write_mark FROM store_conversations")
 
     assert len({mark for pair in marks for mark in pair}) == 6
@@ -155,7 +168,7 @@ def upgrade_until_killed(target, statements):
         if number == statements:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    Store(target)
+    Store(target, migrate="always")
     os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -242,5 +255,5 @@ def test_the_upgrade_converts_what_the_first_release_stored(old, target, sql):
     cut_off = """envelope = '{"stop_reason":"max_tokens"}'"""
     sql(f"UPDATE store_messages SET {cut_off} WHERE conversation_id = 'c' AND position = {position}")
 
-    with Store(target, owner=EVERYONE) as db:
+    with Store(target, migrate="always", owner=EVERYONE) as db:
         assert db.conversation("c", owner="ann").tool_call("b").status == "void" and db.check() == []

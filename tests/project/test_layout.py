@@ -48,7 +48,10 @@ def test_only_the_database_and_the_log_use_a_driver_or_build_sql():
     using = [(package, name) for package, name in imports() if name[0] in ("sqlalchemy", "sqlite3", "psycopg")]
     using.remove(("transfer", ["sqlite3"]))  # Some tools keep their sessions in SQLite files.
 
-    assert {package for package, name in using if name[-1] != "AsyncEngine"} == {"database", "log"}
+    assert {package for package, name in using if name[-1] not in ("AsyncEngine", "AsyncConnection")} == {
+        "database",
+        "log",
+    }
 
 
 @pytest.mark.parametrize(
