@@ -9,6 +9,8 @@ from store.model.json import Json, field, objects
 
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
 _DECLARATIONS = {"functionDeclarations", "function_declarations"}
+_CLAUDES_OPTIONS = ("cache_control", "defer_loading", "allowed_callers", "eager_input_streaming", "input_examples")
+"""A definition that only lacks Anthropic's ``input_schema`` keeps these."""
 _IS_DATED = re.compile(r".+_\d{8}").fullmatch
 """The type of each tool that Anthropic defines."""
 _RUN_BY_GOOGLE = re.compile(r"google_\w+|url_context|code_execution|computer_use|mcp_server|retrieval").fullmatch
@@ -94,7 +96,9 @@ def translated(tools: list[Any], codec: Codec) -> list[Any]:
             and (is_openais or _spelling(tool) != own)
             and not (_spelling(tool) == "declarations" and len(tool) > 1)
         ):
-            spelled += [_written(function, codec, own) for function in functions]
+            is_claudes = (_spelling(tool), own) == ("bare", "input_schema")
+            options = {key: tool[key] for key in _CLAUDES_OPTIONS if is_claudes and key in tool}
+            spelled += [_written(function, codec, own) | options for function in functions]
         elif isinstance(tool, dict) and (_spelling(tool) == own if functions else not _is_anothers(tool, sample)):
             spelled.append(tool)
         else:
