@@ -10,7 +10,17 @@ from tests.samples import task, user
 
 pytestmark = pytest.mark.parametrize("backend", ["citus"], indirect=True)
 
-_ACROSS_CONVERSATIONS = ("fork", "child", "children", "delete", "redact", "preview_redact", "overview")
+_ACROSS_CONVERSATIONS = (
+    "fork",
+    "child",
+    "children",
+    "delete",
+    "redact",
+    "preview_redact",
+    "overview",
+    "answer_recall",
+    "info",
+)
 _NEED_MORE = ("send", "stream", "prepare", "compact", "switch", "claim", "release", "decide")
 ON_ONE_CONVERSATION = {
     name: use for name, use in CONVERSATION.items() if name not in (*_ACROSS_CONVERSATIONS, *_NEED_MORE)
