@@ -71,7 +71,12 @@ def test_the_conversation_id_leads_every_key_and_there_are_no_triggers(postgres_
         triggers = f"SELECT tgname FROM pg_trigger JOIN pg_class c ON c.oid = tgrelid WHERE NOT tgisinternal AND {ours}"
 
         keys.remove(("store_requests", "fingerprint"))  # `distribute` puts the conversation's id before it.
-        others = {"store_conversations": "id", "store_owner_state": "owner", "store_files": "digest"}
+        others = {
+            "store_conversations": "id",
+            "store_owner_state": "owner",
+            "store_files": "digest",
+            "store_remains": "owners",
+        }
         assert set(keys) == {(name, others.get(name, "conversation_id")) for name in metadata.tables}
         assert connection.execute(triggers).fetchall() == []
 
