@@ -178,6 +178,19 @@ def test_every_command_edit_and_column_is_documented():
     assert [c for table in metadata.tables.values() for c in table.c if f"`{c.name}`" not in rows[table.name]] == []
 
 
+def test_every_option_is_in_its_commands_row():
+    rows = {line.split("`")[1].split()[0]: line for line in text("command.md").splitlines() if line.startswith("| `")}
+    options = [
+        (name, option)
+        for name, command in main.commands.items()
+        for parameter in command.params
+        for option in (*parameter.opts, *parameter.secondary_opts)
+        if option.startswith("-")
+    ]
+
+    assert options and [(name, option) for name, option in options if not re.search(rf"{option}[` ]", rows[name])] == []
+
+
 def test_every_note_in_extra_is_documented():
     source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "store").rglob("*.py"))
     others = {"$defs", "$schema", "$set", "$bookkeeping"}  # JSON Schema's, Gemini CLI's, and a namespace of state.
