@@ -70,6 +70,8 @@ def test_a_stream_is_stored_as_the_same_request_is_answered_unstreamed_and_one_t
         for tools in (None, [example["read_scans"]]):
             policy = Policy(CONTEXT, api, model="smollm2", tools=tools)
             start = chat.append(Message("user", "Where is my bag?")).position + 1
+            # The server's arithmetic differs a little once a prompt is cached, so both requests must find it there.
+            call(model="smollm2", **chat.window(policy).request)
             whole = formats.read(api, call(model="smollm2", **chat.window(policy).request))
             events = list(chat.stream(policy, call, stream=True, **usage))
             gists.append(gist(whole))
