@@ -2,8 +2,10 @@
 
 import asyncio
 import datetime
+import sqlite3
 
 import pytest
+import sqlalchemy
 from google.adk.errors import StaleSessionError
 from google.adk.errors.already_exists_error import AlreadyExistsError
 from google.adk.errors.session_not_found_error import SessionNotFoundError
@@ -16,7 +18,7 @@ from google.adk.tools import ToolContext
 from google.adk.tools.tool_confirmation import ToolConfirmation
 from google.genai import types
 
-from store import AsyncStore, Conflict, InvalidArgument, Message, Usage, render_html
+from store import AsyncStore, Conflict, DatabaseError, InvalidArgument, Message, Store, Usage, render_html
 from store.integrations.adk import StoreSessionService
 from tests.integrations.adk_runs import (
     CONVERSATION,
@@ -271,3 +273,23 @@ async def test_a_redacted_or_pruned_session_can_be_read_and_goes_on(db, sessions
 
     assert "4111-1111" not in session.model_dump_json() and session.state == {"card": "[redacted]"}
     assert 4 < len(session.events) < 17
+
+
+@awaited
+async def test_an_event_is_not_stored_if_its_users_state_cannot_be(tmp_path):
+    engine = sqlalchemy.create_engine(f"sqlite:///{tmp_path / 'agent.db'}")
+
+    def fail(connection, cursor, statement, *others):
+        if statement.startswith("INSERT INTO store_owner_state"):
+            raise sqlite3.OperationalError("disk I/O error")
+
+    with Store(engine) as db:
+        sessions = StoreSessionService(db)
+        session = await sessions.create_session(**NAMES)
+        sqlalchemy.event.listen(engine, "before_cursor_execute", fail)
+        with pytest.raises(DatabaseError):
+            await sessions.append_event(session, event("Paid.", {"step": 1, "user:refunded": True}))
+        stored = await sessions.get_session(**NAMES)
+    engine.dispose()
+
+    assert (stored.events, stored.state) == ([], {})

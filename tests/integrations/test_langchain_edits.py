@@ -9,7 +9,7 @@ from langchain.agents.middleware import PIIMiddleware, before_model, wrap_model_
 from langchain_core.messages import HumanMessage
 from langgraph.checkpoint.memory import InMemorySaver
 
-from store import Conversation, Policy
+from store import Conversation, Message, Policy
 from store.integrations.langchain import StoreMiddleware
 from store.integrations.langgraph import StoreSaver
 from tests.integrations.langgraph_graphs import THREAD, Witnessed, on_sqlite, said
@@ -182,3 +182,11 @@ def test_a_reply_that_the_saver_stores_first_has_its_window(db, awaited):
     desk.ask("a", "A", awaited=awaited, durability="sync")
 
     assert [message.text() for message in desk.chat.seen(1).messages] == ["A"]
+
+
+def test_an_old_checkpoint_keeps_its_prompt_when_an_edit_takes_that_id(db):
+    desk = Desk(db, saver := Witnessed(db))
+    desk.ask("a", "A", durability="sync")
+    desk.chat.append(Message("user", "Edited", id="a"), at=0, keep=True)
+
+    saver.assert_reads_back()

@@ -203,9 +203,11 @@ class SharedState:
         scopes = {State.APP_PREFIX: await self.of_app(), State.USER_PREFIX: await self.of_user(user)}
         return {prefix + key: value for prefix, values in scopes.items() for key, value in values.items()}
 
-    def changes(self, user: str, delta: StateDelta) -> dict[Any, Any]:
-        """As ``append(state=...)`` takes them. This blocks."""
-        db = self._db.blocking()
+    async def changes(self, user: str, delta: StateDelta) -> dict[Any, Any]:
+        """As ``append(state=...)`` takes them."""
+        if not (delta.user or delta.app):
+            return {}
+        db = await self._db.run(lambda db: db, writes=False)
         return {
             db.state(owner=user): {f"adk-user/{self._app}": slots(delta.user)},
             db.state(owner=f"adk-app/{self._app}"): {"adk-app": slots(delta.app)},

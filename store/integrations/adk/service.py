@@ -70,22 +70,23 @@ class SessionWriter:
                 self.said = await self.run.awaited(lambda: _said_in(filter(is_event, self.run.chat.messages())))
             return self.said
 
-    async def append(self, session: Session, events: list[Event], delta: StateDelta | None = None) -> None:
+    async def append(self, session: Session, events: list[Event], state: dict[Any, Any] | None = None) -> None:
         """Store the events and the changes of state, all or nothing."""
         messages = [message_of(event, self.models.get(event.author)) for event in events]
-        options: dict[str, Any] = {}
+        options: dict[str, Any] = {"state": state}
         async with self._lock:
             revision = self.revision or await self._revision_of_a_copy(session)
             if invocation := events[0].actions.rewind_before_invocation_id:
                 at, messages[0] = await as_a_branch(self.run.async_chat, messages[0], invocation)
-                options, self.said = {} if at is None else {"at": at, "keep": True}, None
+                options |= {} if at is None else {"at": at, "keep": True}
+                self.said = None
             for run in [
                 run for run in self._agents.values() if run.has_draft
             ]:  # A whole event repeats the partial ones.
                 await run.awaited(run.discard_draft)
             while True:
                 try:
-                    await self.run.awaited(self._store, session, events, messages, delta, revision.version, options)
+                    await self.run.awaited(self._store, events, messages, expect=revision.version, **options)
                     return
                 except Conflict:  # A claim or a pin raises the version too, but only another event makes it stale.
                     refused, revision = revision, await self._current_revision()
@@ -94,20 +95,9 @@ class SessionWriter:
                     if revision.version == refused.version:
                         raise
 
-    def _store(
-        self,
-        session: Session,
-        events: list[Event],
-        messages: list[Message],
-        delta: StateDelta | None,
-        version: int,
-        options: dict[str, Any],
-    ) -> None:
-        state = delta and SharedState(self.run.db, session.app_name).changes(session.user_id, delta)
+    def _store(self, events: list[Event], messages: list[Message], **options: Any) -> None:
         run = self.run_of(next((message.name for message in messages if message.role == "assistant"), None) or "")
-        appended = run.add(
-            messages, expect=version, state=delta and {SESSION: slots(delta.session), **(state or {})}, **options
-        )
+        appended = run.add(messages, **options)
         if appended:
             self.revision = SessionRevision(appended.version, events[-1].id)
             self.said = None if self.said is None else self.said + _said_in(messages)
@@ -202,7 +192,7 @@ class StoreSessionService(BaseSessionService):  # type: ignore[misc]
         if not await run.async_chat.state.put(SESSION, RECORD, record, if_absent=True):
             raise AlreadyExistsError(f"Session with id {id} already exists.")
         if delta.user or delta.app:
-            await run.awaited(lambda: run.add([], state=shared.changes(user_id, delta)))
+            await run.async_chat.append([], state=await shared.changes(user_id, delta))
         values = delta.session | await shared.with_prefixes(user_id)
         session = Session(app_name=app_name, user_id=user_id, id=id, state=values, last_update_time=now)
         self._writers.keep(session, SessionWriter(run, SessionRevision()))
@@ -268,8 +258,9 @@ class StoreSessionService(BaseSessionService):  # type: ignore[misc]
 
     async def _store(self, session: Session, events: list[Event]) -> None:
         delta = StateDelta.of({key: value for event in events for key, value in event.actions.state_delta.items()})
+        shared = await SharedState(self._db, session.app_name).changes(session.user_id, delta)
         try:
-            await self._writer(session).append(session, events, delta)
+            await self._writer(session).append(session, events, {SESSION: slots(delta.session), **shared})
         except NotFound:
             raise SessionNotFoundError(f"Session {session.id} not found.") from None
         for event in events:

@@ -201,9 +201,9 @@ class ThreadLog:
         if (id, version) not in self._aside:
             entry = self._entry(id)
             if entry and entry.version != version and entry.branches > 1:
-                entry = next(
-                    (other for other in self.chat.branches(id) if (other.id, other.version) == (id, version)), entry
-                )
+                # Of the alternatives that share an id, only one is listed under it.
+                same = (other for other in self.chat.branches(id) if other.message.id == id)
+                entry = next((other for other in same if other.version == version), entry)
             self._aside[id, version] = _rows([entry])[0] if entry else None
         return self._aside[id, version]
 
