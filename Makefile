@@ -7,7 +7,7 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile --
 
 .PHONY: demo demo-live quick test lint reference bench
 
-demo: $(VENV)/.core
+demo: $(VENV)/.web
 	$(BIN)/python examples/demo.py
 
 # make demo-live URL=http://127.0.0.1:8080 ARGS="--model qwen3 --budget 4096"
@@ -37,6 +37,10 @@ bench: $(VENV)/.bench
 $(VENV)/.core: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) -e .
+	touch $@
+
+$(VENV)/.web: $(VENV)/.core
+	$(INSTALL) -e '.[web]'
 	touch $@
 
 $(VENV)/.live: $(VENV)/.core

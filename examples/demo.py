@@ -1,9 +1,10 @@
 """Store a short agent run, look up one of its calls, and cut the run to a budget."""
 
 import json
+import shlex
+import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 from store import Store
@@ -40,9 +41,15 @@ def show(database: Path, *arguments: str) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as directory:
-        database = Path(directory, "demo.db")
-        record_run(database)
-        show(database, "calls", "call_5")
-        show(database, "calls", "--status", "pending")
-        show(database, "window", "ticket-4711", "--budget", "500", "--format", "anthropic")
+    examples = Path(__file__).parent
+    folder = examples.parent / "build/demo"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    record_run(database := folder / "demo.db")
+    show(database, "calls", "call_5")
+    show(database, "calls", "--status", "pending")
+    show(database, "window", "ticket-4711", "--budget", "500", "--format", "anthropic")
+    with Store(database) as db:
+        db.import_file(examples / "lost-bag.json", owner="u7")  # In this run, a tool fails.
+    command = shlex.join([sys.executable, "-m", "store", "--db", str(database), "serve"])
+    print(f"\nTo see these runs in a browser, run this and open the address that it prints:\n\n  {command}")

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from store import ErasureWarning, StoreError
-from store.cli import conversations, mcp, transfer, upkeep, usage, windows
+from store.cli import conversations, mcp, serve, transfer, upkeep, usage, windows
 from store.cli.terminal import visible
 
 
@@ -58,6 +58,7 @@ for _command in (
     conversations.show,
     conversations.calls,
     conversations.search,
+    serve.serve,
     usage.stats,
     usage.usage,
     usage.requests,

@@ -2,20 +2,22 @@
 
 from collections import Counter, defaultdict
 from contextlib import suppress
+from operator import attrgetter
 from statistics import median
 from typing import Any
 
+from msgspec.structs import replace
 from sqlalchemy import ColumnElement, Table, and_, case, exists, func, literal_column, select
 
 from store.database.encoding import decode_text
-from store.database.schema import conversations, messages, parts, summaries, tool_calls, windows
+from store.database.schema import conversations, messages, parts, requests, summaries, tool_calls, windows
 from store.database.session import ZERO, Session, in_conversation, is_current, looking_up, on_path
 from store.errors import InvalidArgument
 from store.log import branches, records
 from store.log.calls import has_status, read_decision, with_parts
 from store.log.conversations import Head, children_of, read_info
 from store.log.families import with_totals
-from store.log.messages import entries_on, location_of
+from store.log.messages import Location, entries_on, entry_at, in_range, location_of
 from store.log.prices import PriceList, price_list
 from store.log.transaction import Scope
 from store.log.usage import Period, cache_misses, list_requests, totals
@@ -175,65 +177,86 @@ def missing_info(scope: Scope) -> ConversationInfo:
     )
 
 
-def overview(scope: Scope, session: Session, head: Head | None) -> Overview:
-    """All of one conversation, in a few statements for each branch."""
+def overview(scope: Scope, start: int, stop: int, session: Session, head: Head | None) -> Overview:
+    """A range of one conversation with what hangs from it, in a few statements for each branch."""
     if head is None or (info := read_info(session, head.id)) is None:
         return Overview(missing_info(scope), Branch(0))
-    calls, marked, prices = _call_links(session, head.id), _marked_outputs(session, head.id), price_list()
+    id, prices = head.id, price_list()
 
-    def branch(number: int, parent_branch: int = 0, parent_position: int = -1) -> Branch:
-        entries = entries_on(session, head, 0, END, branch=number)
-        costs = _costs(entries, prices) if prices else {}
-        return Branch(number, entries, parent_branch, parent_position, calls[number], marked[number], costs)
+    def branch(number: int, first: int, end: int) -> Branch:
+        entries = entries_on(session, head, first, end, branch=number)
+        calls, marked = _call_links(session, id, number, first, end), _marked_outputs(session, id, number, first, end)
+        return Branch(number, entries, calls=calls, marked=marked, costs=_costs(entries, prices) if prices else {})
 
-    set_aside = []
-    for tail in branches.records(session, head.id):
-        parent = location_of(session, head.id, branches.parent_of(tail))
-        set_aside.append(branch(tail.branch, parent.branch if parent else 0, tail.parent_position))
+    def neighbour(position: int | None) -> Entry | None:
+        return None if position is None or position < 0 else entry_at(session, head, Location(0, position))
+
+    path = branch(0, start, stop)
+    earlier = neighbour(branches.message_before(session, id, start).position)
+    later = neighbour(branches.position_after(session, id, max(start, stop) - 1))
+    # What follows a message belongs with the next one, so that it is in exactly one range.
+    followed = range(earlier.position if earlier else -1, END)
+    if later:
+        followed = range(followed.start, path.entries[-1].position if path.entries else -1)
+    set_aside: dict[int, Branch] = {}
+    for tail in sorted(branches.records(session, id), key=attrgetter("parent_position")):
+        if tail.parent_position in followed or (set_aside and tail.parent_position >= followed.start):
+            parent = location_of(session, id, branches.parent_of(tail))
+            leaves = parent.branch if parent else 0
+            if leaves in set_aside if leaves else tail.parent_position in followed:
+                whole = branch(tail.branch, 0, END)
+                set_aside[tail.branch] = replace(whole, parent_branch=leaves, parent_position=tail.parent_position)
     draft = None
     with suppress(InvalidArgument):  # A draft can be in a format that only the host's processes have registered.
-        draft = scope.saver.stored_draft(session, head)
+        draft = None if later else scope.saver.stored_draft(session, head)
     its_own = Period(head.owner, head.id, with_orphans=False)
     summarised = select(summaries.c.text, summaries.c.through).where(on_path(summaries, head.id))
     info, *children = with_totals(session, [info, *children_of(session, head)])
     return Overview(
         info=info,
-        path=branch(0),
-        set_aside=[tail for tail in set_aside if tail.entries],
+        path=path,
+        set_aside=[tail for _, tail in sorted(set_aside.items()) if tail.entries],
         summaries=[
             Summary(decode_text(text), through)
             for text, through in session.rows(summarised.order_by(summaries.c.through))
+            if through in followed
         ],
-        windows={
-            position: SentWindow(record.plan.cut, record.tokens, record.settings.budget)
-            for position, record in records.newest(session, head.id, 0, END, END)
-        },
+        windows=_sent_windows(session, id, start, stop),
         children=children,
         spend=totals(session, its_own, "model"),
         failed_requests=list_requests(session, its_own, failed=True)[::-1],
         draft=draft.messages() if draft else [],
+        earlier=earlier,
+        later=later,
     )
 
 
-def _call_links(session: Session, id: str) -> defaultdict[int, dict[Place, CallLink]]:
-    """By branch, and then by the place of the call."""
-    links: defaultdict[int, dict[Place, CallLink]] = defaultdict(dict)
-    for call in session.rows(select(tool_calls).where(in_conversation(tool_calls, id))):
+def _sent_windows(session: Session, id: str, start: int, stop: int) -> dict[int, SentWindow]:
+    """The ledger knows of one more cause of a miss than the records: a request whose reply has been removed."""
+    r, nonces = requests.c, select(_m.nonce).where(in_range(messages, id, start, stop))
+    is_missed = in_conversation(requests, id), ~r.is_orphan, r.cache_miss.is_not(None), r.reply_nonce.in_(nonces)
+    causes = dict(session.rows(select(r.position, r.cache_miss).where(*is_missed)))
+    return {
+        at: SentWindow(record.plan.cut, record.tokens, record.settings.budget, causes.get(at, record.cache_miss))
+        for at, record in records.newest(session, id, start, stop, END)
+    }
+
+
+def _call_links(session: Session, id: str, branch: int, start: int, stop: int) -> dict[Place, CallLink]:
+    links = {}
+    is_wanted = branches.on_branch(tool_calls, id, branch), _c.position >= start, _c.position < stop
+    for call in session.rows(select(tool_calls).where(*is_wanted)):
         output = None if call.output_position is None else (call.output_position, call.output_index)
         seconds = _seconds(call.answered_at and (call.answered_at - (call.started_at or call.called_at) or None))
-        links[call.branch][call.position, call.part_index] = CallLink(
-            call.status, output, read_decision(call.decision), seconds
-        )
+        links[call.position, call.part_index] = CallLink(call.status, output, read_decision(call.decision), seconds)
     return links
 
 
-def _marked_outputs(session: Session, id: str) -> defaultdict[int, dict[Place, bool]]:
-    """Whether each output that the host marked has failed: by branch, and then by its place."""
-    marked: defaultdict[int, dict[Place, bool]] = defaultdict(dict)
-    query = select(_p.branch, _p.position, _p.part_index, _p.marked_error).where(in_conversation(parts, id))
-    for branch, position, index, failed in session.rows(query.where(_p.marked_error.is_not(None))):
-        marked[branch][position, index] = failed
-    return marked
+def _marked_outputs(session: Session, id: str, branch: int, start: int, stop: int) -> dict[Place, bool]:
+    """Whether each output that has a verdict has failed."""
+    is_wanted = branches.on_branch(parts, id, branch), _p.position >= start, _p.position < stop
+    query = select(_p.position, _p.part_index, _p.marked_error).where(*is_wanted, _p.marked_error.is_not(None))
+    return {(position, index): failed for position, index, failed in session.rows(query)}
 
 
 def _costs(entries: list[Entry], prices: PriceList) -> dict[int, float]:

@@ -125,10 +125,11 @@ class SentWindow(msgspec.Struct, frozen=True):
     """The position where the unbroken tail starts; ``None`` if there was no tail."""
     tokens: int
     budget: int | None
+    cache_miss: CacheMiss | None = None
 
 
 class Overview(msgspec.Struct, frozen=True):
-    """All of one conversation, for showing it."""
+    """A range of a conversation. ``info``, ``children``, ``spend`` and ``failed_requests`` are of the whole."""
 
     info: ConversationInfo
     path: Branch
@@ -142,6 +143,9 @@ class Overview(msgspec.Struct, frozen=True):
     draft: list[Message] = []
     failed_requests: list[Request] = []
     """Oldest first."""
+    earlier: Entry | None = None
+    """The nearest message before the range that was asked for. ``later`` is the nearest after it."""
+    later: Entry | None = None
 
 
 class RedactionPreview(msgspec.Struct, frozen=True):

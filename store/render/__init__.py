@@ -13,4 +13,4 @@ def render_html(chat: Conversation, policy: Policy | None = None) -> str:
         raise InvalidArgument(f"render_html takes a Store's Conversation, not a value of type {type(chat).__name__}.")
     if policy is not None and not isinstance(policy, Policy):
         raise InvalidArgument(f"policy must be a Policy, not a value of type {type(policy).__name__}.")
-    return Page(chat, chat.window(policy) if policy else None).html()
+    return Page(chat.overview(), chat.window(policy) if policy else None).html()

@@ -48,11 +48,13 @@ class ShownCall(msgspec.Struct, frozen=True):
     output: ShownOutput | None
     decision: Decision | None
     seconds: float | None
+    output_place: Place | None
+    """With no ``output``, that is on a later page."""
 
     @property
     def outcome(self) -> str:
         """The status, except that "ok" is claimed only where a flag or a mark says so."""
-        return "answered" if self.status == "ok" and self.output and self.output.failed is None else self.status
+        return "answered" if self.status == "ok" and (not self.output or self.output.failed is None) else self.status
 
     @property
     def gist(self) -> str:
@@ -88,7 +90,9 @@ class BranchCalls:
         if output:
             output = self.outputs[output.place] = msgspec.structs.replace(output, name=part.name)
         anchor = self.prefix + make_ref(*place)
-        call = self.calls[place] = ShownCall(anchor, place[0], part, link.status, output, link.decision, link.seconds)
+        call = self.calls[place] = ShownCall(
+            anchor, place[0], part, link.status, output, link.decision, link.seconds, link.output
+        )
         if output:
             self.answered[output.place] = call
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import heapq
 import html
 import re
 from bisect import bisect_left
@@ -35,14 +36,14 @@ from store.model.parts import (
     describe,
     output_parts,
 )
-from store.model.reports import Branch, SentWindow
-from store.model.results import ConversationInfo, Entry, Spend
+from store.model.reports import Branch, Overview, SentWindow
+from store.model.results import ConversationInfo, Entry, Request, as_microseconds
 from store.model.steps import Summary
 from store.model.window import Edit, Window
 from store.render import panes
-from store.render.calls import BranchCalls, loops_in
+from store.render.calls import BranchCalls, ShownOutput, loops_in
 from store.render.slots import Slots, embedded, is_safe_link, link, markdown, printable
-from store.render.words import MEANINGS, counted, cut_from, dollars, gist, speaker
+from store.render.words import CACHE_MISSES, MEANINGS, cost_of, counted, cut_from, dollars, ending_of, gist, speaker
 from store.transfer.output import make_folder, written_to
 from store.window.policy import Policy
 
@@ -51,46 +52,40 @@ _MESSAGES_A_MAP_ROW = 100
 _ROW_IN_PAGE = re.compile(rb'<meta name="index-row" content="([^"]*)">')
 
 
-class Bill(msgspec.Struct, frozen=True):
-    cost: float | None
-    """The cost of the models that have a price; ``None`` if none has."""
-    is_partial: bool
-    """Whether a model has no price, or a request reported no usage or broke off."""
-
-
-def _bill_of(spent: list[Spend]) -> Bill:
-    costs = [spend.cost for spend in spent if spend.cost is not None and spend.requests > spend.unmetered]
-    return Bill(sum(costs) if costs else None, not all(spend.is_complete for spend in spent))
-
-
 class Page:
     """What the templates show of one conversation.
 
-    In a folder of pages, ``file_of`` gives the file name for an id, so that a parent and its children can be linked.
+    Among other pages, ``file_of`` gives the address for an id, so that a parent and its children can be linked.
+    ``elsewhere`` are the failures that lie outside the overview's range.
     """
 
     def __init__(
         self,
-        chat: Conversation,
+        overview: Overview,
         window: Window | None = None,
         *,
         file_of: Callable[[str], str] | None = None,
         links_to_parent: bool = False,
+        elsewhere: Iterable[ShownOutput] = (),
     ) -> None:
-        self.overview = chat.overview()
+        self.overview, self.is_partial = overview, bool(overview.earlier or overview.later)
         self.window, self.file_of, self.links_to_parent = window, file_of, links_to_parent
+        self.sent_link: Callable[[int], str] | None = None
+        """In the viewer, the address of what the model was sent for a reply."""
         self.entries = self.overview.path.entries
-        self.bill = _bill_of(self.overview.spend)
-        self._system_messages = len(list(takewhile(lambda entry: entry.message.role == "system", self.entries)))
+        self.system_messages = len(list(takewhile(lambda entry: entry.message.role == "system", self.entries)))
 
         # The lists at the top of the page.
         self.path = BranchCalls(self.overview.path)
-        self.failures = self.path.failures()
+        self.failures = list(heapq.merge(self.path.failures(), elsewhere, key=attrgetter("place")))
+        self.failed_children = [child for child in overview.children if child.failures]
+        listed = len(self.failures) + len(overview.failed_requests) + sum(child.failures for child in overview.children)
+        self.failure_count = max(listed, overview.info.failures)  # The store does not count an output with no call.
         self.next_failure = {failure.anchor: after.anchor for failure, after in pairwise(self.failures)}
         self.loops = loops_in(self.path.calls.values())
         self.repeats = {call.anchor: (at, len(loop)) for loop in self.loops for at, call in enumerate(loop, 1)}
-        self.unanswered = [call for call in self.path.calls.values() if call.output is None]
-        self.interrupted = [entry for entry in self.entries if entry.message.stop_reason == "interrupted"]
+        self.unanswered = [call for call in self.path.calls.values() if call.output_place is None]
+        self.interrupted = [entry for entry in self.entries if ending_of(entry.message)]
         self.pinned = {entry.position: entry for entry in self.entries if entry.message.pinned}
 
         # The map of the tokens.
@@ -107,12 +102,24 @@ class Page:
         self.summaries_before: defaultdict[int | None, list[Summary]] = defaultdict(list)
         for summary in self.overview.summaries:
             self.summaries_before[self.position_from(summary.through + 1)].append(summary)
+        self.failed_before: defaultdict[int | None, list[Request]] = defaultdict(list)
+        for request in overview.failed_requests:
+            self._place_request(request)
         self.cut = {entry.position for entry in cut_from(window, self.entries)} if window else set()
         self.edit_anchors: dict[Edit, list[str]] = {}
         self.edit_kinds: defaultdict[str, list[str]] = defaultdict(list)
         if window:
             self._place_edits(window)
         self._place_branches(self.overview.set_aside)
+
+    def _place_request(self, request: Request) -> None:
+        """A failed request is shown before the first message that was stored after it began."""
+        earlier, later = self.overview.earlier, self.overview.later
+        index = bisect_left(self.entries, request.made_at, key=attrgetter("created_at"))
+        if earlier and request.made_at <= earlier.created_at:
+            return
+        if index < len(self.entries) or not later:
+            self.failed_before[self.entries[index].position if index < len(self.entries) else None].append(request)
 
     def _place_edits(self, window: Window) -> None:
         """An edit is shown at the outputs that it concerns, or else at its message."""
@@ -147,7 +154,9 @@ class Page:
 
     def window_start(self, sent: SentWindow) -> int | None:
         """``None`` if the window left nothing out."""
-        return None if sent.cut is None or sent.cut <= self._system_messages else self.position_from(sent.cut)
+        if sent.cut is None or sent.cut <= self.system_messages:
+            return None
+        return sent.cut if self.overview.earlier else self.position_from(sent.cut)
 
     def alternative(self, entry: Entry) -> tuple[int, int]:
         """Which of the alternatives at its position this message is, and how many there are."""
@@ -157,7 +166,7 @@ class Page:
     def html(self, no_window: str = "") -> str:
         """``no_window`` says why the window that was asked for could not be made."""
         row = msgspec.json.encode(_index_row(self)).decode() if self.file_of else None
-        template = _templates().get_template("page.html")
+        template = templates().get_template("page.html")
         return template.render(page=self, overview=self.overview, no_window=no_window, index_row=row)
 
 
@@ -168,8 +177,8 @@ class _IndexRow(msgspec.Struct, frozen=True):
     opening: str
     calls: int
     failures: int
+    """Its own and its children's."""
     loops: int
-    bill: Bill
 
 
 def _index_row(page: Page) -> _IndexRow:
@@ -179,9 +188,8 @@ def _index_row(page: Page) -> _IndexRow:
         info=msgspec.structs.replace(info, title=info.title and strict(info.title[:300]), metadata=None),
         opening=strict(next(filter(None, users_texts), "")[:200]),
         calls=len(page.path.calls),
-        failures=len(page.failures) + len(page.overview.failed_requests),
+        failures=page.failure_count,
         loops=len(page.loops),
-        bill=page.bill,
     )
 
 
@@ -244,8 +252,10 @@ def _write_index(folder: Path) -> None:
     for id in reversed(depths):
         if rows[id].failures or rows[id].loops or id in troubled:
             troubled |= {id, rows[id].info.parent}
-    template = _templates().get_template("index.html")
-    index = template.render(rows=[rows[id] for id in depths], depths=depths, troubled=troubled, file_name=file_name)
+    template = templates().get_template("index.html")
+    index = template.render(
+        rows=[rows[id] for id in depths], families=children[None], depths=depths, troubled=troubled, file_name=file_name
+    )
     with written_to(folder / "index.html") as write:
         write(index.encode())
 
@@ -266,7 +276,7 @@ def _write_page(chat: Conversation, folder: Path, policy: Policy | None, *, link
         window, no_window = chat.window(policy) if policy else None, ""
     except BudgetTooSmall as error:  # One such conversation must not cost the reader all the others.
         window, no_window = None, str(error)
-    page = Page(chat, window, file_of=file_name, links_to_parent=links_to_parent)
+    page = Page(chat.overview(), window, file_of=file_name, links_to_parent=links_to_parent)
     with written_to(folder / file_name(chat.id)) as write:
         write(page.html(no_window).encode())
     return page
@@ -295,7 +305,7 @@ def _duration(seconds: float) -> str:
 
 
 @functools.cache
-def _templates() -> jinja2.Environment:
+def templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("store.render"),
         autoescape=True,
@@ -314,6 +324,9 @@ def _templates() -> jinja2.Environment:
         number="{:,}".format,
         counted=counted,
         dollars=dollars,
+        cost=cost_of,
+        ending=ending_of,
+        request_anchor=lambda request: f"r{as_microseconds(request.made_at)}",
         duration=_duration,
         hides_text=_hides_text,
         time="{:%Y-%m-%d %H:%M:%S} UTC".format,
@@ -323,5 +336,5 @@ def _templates() -> jinja2.Environment:
         metadata_panes=panes.of_metadata,
         text_pane=panes.of_text,
     )
-    environment.globals.update(BranchCalls=BranchCalls, meanings=MEANINGS, zip=zip)
+    environment.globals.update(BranchCalls=BranchCalls, meanings=MEANINGS, cache_misses=CACHE_MISSES, zip=zip)
     return environment

@@ -38,6 +38,19 @@ MEANINGS = {
 }
 """What each kind of `Edit` means."""
 
+CACHE_MISSES = {
+    "first": "It is the first request on record.",
+    "model": "The model or the format changed.",
+    "tools": "The tools changed.",
+    "system": "The system prompt changed.",
+    "cut": "The cut moved, or an earlier message had to be shortened.",
+    "summary": "The summary changed.",
+    "mask": "More outputs were masked.",
+    "recall": "What was brought back for the turn before has gone.",
+    "edit": "An earlier message was changed or removed.",
+}
+"""Why a request did not extend the one before."""
+
 _CUT_OFF = frozenset({
     "length", "model_length", "max_tokens", "max_output_tokens", "model_context_window_exceeded", "incomplete",
     "content_filter", "content_filtered", "guardrail_intervened", "refusal", "safety", "recitation",

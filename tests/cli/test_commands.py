@@ -294,3 +294,17 @@ def test_follow_shows_messages_as_they_come_until_ctrl_c(db, target):
 
         assert [json.loads(line)["message"]["content"][0]["text"] for line in shown] == ["Two.", "New 1.", "New 2."]
         assert (process.stderr.read(), process.wait()) == ("", 0)
+
+
+def test_list_filters_and_sorts(on_sqlite):
+    on_sqlite("import", "examples/lost-bag.json")
+    with Store(on_sqlite.target) as db:
+        db.conversation("short").update(metadata={"reward": 1})
+
+    def ids(*options):
+        return [info["id"] for info in on_sqlite.json("list", *options)]
+
+    assert (ids(), ids("--order", "tokens")) == (["short", "lost-bag"], ["lost-bag", "short"])
+    assert ids("--failed") == ids("--failed", on_sqlite.json("list")[1]["failed_tools"][0]) == ["lost-bag"]
+    assert ids("--metadata", "reward=1") == ["short"]
+    assert ids("--failed", "other") == ids("--until", "2020-01-01") == []

@@ -3,12 +3,15 @@
 import json
 import re
 import runpy
+import shlex
 import subprocess
 import sys
 
+import httpx
 import pytest
 
 from harness.shared import ROOT
+from harness.viewer import served
 from store import Store
 from tests.mock_provider import mock_provider
 from tests.rules import violations
@@ -58,6 +61,9 @@ def test_the_demo_finds_a_call_and_shows_a_window():
     shown = subprocess.run([sys.executable, ROOT / "examples/demo.py"], capture_output=True, text=True, check=True)
 
     assert all(word in shown.stdout for word in ('"held": true', "of 500 tokens", "stand-in"))
+    *_, database, command = shlex.split(shown.stdout.splitlines()[-1])
+    with served(database) as address:
+        assert command == "serve" and "lost-bag" in httpx.get(address + "?failed=1", trust_env=False).text
 
 
 @pytest.mark.parametrize("framework", ["openai_agents", "pydantic_ai", "langchain"])

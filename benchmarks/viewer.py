@@ -1,29 +1,30 @@
-"""The time that a page of the list takes among many conversations, in the store and through the viewer.
+"""The time that the viewer takes to answer: its list among many conversations, and a page of a long run.
 
-python -m benchmarks.listing [--conversations 100000] [--replies 3] [--only SQLite]
+python -m benchmarks.viewer [--conversations 100000] [--replies 3] [--messages 50000] [--only SQLite]
 """
 
 import argparse
 import sqlite3
 import time
 from contextlib import closing
-from datetime import UTC, datetime, timedelta
-from functools import partial
+from datetime import UTC, datetime
+from urllib.request import ProxyHandler, build_opener
 
 import psycopg
 
 from benchmarks.arena import BACKENDS, databases, print_table
-from store import EVERYONE, Store
+from harness.viewer import served
+from store import Message, Store, ToolCall, ToolOutput, Usage
 
 _START = datetime(2026, 9, 1, tzinfo=UTC)
 _FILTERS = {
-    "none": {},
-    "owner": {"owner": "user-7"},
-    "one day": {"since": _START + timedelta(days=3), "until": _START + timedelta(days=4)},
-    "metadata, 1 in 4": {"metadata": {"tier": "tier-1"}},
-    "metadata, 1 in all": {"metadata": {"ticket": 77}},
-    "failed": {"failed": True},
-    "failed tool": {"failed": "tool-3"},
+    "none": "",
+    "owner": "owner=user-7",
+    "one day": "since=2026-09-04&until=2026-09-05",
+    "metadata, 1 in 4": "metadata=tier=tier-1",
+    "metadata, 1 in all": "metadata=ticket=77",
+    "failed": "failed=1",
+    "failed tool": "tool=tool-3",
 }
 _ORDERS = ("newest", "tokens", "cost")
 
@@ -72,34 +73,57 @@ def fill(target: str, count: int, replies: int) -> None:
         connection.execute(f"VACUUM ANALYZE {tables}" if on_postgresql else "PRAGMA wal_checkpoint(TRUNCATE)")
 
 
-def best_of_three(work) -> str:
-    taken = []
+def best_of_three(address: str, expected: bytes) -> str:
+    taken, opener = [], build_opener(ProxyHandler({}))
     for _ in range(3):
         began = time.perf_counter()
-        assert work()
+        with opener.open(address) as response:
+            assert expected in response.read()
         taken.append(time.perf_counter() - began)
     return f"{min(taken) * 1000:,.0f} ms"
 
 
-def measure(target: str) -> list[list[str]]:
-    with Store(target, owner=EVERYONE) as db:
+def measure_list(target: str) -> list[list[str]]:
+    with served(target) as address:
         return [
-            [name, *(best_of_three(partial(db.conversations, order=order, limit=50, **wanted)) for order in _ORDERS)]
-            for name, wanted in _FILTERS.items()
+            [name, *(best_of_three(f"{address}?order={order}&{query}", b"Where is bag") for order in _ORDERS)]
+            for name, query in _FILTERS.items()
         ]
+
+
+def measure_run(target: str, count: int) -> list[str]:
+    """Every reply has a usage, and one call in a hundred fails."""
+    with Store(target) as db:
+        for first in range(0, count // 2, 1_000):
+            db.conversation("long").append([message for n in range(first, first + 1_000) for message in _step(n)])
+    with served(target) as address:
+        return [best_of_three(f"{address}run?id=long&at={at}", b"<article") for at in (0, count // 2, "end")]
+
+
+def _step(number: int) -> list[Message]:
+    call = ToolCall("read", {"path": f"{number}.txt"}, f"c{number}")
+    output = ToolOutput("read", "A line of the file.\n" * 20, is_error=number % 100 == 0, call_id=call.call_id)
+    return [Message("assistant", [call], model="gpt-4o", usage=Usage(9_000, 40)), Message("tool", [output])]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--conversations", type=int, default=100_000)
     parser.add_argument("--replies", type=int, default=3, help="in each conversation, each with a call")
+    parser.add_argument("--messages", type=int, default=50_000, help="in the long run")
     parser.add_argument("--only", choices=BACKENDS)
     options = parser.parse_args()
     for backend in [options.only] if options.only else BACKENDS:
         with databases(backend) as new:
             fill(target := new(), options.conversations, options.replies)
             size = f"{options.conversations:,} conversations of {options.replies} replies"
-            print_table(f"{backend}: a page of 50 among {size}, best of three", ["filter", *_ORDERS], measure(target))
+            print_table(
+                f"{backend}: a page of 50 among {size}, best of three", ["filter", *_ORDERS], measure_list(target)
+            )
+            times = measure_run(new(), options.messages)
+            print_table(
+                f"{backend}: a page of a run of {options.messages:,} messages", ["first", "middle", "last"], [times]
+            )
 
 
 if __name__ == "__main__":
