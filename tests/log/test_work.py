@@ -199,7 +199,7 @@ def test_branches_cost_nothing_to_the_current_path_and_a_switch_costs_what_it_mo
         "entries": lambda chat: chat.entries(last=50),
         "entry": lambda chat: chat.entry("first"),
         "window": lambda chat: chat.window(500),
-        "regenerate": lambda chat: chat.append(user(), at=chat.info().messages - 1, keep=True),
+        "regenerate": lambda chat: chat.append(user(), at=chat.info(totals=False).messages - 1, keep=True),
         "switch": lambda chat: chat.switch("first"),
         "append": lambda chat: chat.append(user()),
         "pop": lambda chat: chat.pop(),

@@ -49,6 +49,7 @@ def test_on_postgresql_an_append_takes_two_short_statements(postgres_target, mon
 
     with Store(postgres_target) as db, Store(postgres_target) as other:
         db.conversation("c").append([user(), calls("a")])
+        other.conversation("first").append(user())  # A store's first append also looks whether search is enabled.
         monkeypatch.setattr(Session, "rows", heard)
         other.conversation("c").append([answer("a"), calls("b")])
 

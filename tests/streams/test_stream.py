@@ -9,6 +9,7 @@ import anthropic
 import openai
 import pytest
 from google import genai
+from msgspec.structs import replace
 
 from harness.scripted import TooLong, response
 from harness.scripted_streams import events
@@ -191,7 +192,7 @@ def test_an_error_before_the_first_event_stores_nothing(chat):
     with pytest.raises(ZeroDivisionError):
         list(chat.stream(POLICY, failing))
 
-    assert chat.info() == before
+    assert chat.info() == replace(before, failures=1)
 
 
 def test_a_reply_that_is_overtaken_before_its_first_event_becomes_a_branch(chat):
