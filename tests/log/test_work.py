@@ -157,6 +157,7 @@ def add_others(connection, count):
         analyze(connection)
 
 
+@pytest.mark.slow
 def test_a_search_costs_the_same_however_many_conversations_there_are(connection):
     db = Store(connection, owner=EVERYONE)
     db.enable_search()

@@ -103,6 +103,7 @@ def test_a_marker_names_recall_only_if_the_model_has_that_tool():
     assert marker(recall=True) == marker(tools=[recall_tool("anda")]) == '[Output hidden. recall(ref="m1p0") shows it.]'
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("use", ["window", "too small", "seen", "prune"])
 def test_the_work_grows_in_proportion_to_the_pins(new_chat, use):
     def function_calls(pins):

@@ -99,6 +99,7 @@ def test_the_size_of_a_page_changes_nothing(full, monkeypatch, format):
     assert lines(full, format) == whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", STREAMED)
 def test_one_long_turn_is_written_in_a_fraction_of_its_size(tmp_path, monkeypatch, format):
     monkeypatch.setattr("store.log.rows.PAGE_BYTES", 20_000)

@@ -42,6 +42,7 @@ def turn(draw):
     return [user(draw(st.sampled_from([prose(9), prose(90), ""]))), *steps, says(reply, stop_reason="stop"), *late]
 
 
+@pytest.mark.slow
 @each_format
 @given(turns=st.lists(turn(), min_size=1, max_size=5), budget=st.none() | st.integers(100, 1500), data=st.data())
 def test_roles_alternate_whatever_is_cut_dropped_pinned_or_summarised(new_chat, format, turns, budget, data):

@@ -222,6 +222,7 @@ def test_a_long_older_reply_is_shortened_and_does_not_empty_the_window(chat, for
     assert violations(format, window.request) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", long_steps.KINDS)
 @pytest.mark.parametrize("is_recorded", [False, True])
 def test_the_window_stays_full_as_a_long_step_leaves_it_and_the_cache_holds(new_chat, monkeypatch, kind, is_recorded):

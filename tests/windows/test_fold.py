@@ -94,6 +94,7 @@ def whole(messages, policy):
     return Plan(histories_of(messages, policy).oldest_cut, policy.budget)
 
 
+@pytest.mark.slow
 @each_format
 @given(logs(), st.sampled_from([None, 600, 1500]))
 def test_the_digest_that_is_made_while_writing_is_that_of_the_messages(new_chat, format, messages, budget):

@@ -175,6 +175,7 @@ def test_a_window_is_cold_again_after_the_owner_is_erased_and_the_id_is_used_by_
     assert db.conversation("c", owner="bob").window(None).messages[0].text() == "Hello."
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", formats.FORMATS)
 @pytest.mark.parametrize("is_recorded", [True, False])
 @pytest.mark.parametrize("options", [{}, {"keep_outputs": 3}], ids=["whole", "masked"])
