@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
-MOST_BYTES = 128 * 2**20
+MOST_BYTES = 256 * 2**20
 
 
 class Cache:
