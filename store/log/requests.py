@@ -66,11 +66,17 @@ def _of_attempt(head: Head, attempt: Attempt, stored: list[Encoded] | None = Non
     if stored:
         row.position, row.reply_nonce = stored[0].record.position, stored[-1].record.nonce
     asked = Message("assistant", model=attempt._model or (window.settings.model if window else None))
-    rows = _filled(row, bill_in([asked, *(encoded.message for encoded in stored or ()), attempt._reply]))
-    if not attempt._is_timed or row.fingerprint is None:
+    reply = bill_in([asked, *(encoded.message for encoded in stored or ()), attempt._reply])
+    return _with_spares(_filled(row, reply))
+
+
+def _with_spares(rows: list[RequestRecord]) -> list[RequestRecord]:
+    """A request that was seen to be made counts even if its server has given the same answer before.
+
+    Its row is then passed over for its fingerprint, and a copy is taken. Otherwise the copy is passed over for its key.
+    """
+    if rows[0].started_at is None or rows[0].fingerprint is None:
         return rows
-    # A request that was seen to be made counts even if its server has given the same answer before. Its row is then
-    # passed over for its fingerprint, and this copy is taken. Otherwise the copy is passed over for its key.
     return [*rows, *(replace(record, fingerprint=None) for record in rows)]
 
 
@@ -186,7 +192,7 @@ def correct(session: Session, id: str, reply_nonce: int, reply: Message) -> bool
         return False
     record = replace(RequestRecord(*row), **dict.fromkeys(Usage.__struct_fields__))
     session.run(delete(requests).where(*is_its_row))
-    insert(session, [_with_usage(record, reply.model, reply.usage)])
+    insert(session, _with_spares([_with_usage(record, reply.model, reply.usage)]))
     return True
 
 

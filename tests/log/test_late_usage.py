@@ -2,7 +2,7 @@
 
 import pytest
 
-from store import Message, NotFound, NotOwner, Usage
+from store import Message, NotFound, NotOwner, Policy, Usage
 
 
 def test_spend_corrects_the_request_of_a_reply_and_adds_none(db):
@@ -18,4 +18,16 @@ def test_spend_corrects_the_request_of_a_reply_and_adds_none(db):
 
     [bill] = db.usage(by="model")
     assert (bill.key, bill.requests, bill.unmetered, bill.input_tokens, bill.output_tokens) == ("gpt-4o", 1, 0, 100, 5)
+    assert db.check() == []
+
+
+def test_correcting_two_requests_to_the_same_usage_keeps_both_though_their_server_reused_an_id(db):
+    chat = db.conversation("c", owner="ann")
+    reply = {"id": "chatcmpl-1", "model": "local", "choices": [{"message": {"role": "assistant", "content": "Yes."}}]}
+    for position in (1, 3):
+        chat.append(Message("user", "Well?"))
+        chat.send(Policy(1_000, "openai-chat", model="local"), lambda **_: reply)
+        chat.spend("local", Usage(100, 5), of=position)
+
+    assert [(request.position, request.usage) for request in db.requests()] == [(3, Usage(100, 5)), (1, Usage(100, 5))]
     assert db.check() == []
