@@ -37,7 +37,8 @@ def to_record(window: object, id: str) -> Window:
     if window._conversation_id != id:
         made = "by fit()" if window._conversation_id is None else f"for {window._conversation_id!r}"
         raise InvalidArgument(f"This window was made {made}, not for conversation {id!r}, so nothing was appended.")
-    return with_digest(dataclasses.replace(window, _record=with_cache_miss(window)))
+    record = with_cache_miss(window)
+    return with_digest(window if record is window._record else dataclasses.replace(window, _record=record))
 
 
 def deleted_since(id: str) -> NotFound:

@@ -143,14 +143,10 @@ class RedactionPlan:
 
     def carry_out(self) -> None:
         with self.log as log:
-            log.date(log.head.updated_at)  # A redaction must not put off `expire`.
             _write(log.session, self._rows)
             _forget_digests(log.session, log.id, {change.old.version for change in self._messages})
-            # A reply that is still arriving can go on to repeat the secret, so it is discarded even if it has not yet.
-            if self._draft:
-                log.drop_draft(bill=self._draft.attempts())
+            _stop_what_is_under_way(log, self._draft)
             log.rewrite(self._messages)
-            log.touch(redacted_version=log.head.version)
 
 
 _ROW_SEARCHES: dict[Table, tuple[str, Callable[[RedactionPlan, Columns], Columns | None]]] = {
@@ -225,20 +221,19 @@ def _redactor(what: str | re.Pattern[str], replacement: str) -> Redactor:
     return Redactor(what, replacement)
 
 
-def _families(session: Session, ids: Callable[[list[Head]], set[str]], find: _Find) -> list[list[Head]]:
+def _with_children(session: Session, ids: Callable[[list[Head]], set[str]], find: _Find) -> list[Head]:
     """``ids`` is asked again with all that was found, since a fork may be made until every one is locked."""
     heads: dict[str, Head] = {}
-    families, tried = [], set[str]()
+    tried = set[str]()
     while due := ids(list(heads.values())) - tried - heads.keys():
         tried |= due
         for id in sorted(due):  # Two who lock in one order cannot deadlock.
             if id not in heads and (head := find(session, id)):
-                families.append([member for member in family_of(session, head, find) if member.id not in heads])
-                heads |= {member.id: member for member in families[-1]}
-    return families
+                heads |= {member.id: member for member in family_of(session, head, find)}
+    return list(heads.values())
 
 
-def _kin(session: Session, head: Head, find: _Find) -> list[list[Head]]:
+def _kin(session: Session, head: Head, find: _Find) -> list[Head]:
     """The conversation's family, and those of all that share a lineage with any of them."""
     c, asked = schema.conversations.c, set[int]()
 
@@ -248,7 +243,7 @@ def _kin(session: Session, head: Head, find: _Find) -> list[list[Head]]:
         asked.update(new if found else ())  # An answer from before the locks is not the last word.
         return {head.id, *(id for lineage in new for id in session.column(select(c.id).where(c.lineage == lineage)))}
 
-    return [family for family in _families(session, ids, find) if family[0].owner == head.owner]
+    return [member for member in _with_children(session, ids, find) if member.owner == head.owner]
 
 
 def preview(scope: Scope, what: str | re.Pattern[str], replacement: str) -> list[RedactionPreview]:
@@ -256,7 +251,7 @@ def preview(scope: Scope, what: str | re.Pattern[str], replacement: str) -> list
     redactor = _redactor(what, replacement)
 
     def previews(session: Session, head: Head | None) -> list[RedactionPreview]:
-        members = [member for family in (_kin(session, head, read_head) if head else []) for member in family]
+        members = _kin(session, head, read_head) if head else []
         members.sort(key=lambda member: member.id != scope.id)
         plans = (RedactionPlan(Transaction(session, member, scope.saver), redactor) for member in members)
         return [
@@ -267,22 +262,41 @@ def preview(scope: Scope, what: str | re.Pattern[str], replacement: str) -> list
     return scope.read(previews)
 
 
-def _redact_family(session: Session, shared: Shared, family: list[Head], redactor: Redactor) -> int:
-    """A sub-agent's prompt can hold what only its parent has stored, so a match stops the replies of all."""
-    plans = [RedactionPlan(Transaction(session, member, shared.saver), redactor) for member in family]
-    count = sum(plan.places.total() for plan in plans)
-    for plan in plans if count else ():
-        plan.carry_out()
+def _redact_all(session: Session, shared: Shared, heads: list[Head], redactor: Redactor, *, elsewhere: int = 0) -> int:
+    """Returns the places, with those that were found ``elsewhere``.
+
+    A prompt or a tool can hold what only another conversation has stored, so a match stops what is under way in all.
+    """
+    count, unmatched = elsewhere, []
+    for head in heads:
+        plan = RedactionPlan(Transaction(session, head, shared.saver), redactor)
+        if plan.places:
+            plan.carry_out()
+        else:
+            unmatched.append(plan.log)
+        count += plan.places.total()
+    for log in unmatched if count else ():
+        with log:
+            _stop_what_is_under_way(log, log.draft())
     return count
+
+
+def _stop_what_is_under_way(log: Transaction, draft: StoredDraft | None) -> None:
+    """A reply that is still arriving can go on to repeat the secret, so it is discarded even if it has not yet."""
+    if draft:
+        log.drop_draft(bill=draft.attempts())
+    log.date(log.head.updated_at)  # A redaction must not put off `expire`.
+    log.raise_version()
+    log.touch(redacted_version=log.head.version)
 
 
 def redact(scope: Scope, what: str | re.Pattern[str], replacement: str, *, expect: int | None) -> int:
     redactor = _redactor(what, replacement)
     with scope.database.session(Mode.WRITE) as session:
-        families = _kin(session, head, lock_head) if (head := scope.head(session)) else []
+        heads = _kin(session, head, lock_head) if (head := scope.head(session)) else []
         log = scope.lock(session)
         log.must_be_at(expect)
-        count = sum(_redact_family(session, scope.shared, family, redactor) for family in families)
+        count = _redact_all(session, scope.shared, heads, redactor)
     _log.info("Redacted %d place(s) in conversation %r, its forks and its children.", count, scope.id)
     # Even with no match, the file can still have the bytes of a message that was removed before.
     scrub(scope.database, log.head.owner, "The text is redacted", "redact it again")
@@ -298,13 +312,13 @@ def redact_owner(shared: Shared, owner: str, what: str | re.Pattern[str], replac
             parents = [] if found else session.column(owned.where(c.parent_id.is_(None)))
             return set(parents or session.column(owned))
 
-        families = [family for family in _families(session, ids, lock_head) if family[0].owner == owner]
-        count = sum(_redact_family(session, shared, family, redactor) for family in families)
+        heads = [head for head in _with_children(session, ids, lock_head) if head.owner == owner]
         session.rows(select(state.c.key).where(state.c.owner == owner).with_for_update())
         if changes := _state_changes(session, state, owner, redactor):
             _write(session, changes)
             remains.note(session, owner)
-        count += redactor.count
+        in_state, redactor.count = redactor.count, 0
+        count = _redact_all(session, shared, heads, redactor, elsewhere=in_state)
     _log.info("Redacted %d place(s) of owner %r.", count, owner)
     scrub(shared.database, owner, "The text is redacted", "redact it again")
     return count

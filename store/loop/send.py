@@ -1,5 +1,6 @@
 """One turn of the loop: make a window, call the model with it, and store the reply."""
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterator
@@ -29,6 +30,7 @@ from store.loop.arguments import checked_call, spelled
 from store.loop.errands import Errands, InStore, Outside, tried
 from store.loop.summaries import summarised
 from store.model.window import ReplyRecord, Window
+from store.window.cache_misses import with_cache_miss
 from store.window.policy import Policy, Summarizer, checked_policy
 
 _log = logging.getLogger("store")
@@ -90,7 +92,7 @@ def _window_to_send(policy: Policy, refusal: ReplyRecord | None, scope: Scope) -
         # The check speaks for this window only if nothing was written between the two reads.
         if window.version == scope.read_existing(functools.partial(_version_in_turn, turn, policy)):
             break
-    return window
+    return dataclasses.replace(window, _record=with_cache_miss(window))  # Once, for the ledger and for the record.
 
 
 def _version_in_turn(turn: Turn, policy: Policy, session: Session, head: Head) -> int:

@@ -51,15 +51,18 @@ def test_an_owners_redaction_reaches_all_of_theirs_and_nobody_elses(db):
         db.conversation(id, owner=owner).append(user(SECRET), state={"n": {"k": SECRET}})
         db.state(owner=owner).put("memory", f"key {SECRET}", [SECRET])
     db.conversation("a").child("helper").append(user(SECRET))
-    untouched = db.conversation("clean", owner="ann")
-    untouched.append(user())
+    clean = db.conversation("clean", owner="ann")
+    clean.append(user())
+    window = clean.window(Policy(900, system=f"You remember {SECRET}."))
     before = {info.id: info.updated_at for info in db.conversations()}
 
     assert (db.redact(SECRET, owner="ann", replacement="#"), texts(db)) == (7, {"c"})
     assert db.state(owner="ann").list("memory") == [("key #", ["#"])]
     assert db.state(owner="bob").list("memory") == [(f"key {SECRET}", [SECRET])]
     assert {info.id: info.updated_at for info in db.conversations()} == before
-    assert (untouched.info().version, db.check()) == (1, [])
+    with pytest.raises(Conflict):
+        clean.append(says(), window=window)
+    assert db.check() == []
 
 
 def test_a_childs_reply_under_way_is_not_stored(db):
