@@ -6,7 +6,20 @@ from typing import Any, TypeAlias, get_args
 
 import msgspec
 from msgspec.structs import replace
-from sqlalchemy import ColumnElement, Select, Text, any_, func, literal, literal_column, select, tuple_, union_all
+from sqlalchemy import (
+    ColumnElement,
+    Select,
+    Text,
+    any_,
+    case,
+    func,
+    literal,
+    literal_column,
+    or_,
+    select,
+    tuple_,
+    union_all,
+)
 from sqlalchemy.types import ARRAY
 
 from store.database.encoding import label
@@ -103,20 +116,25 @@ def _conditions(session: Session, wanted: ListFilter) -> list[ColumnElement[bool
         conditions.append(_c.updated_at >= wanted.since)
     if wanted.until is not None:
         conditions.append(_c.updated_at < wanted.until)
-    find = func.instr if session.dialect.name == "sqlite" else func.strpos
-    conditions += [find(_c.metadata, _beginning(*item)) > ZERO for item in wanted.metadata.items()]
+    conditions += [_may_hold(session, key, value) for key, value in wanted.metadata.items()]
     if wanted.failed is not None:
-        has_failed = _among(session, _c.id, set(_roots(session, _failing(session, wanted)).values()))
+        has_failed = _among(session, _c.id, _tops(session, _failing(session, wanted)))
         conditions.append(~has_failed if wanted.failed is False else has_failed)
     return conditions
 
 
-def _beginning(key: str, value: Any) -> str:
-    """How this member begins in any stored JSON. It narrows down the rows, and `_has_metadata` decides."""
+def _may_hold(session: Session, key: str, value: Any) -> ColumnElement[bool]:
+    """Whether the stored JSON has this member somewhere. It narrows down the rows, and `_has_metadata` decides."""
+
+    def has(text: str) -> ColumnElement[bool]:
+        return (func.instr if session.dialect.name == "sqlite" else func.strpos)(_c.metadata, text) > ZERO
+
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    has_spellings = isinstance(value, (dict, list)) or (type(value) is int and not 0 < abs(value) < 2**53)
-    return f"{dumps(key)}:{'' if has_spellings else dumps(value)}"
+    if isinstance(value, (dict, list)) or (type(value) is int and not 0 < abs(value) < 2**53):  # It has many spellings.
+        return has(f"{dumps(key)}:")
+    member = f"{dumps(key)}:{dumps(value)}"
+    return has(member) & or_(*(has(member + end) for end in (",", "}", ".0"))) if type(value) is int else has(member)
 
 
 def _has_metadata(info: ConversationInfo, wanted: dict[str, Any]) -> bool:
@@ -136,15 +154,15 @@ def _failing(session: Session, wanted: ListFilter) -> set[str]:
     return set(session.column(union_all(calls, failed_requests)))
 
 
-def _roots(session: Session, ids: Collection[str]) -> dict[str, str]:
-    """The top of each one's family. It takes a statement for each level, since Citus has no recursive queries."""
+def _tops(session: Session, ids: Collection[str]) -> set[str]:
+    """The tops of their families. It takes a statement for each level, since Citus has no recursive queries."""
     parents: dict[str, str] = {}
     level = ids
     while level:
         query = select(_c.id, _c.parent_id).where(_among(session, _c.id, level), _c.parent_id.is_not(None))
         parents.update(rows := session.rows(query))
         level = {parent for _, parent in rows} - parents.keys()
-    return {id: _top(id, parents) for id in ids}
+    return {_top(id, parents) for id in ids}
 
 
 def _top(id: str, parents: dict[str, str]) -> str:
@@ -176,24 +194,29 @@ def _dearest(
     count: int | None,
 ) -> list[tuple[int, str]]:
     """Prices are not stored, so this prices every request in reach, in one pass over the ledger."""
+    if session.dialect.name == "postgresql" and session.cursor is not None:  # A host's transaction keeps its settings.
+        # By default the sums spill to disk, and compiling the prices takes longer than it saves.
+        session.sql("SELECT set_config('work_mem', '64MB', true), set_config('jit', 'off', true)")
     in_reach = [~_r.is_orphan, *_of_owner(_r, wanted.owner)]
     spent = func.sum(_cost(session, *in_reach))
     its_own = func.coalesce(select(spent).where(_r.conversation_id == _c.id, ~_r.is_orphan).scalar_subquery(), ZERO)
 
-    children = session.rows(select(its_own, _c.id).where(_c.parent_id.is_not(None), *_of_owner(_c, wanted.owner)))
-    roots, below = _roots(session, [id for _, id in children]), Counter[str]()
-    for cost, id in children:
-        below[roots[id]] += int(cost)
+    is_child = _c.parent_id.is_not(None), *_of_owner(_c, wanted.owner)
+    children = session.rows(select(its_own, _c.id, _c.parent_id).where(*is_child))
+    parents, below = {id: parent for _, id, parent in children}, Counter[str]()
+    for cost, id, _ in children:
+        below[_top(id, parents)] += int(cost)
     has_children = _among(session, _c.id, below)
-    parents = session.rows(select(its_own, _c.id).where(*conditions, has_children))
-    keys = [(int(cost) + below[id], id) for cost, id in parents]
+    tops = session.rows(select(its_own, _c.id).where(*conditions, has_children))
+    keys = [(int(cost) + below[id], id) for cost, id in tops]
     keys = [key for key in keys if start is None or key < start]
 
     if replace(wanted, owner=None) != ListFilter("cost", metadata={}):
         in_reach.append(_r.conversation_id.in_(select(_c.id).where(*conditions)))
     sums = select(spent.label("spent"), _r.conversation_id).where(*in_reach).group_by(_r.conversation_id).subquery()
-    is_alone = ~_among(session, sums.c.conversation_id, [*roots, *below])
-    rows = session.rows(_highest(select(sums).where(sums.c.spent > ZERO, is_alone), sums.c, start, count))
+    # As one condition, this is tested for each sum, and not for each request.
+    is_ranked = case((_among(session, sums.c.conversation_id, [*parents, *below]), ZERO), else_=sums.c.spent) > ZERO
+    rows = session.rows(_highest(select(sums).where(is_ranked), sums.c, start, count))
     paid = [(int(cost), id) for cost, id in rows]
     if count is None or len(paid) < count:
         is_later = [_c.id < start[1]] if start and not start[0] else []

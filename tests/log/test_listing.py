@@ -94,7 +94,7 @@ def test_what_was_set_aside_or_deleted_does_not_count(runs):
 
 
 def test_metadata_matches_whole_values_at_the_top(db):
-    values = [1, 10, 1.5, True, "1", None, "é\0\ud83d%", [1], {"n": 1}, 0, 1e20, float("inf")]
+    values = [1, 10, 1.5, True, "1", None, "é\0\ud83d%", [1], {"n": 1}, -0.0, 1e20, float("inf")]
     for number, value in enumerate(values):
         db.conversation(str(number)).update(metadata={"n": value, "all": "x"})
 
