@@ -15,7 +15,7 @@ from store.log import bills, calls, claims, edits, families, redaction, reports,
 from store.log.append import append
 from store.log.attempts import Attempt, checked_attempts
 from store.log.calls import CallFilter, call_filter
-from store.log.conversations import Head, children_of, read_info
+from store.log.conversations import Head, children_of, family_of, read_info
 from store.log.messages import alternatives, entry, read_entries, read_messages
 from store.log.state import State, StateChanges
 from store.log.transaction import Scope
@@ -320,11 +320,12 @@ class Conversation:
         with self._scope.transaction(create=True) as log:
             return Conversation(edits.child(log, self._scope, name, call=call))
 
-    def children(self, *, totals: bool = True) -> list[ConversationInfo]:
-        """The conversations that `child` made, oldest first. ``totals`` is as for `info`."""
+    def children(self, *, deep: bool = False, totals: bool = True) -> list[ConversationInfo]:
+        """The conversations that `child` made, oldest first; if ``deep``, then theirs. ``totals`` is as for `info`."""
 
         def read(session: Session, head: Head | None) -> list[ConversationInfo]:
-            infos = children_of(session, head) if head else []
+            parents = [] if head is None else family_of(session, head) if deep else [head]
+            infos = [info for parent in parents for info in children_of(session, parent)]
             return families.with_totals(session, infos) if totals else infos
 
         return self._scope.read(read)

@@ -1,6 +1,7 @@
 """The options that several commands take, and the store and the conversations that those name."""
 
 import difflib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from typing import Any, Literal, TypeAlias
@@ -119,8 +120,12 @@ def with_children(
     store: Store, infos: Iterable[ConversationInfo], *, totals: bool = False
 ) -> Iterator[tuple[ConversationInfo, int]]:
     """Yield each conversation and then its descendants, each with its depth."""
-    waiting = [(info, 0) for info in infos][::-1]
-    while waiting:
-        info, depth = waiting.pop()
-        yield info, depth
-        waiting += [(child, depth + 1) for child in reversed(store.conversation(info.id).children(totals=totals))]
+    for top in infos:
+        below: defaultdict[str | None, list[ConversationInfo]] = defaultdict(list)
+        for child in store.conversation(top.id).children(deep=True, totals=totals):
+            below[child.parent].append(child)
+        waiting = [(top, 0)]
+        while waiting:
+            info, depth = waiting.pop()
+            yield info, depth
+            waiting += [(child, depth + 1) for child in reversed(below.pop(info.id, []))]

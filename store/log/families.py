@@ -226,7 +226,7 @@ def _dearest(
 
 
 def _descendants(session: Session, infos: list[ConversationInfo]) -> dict[str, str]:
-    """The parent of each, with parents before their children."""
+    """The parent of each, with parents before their children. ``infos`` must be in that order too."""
     owners, parents = {info.id: info.owner for info in infos}, dict[str, str]()
     children: defaultdict[str, list[Any]] = defaultdict(list)
     level, depth = list(owners), 0

@@ -161,7 +161,8 @@ def _run(db: Store, request: Request) -> Response:
     draft: Any = None
     with suppress(InvalidArgument):  # Its format may be one that only the host has registered.
         draft = chat.draft()
-    stamp = f'"{hashlib.blake2s(ascii((chat.info(), draft)).encode()).hexdigest()}"'
+    state = ascii((chat.info(), chat.children(totals=False), draft))
+    stamp = f'"{hashlib.blake2s(state.encode()).hexdigest()}"'
     if request.headers.get("If-None-Match") == stamp:
         return Response(status_code=304, headers=_HEADERS)
     start = _position(chat, request.query_params.get("at") or "0") // PAGE_MESSAGES * PAGE_MESSAGES

@@ -50,8 +50,18 @@ def test_a_family_adds_up_its_failures_and_its_cost(runs):
     }
     assert parent.info() == parent.overview().info == runs.conversations(order="cost")[0]
     assert [(child.failures, child.cost) for child in parent.children()] == [(1, 9)]
+    assert [(child.failures, child.cost) for child in parent.children(deep=True)] == [(1, 9), (1, 6)]
     assert parent.overview().children == parent.children()
     assert (parent.info(totals=False).failures, parent.info(totals=False).cost) == (0, None)
+
+
+def test_a_deep_family_adds_up_at_every_level(db):
+    chat = db.conversation("top")
+    for _ in range(12):
+        (chat := chat.child("next")).append(failure("find"))
+
+    assert [info.failures for info in db.conversations(failed="find")] == [12]
+    assert [info.failures for info in db.conversation("top").children(deep=True)] == list(range(12, 0, -1))
 
 
 def test_filters_combine(runs):

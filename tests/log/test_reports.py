@@ -40,7 +40,7 @@ def test_an_overview_has_every_branch_with_its_calls(db):
     assert [entry.message for entry in tail.entries] == set_aside
     assert (tail.parent_branch, tail.parent_position) == (0, 0)
     assert (tail.calls, tail.marked) == ({(1, 0): CallLink("error", (2, 0))}, {(2, 0): True})
-    assert overview.windows == {1: SentWindow(window.cut, window.tokens, 500)}
+    assert overview.windows == {1: SentWindow(window.cut, window.tokens, 500, "first")}
     assert overview.summaries == [Summary("They asked.", 0)]
     assert (window.budget, window.format) == (500, "anthropic")
 

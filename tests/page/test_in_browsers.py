@@ -282,7 +282,7 @@ def test_the_index_leads_to_failures_and_a_child_leads_back_to_its_call(tab, run
     write_site(local_db, [quiet.id, with_everything(run).id], tmp_path)
     tab.open((tmp_path / "index.html").as_uri(), 360)
 
-    assert tab.texts("tbody td:nth-child(2)") == ["0", "1", "1"]
+    assert tab.texts("tbody td:nth-child(2)") == ["0", "2\nedit, find", "1\nfind"]
     assert tab.texts("tbody td:last-child") == ["–", "≥$0.0025", "–"]
     assert tab.run("document.documentElement.scrollWidth") <= 360
     tab.click("#troubled")
