@@ -211,7 +211,7 @@ def _dearest(
     keys = [(int(cost) + below[id], id) for cost, id in tops]
     keys = [key for key in keys if start is None or key < start]
 
-    if replace(wanted, owner=None) != ListFilter("cost", metadata={}):
+    if is_filtered := replace(wanted, owner=None) != ListFilter("cost", metadata={}):
         in_reach.append(_r.conversation_id.in_(select(_c.id).where(*conditions)))
     sums = select(spent.label("spent"), _r.conversation_id).where(*in_reach).group_by(_r.conversation_id).subquery()
     # As one condition, this is tested for each sum, and not for each request.
@@ -220,8 +220,9 @@ def _dearest(
     paid = [(int(cost), id) for cost, id in rows]
     if count is None or len(paid) < count:
         is_later = [_c.id < start[1]] if start and not start[0] else []
-        free = select(_c.id).where(*conditions, *is_later, ~has_children, its_own == ZERO).order_by(_c.id.desc())
-        keys += [(0, id) for id in session.column(free.limit(count))]
+        free = select(_c.id).where(*conditions, *is_later, ~has_children, its_own == ZERO)
+        by_id = _c.id + "" if is_filtered else _c.id  # A filter may pass few, and then walking the index is slow.
+        keys += [(0, id) for id in session.column(free.order_by(by_id.desc()).limit(count))]
     return sorted(keys + paid, reverse=True)[:count]
 
 
