@@ -78,7 +78,7 @@ def make_app(db: Store, create: Callable[..., Any], model: str) -> FastAPI:
     def run_agent(chat: Conversation) -> None:
         with suppress(Conflict, NotFound):  # The user pressed Stop, went on, or deleted the conversation.
             while chat.run_tools(policy) == "ready":
-                version = chat.info().version
+                version = chat.info(totals=False).version
                 try:
                     for _ in chat.stream(policy, create, stream=True):
                         pass
@@ -86,7 +86,7 @@ def make_app(db: Store, create: Callable[..., Any], model: str) -> FastAPI:
                     raise
                 except Exception:
                     logging.exception("The model failed.")
-                if chat.info().version == version:  # Nothing came, and every page must be able to tell.
+                if chat.info(totals=False).version == version:  # Nothing came, and every page must be able to tell.
                     chat.append(NO_REPLY, expect=version)
 
     @app.exception_handler(StoreError)
@@ -121,9 +121,9 @@ def make_app(db: Store, create: Callable[..., Any], model: str) -> FastAPI:
     @app.get("/chats/{id}")
     def show(request: Request, chat: Chat, user: User, mine: Mine, after: str | None = None) -> Response:
         while True:
-            info, entries, calls, busy = chat.info(), chat.entries(), chat.tool_calls(), is_busy(chat)
+            info, entries, calls, busy = chat.info(totals=False), chat.entries(), chat.tool_calls(), is_busy(chat)
             # A reply can be stored between these reads. The page's forms would then carry a version that is refused.
-            if chat.info().version == info.version:
+            if chat.info(totals=False).version == info.version:
                 break
         others = {one.id: [other.id for other in chat.branches(one.position)] for one in entries if one.branches > 1}
         shown = {"info": info, "entries": entries, "calls": calls, "busy": busy, "others": others}
@@ -141,10 +141,10 @@ def make_app(db: Store, create: Callable[..., Any], model: str) -> FastAPI:
                         break
                     html = "".join(slots.render(block) for message in news.messages for block in message.blocks())
                     yield f"data: {json.dumps(html)}\n\n"
-                if chat.info().version != version:
+                if chat.info(totals=False).version != version:
                     yield "event: changed\ndata:\n\n"
 
-        chat.info()  # Once the events have begun, it is too late to answer 404.
+        chat.info(totals=False)  # Once the events have begun, it is too late to answer 404.
         return StreamingResponse(events(), media_type="text/event-stream")
 
     @app.post("/chats/{id}/stop")
@@ -168,7 +168,7 @@ def make_app(db: Store, create: Callable[..., Any], model: str) -> FastAPI:
 
     @app.post("/chats/{id}/edit/{message}")
     def edit(chat: Chat, message: str, text: Text, version: Version) -> Response:
-        if chat.info().version != version:  # After a first click, the message is on a branch.
+        if chat.info(totals=False).version != version:  # After a first click, the message is on a branch.
             raise Conflict("The page is stale.")
         chat.append(Message("user", text), at=chat.entry(message).position, keep=True, expect=version)
         return back_to(chat, to_answer=True)
