@@ -351,11 +351,13 @@ class Conversation:
                 [info] = families.with_totals(session, [info])
         return info or reports.missing_info(scope)
 
-    def overview(self, *, start: int | None = None, stop: int | None = None) -> Overview:
+    def overview(self, *, start: int | None = None, stop: int | None = None, totals: bool = True) -> Overview:
         """All that a page shows of the messages from ``start`` up to ``stop``: their branches, calls and costs."""
         start, stop = arguments.count(start, "start") or 0, arguments.count(stop, "stop")
         return self._scope.read(
-            functools.partial(reports.overview, self._scope, start, arguments.END if stop is None else stop)
+            functools.partial(
+                reports.overview, self._scope, start, arguments.END if stop is None else stop, has_totals=totals
+            )
         )
 
     def update(

@@ -177,7 +177,7 @@ def missing_info(scope: Scope) -> ConversationInfo:
     )
 
 
-def overview(scope: Scope, start: int, stop: int, session: Session, head: Head | None) -> Overview:
+def overview(scope: Scope, start: int, stop: int, session: Session, head: Head | None, *, has_totals: bool) -> Overview:
     """A range of one conversation with what hangs from it, in a few statements for each branch."""
     if head is None or (info := read_info(session, head.id)) is None:
         return Overview(missing_info(scope), Branch(0))
@@ -211,7 +211,8 @@ def overview(scope: Scope, start: int, stop: int, session: Session, head: Head |
         draft = None if later else scope.saver.stored_draft(session, head)
     its_own = Period(head.owner, head.id, with_orphans=False)
     summarised = select(summaries.c.text, summaries.c.through).where(on_path(summaries, head.id))
-    info, *children = with_totals(session, [info, *children_of(session, head)])
+    infos = [info, *children_of(session, head)]
+    info, *children = with_totals(session, infos) if has_totals else infos
     return Overview(
         info=info,
         path=path,

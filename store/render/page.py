@@ -215,13 +215,18 @@ def write_site(
     make_folder(folder)
     written: set[str] = set()
     for info in _parents_first(store.conversation(id, owner=owner).info(totals=False) for id in ids):
-        waiting = [info]
-        while waiting:
-            if (info := waiting.pop()).id not in written:
-                has_parent_page = info.parent is not None and (folder / file_name(info.parent)).exists()
-                chat = store.conversation(info.id, owner=owner)
-                waiting += _write_page(chat, folder, policy, links_to_parent=has_parent_page).overview.children
-                written.add(info.id)
+        if info.id in written:
+            continue
+        # The totals are added up once for the family, and not again for each level of it.
+        top = store.conversation(info.id, owner=owner)
+        family = {member.id: member for member in (top.info(), *top.children(deep=True))}
+        for id, member in family.items():
+            if id not in written:
+                has_parent_page = member.parent is not None and (folder / file_name(member.parent)).exists()
+                _write_page(
+                    store.conversation(id, owner=owner), family, folder, policy, links_to_parent=has_parent_page
+                )
+                written.add(id)
     _write_index(folder)
     return len(written)
 
@@ -271,15 +276,28 @@ def _parents_first(infos: Iterable[ConversationInfo]) -> Iterator[ConversationIn
     yield from sorted(children, key=attrgetter("created_at"))
 
 
-def _write_page(chat: Conversation, folder: Path, policy: Policy | None, *, links_to_parent: bool) -> Page:
+def _write_page(
+    chat: Conversation,
+    family: dict[str, ConversationInfo],
+    folder: Path,
+    policy: Policy | None,
+    *,
+    links_to_parent: bool,
+) -> None:
     try:
         window, no_window = chat.window(policy) if policy else None, ""
     except BudgetTooSmall as error:  # One such conversation must not cost the reader all the others.
         window, no_window = None, str(error)
-    page = Page(chat.overview(), window, file_of=file_name, links_to_parent=links_to_parent)
+    overview = chat.overview(totals=False)
+    children = [family.get(child.id, child) for child in overview.children]
+    page = Page(
+        msgspec.structs.replace(overview, info=family[chat.id], children=children),
+        window,
+        file_of=file_name,
+        links_to_parent=links_to_parent,
+    )
     with written_to(folder / file_name(chat.id)) as write:
         write(page.html(no_window).encode())
-    return page
 
 
 def _block(part: Part) -> Markup | None:

@@ -26,6 +26,7 @@ from store.model.parts import (
     describe,
     flattened,
     output_parts,
+    with_bytes,
 )
 from store.model.steps import Mark, Place, Row, in_time
 from store.model.validation import checked
@@ -130,7 +131,7 @@ def _resolved(outgoing: SentMessage, resolve: Resolve) -> SentMessage:
         resolved = resolve(copied(part)) if type(part) is Resource else None
         if isinstance(resolved, (ToolCall, ToolOutput)):
             raise InvalidArgument("resolve must return text or a file, not a tool's call or output.")
-        return part if resolved is None else Text(resolved) if isinstance(resolved, str) else resolved
+        return with_bytes(part) if resolved is None else Text(resolved) if isinstance(resolved, str) else resolved
 
     message = replace(outgoing.message, content=[read(part) for part in outgoing.message.content])
     return SentMessage(outgoing.position, checked(message, outgoing.position or 0), outgoing.answers)

@@ -179,6 +179,17 @@ def _read_plainly(format, events):
         calls, counts = [part["functionCall"] for part in parts if "functionCall" in part], events[-1]["usageMetadata"]
         sources = [one for said in candidates for one in said.get("groundingMetadata", {}).get("groundingChunks", [])]
         sent = counts["promptTokenCount"] + counts.get("toolUsePromptTokenCount", 0)
+        queries = {
+            query for said in candidates for query in said.get("groundingMetadata", {}).get("webSearchQueries", [])
+        }
+        # Before Gemini 3, a grounded request was charged once however much it searched.
+        searches = min(1, len(queries)) if "gemini-2" in events[-1].get("modelVersion", "") else len(queries)
+        media = {
+            f"{side}_{detail['modality'].lower()}_tokens": detail["tokenCount"]
+            for side, key in (("input", "promptTokensDetails"), ("output", "candidatesTokensDetails"))
+            for detail in counts.get(key, [])
+            if detail["modality"] in ("IMAGE", "AUDIO", "VIDEO")
+        }
         made = counts.get("candidatesTokenCount", 0) + counts.get("thoughtsTokenCount", 0)
         return {
             "text": "".join(part.get("text", "") for part in parts if not part.get("thought")),
@@ -186,7 +197,7 @@ def _read_plainly(format, events):
             "calls": [(call["name"], call.get("args", {}), call.get("id")) for call in calls],
             "signatures": re.findall(r'"thoughtSignature": "([^"]+)', json.dumps(parts)),
             "citations": len(sources),
-            "usage": Usage(sent, made, counts.get("cachedContentTokenCount", 0)),
+            "usage": Usage(sent, made, counts.get("cachedContentTokenCount", 0), web_searches=searches, **media),
             "stop": candidates[-1]["finishReason"],
         }
     deltas = [event["contentBlockDelta"] for event in events if "contentBlockDelta" in event]

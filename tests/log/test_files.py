@@ -14,10 +14,22 @@ from hypothesis import strategies as st
 from sqlalchemy import event
 
 from harness.screenshots import forked_run, screenshot
-from store import Action, DatabaseError, InlineData, InvalidArgument, Message, Policy, Store, Text, ToolOutput, fit
+from store import (
+    Action,
+    DatabaseError,
+    InlineData,
+    InvalidArgument,
+    Message,
+    Policy,
+    Resource,
+    Store,
+    Text,
+    ToolOutput,
+    fit,
+)
 from store.database.session import Mode
 from store.log.conversion import convert_all
-from tests.samples import calls, says, user
+from tests.samples import calls, png, says, user
 from tests.transfer.test_archive import rewritten
 
 A, B, C = (screenshot(seed, 3_000) for seed in range(3))
@@ -366,3 +378,10 @@ def test_a_hosts_old_snapshot_cannot_remove_a_file_that_has_a_new_holder(db, eng
             old.delete()
 
     assert stored() == [A.data]
+
+
+def test_a_stored_file_beside_a_resource_that_is_resolved(chat):
+    chat.append(Message("user", [png(), Resource("r", "text/plain")]))
+
+    window = chat.window(None, format="anthropic", resolve=lambda resource: "The notes.")
+    assert window.messages[0].content == [png(), Text("The notes.")]
