@@ -182,6 +182,7 @@ def _read_plainly(format, events):
         queries = {
             query for said in candidates for query in said.get("groundingMetadata", {}).get("webSearchQueries", [])
         }
+        queries -= {""}
         # Before Gemini 3, a grounded request was charged once however much it searched.
         searches = min(1, len(queries)) if "gemini-2" in events[-1].get("modelVersion", "") else len(queries)
         media = {
