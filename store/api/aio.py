@@ -27,7 +27,7 @@ from store.log.transaction import Shared
 from store.loop import errands, reply, send, summaries
 from store.loop.arguments import checked_call
 from store.loop.follow import Follower
-from store.loop.jobs import AwaitedJobs
+from store.loop.jobs import AwaitedJobs, for_a_future
 from store.loop.reply import AsyncReply, DraftWriter
 from store.loop.tools import ToolRun
 from store.model import arguments
@@ -63,7 +63,7 @@ class _Workers:
         if self._pid != os.getpid():  # Threads do not survive a fork.
             self._start()
         threads = self._alone if not self._under_way else self._writers if writes else self._readers
-        job = threads.submit(contextvars.copy_context().run, _for_a_future, work)
+        job = threads.submit(contextvars.copy_context().run, for_a_future, work)
         self._under_way.add(job)
         job.add_done_callback(self._under_way.discard)
         return asyncio.wrap_future(job)
@@ -94,7 +94,7 @@ class _Turns:
     def run(self, work: Callable[[], T], *, writes: bool) -> Awaitable[T]:
         async def in_turn() -> T:
             async with self._lock:
-                return await self._connection.run_sync(lambda _: _for_a_future(work))
+                return await self._connection.run_sync(lambda _: for_a_future(work))
 
         return _outlasting(asyncio.ensure_future(in_turn()))
 
@@ -110,13 +110,6 @@ async def _outlasting(task: asyncio.Future[T]) -> T:
         while not task.done():
             with suppress(asyncio.CancelledError):
                 await asyncio.wait([task])
-
-
-def _for_a_future(work: Callable[[], T]) -> T:
-    try:
-        return work()
-    except StopIteration as error:  # A future refuses this one, and would never be done.
-        raise RuntimeError("A callback raised StopIteration.") from error
 
 
 _lent_workers: weakref.WeakKeyDictionary[Shared, _Workers] = weakref.WeakKeyDictionary()

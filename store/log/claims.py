@@ -12,7 +12,7 @@ from sqlalchemy import BigInteger, ClauseElement, ColumnElement, bindparam, lite
 
 from store.database.encoding import encoded_messages, label, new_mark
 from store.database.schema import COPIED, SPENT, CallRecord, columns_of, messages, tool_calls, windows
-from store.database.session import ONE, Prepared, Session, in_conversation, on_path, prepared
+from store.database.session import ONE, ZERO, Prepared, Session, in_conversation, is_current, on_path, prepared
 from store.errors import Conflict, InvalidArgument, LimitExceeded, NotFound
 from store.formats.extras import noted
 from store.log import calls, writer
@@ -197,7 +197,7 @@ def _renewing(dialect: str, *, is_aside: bool, gives_up: bool) -> ClauseElement:
 
 
 def _holding(is_aside: bool) -> tuple[ColumnElement[bool], ...]:
-    branch = _c.branch > literal_column("0") if is_aside else _c.branch == literal_column("0")
+    branch = _c.branch > ZERO if is_aside else is_current(tool_calls)
     return in_conversation(tool_calls), branch, _c.position == bindparam("at"), _c.claim == bindparam("mark")
 
 

@@ -7,9 +7,17 @@ import inspect
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
+T = TypeVar("T")
 Job: TypeAlias = concurrent.futures.Future[Any] | asyncio.Future[Any]
+
+
+def for_a_future(work: Callable[[], T]) -> T:
+    try:
+        return work()
+    except StopIteration as error:  # A future of asyncio refuses this one, and would never be done.
+        raise RuntimeError("A callback raised StopIteration.") from error
 
 
 def on_a_thread(work: Callable[[], Any]) -> concurrent.futures.Future[Any]:
@@ -19,9 +27,7 @@ def on_a_thread(work: Callable[[], Any]) -> concurrent.futures.Future[Any]:
 
     def run() -> None:
         try:
-            future.set_result(work())
-        except StopIteration as error:  # A future of asyncio refuses this one, and would never be done.
-            future.set_exception(RuntimeError("A function raised StopIteration.").with_traceback(error.__traceback__))
+            future.set_result(for_a_future(work))
         except BaseException as error:
             future.set_exception(error)
 
