@@ -22,7 +22,7 @@ from store.errors import (
     StoreError,
     ToolError,
 )
-from store.formats.overflow import is_overflow
+from store.formats.refusals import is_overflow
 from store.formats.registry import FormatName, recall_tool
 from store.log.attempts import Attempt
 from store.log.state import State

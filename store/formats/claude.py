@@ -1,4 +1,4 @@
-"""What Claude accepts and counts, whether it is reached through Anthropic or through Bedrock."""
+"""What Claude accepts and counts, whether it is reached through Anthropic, Bedrock or a framework."""
 
 import math
 import re
@@ -9,13 +9,12 @@ from msgspec.structs import replace
 
 from store.formats.cache_marks import CacheMarks
 from store.formats.codec import usage_of
-from store.formats.costs import version_in
+from store.formats.content import ImageLimit, is_common_image, is_pdf
 from store.formats.extras import says_something
-from store.formats.images import ImageLimit
-from store.formats.rules import Rules
+from store.formats.rules import PLAIN_NAME, Limits, Rules, version_in
 from store.model.json import Json
 from store.model.message import Message, Usage
-from store.model.parts import Citation, Part, Reasoning, Text, ToolCall, ToolOutput
+from store.model.parts import Citation, File, Part, Reasoning, Text, ToolCall, ToolOutput
 from store.model.rates import Rates
 from store.model.window import Edit, SentMessage
 from store.tokens.media import MediaRates
@@ -124,3 +123,32 @@ def read_usage(counts: Json, *keys: str, **details: Any) -> Usage | None:
     usage = usage_of(*map(counts.get, keys), **details)
     cached = usage.cache_read_tokens + usage.cache_write_tokens
     return replace(usage, input_tokens=usage.input_tokens + cached) if counts else None
+
+
+class FrameworkRules(Rules):
+    """Any provider may be behind a framework, so a window suits the strictest, which is mostly Claude."""
+
+    binds_thinking = True
+    takes_plain = (Text,)
+    needs_output_names = True
+    longest_id = 40
+    sends_extra = False
+    image_limit = ON_ANY_PLATFORM
+    limits = Limits(images=100, request_bytes=20 * 10**6, images_if_large=(20, 2000))
+
+    def takes_file(self, file: File) -> bool:
+        return is_common_image(file) or is_pdf(file)
+
+    def takes_text(self, text: str) -> bool:
+        return bool(text.strip())
+
+    def takes_id(self, call_id: str) -> bool:
+        return super().takes_id(call_id) and bool(PLAIN_NAME.fullmatch(call_id))
+
+    def mend_part(self, part: Part, role: str) -> Part | None:
+        if type(part) is ToolCall:
+            return part if isinstance(part.args, dict | None) and PLAIN_NAME.fullmatch(part.name) else None
+        return None if type(part) is Reasoning and role != "assistant" else part
+
+    def is_bound(self, part: Part, message: Message) -> bool:
+        return type(part) is Reasoning and binds_thinking(message.model or "")

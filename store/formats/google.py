@@ -9,9 +9,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from store.formats.content import guess_type_of_url, is_public
-from store.formats.costs import as_signatures, version_in
 from store.formats.extras import note
-from store.formats.rules import Limits, Rules
+from store.formats.rules import Limits, Rules, as_signatures, version_in
 from store.model.json import Json
 from store.model.parts import File, FileData, Part, ToolOutput, output_parts
 from store.model.rates import Rates

@@ -6,7 +6,8 @@ from msgspec.structs import replace
 
 from store.errors import InvalidMessage
 from store.formats.anthropic.rules import links_of
-from store.formats.codec import Codec, count_of, usage_of
+from store.formats.claude import FrameworkRules
+from store.formats.codec import Codec, Fold, count_of, usage_of
 from store.formats.content import (
     as_object,
     read_arguments,
@@ -17,9 +18,8 @@ from store.formats.content import (
     write_url,
 )
 from store.formats.extras import as_read, leftover, lossless, note, noted, rest, restored
-from store.formats.frameworks import FrameworkRules
 from store.formats.rules import Links, plain_name
-from store.formats.streams import Fold, ResponseReader, as_event, built, grow, update
+from store.formats.streams import as_event, built, grow, update
 from store.model.json import Json, as_text, copied, field, objects, plain, text_or_none
 from store.model.message import Message, Usage
 from store.model.parts import (
@@ -43,7 +43,7 @@ _CALL_BLOCKS = ("tool_use", "input_json_delta", "function_call", "tool_call", "t
 class LangChainFold(Fold):
     """An event is the dump of an ``AIMessageChunk``. The last chunk is marked as the last."""
 
-    def __init__(self, codec: ResponseReader) -> None:
+    def __init__(self, codec: Codec) -> None:
         super().__init__(codec)
         self._text: Json = {"content": ""}
         self._blocks: dict[object, Json] = {}

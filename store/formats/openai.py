@@ -10,11 +10,9 @@ from msgspec.structs import replace
 
 from store.formats.claude import takes_prefill
 from store.formats.codec import count_of, usage_of
-from store.formats.content import guess_type, read_base64, read_url, write_base64, write_url
-from store.formats.costs import as_signatures, version_in
+from store.formats.content import ImageLimit, guess_type, read_base64, read_url, write_base64, write_url
 from store.formats.extras import note, noted
-from store.formats.images import ImageLimit
-from store.formats.rules import Limits, Rules
+from store.formats.rules import Limits, Rules, as_signatures, version_in
 from store.model.json import Json, field, objects, text_or_none
 from store.model.message import Usage
 from store.model.parts import Citation, File, FileData, InlineData, Part, Text, ToolCall, ToolOutput, facts_of

@@ -10,10 +10,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from store.errors import InvalidMessage
-from store.formats.codec import Codec, usage_of
+from store.formats.codec import Codec, Fold, usage_of
 from store.formats.content import parse_arguments, read_arguments, read_base64, write_arguments
 from store.formats.extras import RESPONSE_ONLY, as_read, lossless, note, noted, rest, restored
-from store.formats.streams import INTERRUPTED, Fold, ResponseReader, as_event, built, grow, index_in, update
+from store.formats.streams import INTERRUPTED, as_event, built, grow, index_in, update
 from store.model.json import Json, copied, dumps, field, objects, text_or_none
 from store.model.message import Message, Usage
 from store.model.parts import (
@@ -40,7 +40,7 @@ _DELTAS = ("content_delta", "signature_delta", "tool_name_delta", "args_delta", 
 class PydanticAIFold(Fold):
     """The events have no end mark of their own, so the whole ``ModelResponse`` serves as one."""
 
-    def __init__(self, codec: ResponseReader) -> None:
+    def __init__(self, codec: Codec) -> None:
         super().__init__(codec)
         self._parts: dict[int | None, Json] = {}
         self._whole: Json | None = None

@@ -14,10 +14,10 @@ from store.formats.anthropic.codec import AnthropicCodec
 from store.formats.anthropic.rules import AnthropicRules
 from store.formats.bedrock.codec import BedrockCodec
 from store.formats.bedrock.rules import BedrockRules
+from store.formats.claude import FrameworkRules
 from store.formats.claude_code import ClaudeCodeCodec
 from store.formats.codec import Codec
 from store.formats.extras import JOINS_PREVIOUS, is_compaction, note
-from store.formats.frameworks import FrameworkRules
 from store.formats.gemini.codec import GeminiCodec
 from store.formats.gemini.rules import GeminiRules
 from store.formats.gemini_interactions.codec import InteractionsCodec

@@ -1,102 +1,14 @@
-"""Folding the events of a stream into the response that they stand for, and telling whose events they are."""
+"""The events of a stream: their JSON, whose they are, and the pieces that a fold collects from them."""
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from store.errors import InvalidMessage
-from store.formats.extras import UNSIGNED, is_signed, noted
 from store.model.json import Json, copied, dumps, is_strict, loads, objects, plain
 from store.model.message import Message
-from store.model.parts import Part, Reasoning, Text
 
 INTERRUPTED = "interrupted"
-
-
-class ResponseReader(Protocol):
-    """What a fold needs of its codec."""
-
-    name: str
-
-    def read_response(self, data: Json) -> list[Message]: ...
-
-    def read_bill(self, data: Json) -> Message: ...
-
-    def refuse_foreign(self, event: Json) -> None: ...
-
-
-class Fold:
-    """One reply, as far as its events have come. A subclass needs `take` and `response`."""
-
-    def __init__(self, codec: ResponseReader) -> None:
-        self.codec = codec
-        self.has_ended = False
-        """Whether the end mark has come."""
-        self.error: Json | None = None
-        """The first event that reported a failure."""
-
-    def take(self, event: Json) -> None:
-        """Note what ``event`` adds, and set `has_ended` at the end mark. Copy any list or dict that is kept."""
-        raise NotImplementedError
-
-    def response(self) -> Json:
-        """The response body so far, for the codec's `read_response`. It shares no list or dict with the fold."""
-        raise NotImplementedError
-
-    def is_error(self, event: Json) -> bool:
-        return is_error(event)
-
-    @property
-    def is_finished(self) -> bool:
-        """Whether the reply is whole. Its usage may still follow."""
-        return self.has_ended and self.error is None
-
-    def add(self, event: Json) -> None:
-        """Take one event, as the codec's `event_of` gives it."""
-        event = _unescaped(event)
-        self.codec.refuse_foreign(event)
-        if self.error is None and self.is_error(event):
-            self.error = copied(event)
-        self.take(event)
-
-    def messages(self) -> list[Message]:
-        """What the response would give unstreamed. Until it is finished, its stop reason is ``interrupted``."""
-        messages = self._read()
-        if self.is_finished:
-            return messages
-        if all(_is_blank(part) for message in messages for part in message.content):
-            return []
-        messages = self.broken_off(messages)
-        return [*messages[:-1], replace(messages[-1], stop_reason=INTERRUPTED)]
-
-    def bill(self) -> Message:
-        """What is known of the request so far. A reply can use many tokens before it has any content."""
-        bill = self.codec.read_bill(self.response())
-        return replace(bill, stop_reason=(bill.stop_reason or "finished") if self.is_finished else INTERRUPTED)
-
-    def _read(self) -> list[Message]:
-        try:
-            return self.codec.read_response(self.response())
-        except RecursionError:
-            raise InvalidMessage(f"The {self.codec.name} stream is nested too deep to read.") from None
-
-    def broken_off(self, messages: list[Message]) -> list[Message]:
-        """An unfinished reply, with a mark on each part that is kept and never sent."""
-        return withheld(messages, lambda part: type(part) is Reasoning and not is_signed(part))
-
-
-def _is_blank(part: Part) -> bool:
-    return isinstance(part, (Text, Reasoning)) and not part.text and not is_signed(part)
-
-
-def withheld(messages: list[Message], is_unfit: Callable[[Part], bool]) -> list[Message]:
-    """``messages``, with a note on each unfit part that says never to send it."""
-    return [
-        replace(reply, content=[noted(part, {UNSIGNED: True}) if is_unfit(part) else part for part in reply.content])
-        for reply in messages
-    ]
 
 
 class Pieces(list[str]):
@@ -182,7 +94,7 @@ def as_event(native: Any, snapshots: Any = None) -> Json:
     return event
 
 
-def _unescaped(event: Json) -> Json:
+def unescaped(event: Json) -> Json:
     return loads(event[_ESCAPED]) if _ESCAPED in event else event
 
 

@@ -8,9 +8,8 @@ from typing import Any, Self
 
 from store.database.encoding import new_mark
 from store.errors import InvalidArgument, InvalidMessage, LimitExceeded
-from store.formats.codec import Codec
-from store.formats.failures import failure_in, failure_of
-from store.formats.streams import Fold
+from store.formats.codec import Codec, Fold
+from store.formats.refusals import failure_in, failure_of
 from store.log.conversations import Head
 from store.model import arguments
 from store.model.message import Message

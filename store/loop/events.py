@@ -12,8 +12,7 @@ from typing import Any, TypeVar
 
 from store.errors import InvalidArgument, InvalidMessage, LimitExceeded
 from store.formats.codec import Codec
-from store.formats.overflow import is_overflow
-from store.formats.refusals import is_refusal
+from store.formats.refusals import is_overflow, is_refusal
 from store.formats.streams import fields_of
 from store.loop.send import carrying
 from store.model.json import dumps, field

@@ -16,8 +16,7 @@ from store.errors import (
     StoreError,
 )
 from store.formats.codec import Codec
-from store.formats.overflow import Overflow, overflow_in
-from store.formats.refusals import remedies
+from store.formats.refusals import Overflow, overflow_in, remedies
 from store.log.append import append_reply
 from store.log.attempts import Attempt, note_response
 from store.log.bills import bill, bill_quietly

@@ -10,9 +10,8 @@ import msgspec
 from msgspec.structs import replace
 
 from store.errors import InvalidArgument
-from store.formats.failures import failure_of
-from store.formats.overflow import is_overflow
 from store.formats.recognition import likely_format
+from store.formats.refusals import failure_of, is_overflow
 from store.formats.registry import broke_off, reader
 from store.log.attempts import Attempt, note_response
 from store.log.bills import bill, bill_quietly

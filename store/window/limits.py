@@ -7,9 +7,8 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from store.formats.content import write_arguments
+from store.formats.content import ImageLimit, scaled, write_arguments
 from store.formats.extras import RESPONSE_ONLY, UNSIGNED, note, unnoted, without
-from store.formats.images import ImageLimit, scaled
 from store.formats.openai import REASONING_LISTS, REASONING_TEXTS
 from store.formats.refusals import kind_of_file
 from store.formats.rules import Limits, Rules

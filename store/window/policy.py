@@ -11,7 +11,6 @@ import msgspec
 
 from store.errors import InvalidArgument, InvalidMessage
 from store.formats.codec import Codec
-from store.formats.costs import surplus_tokens
 from store.formats.definitions import names_in, translated
 from store.formats.registry import (
     OWNERS_RECALL,
@@ -24,7 +23,7 @@ from store.formats.registry import (
     write,
     writer,
 )
-from store.formats.rules import Rules
+from store.formats.rules import Rules, surplus_tokens
 from store.model.functions import Function
 from store.model.json import copied, dumps, plain, strict
 from store.model.message import Message

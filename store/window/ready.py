@@ -13,10 +13,9 @@ from itertools import accumulate, repeat
 
 import msgspec
 
-from store.formats.costs import surplus_tokens
 from store.formats.extras import is_compaction
 from store.formats.registry import READY_BITS, writable
-from store.formats.rules import Rules
+from store.formats.rules import Rules, surplus_tokens
 from store.formats.translation import adapted_message, adapted_parts
 from store.model.message import Message
 from store.model.parts import Part, Reasoning, Text, ToolCall, ToolOutput, is_interim

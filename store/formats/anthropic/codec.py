@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from store.errors import InvalidMessage
 from store.formats.claude import read_usage
-from store.formats.codec import Codec, bill_of, role_of, with_bill
+from store.formats.codec import Codec, Fold, bill_of, role_of, with_bill, withheld
 from store.formats.content import (
     attached,
     is_attached,
@@ -20,18 +20,7 @@ from store.formats.content import (
     write_citation,
 )
 from store.formats.extras import RESPONSE_ONLY, as_read, lossless, note, noted, rest, restored
-from store.formats.streams import (
-    Fold,
-    ResponseReader,
-    as_event,
-    built,
-    extend,
-    fields_of,
-    grow,
-    index_in,
-    update,
-    withheld,
-)
+from store.formats.streams import as_event, built, extend, fields_of, grow, index_in, update
 from store.model.json import Json, as_text, copied, field, objects, present, text_or_none
 from store.model.message import Message, Usage
 from store.model.parts import (
@@ -178,7 +167,7 @@ _OPEN = "(open)"
 
 
 class AnthropicFold(Fold):
-    def __init__(self, codec: ResponseReader) -> None:
+    def __init__(self, codec: Codec) -> None:
         super().__init__(codec)
         self._message: Json = {}
         self._usage: Json = {}

@@ -7,10 +7,10 @@ from typing import Any
 from store.errors import InvalidMessage
 from store.formats.cache_marks import CACHE_POINTS
 from store.formats.claude import read_usage
-from store.formats.codec import Codec, bill_of, merged, role_of, with_bill
+from store.formats.codec import Codec, Fold, bill_of, merged, role_of, with_bill
 from store.formats.content import attached, is_attached, parse_arguments, read_base64, write_citation
 from store.formats.extras import RESPONSE_ONLY, lossless, note, noted, rest, restored
-from store.formats.streams import Fold, ResponseReader, built, extend, grow, index_in, update
+from store.formats.streams import built, extend, grow, index_in, update
 from store.model.json import Json, as_text, copied, dumps, field, loads, objects, present, text_or_none
 from store.model.message import Message
 from store.model.parts import (
@@ -327,7 +327,7 @@ class _StreamedBlock:
 
 
 class BedrockFold(Fold):
-    def __init__(self, codec: ResponseReader) -> None:
+    def __init__(self, codec: Codec) -> None:
         super().__init__(codec)
         self._response: Json = {}
         self._blocks: list[_StreamedBlock] = []

@@ -8,23 +8,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from store.errors import InvalidArgument, InvalidMessage
-from store.formats.codec import Codec, bill_of, merged, usage_of, with_bill
+from store.formats.codec import Codec, Fold, bill_of, merged, usage_of, with_bill, withheld
 from store.formats.content import parse_arguments, read_base64, write_base64
 from store.formats.extras import RESPONSE_ONLY, as_read, lossless, note, noted, rest, restored
 from store.formats.google import media_counts, searches_charged, total_of
 from store.formats.rules import NO_ERROR_MESSAGE
-from store.formats.streams import (
-    Fold,
-    ResponseReader,
-    as_event,
-    built,
-    extend,
-    grow,
-    index_in,
-    is_message,
-    update,
-    withheld,
-)
+from store.formats.streams import as_event, built, extend, grow, index_in, is_message, update
 from store.model.json import Json, copied, dumps, field, objects, present, text_or_none
 from store.model.message import Message, Usage
 from store.model.parts import (
@@ -184,7 +173,7 @@ def _first_candidate(chunk: Json) -> Json:
 
 
 class GeminiFold(Fold):
-    def __init__(self, codec: ResponseReader) -> None:
+    def __init__(self, codec: Codec) -> None:
         super().__init__(codec)
         self._response: Json = {}
         self._candidate: Json = {}

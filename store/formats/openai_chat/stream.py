@@ -3,22 +3,11 @@
 import base64
 from typing import Any
 
+from store.formats.codec import Codec, Fold
 from store.formats.content import parse_arguments, read_base64
 from store.formats.extras import noted
 from store.formats.openai import REASONING_FIELDS, REASONING_LISTS, REASONING_TEXTS
-from store.formats.streams import (
-    Fold,
-    Pieces,
-    ResponseReader,
-    as_event,
-    built,
-    extend,
-    fields_of,
-    grow,
-    index_in,
-    is_error,
-    update,
-)
+from store.formats.streams import Pieces, as_event, built, extend, fields_of, grow, index_in, is_error, update
 from store.model.json import Json, copied, dumps, field, objects, present, text_or_none
 from store.model.message import Message
 
@@ -50,7 +39,7 @@ def event_of(native: Any) -> Json | None:
 class ChatFold(Fold):
     """Of several choices, the first is folded."""
 
-    def __init__(self, codec: ResponseReader) -> None:
+    def __init__(self, codec: Codec) -> None:
         super().__init__(codec)
         self._model: str | None = None
         self._id: str | None = None

@@ -3,19 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from store.formats.streams import (
-    Fold,
-    ResponseReader,
-    as_event,
-    built,
-    extend,
-    fields_of,
-    grow,
-    index_in,
-    is_error,
-    update,
-    withheld,
-)
+from store.formats.codec import Codec, Fold, withheld
+from store.formats.streams import as_event, built, extend, fields_of, grow, index_in, is_error, update
 from store.model.json import Json, copied, field, objects, present, text_or_none
 from store.model.message import Message
 
@@ -57,7 +46,7 @@ class _StreamedItem:
 
 
 class ResponsesFold(Fold):
-    def __init__(self, codec: ResponseReader) -> None:
+    def __init__(self, codec: Codec) -> None:
         super().__init__(codec)
         self._response: Json = {}
         self._output: list[Json] = []
