@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from store import ErasureWarning, StoreError
-from store.cli import conversations, mcp, serve, transfer, upkeep, usage, windows
+from store.cli import conversations, servers, transfer, upkeep, usage, windows
 from store.cli.terminal import visible
 
 
@@ -58,14 +58,14 @@ for _command in (
     conversations.show,
     conversations.calls,
     conversations.search,
-    serve.serve,
+    servers.serve,
     usage.stats,
     usage.usage,
     usage.requests,
     windows.window,
     windows.prune,
     transfer.export,
-    mcp.mcp,
+    servers.mcp,
     upkeep.redact,
     upkeep.erase,
     upkeep.expire,

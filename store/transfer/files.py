@@ -5,18 +5,35 @@ import os
 import re
 import sqlite3
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from itertools import chain, groupby, islice
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, TypeAlias
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
+import msgspec
+
 from store.errors import InvalidMessage, StoreError
 from store.formats.registry import readable
+from store.model.json import Json, objects
+from store.model.message import Message
+from store.model.parts import ToolOutput, is_interim, judged_text, output_text, reads_as_failure
+from store.model.results import Status
+from store.model.steps import make_ref
 from store.transfer.records import SQLITE_HEADER, JsonRecord, items_of, parse_record, records_in, why_not_json
-from store.transfer.sources import histories, opencode
-from store.transfer.sources.kinds import LINES_TO_TELL, LogKind, document_kind, log_kind, mark_failures
+from store.transfer.sources import (
+    atif,
+    chat_apps,
+    claude_code,
+    codex,
+    editors,
+    gemini_cli,
+    histories,
+    opencode,
+    otel,
+    sharegpt,
+)
 from store.transfer.transcript import Transcript, Unreadable
 
 Conversations: TypeAlias = Iterator[Transcript | Unreadable]
@@ -29,6 +46,65 @@ _ZIP_HEADERS = (b"PK\3\4", b"PK\5\6")
 _ZIPPED_CONVERSATIONS = re.compile(r"conversations(-\d+)?\.json")
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".zip")
 _BYTES_TO_TELL = 512
+_LINES_TO_TELL = 20
+"""A log is recognised if one of this many first lines is."""
+
+
+class LogKind(msgspec.Struct, frozen=True):
+    """A kind whose lines only make sense together."""
+
+    name: str
+    recognises: Callable[[Json], bool]
+    read: Callable[[Iterable[Json], Transcript, Path], Sequence[Transcript | Unreadable]]
+    """Fills the transcript that it is given, and returns it with any other conversations of the file."""
+    failed: re.Pattern[str] | None = None
+    """What shows that an output with no flag is a failure, where the store's own rule would not."""
+
+
+class DocumentKind(msgspec.Struct, frozen=True):
+    """A kind in which one JSON value is one conversation. The fields mean what those of `LogKind` do."""
+
+    name: str
+    recognises: Callable[[Any], bool]
+    read: Callable[[Any, Transcript], None]
+
+
+# Qwen Code and iFlow come before Claude Code, since their lines also have its keys.
+LOGS = (
+    LogKind("qwen-code", gemini_cli.is_qwen_code, gemini_cli.read_qwen_code),
+    LogKind("iflow", gemini_cli.is_iflow, gemini_cli.read_iflow),
+    LogKind("claude-code", claude_code.recognises, claude_code.read),
+    LogKind("codex-cli", codex.recognises, codex.read, failed=codex.FAILED),
+    LogKind("gemini-cli", gemini_cli.is_gemini_cli, gemini_cli.read_gemini_cli),
+    LogKind("cursor", editors.is_cursor, editors.read_cursor),
+    LogKind("opencode", opencode.recognises, opencode.read),
+    LogKind("cline", editors.is_cline_task, editors.read_cline_task),
+    LogKind("otel", otel.is_span, otel.read_spans),
+)
+DOCUMENTS = (
+    DocumentKind("atif", atif.recognises, atif.read),
+    DocumentKind("chatgpt", chat_apps.is_chatgpt, chat_apps.read_chatgpt),
+    DocumentKind("claude-ai", chat_apps.is_claude_ai, chat_apps.read_claude_ai),
+    DocumentKind("cline", editors.is_cline_session, editors.read_cline_session),
+    DocumentKind("sharegpt", sharegpt.recognises, sharegpt.read),
+    DocumentKind("otel", otel.is_messages, otel.read_messages),
+)
+_KINDS: tuple[LogKind | DocumentKind, ...] = (*LOGS, *DOCUMENTS)
+_FAILED_BY_KIND = {kind.name: kind.failed for kind in LOGS}
+
+
+def kind_names() -> list[str]:
+    """The names of the formats of messages, and of the kinds of file."""
+    return list(dict.fromkeys([*readable, *(kind.name for kind in _KINDS)]))
+
+
+def _log_kind(lines: list[Any]) -> LogKind | None:
+    leading = objects(lines[:_LINES_TO_TELL])
+    return next((kind for kind in LOGS if any(map(kind.recognises, leading))), None)
+
+
+def _document_kind(data: Any) -> DocumentKind | None:
+    return next((kind for kind in DOCUMENTS if kind.recognises(data)), None)
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -68,7 +144,7 @@ def read_file(
             for result in _guarded(str(path), _read_any(path, file, format)):
                 if isinstance(result, Transcript):
                     for member in result.family():
-                        mark_failures(member, errors)
+                        _mark_failures(member, errors)
                 yield result
                 if progress and not file.closed and file.seekable():
                     progress(file.tell())
@@ -78,6 +154,32 @@ def read_file(
         yield Unreadable("it is a zip file that is damaged, cut short or packed in an unknown way.", where=str(path))
     except OSError as error:
         yield os_failure(path, error)
+
+
+def _mark_failures(transcript: Transcript, errors: str | re.Pattern[str] | None) -> None:
+    """Mark each call whose output ``errors``, or its kind's pattern, judges otherwise than the store would."""
+    pattern = _FAILED_BY_KIND.get(transcript.kind) if errors is None else re.compile(errors)
+    if pattern is None:
+        return
+    nodes = transcript.nodes
+    failed = {at: outputs for at, node in enumerate(nodes) if (outputs := _other_verdicts(node.message, pattern))}
+    for at, row, _ in transcript.placed() if failed else ():
+        calls = row.answers or {}
+        nodes[at].statuses |= {make_ref(*calls[n]): status for n, status in failed.get(at, {}).items() if n in calls}
+
+
+def _other_verdicts(message: Message, pattern: re.Pattern[str]) -> dict[int, Status]:
+    """By the outputs' indexes among the message's parts."""
+    return {
+        index: "ok" if reads_as_failure(part) else "error"
+        for index, part in enumerate(message.content)
+        if isinstance(part, ToolOutput) and part.is_error is None and not is_interim(part)
+        if bool(pattern.search(_text(part))) != reads_as_failure(part)
+    }
+
+
+def _text(output: ToolOutput) -> str:
+    return (type(output.output) is dict and judged_text(output)) or output_text(output)
 
 
 def os_failure(path: Path, error: OSError) -> Unreadable:
@@ -120,14 +222,14 @@ def _read_json(path: Path, file: IO[bytes], start: bytes, format: str | None) ->
     if leading[-1].fault and (reason := why_not_json(start)):
         raise Unreadable(reason, is_foreign=True)
     first = leading[-1].data
-    leading += islice(records, 1 if _is_conversation(first) else LINES_TO_TELL)
-    if len(leading) == 1 and isinstance(first, list) and log_kind(first):  # A log that was saved as one list.
+    leading += islice(records, 1 if _is_conversation(first) else _LINES_TO_TELL)
+    if len(leading) == 1 and isinstance(first, list) and _log_kind(first):  # A log that was saved as one list.
         leading = items_of(str(path), first)
     elif _is_conversation(first):
         yield from _read_documents(path, chain(leading, records), format, is_alone=len(leading) == 1)
         return
     into = Transcript(id=path.stem, where=str(path), is_alone=True)
-    if kind := log_kind([record.data for record in leading]):
+    if kind := _log_kind([record.data for record in leading]):
         yield from _guarded(into.where, _read_log(kind, chain(leading, records), into, path, format))
     else:
         yield from _guarded(into.where, _read_messages(chain(leading, records), into, format))
@@ -135,8 +237,8 @@ def _read_json(path: Path, file: IO[bytes], start: bytes, format: str | None) ->
 
 def _is_conversation(data: Any) -> bool:
     # An older session of Gemini CLI is a log of one line, although it has a list of messages.
-    is_log = isinstance(data, dict) and log_kind([data])
-    return not is_log and (document_kind(data) is not None or histories.is_history(data))
+    is_log = isinstance(data, dict) and _log_kind([data])
+    return not is_log and (_document_kind(data) is not None or histories.is_history(data))
 
 
 def _read_documents(path: Path, records: Iterator[JsonRecord], format: str | None, *, is_alone: bool) -> Conversations:
@@ -155,7 +257,7 @@ def _read_documents(path: Path, records: Iterator[JsonRecord], format: str | Non
 
 
 def _read_document(data: Any, into: Transcript, format: str | None) -> Conversations:
-    if kind := document_kind(data):
+    if kind := _document_kind(data):
         into.kind = _expected(kind.name, format)
         kind.read(data, into)
     else:

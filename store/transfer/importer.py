@@ -15,9 +15,8 @@ from store.log.conversations import child_id, read_head
 from store.log.transaction import Shared
 from store.model import arguments
 from store.transfer.archive import ArchiveReader, Damaged, Restorer, is_archive
-from store.transfer.files import files_in, os_failure, read_file
+from store.transfer.files import LOGS, files_in, kind_names, os_failure, read_file
 from store.transfer.merge import store_transcript
-from store.transfer.sources.kinds import LOGS, kind_names
 from store.transfer.transcript import Tally, Transcript, Unreadable
 
 Progress = Callable[[int, int], object]

@@ -12,8 +12,7 @@ from harness.shared import shared_path
 from store import InvalidArgument, Store, ToolOutput
 from store.model.validation import checked_messages
 from store.transfer import records
-from store.transfer.files import files_in, read_file
-from store.transfer.sources.kinds import kind_names
+from store.transfer.files import files_in, kind_names, read_file
 from store.transfer.transcript import Transcript, Unreadable
 from tests.transfer.conftest import assert_is_sound
 from tests.transfer.samples import NOON, SAMPLES, told

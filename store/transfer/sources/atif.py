@@ -8,7 +8,7 @@ from store.formats.content import read_url
 from store.model.json import Json, field, objects, text_or_none
 from store.model.message import Message
 from store.model.parts import AnyPart, Part, Reasoning, Text, ToolCall, ToolOutput
-from store.transfer.sources.fields import listed, other_keys, text_of, text_parts, time_of
+from store.transfer.records import listed, other_keys, text_of, text_parts, time_of
 from store.transfer.transcript import Transcript, Unreadable
 
 _ROLES = {"system": "system", "user": "user", "agent": "assistant"}

@@ -21,7 +21,7 @@ from store.model.parts import (
     ToolOutput,
     output_parts,
 )
-from store.transfer.sources.fields import listed, other_keys, text_of, text_parts, time_of
+from store.transfer.records import listed, other_keys, text_of, text_parts, time_of
 from store.transfer.transcript import Transcript, Unreadable
 
 _CHATGPT_TEXT_KEYS = ("title", "url", "text", "result", "user_profile", "user_instructions", "model_set_context")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from store.formats.claude_code import ABOUT_THE_SESSION, LINKS, LinkedLines, block_ids, is_message, with_queued_prompt
 from store.model.json import Json, field, text_or_none
-from store.transfer.sources.fields import keys_of, lines_naming
+from store.transfer.records import keys_of, lines_naming
 from store.transfer.transcript import Transcript
 
 _TITLES = {"custom-title": "customTitle", "ai-title": "aiTitle"}

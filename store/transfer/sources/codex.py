@@ -11,7 +11,7 @@ from store.formats.codec import usage_of
 from store.formats.registry import readable
 from store.model.json import Json, field, objects, present, text_or_none
 from store.model.message import Message
-from store.transfer.sources.fields import lines_naming, other_keys, time_of
+from store.transfer.records import lines_naming, other_keys, time_of
 from store.transfer.transcript import Node, Transcript
 
 FAILED = re.compile(

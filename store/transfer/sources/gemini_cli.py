@@ -17,7 +17,7 @@ from store.formats.registry import readable
 from store.model.json import Json, as_text, field, objects, text_or_none
 from store.model.message import Message, Usage
 from store.model.parts import Part, Reasoning, Text, ToolCall, ToolOutput
-from store.transfer.sources.fields import keys_of, lines_naming, listed, other_keys, time_of
+from store.transfer.records import keys_of, lines_naming, listed, other_keys, time_of
 from store.transfer.transcript import Transcript, Unreadable
 
 _FAILED_STATUSES = ("error", "cancelled")

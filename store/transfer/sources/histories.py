@@ -13,7 +13,7 @@ from store.model.json import Json, field, objects, text_or_none
 from store.model.message import Message
 from store.model.parts import AnyPart, any_type
 from store.model.steps import Summary
-from store.transfer.sources.fields import from_json_text, other_keys, time_of
+from store.transfer.records import from_json_text, other_keys, time_of
 from store.transfer.transcript import Transcript, Unreadable
 
 _OTHER_HISTORY_KEYS = ("traj", "conversation", "conversations")

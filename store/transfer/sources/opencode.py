@@ -15,8 +15,7 @@ from store.formats.streams import INTERRUPTED
 from store.model.json import Json, field, objects, text_or_none
 from store.model.message import Message, Usage
 from store.model.parts import AnyPart, Part, Reasoning, Text, ToolCall, ToolOutput
-from store.transfer.records import parse_record
-from store.transfer.sources.fields import keys_of, listed, other_keys, text_parts, time_of
+from store.transfer.records import keys_of, listed, other_keys, parse_record, text_parts, time_of
 from store.transfer.transcript import Transcript, Unreadable
 
 Query: TypeAlias = Callable[..., Iterable[Json]]

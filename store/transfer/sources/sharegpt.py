@@ -6,7 +6,7 @@ from typing import Any
 from store.model.json import Json, field, objects, text_or_none
 from store.model.message import Message
 from store.model.parts import FileData, Part, Reasoning, Text, ToolCall, ToolOutput
-from store.transfer.sources.fields import from_json_text, listed, other_keys, text_of, text_parts
+from store.transfer.records import from_json_text, listed, other_keys, text_of, text_parts
 from store.transfer.transcript import Transcript, Unreadable
 
 _TURNS_KEYS = ("conversations", "conversation", "items")

@@ -1,11 +1,12 @@
-"""Cline's tasks, those of its forks Roo Code and Kilo Code, and the sessions of its command and SDK.
+"""The logs of agents in editors: Cursor, and Cline with its forks Roo Code and Kilo Code, its command and its SDK.
 
-The messages look like Anthropic's, whatever the model. But a call can be XML in the reply's text, and its result a
-text that begins like ``[read_file for 'a.txt'] Result:``.
+Their messages look like Anthropic's, whatever the model. Cursor's have no ids and as a rule no results. In Cline's, a
+call can be XML in the reply's text, and its result a text that begins like ``[read_file for 'a.txt'] Result:``.
 """
 
 import re
 from collections.abc import Iterable, Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,10 @@ from store.formats.registry import readable
 from store.model.json import Json, field, objects, strict, text_or_none
 from store.model.message import Message, Usage
 from store.model.parts import AnyPart, InlineData, Part, Reasoning, Text, ToolCall, ToolOutput
-from store.transfer.sources.fields import listed, other_keys, text_parts, time_of
+from store.transfer.records import listed, other_keys, text_parts, time_of
 from store.transfer.transcript import Transcript, Unreadable
 
+_STAMP = re.compile(r"<timestamp>\w+, ([^<(]{1,40}) \(UTC(?:([+-])(\d\d?)(?::(\d\d))?)?\)</timestamp>")
 _HISTORY_FILE = "api_conversation_history.json"
 _TOOLS = frozenset({
     "access_mcp_resource", "act_mode_respond", "apply_diff", "apply_patch", "ask_followup_question",
@@ -39,26 +41,61 @@ _SDK_COUNTS = ("inputTokens", "outputTokens", "cacheReadTokens", "cacheWriteToke
 _NOT_METADATA = ("role", "content", "id", "ts", "modelInfo", "metrics")
 
 
-def is_task(line: Json) -> bool:
+def is_cursor(line: Json) -> bool:
+    return "role" in line and "content" not in line and "content" in field(line, "message")
+
+
+def read_cursor(lines: Iterable[Json], into: Transcript, path: Path) -> list[Transcript]:
+    time = None
+    for number, line in enumerate(lines):
+        if not is_cursor(line):
+            into.pass_over("lines", of_type=line.get("type"))
+            continue
+        [message] = readable["anthropic"].read_message({"role": line["role"], "content": line["message"]["content"]})
+        stamp = time_of(line.get("timestamp")) or (
+            _time_in_prompt(message.text() or "") if message.role == "user" else None
+        )
+        time = stamp or time
+        metadata = other_keys(line, "role", "message", "timestamp") | other_keys(line["message"], "role", "content")
+        # Any model can be behind it, so the message is made again without Anthropic as its origin.
+        message = Message(message.role, message.content, timestamp=stamp, metadata=metadata or None)
+        into.add(message, time, f"line-{number}")
+    if (folder := path.absolute().parent).name == "subagents":
+        into.parent = folder.parent.name
+    return [into]
+
+
+def _time_in_prompt(prompt: str) -> int | None:
+    """The only times are those that Cursor writes into the prompts."""
+    if not (match := _STAMP.search(prompt)):
+        return None
+    zone = f"{match[2] or '+'}{match[3] or 0:0>2}{match[4] or '00'}"
+    try:
+        return time_of(datetime.strptime(f"{match[1]} {zone}", "%b %d, %Y, %I:%M %p %z").timestamp())
+    except ValueError:
+        return None
+
+
+def is_cline_task(line: Json) -> bool:
     texts = [text_or_none(block.get("text")) or "" for block in objects(line.get("content"))]
     opens_task = any(text.startswith(("<task>", "<user_message>")) for text in texts[:1])
     has_context = any(text.startswith("<environment_details>") for text in texts)
     return "role" in line and ("modelInfo" in line or (opens_task and (has_context or "ts" in line)))
 
 
-def is_session(data: Any) -> bool:
+def is_cline_session(data: Any) -> bool:
     has_messages = isinstance(data, dict) and {"version", "messages"} <= data.keys()
     return has_messages and ({"agent", "sessionId"} <= data.keys() or "source_message_count" in data)
 
 
-def read_task(lines: Iterable[Json], into: Transcript, path: Path) -> list[Transcript]:
+def read_cline_task(lines: Iterable[Json], into: Transcript, path: Path) -> list[Transcript]:
     if path.name == _HISTORY_FILE:
         into.id = path.absolute().parent.name or into.id
     _add_messages(list(lines), into)
     return [into]
 
 
-def read_session(data: Json, into: Transcript) -> None:
+def read_cline_session(data: Json, into: Transcript) -> None:
     if "source_message_count" in data:
         raise Unreadable("it is Cline's compacted copy of a session. Import its messages.json.", is_foreign=True)
     if str(data["version"]) != "1":
