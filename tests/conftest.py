@@ -6,7 +6,8 @@ import shutil
 import signal
 import sys
 import uuid
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, nullcontext
+from functools import cache
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -19,6 +20,7 @@ from harness.servers import Postgres, own_schema, postgres_binaries
 from harness.shared import UNRECORDED
 from store import EVERYONE, Store
 from store.database.targets import url_of
+from tests.schemas import Schemas
 from tests.traffic import traffic_named
 
 go_offline()
@@ -83,23 +85,32 @@ def pytest_runtest_teardown(item):
         faulthandler.dump_traceback_later(seconds, exit=True, file=item.config.stash[_STDERR])
 
 
-@contextmanager
-def empty_database(backend, directory):
-    if backend == "sqlite":
-        yield str(directory / "store.db")
-        return
+def _server(backend):
     url = os.environ.get(_CITUS_URL if backend == "citus" else _POSTGRES_URL)
-    if not url:
-        missing(f"PostgreSQL (its binaries, or {_POSTGRES_URL})")
-    with own_schema(url) as target:
-        yield target
+    return url or missing(f"PostgreSQL (its binaries, or {_POSTGRES_URL})")
 
 
-def _opened(backend, target):
-    db = Store(target, owner=EVERYONE)
-    if backend == "citus":
-        db.distribute()
-    return db
+def empty_database(backend, directory):
+    """A context with the path or URL of a database that has no tables yet."""
+    return nullcontext(str(directory / "store.db")) if backend == "sqlite" else own_schema(_server(backend))
+
+
+@pytest.fixture(scope="session")
+def ready_database(tmp_path_factory):
+    """Like `empty_database`, but with the store's tables, which on Citus are sharded. It is quicker than migrating."""
+    Store(empty_file := tmp_path_factory.mktemp("empty") / "store.db").close()
+    with ExitStack() as servers:
+
+        @cache
+        def schemas(backend):
+            return servers.enter_context(closing(Schemas(_server(backend), sharded=backend == "citus")))
+
+        def ready(backend, directory):
+            if backend == "sqlite":
+                return nullcontext(str(shutil.copyfile(empty_file, directory / "store.db")))
+            return schemas(backend).lend()
+
+        yield ready
 
 
 @pytest.fixture(scope="session", params=BACKENDS)
@@ -107,10 +118,14 @@ def backend(request):
     return request.param
 
 
+def _has_tables(request):
+    return "db" in request.fixturenames and not request.node.get_closest_marker("new_database")
+
+
 @pytest.fixture
-def target(backend, tmp_path):
-    """The path or URL of a database that has no tables yet."""
-    with empty_database(backend, tmp_path) as target:
+def target(request, backend, ready_database, tmp_path):
+    """The path or URL of the database of ``db``. In a test without that, it has no tables yet."""
+    with (ready_database if _has_tables(request) else empty_database)(backend, tmp_path) as target:
         yield target
 
 
@@ -120,25 +135,18 @@ def postgres_target(tmp_path):
         yield target
 
 
-@pytest.fixture(scope="session")
-def empty_file(tmp_path_factory):
-    """Copying it is much quicker than migrating for every test."""
-    Store(path := tmp_path_factory.mktemp("empty") / "store.db").close()
-    return path
-
-
 @pytest.fixture
-def db(backend, target, empty_file):
+def db(request, backend, target):
     """A store of the test's own, on ``target``."""
-    if backend == "sqlite" and not os.path.exists(target):
-        shutil.copyfile(empty_file, target)
-    with _opened(backend, target) as db:
+    with Store(target, owner=EVERYONE) as db:
+        if backend == "citus" and not _has_tables(request):
+            db.distribute()
         yield db
 
 
 @pytest.fixture(scope="session")
-def common_db(backend, tmp_path_factory):
-    with empty_database(backend, tmp_path_factory.mktemp("common")) as target, _opened(backend, target) as db:
+def common_db(backend, ready_database, tmp_path_factory):
+    with ready_database(backend, tmp_path_factory.mktemp("common")) as target, Store(target, owner=EVERYONE) as db:
         yield db
 
 

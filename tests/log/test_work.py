@@ -9,7 +9,7 @@ from store import EVERYONE, ErasureWarning, Message, Policy, Store, ToolCall, To
 from store.database.schema import metadata
 from tests.samples import answer, calls, system, task, user
 
-pytestmark = pytest.mark.parametrize("backend", ["sqlite", "postgresql"], indirect=True)
+pytestmark = [pytest.mark.new_database, pytest.mark.parametrize("backend", ["sqlite", "postgresql"], indirect=True)]
 
 
 FLAT = {

@@ -9,7 +9,6 @@ import pytest
 from harness.viewer import MODEL, record_tickets, served
 from store import EVERYONE, Attempt, Message, Policy, Store, ToolCall, ToolOutput, Usage
 from tests.cli.conftest import Command
-from tests.conftest import empty_database
 from tests.samples import answer, calls, prose, says, task, user
 from tests.streams.drafting import delta, ending, opening
 
@@ -93,8 +92,8 @@ def test_bad_addresses_get_a_page_that_says_why(address):
         assert (response.status_code, words in response.text) == (status, True), query
 
 
-def test_a_viewer_for_one_owner_shows_no_other(tmp_path, backend):
-    with empty_database(backend, tmp_path) as target:
+def test_a_viewer_for_one_owner_shows_no_other(tmp_path, backend, ready_database):
+    with ready_database(backend, tmp_path) as target:
         with Store(target) as db:
             for owner in ("ann", "bob"):
                 chat = db.conversation(f"{owner}-chat", owner=owner)

@@ -38,7 +38,6 @@ from store import (
 from store.database import cache
 from store.loop import history
 from store.window.request import with_digest
-from tests.conftest import empty_database
 from tests.logs import linked_items, logs
 from tests.made_up import anthropic as claude
 from tests.samples import answer, calls, png, prose, says, system, task, user
@@ -120,8 +119,8 @@ EDITS = [
 
 
 @pytest.fixture(scope="module")
-def two_stores(backend, tmp_path_factory):
-    with empty_database(backend, tmp_path_factory.mktemp("kept")) as target, Store(target) as a, Store(target) as b:
+def two_stores(backend, ready_database, tmp_path_factory):
+    with ready_database(backend, tmp_path_factory.mktemp("kept")) as target, Store(target) as a, Store(target) as b:
         yield a, b
 
 
