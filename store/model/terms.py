@@ -8,11 +8,19 @@ import re
 import unicodedata
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate, chain
 
-from Stemmer import Stemmer
-
 from store.errors import InvalidArgument
+
+try:
+    from Stemmer import Stemmer
+
+    _english_stemmer = partial(Stemmer, "english", maxCacheSize=0)
+except ImportError:  # PyStemmer has no wheel for the newest Python. This gives the same stems, but slowly.
+    from snowballstemmer.english_stemmer import EnglishStemmer
+
+    _english_stemmer = EnglishStemmer
 
 MOST_WORDS, LONGEST_QUERY = 256, 100_000
 _RANKING_ENDS = 32
@@ -90,7 +98,7 @@ def _forms(word: str) -> list[str]:
 
 
 def _stems(forms: Iterable[str]) -> list[str]:
-    stem = Stemmer("english", 0).stemWord  # One stemmer must not serve two threads, and making one costs little.
+    stem = _english_stemmer().stemWord  # One stemmer must not serve two threads, and making one costs little.
     return [stem(form) if form.isascii() and form.isalpha() else form for form in forms]
 
 
