@@ -29,7 +29,7 @@ _JOINABLE = re.compile("[\ud800-\udbff](?=[\udc00-\udfff])")
 _OWN_ESCAPE = re.compile(r"(?<!\\)(?:\\\\)*+(\\U[0-9a-f]{4})")
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
-_encode_scalar = json.JSONEncoder(ensure_ascii=False).encode
+_encode_scalar = json.JSONEncoder(ensure_ascii=False, default=msgspec.to_builtins).encode
 
 
 def too_large(where: str) -> LimitExceeded:

@@ -1,5 +1,6 @@
 """Choosing what to export, and the formats that other programs read."""
 
+import base64
 import gc
 import io
 import json
@@ -126,6 +127,17 @@ def test_stored_text_cannot_act_on_a_terminal_or_end_a_line(tmp_path, format):
         db.export(file := io.StringIO(), format=format)
 
     assert file.getvalue().replace("\n", "").isprintable() and "é" in file.getvalue()
+
+
+def test_bedrocks_bytes_are_written_as_base64_beside_a_number_that_json_lacks(db):
+    photo, out = png(), io.BytesIO()
+    call = ToolCall("weigh", {"kilos": float("inf")}, "a")
+    db.conversation("c").append([Message("user", [photo]), Message("assistant", [call])])
+    db.export(out, format="bedrock")
+
+    asked, answered = json.loads(out.getvalue())["messages"][:2]
+    assert base64.b64decode(asked["content"][0]["image"]["source"]["bytes"]) == photo.data
+    assert answered["content"][0]["toolUse"]["input"] == {"kilos": float("inf")}
 
 
 def test_a_page_gets_the_ids_of_the_entries_and_the_states_of_the_calls(db):
