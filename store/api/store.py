@@ -41,7 +41,7 @@ from store.model.results import (
     ToolExchange,
 )
 from store.model.text import REPLACEMENT
-from store.transfer.exporter import ExportFormat, choice_of, chosen, export
+from store.transfer.exporter import Choice, ExportFormat, chosen, export
 from store.transfer.importer import Imported, Importer, ImportFailure
 from store.transfer.output import File
 
@@ -313,7 +313,7 @@ class Store:
 
         ``since`` and ``until`` go by a family's last change. A path gets the whole export, or stays as it was.
         """
-        choice = choice_of(
+        choice = Choice(
             owner=self._reach_across(owner), ids=ids, since=since, until=until, metadata=metadata, children=children
         )
         return export(self._shared, file, format, choice)
@@ -329,7 +329,7 @@ class Store:
         children: bool = True,
     ) -> list[str]:
         """The ids of the conversations that `export` would choose, in its order."""
-        choice = choice_of(
+        choice = Choice(
             owner=self._reach_across(owner), ids=ids, since=since, until=until, metadata=metadata, children=children
         )
         families = chosen(self._shared, choice)

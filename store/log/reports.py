@@ -185,7 +185,7 @@ def overview(scope: Scope, start: int, stop: int, session: Session, head: Head |
 
     def branch(number: int, first: int, end: int) -> Branch:
         entries = entries_on(session, head, first, end, branch=number)
-        calls, marked = _call_links(session, id, number, first, end), _marked_outputs(session, id, number, first, end)
+        calls, marked = call_links(session, id, number, first, end), _marked_outputs(session, id, number, first, end)
         return Branch(number, entries, calls=calls, marked=marked, costs=_costs(entries, prices) if prices else {})
 
     def neighbour(position: int | None) -> Entry | None:
@@ -243,7 +243,7 @@ def _sent_windows(session: Session, id: str, start: int, stop: int) -> dict[int,
     }
 
 
-def _call_links(session: Session, id: str, branch: int, start: int, stop: int) -> dict[Place, CallLink]:
+def call_links(session: Session, id: str, branch: int, start: int, stop: int) -> dict[Place, CallLink]:
     links = {}
     is_wanted = branches.on_branch(tool_calls, id, branch), _c.position >= start, _c.position < stop
     for call in session.rows(select(tool_calls).where(*is_wanted)):

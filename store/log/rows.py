@@ -121,16 +121,6 @@ def page_end(session: Session, id: str, start: int, stop: int) -> int:
     return stop
 
 
-_OUTCOMES = select(*tool_calls.c["position", "part_index", "status", "output_position", "output_index"]).where(
-    in_range(tool_calls)
-)
-
-
-def call_outcomes(session: Session, id: str, start: int, stop: int) -> list[tuple[int, int, str, int | None, int]]:
-    """Each call's place and status, and its output's place."""
-    return session.rows(_OUTCOMES, conversation=id, start=start, stop=stop)
-
-
 _OF_A_CONVERSATION = travelling(Travels.ARCHIVES)
 _RECORDS = {table: its.record for table, its in declared.items() if Travels.ARCHIVES in its.travels}
 _NAMES = {table: table.name.removeprefix("store_") for table in _RECORDS}

@@ -8,63 +8,51 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import Any, Literal, TypeAlias
 
-import msgspec
-
 from store.database.session import Mode, Session
 from store.errors import Conflict, InvalidArgument
 from store.formats.registry import FormatName, read, writable
 from store.log import files, records, rows, state
 from store.log.conversations import Head, family_of, ids_after, ids_of_owner, read_head, read_info, stored_info
 from store.log.messages import entries_on
+from store.log.reports import call_links
 from store.log.state import Values
 from store.log.transaction import Scope, Shared
 from store.log.windows import read_outline
 from store.model import arguments
 from store.model.arguments import END
-from store.model.json import plain
+from store.model.json import Json, plain
 from store.model.owners import EVERYONE, Reach, name_in, reaches
 from store.model.results import ConversationInfo, as_microseconds
 from store.transfer import writers
 from store.transfer.archive import ArchiveWriter
 from store.transfer.output import File, LazyObject, Write, exact_json, strict_json, write_json, written_to
 from store.transfer.transcript import IMPORTED_TOOLS
-from store.transfer.writers import CallOutcome, MessagePage, PagedConversation
+from store.transfer.writers import MessagePage, PagedConversation
 
 ExportFormat: TypeAlias = FormatName | Literal["archive", "atif", "fine-tuning"]
 _IDS_PER_QUERY = 500
 
 
-class Choice(msgspec.Struct, frozen=True):
+class Choice:
     """What to export. A filter that is ``None`` matches everything.
 
     A child goes where its parent goes, unless ``ids`` names it.
     """
 
-    owner: Reach
-    ids: list[str] | None
-    since: int | None
-    until: int | None
-    metadata: dict[str, Any] | None
-    children: bool
-
-    def is_everything(self) -> bool:
-        """Whether it takes all of the owner's conversations, or with no owner all of the store's."""
-        return self.ids is None and self.since is None and self.until is None and not self.metadata
-
-
-def choice_of(*, owner: Reach, ids: Any, since: Any, until: Any, metadata: Any, children: Any) -> Choice:
-    if ids is not None and (isinstance(ids, (str, bytes)) or not isinstance(ids, Iterable)):
-        raise InvalidArgument(f"ids must be a list of conversations' ids, not a value of type {type(ids).__name__}.")
-    if metadata is not None and not isinstance(metadata, Mapping):
-        raise InvalidArgument(f"metadata must be a dict, not a value of type {type(metadata).__name__}.")
-    return Choice(
-        owner=owner,
-        ids=None if ids is None else list(dict.fromkeys(arguments.name(id, "The conversation id") for id in ids)),
-        since=None if since is None else arguments.moment(since, "since"),
-        until=None if until is None else arguments.moment(until, "until"),
-        metadata=plain(metadata, "metadata")[0],
-        children=arguments.flag(children, "children"),
-    )
+    def __init__(self, *, owner: Reach, ids: Any, since: Any, until: Any, metadata: Any, children: Any) -> None:
+        if ids is not None and (isinstance(ids, (str, bytes)) or not isinstance(ids, Iterable)):
+            raise InvalidArgument(
+                f"ids must be a list of conversations' ids, not a value of type {type(ids).__name__}."
+            )
+        if metadata is not None and not isinstance(metadata, Mapping):
+            raise InvalidArgument(f"metadata must be a dict, not a value of type {type(metadata).__name__}.")
+        self.owner = owner
+        self.ids = None if ids is None else list(dict.fromkeys(arguments.name(id, "The conversation id") for id in ids))
+        self.since = None if since is None else arguments.moment(since, "since")
+        self.until = None if until is None else arguments.moment(until, "until")
+        self.metadata: Json = plain(metadata, "metadata")[0] or {}
+        self.children = arguments.flag(children, "children")
+        self.is_everything = ids is None and since is None and until is None and not metadata
 
 
 def export_formats() -> list[str]:
@@ -135,12 +123,7 @@ def _pages(session: Session, id: str) -> Iterator[MessagePage]:
     page, start, last_output = MessagePage([], {}), 0, 0
     while head and start < head.next_position:
         stop = rows.page_end(session, id, start, head.next_position)
-        outcomes = rows.call_outcomes(session, id, start, stop)
-        calls = {
-            (at, index): CallOutcome(status, None if to is None else (to, part))
-            for at, index, status, to, part in outcomes
-        }
-        entries = entries_on(session, head, start, stop)
+        entries, calls = entries_on(session, head, start, stop), call_links(session, id, 0, start, stop)
         _must_be_unchanged(session, head)
         for entry in entries:
             # A page may end only before a reply or a user's message, and where no earlier call has its output to come.
@@ -213,7 +196,7 @@ def _family(session: Session, id: str, choice: Choice) -> list[ConversationInfo]
         if parent is not None and parent.owner == info.owner:
             return []
     metadata = info.metadata or {}
-    if any(key not in metadata or metadata[key] != value for key, value in (choice.metadata or {}).items()):
+    if any(key not in metadata or metadata[key] != value for key, value in choice.metadata.items()):
         return []
     descendants = (read_info(session, member.id) for member in family_of(session, head)[1:])
     family = [member for member in (info, *descendants) if member and member.owner == info.owner]
@@ -231,12 +214,12 @@ def _write_archive(shared: Shared, choice: Choice, out: Write) -> int:
         for session, family in families:
             for info in family:
                 count += _write_conversation(session, info.id, archive, written)
-    for owner in owners if choice.is_everything() else ():
+    for owner in owners if choice.is_everything else ():
         with shared.database.session(Mode.SNAPSHOT) as session:
             if Values(session, owner, of_owner=True).has_any():
                 archive.section("owner", {"owner": owner}, rows.rows_of_owner(session, owner))
     with shared.database.session(Mode.SNAPSHOT) as session:
-        for payer in rows.owners_of_orphans(session, name_in(choice.owner)) if choice.is_everything() else ():
+        for payer in rows.owners_of_orphans(session, name_in(choice.owner)) if choice.is_everything else ():
             archive.section("requests", {"owner": payer}, rows.orphans_of(session, payer))
     archive.end()
     return count

@@ -31,6 +31,7 @@ from store.model.parts import (
     output_text,
     readable,
 )
+from store.model.reports import CallLink
 from store.model.results import ConversationInfo, Entry
 from store.model.steps import Place, Summary, make_ref
 from store.transfer.output import MOST_NESTED, LazyObject
@@ -46,16 +47,11 @@ _ATIF_VERSION = "ATIF-v1.7"
 _WRITTEN_ANEW = ("schema_version", "session_id", "trajectory_id", "agent")
 
 
-class CallOutcome(msgspec.Struct, frozen=True):
-    status: str
-    output: Place | None
-
-
 class MessagePage(msgspec.Struct, frozen=True):
     """Messages of the current path. A reply is never split between pages, nor a call from its output."""
 
     entries: list[Entry]
-    calls: dict[Place, CallOutcome]
+    calls: dict[Place, CallLink]
 
 
 class PagedConversation(msgspec.Struct, frozen=True):
