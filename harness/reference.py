@@ -126,11 +126,24 @@ def _fields(module: str, node: ast.ClassDef, *, with_defaults: bool) -> list[str
             fields += ["*"] * with_defaults
         elif not (name.startswith("_") or annotation.startswith("ClassVar") or "init=False" in default):
             fields.append(f"{name}: {annotation}" + f" = {default}" * bool(default and with_defaults))
+    for base_module, parent in _parents(module, node):
+        fields += _fields(base_module, parent, with_defaults=with_defaults)
+    return list(dict.fromkeys(fields))
+
+
+def _parents(module: str, node: ast.ClassDef) -> Iterator[tuple[str, ast.ClassDef]]:
     for base in node.bases:
         match _definition(module, ast.unparse(base)):
             case (base_module, ast.ClassDef() as parent):
-                fields += _fields(base_module, parent, with_defaults=with_defaults)
-    return list(dict.fromkeys(fields))
+                yield base_module, parent
+
+
+def _methods(module: str, node: ast.ClassDef) -> dict[str, ast.FunctionDef | ast.AsyncFunctionDef]:
+    """Its own, and then those of a private parent, which has no entry of its own."""
+    methods = {child.name: child for child in node.body if isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef)}
+    for base_module, parent in _parents(module, node):
+        methods |= _methods(base_module, parent) | methods if parent.name.startswith("_") else {}
+    return methods
 
 
 def _default(value: ast.expr | None) -> str:
@@ -155,9 +168,7 @@ def entries(path: str) -> Iterator[str]:
     elif not isinstance(node, ast.ClassDef):
         yield _wrapped(ast.unparse(node).replace(": TypeAlias", "").split(", "), _INDENT * 2)
     else:
-        methods = {
-            child.name: child for child in node.body if isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef)
-        }
+        methods = _methods(module, node)
         public = [method for name, method in methods.items() if not name.startswith("_")]
         if member == "all":
             yield from (_function(method, method.name) for method in public)

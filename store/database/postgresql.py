@@ -153,7 +153,7 @@ class PostgreSQL(Dialect):
             driver = driver_of(session.connection)
             driver.cursor().execute(f"{'BEGIN' if driver.autocommit else 'SET TRANSACTION'} ISOLATION LEVEL {level}")
         # This calls the host's listeners, whose first query must come after the level is set.
-        if not session.connection.in_transaction():
+        if session.cursor is None and not session.connection.in_transaction():
             session.connection.begin()
         return True
 

@@ -73,7 +73,7 @@ class Prepared:
         constants = {name: bind.value for bind, name in compiled.bind_names.items() if not bind.required}
         if (names := compiled.positiontup) is None:
             return compiled.string, lambda values: constants | values
-        return compiled.string, lambda values: tuple([values[n] if n in values else constants[n] for n in names])
+        return compiled.string, lambda values: tuple(map((constants | values).__getitem__, names))
 
 
 def prepared(build: Callable[P, ClauseElement]) -> Callable[P, Prepared]:
@@ -127,12 +127,12 @@ class Session:
         return rows
 
     def row(self, statement: Executable | Prepared, /, **values: Any) -> Any:
-        rows = self.rows(statement, **values)
+        rows = self._result(statement, values).fetchall()
         return rows[0] if rows else None
 
     def value(self, statement: Executable | Prepared, /, **values: Any) -> Any:
         """The first column of the first row; ``None`` if there is no row."""
-        rows = self.rows(statement, **values)
+        rows = self._result(statement, values).fetchall()
         return rows[0][0] if rows else None
 
     def column(self, statement: Executable | Prepared, /, **values: Any) -> list[Any]:
@@ -165,11 +165,11 @@ class Session:
                 self.cursor.executemany(text, listed)
 
     def _result(self, statement: Executable | Prepared, values: dict[str, Any]) -> Any:
-        if self.reconnect:
-            return self.first(lambda: self._result(statement, values))
         if isinstance(statement, Prepared):
             sql, bind = statement.compiled(self.dialect)
             return self._execute(sql, bind(values))
+        if self.reconnect:
+            return self.first(lambda: self._result(statement, values))
         return _unwrapped(self.connection.execute, statement, values)
 
     def _execute(self, sql: str, values: Any) -> Any:
@@ -284,8 +284,15 @@ def inserting(table: Table, filled: tuple[bool, ...] | None = None) -> ClauseEle
     return insert(table).values({column.name: bindparam(column.name) for column in columns}).inline()
 
 
+def filled_columns(records: Sequence[msgspec.Struct]) -> tuple[bool, ...]:
+    """For each column, whether any record has a value for it."""
+    if len(records) == 1:
+        return tuple([value is not None for value in msgspec.structs.astuple(records[0])])
+    return without_nulls(records)[0]
+
+
 def without_nulls(records: Sequence[msgspec.Struct]) -> tuple[tuple[bool, ...], list[tuple[Any, ...]]]:
-    """For each column, whether any record has a value for it; and the values of those columns."""
+    """The `filled_columns`, and the values of those."""
     columns = list(zip(*map(msgspec.structs.astuple, records), strict=True))
     filled = tuple([column[0] is not None or column.count(None) < len(column) for column in columns])
     return filled, list(compress(columns, filled))

@@ -17,7 +17,7 @@ import msgspec
 from sqlalchemy import URL, Engine, QueuePool, StaticPool, Table, create_engine, event
 
 from store.database.schema import VERSION_TABLE
-from store.database.session import Dialect, Mode, Session, driver_of, inserting, without_nulls
+from store.database.session import Dialect, Mode, Session, driver_of, filled_columns, inserting, without_nulls
 
 T = TypeVar("T")
 
@@ -154,7 +154,7 @@ class SQLite(Dialect):
 
     def _begin(self, session: Session, mode: Mode) -> None:
         # Many hosts have a listener that says BEGIN, as SQLAlchemy's manual advises, so that goes first.
-        if not session.connection.in_transaction():
+        if session.cursor is None and not session.connection.in_transaction():
             session.connection.begin()
         driver = driver_of(session.connection)
         if mode.writes:
@@ -197,8 +197,7 @@ class SQLite(Dialect):
     def insert(self, session: Session, table: Table, records: Sequence[msgspec.Struct]) -> None:
         """Columns that are NULL throughout are left out, since the driver takes long to bind a ``None``."""
         if len(records) == 1:
-            row = msgspec.structs.astuple(records[0])
-            filled = tuple([value is not None for value in row])
+            filled, row = filled_columns(records), msgspec.structs.astuple(records[0])
             session.sql(inserting(table, filled).compiled(self)[0], tuple(compress(row, filled)))
             return
         filled, columns = without_nulls(records)

@@ -106,6 +106,8 @@ def _migrate(session: Session) -> None:
     from alembic import command  # Slow to import, and seldom needed.
     from alembic.config import Config
 
+    if not session.connection.in_transaction():  # Otherwise Alembic would commit.
+        session.connection.begin()
     config = Config(attributes={"session": session})
     config.set_main_option("script_location", str(scripts()).replace("%", "%%"))
     # On an event loop, the lock's holder may be another task of this thread.

@@ -262,28 +262,30 @@ def _as_row(joined: _JoinedRow, message: Message) -> Row:
     )
 
 
-_NO_PART: dict[str, Any] = {name: None for name in _JoinedRow.__struct_fields__ if name in _ONLY_IN_PARTS}
-BARE_COLUMNS = [name for name in _JoinedRow.__struct_fields__ if name not in _NO_PART]
-"""What `bare_row` takes. The position comes first."""
+BARE_COLUMNS = [name for name in _JoinedRow.__struct_fields__ if name not in _ONLY_IN_PARTS]
+"""What `bare_row` takes. After the envelope, they are in the order of `Row`'s fields."""
 
 
 def bare_row(id: str, values: Sequence[Any]) -> Row:
     """A message without its content, which is all that placing the next one takes."""
-    joined = _JoinedRow(**dict(zip(BARE_COLUMNS, values, strict=True)), **_NO_PART)
+    position, role, origin, envelope, *place = values
     try:
-        return _as_row(joined, decode_message(joined.role, joined.origin, joined.envelope, []))
+        return Row(position, decode_message(role, origin, envelope, []), *place)
     except DECODING_ERRORS as error:
-        raise damaged(id, joined.position) from error
+        raise damaged(id, position) from error
 
 
 PART_COLUMNS = ("body", "exact_json", "data", "files")
 
 
-def stored_part(session: Session, id: str, place: Place, *columns: Any) -> Part:
+def stored_part(
+    session: Session, id: str, place: Place, body: str, exact_json: str | None, data: bytes | None, files: str | None
+) -> Part:
     """From its `PART_COLUMNS`. Unless they were read in a snapshot, do both in `with_files`."""
-    body, exact_json, data, files = columns
     try:
-        return decode_part(body, exact_json, data) if files is None else FileReader(session).part(*columns)
+        if files is None:
+            return decode_part(body, exact_json, data)
+        return FileReader(session).part(body, exact_json, data, files)
     except DECODING_ERRORS as error:
         raise damaged(id, *place) from error
 

@@ -1,6 +1,6 @@
 """The record that a reply keeps of the window that it answered, and the prompts that records name."""
 
-import dataclasses
+import functools
 import re
 from itertools import dropwhile, takewhile
 from typing import Any
@@ -38,7 +38,7 @@ def to_record(window: object, id: str) -> Window:
         made = "by fit()" if window._conversation_id is None else f"for {window._conversation_id!r}"
         raise InvalidArgument(f"This window was made {made}, not for conversation {id!r}, so nothing was appended.")
     record = with_cache_miss(window)
-    return with_digest(window if record is window._record else dataclasses.replace(window, _record=record))
+    return with_digest(window if record is window._record else window._with(_record=record))
 
 
 def deleted_since(id: str) -> NotFound:
@@ -136,14 +136,12 @@ def window_records(record: ReplyRecord | None, messages: list[Encoded]) -> list[
     return [WindowRecord(first.conversation_id, first.position, body, first.branch)]
 
 
-def _trimmed(value: Any) -> Any:
-    """A record, and each struct in it, as an array without the defaults at its end, which decoding puts back."""
-    if not isinstance(value, (ReplyRecord, Settings, Plan)):
-        return value
+def _trimmed(value: ReplyRecord | Settings | Plan) -> list[Any]:
+    """A record, and its settings and plan, as an array without the defaults at its end. Decoding restores them."""
     fields, defaults = list(astuple(value)), list(value.__struct_defaults__)
     while defaults and fields[-1] == defaults.pop():
         fields.pop()
-    return list(map(_trimmed, fields))
+    return [_trimmed(field) if type(field) in (Settings, Plan) else field for field in fields]
 
 
 def with_model(reply: list[Message], record: ReplyRecord | None) -> list[Message]:
@@ -184,6 +182,7 @@ def _ran_tools(message: Message) -> bool:
     return any(type(part) is AnyPart or (type(part) in made and note(part, RESPONSE_ONLY)) for part in message.content)
 
 
+@functools.lru_cache
 def _plain(name: str) -> str:
     """A model's name without its host's prefix or the date of its snapshot."""
     family = _FAMILY.search(name.lower())

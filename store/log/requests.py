@@ -4,7 +4,7 @@ import hashlib
 import re
 import time
 from collections.abc import Iterable, Sequence
-from itertools import product
+from itertools import compress, product
 from typing import Any
 
 import msgspec
@@ -15,7 +15,16 @@ from store.database import schema
 from store.database.encoding import MOST_USAGE, Encoded, encode_text
 from store.database.engine import Database
 from store.database.schema import DeletionRecord, RequestRecord, deletions, requests
-from store.database.session import Mode, Prepared, Session, conflicting_insert, in_conversation, on_path, prepared
+from store.database.session import (
+    Mode,
+    Prepared,
+    Session,
+    conflicting_insert,
+    filled_columns,
+    in_conversation,
+    on_path,
+    prepared,
+)
 from store.formats.codec import usage_of
 from store.formats.streams import INTERRUPTED
 from store.log.attempts import (
@@ -128,15 +137,10 @@ def note_removed_request(session: Session, records: Sequence[RequestRecord], win
 
 
 @prepared
-def _inserting(dialect: str, filled: tuple[str, ...]) -> ClauseElement:
-    values: dict[str, Any] = {name: bindparam(name) for name in filled}
+def _inserting(dialect: str, filled: tuple[bool, ...]) -> ClauseElement:
+    """Most columns are null in most rows, and naming them would slow each step."""
+    values: dict[str, Any] = {name: bindparam(name) for name in compress(_r.keys(), filled)}
     return conflicting_insert(requests, dialect).values(values).on_conflict_do_nothing().inline()
-
-
-def filled_columns(records: Sequence[Any]) -> tuple[str, ...]:
-    """Those that any record has a value for. Most are null in most rows, and naming them would slow each step."""
-    columns = zip(RequestRecord.__struct_fields__, zip(*map(astuple, records), strict=True), strict=True)
-    return tuple([name for name, values in columns if values.count(None) < len(values)])
 
 
 def insert(session: Session, records: Sequence[Any]) -> None:

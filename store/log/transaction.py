@@ -21,7 +21,6 @@ from store.log.branches import Parent
 from store.log.conversations import Head, create_head, lock_head, read_head
 from store.log.drafts import DraftSaver, StoredDraft
 from store.log.messages import Location, Rewritten, amount, confirm, counted_back, refuse_taken_ids
-from store.log.records import window_records
 from store.log.terms import add_terms
 from store.log.writer import Batch, Derivation, End, Marks
 from store.model import arguments
@@ -136,18 +135,9 @@ class Transaction:
             next_position=start + len(messages),
         )
         head = self._next_head()
-        add_terms(self.session, messages)
-        self._hold_files(messages)
         batch = writer.batch_of(
-            head,
-            messages,
-            Location(0, start),
-            end.placer(),
-            marks,
-            ready=end.has_all_calls,
-            ask=record.ask if record else (),
+            head, self._held(messages), Location(0, start), end.placer(), marks, ready=end.has_all_calls, record=record
         )
-        batch.records[schema.windows] = window_records(record, messages)
         if key is not None:
             batch.records[schema.appends] = [AppendRecord(self.id, key.key, key.digest, head.version, start)]
         self._write_billed(head, batch, messages, record, attempts)
@@ -170,12 +160,9 @@ class Transaction:
     ) -> None:
         """Add to the end of a branch. A ``placer`` that has seen the way there pairs outputs with earlier calls."""
         head = self._next_head()
-        add_terms(self.session, messages)
-        self._hold_files(messages)
         batch = writer.batch_of(
-            head, messages, at, placer or End().placer(), marks, ready=True, ask=record.ask if record else ()
+            head, self._held(messages), at, placer or End().placer(), marks, ready=True, record=record
         )
-        batch.records[schema.windows] = window_records(record, messages)
         self._write_billed(head, batch, messages, record, attempts)
 
     def _write_billed(
@@ -191,11 +178,14 @@ class Transaction:
         requests.take_over(self.session, attempts or (), bill)
         self._write(head, batch)
 
-    def _hold_files(self, messages: list[Encoded]) -> None:
+    def _held(self, messages: list[Encoded]) -> list[Encoded]:
+        """The messages, once they have their terms and their files are stored."""
+        add_terms(self.session, messages)
         for encoded in messages:
             if encoded.blobs:
                 for part, new in encoded.files():
                     part.files = files.hold(self.session, self.id, self.head.owner, new)
+        return messages
 
     def add_summary(self, summary: Summary) -> None:
         """It replaces those that reach as far, so the newest is always the one that reaches farthest."""
@@ -268,9 +258,7 @@ class Transaction:
             calls.reopen(self.session, self.id, start)
         tokens = self.head.tokens
         for change in changes:
-            [new] = encoded_messages(self.id, [change.new], first=change.at.position)
-            add_terms(self.session, [new])
-            self._hold_files([new])
+            [new] = self._held(encoded_messages(self.id, [change.new], first=change.at.position))
             writer.rewrite(self.session, self.id, change.at, change.old.message, new, change.former_indexes)
             tokens += 0 if change.at.branch else new.record.tokens - change.old.tokens
         self.rewritten(tokens=tokens)

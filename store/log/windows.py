@@ -132,10 +132,11 @@ def user_texts(session: Session, head: Head, stop: int, count: int, largest: int
     """The text of the first user message, and of the last ``count`` before ``stop``, in order."""
     values = {"stop": stop, "count": count, "largest": min(largest, END), "history_mark": head.history_mark}
     rows = session.rows(_user_texts(session.dialect.name), conversation=head.id, **values)
-    by_place = {(position, index): columns for position, index, *columns in rows if position is not None}
+    by_place = {row[:2]: row for row in rows if row[0] is not None}
     said: dict[int, UserText] = {}
-    for (position, index), (tokens, *columns) in sorted(by_place.items()):
-        words = describe(stored_part(session, head.id, (position, index), *columns))
+    for place in sorted(by_place):
+        position, _, tokens, body, exact_json, data, files = by_place[place]
+        words = describe(stored_part(session, head.id, place, body, exact_json, data, files))
         if before := said.get(position):
             words, tokens = f"{before.text}\n\n{words}", before.tokens + 1 + tokens
         said[position] = UserText(position, words, tokens)

@@ -1,6 +1,7 @@
 """The one writer of messages. It works out every derived column, for a new message and for one whose past changed."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress
 from typing import Any, TypeAlias
 
 import msgspec
@@ -36,6 +37,7 @@ from store.database.session import (
     Session,
     conflicting_insert,
     constant,
+    filled_columns,
     in_conversation,
     on_path,
     prepared,
@@ -46,12 +48,14 @@ from store.log import calls, files, requests
 from store.log.branches import on_branch
 from store.log.conversations import HEAD, Head, advance_values, advancing
 from store.log.messages import BARE_COLUMNS, Location, bare_row, in_range, read_rows
+from store.log.records import window_records
 from store.model.arguments import END
 from store.model.json import dumps
 from store.model.message import MESSAGE_OVERHEAD, Message
 from store.model.parts import Part, ToolCall, ToolOutput, is_interim, reads_as_failure
 from store.model.results import OPEN_STATUSES, Status
 from store.model.steps import OpenCall, Place, Placer, Row, reply_of
+from store.model.window import ReplyRecord
 from store.window.ready import placed
 
 Marks: TypeAlias = Mapping[Place, Status]
@@ -173,22 +177,22 @@ def batch_of(
     marks: Marks | None,
     *,
     ready: bool,
-    ask: Collection[str] = (),
+    record: ReplyRecord | None = None,
 ) -> Batch:
     """The rows of ``messages`` from ``at`` on, with the version and the time of ``head``.
 
     They can be ``ready`` to be sent as they are stored only if the placer knows all the open calls. Only an import
-    has ``marks``. The calls of the tools in ``ask`` wait for approval.
+    has ``marks``. ``record`` is of the window that the reply answered, and names the tools that need approval.
     """
     rows, failed = [], set()
     for position, encoded in enumerate(messages, at.position):
-        record = encoded.record
-        row = placed(placer, position, encoded.message, record.tokens, ready and encoded.is_simple)
-        record.branch, record.position = at.branch, position
-        record.version = row.version = head.version
-        record.created_at = row.created_at = encoded.time or head.updated_at
+        stored = encoded.record
+        row = placed(placer, position, encoded.message, stored.tokens, ready and encoded.is_simple)
+        stored.branch, stored.position = at.branch, position
+        stored.version = row.version = head.version
+        stored.created_at = row.created_at = encoded.time or head.updated_at
         for name, field in _PLACE_COLUMNS.items():
-            setattr(record, name, getattr(row, field))
+            setattr(stored, name, getattr(row, field))
         for part in encoded.parts:
             call = row.answers.get(part.part_index) if row.answers else None
             part.branch, part.position = at.branch, position
@@ -202,12 +206,13 @@ def batch_of(
     for entry in new_calls:
         if marks is not None:
             calls.as_copied(entry)
-        elif entry.name in ask and entry.status == "pending":
+        elif record and entry.name in record.ask and entry.status == "pending":
             entry.status = entry.marked_status = "waiting"
     records: dict[Table, Sequence[msgspec.Struct]] = {
         schema.messages: [encoded.record for encoded in messages],
         parts: [part for encoded in messages for part in encoded.parts],
         tool_calls: new_calls,
+        schema.windows: window_records(record, messages),
     }
     # On a branch, an output does not answer a call of the current path until `switch` pairs them.
     return Batch(records, [] if at.branch else answers, is_small(messages))
@@ -283,7 +288,7 @@ def write(session: Session, seen: Head, new: Head, batch: Batch) -> bool:
         values |= {table.name: _encode(rows).decode() for table, rows in records.items()}
         for number, answer in enumerate(batch.answers):
             values |= _answer_values(number, answer)
-        billed = requests.filled_columns(records[schema.requests]) if schema.requests in records else ()
+        billed = filled_columns(records[schema.requests]) if schema.requests in records else ()
         return bool(session.rows(_at_once(tuple(records), len(batch.answers), billed), **values))
     if not session.run(_ADVANCE, **values):
         return False
@@ -297,15 +302,15 @@ def write(session: Session, seen: Head, new: Head, batch: Batch) -> bool:
     return True
 
 
-def _inserting_json(table: Table, condition: ColumnElement[bool], billed: tuple[str, ...]) -> Insert:
+def _inserting_json(table: Table, condition: ColumnElement[bool], billed: tuple[bool, ...]) -> Insert:
     """The rows come as one JSON value, so that one prepared statement serves for any number of them.
 
     Each column is named as seldom as can be, since psycopg parses a statement of over 4 KiB anew at every run.
     """
     columns = [
         column(stored.name, Text if isinstance(stored.type, (Text, LargeBinary)) else stored.type)
-        for stored in table.columns
-        if stored.name != "conversation_id" and (table is not schema.requests or stored.name in billed)
+        for stored in (compress(table.columns, billed) if table is schema.requests else table.columns)
+        if stored.name != "conversation_id"
     ]
     rows = func.json_to_recordset(cast(bindparam(table.name), JSON)).table_valued(*columns)
     rows = rows.render_derived("given", with_types=True)
@@ -319,10 +324,10 @@ def _inserting_json(table: Table, condition: ColumnElement[bool], billed: tuple[
 
 
 @prepared
-def _at_once(tables: tuple[Table, ...], answers: int, billed: tuple[str, ...]) -> ClauseElement:
+def _at_once(tables: tuple[Table, ...], answers: int, billed: tuple[bool, ...]) -> ClauseElement:
     """All of a write as one statement, which on PostgreSQL can be its own transaction.
 
-    ``billed`` are the columns that its rows of the ledger fill.
+    ``billed`` says which columns its rows of the ledger fill.
     """
     head = advancing().returning(ONE.label("advanced")).cte("head")
     has_advanced = exists(select(head.c.advanced))

@@ -19,19 +19,20 @@ class _Arguments:
 
     def __init__(self, arguments: Json, codec: Codec) -> None:
         self.passed_on = {key: value for key, value in arguments.items() if type(value).__name__ not in _NOT_GIVEN[1:]}
-        self._nests = {key: _fields(arguments[key]) for key in codec.nested_arguments if arguments.get(key)}
-
-    def _places(self, name: str) -> Iterator[tuple[str | None, Json, str]]:
-        for nest, holder in (*self._nests.items(), (None, self.passed_on)):
+        nests = [(key, _fields(arguments[key])) for key in codec.nested_arguments if arguments.get(key)]
+        self._places: dict[str, list[tuple[str | None, Json, str]]] = {}
+        for nest, holder in (*nests, (None, self.passed_on)):
             for key, value in holder.items():
-                if _plain(key) == _plain(name) and type(value).__name__ not in _NOT_GIVEN:
-                    yield nest, holder, key
+                if type(value).__name__ not in _NOT_GIVEN:
+                    self._places.setdefault(_plain(key), []).append((nest, holder, key))
 
     def get(self, name: str) -> Any:
-        return next((holder[key] for _, holder, key in self._places(name)), None)
+        for _, holder, key in self._places.get(_plain(name), ()):
+            return holder[key]
+        return None
 
     def remove(self, name: str) -> None:
-        for nest, holder, key in list(self._places(name)):
+        for nest, holder, key in self._places.pop(_plain(name), ()):
             del holder[key]
             self.passed_on |= {nest: holder} if nest else {}
 

@@ -1,11 +1,10 @@
 """Windows of a stored conversation: the next one, and the one that a reply saw."""
 
 import bisect
-import dataclasses
 import functools
 import math
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from store.database.session import Session
-from store.formats.registry import READY_BITS, read
+from store.formats.registry import read
 from store.log import records, search, windows
 from store.log.calls import attach_marks
 from store.log.conversations import Head
@@ -43,13 +42,15 @@ def no_further_than(tokens: int, start: int, stop: int) -> int:
     return max(start, stop - 1 - tokens // MESSAGE_OVERHEAD)
 
 
-def _read_file(sessions: Sessions, head: Head, digest: str) -> bytes:
-    with sessions() as session:
-        try:
-            return read_data(session, digest)
-        except FileLost:
-            confirm(session, head)
-            raise
+def _read_file(sessions: Sessions, head: Head, files: dict[str, bytes], digest: str) -> bytes:
+    if digest not in files:
+        with sessions() as session:
+            try:
+                files[digest] = read_data(session, digest)
+            except FileLost:
+                confirm(session, head)
+                raise
+    return files[digest]
 
 
 class StoredLog:
@@ -58,11 +59,18 @@ class StoredLog:
     def __init__(self, sessions: Sessions, outline: Outline, tokens: float) -> None:
         self._sessions, self._head, self._tokens = sessions, outline.head, tokens
         self._has_records, self._has_pins = outline.record is not None, outline.last_pin is not None
-        self._file = functools.cache(functools.partial(_read_file, sessions, outline.head))
+        self._file = functools.partial(_read_file, sessions, outline.head, {})
         self._page: list[Row] = []
         self._page_covers = range(0)
         self.summary, self.compaction, self.end = outline.summary, outline.compaction, outline.head.next_position
         self.start = self.end if outline.first is None else min(outline.first, self.end)
+
+    @contextmanager
+    def _confirmed(self) -> Iterator[Session]:
+        """For a read that cannot itself tell whether the conversation was rewritten meanwhile."""
+        with self._sessions() as session:
+            yield session
+            confirm(session, self._head)
 
     @functools.cached_property
     def system(self) -> list[Row]:
@@ -72,10 +80,8 @@ class StoredLog:
     def pins(self) -> Sequence[int]:
         if not self._has_pins:
             return ()
-        with self._sessions() as session:
-            pins = [position for position in windows.pins(session, self._head.id) if position < self.end]
-            confirm(session, self._head)
-        return pins
+        with self._confirmed() as session:
+            return [position for position in windows.pins(session, self._head.id) if position < self.end]
 
     def newest(self, start: int) -> list[Row]:
         """The rows from ``start`` on, which become the page. If they are more than a first page, only as many."""
@@ -98,9 +104,8 @@ class StoredLog:
         start = no_further_than(tokens, self.start, stop)
         self._page = [row for row in self._range(start, stop, tokens) if row.position >= self.start]
         if not self._page:  # The gap that a prune left.
-            with self._sessions() as session:
+            with self._confirmed() as session:
                 before = counted_back(session, self._head.id, self.start, start, 1)
-                confirm(session, self._head)
             start = self.start if before is None else before + 1
         self._page_covers = range(self._page[0].position if self._page else start, stop)
 
@@ -119,10 +124,8 @@ class StoredLog:
         return page[bisect.bisect_left(page, start, key=_position) : bisect.bisect_left(page, stop, key=_position)]
 
     def call_name(self, call: Place) -> str:
-        with self._sessions() as session:
-            part = read_part(session, self._head.id, call)
-            confirm(session, self._head)
-        return getattr(part, "name", "")
+        with self._confirmed() as session:
+            return getattr(read_part(session, self._head.id, call), "name", "")
 
     def user_texts(self, stop: int, count: int, largest: int) -> list[UserText]:
         with self._sessions() as session:
@@ -132,10 +135,8 @@ class StoredLog:
         return said
 
     def said(self, stop: int, only: Collection[int] | None = None) -> list[Source]:
-        with self._sessions() as session:
-            sources = search.said(session, self._head.id, stop, only)
-            confirm(session, self._head)
-        return sources
+        with self._confirmed() as session:
+            return search.said(session, self._head.id, stop, only)
 
     def digests(self, start: int) -> dict[int, str]:
         if not self._has_records:
@@ -225,7 +226,7 @@ def _window(
         log: Log
         if kept and outline and kept.holds_for(outline, policy):
             log = StoredLog(sessions, outline, tokens)
-            log.pins, ready = kept.pins, ready_among(log.newest(kept.window.start), _ready_bit(policy))
+            log.pins, ready = kept.pins, ready_among(log.newest(kept.window.start), policy.ready_bit)
             history = kept.window.extended(log, ready, last, to_summarise=to_summarise)
         is_warm = history is not None and history.fits(last.room)
         if history is None or not is_warm:
@@ -240,28 +241,28 @@ def _window(
         pins = dumps(list(log.pins))
         prompts["pins"] = digest_of(pins.encode()), pins
     stored = (newest.system, newest.tools, newest.pins) if newest else ()
-    made = dataclasses.replace(
-        made,
+    made = made._with(
         _record=replace(made._record, **{name: digest for name, (digest, _) in prompts.items()}),
         _prompts={digest: text for digest, text in prompts.values() if digest not in stored},
         _conversation_id=scope.id,
-        _owner=outline.head.owner if outline else None,
         _previous=newest,
-        _history_mark=outline.head.history_mark if outline else None,
-        _incarnation=outline.head.incarnation if outline else None,
-        _write_mark=outline.head.write_mark if outline else None,
-        _last_nonce=outline.last_nonce if outline else None,
     )
+    if outline:
+        made = made._with(
+            _owner=outline.head.owner,
+            _history_mark=outline.head.history_mark,
+            _incarnation=outline.head.incarnation,
+            _write_mark=outline.head.write_mark,
+            _last_nonce=outline.last_nonce,
+        )
     return made, history, log, outline
 
 
 def _records(session: Session, outline: Outline, newest: ReplyRecord) -> Iterator[ReplyRecord]:
     """Newest first. The older ones are read only if the newest was for another model or budget."""
     yield newest
-    for _, record in records.newest(session, outline.head.id, 0, outline.head.next_position, _MOST_RECORDS_SEARCHED)[
-        1:
-    ]:
-        yield record
+    stored = records.newest(session, outline.head.id, 0, outline.head.next_position, _MOST_RECORDS_SEARCHED)
+    yield from (record for _, record in stored[1:])
 
 
 def _from_the_records(stored: Iterator[ReplyRecord], policy: Policy) -> tuple[Policy, ReplyRecord]:
@@ -290,14 +291,8 @@ def _from_the_records(stored: Iterator[ReplyRecord], policy: Policy) -> tuple[Po
     )
 
 
-def _ready_bit(policy: Policy) -> int:
-    """Masks and a counter have to look at every message, so with those none takes the direct path."""
-    is_direct = policy.rules.sends_as_stored and policy.keep_outputs is None and policy.counter is None
-    return READY_BITS.get(policy.format, 0) if is_direct else 0
-
-
 def _ready(sessions: Sessions, outline: Outline, tokens: float, plan: Plan, policy: Policy) -> ReadyMessages:
-    if not (bit := _ready_bit(policy)) or outline.first is None:
+    if not (bit := policy.ready_bit) or outline.first is None:
         return ReadyMessages()
     # The message that opened the turn of a recorded cut is sent too, and is often just before it.
     recorded = (plan.cut or 0) - SPARE_ROWS
@@ -344,4 +339,4 @@ def _rebuilt(log: Log, policy: Policy, record: ReplyRecord, version: int) -> Win
     is_exact = made._record.digest == record.digest
     # The digest leaves out stand-in tools, and the second release sent none under a plain budget.
     is_exact = is_exact and not (history.request.stand_in_tools and record.settings.keep_user is None)
-    return dataclasses.replace(made, tokens=record.tokens if is_exact else made.tokens, exact=is_exact)
+    return made._with(tokens=record.tokens if is_exact else made.tokens, exact=is_exact)

@@ -219,7 +219,24 @@ def _as_stored(event: Any) -> tuple[Any, str]:
     return event, dumps(event)
 
 
-class Reply:
+class _Streamed:
+    _writer: DraftWriter
+
+    def discard(self) -> None:
+        """Have the block end with nothing appended, as when a framework goes on to store the whole reply itself."""
+        self._writer.is_discarded = True
+
+    def messages(self) -> list[Message]:
+        """The reply as far as it has come. Its stop reason is ``interrupted`` unless the stream has finished."""
+        return self._writer.messages()
+
+    @property
+    def appended(self) -> Appended | None:
+        """After the block, where the reply went; ``None`` if this writer appended nothing."""
+        return self._writer.appended
+
+
+class Reply(_Streamed):
     """A reply that is being streamed, from `Conversation.replying`. Leaving its ``with`` block appends it."""
 
     def __init__(self, writer: DraftWriter, scope: Scope) -> None:
@@ -241,19 +258,6 @@ class Reply:
         self._writer.add(event)
         if self._writer.is_save_due:
             self._writer.save(self._scope)
-
-    def discard(self) -> None:
-        """Have the block end with nothing appended, as when a framework goes on to store the whole reply itself."""
-        self._writer.is_discarded = True
-
-    def messages(self) -> list[Message]:
-        """The reply as far as it has come. Its stop reason is ``interrupted`` unless the stream has finished."""
-        return self._writer.messages()
-
-    @property
-    def appended(self) -> Appended | None:
-        """After the block, where the reply went; ``None`` if this writer appended nothing."""
-        return self._writer.appended
 
 
 OnWorker: TypeAlias = Callable[[InStore], Awaitable[Any]]
@@ -335,7 +339,7 @@ class _Done:
 _DONE = _Done()
 
 
-class AsyncReply:
+class AsyncReply(_Streamed):
     """`Reply`, for ``async with``. A cancelled task still appends what had come."""
 
     def __init__(self, writer: DraftWriter, on_worker: OnWorker) -> None:
@@ -366,16 +370,3 @@ class AsyncReply:
         """`Reply.add`. The event is taken at once, and awaiting the result lets no other task run."""
         self._writer.add(event)
         return self._on_worker(InStore(self._writer.save, writes=True)) if self._writer.is_save_due else _DONE
-
-    def discard(self) -> None:
-        """`Reply.discard`."""
-        self._writer.is_discarded = True
-
-    def messages(self) -> list[Message]:
-        """The reply as far as it has come. Its stop reason is ``interrupted`` unless the stream has finished."""
-        return self._writer.messages()
-
-    @property
-    def appended(self) -> Appended | None:
-        """After the block, where the reply went; ``None`` if this writer appended nothing."""
-        return self._writer.appended

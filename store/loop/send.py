@@ -1,6 +1,5 @@
 """One turn of the loop: make a window, call the model with it, and store the reply."""
 
-import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterator
@@ -91,7 +90,7 @@ def _window_to_send(policy: Policy, refusal: ReplyRecord | None, scope: Scope) -
         # The check speaks for this window only if nothing was written between the two reads.
         if window.version == scope.read_existing(functools.partial(_version_in_turn, turn, policy)):
             break
-    return dataclasses.replace(window, _record=with_cache_miss(window))  # Once, for the ledger and for the record.
+    return window._with(_record=with_cache_miss(window))  # Once, for the ledger and for the record.
 
 
 def _version_in_turn(turn: Turn, policy: Policy, session: Session, head: Head) -> int:

@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import operator
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -17,10 +18,10 @@ CALL_OVERHEAD = 8
 """What a provider adds around a call, with its id. An output costs half as much."""
 
 INTERIM = "$interim"
+"""The note on an output that only reports progress."""
 SKIPS = "$skips"
 """How many of the open calls that an output could answer come before its own."""
 _FAILURE = re.compile(r"(?:\s|\x1b\[[0-9;]*m)*(Error(?!-?\w)|Traceback(?! \w))")  # Colour codes can come first.
-"""The note on an output that only reports progress."""
 
 CIPHERTEXT = re.compile(r'(?<=")[\w+/=-]{200,}+(?=")', re.ASCII)
 """In JSON text, a string that is long enough to be encrypted content."""
@@ -278,6 +279,17 @@ def flattened(parts: list[Part]) -> Iterator[Part]:
         yield part
         if type(part) is ToolOutput:
             yield from output_parts(part) or ()
+
+
+def each_part(change: Callable[[Part], Part], parts: list[Part]) -> list[Part]:
+    """Each passed through ``change``, or for an output with media each that it holds. The same list if none changes."""
+    changed: list[Part] = []
+    for part in parts:
+        if type(part) is ToolOutput and (held := output_parts(part)):
+            changed.append(part if (new := each_part(change, held)) is held else replace_part(part, output=new))
+        else:
+            changed.append(change(part))
+    return parts if all(map(operator.is_, changed, parts)) else changed
 
 
 def part_tokens(part: BasePart, count: Callable[[str], int] = text_tokens) -> int:

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import math
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import msgspec
 
@@ -53,6 +53,16 @@ class SentMessage(msgspec.Struct, frozen=True, gc=False):
         """The same message, with its files read."""
         content = list(map(with_bytes, self.message.content))
         return msgspec.structs.replace(self, message=msgspec.structs.replace(self.message, content=content))
+
+
+class Carried:
+    """What a request carries from one step to the next."""
+
+    def copy(self) -> Self:
+        """One that can go on without changing this one. Every attribute is looked at, so none can be forgotten."""
+        other = object.__new__(type(self))
+        vars(other).update({name: held.copy() if hasattr(held, "copy") else held for name, held in vars(self).items()})
+        return other
 
 
 OPENING_WORDS = "[The conversation begins here.]"
@@ -301,6 +311,12 @@ class Window:
     """Identifies the newest message, so that an append can check that a reply follows the history that it answered."""
     _prompts: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
     """By digest, the texts that the record names and that may not be stored yet."""
+
+    def _with(self, **changes: Any) -> "Window":
+        """As ``dataclasses.replace``, which takes several times as long."""
+        other = object.__new__(Window)
+        vars(other).update(vars(self), **changes)
+        return other
 
     @functools.cached_property
     def messages(self) -> list[Message]:

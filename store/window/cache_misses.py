@@ -1,8 +1,8 @@
 """Whether a window extends the request before it, so that a prompt cache can serve it, and if not, why."""
 
 import zlib
-from collections import Counter
 from itertools import takewhile
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -13,6 +13,7 @@ from store.window.passes import Digest
 
 _CHANGE_NO_MESSAGE = ("cache-mark", "ceiling", "gap")
 _SIGN_RANGE = 10**6
+_shape = attrgetter("plan", "system", "summary", "pins")
 
 
 def with_cache_miss(window: Window) -> ReplyRecord:
@@ -31,10 +32,10 @@ def _sketch(window: Window, end: int) -> Sketch:
         if (sent.position or 0) < end or not end:
             is_system, text = sent.message.role == "system", sent.message.text() or ""
             checksums[is_system] = zlib.crc32(text.encode("utf-8", "replace"), checksums[is_system])
-    edits = (edit.kind for edit in window.edits if (edit.position or 0) < end and edit.kind not in _CHANGE_NO_MESSAGE)
+    edits = [edit.kind for edit in window.edits if (edit.position or 0) < end and edit.kind not in _CHANGE_NO_MESSAGE]
     signs = window._history_mark or 0, checksums[True], checksums[False]
     history, system, added = (sign % _SIGN_RANGE for sign in signs)
-    return Sketch(history, system, added, dict(Counter(edits)))
+    return Sketch(history, system, added, {kind: edits.count(kind) for kind in dict.fromkeys(edits)})
 
 
 def _cause(window: Window) -> CacheMiss | None:
@@ -46,13 +47,7 @@ def _cause(window: Window) -> CacheMiss | None:
     if now.tools != before.tools:
         return "tools"
     sketch = _sketch(window, before.end)
-    is_alike = (now.plan, now.system, now.summary, now.pins) == (
-        before.plan,
-        before.system,
-        before.summary,
-        before.pins,
-    )
-    if (is_alike and sketch == before.sketch) or _extends(window, before):
+    if (_shape(now) == _shape(before) and sketch == before.sketch) or _extends(window, before):
         return None
     earlier = before.sketch or sketch
     changed = {kind for kind, _ in sketch.edits.items() ^ earlier.edits.items()}

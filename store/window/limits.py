@@ -27,8 +27,8 @@ from store.model.parts import (
     ToolOutput,
     any_type,
     describe,
+    each_part,
     is_text_file,
-    output_parts,
     readable,
 )
 from store.model.text import head_and_tail, largest_that_fits, with_short_strings
@@ -58,21 +58,9 @@ def acceptable(outgoing: SentMessage, rules: Rules, edits: list[Edit]) -> SentMe
 
 
 def _with_each(change: Callable[[Part], Part], message: Message) -> Message:
-    """Each part passed through ``change``, or for an output with media each that it holds. The same object if none
-    changes."""
-    content = _changed_parts(change, message.content)
+    """The same object if no part changes."""
+    content = each_part(change, message.content)
     return message if content is message.content else replace(message, content=content)
-
-
-def _changed_parts(change: Callable[[Part], Part], parts: list[Part]) -> list[Part]:
-    new = [_changed_part(change, part) for part in parts]
-    return parts if all(part is old for part, old in zip(new, parts, strict=True)) else new
-
-
-def _changed_part(change: Callable[[Part], Part], part: Part) -> Part:
-    if type(part) is ToolOutput and (held := output_parts(part)):
-        return part if (new := _changed_parts(change, held)) is held else replace(part, output=new)
-    return change(part)
 
 
 def with_images_within(limit: ImageLimit, message: Message) -> Message:

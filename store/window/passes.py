@@ -3,7 +3,6 @@
 Each takes the request one stretch at a time, and remembers what it needs of the earlier ones.
 """
 
-import copy
 import hashlib
 import math
 from collections.abc import Container, Mapping
@@ -27,11 +26,11 @@ from store.model.parts import (
     Reasoning,
     ToolCall,
     ToolOutput,
+    each_part,
     facts_of,
     flattened,
-    output_parts,
 )
-from store.model.window import Edit, SentMessage, digest_of, opener
+from store.model.window import Carried, Edit, SentMessage, digest_of, opener
 from store.tokens.media import PDF
 from store.window.limits import with_images_within
 from store.window.policy import Policy
@@ -44,7 +43,7 @@ _encode = msgspec.json.Encoder().encode
 _HEADROOM = 2**20  # For the tools, and the rest of the request.
 
 
-class FileLimits:
+class FileLimits(Carried):
     """Gives up the oldest files. They go in batches, so that the request's start does not change with every new one."""
 
     def __init__(self, policy: Policy) -> None:
@@ -55,11 +54,6 @@ class FileLimits:
         """Indexes of ``_files``."""
         self._unmeasured: list[SentMessage] = []
         self._was_scaled = False
-
-    def copy(self) -> "FileLimits":
-        other = copy.copy(self)
-        other._files, other._unmeasured = list(self._files), list(self._unmeasured)
-        return other
 
     def pass_over(self, sent: list[SentMessage]) -> None:
         """Take a stretch of a request that has no files so far. It is measured only if one comes."""
@@ -82,14 +76,11 @@ class FileLimits:
         numbers = iter(range(earlier_files, len(self._files)))
 
         def kept(part: Part) -> Part:
-            if type(part) is ToolOutput and (held := output_parts(part)):
-                return replace(part, output=[kept(inner) for inner in held])
             return rules.file_given_up(part) if isinstance(part, File) and next(numbers) in unwanted else part
 
         result, after_change = [], 0 if was_changed else len(sent)
         for at, outgoing in enumerate(sent):
-            content = [kept(part) for part in outgoing.message.content]
-            if content != outgoing.message.content:
+            if (content := each_part(kept, outgoing.message.content)) is not outgoing.message.content:
                 edits.append(Edit("over-limit", outgoing.position))
                 outgoing = outgoing.holding(content)
             after_change = after_change if outgoing is as_given[at] else min(after_change, at + 1)
@@ -174,17 +165,18 @@ _PAUSES = ("pause_turn", "compaction")
 _THINNING = ("dropped", "unbound", "mended")
 
 
-class Coverage(msgspec.Struct):
+class Coverage(Carried):
     """What a request's steps have kept of the log, by position. It tells whether two neighbours were so in the log."""
 
-    has_compaction: bool
-    covered: set[int] = msgspec.field(default_factory=set)
-    thinned: set[int | None] = msgspec.field(default_factory=set)
-    quoted: set[int | None] = msgspec.field(default_factory=set)
-    unended: set[int] = msgspec.field(default_factory=set)
-    """The ends of the steps whose text was joined to their earlier calls, so that they now end with outputs."""
-    first_in_a_turn: float = math.inf
-    """From here on, every message follows one of the user's in the log."""
+    def __init__(self, *, has_compaction: bool) -> None:
+        self.has_compaction = has_compaction
+        self.covered: set[int] = set()
+        self.thinned: set[int | None] = set()
+        self.quoted: set[int | None] = set()
+        self.unended: set[int] = set()
+        """The ends of the steps whose text was joined to their earlier calls, so that they now end with outputs."""
+        self.first_in_a_turn: float = math.inf
+        """From here on, every message follows one of the user's in the log."""
 
     def add(self, step: SentStep) -> None:
         if step.messages:
@@ -198,10 +190,6 @@ class Coverage(msgspec.Struct):
                 self.quoted.add(edit.position)
             elif edit.kind == "joined":
                 self.unended.add(step.span.stop)
-
-    def copy(self) -> "Coverage":
-        sets = {name: set(getattr(self, name)) for name in ("covered", "thinned", "quoted", "unended")}
-        return replace(self, **sets)
 
     def lost_a_step(self, skipped: range) -> bool:
         """A reply that lost only some of its messages does not count."""
@@ -232,9 +220,12 @@ def alternating(
         )
 
     for at in [at for at, pair in enumerate(pairwise(roles), 1) if pair in _OUT_OF_TURN]:
-        before, outgoing, skipped = sent[at - 1].message, sent[at], _skipped_before(at, sent)
+        before, outgoing = sent[at - 1].message, sent[at]
+        if roles[at] == "assistant" and not _is_finished(before):
+            continue
+        skipped = _skipped_before(at, sent)
         if roles[at] == "assistant":
-            if _is_finished(before) and coverage.lost_a_step(skipped):
+            if coverage.lost_a_step(skipped):
                 changes[at] = [_bridge("user", USER_BRIDGE, edits), outgoing]
         elif _speaks(outgoing.message, "user") and (
             policy.rules.must_alternate or was_changed(sent[at - 1], outgoing, skipped)
@@ -300,7 +291,7 @@ def _is_finished(reply: Message) -> bool:
 
 
 def _joining(outgoing: SentMessage, edits: list[Edit]) -> SentMessage:
-    """Mark ``one`` to be joined when the request is written. Until then it keeps its own position and cost."""
+    """Mark ``outgoing`` to be joined when the request is written. Until then it keeps its own position and cost."""
     edits.append(Edit("joined", outgoing.position))
     return replace(
         outgoing, message=replace(outgoing.message, extra={**(outgoing.message.extra or {}), JOINS_PREVIOUS: True})
@@ -315,7 +306,7 @@ def _bridge(role: str, words: str, edits: list[Edit]) -> SentMessage:
 # Signed thinking is sent only if the history before it is the one that was signed.
 
 
-class Digest:
+class Digest(Carried):
     """The digest of a request as far as it goes. Like the providers, it ignores cache marks."""
 
     def __init__(self, codec: Codec, rules: Rules, tools_json: str | None) -> None:
@@ -330,8 +321,7 @@ class Digest:
         if self._hashed is None:
             prompt = _encode(unmarked(self._codec.write_request(apart, [])))
             self._hashed = hashlib.sha256(prompt + (self._tools_json or "").encode())
-        for entry in entries:
-            self._hashed.update(_encode(unmarked(entry)))
+        self._hashed.update(b"".join(map(_encode, map(unmarked, entries))))
         return self._hashed
 
     def value(self) -> str:
@@ -339,11 +329,6 @@ class Digest:
         apart = count_apart(messages, self._codec) if self._hashed is None else 0
         entries = [entry for message in messages[apart:] for entry in self._codec.write_message(message)]
         return digest_of(self.add_written(messages[:apart], entries))
-
-    def copy(self) -> "Digest":
-        other = Digest(self._codec, self._rules, self._tools_json)
-        other._hashed, other.unhashed = self._hashed and self._hashed.copy(), list(self.unhashed)
-        return other
 
 
 def with_valid_thinking(

@@ -200,6 +200,12 @@ class Policy:
         """Whether the host's own code sees the steps, and so needs the bytes of files that may not be sent."""
         return self.counter is not None or not {self.format, self.provider or self.format} <= READY_BITS.keys()
 
+    @property
+    def ready_bit(self) -> int:
+        """Masks and a counter have to look at every message, so with those none takes the direct path."""
+        is_direct = self.rules.sends_as_stored and self.keep_outputs is None and self.counter is None
+        return READY_BITS.get(self.format, 0) if is_direct else 0
+
     def cost(self, message: Message, tokens: int | None = None) -> int:
         """``tokens`` is ``message.estimated_tokens()``, where the caller has it already."""
         if self.counter is None:

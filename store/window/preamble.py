@@ -12,7 +12,7 @@ from store.model.steps import Log, Row, UserText
 from store.model.text import head_and_tail, largest_that_fits
 from store.model.window import Edit, Plan, SentMessage
 from store.window.policy import Policy
-from store.window.ready import Direct
+from store.window.ready import Direct, direct_of, ready_among
 from store.window.repairs import SentStep
 from store.window.steps import Summaries, step_holding
 from store.window.tail import Cut, whole_step
@@ -96,7 +96,9 @@ class Preamble:
         return [step for _, step in sorted(placed, key=lambda pair: pair[0])]
 
     def _opener(self, turn: int) -> list[SentStep]:
-        return [whole_step([row], self._log, self._policy) for row in self._log.rows(turn, turn + 1)]
+        rows, policy = self._log.rows(turn, turn + 1), self._policy
+        direct = direct_of(ready_among(rows, policy.ready_bit), policy)
+        return direct.between(turn, turn + 1) or [whole_step([row], self._log, policy) for row in rows]
 
     def _standing(self, content: list[Row] | Message, extras: float) -> SentStep:
         policy = self._policy
@@ -129,10 +131,9 @@ def earlier_words(said: list[UserText], sent: Container[int], room: int, policy:
 
     The step holds those that fit in ``room``, and has an edit for each.
     """
-    first = [user_text for user_text in said[:1] if user_text.position not in sent and user_text.text.strip()]
-    newest = [
-        user_text for user_text in reversed(said[1:]) if user_text.position not in sent and user_text.text.strip()
-    ][:MOST_WORDS]
+    unsent = [user_text for user_text in said if user_text.position not in sent and user_text.text.strip()]
+    first = unsent[:1] if unsent[:1] == said[:1] else []
+    newest = unsent[len(first) :][::-1][:MOST_WORDS]
     if first and _cost(first, policy) > room:
         [whole] = first
         shorter = largest_that_fits(

@@ -24,13 +24,14 @@ from store.model.parts import (
     ToolCall,
     ToolOutput,
     describe,
+    each_part,
     flattened,
     output_parts,
     with_bytes,
 )
 from store.model.steps import Mark, Place, Row, in_time
 from store.model.validation import checked
-from store.model.window import Edit, SentMessage
+from store.model.window import Carried, Edit, SentMessage
 from store.window.limits import acceptable
 from store.window.policy import Policy, Resolve
 
@@ -126,14 +127,12 @@ def _stand_in_for(waiting: dict[Place, ToolCall], marks: dict[Place, Mark], done
 
 def _resolved(outgoing: SentMessage, resolve: Resolve) -> SentMessage:
     def read(part: Part) -> Part:
-        if type(part) is ToolOutput and (held := output_parts(part)):
-            return replace(part, output=[read(inner) for inner in held])
         resolved = resolve(copied(part)) if type(part) is Resource else None
         if isinstance(resolved, (ToolCall, ToolOutput)):
             raise InvalidArgument("resolve must return text or a file, not a tool's call or output.")
         return with_bytes(part) if resolved is None else Text(resolved) if isinstance(resolved, str) else resolved
 
-    message = replace(outgoing.message, content=[read(part) for part in outgoing.message.content])
+    message = replace(outgoing.message, content=each_part(read, outgoing.message.content))
     return SentMessage(outgoing.position, checked(message, outgoing.position or 0), outgoing.answers)
 
 
@@ -243,7 +242,7 @@ def translated(step: RepairedStep, policy: Policy, taken: AbstractSet[str] = fro
 
 def after_change(step: SentStep, policy: Policy, recorded: Container[int | None] = ()) -> SentStep:
     """The step without the parts that the provider refuses once the history before them has changed."""
-    if not step.may_be_bound:
+    if not (step.may_be_bound and policy.rules.binds_thinking):
         return step
     edits = list(step.edits)
     sent = [policy.counted(outgoing) for outgoing in unbound(step.messages, policy.rules, edits, recorded)]
@@ -275,7 +274,7 @@ def unbound(
     return kept
 
 
-class OpenCalls:
+class OpenCalls(Carried):
     """The calls of a request that its provider lets stay open, so that an output may come in a later turn."""
 
     def __init__(self, policy: Policy) -> None:
@@ -295,11 +294,6 @@ class OpenCalls:
 
     def add(self, sent: list[SentMessage]) -> None:
         self._unread += sent
-
-    def copy(self) -> "OpenCalls":
-        other = OpenCalls(self._policy)
-        other._ids, other._last, other._unread = set(self._ids), self._last, list(self._unread)
-        return other
 
     def _read(self) -> None:
         rules = self._policy.rules

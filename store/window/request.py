@@ -4,11 +4,9 @@ The passes over a request as a whole take it in stretches. A stretch ends where 
 just before a reply, and nearly all that follows leaves it as it is. So only the last stretch is ever unfinished.
 """
 
-import copy
-import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import takewhile
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 from msgspec.structs import replace
@@ -20,7 +18,7 @@ from store.model.json import copied, dumps
 from store.model.message import Message
 from store.model.parts import FileData, InlineData, Reasoning, Text, ToolCall, ToolOutput
 from store.model.steps import Row
-from store.model.window import Edit, SentMessage, Window, opener
+from store.model.window import Carried, Edit, SentMessage, Window, opener
 from store.window.passes import Coverage, Digest, FileLimits, alternating, with_valid_thinking, without_prefill
 from store.window.policy import Policy
 from store.window.quotes import Quotation
@@ -35,7 +33,7 @@ _CHANGES = ("masked", "shortened", "refused")
 """The edits after which a history is not the one that later thinking was signed over."""
 
 
-class RequestBuilder:
+class RequestBuilder(Carried):
     """`add` the steps in order, then `finish` once, and read the result. It reads no log.
 
     To go on after a request, `settle` it and finish a `copy` in its place. The original then takes more steps, and
@@ -115,15 +113,6 @@ class RequestBuilder:
         self._mend(_last_stretch([*self._unmended, *reply], self._mended.taken))
         self._mended.write(is_hashed=True)
 
-    def copy(self) -> "RequestBuilder":
-        """A builder that can change without changing this one."""
-        other = copy.copy(self)
-        other.spans, other._step_edits, other._unmended = list(self.spans), list(self._step_edits), list(self._unmended)
-        other._call_ids, other._recorded = set(self._call_ids), dict(self._recorded)
-        other._open_calls, other._coverage = self._open_calls.copy(), self._coverage.copy()
-        other._mended = self._mended.copy()
-        return other
-
     def finish(self) -> "RequestBuilder":
         """End the request with the steps that it has."""
         if self._unmended or self.spans or self._has_prompt:
@@ -191,7 +180,7 @@ def _last_stretch(sent: list[SentMessage], start: int) -> int:
     return start
 
 
-class _Stretches:
+class _Stretches(Carried):
     """The stretches of a request that have been through the passes, and what the passes remember of them."""
 
     def __init__(self, policy: Policy) -> None:
@@ -288,13 +277,8 @@ class _Stretches:
         self.entries += entries
         return apart, entries
 
-    def copy(self) -> "_Stretches":
-        other = copy.copy(self)
-        other.messages, other.edits = list(self.messages), list(self.edits)
-        other.stand_in_tools, other.loaded_tools = dict(self.stand_in_tools), set(self.loaded_tools)
-        other._prefix, other._limits = self._prefix.copy(), self._limits.copy()
-        other._signed, other.digest = self._signed.copy(), self.digest.copy()
-        other.apart, other.marked = list(self.apart), list(self.marked)
+    def copy(self) -> Self:
+        other = super().copy()
         other.entries = self._policy.codec.copied_entries(self.entries)
         return other
 
@@ -313,4 +297,4 @@ def with_digest(window: Window) -> Window:
     format = writer(window._record.settings.format)
     digest = Digest(format.codec, format.rules, window._tools_json)
     digest.unhashed += [sent.message for sent in window._sent]
-    return dataclasses.replace(window, _record=replace(window._record, digest=digest.value()))
+    return window._with(_record=replace(window._record, digest=digest.value()))

@@ -293,7 +293,9 @@ def test_a_fork_and_another_budget_keep_what_was_learned(chat):
     chat.append(Message("user", [png()]))
     chat.send(Policy(50_000, "openai-chat", model="m"), Provider("openai-chat", "iVBOR", "Images are not supported"))
 
-    assert [edit.kind for edit in chat.fork("copy").window(Policy(900, "openai-chat", model="m")).edits] == ["refused"]
+    assert [edit.kind for edit in chat.fork(f"{chat.id} copy").window(Policy(900, "openai-chat", model="m")).edits] == [
+        "refused"
+    ]
 
 
 def test_a_refusal_that_comes_as_an_event_of_a_stream_is_mended_too(chat):

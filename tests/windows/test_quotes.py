@@ -140,7 +140,7 @@ def test_what_is_redacted_replaced_or_set_aside_is_not_quoted_again(chat):
     chat.append(told())
     chat.append(calls("a"), window=chat.window(policy()))
     chat.append(answer("a"))
-    copy = chat.fork("copy")
+    copy = chat.fork(f"{chat.id} copy")
     assert FACT in quotes(copy.window(policy())) and copy.seen(125).exact
 
     copy.replace(2, Message("user", answer("x", "peanuts from a tool").content))
