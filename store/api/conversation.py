@@ -161,7 +161,7 @@ class Conversation:
     def claim(self, call: ToolExchange | str) -> bool:
         """Make an open call ``running``. It gives ``True`` once in the call's life, to whoever may now run it."""
         with self._scope.transaction() as log:
-            if not claims.may_start(stored := claims.named(log, call)):
+            if not claims.may_start(log, stored := claims.named(log, call)):
                 return False
             self._scope.claims.add(claims.take(log, stored).mark)
         return True

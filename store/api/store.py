@@ -112,7 +112,8 @@ class Store:
         A ``guarded`` handle raises `Conflict` on a write once the conversation has been redacted since its first use.
         """
         id = arguments.name(id, "The conversation id")
-        return Conversation(Scope(self._shared, id, self._access.reach(owner), create, is_guarded=guarded))
+        reach = self._access.reach(owner)
+        return Conversation(Scope(self._shared, id, reach, create, is_guarded=guarded, access=self._access))
 
     def state(self, *, owner: str | UnsetType = UNSET) -> State:
         """A handle on an owner's values, which outlive conversations."""

@@ -508,7 +508,7 @@ class RequestRecord(Record):
     """When it started, if the store was told, and otherwise when its reply was appended."""
     nonce: Big
     item: int = 0
-    """Above 0, the row only adds what the request used on the side, perhaps of another model, at its price."""
+    """Above 0, the row only adds what the request used on the side, or keeps a fingerprint from before a correction."""
     owner: Name | None = None
     is_orphan: bool = False
     """Whether its conversation has been deleted. Another may have the id now."""

@@ -83,7 +83,7 @@ def append(
             key=None if key is None else AppendKey(arguments.name(key, "key"), digest(encoded)),
             at=arguments.count(at, "at"),
             keep=arguments.flag(keep, "keep"),
-            state=values_of(state, scope.database),
+            state=values_of(state, scope),
             window=window,
             attempts=bill.attempts,
         )

@@ -163,14 +163,18 @@ def move(session: Session, id: str, *, source: int, target: int, start: int, sto
         session.run(delete(table).where(moved[table]))
 
 
-def remove_below(session: Session, id: str, parents: list[Parent]) -> None:
-    """Delete the branches that hang from ``parents``, and those that hang from them in turn."""
-    going, waiting = [], list(parents)
+def below(session: Session, id: str, parents: list[Parent]) -> list[int]:
+    """The branches that hang from ``parents``, and those that hang from them in turn."""
+    numbers, waiting = [], list(parents)
     while waiting:
         for branch in hanging_from(session, id, waiting.pop()):
-            going.append(branch.branch)
+            numbers.append(branch.branch)
             waiting += parents_in(session, id, 0, END, branch=branch.branch)
-    remove(session, id, going)
+    return numbers
+
+
+def remove_below(session: Session, id: str, parents: list[Parent]) -> None:
+    remove(session, id, below(session, id, parents))
 
 
 def remove(session: Session, id: str, numbers: list[int]) -> None:

@@ -173,8 +173,8 @@ class Claim(msgspec.Struct, frozen=True):
     """The conversation's, when the claim was taken."""
 
 
-def may_start(call: CallRecord) -> bool:
-    return call.status == "pending" and call.claim is None
+def may_start(log: Transaction, call: CallRecord) -> bool:
+    return call.status == "pending" and call.claim is None and not latest_of(log.session, log.id).has_overtaken(call)
 
 
 def take(log: Transaction, call: CallRecord) -> Claim:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from msgspec.structs import replace
-from sqlalchemy import ColumnElement, delete, insert, literal, select, update
+from sqlalchemy import ColumnElement, bindparam, delete, insert, literal, select, update
 
 from store.database import schema
 from store.database.encoding import encode_text, encoded_messages, new_mark
@@ -90,7 +90,17 @@ def replace_message(log: Transaction, where: int | str, message: Message) -> int
     ]
     new = replace(message, content=content, id=old.message.id, pinned=old.message.pinned or message.pinned)
     log.rewrite([Change(at, old, new, formers)])
+    if new.content != old.message.content:
+        _delete_summaries_of(log, at)
     return at.position
+
+
+def _delete_summaries_of(log: Transaction, at: Location) -> None:
+    """Those that cover a message, on every path that leads through it."""
+    session, id = log.session, log.id
+    numbers = branches.below(session, id, branches.parents_in(session, id, at.position, END, branch=at.branch))
+    covers = branches.on_branch(summaries, id, bindparam("number")), summaries.c.through >= at.position
+    session.each(delete(summaries).where(*covers), ({"number": number} for number in (at.branch, *numbers)))
 
 
 def _same_calls(old: Message, new: Message) -> list[int | None]:

@@ -260,7 +260,7 @@ def with_totals(session: Session, infos: list[ConversationInfo]) -> list[Convers
 
     is_theirs = _among(session, _r.conversation_id, members), ~_r.is_orphan
     cost = _cost(session, *is_theirs)
-    is_paid = _r.error_type.is_(None) | _r.input_tokens.is_not(None)
+    is_paid = (_r.error_type.is_(None) & (_r.item == ZERO)) | _r.input_tokens.is_not(None)
     sums = select(
         _r.conversation_id,
         func.count().filter(*_IS_FAILED_REQUEST),

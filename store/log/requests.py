@@ -4,7 +4,7 @@ import hashlib
 import re
 import time
 from collections.abc import Iterable, Sequence
-from itertools import compress, product
+from itertools import compress, filterfalse, product
 from typing import Any
 
 import msgspec
@@ -190,19 +190,30 @@ def enter_for(session: Session, made_for: Head, attempt: Attempt) -> None:
 
 
 def correct(session: Session, id: str, reply_nonce: int, reply: Message) -> bool:
-    """Give the row of a stored reply another model and usage. Returns whether it has one."""
-    is_its_row = in_conversation(requests, id), _r.reply_nonce == reply_nonce, _r.item == 0, ~_r.is_orphan
-    if (row := session.row(select(requests).where(*is_its_row))) is None:
+    """Give the row of a stored reply another model and usage. Returns whether it has one.
+
+    The reply can come again as it was before, so its old fingerprint stays, in a further row that has no usage.
+    """
+    is_its_row = in_conversation(requests, id), _r.reply_nonce == reply_nonce, ~_r.is_orphan
+    rows = [RequestRecord(*row) for row in session.rows(select(requests).where(*is_its_row).order_by(_r.item))]
+    if not rows:
         return False
-    record = replace(RequestRecord(*row), **dict.fromkeys(Usage.__struct_fields__))
+    old = replace(rows[0], **dict.fromkeys(Usage.__struct_fields__))
+    new = _with_usage(replace(old), reply.model, reply.usage)
+    alias = [replace(old, item=rows[-1].item + 1)] if old.fingerprint is not None else []
+    further = [replace(row, model=new.model) if _is_alias(row) else row for row in [*rows[1:], *alias]]
     session.run(delete(requests).where(*is_its_row))
-    insert(session, _with_spares([_with_usage(record, reply.model, reply.usage)]))
+    insert(session, [*_with_spares([new]), *further])
     return True
+
+
+def _is_alias(row: RequestRecord) -> bool:
+    return row.item > 0 and row.input_tokens is None
 
 
 def restore(session: Session, records: list[RequestRecord]) -> None:
     """Enter an archive's rows, each once. Those that outlasted their conversation go back to it."""
-    for record in records:
+    for record in filterfalse(_is_alias, records):
         record.fingerprint = record.fingerprint and fingerprint_of(record)  # The owner may be another.
     insert(session, records)
     is_its_row: list[ColumnElement[bool]] = [_r[name] == bindparam(f"its_{name}") for name in _KEY]

@@ -62,7 +62,7 @@ def state_value(namespace: Any, key: Any, value: Any) -> StateValue:
     return StateValue(*names, body=dumps(form), data=None)
 
 
-def values_of(changes: StateChanges | None, database: Database, owner: str = "") -> dict[str, list[StateValue]]:
+def values_of(changes: StateChanges | None, scope: Scope, owner: str = "") -> dict[str, list[StateValue]]:
     """What ``append(state=...)`` was given, checked and encoded, by owner. The conversation's own are under ``""``."""
     if changes is None:
         return {}
@@ -72,8 +72,8 @@ def values_of(changes: StateChanges | None, database: Database, owner: str = "")
     for place, values in changes.items():
         if not isinstance(place, State):
             encoded = {owner: [state_value(place, key, value) for key, value in values.items()]}
-        elif isinstance(place._holder, str) and place._database is database:
-            encoded = values_of(values, database, place._holder)
+        elif isinstance(place._holder, str) and place._database is scope.database:
+            encoded = values_of(values, scope, scope.access.named(place._holder))
         else:
             raise InvalidArgument("Only the state of an owner, from this store, can be put with an append.")
         by_owner |= {name: [*by_owner.get(name, ()), *new] for name, new in encoded.items() if new}

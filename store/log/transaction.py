@@ -26,7 +26,7 @@ from store.log.writer import Batch, Derivation, End, Marks
 from store.model import arguments
 from store.model.arguments import END
 from store.model.message import Message
-from store.model.owners import EVERYONE, REMEDY, Reach, name_in, reaches
+from store.model.owners import EVERYONE, REMEDY, Access, Reach, name_in, reaches
 from store.model.results import Appended, Entry
 from store.model.steps import Placer, Summary
 from store.model.window import ReplyRecord
@@ -353,6 +353,8 @@ class Scope(msgspec.Struct):
     is_guarded: bool = False
     """Whether it refuses to write once the conversation has been redacted again."""
     redacted_version: int | None = None
+    access: Access = Access()
+    """That of the store which it came from. A view's handle may write no other owner's state."""
     turn: Turn | None = None
     """Set while the handle's last `run_tools` has said "ready", and it has not yet had the model reply."""
     claims: set[int] = set()
@@ -379,6 +381,7 @@ class Scope(msgspec.Struct):
             head.owner,
             self.is_guarded,
             head.redacted_version,
+            self.access,
         )
 
     def permit(self, owner: str | None) -> None:

@@ -169,7 +169,7 @@ def _subtotals(
         _r.model,
         func.count().filter(is_request),
         func.count(_r.input_tokens).filter(is_request),
-        func.count(_r.error_type).filter(~is_metered),
+        func.count(_r.error_type).filter(is_request, ~is_metered),
         func.count().filter(_r.is_interrupted, is_request, is_metered),
         func.min(_r.made_at),
         func.max(_r.made_at),

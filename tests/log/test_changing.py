@@ -44,6 +44,29 @@ def test_a_replaced_message_keeps_its_id_and_all_that_is_derived_follows(db):
     assert db.check() == []
 
 
+def test_no_summary_on_any_path_outlasts_a_message_that_it_covers(db):
+    chat = db.conversation("c")
+    chat.append([user("Hello."), says("Hello."), user("Call me zebra."), says("A zebra.", id="old"), user()])
+    earlier = chat.summarize("They met.", through=1)
+    chat.summarize("A zebra spoke.", through=3)
+    chat.append([says("Yes, zebra.", id="new"), user()], at=3, keep=True)
+    chat.summarize("A zebra was greeted.", through=3)
+    chat.append(says(), window=chat.window(1_000))
+
+    chat.replace(2, Message("user", "Call me zebra.", metadata={"checked": True}))
+    chat.replace("old", says("A horse."))
+    assert chat.summary().text == "A zebra was greeted."
+    chat.switch("old")
+    assert chat.summary() == earlier
+    chat.summarize("A zebra spoke.", through=3)
+
+    chat.replace(2, user("Call me Ann."))
+    for id in ("old", "new"):
+        chat.switch(id)
+        assert chat.summary() == earlier and "A zebra" not in str(chat.window(1_000).request)
+    assert not chat.seen(5).exact and db.check() == []
+
+
 def test_calls_are_paired_again(db):
     chat = db.conversation("c")
     chat.append([user(), calls("a", "b"), answer("a"), answer("z")])

@@ -123,6 +123,18 @@ def test_a_call_that_was_overtaken_cannot_be_approved(chat, later):
     assert the(chat).status == "void"
 
 
+@pytest.mark.parametrize("later", [user("No, cancel that."), Message("assistant", "Never mind.")])
+@pytest.mark.parametrize("is_approved", [True, False])
+def test_a_call_that_was_overtaken_cannot_be_claimed(chat, later, is_approved):
+    if is_approved:
+        chat.decide(the(chat), True)
+    chat.append([Message("tool", [ToolOutput("look", "Seen.", None, "l")]), later])
+
+    assert not chat.claim(the(chat)) and the(chat).started_at is None
+    chat.pop()
+    assert chat.claim(the(chat))
+
+
 @pytest.mark.parametrize("euros", [40, 4000])
 def test_a_token_does_not_name_the_call_that_took_its_place(chat, euros):
     shown = the(chat)

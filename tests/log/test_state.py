@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from store import EVERYONE, AsyncStore, Conflict, DatabaseError, InvalidArgument, LimitExceeded, NotFound
+from store import EVERYONE, AsyncStore, Conflict, DatabaseError, InvalidArgument, LimitExceeded, NotFound, NotOwner
 from tests.cli.conftest import Command
 from tests.samples import says, user
 
@@ -133,3 +133,18 @@ def test_a_child_can_be_found_without_being_made(chat):
     with pytest.raises(NotFound, match="no child"):
         chat.child("b", create=False)
     assert [info.child_name for info in chat.children()] == ["a"]
+
+
+def test_a_view_puts_no_other_owners_values_with_an_append(db):
+    view, bobs = db.for_owner("ann"), db.state(owner="bob")
+    chat, values = view.conversation("c"), {"likes": {"seat": "aisle"}}
+    chat.append(user(), state={db.state(owner="ann"): values})
+
+    for handle in (chat, chat.fork("copy"), chat.child("helper"), chat.child("helper", create=False)):
+        for state in ({bobs: values}, {view.state(): {bobs: values}}):
+            with pytest.raises(NotOwner, match="view for 'ann'"):
+                handle.append(says(), state=state)
+    assert (bobs.namespaces(), view.state().namespaces(), chat.messages()) == ([], ["likes"], [user()])
+
+    db.conversation("c", owner="ann").append(says(), state={bobs: values})
+    assert bobs.namespaces() == ["likes"]
