@@ -2,6 +2,7 @@
 
 import itertools
 import sqlite3
+import threading
 import uuid
 from typing import Annotated, TypedDict
 
@@ -48,6 +49,39 @@ class Witnessed(StoreSaver):
             for found, wanted in zip(history(saver, None), expected, strict=True):
                 assert found == wanted, f"{found}\n{wanted}"
         assert self.db.check() == []
+
+
+class Lag:
+    """For a saver. It holds each of the ``held`` calls back until the model has been asked ``by`` more times.
+
+    A graph that waits for the call, or has ended, asks no more. So the call is also let go once all is quiet.
+    """
+
+    held, by, quiet, requests = (), 1, 0.05, 0
+    progress = threading.Condition()
+
+    def asked(self):
+        with self.progress:
+            self.requests += 1
+            self.progress.notify_all()
+
+    def hold(self, call):
+        with self.progress:
+            for _ in range(self.by if call in self.held else 0):
+                if not self.progress.wait(self.quiet):
+                    break
+
+    def put(self, *arguments):
+        self.hold("put")
+        return super().put(*arguments)
+
+    def put_writes(self, config, writes, task_id, task_path=""):
+        self.hold("put_writes")
+        super().put_writes(config, writes, task_id, task_path)
+
+
+class Lagging(Lag, Witnessed):
+    pass
 
 
 def history(saver, config=THREAD):

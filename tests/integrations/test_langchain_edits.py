@@ -1,7 +1,6 @@
 """A prompt that comes again with new text, beside each kind of checkpointer."""
 
 import asyncio
-import threading
 
 import pytest
 from langchain.agents import create_agent
@@ -9,10 +8,10 @@ from langchain.agents.middleware import PIIMiddleware, before_model, wrap_model_
 from langchain_core.messages import HumanMessage
 from langgraph.checkpoint.memory import InMemorySaver
 
-from store import Conversation, Message, Policy
+from store import Message, Policy
 from store.integrations.langchain import StoreMiddleware
 from store.integrations.langgraph import StoreSaver
-from tests.integrations.langgraph_graphs import THREAD, Witnessed, on_sqlite, said
+from tests.integrations.langgraph_graphs import THREAD, Lagging, Witnessed, on_sqlite, said
 from tests.integrations.test_langchain_policy import Model, calling
 
 pytestmark = [on_sqlite, pytest.mark.slow]
@@ -98,33 +97,21 @@ def test_an_earlier_prompt_can_be_edited_after_a_run_that_failed(db, saver):
     assert desk.ask("a", "A2") == "A2 2"
 
 
-@pytest.mark.parametrize("change", ["edit", "travel"])
-def test_a_saver_that_lags_behind_the_middleware_does_not_undo_its_branch(db, change):
-    asked, paths = threading.Event(), []
-
-    class Lagging(Witnessed):
-        def put(self, *given):
-            assert asked.wait(60)
-            config = super().put(*given)
-            paths.append(said(db.conversation("t"))[:3])
-            return config
-
-    @wrap_model_call
-    def release(request, handler):
-        response = handler(request)
-        asked.set()
-        return response
-
-    desk = Desk(db, saver := Lagging(db), release)
+@pytest.mark.parametrize("durability", ["sync", "async", "exit"])
+@pytest.mark.parametrize("change", ["edit", "travel", "return"])
+def test_a_saver_that_lags_behind_the_middleware_does_not_undo_its_branch(db, change, durability):
+    desk = Desk(db, saver := Lagging(db))
     desk.ask("a", "A")
     after_the_first = desk.agent.get_state(THREAD).config
     desk.ask("b", "B")
-    asked.clear()
-    paths.clear()
+    old_future = desk.agent.get_state(THREAD).config
+    saver.held = ("put",)
 
-    assert (desk.ask("b", "C") if change == "edit" else desk.ask("c", "C", after_the_first)) == "A 1 C 3"
-    assert paths == [["A", "1", "C"]] * len(paths)
-    assert [entry.branches for entry in desk.chat.entries()] == [1, 1, 2, 1]
+    place = ("b", "C") if change == "edit" else ("c", "C", after_the_first)
+    assert desk.ask(*place, durability=durability) == "A 1 C 3"
+    if change == "return":
+        assert desk.ask("d", "D", old_future, durability=durability) == "A 1 B 2 D 4"
+    assert [entry.branches for entry in desk.chat.entries()][:4] == [1, 1, 2, 1]
     saver.assert_reads_back()
 
 
@@ -144,36 +131,6 @@ def test_each_run_of_a_sub_agent_is_a_child_that_sees_only_its_own_task(db, save
     assert [[message.text for message in sent] for sent, _ in model.requests] == [["A"], ["B"]]
     assert said(chat) == ["Go.", "ToolCall", "ToolOutput", "Done."]
     assert sorted(said(db.conversation(child.id)) for child in chat.children()) == [["A", "1"], ["B", "2"]]
-
-
-@pytest.mark.parametrize("has_switched", [False, True])
-def test_a_saver_that_returns_to_an_old_future_keeps_the_prompt_that_the_middleware_stored(
-    db, monkeypatch, has_switched
-):
-    """The middleware stores the prompt just before the saver's switch, or just after, and then makes its window."""
-    desk = Desk(db, saver := Witnessed(db))
-    desk.ask("a", "A")
-    after_the_first = desk.agent.get_state(THREAD).config
-    desk.ask("b", "B")
-    old_future = desk.agent.get_state(THREAD).config
-    desk.ask("c", "C", after_the_first)
-    may_save, saved, placed = (threading.Event() for _ in range(3))
-    put, switch, prepare, save = saver.put, Conversation.switch, Conversation.prepare, StoreMiddleware._save
-
-    def let_save():
-        may_save.set()
-        assert saved.wait(60)
-
-    def in_turn(method, before=lambda: None, after=lambda: None):
-        return lambda *given, **options: [before(), method(*given, **options), after()][1]
-
-    monkeypatch.setattr(StoreMiddleware, "_save", in_turn(save, lambda: may_save.wait(60), saved.set))
-    monkeypatch.setattr(Conversation, "switch", in_turn(switch, after=let_save))
-    monkeypatch.setattr(Conversation, "prepare", in_turn(prepare, lambda: placed.wait(60)))
-    monkeypatch.setattr(saver, "put", in_turn(put, lambda: has_switched or let_save(), placed.set))
-
-    assert desk.ask("d", "D", old_future) == "A 1 B 2 D 4"
-    saver.assert_reads_back()
 
 
 @pytest.mark.parametrize("awaited", [False, True])

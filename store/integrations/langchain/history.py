@@ -12,6 +12,7 @@ from itertools import dropwhile, takewhile
 from typing import Any, Final, NamedTuple, TypedDict
 
 from langchain_core.messages import BaseMessage, RemoveMessage, ToolMessage, messages_from_dict
+from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from msgspec.structs import replace
 
 from store import (
@@ -26,7 +27,6 @@ from store import (
     Window,
     formats,
 )
-from store.integrations.invocation import middlewares_stamp
 from store.integrations.run import Run, not_stored, position_of
 
 FORMAT: Final = "langchain"
@@ -81,7 +81,7 @@ class StateHistory:
     def _chat(self) -> Conversation:
         return self.run.chat
 
-    def begin(self, messages: Sequence[BaseMessage], note: StateNote | None) -> list[BaseMessage]:
+    def begin(self, messages: Sequence[BaseMessage], note: StateNote | None, missed: list[str]) -> list[BaseMessage]:
         """The updates for the state. What followed an edited prompt leaves it, and saving then makes the branch."""
         self._has_begun, self._is_fresh, updates = True, not note, list[BaseMessage]()
         if not note:
@@ -98,7 +98,23 @@ class StateHistory:
         if self._is_apart:
             for id, entry in self._find_outdated(messages, note, rows).items():
                 updates += _as_messages(entry, id)[:1] if entry else [RemoveMessage(id or "")]
-        return updates
+        return updates or self._with_missed(messages, missed)
+
+    def _with_missed(self, messages: Sequence[BaseMessage], missed: list[str]) -> list[BaseMessage]:
+        """Updates that give the state what a killed run stored after its last checkpoint, ahead of the new input."""
+        start = position_of(missed[0], self._chat) if missed else None
+        if start is None:
+            return []
+        entries, ids = self._chat.entries(), {message.id for message in messages}
+        old = _by_id([entry for entry in entries if entry.position < start])
+        lost = [
+            message
+            for entry in entries
+            if entry.id in missed and (id := _own_id_of(entry)) and id not in ids
+            for message in _as_messages(entry, id)
+        ]
+        at = max((place + 1 for place, message in enumerate(messages) if message.id in old), default=0)
+        return [RemoveMessage(REMOVE_ALL_MESSAGES), *messages[:at], *lost, *messages[at:]] if lost else []
 
     def _resume(self, messages: Sequence[BaseMessage], note: StateNote | None) -> None:
         """A run that goes on from a checkpoint does not `begin`."""
@@ -181,7 +197,6 @@ class StateHistory:
                     stored = [_stored(message, by_id=by_id) for message in new]
                     # A reply that the input brought is billed here. The model's own were billed as they came.
                     is_billed = self._has_asked or not (self._is_fresh and by_id)
-                    self.run.stamp(middlewares_stamp(message.id) for message in new)
                     self.run.add(stored, expect=version, at=at, keep=at is not None, is_billed=is_billed)
                 except Conflict:  # The saver or another worker has written; or else an id is taken.
                     if chat.info(totals=False).version == version and not by_id:
@@ -196,9 +211,13 @@ class StateHistory:
         chat, ids = self._chat, [message.id for message in messages]
         entries = chat.entries(last=1)
         if entries and (id := _id_of(entries[0])) and id in ids:
-            last, *new = messages[ids.index(id) :]
-            # Outputs that were saved early can stand in another order than the state's.
-            if not (new and last.type == new[0].type == "tool") and not (may_branch and self._edits(last, entries[0])):
+            last, *new = messages[(place := ids.index(id)) :]
+            # Outputs that were saved early can stand in another order than the state's, or lack their ids.
+            outputs = [*takewhile(_is_output, reversed(messages[: place + 1]))][::-1]
+            is_in_order = not (outputs and new and _is_output(new[0])) and (
+                len(outputs) < 2 or self._ends_with(outputs)
+            )
+            if is_in_order and not (may_branch and self._edits(last, entries[0])):
                 return _Difference(self._unstamped(new))
         if any(message.type == "ai" for message in messages):
             entries = chat.entries()
@@ -213,8 +232,7 @@ class StateHistory:
             if _id_of(entry) is None
             for part in entry.message.content
         }
-        outputs = takewhile(lambda message: message.type == "tool", new)
-        answers = [(getattr(output, "tool_call_id", ""), output) for output in outputs]
+        answers = [(getattr(output, "tool_call_id", ""), output) for output in takewhile(_is_output, new)]
         if final := [(early[call_id], output) for call_id, output in answers if call_id in early]:
             return _Difference(new, final=final)
         known = [
@@ -229,6 +247,9 @@ class StateHistory:
         # New input goes after what the host appended, an interrupted reply, or a prompt that is always sent.
         goes_back = later and (not new or (last.type != "human" and any(map(_own_id_of, later))))
         return _Difference(new, entry.position + 1 if goes_back else None)
+
+    def _ends_with(self, messages: list[BaseMessage]) -> bool:
+        return list(map(_id_of, self._chat.entries(last=len(messages)))) == [message.id for message in messages]
 
     def _unstamped(self, messages: Sequence[BaseMessage]) -> list[BaseMessage]:
         return [
@@ -342,6 +363,10 @@ def _id_of(entry: Entry) -> str | None:
 
 def _by_id(entries: Sequence[Entry]) -> dict[str | None, Entry]:
     return {id: entry for entry in entries if (id := _id_of(entry))}
+
+
+def _is_output(message: BaseMessage) -> bool:
+    return message.type == "tool"
 
 
 def _said(message: BaseMessage) -> Any:

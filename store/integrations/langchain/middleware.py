@@ -27,7 +27,16 @@ from langgraph.runtime import get_runtime
 from msgspec import UNSET
 
 from store import AsyncStore, Policy, Store, Window, formats
-from store.integrations.invocation import NOTE, Invocation, LogBackedSaver, tasks_in, thread_in
+from store.integrations.invocation import (
+    NOTE,
+    Invocation,
+    LogBackedSaver,
+    await_checkpoints,
+    take_turn,
+    tasks_in,
+    thread_in,
+    wait_for_checkpoints,
+)
 from store.integrations.langchain.history import FORMAT, StateHistory, StateNote
 from store.integrations.run import (
     Counter,
@@ -88,7 +97,8 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
         return _Approvals(self, interrupt_on, **options)
 
     def _history(self) -> StateHistory:
-        """That of the agent whose hook is running. Making it blocks."""
+        """That of the agent whose hook is running. It blocks."""
+        take_turn(get_config())
         *outer, _ = _tasks()
         invocation, key = _invocation(), (self, *outer)
         if key not in invocation.histories:
@@ -116,6 +126,7 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
         return run
 
     async def _off_the_loop(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        await await_checkpoints(get_config())
         return await asyncio.shield(self._db.run(lambda _: work(*args, **kwargs)))
 
     def _save(self, state: Any, *, may_branch: bool = False) -> StateHistory:
@@ -126,7 +137,7 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
     def before_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
         history, before = self._history(), state.get(NOTE)
         history.first_step = _step()
-        updates: Any = history.begin(state["messages"], before)
+        updates: Any = history.begin(state["messages"], before, _invocation().missed)
         messages: Any = add_messages(state["messages"], updates) if updates else state["messages"]
         note = history.note(messages, before)
         return {NOTE: note, **({"messages": updates} if updates else {})}
@@ -172,6 +183,7 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
 
     def _before_tool(self, request: ToolCallRequest) -> StateHistory:
         """A reply is saved as late as can be, so that whatever redacts or edits it has done so."""
+        wait_for_checkpoints(get_config(), any_saver=True)  # After a kill, the next run must know of the call.
         history = self._save(request.state)
         history.run.claim(request.tool_call["id"] or "")
         return history
@@ -202,6 +214,7 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
         return result
 
     async def awrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
+        await await_checkpoints(get_config(), any_saver=True)
         history = await self._off_the_loop(self._before_tool, request)
         try:
             with history.run.inside(request.tool_call["id"] or ""):

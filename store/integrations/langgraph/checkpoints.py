@@ -278,6 +278,7 @@ class CheckpointWriter(CheckpointReader):
         *,
         channel: str,
         is_billed: Callable[[str | None], bool],
+        is_led: bool = False,
     ) -> None:
         newest = record_of(self.chat, ns)
         is_newest = newest is not None and newest.id == parent_id
@@ -291,11 +292,7 @@ class CheckpointWriter(CheckpointReader):
         unchanged = {name for name in versions if name not in new_versions and versions[name] == old_versions.get(name)}
 
         messages, is_whole = self._messages(checkpoint, channel, None if channel in unchanged else parent)
-        is_rewound = bool(parent and newest and not is_newest and newest.id != checkpoint["id"])
-        old_end = None
-        if is_rewound and parent and newest and parent.log == newest.log == "":
-            # Checkpoints are stored in the background, so middleware may have begun the new branch already.
-            is_rewound, old_end = not self.cache.root.has_branched(parent.tip, newest.tip), newest.tip
+        is_rewound = bool(parent and newest and not is_newest and newest.id != checkpoint["id"] and not is_led)
         made_at = str(bookkeeping.get("ts"))
         log, tip = self._place(
             ns,
@@ -306,7 +303,7 @@ class CheckpointWriter(CheckpointReader):
             is_whole=is_whole,
             is_rewound=is_rewound,
             is_billed=is_billed,
-            old_end=old_end,
+            is_led=is_led,
         )
 
         slots = {
@@ -339,7 +336,7 @@ class CheckpointWriter(CheckpointReader):
         is_whole: bool,
         is_rewound: bool,
         is_billed: Callable[[str | None], bool],
-        old_end: str | None,
+        is_led: bool,
     ) -> tuple[str | None, str | None]:
         """Make the new messages rows. Returns the checkpoint's log and tip."""
         cache, changes = self.cache, self.values.changes
@@ -363,7 +360,7 @@ class CheckpointWriter(CheckpointReader):
             is_rewound=is_rewound,
             is_shared=name != _child_name(ns),
             is_billed=is_billed,
-            old_end=old_end,
+            is_led=is_led,
         )
         tip = placement.place(cache.catalog, changes)
         if is_whole and identified:

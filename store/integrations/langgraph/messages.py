@@ -217,14 +217,6 @@ class ThreadLog:
             self.chat.switch(id, expect=self.version)
             self.sync()
 
-    def has_branched(self, tip: str | None, old_end: str | None) -> bool:
-        """Whether the path goes on from ``tip`` with rows that were written after ``old_end``, and in its place."""
-        row = self.on_path.get(tip or "")
-        if old_end is None or old_end in self.on_path or (tip and row is None):
-            return False
-        following = next((later for later in self.path if row is None or later.position > row.position), None)
-        return bool(following and (old_entry := self._entry(old_end)) and following.version > old_entry.version)
-
     def set_aside(self, start: int) -> None:
         if start < self.end:
             self.chat.truncate(start, keep=True, expect=self.version)

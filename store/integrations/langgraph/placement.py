@@ -13,7 +13,6 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 
-from store.integrations.invocation import middlewares_stamp
 from store.integrations.langgraph.catalog import Catalog, NamedMessage, Spans, dump_in
 from store.integrations.langgraph.messages import MessageDump, MessageRow, ThreadLog
 from store.integrations.langgraph.records import Changes
@@ -41,29 +40,16 @@ class Placement:
     """Whether others may be writing this log too, so that it may only be continued from its very end."""
     is_billed: Callable[[str | None], bool] = lambda id: False
     """Whether the ledger has the request of the reply with this id already."""
-    old_end: str | None = None
-    """The tip of the branch that a rewound thread is leaving."""
+    is_led: bool = False
+    """Whether middleware is ahead. It has then chosen the branch, and its version of a message is the final one."""
 
     def place(self, catalog: Catalog, changes: Changes) -> str | None:
         """Append what is new, put names for the rows in ``messages``, and return the new tip."""
         log = self.log
         rows = self._rows()
-        is_aside = bool(self.tip) and self.tip not in log.on_path
-        if self.tip and is_aside and self._has_left_the_path(rows):
-            if (
-                not self.is_rewound
-                and self.messages
-                and isinstance(last := self.messages[-1], NamedMessage)
-                and last.pointer
-            ):
-                return self.tip  # Nothing is new. Middleware may be some steps ahead, on a branch that it has made.
-            version = log.version
+        if self.tip and self.tip not in log.on_path and self._has_left_the_path(rows):
             log.switch(self.tip)
             rows = self._rows()
-            if log.path and log.path[-1].version > version:
-                self.is_rewound = False  # Middleware has begun the new branch since the switch.
-        elif is_aside and (newest := self._newest(rows)) and log.has_branched(newest.id, self.old_end):
-            self.is_rewound = False  # Middleware has stored the old branch again, and gone on from it.
         while self._add(rows):
             self.is_rewound, rows = True, self._rows()
         previous = None
@@ -86,7 +72,7 @@ class Placement:
 
     def _has_left_the_path(self, rows: list[MessageRow | None]) -> bool:
         """Middleware may have made the same branch already. The newest message that has a row tells."""
-        if self.is_shared and not self.is_rewound:
+        if self.is_led or (self.is_shared and not self.is_rewound):
             return False
         for message, row in zip(reversed(self.messages), reversed(rows), strict=True):
             if row or (isinstance(message, NamedMessage) and message.pointer):
@@ -119,8 +105,7 @@ class Placement:
                 row = next((row for row in similar if row.dump.fields == dump.fields), None)
                 if row is None and dump.id and not self.is_rewound:
                     # Middleware has stored its own version of this message since the checkpoint before.
-                    is_final = self.log.run.has_stamp(middlewares_stamp(dump.id))
-                    row = next((row for row in similar if is_final or row.position > tip >= 0), None)
+                    row = next((row for row in similar if self.is_led or row.position > tip >= 0), None)
             rows.append(row)
             last = row.position if row else last
         return rows

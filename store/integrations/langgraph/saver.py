@@ -27,8 +27,15 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from msgspec import UNSET
 
 from store import AsyncStore, Imported, InvalidArgument, Policy, Store, Window
-from store.integrations.invocation import NOTE, Invocation, LogBackedSaver, thread_in
-from store.integrations.langgraph.checkpoints import ThreadCaches, config_of
+from store.integrations.invocation import (
+    NOTE,
+    Invocation,
+    LogBackedSaver,
+    await_checkpoints,
+    thread_in,
+    wait_for_checkpoints,
+)
+from store.integrations.langgraph.checkpoints import CheckpointWriter, ThreadCaches, config_of
 from store.integrations.langgraph.messages import FORMAT
 from store.integrations.langgraph.threads import (
     Threads,
@@ -167,7 +174,12 @@ class StoreSaver(BaseCheckpointSaver[Any], LogBackedSaver):
             """The middleware bills each reply as it comes, which may have been in an earlier run."""
             return NOTE in checkpoint["channel_values"] or id in threads.invocation.billed
 
-        threads.use(id, lambda writer: writer.put(*arguments, channel=self._channel, is_billed=is_billed))
+        def put(writer: CheckpointWriter) -> None:
+            writer.put(*arguments, channel=self._channel, is_billed=is_billed, is_led=threads.invocation.is_led)
+            if not ns:
+                threads.invocation.start = None
+
+        threads.use(id, put)
         self._for_its_owner(stored := config_of(id, ns, checkpoint["id"]), threads)
         return stored
 
@@ -176,6 +188,9 @@ class StoreSaver(BaseCheckpointSaver[Any], LogBackedSaver):
     ) -> None:
         (id, ns), checkpoint_id = _thread_and_namespace(config), config["configurable"]["checkpoint_id"]
         self._threads(config).use(id, lambda writer: writer.put_writes(ns, checkpoint_id, writes, task_id, task_path))
+
+    def _give_way(self, config: RunnableConfig) -> None:
+        self._threads(config).give_way(str(thread_in(config)))
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
@@ -231,6 +246,7 @@ class StoreSaver(BaseCheckpointSaver[Any], LogBackedSaver):
         self, messages: Sequence[Any], config: RunnableConfig, policy: Policy, *, tools: Sequence[Any] = ()
     ) -> builtins.list[AnyMessage]:
         """`window`, with an async summarizer or a blocking one."""
+        await await_checkpoints(config)
         run, arguments = await self._db.run(lambda _: self._request(messages, config, policy, tools))
         return _sent(await run.awindow(**arguments))
 
@@ -241,6 +257,7 @@ class StoreSaver(BaseCheckpointSaver[Any], LogBackedSaver):
         if policy is None:
             raise InvalidArgument("policy must be a Policy, not None.")
         (id, _), threads, policy = _thread_and_namespace(config), self._threads(config), checked_policy(policy, FORMAT)
+        wait_for_checkpoints(config)
         changed = threads.unless_logged(id, convert_to_messages(messages))
         run = threads.invocation.hand_on(threads.run(id))
         run.policy, bound = policy, [tool if isinstance(tool, dict) else convert_to_openai_tool(tool) for tool in tools]

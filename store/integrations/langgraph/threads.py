@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
+from itertools import groupby, takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
@@ -103,7 +103,27 @@ class Threads:
     def get(self, id: str, ns: str, checkpoint_id: str | None) -> CheckpointTuple | None:
         # The record is read before the rows are checked, so that they are at least as new as it is.
         record = record_of(self.chat(id), ns, checkpoint_id)
-        return self.whole(id, record) if record else None
+
+        def read(reader: CheckpointReader) -> CheckpointTuple | None:
+            assert record
+            if not ns and self.invocation.start is None:
+                later = takewhile(lambda row: row.id != record.tip, reversed(reader.cache.root.path))
+                is_on_path = record.tip in reader.cache.root.on_path
+                self.invocation.start = record
+                self.invocation.missed = [row.id for row in later][::-1] if is_on_path else []
+            return reader.whole(record)
+
+        return self.use(id, read) if record else None
+
+    def give_way(self, id: str) -> None:
+        def rewind(reader: CheckpointReader) -> None:
+            start, newest = self.invocation.start, record_of(reader.chat, "")
+            if start and newest and start.id != newest.id:
+                Placement(reader.cache.root, [], start.tip, is_rewound=True).place(reader.cache.catalog, {})
+            self.invocation.is_led = True
+
+        if not self.invocation.is_led:
+            self.use(id, rewind)
 
     def whole(self, id: str, record: CheckpointRecord, filter: dict[str, Any] | None = None) -> CheckpointTuple | None:
         return self.use(id, lambda reader: reader.whole(record, filter))

@@ -74,9 +74,7 @@ def converse(db, prompt, run, checkpointer=None, others=()):
     if run.in_stream:
         list(agent.stream(given, THREAD, stream_mode="messages"))
         return
-    # By default LangGraph writes its checkpoints in the background, and a kill would race with that.
-    options = {"durability": "sync"} if run.dies_at and checkpointer else {}
-    state = asyncio.run(agent.ainvoke(given, THREAD)) if run.streamed else agent.invoke(given, THREAD, **options)
+    state = asyncio.run(agent.ainvoke(given, THREAD)) if run.streamed else agent.invoke(given, THREAD)
     run.written = messages_to_dict(state["messages"][-2 * run.steps - 2 :])
     if run.asks and isinstance(checkpointer, InMemorySaver):
         run.pause = {name: getattr(checkpointer, name) for name in ("storage", "writes", "blobs")}
