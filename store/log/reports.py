@@ -68,17 +68,11 @@ def _is_counted(table: Table, period: Period) -> ColumnElement[bool]:
 
 
 def _is_in_scope(table: Table, period: Period) -> ColumnElement[bool]:
-    if period.conversation is not None:
-        is_theirs = exists().where(in_conversation(conversations, period.conversation), *_is_owned(period))
-        return on_path(table, period.conversation) & is_theirs
-    if period.owner is not None:
-        owned = select(conversations.c.id).where(conversations.c.owner == period.owner)
-        return table.c.conversation_id.in_(owned) & is_current(table)
-    return is_current(table)
-
-
-def _is_owned(period: Period) -> list[ColumnElement[bool]]:
-    return [] if period.owner is None else [conversations.c.owner == period.owner]
+    is_in_scope, owned = is_current(table), select(conversations.c.id).where(conversations.c.owner == period.owner)
+    if (id := period.conversation) is not None:
+        is_in_scope, owned = on_path(table, id), owned.where(in_conversation(conversations, id))
+    # Beside an outer join, Citus refuses a condition that names no column of the query.
+    return is_in_scope if period.owner is None else is_in_scope & table.c.conversation_id.in_(owned)
 
 
 def _role_stats(session: Session, period: Period) -> list[RoleStats]:
