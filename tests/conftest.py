@@ -12,7 +12,7 @@ from functools import cache
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
-from sqlalchemy import create_engine
+from sqlalchemy import create_engine, text
 
 from harness.missing import missing
 from harness.offline import go_offline
@@ -180,9 +180,9 @@ def engine(target):
 def sql(engine):
     """Runs SQL behind the store's back."""
 
-    def run(text):
+    def run(statement, **values):
         with engine.begin() as connection:
-            result = connection.exec_driver_sql(text)
+            result = connection.execute(text(statement), values) if values else connection.exec_driver_sql(statement)
             return [tuple(row) for row in result] if result.returns_rows else None
 
     return run

@@ -18,6 +18,8 @@ from tests.samples import answer, calls, says, user
 from tests.streams.drafting import add, opening, save_now
 
 
+@pytest.mark.new_database
+@pytest.mark.parametrize("backend", ["sqlite", "postgresql"], indirect=True)  # Sharding changes an index.
 def test_the_migrations_build_the_declared_tables(db, engine):
     with engine.connect() as connection:
         context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE, "compare_type": True})

@@ -197,8 +197,8 @@ def as_the_first_release_stored_it(db, sql):
     chat.append(replace(calls("cut"), stop_reason="max_tokens"))
     right = chat.entries(), chat.info(), chat.tool_calls(), chat.branches(2)
     more = 2000 - sql("SELECT tokens FROM store_parts WHERE type = 'InlineData'")[0][0]
-    inline = "files = NULL, data = (SELECT data FROM store_files)"
-    sql(f"UPDATE store_parts SET tokens = 2000, {inline} WHERE type = 'InlineData'")
+    [(data,)] = sql("SELECT data FROM store_files")
+    sql("UPDATE store_parts SET tokens = 2000, files = NULL, data = :data WHERE type = 'InlineData'", data=data)
     sql("DELETE FROM store_file_holders")
     sql("DELETE FROM store_files")
     sql(f"UPDATE store_messages SET tokens = tokens + {more} WHERE position IN (2, 4)")
