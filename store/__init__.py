@@ -83,7 +83,8 @@ from store.render import render_html
 from store.render.slots import Slots
 from store.transfer.exporter import export_formats
 from store.transfer.files import has_checkpoints
-from store.transfer.importer import Imported, ImportFailure, has_conversations, import_formats
+from store.transfer.importer import ImportFailure, has_conversations, import_formats
+from store.transfer.transcript import Imported
 from store.window.fit import fit
 from store.window.policy import Policy
 

@@ -42,8 +42,9 @@ from store.model.results import (
 )
 from store.model.text import REPLACEMENT
 from store.transfer.exporter import Choice, ExportFormat, chosen, export
-from store.transfer.importer import Imported, Importer, ImportFailure
+from store.transfer.importer import Importer, ImportFailure
 from store.transfer.output import File
+from store.transfer.transcript import Imported
 
 T = TypeVar("T")
 

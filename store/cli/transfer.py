@@ -1,7 +1,6 @@
 """Moving conversations in and out: ``import`` and ``export``."""
 
 import sys
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +67,7 @@ def import_(
     """
     if id is not None and (len(paths) > 1 or paths[0].is_dir()):
         raise click.UsageError("--id names one conversation, so it goes with one file.")
-    store, stderr, results = _store_for(paths, format), console(errors=True), []
+    store, stderr, total = _store_for(paths, format), console(errors=True), Imported()
 
     def show_failure(failure: str) -> None:
         if isinstance(failure, ImportFailure) and failure.error.argument in _ADVICE:
@@ -89,11 +88,10 @@ def import_(
                     id=id,
                     owner=owner,
                     errors=errors,
-                    progress=lambda done, total: bars.update(bar, completed=done, total=total or None),
+                    progress=lambda done, size: bars.update(bar, completed=done, total=size or None),
                     on_failure=show_failure,
                 )
-            results.append(result)
-    total = _sum_of(results)
+            total += result
     if as_json:
         print_json(_imported_json(total))
     else:
@@ -122,18 +120,6 @@ def _store_for(paths: tuple[Path, ...], format: str | None) -> Store:
         if any(has_checkpoints(path) or has_conversations(path, format) for path in paths):
             return open_store(migrate=True)
         return click.get_current_context().with_resource(Store(":memory:", owner=EVERYONE))
-
-
-def _sum_of(results: list[Imported]) -> Imported:
-    return Imported(
-        conversations=sum(result.conversations for result in results),
-        messages=sum(result.messages for result in results),
-        unchanged=sum(result.unchanged for result in results),
-        failures=[failure for result in results for failure in result.failures],
-        skipped=[line for result in results for line in result.skipped],
-        passed_over=dict(sum((Counter(result.passed_over) for result in results), Counter[str]()).most_common()),
-        warnings=[line for result in results for line in result.warnings],
-    )
 
 
 def _imported_json(total: Imported) -> dict[str, Any]:

@@ -30,7 +30,7 @@ from store.log.transaction import Shared
 from store.model import arguments
 from store.model.json import Json
 from store.transfer.output import Write, escape_controls
-from store.transfer.transcript import Tally
+from store.transfer.transcript import Imported
 
 VERSION = 2
 """1 holds the rows of format 2.0, and 2 those of 3.0."""
@@ -153,11 +153,11 @@ class Restorer:
     def close(self) -> None:
         self._spool.close()
 
-    def restore(self, section: Section) -> Tally:
+    def restore(self, section: Section) -> Imported:
         if section.kind == "files":
             for file in starmap(rows.file_record, section.rows):
                 self._files[file.digest] = self._spool.add(NewFile.of(file.data, file.facts))
-            return Tally()
+            return Imported()
         if section.kind == "owner":
             return self._restore_owners_state(section)
         if section.kind == "requests":
@@ -169,9 +169,9 @@ class Restorer:
             raise InvalidArgument("its parent could not be imported.")
         self._set_id_and_owner(record)
         with self._shared.database.session(Mode.WRITE) as session:
-            tally = self._restore_conversation(session, record, section)
+            restored = self._restore_conversation(session, record, section)
         self._failed.remove(old_id)
-        return tally
+        return restored
 
     def _set_id_and_owner(self, record: ConversationRecord) -> None:
         owner = self._owner or record.owner
@@ -186,11 +186,10 @@ class Restorer:
             self._renamed[record.id], record.id = new_id, new_id
         arguments.name(record.id, "Its id")
 
-    def _restore_conversation(self, session: Session, record: ConversationRecord, section: Section) -> Tally:
-        tally = Tally()
+    def _restore_conversation(self, session: Session, record: ConversationRecord, section: Section) -> Imported:
         parent = None if record.parent_id is None else lock_head(session, record.parent_id)
+        passed_over = {"links to a parent that is not here": int(parent is None and record.parent_id is not None)}
         if parent is None:
-            tally.passed_over["links to a parent that is not here"] += record.parent_id is not None
             record.parent_id = record.child_name = record.parent_call = None
         stored = lock_head(session, record.id)
         for head in filter(None, (parent, stored)):
@@ -200,23 +199,22 @@ class Restorer:
         ledger: list[Json] = []
         with_files = (self._with_files(session, record.owner, *row) for row in section.rows)
         section = section._replace(rows=rows.without_requests(with_files, ledger))
-        if stored is None:
-            tally.conversations, tally.messages = 1, _restore(session, record, section)
-        elif _is_stored(session, record, section):
-            tally.unchanged = 1
-        else:
+        if stored and not _is_stored(session, record, section):
             raise Conflict("it exists, and differs from the archive's. Delete it first, or import under another id.")
+        count = 0 if stored else _restore(session, record, section)
         its_own = {"conversation_id": record.id, "owner": record.owner, "is_orphan": False}
         requests.restore(session, [rows.request_record(columns, **its_own) for columns in ledger])
-        return tally
+        return Imported(
+            conversations=int(not stored), messages=count, unchanged=int(bool(stored)), passed_over=passed_over
+        )
 
-    def _restore_orphans(self, section: Section) -> Tally:
+    def _restore_orphans(self, section: Section) -> Imported:
         owner = self._owner or section.about.get("owner")
         owner = None if owner is None else arguments.name(owner, "The owner")
         with self._shared.database.session(Mode.WRITE) as session:
             while page := [rows.orphan_record(*row, owner) for row in islice(section.rows, _REQUESTS_AT_ONCE)]:
                 requests.restore(session, page)
-        return Tally()
+        return Imported()
 
     def _with_files(self, session: Session, owner: str | None, table: str, columns: Json) -> tuple[str, Json]:
         """A row can name only files that the archive has, so it cannot reach any that are stored already."""
@@ -230,17 +228,16 @@ class Restorer:
             columns["files"] = files.column_of(owner, new)
         return table, columns
 
-    def _restore_owners_state(self, section: Section) -> Tally:
-        owner, tally = arguments.name(self._owner or section.about.get("owner"), "The owner"), Tally()
+    def _restore_owners_state(self, section: Section) -> Imported:
+        owner, differing = arguments.name(self._owner or section.about.get("owner"), "The owner"), 0
         with self._shared.database.session(Mode.WRITE) as session:
             values = Values(session, owner, of_owner=True)
             for row in section.rows:
                 record = rows.owners_value(*row)
                 value = StateValue(*checked_names(record.namespace, record.key), record.body, record.data)
                 if not values.put(value, if_absent=True):
-                    differs = values.stored(value.namespace, value.key) != value
-                    tally.passed_over["values of an owner's state that differ from the stored ones"] += differs
-        return tally
+                    differing += values.stored(value.namespace, value.key) != value
+        return Imported(passed_over={"values of an owner's state that differ from the stored ones": differing})
 
 
 def _restore(session: Session, record: ConversationRecord, section: Section) -> int:

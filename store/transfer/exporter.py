@@ -4,7 +4,7 @@ A family is a conversation with its children at any depth. Each is read in one s
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import Any, Literal, TypeAlias
 
@@ -12,7 +12,7 @@ from store.database.session import Mode, Session
 from store.errors import Conflict, InvalidArgument
 from store.formats.registry import FormatName, read, writable
 from store.log import files, records, rows, state
-from store.log.conversations import Head, family_of, ids_after, ids_of_owner, read_head, read_info, stored_info
+from store.log.conversations import family_of, ids_after, ids_of_owner, read_head, read_info, stored_info
 from store.log.messages import entries_on
 from store.log.reports import call_links
 from store.log.state import Values
@@ -25,7 +25,7 @@ from store.model.owners import EVERYONE, Reach, name_in, reaches
 from store.model.results import ConversationInfo, as_microseconds
 from store.transfer import writers
 from store.transfer.archive import ArchiveWriter
-from store.transfer.output import File, LazyObject, Write, exact_json, strict_json, write_json, written_to
+from store.transfer.output import File, Write, exact_json, strict_json, write_lines, written_to
 from store.transfer.transcript import IMPORTED_TOOLS
 from store.transfer.writers import MessagePage, PagedConversation
 
@@ -72,34 +72,20 @@ def export(shared: Shared, file: File, format: ExportFormat, choice: Choice) -> 
 
 def _write_family(session: Session, family: list[ConversationInfo], format: Any, out: Write) -> int:
     """Returns how many conversations were written."""
-
-    def write_line(members: Iterable[tuple[str, Any]], encode: Callable[[Any], bytes]) -> None:
-        write_json(LazyObject(members), out, encode)
-        out(b"\n")
-
     children: dict[str | None, list[ConversationInfo]] = defaultdict(list)
     for info in family:
         children[info.parent].append(info)
     if format == "atif":
-        for trajectory in writers.trajectories(_paged(session, family[0], children)):
-            write_line(trajectory, strict_json)
+        write_lines(writers.trajectories(_paged(session, family[0], children)), out, strict_json)
         return sum(info.messages > 0 for info in family)
-    count = 0
-    for info in family:
-        conversation = _paged(session, info, children)
-        if format == "fine-tuning":
-            if (example := writers.fine_tuning_example(conversation)) is None:
-                continue
-            write_line(example, strict_json)
-        elif format == "ui-message":
-            write_line(writers.ui_history(conversation), strict_json)
-        elif format == "anda":
-            outline = read_outline(session, info.id)
-            write_line(writers.anda_history(conversation, outline.summary if outline else None), exact_json)
-        else:
-            write_line(writers.history(conversation, format).items(), exact_json)
-        count += 1
-    return count
+    conversations = (_paged(session, info, children) for info in family)
+    if format == "fine-tuning":
+        return write_lines(filter(None, map(writers.fine_tuning_example, conversations)), out, strict_json)
+    if format == "ui-message":
+        return write_lines(map(writers.ui_history, conversations), out, strict_json)
+    if format == "anda":
+        return write_lines(map(writers.anda_history, conversations), out, exact_json)
+    return write_lines((writers.history(conversation, format) for conversation in conversations), out, exact_json)
 
 
 def _paged(
@@ -114,6 +100,7 @@ def _paged(
         _pages(session, info.id),
         None if system is None else read("anda", system),
         tools if isinstance(tools, list) else [],
+        lambda: outline.summary if (outline := read_outline(session, info.id)) else None,
         lambda: [_paged(session, child, children) for child in children.get(info.id, ())],
     )
 
@@ -124,7 +111,9 @@ def _pages(session: Session, id: str) -> Iterator[MessagePage]:
     while head and start < head.next_position:
         stop = rows.page_end(session, id, start, head.next_position)
         entries, calls = entries_on(session, head, start, stop), call_links(session, id, 0, start, stop)
-        _must_be_unchanged(session, head)
+        now = read_head(session, id)
+        if now is None or (now.history_mark, now.next_position) != (head.history_mark, head.next_position):
+            raise _changed(id)
         for entry in entries:
             # A page may end only before a reply or a user's message, and where no earlier call has its output to come.
             last = page.entries[-1].message if page.entries else None
@@ -143,11 +132,9 @@ def _pages(session: Session, id: str) -> Iterator[MessagePage]:
         yield page
 
 
-def _must_be_unchanged(session: Session, head: Head) -> None:
-    """The caller's own transaction need not be a snapshot."""
-    now = read_head(session, head.id)
-    if now is None or (now.history_mark, now.next_position) != (head.history_mark, head.next_position):
-        raise Conflict(f"Conversation {head.id!r} changed while it was being exported. Try again.")
+def _changed(id: str) -> Conflict:
+    """It can happen in the caller's own transaction, which need not be a snapshot."""
+    return Conflict(f"Conversation {id!r} changed while it was being exported. Try again.")
 
 
 def chosen(shared: Shared, choice: Choice) -> Generator[tuple[Session, list[ConversationInfo]], None, None]:
@@ -234,8 +221,8 @@ def _write_conversation(session: Session, id: str, archive: ArchiveWriter, writt
     def archived() -> Iterator[rows.ArchivedRow]:
         yield from rows.rows_of_conversation(session, id)
         yield from rows.requests_of(session, id)
-        if read_head(session, id) != head:  # The caller's own transaction need not be a snapshot.
-            raise Conflict(f"Conversation {id!r} changed while it was being exported. Try again.")
+        if read_head(session, id) != head:
+            raise _changed(id)
 
     if new := files.holding(session, id).named - written:
         archive.section("files", {}, rows.rows_of_files(session, sorted(new)))

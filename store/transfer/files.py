@@ -57,8 +57,6 @@ class LogKind(msgspec.Struct, frozen=True):
     recognises: Callable[[Json], bool]
     read: Callable[[Iterable[Json], Transcript, Path], Sequence[Transcript | Unreadable]]
     """Fills the transcript that it is given, and returns it with any other conversations of the file."""
-    failed: re.Pattern[str] | None = None
-    """What shows that an output with no flag is a failure, where the store's own rule would not."""
 
 
 class DocumentKind(msgspec.Struct, frozen=True):
@@ -74,7 +72,7 @@ LOGS = (
     LogKind("qwen-code", gemini_cli.is_qwen_code, gemini_cli.read_qwen_code),
     LogKind("iflow", gemini_cli.is_iflow, gemini_cli.read_iflow),
     LogKind("claude-code", claude_code.recognises, claude_code.read),
-    LogKind("codex-cli", codex.recognises, codex.read, failed=codex.FAILED),
+    LogKind("codex-cli", codex.recognises, codex.read),
     LogKind("gemini-cli", gemini_cli.is_gemini_cli, gemini_cli.read_gemini_cli),
     LogKind("cursor", editors.is_cursor, editors.read_cursor),
     LogKind("opencode", opencode.recognises, opencode.read),
@@ -89,13 +87,11 @@ DOCUMENTS = (
     DocumentKind("sharegpt", sharegpt.recognises, sharegpt.read),
     DocumentKind("otel", otel.is_messages, otel.read_messages),
 )
-_KINDS: tuple[LogKind | DocumentKind, ...] = (*LOGS, *DOCUMENTS)
-_FAILED_BY_KIND = {kind.name: kind.failed for kind in LOGS}
 
 
 def kind_names() -> list[str]:
     """The names of the formats of messages, and of the kinds of file."""
-    return list(dict.fromkeys([*readable, *(kind.name for kind in _KINDS)]))
+    return list(dict.fromkeys([*readable, *(kind.name for kind in LOGS), *(kind.name for kind in DOCUMENTS)]))
 
 
 def _log_kind(lines: list[Any]) -> LogKind | None:
@@ -132,7 +128,7 @@ def read_file(
     path: Path,
     *,
     format: str | None = None,
-    errors: str | re.Pattern[str] | None = None,
+    errors: re.Pattern[str] | None = None,
     progress: Callable[[int], object] | None = None,
 ) -> Conversations:
     """Each conversation in a file, or why it was not read.
@@ -142,9 +138,9 @@ def read_file(
     try:
         with path.open("rb") as file:
             for result in _guarded(str(path), _read_any(path, file, format)):
-                if isinstance(result, Transcript):
-                    for member in result.family():
-                        _mark_failures(member, errors)
+                for member in result.family() if isinstance(result, Transcript) else ():
+                    if pattern := errors or member.failure_pattern:
+                        _mark_failures(member, pattern)
                 yield result
                 if progress and not file.closed and file.seekable():
                     progress(file.tell())
@@ -156,11 +152,8 @@ def read_file(
         yield os_failure(path, error)
 
 
-def _mark_failures(transcript: Transcript, errors: str | re.Pattern[str] | None) -> None:
-    """Mark each call whose output ``errors``, or its kind's pattern, judges otherwise than the store would."""
-    pattern = _FAILED_BY_KIND.get(transcript.kind) if errors is None else re.compile(errors)
-    if pattern is None:
-        return
+def _mark_failures(transcript: Transcript, pattern: re.Pattern[str]) -> None:
+    """Mark each call whose output the pattern judges otherwise than the store would."""
     nodes = transcript.nodes
     failed = {at: outputs for at, node in enumerate(nodes) if (outputs := _other_verdicts(node.message, pattern))}
     for at, row, _ in transcript.placed() if failed else ():
@@ -170,16 +163,13 @@ def _mark_failures(transcript: Transcript, errors: str | re.Pattern[str] | None)
 
 def _other_verdicts(message: Message, pattern: re.Pattern[str]) -> dict[int, Status]:
     """By the outputs' indexes among the message's parts."""
-    return {
-        index: "ok" if reads_as_failure(part) else "error"
-        for index, part in enumerate(message.content)
-        if isinstance(part, ToolOutput) and part.is_error is None and not is_interim(part)
-        if bool(pattern.search(_text(part))) != reads_as_failure(part)
-    }
-
-
-def _text(output: ToolOutput) -> str:
-    return (type(output.output) is dict and judged_text(output)) or output_text(output)
+    verdicts: dict[int, Status] = {}
+    for index, part in enumerate(message.content):
+        if isinstance(part, ToolOutput) and part.is_error is None and not is_interim(part):
+            has_failed = bool(pattern.search((type(part.output) is dict and judged_text(part)) or output_text(part)))
+            if has_failed != reads_as_failure(part):
+                verdicts[index] = "error" if has_failed else "ok"
+    return verdicts
 
 
 def os_failure(path: Path, error: OSError) -> Unreadable:
@@ -293,13 +283,11 @@ def _read_log(
         current_line = ""
 
     try:
-        results = [
-            result for result in kind.read(lines(), into, path) if isinstance(result, Unreadable) or result.nodes
-        ]
+        results = kind.read(lines(), into, path)
     except InvalidMessage as error:
         reason = f"a message cannot be read as {kind.name}: {str(error).rstrip('.')}."
         raise Unreadable(reason, where=current_line) from None
-    if not results:
+    if not (results := [result for result in results if isinstance(result, Unreadable) or result.nodes]):
         raise Unreadable(f"it is a log of {kind.name} that holds no messages.", is_foreign=True)
     for result in results:
         if isinstance(result, Transcript):
@@ -371,9 +359,10 @@ def _read_sqlite_sessions(path: Path, format: str | None) -> Conversations:
             def query(statement: str, *parameters: str) -> Iterator[dict[str, Any]]:
                 return map(dict, connection.execute(statement, parameters))
 
-            if opencode.is_database(query):
+            tables = {row["name"] for row in query("SELECT name FROM sqlite_master WHERE type = 'table'")}
+            if opencode.is_database(tables):
                 _expected("opencode", format)
-                yield from opencode.read_database(query, path)
+                yield from opencode.read_database(query, tables, path)
                 return
             rows = connection.execute("SELECT session_id, id, message_data FROM agent_messages ORDER BY session_id, id")
             for id, items in groupby(rows, lambda row: str(row[0])):
@@ -385,9 +374,8 @@ def _read_sqlite_sessions(path: Path, format: str | None) -> Conversations:
             remedy = "Import it with the command, or with StoreSaver.import_sqlite."
             raise Unreadable(f"it holds LangGraph's checkpoints. {remedy}") from None
         cause = str(error).partition(" with text ")[0]  # The rest quotes a message.
-        raise Unreadable(
-            f"it is a SQLite file, but cannot be read as a SQLiteSession's or opencode's: {cause}."
-        ) from None
+        reason = f"it is a SQLite file, but cannot be read as a SQLiteSession's or opencode's: {cause}."
+        raise Unreadable(reason) from None
 
 
 def has_checkpoints(path: Path) -> bool:

@@ -8,36 +8,16 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
-
 from store.errors import Conflict, DatabaseError, InvalidArgument, StoreError
-from store.log.conversations import child_id, read_head
+from store.log.conversations import Head, child_id, read_head
 from store.log.transaction import Shared
 from store.model import arguments
 from store.transfer.archive import ArchiveReader, Damaged, Restorer, is_archive
 from store.transfer.files import LOGS, files_in, kind_names, os_failure, read_file
 from store.transfer.merge import store_transcript
-from store.transfer.transcript import Tally, Transcript, Unreadable
+from store.transfer.transcript import Imported, Transcript, Unreadable
 
 Progress = Callable[[int, int], object]
-
-
-class Imported(msgspec.Struct, frozen=True):
-    """The result of an import."""
-
-    conversations: int
-    """How many were made or added to, children included."""
-    messages: int
-    unchanged: int
-    """How many conversations had nothing new."""
-    failures: list[str]
-    """For each file or conversation that stayed out: where it is, and why."""
-    skipped: list[str]
-    """The same for each file of a folder that holds no conversation. That is no failure."""
-    passed_over: dict[str, int]
-    """How many records were left out, by reason."""
-    warnings: list[str] = []
-    """For each file in which most calls have no output, how many. Its tool logs none, or it was not read as meant."""
 
 
 class ImportFailure(str):
@@ -88,8 +68,7 @@ class Importer:
         self._shared, self._format, self._owner, self._on_failure = shared, format, owner, on_failure
         self._id = None if id is None else arguments.name(id, "The conversation id")
         self._errors = None if errors is None else _pattern(errors)
-        self._tally, self._failures, self._skipped = Tally(), list[str](), list[str]()
-        self._warnings: list[str] = []
+        self._stored, self._left_out = Imported(), Imported()
         self._first_error: StoreError | None = None
         self._folder: Path | None = None
         self._first_files: dict[str, _FirstFile] = {}
@@ -106,24 +85,16 @@ class Importer:
             raise InvalidArgument(f"An id names one conversation, and {path} is a folder.")
         files = files_in(path) if self._folder else [path]
         sizes = list(map(_size, files))
-        done, total, report = 0, sum(sizes), progress or (lambda done, total: None)
+        done, in_all, report = 0, sum(sizes), progress or (lambda done, total: None)
         for file, size in zip(files, sizes, strict=True):
-            self._import_file(file, lambda read, done=done, size=size: report(done + min(read, size), total))  # type: ignore[misc]
+            self._import_file(file, lambda read, done=done, size=size: report(done + min(read, size), in_all))  # type: ignore[misc]
             done += size
-            report(done, total)
+            report(done, in_all)
         self._retry_postponed()
-        tally = self._tally
-        if self._first_error and not (self._folder or self._on_failure or tally.conversations or tally.unchanged):
+        total = self._stored + self._left_out
+        if self._first_error and not (self._folder or self._on_failure or total.conversations or total.unchanged):
             raise self._first_error
-        return Imported(
-            conversations=tally.conversations,
-            messages=tally.messages,
-            unchanged=tally.unchanged,
-            failures=self._failures,
-            skipped=self._skipped,
-            passed_over=dict(tally.passed_over.most_common()),
-            warnings=self._warnings,
-        )
+        return total
 
     def _import_file(self, path: Path, progress: Callable[[int], object]) -> None:
         try:
@@ -137,7 +108,7 @@ class Importer:
         for result in read_file(path, format=self._format, errors=self._errors, progress=progress):
             if isinstance(result, Unreadable):
                 if result.is_foreign and self._folder:
-                    self._skipped.append(f"{result.where}: {result.reason}")
+                    self._left_out.skipped.append(f"{result.where}: {result.reason}")
                 else:
                     self._fail(result.where, result)
             elif self._id is not None and not result.is_alone:
@@ -149,7 +120,9 @@ class Importer:
             del result  # It would stay in memory while the next one is read.
         calls, unanswered = sum(calls for calls, _ in counts), sum(unanswered for _, unanswered in counts)
         if 2 * unanswered > calls:
-            self._warnings.append(f"{path}: most of its tool calls have no output ({unanswered:,} of {calls:,}).")
+            self._left_out.warnings.append(
+                f"{path}: most of its tool calls have no output ({unanswered:,} of {calls:,})."
+            )
         return None
 
     def _import_transcript(self, transcript: Transcript, path: Path) -> None:
@@ -160,29 +133,29 @@ class Importer:
         is_another_run = first is not None and fingerprint is not None and first.fingerprint not in (None, fingerprint)
         name = self._id_by_path(transcript, path) if is_taken and is_another_run else id
         try:
-            stored_as, tally = store_transcript(self._shared, transcript, name, parent=parent, owner=self._owner)
+            stored_as, added = store_transcript(self._shared, transcript, name, parent=parent, owner=self._owner)
         except Conflict:
             if self._folder is None or name != id:
                 raise
             name = self._id_by_path(transcript, path)
-            if not is_taken and (name == id or not self._is_stored(name)):
+            if not is_taken and (name == id or self._head(name) is None):
                 if first or self._postponed is None:
                     raise
                 # A later file of the folder may turn out to be the source of the stored conversation.
                 self._postponed.setdefault(path, set()).add((transcript.where, transcript.id))
                 return
-            stored_as, tally = store_transcript(self._shared, transcript, name, parent=parent, owner=self._owner)
+            stored_as, added = store_transcript(self._shared, transcript, name, parent=parent, owner=self._owner)
         if self._folder and name == id:
             self._first_files.setdefault(id, _FirstFile(path, stored_as, fingerprint))
-        self._tally.add(tally)
+        self._stored += added
 
     def _id_by_path(self, transcript: Transcript, path: Path) -> str:
         relative = path.relative_to(self._folder or path.parent).with_suffix("").as_posix()
         return relative if transcript.is_alone else f"{relative}/{transcript.id}"
 
-    def _is_stored(self, id: str) -> bool:
+    def _head(self, id: str) -> Head | None:
         with self._shared.database.session() as session:
-            return read_head(session, arguments.name(id, "Its id")) is not None
+            return read_head(session, arguments.name(id, "Its id"))
 
     def _retry_postponed(self) -> None:
         """By now it is known whether the conversation that was in the way came from another file of the folder."""
@@ -200,8 +173,7 @@ class Importer:
         if parent in self._first_files:  # A sub-agent can have sub-agents of its own.
             parent = self._first_files[parent].stored_as
         parent, id = arguments.name(parent, "Its parent's id"), arguments.name(transcript.id, "Its id")
-        with self._shared.database.session() as session:
-            heads = [read_head(session, candidate) for candidate in (child_id(parent, id), id)]
+        heads = self._head(child_id(parent, id)), self._head(id)
         is_child, is_separate = (head is not None and self._owner in (None, head.owner) for head in heads)
         return parent if is_child or ((self._folder or not transcript.is_alone) and not is_separate) else None
 
@@ -215,7 +187,7 @@ class Importer:
             for section in ArchiveReader(file).sections():
                 name = section.about.get("id" if section.kind == "conversation" else "owner")
                 with self._reported(f"{path}, {section.kind} {str(name)[:300]!r}"):
-                    self._tally.add(restorer.restore(section))
+                    self._stored += restorer.restore(section)
                 progress(file.tell() if file.seekable() else 0)
 
     def _verify(self, path: Path) -> None:
@@ -239,8 +211,7 @@ class Importer:
             self._fail(where, error)
 
     def _fail(self, where: str, error: StoreError) -> None:
-        text = f"{where}: {error}"
-        self._failures.append(text)
+        self._left_out.failures.append(text := f"{where}: {error}")
         failure = ImportFailure(text)
         failure.error = copy.copy(error)  # A copy has no traceback, which would keep the whole transcript in memory.
         failure.error.args = (text,)

@@ -3,12 +3,11 @@
 import functools
 import hashlib
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from itertools import chain
 from operator import attrgetter
-from typing import NamedTuple
 
 import msgspec
 from msgspec import UNSET
@@ -33,19 +32,20 @@ from store.model.owners import EVERYONE
 from store.model.parts import Part, Reasoning, Text, ToolOutput
 from store.model.results import Entry, Status, as_microseconds
 from store.model.steps import Place, Placer, parse_ref
-from store.transfer.transcript import IMPORTED_TOOLS, Node, Tally, Transcript
+from store.transfer.transcript import IMPORTED_TOOLS, Imported, Node, Transcript
 
 _PAGE = 64
 _LAST_TIME = as_microseconds(datetime(9999, 1, 1, tzinfo=UTC))
 _PRUNED = -1
 """The nonce that stands for a message that a prune has removed."""
+_AFTER_PRUNED = "messages that follow pruned ones"
 _LATE_FIELDS = ("model", "usage", "stop_reason")
 """A log can give these some lines after the reply itself."""
 
 
 def store_transcript(
     shared: Shared, transcript: Transcript, id: str, *, parent: str | None, owner: str | None
-) -> tuple[str, Tally]:
+) -> tuple[str, Imported]:
     """With a ``parent``, ``id`` is the child's name. Returns the id that it is stored under."""
     if owner is None and transcript.owner not in (None, UNSET):
         owner = arguments.name(transcript.owner, "Its owner")
@@ -55,52 +55,43 @@ def store_transcript(
             reason = f"its owner is null, and conversation {scope.id!r} has one."
             raise NotOwner(reason, argument="owner", advice="Give owner=, or another id=.")
         if parent is None:
-            tally, waiting = _store(log, transcript), _children(log, scope, transcript.children)
+            added, children = _store(log, transcript), _children(log, scope, transcript.children)
         else:
-            tally, waiting = Tally(), _children(log, scope, [replace(transcript, id=id)])
-            scope = waiting[0].scope
-        while waiting:
-            child = waiting.popleft()
-            with child.scope.lock(session) as child_log:
-                info = stored_info(session, child_log.id)
-                if child.link and info and info.parent_call is None:
-                    child_log.describe(parent_call=child.link)
-                tally.add(_store(child_log, child.transcript))
-                waiting += _children(child_log, child.scope, child.transcript.children)
-    return scope.id, tally
+            added, children = Imported(), _children(log, scope, [replace(transcript, id=id)])
+            scope = children[0][0]
+        for child_scope, child in children:
+            with child_scope.lock(session) as child_log:
+                if child.call_id:
+                    _link(child_log, child.call_id)
+                added += _store(child_log, child)
+                children += _children(child_log, child_scope, child.children)
+    return scope.id, added
 
 
-class _Child(NamedTuple):
-    scope: Scope
-    transcript: Transcript
-    link: str | None
-    """To the parent's call that it works for."""
-
-
-def _children(parent: Transaction, scope: Scope, transcripts: list[Transcript]) -> deque[_Child]:
+def _children(parent: Transaction, scope: Scope, transcripts: list[Transcript]) -> list[tuple[Scope, Transcript]]:
     """Make the children's conversations, for the caller to fill."""
-    return deque(
-        _Child(
-            edits.child(parent, scope, child.id),
-            child,
-            child.call_id and link_to_call_id(parent.session, parent.id, child.call_id),
-        )
-        for child in transcripts
-    )
+    return [(edits.child(parent, scope, child.id), child) for child in transcripts]
 
 
-def _store(log: Transaction, transcript: Transcript) -> Tally:
-    match, tally = _matched(log.session, log.head, transcript), Tally(passed_over=transcript.passed_over.copy())
-    tally.passed_over["messages that differ from the stored ones"] += match.differing
-    tally.passed_over["messages that follow pruned ones"] += match.after_pruned
-    tally.messages = len(match.new) + len(match.grown)
-    if tally.messages:
+def _link(child: Transaction, call_id: str) -> None:
+    """Say which of its parent's calls a child works for, unless that is stored already."""
+    info = stored_info(child.session, child.id)
+    link = info and info.parent and not info.parent_call and link_to_call_id(child.session, info.parent, call_id)
+    if link:
+        child.describe(parent_call=link)
+
+
+def _store(log: Transaction, transcript: Transcript) -> Imported:
+    match = _matched(log.session, log.head, transcript)
+    if count := len(match.new) + len(match.grown):
         if log.head.draft_id is not None:
             raise Conflict(f"a reply is being streamed into conversation {log.id!r}. Import it when that has ended.")
         _Graft(log, transcript, match).write()
-    is_changed = _describe(log, transcript, tally) or tally.messages or log.is_new
-    tally.conversations, tally.unchanged = (1, 0) if is_changed else (0, 1)
-    return tally
+    is_changed = _describe(log, transcript, match) or count > 0 or log.is_new
+    passed_over = transcript.passed_over + match.passed_over
+    return Imported(
+        conversations=int(is_changed), messages=count, unchanged=int(not is_changed), passed_over=passed_over
+    )
 
 
 # Comparing the file's tree with the stored one
@@ -127,10 +118,8 @@ class Match(msgspec.Struct):
     grown: dict[int, Entry] = {}
     """Those of them that the file has more of, as they are stored."""
     new: list[int] = []
-    differing: int = 0
-    """How many were replaced or redacted in the store, or changed in the file. The stored ones stay."""
-    after_pruned: int = 0
-    """How many new messages follow one that was pruned, and so have no place."""
+    passed_over: Counter[str] = msgspec.field(default_factory=Counter)
+    """What differs from the stored, which stays, and what has no place since it follows a pruned message."""
     taken: set[Parent] = set()
     """The position and nonce of every stored message. No new one may have the same."""
 
@@ -144,34 +133,31 @@ def _nonce_of(node: Node) -> int | None:
 
 def _matched(session: Session, head: Head, transcript: Transcript) -> Match:
     """Raises `Conflict` if the file and the store each have a message at some place that the other lacks."""
-    nodes, path, match = transcript.nodes, transcript.path(), Match()
+    nodes, match = transcript.nodes, Match()
     following = _tree(session, head) if head.version else {}
     match.taken = {stored.as_parent for stored in chain(*following.values())}
 
     @functools.lru_cache(4)
     def page(branch: int, number: int) -> dict[int, Entry]:
-        return {
-            entry.position: entry
-            for entry in entries_on(session, head, number * _PAGE, (number + 1) * _PAGE, branch=branch)
-        }
+        entries = entries_on(session, head, number * _PAGE, (number + 1) * _PAGE, branch=branch)
+        return {entry.position: entry for entry in entries}
 
     def entry(stored: StoredAt) -> Entry:
         return page(stored.branch, stored.position // _PAGE)[stored.position]
 
     if head.message_count == len(nodes) < head.next_position:  # An export lacks the gaps that a prune left.
-        kept = sorted(filter(_is_current, chain(*following.values())), key=attrgetter("position"))
-        if all(
-            _same(entry(stored).message.content, node.message.content) for stored, node in zip(kept, nodes, strict=True)
-        ):
+        kept = (stored for stored in chain(*following.values()) if not stored.branch and stored.nonce != _PRUNED)
+        pairs = zip(sorted(kept, key=attrgetter("position")), nodes, strict=True)
+        if all(_same(entry(stored).message.content, node.message.content) for stored, node in pairs):
             return match
-    on_the_path, new = set(path), set()
+    on_the_path, new = set(transcript.path()), set()
     parents_of_new: list[Parent] = []
     for index, node in enumerate(nodes):
         if node.parent in new:
             new.add(index)
             continue
         if node.parent is not None and node.parent not in match.stored:
-            match.after_pruned += 1
+            match.passed_over[_AFTER_PRUNED] += 1
             continue
         parent = ROOT if node.parent is None else match.stored[node.parent].as_parent
         candidates, nonce = following.get(parent, []), _nonce_of(node)
@@ -184,8 +170,8 @@ def _matched(session: Session, head: Head, transcript: Transcript) -> Match:
             match.stored[index] = counterpart
             if counterpart.nonce != _PRUNED:
                 _compare(match, index, entry(counterpart), node.message)
-        elif parent.nonce == _PRUNED or _gap_at(parent.position + 1) in match.taken:
-            match.after_pruned += 1
+        elif parent.nonce == _PRUNED or Parent(parent.position + 1, _PRUNED) in match.taken:
+            match.passed_over[_AFTER_PRUNED] += 1
         else:
             new.add(index)
             parents_of_new.append(parent)
@@ -200,14 +186,6 @@ def _matched(session: Session, head: Head, transcript: Transcript) -> Match:
     return match
 
 
-def _gap_at(position: int) -> Parent:
-    return Parent(position, _PRUNED)
-
-
-def _is_current(stored: StoredAt) -> bool:
-    return not stored.branch and stored.nonce != _PRUNED
-
-
 def _tree(session: Session, head: Head) -> dict[Parent, list[StoredAt]]:
     """For each message, those that follow it. Pruned messages have stand-ins, so that the others keep their depth."""
     following: dict[Parent, list[StoredAt]] = defaultdict(list)
@@ -217,7 +195,7 @@ def _tree(session: Session, head: Head) -> dict[Parent, list[StoredAt]]:
         for gap in range(last[branch].position + 1, position):
             if not any(stored.nonce == _PRUNED for stored in following[last[branch]]):
                 following[last[branch]].append(StoredAt(branch, gap, _PRUNED))
-            last[branch] = _gap_at(gap)
+            last[branch] = Parent(gap, _PRUNED)
 
     for row in rows.scan(session, schema.messages, head.id):
         stored = StoredAt(row["branch"], row["position"], row["nonce"], row["created_at"])
@@ -250,7 +228,7 @@ def _compare(match: Match, index: int, stored: Entry, new: Message) -> None:
         has_new_field = any(was is None and now is not None for was, now in late)
         has_grown = has_new_field or _output_tokens(new) > _output_tokens(old)
     elif not (has_grown := _grows(old, new, within_a_part=True)) and not _grows(new, old, within_a_part=True):
-        match.differing += 1
+        match.passed_over["messages that differ from the stored ones"] += 1
     if has_grown:
         match.grown[index] = stored
 
@@ -304,9 +282,8 @@ class _Graft:
         self._complete()
         path = self._transcript.path()
         new_on_path = [at for at in path if at in new]
-        is_tip_matched = branches.message_before(log.session, log.id, END) in {
-            stored.as_parent for stored in match.stored.values()
-        }
+        tip = branches.message_before(log.session, log.id, END)
+        is_tip_matched = any(stored.as_parent == tip for stored in match.stored.values())
         # The file's current path becomes the store's, unless the stored one has gone on and the file's has not.
         if new_on_path or (new and is_tip_matched and all(at in match.stored for at in path)):
             last = [match.stored[at] for at in path if at not in new][-1:]
@@ -350,7 +327,9 @@ class _Graft:
             return
         ids = [node.message.id for node in self._nodes if node.message.id]
         for run in runs if len(set(ids)) < len(ids) else ():
-            _refuse_repeated_ids([self._nodes[at].message for at in self._transcript.path(run[-1])])
+            uses = Counter(self._nodes[at].message.id for at in self._transcript.path(run[-1]))
+            if repeated := next((id for id, count in uses.items() if id and count > 1), None):
+                raise Conflict(f"two messages on one of its branches have the id {repeated!r}.")
         parents = {self._nodes[run[0]].parent for run in runs}
         placers: dict[int | None, Placer] = {None: Placer(spelled=label)}
         placers |= {at: placer.copy() for at, _, placer in self._transcript.placed(label) if at in parents}
@@ -439,15 +418,7 @@ def _runs(transcript: Transcript, new: list[int]) -> list[list[int]]:
     return runs
 
 
-def _refuse_repeated_ids(path: list[Message]) -> None:
-    seen: set[str] = set()
-    for id in filter(None, (message.id for message in path)):
-        if id in seen:
-            raise Conflict(f"two messages on one of its branches have the id {id!r}.")
-        seen.add(id)
-
-
-def _describe(log: Transaction, transcript: Transcript, tally: Tally) -> bool:
+def _describe(log: Transaction, transcript: Transcript, match: Match) -> bool:
     """Add the title, metadata and tools that are not stored yet, and say whether there were any."""
     info, columns = stored_info(log.session, log.id), {}
     title, stored = (info.title, info.metadata or {}) if info else (None, {})
@@ -458,13 +429,13 @@ def _describe(log: Transaction, transcript: Transcript, tally: Tally) -> bool:
         columns["metadata"] = edits.metadata_column(stored | metadata | stored)
     differing = [key for key in metadata.keys() & stored.keys() if dumps(metadata[key]) != dumps(stored[key])]
     differing += ["title"] if None not in (title, transcript.title) and title != transcript.title else []
-    tally.passed_over["titles and values of metadata that differ from the stored ones"] += len(differing)
+    match.passed_over["titles and values of metadata that differ from the stored ones"] += len(differing)
     if columns:
         log.describe(**columns)
     if not transcript.tools:
         return bool(columns)
     # A log that has grown can have more tools.
     tools = state_value(*IMPORTED_TOOLS, transcript.tools)
-    if has_new_tools := Values(log.session, log.id).put(tools, if_absent=not tally.messages):
+    if has_new_tools := Values(log.session, log.id).put(tools, if_absent=not (match.new or match.grown)):
         log.touch()
     return bool(columns) or has_new_tools

@@ -17,6 +17,7 @@ from store.transfer.records import SQLITE_HEADER
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes] | IO[str]
 Write: TypeAlias = Callable[[bytes], object]
+Members: TypeAlias = Iterable[tuple[str, Any]]
 
 MOST_NESTED = 30
 """Children are nested this deep in JSON, and then begin again at the top, since parsers refuse deep values."""
@@ -44,22 +45,32 @@ def strict_json(value: Any) -> bytes:
 class LazyObject(msgspec.Struct, frozen=True):
     """A JSON object whose members are made as they are written, so that a later one can sum up an earlier one."""
 
-    members: Iterable[tuple[str, Any]]
+    members: Members
 
 
-def write_json(value: Any, out: Write, encode: Callable[[Any], bytes]) -> None:
+def write_lines(objects: Iterable[Members], out: Write, encode: Callable[[Any], bytes]) -> int:
+    """Write JSON Lines, and return how many."""
+    count = 0
+    for members in objects:
+        _write_json(LazyObject(members), out, encode)
+        out(b"\n")
+        count += 1
+    return count
+
+
+def _write_json(value: Any, out: Write, encode: Callable[[Any], bytes]) -> None:
     """Write an iterator as a list, and a `LazyObject` as an object, without holding either in memory."""
     if isinstance(value, LazyObject):
         out(b"{")
         for number, (key, member) in enumerate(value.members):
             out((b"," if number else b"") + encode(key) + b":")
-            write_json(member, out, encode)
+            _write_json(member, out, encode)
         out(b"}")
     elif isinstance(value, Iterator):
         out(b"[")
         for number, item in enumerate(value):
             out(b"," if number else b"")
-            write_json(item, out, encode)
+            _write_json(item, out, encode)
         out(b"]")
     else:
         out(encode(value))

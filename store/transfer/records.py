@@ -127,21 +127,18 @@ def _large_list_records(name: str, stream: _ByteStream, is_conversation: Callabl
             yield from chain([first], records)
         else:
             messages = [first, *records]
-            yield next(
-                (record for record in messages if record.fault), JsonRecord(name, [record.data for record in messages])
-            )
+            broken = next((record for record in messages if record.fault), None)
+            yield broken or JsonRecord(name, [record.data for record in messages])
     except (ijson.JSONError, RecursionError):
-        yield JsonRecord(
-            name, fault="it is cut off, or is not valid JSON in UTF-8 or UTF-16, so the rest was not read."
-        )
+        fault = "it is cut off, or is not valid JSON in UTF-8 or UTF-16, so the rest was not read."
+        yield JsonRecord(name, fault=fault)
 
 
 def parse_record(where: str, text: str, *, is_document: bool = False) -> JsonRecord:
     if not is_strict(text):
         line = next(number for number, line in enumerate(text.split("\n"), 1) if not is_strict(line))
-        return JsonRecord(
-            f"{where}:{line}" if is_document else where, fault="it is not UTF-8 or UTF-16. Save it as UTF-8."
-        )
+        fault = "it is not UTF-8 or UTF-16. Save it as UTF-8."
+        return JsonRecord(f"{where}:{line}" if is_document else where, fault=fault)
     try:
         # Files that were joined end to end have a byte order mark on later lines too.
         return JsonRecord(where, loads(text.removeprefix("\ufeff")))
@@ -210,6 +207,12 @@ def text_of(value: Any, what: str) -> str:
 
 def text_parts(text: str | None) -> list[Part]:
     return [Text(text)] if text else []
+
+
+def as_output(parts: list[Part], separator: str) -> str | list[Part]:
+    """A tool's output is one text, unless it has media."""
+    texts = [part.text for part in parts if isinstance(part, Text)]
+    return separator.join(texts) if len(texts) == len(parts) else parts
 
 
 def from_json_text(value: Any) -> Any:

@@ -1,5 +1,6 @@
-"""What reading a file gives: each conversation as a tree of messages, or the reason why it cannot be read."""
+"""What reading a file gives: each conversation as a tree of messages, or why it cannot be read; and what was stored."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -75,6 +76,8 @@ class Transcript(msgspec.Struct, kw_only=True):
     """For a sub-agent's log in a file of its own, the id of the conversation that it works for."""
     call_id: str | None = None
     """For a sub-agent, the ``call_id`` of the parent's call that it works for, where the logs tell."""
+    failure_pattern: re.Pattern[str] | None = None
+    """What shows that an output with no flag is a failure, where the store's own rule would not."""
     is_alone: bool = False
     """Whether it is the only conversation of its file, so that the user can give it another id."""
     passed_over: Counter[str] = msgspec.field(default_factory=Counter)
@@ -117,10 +120,6 @@ class Transcript(msgspec.Struct, kw_only=True):
         outputs = sum(len(row.answers or ()) for _, row, _ in self.placed()) if calls else 0
         return calls, max(0, calls - outputs)
 
-    def leaves(self) -> list[int]:
-        parents = {node.parent for node in self.nodes}
-        return [at for at in range(len(self.nodes)) if at not in parents]
-
     def add(self, message: Message, time: int | None = None, key: str | None = None) -> None:
         """Put a message after `leaf`, and make it the leaf. Its time is its timestamp unless another is given."""
         self.nodes.append(Node(message, self.leaf, message.timestamp if time is None else time, key))
@@ -162,16 +161,27 @@ class Transcript(msgspec.Struct, kw_only=True):
             self.passed_over[f"{what} of type {of_type[:60]}" if isinstance(of_type, str) else what] += count
 
 
-class Tally(msgspec.Struct):
-    """The running counts of an import. `Imported` says what each means."""
+class Imported(msgspec.Struct, frozen=True):
+    """The result of an import."""
 
     conversations: int = 0
+    """How many were made or added to, children included."""
     messages: int = 0
     unchanged: int = 0
-    passed_over: Counter[str] = msgspec.field(default_factory=Counter)
+    """How many conversations had nothing new."""
+    failures: list[str] = []
+    """For each file or conversation that stayed out: where it is, and why."""
+    skipped: list[str] = []
+    """The same for each file of a folder that holds no conversation. That is no failure."""
+    passed_over: dict[str, int] = {}
+    """How many records were left out, by reason."""
+    warnings: list[str] = []
+    """For each file in which most calls have no output, how many. Its tool logs none, or it was not read as meant."""
 
-    def add(self, other: "Tally") -> None:
-        self.conversations += other.conversations
-        self.messages += other.messages
-        self.unchanged += other.unchanged
-        self.passed_over += other.passed_over
+    def __add__(self, other: "Imported") -> "Imported":
+        sums = {
+            name: getattr(self, name) + getattr(other, name) for name in self.__struct_fields__ if name != "passed_over"
+        }
+        return Imported(
+            **sums, passed_over=dict((Counter(self.passed_over) + Counter(other.passed_over)).most_common())
+        )

@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from itertools import chain, groupby
-from typing import Any, TypeAlias
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -15,7 +15,7 @@ from store.formats.extras import is_compaction
 from store.formats.registry import FormatName
 from store.formats.translation import summary_message, words_in
 from store.formats.ui_message import UIMessageWriter
-from store.model.json import Json, field, text_or_none
+from store.model.json import Json, field, present, text_or_none
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
@@ -34,11 +34,9 @@ from store.model.parts import (
 from store.model.reports import CallLink
 from store.model.results import ConversationInfo, Entry
 from store.model.steps import Place, Summary, make_ref
-from store.transfer.output import MOST_NESTED, LazyObject
+from store.transfer.output import MOST_NESTED, LazyObject, Members
 from store.transfer.sources.atif import TOKEN_COUNTS, is_atif
 from store.window.fit import fit
-
-Members: TypeAlias = Iterator[tuple[str, Any]]
 
 _FINE_TUNING_KEYS = ("role", "name", "content", "tool_calls", "tool_call_id", "function_call", "weight")
 """OpenAI refuses a file whose messages have any other key."""
@@ -63,13 +61,14 @@ class PagedConversation(msgspec.Struct, frozen=True):
     """The system prompt of the newest recorded window. It stood in the place of the leading system messages."""
     tools: list[Any]
     """The definitions of that window, or else those of the file that the conversation was imported from."""
+    summary: Callable[[], Summary | None]
     children: Callable[[], list["PagedConversation"]]
 
 
-def history(conversation: PagedConversation, format: FormatName) -> Json:
+def history(conversation: PagedConversation, format: FormatName) -> Members:
     """A provider's request is repaired as a whole, so the conversation has to be in memory."""
     messages = [entry.message for page in conversation.pages for entry in page.entries]
-    return _heading(conversation, format) | registry.write(format, messages)
+    return (_heading(conversation, format) | registry.write(format, messages)).items()
 
 
 def _heading(conversation: PagedConversation, format: str) -> Json:
@@ -77,9 +76,9 @@ def _heading(conversation: PagedConversation, format: str) -> Json:
     return {"id": info.id, "owner": info.owner, "title": info.title, "metadata": info.metadata, "format": format}
 
 
-def anda_history(conversation: PagedConversation, summary: Summary | None) -> Members:
+def anda_history(conversation: PagedConversation) -> Members:
     # An import numbers the messages afresh, without the gaps that a prune left, so those of the summary are counted.
-    covered = 0
+    summary, covered = conversation.summary(), 0
 
     def batches() -> Iterator[list[Message]]:
         nonlocal covered
@@ -126,35 +125,25 @@ def fine_tuning_example(conversation: PagedConversation) -> Members | None:
     messages = _fine_tuning_messages(conversation)
     if (first := next(messages, None)) is None:
         return None
-    return iter(_filled(messages=chain([first], messages), tools=as_functions(conversation.tools)).items())
+    return _filled(messages=chain([first], messages), tools=as_functions(conversation.tools)).items()
 
 
 def _fine_tuning_messages(conversation: PagedConversation) -> Iterator[Json]:
     """The messages up to the last whole reply, as a window sends them, so that an output follows every call."""
-    system, unanswered = conversation.system, []
+    system, held_back = conversation.system, []
     for page in conversation.pages:
         messages = [_without_compaction(entry.message) for entry in page.entries]
-        for message, is_taught in _written(messages, system):
-            unanswered.append(message)
-            if is_taught:
-                yield from unanswered
-                unanswered.clear()
+        window, broken = fit(messages, None, format="openai-chat", system=system), _broken_off(messages)
+        sources = zip(window.positions, window.messages, strict=True) if broken else iter(())
+        replies = (at for at, sent in sources if sent.role == "assistant")
+        for sent in window.request["messages"]:
+            held_back.append({key: value for key, value in sent.items() if key in _FINE_TUNING_KEYS})
+            if sent["role"] == "assistant" and next(replies, None) in broken:
+                held_back[-1]["weight"] = 0
+            elif sent["role"] == "assistant":
+                yield from held_back
+                held_back.clear()
         system = None
-
-
-def _written(messages: list[Message], system: list[Message] | None) -> list[tuple[Json, bool]]:
-    """OpenAI's messages, each with whether it is a whole reply. One that broke off gets no weight."""
-    window, broken = fit(messages, None, format="openai-chat", system=system), _broken_off(messages)
-    sources = zip(window.positions, window.messages, strict=True) if broken else iter(())
-    replies = (at for at, sent in sources if sent.role == "assistant")
-    written = []
-    for sent in window.request["messages"]:
-        is_broken = sent["role"] == "assistant" and next(replies, None) in broken
-        message = {key: value for key, value in sent.items() if key in _FINE_TUNING_KEYS}
-        written.append(
-            (message | {"weight": 0} if is_broken else message, sent["role"] == "assistant" and not is_broken)
-        )
-    return written
 
 
 def _broken_off(messages: list[Message]) -> set[int]:
@@ -240,10 +229,9 @@ def _with_imported_metrics(step: Json) -> Json:
 
 def _extra(metadata: Json) -> Json:
     """The trajectory's ``extra``. Metadata that was imported from ATIF has an ``extra`` already, which is merged in."""
-    kept = {key: value for key, value in metadata.items() if not (is_atif(metadata) and key in _WRITTEN_ANEW)}
-    return field(kept, "extra") | {
-        key: value for key, value in kept.items() if key != "extra" or not isinstance(value, dict)
-    }
+    kept = {key: value for key, value in metadata.items() if not (key in _WRITTEN_ANEW and is_atif(metadata))}
+    imported: Json = kept.pop("extra") if isinstance(kept.get("extra"), dict) else {}
+    return imported | kept
 
 
 def _agent(conversation: PagedConversation, model: str | None) -> Json:
@@ -264,9 +252,7 @@ def _steps(conversation: PagedConversation, sub_agents: dict[str | None, list[Js
         steps: list[Json] = []
         for entries in _replies_joined(page.entries):
             role = entries[0].message.role
-            parts = [
-                ((entry.position, index), part) for entry in entries for index, part in enumerate(entry.message.content)
-            ]
+            parts = [((entry.position, at), part) for entry in entries for at, part in enumerate(entry.message.content)]
             said = [part for _, part in parts if type(part) is not ToolOutput]
             outputs = [part for place, part in parts if type(part) is ToolOutput and place not in paired_outputs]
             results = [_result(output, bool(output.is_error)) for output in outputs if not is_interim(output)]
@@ -354,15 +340,11 @@ def _content(parts: list[Part]) -> str | list[Json]:
 
 def as_functions(tools: list[Any]) -> list[Json]:
     """Definitions in any format's spelling, in OpenAI's. The tools that a provider runs are left out."""
-    found = (function for tool in tools for function in functions_in(tool))
-    members = (
-        {"name": one.name, "description": one.description, "strict": one.strict, "parameters": one.schema}
-        for one in found
+    functions = (
+        {"name": name, "description": description, "strict": strict, "parameters": schema}
+        for name, description, schema, strict in chain.from_iterable(map(functions_in, tools))
     )
-    return [
-        {"type": "function", "function": {key: value for key, value in one.items() if value is not None}}
-        for one in members
-    ]
+    return [{"type": "function", "function": present(function)} for function in functions]
 
 
 def _filled(**members: Any) -> Json:

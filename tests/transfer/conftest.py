@@ -8,7 +8,7 @@ from store.model.validation import checked_messages
 from store.transfer.files import read_file
 from store.transfer.transcript import Transcript, Unreadable
 from tests.rules import RULEBOOKS, violations
-from tests.transfer.samples import statuses
+from tests.transfer.samples import leaves, statuses
 
 
 def assert_is_sound(transcript):
@@ -16,7 +16,7 @@ def assert_is_sound(transcript):
     keys = [node.key for node in transcript.nodes if node.key]
     assert len(set(keys)) == len(keys)
     assert all(node.parent is None or node.parent < at for at, node in enumerate(transcript.nodes))
-    for leaf in transcript.leaves():
+    for leaf in leaves(transcript):
         messages = checked_messages([transcript.nodes[at].message for at in transcript.path(leaf)])
         for format in RULEBOOKS:
             assert violations(format, fit(messages, None, format=format).request) == []

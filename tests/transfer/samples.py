@@ -17,8 +17,12 @@ def told(transcript, leaf=None):
     return [" + ".join(map(describe, transcript.nodes[at].message.content)) for at in transcript.path(leaf)]
 
 
+def leaves(transcript):
+    return sorted({*range(len(transcript.nodes))} - {node.parent for node in transcript.nodes})
+
+
 def branches(transcript):
-    return [told(transcript, leaf) for leaf in transcript.leaves()]
+    return [told(transcript, leaf) for leaf in leaves(transcript)]
 
 
 def outputs(transcript):

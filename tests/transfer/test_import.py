@@ -146,7 +146,7 @@ def test_what_the_host_has_changed_stays_and_is_counted(db):
     tally = stored(db, log(*messages, title="Card 4111"))
 
     assert texts(chat.entries()) == ["My card is [redacted].", "In Lisbon.", "Thanks.", "Bye."]
-    assert (chat.info().title, tally.passed_over.total()) == ("Card [redacted]", 2)
+    assert (chat.info().title, sum(tally.passed_over.values())) == ("Card [redacted]", 2)
     assert db.usage()[0].input_tokens == 10
 
 
@@ -159,7 +159,7 @@ def test_what_was_pruned_does_not_come_back(db):
     tally = stored(db, log(*messages, (says("Another."), 2), (user("More."), 9)))
 
     assert chat.messages() == [*before, user("More.")]
-    assert +tally.passed_over == {"messages that follow pruned ones": 1}
+    assert tally.passed_over == {"messages that follow pruned ones": 1}
 
 
 def test_a_file_and_a_conversation_that_have_parted_ways_are_not_merged(db):

@@ -12,16 +12,8 @@ from store.transfer.records import listed, other_keys, text_of, text_parts, time
 from store.transfer.transcript import Transcript, Unreadable
 
 _ROLES = {"system": "system", "user": "user", "agent": "assistant"}
-_NOT_METADATA = (
-    "step_id",
-    "timestamp",
-    "source",
-    "model_name",
-    "message",
-    "reasoning_content",
-    "tool_calls",
-    "observation",
-)
+_NOT_METADATA = ("step_id", "timestamp", "source", "model_name", "extra")
+_CONTENT_KEYS = ("message", "reasoning_content", "tool_calls", "observation")
 TOKEN_COUNTS = ("prompt_tokens", "completion_tokens", "cached_tokens")
 _PER_TOKEN_LISTS = ("prompt_token_ids", "completion_token_ids", "logprobs")
 
@@ -90,7 +82,7 @@ def _message(step: Json, model: str | None) -> Message:
         timestamp=time_of(step.get("timestamp")),
         model=text_or_none(step.get("model_name")) or model if role == "assistant" else None,
         usage=usage_of(*map(metrics.get, TOKEN_COUNTS), cache_writes) if any(map(metrics.get, TOKEN_COUNTS)) else None,
-        metadata=field(step, "extra") | other_keys(about, *_NOT_METADATA, "extra") or None,
+        metadata=field(step, "extra") | other_keys(about, *_NOT_METADATA, *_CONTENT_KEYS) or None,
     )
 
 

@@ -21,7 +21,7 @@ from store.model.parts import (
     ToolOutput,
     output_parts,
 )
-from store.transfer.records import listed, other_keys, text_of, text_parts, time_of
+from store.transfer.records import as_output, listed, other_keys, text_of, text_parts, time_of
 from store.transfer.transcript import Transcript, Unreadable
 
 _CHATGPT_TEXT_KEYS = ("title", "url", "text", "result", "user_profile", "user_instructions", "model_set_context")
@@ -85,12 +85,12 @@ def _add_chatgpt_message(into: Transcript, key: str, native: Any, *, is_only_chi
     if role == "assistant" and recipient != "all":
         into.add(replace(message, content=[ToolCall(recipient, parse_arguments(message.text() or ""), key)]), key=key)
     elif role == "tool" and isinstance(last_part, ToolCall):
-        output = ToolOutput(last_part.name, _chatgpt_output(message.content), failed or None, last_part.call_id)
+        output = ToolOutput(last_part.name, as_output(message.content, "\n\n"), failed or None, last_part.call_id)
         into.add(replace(message, content=[output], name=None), key=key)
     elif role == "tool" and previous and isinstance(last_part, ToolOutput) and is_only_child:
         # Consecutive results of one call become one output.
         parts = (output_parts(last_part) or text_parts(last_part.output)) + message.content
-        output = replace(last_part, output=_chatgpt_output(parts), is_error=failed or last_part.is_error)
+        output = replace(last_part, output=as_output(parts, "\n\n"), is_error=failed or last_part.is_error)
         previous.message = replace(previous.message, content=[output])
     elif kind == "reasoning_recap":
         into.pass_over("messages", of_type=kind)
@@ -98,11 +98,6 @@ def _add_chatgpt_message(into: Transcript, key: str, native: Any, *, is_only_chi
         into.add(message, key=key)
     else:
         into.pass_over("empty messages")
-
-
-def _chatgpt_output(parts: list[Part]) -> str | list[Part]:
-    texts = [part.text for part in parts if isinstance(part, Text)]
-    return "\n\n".join(texts) if len(texts) == len(parts) else parts
 
 
 def _chatgpt_parts(content: Json) -> list[Part]:

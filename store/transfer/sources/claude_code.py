@@ -25,9 +25,8 @@ def read(lines: Iterable[Json], into: Transcript, path: Path) -> list[Transcript
     for line in map(with_queued_prompt, lines):
         kind = str(line.get("type"))
         if is_message(line):
-            call_ids_by_agent |= {
-                agent: id for agent, id in _agents_call(line).items() if agent not in call_ids_by_agent
-            }
+            for agent, id in _agents_call(line).items():
+                call_ids_by_agent.setdefault(agent, id)
             line.pop("toolUseResult", None)  # This only repeats the output, for Claude Code's screen.
             kept.append(line)
             continue

@@ -14,7 +14,7 @@ from store.model.message import Message
 from store.transfer.records import lines_naming, other_keys, time_of
 from store.transfer.transcript import Node, Transcript
 
-FAILED = re.compile(
+_FAILED = re.compile(
     r"\A\s*(Error\b|Traceback|Script failed|apply_patch verification failed)"
     r"|\A((?!Output:).*\n){0,4}(Process exited with code|Exit code:) -?[1-9]"
     r'|\A\{"output":.*,"metadata":\{"exit_code":-?[1-9]'
@@ -55,6 +55,7 @@ class _Rollout:
 
     def __init__(self, into: Transcript) -> None:
         self.into = into
+        into.failure_pattern = _FAILED
         self._has_header = False
         self._model: str | None = None
         self._total_usage: Any = None

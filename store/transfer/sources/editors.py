@@ -18,7 +18,7 @@ from store.formats.registry import readable
 from store.model.json import Json, field, objects, strict, text_or_none
 from store.model.message import Message, Usage
 from store.model.parts import AnyPart, InlineData, Part, Reasoning, Text, ToolCall, ToolOutput
-from store.transfer.records import listed, other_keys, text_parts, time_of
+from store.transfer.records import as_output, listed, other_keys, text_parts, time_of
 from store.transfer.transcript import Transcript, Unreadable
 
 _STAMP = re.compile(r"<timestamp>\w+, ([^<(]{1,40}) \(UTC(?:([+-])(\d\d?)(?::(\d\d))?)?\)</timestamp>")
@@ -52,9 +52,7 @@ def read_cursor(lines: Iterable[Json], into: Transcript, path: Path) -> list[Tra
             into.pass_over("lines", of_type=line.get("type"))
             continue
         [message] = readable["anthropic"].read_message({"role": line["role"], "content": line["message"]["content"]})
-        stamp = time_of(line.get("timestamp")) or (
-            _time_in_prompt(message.text() or "") if message.role == "user" else None
-        )
+        stamp = time_of(line.get("timestamp")) or _time_in_prompt(message)
         time = stamp or time
         metadata = other_keys(line, "role", "message", "timestamp") | other_keys(line["message"], "role", "content")
         # Any model can be behind it, so the message is made again without Anthropic as its origin.
@@ -65,9 +63,9 @@ def read_cursor(lines: Iterable[Json], into: Transcript, path: Path) -> list[Tra
     return [into]
 
 
-def _time_in_prompt(prompt: str) -> int | None:
+def _time_in_prompt(message: Message) -> int | None:
     """The only times are those that Cursor writes into the prompts."""
-    if not (match := _STAMP.search(prompt)):
+    if message.role != "user" or not (match := _STAMP.search(message.text() or "")):
         return None
     zone = f"{match[2] or '+'}{match[3] or 0:0>2}{match[4] or '00'}"
     try:
@@ -126,12 +124,11 @@ def _add_messages(natives: list[Json], into: Transcript) -> None:
         parts, model = _parts(native.get("content")), field(native, "modelInfo")
         if native["role"] == "assistant":
             if not any(isinstance(part, ToolCall) for part in parts):
-                parts = [
-                    new for part in parts for new in (_untagged(part.text, tools) if type(part) is Text else [part])
-                ]
+                parts = [piece for part in parts for piece in _untagged(part, tools)]
             waiting = [part for part in parts if isinstance(part, ToolCall)]
         else:
             parts = _with_outputs(parts, waiting)
+        about = native | {"cost": field(native, "metrics").get("cost") or None}
         message = Message(
             native["role"],
             parts,
@@ -139,8 +136,7 @@ def _add_messages(natives: list[Json], into: Transcript) -> None:
             response_id=text_or_none(native.get("id")) if _task_tokens(native) else None,
             model=text_or_none(model.get("modelId") or model.get("id")),
             usage=_usage(native, is_cache_apart=is_cache_apart),
-            metadata=other_keys(native | {"cost": field(native, "metrics").get("cost") or None}, *_NOT_METADATA)
-            or None,
+            metadata=other_keys(about, *_NOT_METADATA) or None,
         )
         into.add(message, key=f"message-{number}")
 
@@ -185,8 +181,8 @@ def _part(block: Json) -> Part:
 
 def _output(call: ToolCall, output: Any, *, has_failed: bool = False) -> ToolOutput:
     """The heading of a result only repeats its call, and is left out."""
-    if isinstance(output, list) and all(type(part) is Text for part in output):
-        output = "\n".join(part.text for part in output)
+    if isinstance(output, list):
+        output = as_output(output, "\n")
     if isinstance(output, str):
         output = output[heading.end() :] if (heading := _RESULT.match(output)) else output
         has_failed = has_failed or bool(_FAILED.match(output))
@@ -217,15 +213,15 @@ def _with_outputs(parts: list[Part], waiting: list[ToolCall]) -> list[Part]:
     return [*outputs, *(_output(call, result) for call, result in results), *others]
 
 
-def _untagged(text: str, tools: frozenset[str]) -> list[Part]:
+def _untagged(part: Part, tools: frozenset[str]) -> list[Part]:
     """A reply's words, and the calls that it spells in XML. A call that is not closed stays text."""
     parts: list[Part] = []
-    done = 0
+    text, done = part.text if type(part) is Text else "", 0
     for name, start, inside, end in _elements(text, tools):
         args = {key: value.strip() for key, _, value, _ in _elements(inside)}
         parts += [*text_parts(text[done:start].strip()), ToolCall(name, args)]
         done = end
-    return [*parts, *text_parts(text[done:].strip())] if parts else [Text(text)]
+    return [*parts, *text_parts(text[done:].strip())] if parts else [part]
 
 
 def _elements(text: str, names: frozenset[str] | None = None) -> Iterator[tuple[str, int, str, int]]:

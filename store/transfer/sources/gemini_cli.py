@@ -12,7 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from store.formats.claude_code import is_message
-from store.formats.codec import usage_of
+from store.formats.codec import count_of, usage_of
 from store.formats.registry import readable
 from store.model.json import Json, as_text, field, objects, text_or_none
 from store.model.message import Message, Usage
@@ -23,6 +23,7 @@ from store.transfer.transcript import Transcript, Unreadable
 _FAILED_STATUSES = ("error", "cancelled")
 _GEMINI_REPLIES = ("gemini", "qwen")
 _GEMINI_NOT_METADATA = ("id", "timestamp", "type", "content", "thoughts", "tokens", "model", "toolCalls")
+_GEMINI_COUNTS = ("input", "tool", "output", "thoughts", "cached")
 _QWEN_ROLES = {"user": "user", "tool_result": "user", "assistant": "assistant"}
 _QWEN_SESSION_KEYS = ("sessionId", "agentId", "agentName", "cwd", "gitBranch", "version")
 _QWEN_NOT_METADATA = ("uuid", "parentUuid", "timestamp", "type", "message", "model", "usageMetadata", "toolCallResult")
@@ -171,18 +172,13 @@ def _result(record: Json) -> list[Part]:
     if not outputs:
         return [ToolOutput(call.name, parts, None, call.call_id)] if parts else []
     # Once outputs have been masked, each call holds the results of its whole turn.
-    output_of_call = next((output for output in outputs if output.call_id == call.call_id), outputs[0])
-    return [
-        replace(output_of_call, call_id=call.call_id),
-        *(part for part in parts if not isinstance(part, ToolOutput)),
-    ]
+    output = next((output for output in outputs if output.call_id == call.call_id), outputs[0])
+    return [replace(output, call_id=call.call_id), *(part for part in parts if not isinstance(part, ToolOutput))]
 
 
 def _gemini_usage(tokens: Json) -> Usage | None:
-    base = usage_of(*map(tokens.get, ("input", "output", "cached")))
-    extra = usage_of(tokens.get("tool"), tokens.get("thoughts"))
-    input_tokens, output_tokens = base.input_tokens + extra.input_tokens, base.output_tokens + extra.output_tokens
-    return Usage(input_tokens, output_tokens, base.cache_read_tokens) if tokens else None
+    sent, tool, output, thoughts, cached = (count_of(tokens.get(key)) for key in _GEMINI_COUNTS)
+    return Usage(sent + tool, output + thoughts, cached) if tokens else None
 
 
 def is_qwen_code(line: Json) -> bool:
@@ -198,7 +194,8 @@ def read_qwen_code(lines: Iterable[Json], into: Transcript, path: Path) -> list[
         is_message = str(line.get("type")) in _QWEN_ROLES and bool(field(line, "message"))
         is_rewind = line.get("subtype") == "rewind"
         if not parents:
-            _describe_qwen_session(into, line)
+            into.metadata, session = keys_of(line, *_QWEN_SESSION_KEYS), text_or_none(line.get("sessionId"))
+            into.id, into.parent = (into.id, session) if line.get("isSidechain") else (session or into.id, None)
         if uuid not in parents:
             # Where a link is broken, the line before is the best guess.
             parents[uuid] = parent if parent in parents or (is_rewind and parent is None) else last
@@ -216,15 +213,6 @@ def read_qwen_code(lines: Iterable[Json], into: Transcript, path: Path) -> list[
     return [into]
 
 
-def _describe_qwen_session(into: Transcript, line: Json) -> None:
-    into.metadata = keys_of(line, *_QWEN_SESSION_KEYS)
-    session = text_or_none(line.get("sessionId"))
-    if line.get("isSidechain"):
-        into.parent = session
-    else:
-        into.id = session or into.id
-
-
 def _qwen_message(line: Json) -> Message:
     return Message(
         _QWEN_ROLES[line["type"]],
@@ -240,7 +228,7 @@ def _qwen_message(line: Json) -> Message:
 def _qwen_usage(counts: Json) -> Usage | None:
     usage = usage_of(*map(counts.get, ("promptTokenCount", "candidatesTokenCount", "cachedContentTokenCount")))
     # Some servers count thoughts among the candidates' tokens and some beside them, so the total decides.
-    total = usage_of(counts.get("totalTokenCount")).input_tokens
+    total = count_of(counts.get("totalTokenCount"))
     return replace(usage, output_tokens=max(usage.output_tokens, total - usage.input_tokens)) if counts else None
 
 
@@ -258,10 +246,9 @@ def is_iflow(line: Json) -> bool:
 
 def read_iflow(lines: Iterable[Json], into: Transcript, path: Path) -> list[Transcript]:
     seen: set[str] = set()
-    calls: list[ToolCall] = []
+    last_calls: list[ToolCall] = []
     for number, line in enumerate(lines):
-        uuid = str(line.get("uuid") or f"line-{number}")
-        if uuid in seen:
+        if (uuid := str(line.get("uuid") or f"line-{number}")) in seen:
             into.pass_over("repeated lines")
         elif not is_message(line):
             into.pass_over("lines", of_type=line.get("type"))
@@ -269,23 +256,18 @@ def read_iflow(lines: Iterable[Json], into: Transcript, path: Path) -> list[Tran
             into.pass_over("sub-agents' lines")
         else:
             seen.add(uuid)
-            calls = _add_iflow_line(into, uuid, line, calls)
+            if not into.nodes:
+                into.id = text_or_none(line.get("sessionId")) or into.id
+                into.metadata = keys_of(line, "cwd", "gitBranch", "version")
+            logged = _iflow_message(line)
+            message = replace(logged, content=[part for part in logged.content if part not in last_calls])
+            into.pass_over("repeated calls", count=len(logged.content) - len(message.content))
+            if into.nodes and into.nodes[-1].message.role == message.role == "assistant":
+                into.nodes[-1].message = _joined(into.nodes[-1].message, message)
+            elif message.content:
+                into.add(message, key=uuid)
+            last_calls = logged.tool_calls() or last_calls
     return [into]
-
-
-def _add_iflow_line(into: Transcript, uuid: str, line: Json, calls: list[ToolCall]) -> list[ToolCall]:
-    """``calls`` are the last that were logged, which this line may repeat. Returns those that the next may repeat."""
-    if not into.nodes:
-        into.id = text_or_none(line.get("sessionId")) or into.id
-        into.metadata = keys_of(line, "cwd", "gitBranch", "version")
-    message = _iflow_message(line)
-    parts = [part for part in message.content if part not in calls]
-    into.pass_over("repeated calls", count=len(message.content) - len(parts))
-    if into.nodes and into.nodes[-1].message.role == message.role == "assistant":
-        into.nodes[-1].message = _joined(into.nodes[-1].message, replace(message, content=parts))
-    elif parts:
-        into.add(replace(message, content=parts), key=uuid)
-    return message.tool_calls() or calls
 
 
 def _iflow_message(line: Json) -> Message:
@@ -309,10 +291,8 @@ def _iflow_part(part: Part, status: Any) -> Part:
         return part
     failed = True if status in _FAILED_STATUSES else part.is_error
     response_parts = part.output.get("responseParts") if isinstance(part.output, dict) else None
-    responses = [
-        field(field(native, "functionResponse"), "response")
-        for native in objects([response_parts]) or objects(response_parts)
-    ]
+    natives = objects([response_parts]) or objects(response_parts)
+    responses = [field(field(native, "functionResponse"), "response") for native in natives]
     if len(responses) == 1 and responses[0].keys() in ({"output"}, {"error"}):
         [(key, value)] = responses[0].items()
         return ToolOutput(part.name, as_text(value), key == "error" or failed, part.call_id)

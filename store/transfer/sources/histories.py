@@ -106,9 +106,8 @@ def read(data: Any, into: Transcript, format: str | None) -> None:
         _refuse_wrong_format(name, messages, history, response, marks)
     _add(messages, into, _time(run), _time(response))
     _describe(into, run, field(run, "request"), is_export=bool(declared))
-    if not (format or declared) and (
-        leftover := _leftover(messages, other_keys(into.metadata, *field(run, "metadata")))
-    ):
+    unread_keys = other_keys(into.metadata, *field(run, "metadata"))
+    if not (format or declared) and (leftover := _leftover(messages, unread_keys)):
         reason = f"it is not quite {name}, which would leave {leftover} unread."
         raise Unreadable(reason, argument="format", advice="To import it all the same, name its format with format=.")
 
@@ -137,9 +136,8 @@ def _refuse_wrong_format(name: str, messages: list[Message], history: Any, respo
     if has_no_such_block and (kind := next(filter(_TOOL_BLOCK.fullmatch, map(any_type, parts)), None)):
         raise Unreadable(f"it has blocks of type {kind}, which {name} does not have. Check its format.")
     extras = (message.extra or {} for message in messages if not message.tool_calls())
-    if key := next(
-        (key for extra in extras for key in extra if _TOOL_KEY.fullmatch(key) and _is_filled(extra[key])), None
-    ):
+    tool_keys = (key for extra in extras for key in extra if _TOOL_KEY.fullmatch(key) and _is_filled(extra[key]))
+    if key := next(tool_keys, None):
         raise Unreadable(f"a message has {key} that are not spelled as {name} spells its calls.")
     if name not in marks and not _count_known_parts(messages):
         raise Unreadable(f"nothing in it is text or a call, as {name} spells them. Check its format.", is_foreign=True)

@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from store.formats.codec import usage_of
+from store.formats.codec import count_of, usage_of
 from store.formats.content import read_base64, read_url
 from store.formats.streams import INTERRUPTED
 from store.model.json import Json, field, objects, text_or_none
 from store.model.message import Message, Usage
 from store.model.parts import AnyPart, Part, Reasoning, Text, ToolCall, ToolOutput
-from store.transfer.records import keys_of, listed, other_keys, parse_record, text_parts, time_of
+from store.transfer.records import as_output, keys_of, listed, other_keys, parse_record, text_parts, time_of
 from store.transfer.transcript import Transcript, Unreadable
 
 Query: TypeAlias = Callable[..., Iterable[Json]]
@@ -94,18 +94,12 @@ def _created(native: Json) -> int:
     return time_of(field(field(native, "info") or native, "time").get("created")) or 0
 
 
-def is_database(query: Query) -> bool:
-    tables = _tables(query)
+def is_database(tables: set[str]) -> bool:
     return bool(tables & {"session", "session_v2"}) and ({"message", "part"} <= tables or "session_message" in tables)
 
 
-def _tables(query: Query) -> set[str]:
-    return {row["name"] for row in query("SELECT name FROM sqlite_master WHERE type = 'table'")}
-
-
-def read_database(query: Query, path: Path) -> Iterator[Transcript | Unreadable]:
+def read_database(query: Query, tables: set[str], path: Path) -> Iterator[Transcript | Unreadable]:
     """Each session with those of its sub-agents. An upgraded database has the tables of both versions."""
-    tables = _tables(query)
     sessions: dict[str, Json] = {}
     for table in sorted(tables & {"session", "session_v2"}):
         for row in query(f"SELECT * FROM {table} ORDER BY time_created"):
@@ -119,10 +113,8 @@ def read_database(query: Query, path: Path) -> Iterator[Transcript | Unreadable]
             for member in family:
                 session = sessions[member.id]
                 revert = _parsed(member.where, session.get("revert") or "{}")
-                messages = _database_messages(query, tables, member)
-                call_ids = _read_session(
-                    keys_of(session, "id", "title", *_SESSION_KEYS) | {"revert": revert}, messages, member
-                )
+                about = keys_of(session, "id", "title", *_SESSION_KEYS) | {"revert": revert}
+                call_ids = _read_session(about, _database_messages(query, tables, member), member)
                 member.children, member.parent = list(map(member.another, children[member.id])), None
                 for child in member.children:
                     child.call_id = call_ids.get(child.id)
@@ -217,12 +209,10 @@ def _add_reply(into: Transcript, key: str, info: Json, parts: list[Json]) -> Non
             continue
         into.add(reply, key=f"{key}/{number}")
         # In the order in which they ended, so that a later import of a running session only adds to them.
-        ended = sorted(
-            (part for part in step if field(part, "state").get("status") in ("completed", "error")), key=_end
-        )
-        if ended:
-            outputs: list[Part] = [_output(part, into) for part in ended]
-            into.add(Message("tool", outputs, timestamp=_end(ended[0]) or None), key=f"{key}/{number}/outputs")
+        ended = (part for part in step if field(part, "state").get("status") in ("completed", "error"))
+        if tools := sorted(ended, key=_end):
+            outputs: list[Part] = [_output(part, into) for part in tools]
+            into.add(Message("tool", outputs, timestamp=_end(tools[0]) or None), key=f"{key}/{number}/outputs")
 
 
 def _end(tool: Json) -> int:
@@ -232,7 +222,7 @@ def _end(tool: Json) -> int:
 def _usage(tokens: Json, *, is_version_2: bool) -> Usage | None:
     cache = field(tokens, "cache")
     usage = usage_of(tokens.get("input"), tokens.get("output"), cache.get("read"), cache.get("write"))
-    total, reasoning = (usage_of(tokens.get(key)).input_tokens for key in ("total", "reasoning"))
+    total, reasoning = count_of(tokens.get("total")), count_of(tokens.get("reasoning"))
     sent, output = usage.input_tokens + usage.cache_read_tokens + usage.cache_write_tokens, usage.output_tokens
     # Older versions count the reasoning within the output, and newer ones beside it.
     is_beside = total >= sent + output + reasoning if total else is_version_2 or reasoning > output
@@ -274,7 +264,6 @@ def _output(tool: Json, into: Transcript) -> ToolOutput:
     words = field(state, "error").get("message") or state.get("error") or state.get("output")
     blocks = objects(state.get("content")) + objects(state.get("attachments"))
     parts = [*text_parts(text_or_none(words)), *_contents(blocks, into)]
-    texts = [part.text for part in parts if isinstance(part, Text)]
-    output = parts if len(texts) < len(parts) else "\n".join(texts) or words or state.get("structured") or ""
+    output = as_output(parts, "\n") or words or state.get("structured") or ""
     has_failed = state["status"] == "error" or field(state, "metadata").get("exit") not in (0, "0", None)
     return ToolOutput(call.name, output, has_failed, call.call_id)

@@ -90,7 +90,7 @@ class Span(msgspec.Struct):
         usage = usage_of(*(_first(self.attributes, *names) for names in _COUNTS))
         cached = usage.cache_read_tokens + usage.cache_write_tokens
         if cached > usage.input_tokens:  # Some pass on Anthropic's count, which leaves the cache out.
-            return msgspec.structs.replace(usage, input_tokens=usage.input_tokens + cached)
+            return replace(usage, input_tokens=usage.input_tokens + cached)
         return None if usage == Usage() else usage
 
     def request(self) -> list[Message]:
@@ -113,17 +113,12 @@ def is_span(line: Json) -> bool:
 def _is_one_span(native: Json) -> bool:
     attributes = _attributes(native.get("attributes")) or native
     has_trace = _trace_of(native) and ("attributes" in native or "spanID" in native)
-    return bool(has_trace and "role" not in native and "messages" not in native) or bool(
-        {INPUT, OUTPUT} & {*attributes}
-    )
+    is_bare = has_trace and "role" not in native and "messages" not in native
+    return bool(is_bare or INPUT in attributes or OUTPUT in attributes)
 
 
 def _trace_of(native: Json) -> str | None:
     return text_or_none(_first(native, "traceId", "traceID", "trace_id") or field(native, "context").get("trace_id"))
-
-
-def _spans_in(line: Json) -> Iterator[Span]:
-    return (_span(native, resource) for native, resource in _natives(line))
 
 
 def _natives(line: Json) -> Iterator[tuple[Json, Json]]:
@@ -200,18 +195,13 @@ def _in_conventions(older: Json, usual_role: str) -> Json:
     content = older.get("content") or ""
     blocks = from_json_text(content)
     are_blocks = objects(blocks) == blocks != [] and all(map(_is_block, blocks))
-    parts = (blocks if are_blocks else [{"type": "text", "text": content}] if content else []) + _numbered(
-        older, "contents"
-    )
+    contents = _numbered(older, "contents")
+    parts = (blocks if are_blocks else [{"type": "text", "text": content}] if content else []) + contents
     if call_id := older.get("tool_call_id"):
-        texts = (text_or_none(part.get("text")) or "" for part in _numbered(older, "contents"))
+        texts = (text_or_none(part.get("text")) or "" for part in contents)
         parts = [{"type": "tool_call_response", "id": call_id, "response": content or "".join(texts)}]
-    calls = [call | {"type": "tool_call"} for call in _numbered(older, "tool_calls")]
-    return {
-        "role": older.get("role") or usual_role,
-        "parts": parts + calls,
-        "finish_reason": older.get("finish_reason"),
-    }
+    parts += [call | {"type": "tool_call"} for call in _numbered(older, "tool_calls")]
+    return {"role": older.get("role") or usual_role, "parts": parts, "finish_reason": older.get("finish_reason")}
 
 
 def _is_block(block: Json) -> bool:
@@ -285,7 +275,7 @@ def read_messages(data: Any, into: Transcript) -> None:
 
 
 def read_spans(lines: Iterable[Json], into: Transcript, path: Path) -> list[Transcript | Unreadable]:
-    spans = sorted((span for line in lines for span in _spans_in(line)), key=lambda span: span.start or 0)
+    spans = sorted((_span(*native) for line in lines for native in _natives(line)), key=lambda span: span.start or 0)
     ids_by_trace = {span.trace: span.attributes[_CONVERSATION] for span in spans if span.attributes.get(_CONVERSATION)}
     groups: dict[str, list[Span]] = defaultdict(list)
     for span in spans:
@@ -356,7 +346,7 @@ class _Agent:
         about = span.attributes.items()
         into.metadata |= other_keys({key: value for key, value in about if key.startswith(_SESSION_PREFIXES)})
         # Some write the request down only after the tools have run, when it has their outputs too.
-        new_calls = _call_ids(answers) - _call_ids([*request, *self._last_reply()])
+        new_calls = _call_ids(answers) - _call_ids(request) - {call.call_id for call in self._last_calls()}
         late = [message for message in request if new_calls.intersection(_output_ids(message))]
         unseen = self._unseen([message for message in request if new_calls.isdisjoint(_output_ids(message))])
         if not any(map(_output_ids, unseen)):
@@ -378,13 +368,14 @@ class _Agent:
 
     def add_outputs_of_tools(self) -> None:
         """Answer the last reply's calls from the tools' own spans, where no request holds their outputs."""
-        for call in (call for reply in self._last_reply() for call in reply.tool_calls()):
+        for call in self._last_calls():
             if call.call_id and (span := self._tools.get(call.call_id)) and span.result() is not None:
                 self._extend([Message("tool", [ToolOutput(call.name, span.result(), None, call.call_id)])], span.end)
 
-    def _last_reply(self) -> list[Message]:
-        messages = (self._into.nodes[at].message for at in self._path[-1:])
-        return [message for message in messages if message.role == "assistant"]
+    def _last_calls(self) -> list[ToolCall]:
+        """Those of the last message, if it is a reply."""
+        last = self._into.nodes[self._path[-1]].message if self._path else None
+        return last.tool_calls() if last and last.role == "assistant" else []
 
     def _extend(self, messages: list[Message], time: int | None) -> None:
         for are_outputs, group in groupby(messages, lambda message: bool(_output_ids(message))):
@@ -399,23 +390,20 @@ class _Agent:
 
         ADK makes up ids from the parts' places, and OpenLLMetry gives a call its item's id in place of its own.
         """
-        calls = [call for reply in self._last_reply() for call in reply.tool_calls()]
+        calls = self._last_calls()
         ids = [id for message in messages for id in _output_ids(message)]
         are_known = None not in ids and set(ids) <= {call.call_id for call in calls}
         in_order = iter(calls if len(ids) == len(calls) and not are_known else [])
 
-        def paired(output: ToolOutput) -> ToolOutput:
-            if (output.call_id or not output.name) and (call := next(in_order, None)):
-                output = replace(output, call_id=call.call_id, name=call.name)
-            has_failed = output.call_id in self._tools and self._tools[output.call_id].has_failed
-            return replace(output, is_error=has_failed or output.is_error)
+        def paired(part: Part) -> Part:
+            if not isinstance(part, ToolOutput):
+                return part
+            if (part.call_id or not part.name) and (call := next(in_order, None)):
+                part = replace(part, call_id=call.call_id, name=call.name)
+            has_failed = part.call_id in self._tools and self._tools[part.call_id].has_failed
+            return replace(part, is_error=has_failed or part.is_error)
 
-        return [
-            replace(
-                message, content=[paired(part) if isinstance(part, ToolOutput) else part for part in message.content]
-            )
-            for message in messages
-        ]
+        return [replace(message, content=list(map(paired, message.content))) for message in messages]
 
     def _unseen(self, request: list[Message]) -> list[Message]:
         """Go back to the last message that the request shares with the current path, and return those after it."""
@@ -474,6 +462,5 @@ def _key(message: Message) -> _Key:
     if calls := message.tool_calls():
         return "calls", *(call.name + dumps(call.args) for call in calls)
     parts = (part for part in message.content if not isinstance(part, Reasoning))
-    return message.role, "".join(
-        (isinstance(part, ToolOutput) and part.call_id) or describe(part).strip() for part in parts
-    )
+    texts = ((isinstance(part, ToolOutput) and part.call_id) or describe(part).strip() for part in parts)
+    return message.role, "".join(texts)
