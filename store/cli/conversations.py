@@ -12,22 +12,9 @@ from rich.padding import Padding
 from rich.segment import Segment, Segments
 from rich.text import Text
 
-from store import (
-    Conversation,
-    ConversationInfo,
-    Decision,
-    Draft,
-    Entry,
-    NotFound,
-    Request,
-    Status,
-    Store,
-    ToolExchange,
-    formats,
-)
+from store import Conversation, ConversationInfo, Draft, Entry, NotFound, Request, Status, Store, ToolExchange, formats
 from store.cli.options import (
     NOT_NEGATIVE,
-    TABLE_ROWS,
     existing,
     json_option,
     limit_option,
@@ -37,7 +24,6 @@ from store.cli.options import (
     period_options,
     print_rows,
     rows_to_fetch,
-    with_children,
 )
 from store.cli.terminal import (
     ROLE_STYLES,
@@ -56,7 +42,7 @@ from store.model import parts
 from store.model.json import as_text
 from store.model.results import ListOrder
 from store.model.steps import make_ref
-from store.render.words import cost_of, counted, ending_of
+from store.render.words import cost_of, counted, ending_of, in_families
 from store.transfer.output import MOST_NESTED
 
 _STATUS_STYLES = {
@@ -67,6 +53,7 @@ _STATUS_STYLES = {
     "waiting": "blue",
     "running": "cyan",
 }
+_VERBS = {True: "approved", False: "declined"}
 _LIST_ROWS = 1_000
 _AROUND = 5
 _BLOCKS_AT_ONCE = 500
@@ -91,14 +78,14 @@ def list_(failed: str | None, limit: int | None, as_json: bool, **wanted: Any) -
       transcript-store list --failed refund --order cost
     """
     store = open_store()
-    infos = store.conversations(
-        failed=failed == "" or failed, limit=rows_to_fetch(limit, as_json, _LIST_ROWS), **wanted
-    )
+    wanted["failed"] = failed == "" or failed
+    tops = store.conversations(limit=rows_to_fetch(limit, as_json, _LIST_ROWS), **wanted)
+    families = in_families(tops, (child for top in tops for child in store.conversation(top.id).children(deep=True)))
     if as_json:
-        print_json(_families_json(store, infos))
+        print_json(_families_json(families))
         return
     rows = []
-    for info, depth in with_children(store, infos, totals=True):
+    for info, depth in families:
         indented = Text("  " * (min(depth, MOST_NESTED) - 1) + ("↳ " if depth else "") + one_line(info.id))
         sizes = info.messages, info.tokens, info.failures, cost_of(info)
         rows.append((indented, info.owner, info.title, *sizes, local_time(info.updated_at)))
@@ -106,11 +93,11 @@ def list_(failed: str | None, limit: int | None, as_json: bool, **wanted: Any) -
     print_rows(headings, rows, limit, empty="There are no conversations.", default=_LIST_ROWS)
 
 
-def _families_json(store: Store, infos: list[ConversationInfo]) -> list[dict[str, Any]]:
+def _families_json(families: Iterator[tuple[ConversationInfo, int]]) -> list[dict[str, Any]]:
     """The keys about a parent or children appear only where there are any."""
     outermost: list[dict[str, Any]] = []
     by_id: dict[str | None, dict[str, Any]] = {}
-    for info, depth in with_children(store, infos, totals=True):
+    for info, depth in families:
         fields = by_id[info.id] = json_of(info)
         if info.parent is None:
             del fields["parent"], fields["child_name"], fields["parent_call"]
@@ -126,17 +113,11 @@ def _families_json(store: Store, infos: list[ConversationInfo]) -> list[dict[str
 @click.option("--status", type=click.Choice(get_args(Status)), help="Only calls in this state.")
 @owner_option()
 @period_options
-@limit_option(TABLE_ROWS)
+@limit_option()
 @click.option("--full", is_flag=True, help="With CALL_ID, do not fold long outputs.")
 @json_option
 def calls(
-    call_id: str | None,
-    conversation: str | None,
-    owner: Any,
-    limit: int | None,
-    full: bool,
-    as_json: bool,
-    **filters: Any,
+    call_id: str | None, conversation: str | None, limit: int | None, full: bool, as_json: bool, **filters: Any
 ) -> None:
     """Find tool calls, newest first. With CALL_ID, show their arguments and outputs.
 
@@ -148,10 +129,10 @@ def calls(
     store = open_store()
     filters["limit"] = rows_to_fetch(limit, as_json) if call_id is None else limit
     if conversation is None:
-        exchanges = store.tool_calls(call_id, owner=owner, **filters)
+        exchanges = store.tool_calls(call_id, **filters)
     else:
         since, until, most = (filters.pop(name) for name in ("since", "until", "limit"))
-        chat = existing(store, conversation, owner)
+        chat = existing(store, conversation, filters.pop("owner"))
         exchanges = [
             exchange
             for exchange in chat.tool_calls(call_id, limit=None if since or until else most, **filters)
@@ -179,12 +160,8 @@ def _exchange_json(exchange: ToolExchange) -> dict[str, Any]:
 def _exchange_row(exchange: ToolExchange) -> tuple[object, ...]:
     call, status = exchange.call, Text(exchange.status, _STATUS_STYLES[exchange.status])
     arguments = one_line(as_text(call.args), 60)
-    decision, time = exchange.decision and _verb(exchange.decision), duration(exchange.seconds)
+    decision, time = exchange.decision and _VERBS[exchange.decision.approved], duration(exchange.seconds)
     return exchange.conversation_id, exchange.position, call.call_id, call.name, status, decision, time, arguments
-
-
-def _verb(decision: Decision) -> str:
-    return "approved" if decision.approved else "declined"
 
 
 def _course_lines(exchange: ToolExchange) -> list[Text]:
@@ -192,7 +169,7 @@ def _course_lines(exchange: ToolExchange) -> list[Text]:
     lines = []
     if decision := exchange.decision:
         by, reason = f" by {decision.by}" * bool(decision.by), f": {decision.reason}" * bool(decision.reason)
-        lines.append(f"{_verb(decision)}{by} at {local_time(decision.at)}{reason}")
+        lines.append(f"{_VERBS[decision.approved]}{by} at {local_time(decision.at)}{reason}")
     if exchange.started_at:
         took = f", took {duration(exchange.seconds)}" if exchange.seconds else ""
         lines.append(f"started at {local_time(exchange.started_at)}{took}")
@@ -230,10 +207,10 @@ def _child_lines(chat: Conversation) -> dict[str | None, list[Text]]:
 @click.option("--best", is_flag=True, help="Take TEXT as a question, and rank what answers it.")
 @click.option("--role", "roles", multiple=True, help="Only what this role said. Repeat it for several.")
 @click.option("--conversation", metavar="ID", help="Only in this conversation.")
-@limit_option(TABLE_ROWS)
+@limit_option()
 @json_option
 def search(
-    text: tuple[str, ...], best: bool, roles: tuple[str, ...], limit: int | None, as_json: bool, **where: Any
+    text: tuple[str, ...], best: bool, roles: tuple[str, ...], limit: int | None, as_json: bool, **filters: Any
 ) -> None:
     """Find the messages that hold every word of TEXT, newest first.
 
@@ -242,10 +219,8 @@ def search(
       transcript-store search refund Lisbon
       transcript-store search --best --role user "where was the bag left?"
     """
-    query, limit_asked = " ".join(text), rows_to_fetch(limit, as_json)
-    hits = open_store().search(
-        query, roles=roles or None, order="best" if best else "newest", limit=limit_asked, **where
-    )
+    query, filters["order"] = " ".join(text), "best" if best else "newest"
+    hits = open_store().search(query, roles=roles or None, limit=rows_to_fetch(limit, as_json), **filters)
     if as_json:
         print_json([{name: value for name, value in json_of(hit).items() if name != "cursor"} for hit in hits])
         return
@@ -319,9 +294,8 @@ def _failures_among(store: Store, chat: Conversation, entries: list[Entry]) -> l
 def _failure_line(request: Request) -> Text:
     seconds = None if request.seconds is None else f"after {request.seconds:.1f} s"
     details = " · ".join(filter(None, [request.model, seconds, local_time(request.made_at)]))
-    return Text.assemble(
-        (f"✗ request failed: {one_line(str(request.error))}", "bold red"), (f"  {one_line(details)}\n", "dim")
-    )
+    heading = f"✗ request failed: {one_line(str(request.error))}"
+    return Text.assemble((heading, "bold red"), (f"  {one_line(details)}\n", "dim"))
 
 
 def _print_entries(

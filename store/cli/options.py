@@ -1,15 +1,13 @@
 """The options that several commands take, and the store and the conversations that those name."""
 
 import difflib
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from datetime import datetime
+from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 import click
 from msgspec import UNSET
 
-from store import EVERYONE, Conversation, ConversationInfo, InvalidArgument, NotFound, Store, formats
+from store import EVERYONE, Conversation, InvalidArgument, NotFound, Store, formats
 from store.cli.terminal import print_table, say
 from store.render.words import metadata_in, time_in
 
@@ -17,7 +15,7 @@ Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 _MOST_IDS_COMPARED = 5_000
 
-TABLE_ROWS = 50
+_TABLE_ROWS = 50
 NOT_NEGATIVE = click.IntRange(min=0)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON for programs.")
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask.")
@@ -34,15 +32,20 @@ def format_option(*names: str, help: str) -> Decorator:
     return click.option(*names, type=click.Choice(formats.FORMATS), default="anda", show_default=True, help=help)
 
 
+def _parsed_by(parse: Callable[[Any], Any]) -> Callable[[click.Context, click.Parameter, Any], Any]:
+    """A callback for an option, which stays ``None`` if it is left out."""
+
+    def callback(ctx: click.Context, param: click.Parameter, value: Any) -> Any:
+        try:
+            return None if value in (None, ()) else parse(value)
+        except InvalidArgument as error:
+            raise click.BadParameter(str(error)) from None
+
+    return callback
+
+
 def date_option(name: str, help: str) -> Decorator:
-    return click.option(name, metavar="DATE", callback=_read_date, help=help)
-
-
-def _read_date(ctx: click.Context, param: click.Parameter, text: str | None) -> datetime | None:
-    try:
-        return None if text is None else time_in(text)
-    except InvalidArgument as error:
-        raise click.BadParameter(str(error)) from None
+    return click.option(name, metavar="DATE", callback=_parsed_by(time_in), help=help)
 
 
 def period_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -50,34 +53,27 @@ def period_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return date_option("--since", "From this date or time on. It is UTC unless it says.")(command)
 
 
-def _read_metadata(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any] | None:
-    try:
-        return metadata_in(pairs) or None
-    except InvalidArgument as error:
-        raise click.BadParameter(str(error)) from None
-
-
 metadata_option = click.option(
     "--metadata",
     metavar="KEY=VALUE",
     multiple=True,
-    callback=_read_metadata,
+    callback=_parsed_by(metadata_in),
     help="Only those with this JSON value or text.",
 )
 
 
-def limit_option(default: int) -> Decorator:
+def limit_option(default: int = _TABLE_ROWS) -> Decorator:
     """The default limit applies only to tables, since a program that reads the JSON expects the whole answer."""
     return click.option("--limit", type=NOT_NEGATIVE, metavar="N", help=f"At most N. A table has {default} by default.")
 
 
-def rows_to_fetch(limit: int | None, as_json: bool, default: int = TABLE_ROWS) -> int | None:
+def rows_to_fetch(limit: int | None, as_json: bool, default: int = _TABLE_ROWS) -> int | None:
     """One more than a table has by default, to learn whether there are more."""
     return limit if limit is not None or as_json else default + 1
 
 
 def print_rows(
-    headings: list[str], rows: list[Any], limit: int | None, *, empty: str, default: int = TABLE_ROWS
+    headings: list[str], rows: list[Any], limit: int | None, *, empty: str, default: int = _TABLE_ROWS
 ) -> None:
     if not rows and limit != 0:
         say(empty)
@@ -114,18 +110,3 @@ def existing(store: Store, id: str, owner: Any = UNSET) -> Conversation:
         hint = f"Did you mean {' or '.join(map(repr, close))}?" if close else "`transcript-store list` shows the ids."
         raise NotFound(f"There is no conversation {id!r}. {hint}") from None
     return chat
-
-
-def with_children(
-    store: Store, infos: Iterable[ConversationInfo], *, totals: bool = False
-) -> Iterator[tuple[ConversationInfo, int]]:
-    """Yield each conversation and then its descendants, each with its depth."""
-    for top in infos:
-        below: defaultdict[str | None, list[ConversationInfo]] = defaultdict(list)
-        for child in store.conversation(top.id).children(deep=True, totals=totals):
-            below[child.parent].append(child)
-        waiting = [(top, 0)]
-        while waiting:
-            info, depth = waiting.pop()
-            yield info, depth
-            waiting += [(child, depth + 1) for child in reversed(below.pop(info.id, []))]

@@ -1,11 +1,11 @@
 """The two servers, which only read: ``serve`` for a browser, and ``mcp`` for any MCP client."""
 
-import functools
 import secrets
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial, wraps
 from importlib.metadata import version
 from typing import Any, Literal
 
@@ -15,7 +15,7 @@ from msgspec import UNSET
 from store import ConversationInfo, Entry, InvalidArgument, Store, StoreError, ToolCall, ToolExchange, ToolOutput
 from store.cli.options import open_store, owner_option
 from store.cli.terminal import json_of
-from store.model.json import as_text, dumps, strict
+from store.model.json import Json, as_text, dumps, strict
 from store.model.parts import Part, Reasoning, readable
 from store.model.results import Status
 from store.render.words import gist
@@ -45,8 +45,8 @@ def serve(port: int, owner: Any) -> None:
         from store.render.viewer import viewer
     except ImportError as error:
         raise click.ClickException('The viewer needs the extra web: pip install "transcript-store[web]".') from error
-    store, token = open_store(), secrets.token_urlsafe(24)
-    app = viewer(store.for_owner(owner) if isinstance(owner, str) else store, token)
+    token = secrets.token_urlsafe(24)
+    app = viewer(_store_of(owner), token)
     with socket.create_server(("127.0.0.1", port)) as listener, suppress(KeyboardInterrupt):
         click.echo(f"http://127.0.0.1:{listener.getsockname()[1]}/{token}/")
         click.echo("Whoever has this address on this machine can read the store. Ctrl-C stops.", err=True)
@@ -69,37 +69,31 @@ class _Reader:
         order: Literal["best", "newest"] = "best",
         limit: int = 20,
         after: str = "",
-    ) -> dict[str, Any]:
+    ) -> Json:
         """Find the messages that best match some words, or the newest that have them all. No character is syntax.
 
         For the next page, give the result's `after`.
         """
-        hits = self._store.search(text, conversation=conversation_id or None, order=order, **_paging(limit, after))
-        return _page(hits, limit, json_of)
+        find = partial(self._store.search, text, conversation=conversation_id or None, order=order)
+        return _page(find, json_of, limit, after)
 
     def list_conversations(
         self,
         failed: bool | None = None,
         failed_tool: str = "",
-        metadata: dict[str, Any] | None = None,
+        metadata: Json | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
         order: Literal["newest", "cost", "tokens"] = "newest",
         limit: int = 20,
         after: str = "",
-    ) -> dict[str, Any]:
+    ) -> Json:
         """List conversations, with their failures and their cost in dollars. Sub-agents count in their parent.
 
         `since` and `until` go by the last change. For the next page, give the result's `after`.
         """
-        infos = self._store.conversations(
-            failed=failed_tool or failed,
-            metadata=metadata,
-            order=order,
-            **_period(since, until),
-            **_paging(limit, after),
-        )
-        return _page(infos, limit, _outline)
+        find = partial(self._store.conversations, failed=failed_tool or failed, metadata=metadata, order=order)
+        return _page(find, _outline, limit, after, since=since, until=until)
 
     def list_tool_calls(
         self,
@@ -109,28 +103,21 @@ class _Reader:
         until: datetime | None = None,
         limit: int = 20,
         after: str = "",
-    ) -> dict[str, Any]:
+    ) -> Json:
         """List the calls of tools in all conversations, newest first, with the start of their arguments and output.
 
         For the next page, give the result's `after`.
         """
-        exchanges = self._store.tool_calls(
-            name=name or None, status=status, **_period(since, until), **_paging(limit, after)
-        )
+        find = partial(self._store.tool_calls, name=name or None, status=status)
+        return _page(find, _call_outline, limit, after, since=since, until=until)
 
-        def shown(exchange: ToolExchange) -> dict[str, Any]:
-            output = exchange.output and gist(readable(exchange.output), _LISTED_CHARACTERS)
-            return json_of(exchange, call=gist(readable(exchange.call), _LISTED_CHARACTERS), output=output)
-
-        return _page(exchanges, limit, shown)
-
-    def read_conversation(self, conversation_id: str, start: int = 0, limit: int = 20) -> dict[str, Any]:
+    def read_conversation(self, conversation_id: str, start: int = 0, limit: int = 20) -> Json:
         """Read messages from the position `start`. The first page also names the sub-agents' conversations.
 
         For the next page, give the result's `start`. A message that has an `offset` goes on in read_message.
         """
         chat, limit = self._store.conversation(conversation_id, create=False), _checked(limit)
-        page: dict[str, Any] = {"conversation": _outline(chat.info())}
+        page: Json = {"conversation": _outline(chat.info())}
         if start == 0:
             page["children"] = [_outline(child) for child in chat.children()]
         end = max((entry.position + 1 for entry in chat.entries(last=1)), default=0)
@@ -141,12 +128,16 @@ class _Reader:
         messages = [_excerpt(entry, 0, _LISTED_CHARACTERS) for entry in entries]
         return page | {"messages": messages, "start": following if following < end else None}
 
-    def read_message(self, conversation_id: str, position: int, offset: int = 0) -> dict[str, Any]:
+    def read_message(self, conversation_id: str, position: int, offset: int = 0) -> Json:
         """Read one message from the character `offset`. For the rest of a long one, give the result's `offset`."""
         if offset < 0:
             raise InvalidArgument(f"offset must be 0 or more, not {offset}.")
         entry = self._store.conversation(conversation_id, create=False).entry(position)
         return _excerpt(entry, offset, _PAGE_CHARACTERS)
+
+
+def _store_of(owner: Any) -> Store:
+    return open_store() if owner is UNSET else open_store().for_owner(owner)
 
 
 def _checked(limit: int) -> int:
@@ -155,29 +146,26 @@ def _checked(limit: int) -> int:
     return limit
 
 
-def _paging(limit: int, after: str) -> dict[str, Any]:
-    """One item more than the page holds, to learn whether another page follows."""
-    return {"limit": _checked(limit) + 1, "after": after or None}
+def _page(find: Callable[..., Any], shown: Callable[[Any], Json], limit: int, after: str, **period: Any) -> Json:
+    """It asks for one item more, to learn whether another page follows. A time is in UTC unless it names a zone."""
+    times = {name: time.replace(tzinfo=time.tzinfo or UTC) for name, time in period.items() if time}
+    items = find(limit=_checked(limit) + 1, after=after or None, **times)
+    cursor = items[limit - 1].cursor if len(items) > limit else None
+    return {"items": [shown(item) for item in items[:limit]], "after": cursor}
 
 
-def _page(items: Sequence[Any], limit: int, shown: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
-    after = items[limit - 1].cursor if len(items) > limit else None
-    return {"items": [shown(item) for item in items[:limit]], "after": after}
+def _call_outline(exchange: ToolExchange) -> Json:
+    output = exchange.output and gist(readable(exchange.output), _LISTED_CHARACTERS)
+    return json_of(exchange, call=gist(readable(exchange.call), _LISTED_CHARACTERS), output=output)
 
 
-def _period(since: datetime | None, until: datetime | None) -> dict[str, Any]:
-    """A time is in UTC unless it names a zone."""
-    times = {"since": since, "until": until}
-    return {name: time.replace(tzinfo=time.tzinfo or UTC) for name, time in times.items() if time}
-
-
-def _outline(info: ConversationInfo) -> dict[str, Any]:
+def _outline(info: ConversationInfo) -> Json:
     is_long = len(text := dumps(info.metadata)) > _LISTED_CHARACTERS
     metadata = gist(text, _LISTED_CHARACTERS) if is_long else info.metadata
     return json_of(info, title=info.title and gist(info.title), metadata=metadata)
 
 
-def _excerpt(entry: Entry, offset: int, length: int) -> dict[str, Any]:
+def _excerpt(entry: Entry, offset: int, length: int) -> Json:
     text, stop = "\n".join(map(_labelled, entry.message.content)), offset + length
     return {
         "position": entry.position,
@@ -216,7 +204,7 @@ def mcp(owner: Any) -> None:
         raise click.ClickException("This needs the MCP SDK: pip install 'transcript-store[mcp]'.") from error
 
     def as_tool(method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
+        @wraps(method)
         def tool(**arguments: Any) -> Any:
             try:
                 return strict(method(**arguments))
@@ -225,9 +213,7 @@ def mcp(owner: Any) -> None:
 
         return tool
 
-    store = open_store()
-    reader = _Reader(store if owner is UNSET else store.for_owner(owner))
-    name = "transcript-store"
+    reader, name = _Reader(_store_of(owner)), "transcript-store"
     server = MCPServer(name, instructions=_INSTRUCTIONS, version=version(name), log_level="WARNING")
     only_reads = ToolAnnotations(read_only_hint=True, open_world_hint=False)
     finders = reader.search, reader.list_conversations, reader.list_tool_calls

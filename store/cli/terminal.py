@@ -94,6 +94,13 @@ def print_json(value: Any) -> None:
     click.echo(exact_json(value))
 
 
+def report(value: Any, words: str, *, as_json: bool) -> None:
+    if as_json:
+        print_json(value)
+    else:
+        say(words)
+
+
 def duration(seconds: float | None) -> str | None:
     return None if seconds is None else f"{seconds:.2f} s"
 

@@ -35,7 +35,7 @@ from store.cli.options import (
 )
 from store.cli.terminal import console, one_line, print_json, say
 from store.render.words import counted
-from store.transfer.output import exact_json, written_to
+from store.transfer.output import exact_json, write_file
 
 _MOST_SHOWN = 8
 _ADVICE = {
@@ -197,8 +197,7 @@ def export(
             content = render_html(chat, policy).encode()
         else:
             content = exact_json(formats.write(format, chat.messages()))
-        with written_to(file) as write:
-            write(content + b"\n")
+        write_file(file, content + b"\n")
     else:
         count = store.export(file, format=format, **filters)
     sys.stdout.buffer.flush()

@@ -8,8 +8,8 @@ from datetime import UTC, datetime, timedelta
 import click
 
 from store import ConversationInfo, RedactionPreview, Store
-from store.cli.options import confirm, existing, json_option, open_store, with_children, yes_option
-from store.cli.terminal import local_time, print_json, say
+from store.cli.options import confirm, existing, json_option, open_store, yes_option
+from store.cli.terminal import local_time, report, say
 from store.model.text import REPLACEMENT
 from store.render.words import counted
 
@@ -44,10 +44,7 @@ def redact(id: str, text: str | None, regex: bool, replacement: str, yes: bool, 
             _announce_redaction(preview, errors=as_json)
         confirm(yes)
     count = chat.redact(what, replacement=replacement, expect=previews[0].version)
-    if as_json:
-        print_json({"redacted": count})
-    else:
-        say(f"Redacted {counted(count, 'place')}.")
+    report({"redacted": count}, f"Redacted {counted(count, 'place')}.", as_json=as_json)
 
 
 def _announce_redaction(preview: RedactionPreview, *, errors: bool) -> None:
@@ -76,7 +73,8 @@ def erase(owner: str, yes: bool, as_json: bool) -> None:
     if families or and_state:
         say(f"This deletes {_size_of(families)} of {owner!r}{and_state}.", errors=as_json)
         confirm(yes)
-    _report_deletion(store.erase(owner=owner), as_json)
+    count = store.erase(owner=owner)
+    report({"deleted": count}, f"Deleted {counted(count, 'conversation')}.", as_json=as_json)
 
 
 def _read_age(ctx: click.Context, param: click.Parameter, age: str) -> datetime:
@@ -112,12 +110,13 @@ def expire(before: datetime, requests: bool, yes: bool, as_json: bool) -> None:
             say(f"Every request from before {local_time(before)} leaves the bill.", errors=as_json)
         if expired or requests:
             confirm(yes)
-    _report_deletion(store.expire(before=before, requests=requests), as_json)
+    count = store.expire(before=before, requests=requests)
+    report({"deleted": count}, f"Deleted {counted(count, 'conversation')}.", as_json=as_json)
 
 
 def _family(store: Store, parent: ConversationInfo) -> list[ConversationInfo]:
     """A conversation and its descendants."""
-    return [info for info, _ in with_children(store, [parent])]
+    return [parent, *store.conversation(parent.id).children(deep=True, totals=False)]
 
 
 def _size_of(families: list[list[ConversationInfo]]) -> str:
@@ -125,13 +124,6 @@ def _size_of(families: list[list[ConversationInfo]]) -> str:
     if children := sum(map(len, families)) - len(families):
         messages += f", with those of {counted(children, 'child conversation')}"
     return f"{counted(len(families), 'conversation')} ({messages})"
-
-
-def _report_deletion(count: int, as_json: bool) -> None:
-    if as_json:
-        print_json({"deleted": count})
-    else:
-        say(f"Deleted {counted(count, 'conversation')}.")
 
 
 @click.group()
@@ -183,11 +175,8 @@ def check(repair: bool, as_json: bool) -> None:
     faults = store.check(repair=repair)
     left = store.check() if repair and faults else faults
     repaired = [fault for fault in faults if fault not in left]
-    if as_json:
-        print_json({"faults": left, "repaired": repaired})
-    else:
-        for line in [*(f"Repaired. {fault}" for fault in repaired), *left] or ["No faults."]:
-            say(line)
+    lines = [*(f"Repaired. {fault}" for fault in repaired), *left] or ["No faults."]
+    report({"faults": left, "repaired": repaired}, "\n".join(lines), as_json=as_json)
     if left:
         remedy = "Restore what is damaged from a backup." if repair else "--repair rebuilds what the parts can give."
         raise click.ClickException(f"The database has {counted(len(left), 'fault')}. {remedy}")

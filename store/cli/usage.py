@@ -9,7 +9,6 @@ from msgspec.structs import asdict, astuple
 
 from store import CacheMissStats, Grouping, Request, Spend, Store, ToolStats, WindowStats
 from store.cli.options import (
-    TABLE_ROWS,
     existing,
     json_option,
     limit_option,
@@ -38,9 +37,8 @@ def stats(id: str | None, conversation: str | None, as_json: bool, **filters: An
     Example:
       transcript-store stats ticket-4711
     """
-    store, id = open_store(), conversation if id is None else id
-    _must_be_known(store, id, filters["owner"])
-    totals = store.stats(conversation=id, **filters)
+    id = conversation if id is None else id
+    totals = _store_that_knows(id, filters["owner"]).stats(conversation=id, **filters)
     if as_json:
         print_json(msgspec.to_builtins(totals))
         return
@@ -63,10 +61,12 @@ def stats(id: str | None, conversation: str | None, as_json: bool, **filters: An
         _print_bill("model", totals.spend, "Requests")
 
 
-def _must_be_known(store: Store, id: str | None, owner: Any) -> None:
+def _store_that_knows(id: str | None, owner: Any) -> Store:
     """A conversation that was deleted is still known by its requests."""
+    store = open_store()
     if id is not None and not store.requests(conversation=id, owner=owner, limit=1):
         existing(store, id, owner)
+    return store
 
 
 def _dollars(cost: float | None, *, is_complete: bool) -> str | None:
@@ -110,9 +110,7 @@ def usage(by: Grouping | None, as_json: bool, **filters: Any) -> None:
     Example:
       transcript-store usage --by owner --since 2026-03-01 --until 2026-04-01
     """
-    store = open_store()
-    _must_be_known(store, filters["conversation"], filters["owner"])
-    spent = store.usage(by=by, **filters)
+    spent = _store_that_knows(filters["conversation"], filters["owner"]).usage(by=by, **filters)
     if as_json:
         print_json([json_of(spend, is_complete=spend.is_complete) for spend in spent])
     elif spent:
@@ -146,7 +144,7 @@ def _spend_row(label: str | None, spend: Spend) -> tuple[object, ...]:
 @click.option("--conversation", metavar="ID", help="Only this conversation's.")
 @click.option("--failed/--not-failed", default=None, help="Only those that failed, or only the others.")
 @period_options
-@limit_option(TABLE_ROWS)
+@limit_option()
 @click.option("--after", metavar="CURSOR", help="Go on after the request that has this cursor in the JSON.")
 @json_option
 def requests(limit: int | None, as_json: bool, **filters: Any) -> None:
@@ -156,8 +154,7 @@ def requests(limit: int | None, as_json: bool, **filters: Any) -> None:
     Example:
       transcript-store requests --failed --since 2026-03-01
     """
-    store = open_store()
-    _must_be_known(store, filters["conversation"], filters["owner"])
+    store = _store_that_knows(filters["conversation"], filters["owner"])
     listed = store.requests(limit=rows_to_fetch(limit, as_json), **filters)
     if as_json:
         print_json([json_of(r, usage=r.usage and asdict(r.usage), error=r.error and asdict(r.error)) for r in listed])

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from store import Conversation, Entry, FormatName, NotFound, Policy, Window
 from store.cli.options import NOT_NEGATIVE, confirm, existing, format_option, json_option, open_store, yes_option
-from store.cli.terminal import ROLE_STYLES, console, folded, one_line, print_json, print_table, say
+from store.cli.terminal import ROLE_STYLES, console, folded, one_line, print_json, print_table, report, say
 from store.model.parts import describe
 from store.render.words import MEANINGS, counted, cut_from, speaker
 
@@ -78,12 +78,8 @@ def prune(id: str, budget: int, yes: bool, as_json: bool) -> None:
         say(f"This deletes {amount} of {id!r}, at {_spans(cut)}.", errors=as_json)
         confirm(yes)
         count = chat.prune(policy, expect=window.version)
-    if as_json:
-        print_json({"deleted": count})
-    elif count:
-        say(f"Deleted {counted(count, 'message')}.")
-    else:
-        say("The conversation fits, so there is nothing to prune.")
+    words = f"Deleted {counted(count, 'message')}." if count else "The conversation fits, so there is nothing to prune."
+    report({"deleted": count}, words, as_json=as_json)
 
 
 def print_seen(chat: Conversation, position: int, *, full: bool, as_json: bool) -> None:

@@ -7,7 +7,7 @@ import msgspec
 from store.model.json import as_text, strict
 from store.model.parts import ToolCall, ToolOutput, output_parts, output_text, part_tokens
 from store.model.reports import Branch, CallLink
-from store.model.results import Decision, Entry, Status
+from store.model.results import Entry
 from store.model.steps import Place, make_ref
 from store.render.panes import main_text, uncoloured
 from store.render.words import gist
@@ -44,17 +44,15 @@ class ShownCall(msgspec.Struct, frozen=True):
     anchor: str
     position: int
     part: ToolCall
-    status: Status
+    link: CallLink
     output: ShownOutput | None
-    decision: Decision | None
-    seconds: float | None
-    output_place: Place | None
-    """With no ``output``, that is on a later page."""
+    """``None`` although the link has one, if that is on a later page."""
 
     @property
     def outcome(self) -> str:
         """The status, except that "ok" is claimed only where a flag or a mark says so."""
-        return "answered" if self.status == "ok" and (not self.output or self.output.failed is None) else self.status
+        is_unsure = self.link.status == "ok" and (not self.output or self.output.failed is None)
+        return "answered" if is_unsure else self.link.status
 
     @property
     def gist(self) -> str:
@@ -70,8 +68,6 @@ class BranchCalls:
         self._entries = {entry.position: entry for entry in branch.entries}
         self.outputs: dict[Place, ShownOutput] = {}
         self.calls: dict[Place, ShownCall] = {}
-        self.answered: dict[Place, ShownCall] = {}
-        """The call that each output answers, by the output's place."""
         parts = [
             ((entry.position, index), part)
             for entry in branch.entries
@@ -83,18 +79,11 @@ class BranchCalls:
                 self.outputs[place] = ShownOutput(prefix + make_ref(*place), place, part.name, part, failed)
         for place, part in parts:
             if isinstance(part, ToolCall) and (link := branch.calls.get(place)):
-                self._add(place, part, link)
-
-    def _add(self, place: Place, part: ToolCall, link: CallLink) -> None:
-        output = self.outputs.get(link.output) if link.output else None
-        if output:
-            output = self.outputs[output.place] = msgspec.structs.replace(output, name=part.name)
-        anchor = self.prefix + make_ref(*place)
-        call = self.calls[place] = ShownCall(
-            anchor, place[0], part, link.status, output, link.decision, link.seconds, link.output
-        )
-        if output:
-            self.answered[output.place] = call
+                if output := link.output and self.outputs.get(link.output):
+                    output = self.outputs[output.place] = msgspec.structs.replace(output, name=part.name)
+                self.calls[place] = ShownCall(prefix + make_ref(*place), place[0], part, link, output)
+        self.answered = {call.output.place for call in self.calls.values() if call.output}
+        """The places of the outputs that answer a call."""
 
     def is_shown_with_calls(self, entry: Entry) -> bool:
         """Whether a message holds nothing but outputs, each of which stands with its call."""
@@ -114,7 +103,9 @@ class BranchCalls:
 
     def failures(self) -> list[ShownOutput]:
         """In the page's order, where an output stands with its call."""
-        failed = {place: call.output for place, call in self.calls.items() if call.output and call.status == "error"}
+        failed = {
+            place: call.output for place, call in self.calls.items() if call.output and call.link.status == "error"
+        }
         for place, output in self.outputs.items():
             if place not in self.answered and output.failed:
                 failed[place] = output
@@ -138,4 +129,4 @@ def _is_loop(run: list[tuple[int, ShownCall]]) -> bool:
     if len(run) != 2:
         return len(run) > 2
     (first_number, first), (second_number, second) = run
-    return second_number == first_number + 1 or first.status == second.status == "error"
+    return second_number == first_number + 1 or first.link.status == second.link.status == "error"

@@ -16,35 +16,35 @@ from pathlib import Path
 import jinja2
 import msgspec
 from markupsafe import Markup
-from msgspec import UNSET, UnsetType
+from msgspec import UNSET
+from msgspec.structs import replace
 
 from store.api.conversation import Conversation
 from store.api.store import Store
 from store.errors import BudgetTooSmall
 from store.model.json import strict
-from store.model.message import as_resource
-from store.model.owners import Everyone
-from store.model.parts import (
-    Citation,
-    Data,
-    FileData,
-    InlineData,
-    Part,
-    Resource,
-    Text,
-    ToolOutput,
-    describe,
-    output_parts,
-)
+from store.model.owners import Owner
+from store.model.parts import ToolOutput, describe, output_parts
 from store.model.reports import Branch, Overview, SentWindow
 from store.model.results import ConversationInfo, Entry, Request, as_microseconds
 from store.model.steps import Summary
 from store.model.window import Edit, Window
 from store.render import panes
 from store.render.calls import BranchCalls, ShownOutput, loops_in
-from store.render.slots import Slots, embedded, is_safe_link, link, markdown, printable
-from store.render.words import CACHE_MISSES, MEANINGS, cost_of, counted, cut_from, dollars, ending_of, gist, speaker
-from store.transfer.output import make_folder, written_to
+from store.render.slots import printable
+from store.render.words import (
+    CACHE_MISSES,
+    MEANINGS,
+    cost_of,
+    counted,
+    cut_from,
+    dollars,
+    ending_of,
+    gist,
+    in_families,
+    speaker,
+)
+from store.transfer.output import make_folder, write_file
 from store.window.policy import Policy
 
 _MOST_MAP_ROWS = 4
@@ -72,11 +72,11 @@ class Page:
         self.window, self.file_of, self.links_to_parent = window, file_of, links_to_parent
         self.sent_link: Callable[[int], str] | None = None
         """In the viewer, the address of what the model was sent for a reply."""
-        self.entries = self.overview.path.entries
+        self.entries = overview.path.entries
         self.system_messages = len(list(takewhile(lambda entry: entry.message.role == "system", self.entries)))
 
         # The lists at the top of the page.
-        self.path = BranchCalls(self.overview.path)
+        self.path = BranchCalls(overview.path)
         self.failures = list(heapq.merge(self.path.failures(), elsewhere, key=attrgetter("place")))
         self.failed_children = [child for child in overview.children if child.failures]
         listed = len(self.failures) + len(overview.failed_requests) + sum(child.failures for child in overview.children)
@@ -84,7 +84,7 @@ class Page:
         self.next_failure = {failure.anchor: after.anchor for failure, after in pairwise(self.failures)}
         self.loops = loops_in(self.path.calls.values())
         self.repeats = {call.anchor: (at, len(loop)) for loop in self.loops for at, call in enumerate(loop, 1)}
-        self.unanswered = [call for call in self.path.calls.values() if call.output_place is None]
+        self.unanswered = [call for call in self.path.calls.values() if call.link.output is None]
         self.interrupted = [entry for entry in self.entries if ending_of(entry.message)]
         self.pinned = {entry.position: entry for entry in self.entries if entry.message.pinned}
 
@@ -97,10 +97,10 @@ class Page:
 
         # What is shown beside a call or a message.
         self.children_of_call: defaultdict[str | None, list[ConversationInfo]] = defaultdict(list)
-        for child in self.overview.children:
+        for child in overview.children:
             self.children_of_call[child.parent_call].append(child)
         self.summaries_before: defaultdict[int | None, list[Summary]] = defaultdict(list)
-        for summary in self.overview.summaries:
+        for summary in overview.summaries:
             self.summaries_before[self.position_from(summary.through + 1)].append(summary)
         self.failed_before: defaultdict[int | None, list[Request]] = defaultdict(list)
         for request in overview.failed_requests:
@@ -110,7 +110,7 @@ class Page:
         self.edit_kinds: defaultdict[str, list[str]] = defaultdict(list)
         if window:
             self._place_edits(window)
-        self._place_branches(self.overview.set_aside)
+        self._place_branches(overview.set_aside)
 
     def _place_request(self, request: Request) -> None:
         """A failed request is shown before the first message that was stored after it began."""
@@ -166,8 +166,7 @@ class Page:
     def html(self, no_window: str = "") -> str:
         """``no_window`` says why the window that was asked for could not be made."""
         row = msgspec.json.encode(_index_row(self)).decode() if self.file_of else None
-        template = templates().get_template("page.html")
-        return template.render(page=self, overview=self.overview, no_window=no_window, index_row=row)
+        return rendered("page.html", page=self, overview=self.overview, no_window=no_window, index_row=row)
 
 
 class _IndexRow(msgspec.Struct, frozen=True):
@@ -185,7 +184,7 @@ def _index_row(page: Page) -> _IndexRow:
     info = page.overview.info
     users_texts = (entry.message.text() for entry in page.entries if entry.message.role == "user")
     return _IndexRow(
-        info=msgspec.structs.replace(info, title=info.title and strict(info.title[:300]), metadata=None),
+        info=replace(info, title=info.title and strict(info.title[:300]), metadata=None),
         opening=strict(next(filter(None, users_texts), "")[:200]),
         calls=len(page.path.calls),
         failures=page.failure_count,
@@ -200,12 +199,7 @@ def file_name(id: str) -> str:
 
 
 def write_site(
-    store: Store,
-    ids: Iterable[str],
-    folder: Path,
-    policy: Policy | None = None,
-    *,
-    owner: str | Everyone | UnsetType = UNSET,
+    store: Store, ids: Iterable[str], folder: Path, policy: Policy | None = None, *, owner: Owner = UNSET
 ) -> int:
     """Write a page for each conversation and each of its children, then ``index.html``. Returns how many pages.
 
@@ -214,19 +208,17 @@ def write_site(
     """
     make_folder(folder)
     written: set[str] = set()
-    for info in _parents_first(store.conversation(id, owner=owner).info(totals=False) for id in ids):
-        if info.id in written:
+    chats = (store.conversation(id, owner=owner) for id in ids)
+    for id in _parents_first(chat.info(totals=False) for chat in chats):
+        if id in written:
             continue
         # The totals are added up once for the family, and not again for each level of it.
-        top = store.conversation(info.id, owner=owner)
+        top = store.conversation(id, owner=owner)
         family = {member.id: member for member in (top.info(), *top.children(deep=True))}
-        for id, member in family.items():
-            if id not in written:
-                has_parent_page = member.parent is not None and (folder / file_name(member.parent)).exists()
-                _write_page(
-                    store.conversation(id, owner=owner), family, folder, policy, links_to_parent=has_parent_page
-                )
-                written.add(id)
+        for member in family:
+            if member not in written:
+                _write_page(store.conversation(member, owner=owner), family, folder, policy)
+                written.add(member)
     _write_index(folder)
     return len(written)
 
@@ -243,87 +235,60 @@ def _rows_in(folder: Path) -> Iterator[_IndexRow]:
 def _write_index(folder: Path) -> None:
     """The oldest conversation comes first, and each is followed by its children."""
     rows = {row.info.id: row for row in _rows_in(folder)}
-    children: defaultdict[str | None, list[_IndexRow]] = defaultdict(list)
-    for row in sorted(rows.values(), key=lambda row: row.info.created_at.timestamp() if row.info.created_at else 0):
-        children[row.info.parent if row.info.parent in rows else None].append(row)
-    depths: dict[str, int] = {}
-    waiting = [(row, 0) for row in reversed(children[None])]
-    while waiting:
-        row, depth = waiting.pop()
-        depths[row.info.id] = depth
-        waiting += [(child, depth + 1) for child in reversed(children[row.info.id])]
+    infos = [row.info for row in rows.values()]
+    infos.sort(key=lambda info: info.created_at.timestamp() if info.created_at else 0)
+    tops = [info for info in infos if info.parent not in rows]
+    depths = {info.id: depth for info, depth in in_families(tops, infos)}
     # The filter keeps the parents of what it shows, or a child would seem to belong to the row above it.
     troubled: set[str | None] = set()
     for id in reversed(depths):
         if rows[id].failures or rows[id].loops or id in troubled:
             troubled |= {id, rows[id].info.parent}
-    template = templates().get_template("index.html")
-    index = template.render(
-        rows=[rows[id] for id in depths], families=children[None], depths=depths, troubled=troubled, file_name=file_name
+    listed, families = [rows[id] for id in depths], [rows[top.id] for top in tops]
+    index = rendered(
+        "index.html", rows=listed, families=families, depths=depths, troubled=troubled, file_name=file_name
     )
-    with written_to(folder / "index.html") as write:
-        write(index.encode())
+    write_file(folder / "index.html", index.encode())
 
 
-def _parents_first(infos: Iterable[ConversationInfo]) -> Iterator[ConversationInfo]:
+def _parents_first(infos: Iterable[ConversationInfo]) -> Iterator[str]:
     """A child's page links to its parent's only if that has been written."""
     children = []
     for info in infos:
         if info.parent is None:
-            yield info
+            yield info.id
         else:
             children.append(info)
-    yield from sorted(children, key=attrgetter("created_at"))
+    yield from (child.id for child in sorted(children, key=attrgetter("created_at")))
 
 
-def _write_page(
-    chat: Conversation,
-    family: dict[str, ConversationInfo],
-    folder: Path,
-    policy: Policy | None,
-    *,
-    links_to_parent: bool,
-) -> None:
+def _write_page(chat: Conversation, family: dict[str, ConversationInfo], folder: Path, policy: Policy | None) -> None:
     try:
         window, no_window = chat.window(policy) if policy else None, ""
     except BudgetTooSmall as error:  # One such conversation must not cost the reader all the others.
         window, no_window = None, str(error)
-    overview = chat.overview(totals=False)
-    children = [family.get(child.id, child) for child in overview.children]
-    page = Page(
-        msgspec.structs.replace(overview, info=family[chat.id], children=children),
-        window,
-        file_of=file_name,
-        links_to_parent=links_to_parent,
-    )
-    with written_to(folder / file_name(chat.id)) as write:
-        write(page.html(no_window).encode())
+    info, overview = family[chat.id], chat.overview(totals=False)
+    overview = replace(overview, info=info, children=[family.get(child.id, child) for child in overview.children])
+    has_parent_page = info.parent is not None and (folder / file_name(info.parent)).exists()
+    page = Page(overview, window, file_of=file_name, links_to_parent=has_parent_page)
+    write_file(folder / file_name(chat.id), page.html(no_window).encode())
 
 
-def _block(part: Part) -> Markup | None:
-    """The HTML of a part that people see; ``None`` for thinking, calls and the like."""
-    if isinstance(part, Text):
-        return Markup(markdown(panes.uncoloured(part.text)))
-    if isinstance(part, InlineData):
-        return Markup(embedded(part))
-    if isinstance(part, FileData):  # A link, even for an image: the page fetches nothing.
-        if is_safe_link(part.file_uri):
-            return Markup(f"<p>{link(part.file_uri, describe(part))}</p>")
-        part = as_resource(part)
-    return Markup(Slots().render(part)) if isinstance(part, (Resource, Data, Citation)) else None
-
-
-def _hides_text(rendered: Markup, text: str) -> bool:
+def _hides_text(markup: Markup, text: str) -> bool:
     """Whether reading a text as Markdown took any of its characters away."""
-    return html.unescape(re.sub("<[^>]*>", "", rendered)).split() != panes.uncoloured(text).split()
+    return html.unescape(re.sub("<[^>]*>", "", markup)).split() != panes.uncoloured(text).split()
 
 
 def _duration(seconds: float) -> str:
     return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:,.1f} s"
 
 
+def rendered(template: str, /, **values: object) -> str:
+    return _templates().get_template(template).render(values)
+
+
 @functools.cache
-def templates() -> jinja2.Environment:
+def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("store.render"),
         autoescape=True,
@@ -334,7 +299,7 @@ def templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        block=_block,
+        block=panes.block_of,
         speaker=speaker,
         describe=describe,
         output_parts=output_parts,

@@ -1,4 +1,7 @@
-"""A call's arguments and its output, laid out for reading. Only their shape decides, never the tool's name."""
+"""A message's parts, a call's arguments and its output, laid out for reading.
+
+Only their shape decides, never the tool's name.
+"""
 
 import difflib
 import re
@@ -12,10 +15,12 @@ from markupsafe import Markup
 from rich.ansi import AnsiDecoder
 from rich.color import ColorSystem
 from rich.style import Style
-from rich.text import Text
+from rich.text import Text as Styled
 
 from store.model.json import as_text, dumps, loads, strict
-from store.render.slots import escape
+from store.model.message import as_resource
+from store.model.parts import Citation, Data, FileData, InlineData, Part, Resource, Text, describe
+from store.render.slots import Slots, embedded, escape, is_safe_link, link, markdown
 
 _DEEPEST = 4
 _LONGEST_VALUE = 100
@@ -62,6 +67,19 @@ def of_metadata(metadata: dict[str, Any]) -> list[Pane]:
 
 def of_text(text: str, label: str = "") -> Pane:
     return _pane("text", label, coloured(text.rstrip("\n")), text)
+
+
+def block_of(part: Part) -> Markup | None:
+    """The HTML of a part that people see; ``None`` for thinking, calls and the like."""
+    if isinstance(part, Text):
+        return Markup(markdown(uncoloured(part.text)))
+    if isinstance(part, InlineData):
+        return Markup(embedded(part))
+    if isinstance(part, FileData):  # A link, even for an image: the page fetches nothing.
+        if is_safe_link(part.file_uri):
+            return Markup(f"<p>{link(part.file_uri, describe(part))}</p>")
+        part = as_resource(part)
+    return Markup(Slots().render(part)) if isinstance(part, (Resource, Data, Citation)) else None
 
 
 def main_text(output: Any) -> str:
@@ -260,9 +278,8 @@ def _replaced(removed: list[str], added: list[str]) -> list[str]:
     if len(removed) != len(added):
         return _rows("del", "-", removed) + _rows("ins", "+", added)
     pairs = list(zip(removed, added, strict=True))
-    return [_highlighted("del", "-", old, new) for old, new in pairs] + [
-        _highlighted("ins", "+", new, old) for old, new in pairs
-    ]
+    deletions = [_highlighted("del", "-", old, new) for old, new in pairs]
+    return deletions + [_highlighted("ins", "+", new, old) for old, new in pairs]
 
 
 def _highlighted(tag: str, sign: str, line: str, other: str) -> str:
@@ -308,12 +325,12 @@ def coloured(text: str) -> str:
     return "\n".join(map(_coloured_line, _decoded(text)))
 
 
-def _decoded(text: str) -> list[Text]:
+def _decoded(text: str) -> list[Styled]:
     decoder = AnsiDecoder()
     return [decoder.decode_line(line) for line in _LINE_END.split(_UNKNOWN_CODES.sub("", text))]
 
 
-def _coloured_line(line: Text) -> str:
+def _coloured_line(line: Styled) -> str:
     pieces, done, text = [], 0, line.plain
     for start, end, style in line.spans:
         if isinstance(style, Style) and (classes := _classes(style)):

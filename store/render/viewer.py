@@ -25,7 +25,7 @@ from store.errors import InvalidArgument, LimitExceeded, NotFound, NotOwner, Sto
 from store.model.json import dumps
 from store.model.results import ConversationInfo, SearchHit, as_microseconds
 from store.render.calls import ShownOutput
-from store.render.page import Page, templates
+from store.render.page import Page, rendered
 from store.render.words import gist, metadata_in, time_in
 
 PAGE_MESSAGES = 100
@@ -66,20 +66,18 @@ def _run_address(id: str, at: int | str | None = None) -> str:
 
 
 def _html(template: str, status: int = 200, /, **values: Any) -> Response:
-    html = templates().get_template(template).render(run_address=_run_address, **values)
-    return HTMLResponse(html, status, _HEADERS)
+    return HTMLResponse(rendered(template, run_address=_run_address, **values), status, _HEADERS)
 
 
 def _error(request: Request, error: Exception) -> Response:
     if isinstance(error, (NotFound, NotOwner)):  # Another owner's conversation looks like none at all.
         return _html("problem.html", 404, problem="There is no such conversation or message. It may have been deleted.")
-    return _html(
-        "problem.html", 400 if isinstance(error, (InvalidArgument, LimitExceeded)) else 500, problem=str(error)
-    )
+    status = 400 if isinstance(error, (InvalidArgument, LimitExceeded)) else 500
+    return _html("problem.html", status, problem=str(error))
 
 
 def _script(db: Store, request: Request) -> Response:
-    return Response(templates().get_template("viewer.js").render(), headers=_HEADERS, media_type="text/javascript")
+    return Response(rendered("viewer.js"), headers=_HEADERS, media_type="text/javascript")
 
 
 # The list
@@ -167,13 +165,11 @@ def _run(db: Store, request: Request) -> Response:
         return Response(status_code=304, headers=_HEADERS)
     start = _position(chat, request.query_params.get("at") or "0") // PAGE_MESSAGES * PAGE_MESSAGES
     overview = chat.overview(start=start, stop=start + PAGE_MESSAGES)
-    shown = range(start, start + PAGE_MESSAGES)
+    failed = chat.tool_calls(status="error", limit=_MOST_FAILURES) if overview.earlier or overview.later else []
     elsewhere = [
         ShownOutput(call.ref, (call.output_position or 0, 0), call.call.name, call.output, failed=True)
-        for call in (
-            chat.tool_calls(status="error", limit=_MOST_FAILURES) if overview.earlier or overview.later else ()
-        )
-        if call.output and call.output_position not in shown
+        for call in failed
+        if call.output and call.output_position not in range(start, start + PAGE_MESSAGES)
     ]
     page = Page(overview, file_of=_run_address, links_to_parent=True, elsewhere=elsewhere)
     page.sent_link = lambda position: _address("sent", id=chat.id, at=position)

@@ -1,6 +1,7 @@
 """The words that the command and the page both use."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -90,6 +91,20 @@ def cut_from(window: Window, entries: Iterable[Entry]) -> list[Entry]:
     return [entry for entry in entries if entry.position < window.cut and entry.position not in kept]
 
 
+def in_families(
+    tops: Sequence[ConversationInfo], descendants: Iterable[ConversationInfo]
+) -> Iterator[tuple[ConversationInfo, int]]:
+    """Each conversation and then its descendants, each with its depth."""
+    children: defaultdict[str | None, list[ConversationInfo]] = defaultdict(list)
+    for child in descendants:
+        children[child.parent].append(child)
+    waiting = [(top, 0) for top in reversed(tops)]
+    while waiting:
+        info, depth = waiting.pop()
+        yield info, depth
+        waiting += [(child, depth + 1) for child in reversed(children.pop(info.id, []))]
+
+
 def ending_of(message: Message) -> str | None:
     """A few words for a reply that is not whole."""
     reason = (message.stop_reason or "").lower()
@@ -102,7 +117,7 @@ def time_in(text: str) -> datetime:
         time = datetime.fromisoformat(text)
     except ValueError:
         raise InvalidArgument("give a date or a time, such as 2026-03-01 or 2026-03-01T09:00+01:00.") from None
-    return time if time.tzinfo else time.replace(tzinfo=UTC)
+    return time.replace(tzinfo=time.tzinfo or UTC)
 
 
 def metadata_in(pairs: Iterable[str]) -> dict[str, Any]:

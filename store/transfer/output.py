@@ -83,6 +83,11 @@ def make_folder(folder: Path) -> None:
             each.mkdir(mode=0o700, exist_ok=True)
 
 
+def write_file(file: File, data: bytes) -> None:
+    with written_to(file) as write:
+        write(data)
+
+
 @contextmanager
 def written_to(file: File) -> Iterator[Write]:
     """A path gets all that is written, or stays as it was, and a new file is for its owner alone.
