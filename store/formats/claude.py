@@ -10,8 +10,7 @@ from msgspec.structs import replace
 from store.formats.cache_marks import CacheMarks
 from store.formats.codec import usage_of
 from store.formats.content import ImageLimit, is_common_image, is_pdf
-from store.formats.extras import says_something
-from store.formats.rules import PLAIN_NAME, Limits, Rules, version_in
+from store.formats.rules import PLAIN_NAME, Limits, Rules, edited, version_in
 from store.model.json import Json
 from store.model.message import Message, Usage
 from store.model.parts import Citation, File, Part, Reasoning, Text, ToolCall, ToolOutput
@@ -89,12 +88,9 @@ class ClaudeRules(Rules):
         for outgoing in reversed(sent):
             if outgoing.message.role == "assistant" and not (kept and kept[-1].message.role == "assistant"):
                 content = self._without_last_thinking(outgoing.message.content)
-                content = content if kept else _without_last_space(content)
-                if content is not outgoing.message.content:
-                    edits.append(Edit("mended", outgoing.position))
-                    kept += [outgoing.holding(content)] if says_something(content) else []
-                    continue
-            kept.append(outgoing)
+                kept += edited(outgoing, content if kept else _without_last_space(content), "mended", edits)
+            else:
+                kept.append(outgoing)
         return kept[::-1]
 
 

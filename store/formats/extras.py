@@ -39,6 +39,16 @@ def unnoted(holder: Holder, *keys: str) -> Holder:
     return replace_part(holder, extra=without(holder.extra, *keys))
 
 
+def with_content(message: Message, content: list[Part]) -> Message:
+    """The same object if it has that content already."""
+    return message if content == message.content else replace_part(message, content=content)
+
+
+def untyped_keys(part: Part) -> Json:
+    """The provider's keys that no typed field holds: all of an `AnyPart`'s, or another part's ``extra``."""
+    return part.value if type(part) is AnyPart and type(part.value) is dict else part.extra or {}
+
+
 def without(extra: Json | None, *keys: str) -> Json | None:
     return {key: value for key, value in (extra or {}).items() if key not in keys} or None
 

@@ -9,9 +9,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from store.formats.content import guess_type_of_url, is_public
-from store.formats.extras import note
+from store.formats.extras import note, with_content
 from store.formats.rules import Limits, Rules, as_signatures, version_in
 from store.model.json import Json
+from store.model.message import Message
 from store.model.parts import File, FileData, Part, ToolOutput, output_parts
 from store.model.rates import Rates
 from store.tokens.media import PDF, MediaRates
@@ -111,10 +112,14 @@ def refs_in(value: Any) -> Iterator[Json]:
             waiting += item
 
 
-def with_type(part: Part) -> Part:
+def with_types(message: Message) -> Message:
+    return with_content(message, list(map(_with_type, message.content)))
+
+
+def _with_type(part: Part) -> Part:
     """Vertex AI refuses an address with no MIME type, so one is guessed from its ending or from the kind of file."""
     if type(part) is ToolOutput and (held := output_parts(part)):
-        return replace(part, output=list(map(with_type, held)))
+        return replace(part, output=list(map(_with_type, held)))
     if type(part) is not FileData or note(part, "$guessed") or _TYPED_BY_GOOGLE.match(part.file_uri):
         return part
     guess = _USUAL_TYPES.get(part.mime_type) if part.mime_type else guess_type_of_url(part.file_uri)

@@ -112,11 +112,9 @@ def is_overflow(error: object) -> bool:
 
 def overflow_in(error: object) -> Overflow | None:
     text = text_of(error)
-    if (
-        not _SAYS_TOO_LONG.search(text)
-        or _SAYS_ANOTHER_LIMIT.search(text)
-        or _status_of(error) not in _OVERFLOW_STATUSES
-    ):
+    if not _SAYS_TOO_LONG.search(text) or _SAYS_ANOTHER_LIMIT.search(text):
+        return None
+    if isinstance(error, BaseException) and failure_of(error).status not in _OVERFLOW_STATUSES:
         return None
     text = re.sub(r"\d{13,}", "", re.sub(r"(?<=\d),(?=\d{3})", "", text))  # A longer number is no count of tokens.
     match = next(filter(None, (pattern.search(text) for pattern in _FIGURES)), None)
@@ -124,10 +122,6 @@ def overflow_in(error: object) -> Overflow | None:
     if "limit" in figures:
         figures["excess"] = figures["sent"] + figures.get("reply", 0) - figures["limit"]
     return Overflow(figures.get("sent"), figures["excess"]) if figures.get("excess", 0) > 0 else Overflow()
-
-
-def _status_of(error: object) -> int | None:
-    return failure_of(error).status if isinstance(error, BaseException) else None
 
 
 def text_of(error: object) -> str:

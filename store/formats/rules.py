@@ -5,12 +5,13 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from collections.abc import Set as AbstractSet
-from typing import Any, ClassVar
+from itertools import takewhile
+from typing import Any, ClassVar, get_args
 
 import msgspec
 
 from store.formats.content import ImageLimit, write_arguments
-from store.formats.extras import RESPONSE_ONLY, note, unnoted
+from store.formats.extras import RESPONSE_ONLY, note, says_something, unnoted
 from store.model.json import Json, dumps
 from store.model.message import Message
 from store.model.parts import (
@@ -29,7 +30,7 @@ from store.model.parts import (
     output_parts,
 )
 from store.model.rates import Rates
-from store.model.window import Edit, Refusal, SentMessage
+from store.model.window import Edit, EditKind, Refusal, SentMessage
 from store.tokens import text_tokens
 
 PLAIN_NAME = re.compile(r"[A-Za-z0-9_-]+")
@@ -282,11 +283,15 @@ class Rules:
         return Text(describe(file))
 
 
-def keys(names: str) -> frozenset[str]:
-    """For `Rules.known_keys`, from names with spaces between them. ``a.b`` brings ``a`` and ``a.*``, which says that
-    the keys inside ``a`` are listed."""
-    outer = {name.partition(".")[0] for name in names.split() if "." in name}
-    return frozenset({*names.split(), *outer, *(f"{name}.*" for name in outer)})
+def keys_by_kind(names: dict[Any, str]) -> Mapping[type, AbstractSet[str]]:
+    """For `Rules.known_keys`. Each kind, or union of kinds, has its names with spaces between them."""
+    return {kind: _keys(text.split()) for kinds, text in names.items() for kind in get_args(kinds) or [kinds]}
+
+
+def _keys(names: list[str]) -> frozenset[str]:
+    """``a.b`` brings ``a`` and ``a.*``, which says that the keys inside ``a`` are listed."""
+    outer = {name.partition(".")[0] for name in names if "." in name}
+    return frozenset({*names, *outer, *(f"{name}.*" for name in outer)})
 
 
 def plain_name(name: str) -> str:
@@ -307,6 +312,19 @@ def files_set_aside(outputs: list[ToolOutput]) -> tuple[list[ToolOutput], list[P
             aside += [Text(f"[Files from the tool call {output.call_id or output.name}:]"), *files]
         kept.append(output)
     return kept, aside
+
+
+def edited(outgoing: SentMessage, content: list[Part], kind: EditKind, edits: list[Edit]) -> list[SentMessage]:
+    """The message with ``content``, and an edit if that is a change. One that no longer says anything is left out."""
+    if content == outgoing.message.content:
+        return [outgoing]
+    edits.append(Edit(kind, outgoing.position))
+    return [outgoing.holding(content)] if says_something(content) else []
+
+
+def prompt_of(sent: list[SentMessage]) -> list[SentMessage]:
+    """The leading system messages that go under a key of their own."""
+    return list(takewhile(lambda first: first.message.role == "system" and not note(first.message, "$role"), sent))
 
 
 class Named:
@@ -370,9 +388,7 @@ def surplus_tokens(message: Message, rules: Rules) -> int:
     """The tokens that a sent message costs beyond its estimate. If this is not 0, it cannot take the direct path."""
     if rules.takes_everything:
         return 0
-    tokens = 0
-    if message.name or message.extra:
-        tokens += _tokens_if_large([message.name, _providers_keys(message.extra, rules)])
+    tokens = _tokens_if_large([message.name, _shown_keys(message.extra, rules)]) if message.name or message.extra else 0
     for part in flattened(message.content):
         if part.extra is not None:
             tokens += 0 if note(part, RESPONSE_ONLY) else _extra_tokens(part, rules) + rules.surcharge(part)
@@ -382,7 +398,7 @@ def surplus_tokens(message: Message, rules: Rules) -> int:
 
 
 def _extra_tokens(part: Part, rules: Rules) -> int:
-    keys = _providers_keys(part.extra, rules)
+    keys = _shown_keys(part.extra, rules)
     if type(part) is Reasoning:  # The estimate has counted what is encrypted.
         keys = {key: value for key, value in keys.items() if not isinstance(value, str)}
     elif type(part) is Citation:
@@ -390,7 +406,7 @@ def _extra_tokens(part: Part, rules: Rules) -> int:
     return (_tokens_if_large(keys) if keys else 0) + (_spelling_tokens(part) if type(part) is ToolCall else 0)
 
 
-def _providers_keys(extra: Json | None, rules: Rules) -> Json:
+def _shown_keys(extra: Json | None, rules: Rules) -> Json:
     """The provider's own keys, without our notes."""
     if extra is None or not rules.sends_extra:
         return {}

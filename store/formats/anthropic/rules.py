@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator
-from itertools import groupby, islice, takewhile
-from types import MappingProxyType
+from itertools import groupby, islice
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,7 +11,17 @@ from store.formats.anthropic.codec import block_type
 from store.formats.cache_marks import CacheControl
 from store.formats.claude import ClaudeRules, binds_thinking
 from store.formats.content import IMAGE_TYPES, is_common_image, is_pdf
-from store.formats.extras import RESPONSE_ONLY, is_compaction, is_signed, note, noted, says_something, unnoted
+from store.formats.extras import (
+    RESPONSE_ONLY,
+    is_compaction,
+    is_signed,
+    note,
+    noted,
+    says_something,
+    unnoted,
+    untyped_keys,
+    with_content,
+)
 from store.formats.rules import (
     NO_ERROR_MESSAGE,
     NO_LINKS,
@@ -23,7 +32,9 @@ from store.formats.rules import (
     Prefix,
     PrefixChanged,
     Rules,
-    keys,
+    edited,
+    keys_by_kind,
+    prompt_of,
 )
 from store.formats.translation import with_reasoning_apart, words_in
 from store.model.json import Json, dumps, field, objects
@@ -52,8 +63,7 @@ _ON_THE_CLAUDE_API = 7_500_000  # The cap on an image is 10 MB of base64.
 _ON_ANOTHER_PLATFORM = re.compile(r"anthropic\.|@")  # The ids of Bedrock and of Vertex AI.
 # As an AnyPart, a block of one of these types is damaged, or belongs to another provider.
 _NOT_OPAQUE = re.compile(r"|text|image|tool_use|tool_result|thinking|image_url|file|refusal|reasoning|(in|out)put_\w+")
-
-_FILE_KEYS = keys("cache_control citations context source title transformations")
+_OF_A_SYSTEM_MESSAGE = {"$list", "$role", "$omit", "clear_at", "output_config"}
 
 
 class AnthropicRules(ClaudeRules):
@@ -62,13 +72,12 @@ class AnthropicRules(ClaudeRules):
     longest_id = 256
     longest_name = 200
     leftovers = frozenset({"index", "partial_json", "parsed_output", "parsed", "__json_buf", "json_buf"})
-    known_keys = MappingProxyType({
-        Text: keys("cache_control citations"),
-        Reasoning: keys("signature data"),
-        ToolCall: keys("cache_control caller id input toolset_name"),
-        ToolOutput: keys("cache_control content is_error status tool_use_id toolset_name"),
-        FileData: _FILE_KEYS,
-        InlineData: _FILE_KEYS,
+    known_keys = keys_by_kind({
+        Text: "cache_control citations",
+        Reasoning: "signature data",
+        ToolCall: "cache_control caller id input toolset_name",
+        ToolOutput: "cache_control content is_error status tool_use_id toolset_name",
+        File: "cache_control citations context source title transformations",
     })  # fmt: skip
     never_null = frozenset({"caller", "status"})
 
@@ -120,9 +129,8 @@ class AnthropicRules(ClaudeRules):
 
     def mend_output(self, call: ToolCall, output: ToolOutput) -> ToolOutput:
         """A result must name the toolset of its call."""
-        if (toolset := note(call, "toolset_name")) == note(output, "toolset_name"):
-            return output
-        return noted(output, {"toolset_name": toolset})
+        toolset = note(call, "toolset_name")
+        return output if toolset == note(output, "toolset_name") else noted(output, {"toolset_name": toolset})
 
     def mend_part(self, part: Part, role: str) -> Part | None:
         match part:
@@ -148,17 +156,12 @@ class AnthropicRules(ClaudeRules):
     def mend_message(self, message: Message) -> Message | None:
         if not says_something(message.content) and not is_directive(message):
             return None
-        extra = message.extra or {}
-        allowed = {"$list"} | ({"$role", "$omit", "clear_at", "output_config"} if message.role == "system" else set())
-        if not extra.keys() <= allowed:
-            message = replace(message, extra={key: extra[key] for key in extra if key in allowed} or None)
+        allowed = _OF_A_SYSTEM_MESSAGE if message.role == "system" else {"$list"}
+        if message.extra and (others := message.extra.keys() - allowed):
+            message = unnoted(message, *others)
         if any(type(part) is ToolOutput and (part.is_error or output_parts(part)) for part in message.content):
-            content = [_with_valid_content(part) if type(part) is ToolOutput else part for part in message.content]
-            message = message if content == message.content else replace(message, content=content)
+            return with_content(message, list(map(_with_valid_content, message.content)))
         return message
-
-    def _is_only_text(self, message: Message) -> bool:
-        return all(type(part) is Text for part in message.content) and not self.lasting(message)
 
     def is_bound(self, part: Part, message: Message) -> bool:
         """Thinking is signed over the history before it, and a document is cited by its place among the documents."""
@@ -167,13 +170,11 @@ class AnthropicRules(ClaudeRules):
         return type(part) is Citation and note(part, "type") != "web_search_result_location"
 
     def mend_request(self, sent: list[SentMessage], prefix: Prefix, edits: list[Edit]) -> list[SentMessage]:
-        leading = [outgoing.message for outgoing in takewhile(lambda outgoing: outgoing.message.role == "system", sent)]
-        if leading and note(leading[0], "$role") and self._is_only_text(leading[0]):
-            leading[0] = replace(leading[0], extra=None)
+        if sent and self._could_be_the_prompt(first := sent[0].message):
             edits.append(Edit("mended", sent[0].position))
-            sent = [SentMessage(sent[0].position, leading[0]), *sent[1:]]
-        apart = len(list(takewhile(lambda outgoing: not note(outgoing, "$role"), leading)))
-        body = sent[apart:]
+            sent = [SentMessage(sent[0].position, replace(first, extra=None)), *sent[1:]]
+        prompt = prompt_of(sent)
+        body = sent[len(prompt) :]
         # The rules on references, links and marks apply to few messages, so find those in one pass.
         special = [
             outgoing
@@ -192,21 +193,27 @@ class AnthropicRules(ClaudeRules):
         body = with_system_in_place(self._well_ended(body, edits), edits, follows_input=not prefix.is_empty)
         if sent and all(is_directive(outgoing.message) for outgoing in body):
             body = [*body, opener(edits)]
-        sent = sent[:apart] + body
-        return self.cache_marks.within_limits(sent, prefix, edits) if special else sent
+        return self.cache_marks.within_limits(prompt + body, prefix, edits) if special else prompt + body
+
+    def _could_be_the_prompt(self, message: Message) -> bool:
+        """Whether it is a system message of the history that holds only text."""
+        is_in_history = message.role == "system" and bool(note(message, "$role"))
+        return is_in_history and all(type(part) is Text for part in message.content) and not self.lasting(message)
 
 
 def _is_refused_image(file: File) -> bool:
-    if isinstance(file, FileData) or block_type(file) != "image":
-        return False
-    return file.mime_type not in IMAGE_TYPES
+    return type(file) is InlineData and block_type(file) == "image" and file.mime_type not in IMAGE_TYPES
 
 
-def _with_valid_content(output: ToolOutput) -> ToolOutput:
-    """Search results that are mixed with other blocks become text."""
-    if output.is_error:
-        return _as_error(output)
+def _with_valid_content(output: Part) -> Part:
+    """An error must have content, and only text. Search results that are mixed with other blocks become text."""
+    if type(output) is not ToolOutput:
+        return output
     parts = output_parts(output) or []
+    if output.is_error and output.output == "":
+        return replace(output, output=NO_ERROR_MESSAGE)
+    if output.is_error and parts:
+        return replace(output, output=list(map(_as_text, parts)))
     if len({any_type(part) == "search_result" for part in parts}) < 2:
         return output
     return replace(output, output=[_as_text(part) if any_type(part) == "search_result" else part for part in parts])
@@ -217,13 +224,6 @@ def _as_text(part: Part) -> Part:
     return part if type(part) is Text else Text(words or describe(part))
 
 
-def _as_error(output: ToolOutput) -> ToolOutput:
-    """An error must have content, and only text."""
-    if parts := output_parts(output):
-        return replace(output, output=list(map(_as_text, parts)))
-    return output if output.output != "" else replace(output, output=NO_ERROR_MESSAGE)
-
-
 # The request as a whole.
 
 _OPEN_USES, _ABANDONED_USES = "open uses", "abandoned uses"
@@ -231,9 +231,7 @@ _OPEN_USES, _ABANDONED_USES = "open uses", "abandoned uses"
 
 def _without_foreign_thinking(sent: list[SentMessage], edits: list[Edit]) -> list[SentMessage]:
     """Servers that copy this API sign their thinking in ways that Anthropic refuses."""
-    foreign = {
-        at for at, outgoing in enumerate(sent) if outgoing.message.model and "claude" not in outgoing.message.model
-    }
+    foreign = {at for at, outgoing in enumerate(sent) if "claude" not in (outgoing.message.model or "claude")}
     if not foreign:
         return sent
     return _changed(sent, lambda at, part: None if at in foreign and type(part) is Reasoning else part, edits)
@@ -244,19 +242,14 @@ def _changed(
 ) -> list[SentMessage]:
     """``change`` is given each part in order, with its message's index. Neighbours of one role are one turn."""
     kept: list[SentMessage] = []
-    for _, run in groupby(enumerate(sent), lambda found: found[1].message.role):
+    for _, run in groupby(enumerate(sent), lambda numbered: numbered[1].message.role):
         turn = list(run)
-        parts = iter(
-            with_reasoning_apart([change(at, part) for at, outgoing in turn for part in outgoing.message.content])
-        )
+        changed = [change(at, part) for at, outgoing in turn for part in outgoing.message.content]
+        parts = iter(with_reasoning_apart(changed))
         for _, outgoing in turn:
-            old = outgoing.message.content
-            new = [part for part in islice(parts, len(old)) if part is not None]
-            if new == old:
-                kept.append(outgoing)
-            else:
-                edits.append(Edit("dropped" if len(new) < len(old) else "mended", outgoing.position))
-                kept += [outgoing.holding(new)] if says_something(new) else []
+            count = len(outgoing.message.content)
+            content = [part for part in islice(parts, count) if part is not None]
+            kept += edited(outgoing, content, "dropped" if len(content) < count else "mended", edits)
     return kept
 
 
@@ -345,8 +338,7 @@ _NONE_LEFT = "[The tools that were found here are no longer available.]"
 
 def links_of(part: Part) -> Links:
     """A server tool's result needs its use, and a call that code made needs the block with that code."""
-    block = part.value if type(part) is AnyPart and type(part.value) is dict else part.extra
-    if not block:
+    if not (block := untyped_keys(part)):
         return NO_LINKS
     kind, caller = any_type(part), field(block, "caller").get("tool_id")
     needs = () if caller is None else (str(caller),)
@@ -394,10 +386,8 @@ def _tools_gone(sent: list[SentMessage], prefix: Prefix) -> set[str]:
     if not prefix.tools or not (blocks := list(_blocks(sent))):
         return set()
     defined, toolsets, gone = (prefix.names[kind] for kind in ("defined tools", "toolsets", "tools that are gone"))
-    for tool in [
-        *objects(prefix.tools),
-        *filter(None, (field(field(block, "tool"), "definition") for block in blocks)),
-    ]:
+    added = filter(None, (field(field(block, "tool"), "definition") for block in blocks))
+    for tool in [*objects(prefix.tools), *added]:
         if "name" in tool:
             defined.add(str(tool["name"]))
         else:

@@ -27,7 +27,6 @@ from store.model.parts import (
     describe,
     output_parts,
 )
-from store.model.window import SentMessage
 from store.tokens.media import PDF
 
 # Images, documents, video and sound. boto3 has bytes where the wire has base64.
@@ -367,6 +366,9 @@ class BedrockFold(Fold):
 
 # Messages, requests and responses.
 
+STAND_IN = "No longer available. Do not call it."
+"""The description of a tool that is defined only because the history calls it."""
+
 
 class BedrockCodec(Codec):
     model_key = "modelId"
@@ -432,9 +434,12 @@ class BedrockCodec(Codec):
         request["toolConfig"] = {"tools": tools}
 
     def call_arguments(self, request: Json, arguments: Json) -> Json:
+        """The caller's ``toolConfig`` can add a ``toolChoice``, or have real tools in place of the stand-ins."""
         if "toolConfig" not in request:
             return merged(request, arguments)
-        config = joined_config(request["toolConfig"], arguments.get("toolConfig"))
+        from_window, from_caller = request["toolConfig"], dict(arguments.get("toolConfig") or {})
+        stands_in = STAND_IN in (field(tool, "toolSpec").get("description") for tool in from_window["tools"])
+        config = from_caller if stands_in and from_caller.get("tools") else merged(from_window, from_caller)
         return merged(request, present(arguments, "toolConfig")) | {"toolConfig": config}
 
 
@@ -449,23 +454,5 @@ def _content(message: Message) -> list[Any]:
     return cache_points(message.extra) + blocks if message.extra else blocks
 
 
-# Bedrock refuses a history that has tool blocks unless the request defines some tool.
-
-_GONE = "No longer available. Do not call it."
-
-
-def stand_ins(sent: list[SentMessage]) -> list[Json]:
-    """A definition for each tool that the history calls."""
-    names = sorted({call.name for one in sent for call in one.message.tool_calls()})
-    return [definition(name, _GONE, {"type": "object", "properties": {}}) for name in names]
-
-
 def definition(name: str, description: str, schema: Json) -> Json:
     return {"toolSpec": {"name": name, "description": description, "inputSchema": {"json": schema}}}
-
-
-def joined_config(from_window: Json, from_caller: Any) -> Json:
-    """The caller's ``toolConfig`` can add a ``toolChoice``, or have real tools in place of the stand-ins."""
-    from_caller = dict(from_caller or {})
-    stands_in = any(field(tool, "toolSpec").get("description") == _GONE for tool in objects(from_window.get("tools")))
-    return from_caller if stands_in and from_caller.get("tools") else merged(from_window, from_caller)

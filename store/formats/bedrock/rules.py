@@ -1,18 +1,17 @@
 """What Bedrock's Converse API accepts and counts."""
 
 import re
-from itertools import count, groupby, pairwise, takewhile
-from types import MappingProxyType
+from itertools import count, groupby, pairwise, product
 from typing import Any
 
 from msgspec.structs import replace
 
-from store.formats.bedrock.codec import FILE_KINDS, file_format, kind_of, stand_ins
+from store.formats.bedrock.codec import FILE_KINDS, STAND_IN, definition, file_format, kind_of
 from store.formats.cache_marks import CACHE_POINTS, CachePoints
 from store.formats.claude import ON_ANY_PLATFORM, USUAL_RATES, ClaudeRules, binds_thinking
-from store.formats.extras import JOINS_PREVIOUS, is_signed, note, noted, says_something, unnoted
-from store.formats.rules import PLAIN_NAME, Limits, Prefix, keys
-from store.model.json import field
+from store.formats.extras import JOINS_PREVIOUS, is_signed, note, noted, says_something, unnoted, with_content
+from store.formats.rules import PLAIN_NAME, Limits, Prefix, edited, keys_by_kind, prompt_of
+from store.model.json import field, text_or_none
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
@@ -37,7 +36,6 @@ _NOT_OPAQUE = ("type", "text", "json", "cachePoint", "reasoningContent", *FILE_K
 _OTHERS_RATES = replace(USUAL_RATES, text=1.0, call=10)
 _LIMITS = Limits(images=100, request_bytes=20 * 10**6, images_if_large=(20, 2000))
 _WANT_OUTPUTS_ALONE = ("meta", "mistral", "writer")
-_FILE_KEYS = keys("citations context error format name source")
 
 
 class BedrockRules(ClaudeRules):
@@ -45,22 +43,20 @@ class BedrockRules(ClaudeRules):
 
     limits = replace(_LIMITS, pdf_pages=100)
     leftovers = frozenset({"index", "contentBlockIndex"})
-    known_keys = MappingProxyType({
-        Text: keys("qualifiers"),
-        Reasoning: keys("signature data"),
-        ToolCall: keys("input toolUseId type"),
-        ToolOutput: keys("content status toolUseId type"),
-        FileData: _FILE_KEYS,
-        InlineData: _FILE_KEYS,
+    known_keys = keys_by_kind({
+        Text: "qualifiers",
+        Reasoning: "signature data",
+        ToolCall: "input toolUseId type",
+        ToolOutput: "content status toolUseId type",
+        File: "citations context error format name source",
     })  # fmt: skip
 
     def __init__(self, name: str, model: str | None = None) -> None:
         super().__init__(name, model)
         self._maker = maker_of(model)
         self._is_claude = self._maker in (None, "anthropic")
-        self.rates = self.rates if self._is_claude else _OTHERS_RATES
         if not self._is_claude:
-            self.limits = _LIMITS
+            self.rates, self.limits = _OTHERS_RATES, _LIMITS
         self.cache_marks = CachePoints(beside_tools=self._maker != "amazon")
         self.takes_files_in_outputs = self._is_claude or self._maker == "amazon"
         self.must_alternate = self._maker in _WANT_OUTPUTS_ALONE
@@ -77,11 +73,10 @@ class BedrockRules(ClaudeRules):
 
     def takes_file(self, file: File) -> bool:
         """Only Amazon's own models read video, and files in S3."""
-        kind = kind_of(file)
-        if isinstance(file, FileData) or kind == "video":
-            is_reachable = isinstance(file, InlineData) or file.file_uri.startswith("s3://")
-            return self._maker == "amazon" and is_reachable and kind != "audio" and _is_valid_file(file)
-        return kind != "audio" and _is_valid_file(file)
+        kind, is_in_s3 = kind_of(file), isinstance(file, FileData) and file.file_uri.startswith("s3://")
+        is_reachable = is_in_s3 or isinstance(file, InlineData)
+        is_read = self._maker == "amazon" or not (is_in_s3 or kind == "video")
+        return is_reachable and is_read and kind != "audio" and _is_valid_file(file)
 
     def lasting(self, message: Message) -> set[str]:
         blocks = [part.value for part in message.content if type(part) is AnyPart]
@@ -122,7 +117,7 @@ class BedrockRules(ClaudeRules):
             content = self._without_last_thinking(_with_server_tools_paired(message.content))
             if content and all(type(part) is Reasoning for part in content):
                 return None
-            message = message if content == message.content else replace(message, content=content)
+            message = with_content(message, content)
         if message.role == "system" and message.origin == self.name and not note(message, "$role"):
             return message  # An empty list is a system prompt that Bedrock takes.
         return message if says_something(message.content) else None
@@ -144,16 +139,16 @@ class BedrockRules(ClaudeRules):
         return super().mark_for_cache(request, marked, by_turn=by_turn) if caches else 0
 
     def stand_in_tools(self, sent: list[SentMessage]) -> list[Any]:
-        return stand_ins(sent)
+        """Bedrock refuses a history that has tool blocks unless the request defines some tool."""
+        names = sorted({call.name for outgoing in sent for call in outgoing.message.tool_calls()})
+        return [definition(name, STAND_IN, {"type": "object", "properties": {}}) for name in names]
 
     def mend_request(self, sent: list[SentMessage], prefix: Prefix, edits: list[Edit]) -> list[SentMessage]:
-        prompt = list(
-            takewhile(lambda outgoing: outgoing.message.role == "system" and not note(outgoing.message, "$role"), sent)
-        )
+        prompt = prompt_of(sent)
         body, maker = sent[len(prompt) :], self._maker
         parts = [part for outgoing in body for part in outgoing.message.content if type(part) is not Text]
         if maker and Reasoning in map(type, parts):
-            body = [_with_reasoning_for(maker, outgoing, edits) for outgoing in body]
+            body = [kept for outgoing in body for kept in _with_reasoning_for(maker, outgoing, edits)]
         body = _joined(self._well_ended(body, edits), self.name, edits)
         if any(map(_may_hold_files, parts)):
             body = with_files_in_order(body, prefix.names["documents"], edits)
@@ -217,14 +212,14 @@ def maker_of(model: str | None) -> str | None:
 
 # The request as a whole.
 
-_ONE_SIDE = {("assistant", "assistant"), *((one, other) for one in ("user", "tool") for other in ("user", "tool"))}
+_ONE_SIDE = {("assistant", "assistant"), *product(("user", "tool"), repeat=2)}
 
 
 def _may_hold_files(part: Part) -> bool:
     return type(part) in (FileData, InlineData) or (type(part) is ToolOutput and type(part.output) is list)
 
 
-def _with_reasoning_for(maker: str, outgoing: SentMessage, edits: list[Edit]) -> SentMessage:
+def _with_reasoning_for(maker: str, outgoing: SentMessage, edits: list[Edit]) -> list[SentMessage]:
     """Claude refuses reasoning that it did not sign, and the other models refuse Claude's."""
     author = maker_of(outgoing.message.model)
 
@@ -234,10 +229,7 @@ def _with_reasoning_for(maker: str, outgoing: SentMessage, edits: list[Edit]) ->
         return author == maker if author else not note(part, "signature")
 
     content = [part for part in outgoing.message.content if type(part) is not Reasoning or is_taken(part)]
-    if len(content) == len(outgoing.message.content):
-        return outgoing
-    edits.append(Edit("dropped", outgoing.position))
-    return outgoing.holding(content)
+    return edited(outgoing, content, "dropped", edits)
 
 
 def _joined(body: list[SentMessage], name: str, edits: list[Edit]) -> list[SentMessage]:
@@ -245,9 +237,7 @@ def _joined(body: list[SentMessage], name: str, edits: list[Edit]) -> list[SentM
     joined = list(body)
     for at, pair in enumerate(pairwise([outgoing.message.role for outgoing in body]), 1):
         if pair in _ONE_SIDE and not note(body[at].message, JOINS_PREVIOUS):
-            outgoing = body[at]
-            extra = {**(outgoing.message.extra or {}), JOINS_PREVIOUS: True}
-            joined[at] = replace(outgoing, message=replace(outgoing.message, extra=extra))
+            outgoing = joined[at] = replace(body[at], message=noted(body[at].message, {JOINS_PREVIOUS: True}))
             edits += [Edit("joined", outgoing.position)] if outgoing.message.origin == name else []
     return joined
 
@@ -262,10 +252,9 @@ _BESIDE_A_DOCUMENT = "[A document is attached.]"
 
 def with_files_in_order(body: list[SentMessage], names: set[str], edits: list[Edit]) -> list[SentMessage]:
     """Neighbouring user and tool messages are counted together, since they are written as one message."""
-    turns = [list(turn) for _, turn in groupby(body, lambda outgoing: outgoing.message.role in ("user", "tool"))]
-    return [
-        _named(outgoing, names, edits) for turn in turns for outgoing in _with_text(_within_caps(turn, edits), edits)
-    ]
+    turns = groupby(body, lambda outgoing: outgoing.message.role in ("user", "tool"))
+    capped = [outgoing for _, turn in turns for outgoing in _within_caps(list(turn), edits)]
+    return [_named(outgoing, names, edits) for each in capped for outgoing in _with_text(each, edits)]
 
 
 def _kind(part: Part) -> str | None:
@@ -283,46 +272,33 @@ def _within_caps(turn: list[SentMessage], edits: list[Edit]) -> list[SentMessage
         excess[kind] -= 1
         return Text(readable(part))
 
-    result = []
-    for outgoing in turn:
-        if (content := list(map(kept, outgoing.message.content))) != outgoing.message.content:
-            edits.append(Edit("over-limit", outgoing.position))
-            outgoing = outgoing.holding(content)
-        result.append(outgoing)
-    return result
+    contents = ((outgoing, list(map(kept, outgoing.message.content))) for outgoing in turn)
+    return [capped for outgoing, content in contents for capped in edited(outgoing, content, "over-limit", edits)]
 
 
-def _with_text(turn: list[SentMessage], edits: list[Edit]) -> list[SentMessage]:
+def _with_text(outgoing: SentMessage, edits: list[Edit]) -> list[SentMessage]:
     """A document needs a text block in its message. Each message gets its own, in case the two are kept apart."""
-    result = []
-    for outgoing in turn:
-        content = outgoing.message.content
-        has_text = any(type(part) is Text and not note(part, "$kind") for part in content)
-        if not has_text and "document" in map(_kind, content):
-            edits.append(Edit("mended", outgoing.position))
-            outgoing = outgoing.holding([*content, Text(_BESIDE_A_DOCUMENT)])
-        result.append(outgoing)
-    return result
+    content = outgoing.message.content
+    if any(type(part) is Text and not note(part, "$kind") for part in content) or "document" not in map(_kind, content):
+        return [outgoing]
+    return edited(outgoing, [*content, Text(_BESIDE_A_DOCUMENT)], "mended", edits)
 
 
 def _named(outgoing: SentMessage, taken: set[str], edits: list[Edit]) -> SentMessage:
-    """Give each document a legal, unique name.
-
-    It depends only on earlier ones, so a new one does not spoil the cache.
-    """
+    """Give each document a legal, unique name. It depends only on earlier ones, so a new one spoils no cache."""
 
     def named(part: Part) -> Part:
         if type(part) is ToolOutput and (held := output_parts(part)):
             return replace(part, output=list(map(named, held)))
         if _kind(part) != "document":
             return part
-        given = note(part, "name")
-        name = _NOT_IN_NAMES.sub(" ", given if isinstance(given, str) else "")[:_LONGEST_NAME].strip() or "Document"
+        stated = note(part, "name")
+        name = _NOT_IN_NAMES.sub(" ", text_or_none(stated) or "")[:_LONGEST_NAME].strip() or "Document"
         if name in taken:
             numbered = (f"{name[: _LONGEST_NAME - 10].strip()} ({number})" for number in count(2))
             name = next(other for other in numbered if other not in taken)
         taken.add(name)
-        if given not in (None, name):
+        if stated not in (None, name):
             edits.append(Edit("mended", outgoing.position))
         return noted(part, {"name": name})
 

@@ -1,17 +1,15 @@
 """What Gemini's generateContent API accepts and counts."""
 
-from types import MappingProxyType
-
 from msgspec.structs import replace
 
 from store.formats.content import parse_arguments
 from store.formats.extras import RESPONSE_ONLY, is_signed, note, noted
 from store.formats.gemini.codec import SERVER_TOOLS, get, snake_case
-from store.formats.google import PLACEHOLDER_SIGNATURE, GoogleRules, refs_in, signed_thoughts, with_type
-from store.formats.rules import NO_LINKS, Links, Prefix, files_set_aside, keys
+from store.formats.google import PLACEHOLDER_SIGNATURE, GoogleRules, refs_in, signed_thoughts, with_types
+from store.formats.rules import NO_LINKS, Links, Prefix, files_set_aside, keys_by_kind
 from store.model.json import dumps
 from store.model.message import Message
-from store.model.parts import AnyPart, FileData, InlineData, Part, Reasoning, Text, ToolCall, ToolOutput, output_parts
+from store.model.parts import AnyPart, File, Part, Reasoning, Text, ToolCall, ToolOutput, output_parts
 from store.model.window import Edit, SentMessage, opener
 
 _SERVER_TOOL_KEYS = [key for pair in SERVER_TOOLS for key in pair]
@@ -25,16 +23,15 @@ _PART_KEYS = (
     "speechMetadata spreadsheetMetadata thought thoughtSignature videoMetadata"
 )
 # The codec has put the outer key of a file, a call or a response in camelCase, and left the keys inside it.
-_IN_EITHER_SPELLING = keys(_PART_KEYS) | {
+_IN_SNAKE_CASE = " ".join(
     f"{outer}{dot}{snake_case(name)}" for outer, dot, name in (key.rpartition(".") for key in _PART_KEYS.split())
-}
+)
 
 
 class GeminiRules(GoogleRules):
-    known_keys = MappingProxyType({
-        Message: keys("parts role"),
-        **dict.fromkeys((Text, Reasoning, ToolCall, ToolOutput, FileData, InlineData), _IN_EITHER_SPELLING),
-    })  # fmt: skip
+    known_keys = keys_by_kind(
+        {Message: "parts role", Text | Reasoning | ToolCall | ToolOutput | File: f"{_PART_KEYS} {_IN_SNAKE_CASE}"}
+    )
     takes_plain = (Text,)
     needs_ids = False
     needs_output_names = True
@@ -87,8 +84,7 @@ class GeminiRules(GoogleRules):
         if note(message, "$role") not in (None, "function"):
             role = "user" if message.role == "system" else message.role
             message = replace(message, role=role, extra=None)
-        if (content := list(map(with_type, message.content))) != message.content:
-            message = replace(message, content=content)
+        message = with_types(message)
         calls = message.tool_calls()
         if calls and not is_signed(calls[0]):
             signed = {"thoughtSignature": PLACEHOLDER_SIGNATURE}

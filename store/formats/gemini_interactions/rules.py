@@ -1,30 +1,17 @@
 """What Google's Interactions API accepts and counts."""
 
-from itertools import groupby, takewhile
-from types import MappingProxyType
+from itertools import groupby
 from typing import Any
 
 from msgspec.structs import replace
 
 from store.formats.extras import note, noted, says_something, unnoted
 from store.formats.gemini_interactions.codec import CONTENT_TYPES, STEP
-from store.formats.google import PLACEHOLDER_SIGNATURE, GoogleRules, refs_in, signed_thoughts, with_type
-from store.formats.rules import NO_LINKS, Links, Prefix, keys
+from store.formats.google import PLACEHOLDER_SIGNATURE, GoogleRules, refs_in, signed_thoughts, with_types
+from store.formats.rules import NO_LINKS, Links, Prefix, edited, keys_by_kind, prompt_of
 from store.model.json import dumps, text_or_none
 from store.model.message import Message
-from store.model.parts import (
-    AnyPart,
-    File,
-    FileData,
-    InlineData,
-    Part,
-    Reasoning,
-    Text,
-    ToolCall,
-    ToolOutput,
-    any_type,
-    output_parts,
-)
+from store.model.parts import AnyPart, File, Part, Reasoning, Text, ToolCall, ToolOutput, any_type, output_parts
 from store.model.window import Edit, SentMessage, opener
 
 _TOOL_CHANGES = ("added_tools", "removed_tools")
@@ -36,13 +23,13 @@ class InteractionsRules(GoogleRules):
     takes_plain = (Text, ToolCall, ToolOutput)
     joins_replies = False
     joins_outputs = False
-    known_keys = MappingProxyType({
-        Message: keys("added_tools content error removed_tools"),
-        Text: keys("annotations"),
-        Reasoning: keys("signature summary"),
-        ToolCall: keys("signature"),
-        ToolOutput: keys("is_error name signature"),
-        **dict.fromkeys((FileData, InlineData), keys("annotations channels name processing resolution sample_rate")),
+    known_keys = keys_by_kind({
+        Message: "added_tools content error removed_tools",
+        Text: "annotations",
+        Reasoning: "signature summary",
+        ToolCall: "signature",
+        ToolOutput: "is_error name signature",
+        File: "annotations channels name processing resolution sample_rate",
     })  # fmt: skip
 
     def __init__(self, name: str, model: str | None = None) -> None:
@@ -51,10 +38,9 @@ class InteractionsRules(GoogleRules):
 
     def hidden_cost(self, sent: list[SentMessage]) -> int:
         """The estimate has counted the signatures of thoughts. Some calls have one of their own."""
-        calls = [part for outgoing in sent for part in outgoing.message.tool_calls()]
-        return signed_thoughts(
-            [call for call in calls if note(call, "signature") != PLACEHOLDER_SIGNATURE], "signature"
-        )
+        calls = (call for outgoing in sent for call in outgoing.message.tool_calls())
+        signed = (call for call in calls if note(call, "signature") != PLACEHOLDER_SIGNATURE)
+        return signed_thoughts(signed, "signature")
 
     def in_prompt(self, tools: list[Any]) -> list[Any]:
         """Until a search loads a deferred function, the model is shown only its name and its short description."""
@@ -101,10 +87,7 @@ class InteractionsRules(GoogleRules):
         return unnoted(output, "$value") if has_refs else output
 
     def mend_message(self, message: Message) -> Message | None:
-        if not says_something(message.content) and not self.lasting(message):
-            return None
-        content = list(map(with_type, message.content))
-        return message if content == message.content else replace(message, content=content)
+        return with_types(message) if says_something(message.content) or self.lasting(message) else None
 
     def mend_request(self, sent: list[SentMessage], prefix: Prefix, edits: list[Edit]) -> list[SentMessage]:
         """Google makes one turn of each run of the model's steps, and holds it to the rules of generateContent."""
@@ -134,11 +117,7 @@ class InteractionsRules(GoogleRules):
         for outgoing in reply:
             parts = outgoing.message.content
             content = [part for part in parts if unpaired.isdisjoint((self.links(part).name, *self.links(part).needs))]
-            if len(content) == len(parts):
-                kept.append(outgoing)
-            else:
-                edits.append(Edit("dropped", outgoing.position))
-                kept += [outgoing.holding(content)] if content else []
+            kept += edited(outgoing, content, "dropped", edits)
         return kept
 
     def _signed(self, reply: list[SentMessage], edits: list[Edit]) -> list[SentMessage]:
@@ -159,8 +138,7 @@ class InteractionsRules(GoogleRules):
         roles = [outgoing.message.role for outgoing in sent]
         if "system" not in roles:
             return sent
-        prompt = takewhile(lambda outgoing: _is_only_system([outgoing]) and not note(outgoing.message, "$role"), sent)
-        kept = list(prompt) if prefix.is_empty else []
+        kept = prompt_of(sent) if prefix.is_empty else []
         for at in range(len(kept), len(sent)):
             outgoing, message = sent[at], sent[at].message
             if message.role != "system" or roles[at + 1 : at + 2] == ["user"]:

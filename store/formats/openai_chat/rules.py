@@ -1,7 +1,6 @@
 """What OpenAI's Chat Completions API accepts and counts."""
 
 import re
-from types import MappingProxyType
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,7 +10,7 @@ from store.formats.extras import RESPONSE_ONLY, note, noted, says_something, unn
 from store.formats.google import PLACEHOLDER_SIGNATURE
 from store.formats.openai import REASONING_LISTS, REASONING_TEXTS, OpenAIRules, family_of
 from store.formats.openai_chat.codec import AUDIO_FORMATS, is_keyed, is_thinking
-from store.formats.rules import PLAIN_NAME, Prefix, files_set_aside, keys
+from store.formats.rules import PLAIN_NAME, Prefix, files_set_aside, keys_by_kind
 from store.model.json import field
 from store.model.message import Message
 from store.model.parts import AnyPart, File, FileData, InlineData, Part, Reasoning, Text, ToolCall, ToolOutput, any_type
@@ -27,29 +26,30 @@ _NEEDS_REASONING = re.compile(
 )
 _NEEDS_SIGNATURES = re.compile(r"(models/)?gemini-[3-9].*")
 
+_REASONING_KEYS = (*REASONING_TEXTS, *REASONING_LISTS)
+_SERVERS_KEYS = (*_REASONING_KEYS, "prefix", "extra_content", "thought_signature", "provider_specific_fields")
+
 # Beside OpenAI's own keys, those that the servers which copy it take.
 _MARKS = "cache_control prompt_cache_breakpoint"
 _SIGNATURES = "encrypted_content extra_content provider_specific_fields signature thought_signature"
-_FILE_KEYS = keys(
-    f"{_MARKS} audio_url document_name document_url file fps image_url.detail image_url.format input_audio max_pixels "
-    "min_pixels uuid video_url"
-)
 
 
 class ChatRules(OpenAIRules):
     takes_files_in_outputs = False
     longest_id = 40
     leftovers = frozenset({"parsed", "parsed_arguments"})
-    known_keys = MappingProxyType({
-        Message: keys(
-            f"{_MARKS} {_SIGNATURES} {' '.join(REASONING_TEXTS + REASONING_LISTS)} annotations audio content "
+    known_keys = keys_by_kind({
+        Message: (
+            f"{_MARKS} {_SIGNATURES} {' '.join(_REASONING_KEYS)} annotations audio content "
             "function_call images name partial phase prefix reasoning_opaque refusal tool_calls tool_plan tools"
         ),
-        Text: keys(f"{_MARKS} {_SIGNATURES}"),
-        ToolCall: keys(f"{_MARKS} {_SIGNATURES} custom function.arguments function.thought_signature id index type"),
-        ToolOutput: keys(f"{_MARKS} content name tool_call_id"),
-        FileData: _FILE_KEYS,
-        InlineData: _FILE_KEYS,
+        Text: f"{_MARKS} {_SIGNATURES}",
+        ToolCall: f"{_MARKS} {_SIGNATURES} custom function.arguments function.thought_signature id index type",
+        ToolOutput: f"{_MARKS} content name tool_call_id",
+        File: (
+            f"{_MARKS} audio_url document_name document_url file fps image_url.detail image_url.format input_audio "
+            "max_pixels min_pixels uuid video_url"
+        ),
     })  # fmt: skip
 
     def __init__(self, name: str, model: str | None = None) -> None:
@@ -83,9 +83,7 @@ class ChatRules(OpenAIRules):
         return True
 
     def mend_part(self, part: Part, role: str) -> Part | None:
-        if part.extra is None and type(part) in (Text, ToolOutput):
-            return part
-        if note(part, RESPONSE_ONLY):
+        if (part.extra is None and type(part) in (Text, ToolOutput)) or note(part, RESPONSE_ONLY):
             return part
         match part:
             case ToolCall():
@@ -179,10 +177,6 @@ def _signed(reply: Message) -> Message:
         return reply
     signed = noted(calls[0], {"extra_content": {"google": {"thought_signature": PLACEHOLDER_SIGNATURE}}})
     return replace(reply, content=[signed if part is calls[0] else part for part in reply.content])
-
-
-_REASONING_KEYS = (*REASONING_TEXTS, *REASONING_LISTS)
-_SERVERS_KEYS = (*_REASONING_KEYS, "prefix", "extra_content", "thought_signature", "provider_specific_fields")
 
 
 def author_of(message: Message) -> str | None:

@@ -2,17 +2,27 @@
 
 import base64
 import re
-from types import MappingProxyType
 from typing import Any
 
 from msgspec.structs import replace
 
 from store.formats.content import is_common_image, is_image, is_pdf
-from store.formats.extras import RESPONSE_ONLY, note, says_something, unnoted, without
+from store.formats.extras import RESPONSE_ONLY, note, noted, says_something, unnoted, untyped_keys, without
 from store.formats.openai import OpenAIRules
 from store.formats.openai_responses.codec import BUILT_IN, ITEM, KIND, OUTPUT_KINDS, UNSTORED, is_item
-from store.formats.rules import NO_LINKS, PLAIN_NAME, Links, Named, Prefix, PrefixChanged, Rules, keys, plain_name
-from store.model.json import dumps, field, objects
+from store.formats.rules import (
+    NO_LINKS,
+    PLAIN_NAME,
+    Links,
+    Named,
+    Prefix,
+    PrefixChanged,
+    Rules,
+    edited,
+    keys_by_kind,
+    plain_name,
+)
+from store.model.json import Json, dumps, field, objects
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
@@ -38,11 +48,6 @@ _ONE_PIXEL = base64.b64decode(
 )
 _BLANK_SCREEN = InlineData("image/png", _ONE_PIXEL, extra={"$image": "computer_screenshot"})
 
-_FILE_KEYS = keys(  # A generated image is a whole item, and has the last of these.
-    "detail file_data file_id file_url filename format image_url prompt_cache_breakpoint "
-    "action background error id output_format quality revised_prompt size status svg_usage"
-)
-
 
 class ResponsesRules(OpenAIRules):
     joins_replies = False
@@ -51,24 +56,27 @@ class ResponsesRules(OpenAIRules):
         "parsed", "parsed_arguments", "created_by", "index", "output_index", "content_index", "sequence_number",
         "obfuscation",
     })  # fmt: skip
-    known_keys = MappingProxyType({
-        Message: keys("id phase status type"),
-        Text: keys("annotations cache_control logprobs prompt_cache_breakpoint"),
-        Reasoning: keys("content encrypted_content format id signature status summary"),
-        ToolCall: keys(
+    known_keys = keys_by_kind({
+        Message: "id phase status type",
+        Text: "annotations cache_control logprobs prompt_cache_breakpoint",
+        Reasoning: "content encrypted_content format id signature status summary",
+        ToolCall: (
             "action actions arguments async call_id caller environment execution id namespace pending_safety_checks "
             "status"
         ),
-        ToolOutput: keys(
+        ToolOutput: (
             "acknowledged_safety_checks call_id caller execution id max_output_length name namespace output status"
         ),
-        FileData: _FILE_KEYS,
-        InlineData: _FILE_KEYS,
+        File: (  # A generated image is a whole item, and has the last of these.
+            "detail file_data file_id file_url filename format image_url prompt_cache_breakpoint "
+            "action background error id output_format quality revised_prompt size status svg_usage"
+        ),
     })  # fmt: skip
 
     def __init__(self, name: str, model: str | None = None) -> None:
         super().__init__(name, model)
         self.counts_earlier_reasoning = self._family != "gpt" or self._version >= (5, 6)
+        self._is_for_openai = bool(_OPENAI_MODEL.match(model or ""))
 
     def takes_file(self, file: File) -> bool:
         return is_common_image(file) or is_pdf(file)
@@ -80,7 +88,19 @@ class ResponsesRules(OpenAIRules):
         return note(call, KIND) not in BUILT_IN
 
     def links(self, part: Part) -> Links:
-        return links_of(part)
+        """Approvals, programs, and the tools that OpenAI runs itself."""
+        if not (item := untyped_keys(part)):
+            return NO_LINKS
+        kind, program = any_type(part), field(item, "caller").get("caller_id")
+        needs = () if program is None else (f"program {program}",)
+        if type(part) is not AnyPart:
+            return Links(needs=needs)
+        if kind == "mcp_approval_response":
+            return Links(needs=(str(item.get("approval_request_id")),))
+        if kind in ("mcp_approval_request", "item_reference", ""):
+            return Links(str(item.get("id")), needs)
+        name = f"{kind.removesuffix('_output').removesuffix('_call')} {item.get('call_id')}"
+        return Links(needs=(*needs, name)) if kind.endswith("_output") else Links(name, needs)
 
     def lasting(self, message: Message) -> set[str]:
         match message.content:
@@ -101,11 +121,9 @@ class ResponsesRules(OpenAIRules):
             return part
         match part:
             case ToolCall():
-                kind = note(part, KIND)
-                is_valid = kind or (isinstance(part.args, dict) and note(part, "$style") != "value")
-                if PLAIN_NAME.fullmatch(part.name):
-                    return part if is_valid else None
-                return replace(part, name=plain_name(part.name)) if is_valid else None
+                if not note(part, KIND) and (not isinstance(part.args, dict) or note(part, "$style") == "value"):
+                    return None
+                return part if PLAIN_NAME.fullmatch(part.name) else replace(part, name=plain_name(part.name))
             case Text() if note(part, "$input"):
                 return None
             case ToolOutput():
@@ -161,7 +179,57 @@ class ResponsesRules(OpenAIRules):
         return [*messages, Message("user", remarks)] if remarks else messages
 
     def mend_request(self, sent: list[SentMessage], prefix: Prefix, edits: list[Edit]) -> list[SentMessage]:
-        return in_sequence(sent, self, prefix, edits)
+        """Remove repeated ids, reasoning that cannot be sent, and the ids of the items whose reasoning is missing."""
+        for_this_turn = prefix.names["reasoning that ends with its turn"]
+        if for_this_turn and any(outgoing.message.role == "user" for outgoing in sent):
+            raise PrefixChanged
+        special = [
+            part
+            for outgoing in sent
+            for part in outgoing.message.content
+            if type(part) in _ITEMS_WITH_RULES
+            or (part.extra and ("id" in part.extra or "caller" in part.extra))
+            or outgoing.message.extra
+        ]
+        if not special:
+            return sent
+        sent = _with_unique_ids(sent, prefix.names["items"], edits)
+        if [part for part in special if type(part) is AnyPart or (part.extra and part.extra.get("caller"))]:
+            sent = _with_links_whole(sent, self, prefix, edits)
+        kept: list[SentMessage] = []  # Newest first.
+        is_current = True
+        for outgoing in reversed(sent):
+            content, is_current = outgoing.message.content, is_current and outgoing.message.role != "user"
+            if not content or type(reasoning := content[-1]) is not Reasoning:
+                kept.append(outgoing)
+                continue
+            is_foreign = self._is_from_elsewhere(reasoning.extra or {}, outgoing.message.model)
+            # Servers that give plain text need it back within its turn, so that much is sent if no model is named.
+            is_taken = not is_foreign or (is_current and self.model is None)
+            if is_taken and kept and _can_follow(reasoning, kept[-1].message) and not self._is_lost(reasoning):
+                kept.append(outgoing)
+                if is_foreign:
+                    for_this_turn.add(str(outgoing.position))
+            else:
+                _detach(kept, edits)
+                kept += edited(outgoing, [part for part in content if type(part) is not Reasoning], "dropped", edits)
+        return kept[::-1]
+
+    def _is_from_elsewhere(self, reasoning: Json, author: str | None) -> bool:
+        """Whether reasoning with these keys may have come from another server than the one that the request is for.
+
+        OpenAI refuses reasoning in plain text, and no server can decrypt another's.
+        """
+        is_plain = bool(reasoning.get("$key") or reasoning.get("content"))
+        if not self._is_for_openai:
+            return is_plain and self.model is None
+        return is_plain or bool(reasoning.get("$made_up")) or not (author is None or _OPENAI_MODEL.match(author))
+
+    def _is_lost(self, reasoning: Part) -> bool:
+        """Whether it has only its id to go by, and the provider has kept nothing under that."""
+        if note(reasoning, "encrypted_content") or note(reasoning, "content") or note(reasoning, "$key"):
+            return False
+        return bool(note(reasoning, UNSTORED)) or "unstored reasoning" in self.refused_at(None)
 
 
 def _undeferred(tool: Any) -> Any:
@@ -180,10 +248,11 @@ def _lacks_screenshot(part: Part) -> bool:
     return len(parts) != 1 or note(parts[0], "$image") != "computer_screenshot"
 
 
-# The request as a whole: item ids, and what follows reasoning.
+# The request as a whole: item ids, what follows reasoning, and items that name each other.
 
 _ITEMS_WITH_RULES = {Reasoning, AnyPart}
 _OPENAI_MODEL = re.compile(r"(openai/|ft:)?(gpt-(?!oss)|chatgpt-|o\d|codex-|computer-use-)")
+_UNDECIDED = "No decision was recorded for this request, so the tool was not run."
 _PLACEHOLDER_ID = "__fake_id__"  # The Agents SDK gives it to every item that it makes of another API's reply.
 
 
@@ -191,9 +260,9 @@ def item_id(message: Message) -> Any:
     part = message.content[0] if message.content else None
     if part is None or not is_item(part):
         return note(message, "id")
-    if isinstance(part, AnyPart):
+    if type(part) is AnyPart:
         return part.value.get("id") if any_type(part) not in ("", "item_reference") else None
-    return note(part, "id")
+    return part.extra.get("id") if part.extra else None
 
 
 def without_id(message: Message) -> Message | None:
@@ -204,29 +273,8 @@ def without_id(message: Message) -> Message | None:
     if isinstance(part, (ToolCall, ToolOutput)):
         return replace(message, content=[unnoted(part, "id"), *message.content[1:]])
     if type(part) is Reasoning and note(part, "id") == _PLACEHOLDER_ID:
-        return replace(message, content=[replace(part, extra={**(without(part.extra, "id") or {}), "$made_up": True})])
+        return replace(message, content=[noted(unnoted(part, "id"), {"$made_up": True})])
     return None
-
-
-def _is_from_elsewhere(reasoning: Part, message: Message, model: str | None, *, is_current: bool = False) -> bool:
-    """Whether ``reasoning`` may have come from another server than the one that the request is for.
-
-    OpenAI refuses reasoning in plain text, and no server can decrypt another's. Those that give plain text need it
-    back only within its turn, so that is all that is sent when no ``model`` is named.
-    """
-    is_plain = bool(note(reasoning, "$key") or note(reasoning, "content"))
-    if model is None:
-        return is_plain and not is_current
-    is_for_openai = bool(_OPENAI_MODEL.match(model))
-    if is_plain or note(reasoning, "$made_up"):
-        return is_for_openai
-    return is_for_openai and message.model is not None and not _OPENAI_MODEL.match(message.model)
-
-
-def _is_lost(reasoning: Part, rules: Rules) -> bool:
-    """Whether it has only its id to go by, and the provider has kept nothing under that."""
-    is_unstored = note(reasoning, UNSTORED) or "unstored reasoning" in rules.refused_at(None)
-    return bool(is_unstored) and not any(note(reasoning, key) for key in ("encrypted_content", "content", "$key"))
 
 
 def _can_follow(reasoning: Part, message: Message) -> bool:
@@ -239,61 +287,18 @@ def _can_follow(reasoning: Part, message: Message) -> bool:
     return not any_type(part).endswith("_output") and not isinstance(part, ToolOutput)
 
 
-def in_sequence(sent: list[SentMessage], rules: Rules, prefix: Prefix, edits: list[Edit]) -> list[SentMessage]:
-    """Remove repeated ids, reasoning whose next item is missing, and the ids of items whose reasoning is missing."""
-    for_this_turn = prefix.names["reasoning that ends with its turn"]
-    if for_this_turn and any(outgoing.message.role == "user" for outgoing in sent):
-        raise PrefixChanged
-    if not [
-        part
-        for outgoing in sent
-        for part in outgoing.message.content
-        if type(part) in _ITEMS_WITH_RULES
-        or (part.extra and ("id" in part.extra or "caller" in part.extra))
-        or outgoing.message.extra
-    ]:
-        return sent
+def _with_unique_ids(sent: list[SentMessage], seen: set[str], edits: list[Edit]) -> list[SentMessage]:
     unique: list[SentMessage] = []
-    seen = prefix.names["items"]
     for outgoing in sent:
-        if outgoing.message.origin is not None and (found := item_id(outgoing.message)):
-            if str(found) in seen:
+        if outgoing.message.origin is not None and (id := item_id(outgoing.message)):
+            if str(id) in seen:
                 renewed = without_id(outgoing.message)
                 edits.append(Edit("mended" if renewed else "dropped", outgoing.position))
                 unique += [SentMessage(outgoing.position, renewed)] if renewed else []
                 continue
-            seen.add(str(found))
+            seen.add(str(id))
         unique.append(outgoing)
-    kept: list[SentMessage] = []  # Newest first.
-    is_current = True
-    for outgoing in reversed(with_links_whole(unique, rules, prefix, edits) if _has_links(unique) else unique):
-        content, is_current = outgoing.message.content, is_current and outgoing.message.role != "user"
-        if (
-            content
-            and type(content[-1]) is Reasoning
-            and (
-                not (kept and _can_follow(content[-1], kept[-1].message))
-                or _is_from_elsewhere(content[-1], outgoing.message, rules.model, is_current=is_current)
-                or _is_lost(content[-1], rules)
-            )
-        ):
-            edits.append(Edit("dropped", outgoing.position))
-            _detach(kept, edits)
-            spoken = [part for part in content if type(part) is not Reasoning]
-            kept += [outgoing.holding(list(spoken))] if spoken else []
-        else:
-            if (
-                content
-                and type(content[-1]) is Reasoning
-                and _is_from_elsewhere(content[-1], outgoing.message, rules.model)
-            ):
-                for_this_turn.add(str(outgoing.position))
-            kept.append(outgoing)
-    return kept[::-1]
-
-
-def _has_links(sent: list[SentMessage]) -> bool:
-    return any(type(part) is AnyPart or note(part, "caller") for outgoing in sent for part in outgoing.message.content)
+    return unique
 
 
 def _detach(later: list[SentMessage], edits: list[Edit]) -> None:
@@ -308,35 +313,12 @@ def _detach(later: list[SentMessage], edits: list[Edit]) -> None:
             edits.append(Edit("mended", later[at].position))
 
 
-# Items that name each other: approvals, programs, and the tools that OpenAI runs itself.
-
-_UNDECIDED = "No decision was recorded for this request, so the tool was not run."
-
-
-def links_of(part: Part) -> Links:
-    item = part.value if type(part) is AnyPart and type(part.value) is dict else part.extra
-    if not item:
-        return NO_LINKS
-    kind, program = any_type(part), field(item, "caller").get("caller_id")
-    needs = () if program is None else (f"program {program}",)
-    if type(part) is not AnyPart:
-        return Links(needs=needs)
-    if kind == "mcp_approval_response":
-        return Links(needs=(str(item.get("approval_request_id")),))
-    if kind in ("mcp_approval_request", "item_reference", ""):
-        return Links(str(item.get("id")), needs)
-    name = f"{kind.removesuffix('_output').removesuffix('_call')} {item.get('call_id')}"
-    return Links(needs=(*needs, name)) if kind.endswith("_output") else Links(name, needs)
-
-
-def with_links_whole(sent: list[SentMessage], rules: Rules, prefix: Prefix, edits: list[Edit]) -> list[SentMessage]:
+def _with_links_whole(sent: list[SentMessage], rules: Rules, prefix: Prefix, edits: list[Edit]) -> list[SentMessage]:
     """Repair the items that name a missing one, and add a denial for each request for approval that nobody decided."""
     named, kept = Named(rules, prefix), list[SentMessage]()
-    items = [
-        part.value for outgoing in sent for part in outgoing.message.content if type(part) is AnyPart and any_type(part)
-    ]
+    parts = (part for outgoing in sent for part in outgoing.message.content)
+    decisions = {str(untyped_keys(part).get("approval_request_id")) for part in parts if any_type(part)}
     decided, denied = prefix.names["decided requests"], prefix.names["denied requests"]
-    decisions = {str(item.get("approval_request_id")) for item in items}
     if not denied.isdisjoint(decisions):
         raise PrefixChanged
     decided.update(decisions)
@@ -346,13 +328,9 @@ def with_links_whole(sent: list[SentMessage], rules: Rules, prefix: Prefix, edit
             kept += denials
             denials = []
         content = [mended for part in outgoing.message.content if (mended := named.mended(part)) is not None]
-        if content == outgoing.message.content:
-            kept.append(outgoing)
-        else:
-            edits.append(Edit("mended" if content else "dropped", outgoing.position))
-            kept += [outgoing.holding(content)] if content else []
+        kept += edited(outgoing, content, "mended" if content else "dropped", edits)
         for part in content:
-            if any_type(part) == "mcp_approval_request" and (id := links_of(part).name) not in decided:
+            if any_type(part) == "mcp_approval_request" and (id := rules.links(part).name) not in decided:
                 denied.add(str(id))
                 denial = {"type": "mcp_approval_response", "approval_request_id": id, "approve": False}
                 answer = AnyPart({**denial, "reason": _UNDECIDED}, extra={ITEM: True})
