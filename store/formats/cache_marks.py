@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
-from store.formats.extras import without
+from store.formats.extras import untyped_keys, without
 from store.formats.rules import Prefix, PrefixChanged
 from store.model.json import Json, field, objects
 from store.model.message import Message
@@ -261,12 +261,11 @@ class CacheControl(CacheMarks):
         if type(part) is ToolOutput and (held := output_parts(part)):
             inner = self._changed_parts(held, change)
             part = part if inner is held else replace(part, output=inner)
-        block = part.value if type(part) is AnyPart and type(part.value) is dict else None
-        keys = block or part.extra or {}
+        keys = untyped_keys(part)
         if not (mark := keys.get(self.key)) or (new := change(mark)) is mark:
             return part
         new_keys = {**keys, self.key: new} if new else without(keys, self.key)
-        return replace(part, value=new_keys) if block else replace_part(part, extra=new_keys)
+        return replace_part(part, extra=new_keys) if keys is part.extra else replace(part, value=new_keys)
 
     def _spelled(self, mark: Any, *, for_an_hour: bool) -> Any:
         return without(mark, "ttl") if _lasts_an_hour(mark) and not for_an_hour else mark

@@ -144,6 +144,13 @@ class Codec:
             raise InvalidMessage(f"{self.history_key!r} must be a list in the {self.name} format.")
         return self.read(history)
 
+    def _system_in(self, request: Json, kinds: type | tuple[type, ...], wanted: str) -> Any:
+        """What ``request`` has under `system_argument`, if anything. ``wanted`` is the words for ``kinds``."""
+        system = request.get(self.system_argument or "")
+        if system is not None and not isinstance(system, kinds):
+            raise InvalidMessage(f"{self.system_argument!r} must be {wanted} in the {self.name} format.")
+        return system
+
     def stands_apart(self, system: Sequence[Message]) -> int:
         """How many of the leading ``system`` messages go under a key of their own."""
         return len(list(takewhile(lambda message: not note(message, "$role"), system))) if self.has_system_key else 0
@@ -312,8 +319,8 @@ def bill_of(*, model: Any, response_id: Any, usage: Usage | None, other_usage: J
 
 
 def with_bill(reply: Message, bill: Message, **fields: Any) -> Message:
-    said = {"model": bill.model, "usage": bill.usage, "other_usage": bill.other_usage, "response_id": bill.response_id}
-    return replace(reply, **said | fields)
+    fields.setdefault("model", bill.model)
+    return replace(reply, usage=bill.usage, other_usage=bill.other_usage, response_id=bill.response_id, **fields)
 
 
 def count_of(value: Any) -> int:

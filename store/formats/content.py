@@ -6,13 +6,15 @@ import json
 import math
 import mimetypes
 import re
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
-from store.formats.extras import note, noted, rest, restored
-from store.model.json import MAX_DEPTH, Json, copied, dumps, is_text, loads, plain
+from store.formats.extras import RESPONSE_ONLY, as_read, note, noted, rest, restored
+from store.model.json import MAX_DEPTH, Json, copied, dumps, is_text, loads, objects, plain, text_or_none
 from store.model.parts import (
+    AnyPart,
     Citation,
     File,
     FileData,
@@ -56,6 +58,13 @@ def read_base64(mime_type: Any, text: Any) -> InlineData | None:
     except ValueError:
         return None
     return InlineData(mime_type, data, extra=notes or None)
+
+
+def as_bytes(value: Any) -> bytes | None:
+    """Of bytes, or of base64."""
+    if isinstance(value, (bytes, bytearray, memoryview)):
+        return bytes(value)
+    return file.data if (file := read_base64("", value)) else None
 
 
 def write_base64(file: InlineData) -> str:
@@ -120,6 +129,16 @@ _FIELDS = {
 }
 
 
+def first_text(holder: Json, *keys: str) -> str:
+    return next((text for key in keys if (text := text_or_none(holder.get(key)))), "")
+
+
+def read_citations(holder: Json, key: str, read: Callable[[Json], Citation]) -> list[Part]:
+    """Those under ``key``. There are none if the list holds anything else, since that could not be written back."""
+    cited = objects(holder.get(key))
+    return [attached(read(native), native) for native in cited] if cited and cited == holder[key] else []
+
+
 def attached(citation: Citation, native: Json) -> Citation:
     """``citation``, with the notes that `write_citation` needs to rebuild ``native``."""
     nest = native.get("type") if isinstance(native.get(str(native.get("type"))), dict) else None
@@ -138,6 +157,17 @@ def write_citation(citation: Citation) -> Json:
     body: dict[str, Any] = {key: getattr(citation, str(name), None) for key, name in note(citation, "$keys").items()}
     nest = note(citation, "$nest")
     return restored({str(nest): body} if nest else body, citation.extra)
+
+
+def cited_blocks(parts: Iterable[Part], write: Callable[[Any], Json], key: str) -> list[Any]:
+    """A block for each part, but each citation goes under ``key`` in the block before it."""
+    blocks: list[Any] = []
+    for part in parts:
+        if type(part) is Citation and is_attached(part) and blocks and isinstance(last := blocks[-1], dict):
+            last[key] = [*objects(last.get(key)), write_citation(part)]
+        elif part.extra is None or type(part) is AnyPart or not part.extra.get(RESPONSE_ONLY):
+            blocks.append(as_read(part, write))
+    return blocks
 
 
 # Reasoning that comes as a list of texts. The part has one text, and a note of where each ended.

@@ -32,15 +32,15 @@ def functions_in(tool: Any) -> list[Definition]:
     """A tool that the provider runs or defines has none."""
     if not isinstance(tool, dict):
         return []
-    declared = [one for key in _DECLARATIONS for one in objects(tool.get(key))]
+    declared = [body for key in _DECLARATIONS for body in objects(tool.get(key))]
     functions = []
-    for one in declared or [field(tool, "function") or field(tool, "toolSpec") or tool]:
-        schema = next((field(one, key) for key in _SCHEMA_KEYS if key in one), None)
-        if (schema is not None or one.get("type", "function") == "function") and isinstance(one.get("name"), str):
+    for body in declared or [field(tool, "function") or field(tool, "toolSpec") or tool]:
+        schema = next((field(body, key) for key in _SCHEMA_KEYS if key in body), None)
+        if (schema is not None or body.get("type", "function") == "function") and isinstance(body.get("name"), str):
             schema = field(schema, "json") if "toolSpec" in tool else schema
-            schema = _as_json_schema(schema) if declared and "parameters" in one else schema
+            schema = _as_json_schema(schema) if declared and "parameters" in body else schema
             schema = schema or {"type": "object", "properties": {}}
-            functions.append(Definition(one["name"], one.get("description"), schema, one.get("strict")))
+            functions.append(Definition(body["name"], body.get("description"), schema, body.get("strict")))
     return functions
 
 

@@ -96,14 +96,14 @@ def leftover(native: Json, written: Json) -> Json:
 def lossless(part: Part | None, native: Any, write: Callable[[Any], Json]) -> Part:
     """Add to ``part`` the notes that make ``as_read(part, write)`` equal ``native``.
 
-    If no notes can do that, return ``native`` as an `AnyPart`.
+    If no notes can do that, return ``native`` as an `AnyPart`. ``write`` must not depend on the notes that are added.
     """
     if part is not None:
         written = write(part)
         if written == native:
             return part
         part = noted(part, leftover(native, written))
-        if restored(write(part), part.extra) == native:
+        if restored(written, part.extra) == native:
             return part
     return AnyPart(native)
 

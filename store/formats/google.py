@@ -1,18 +1,21 @@
-"""What Gemini's two APIs share: the files that the models take, their signatures, and how they count."""
+"""What Gemini's two APIs share: the files that the models take, their signatures, their usage and how they count."""
 
 import base64
+import functools
 import math
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from store.formats.codec import count_of
 from store.formats.content import guess_type_of_url, is_public
 from store.formats.extras import note, with_content
 from store.formats.rules import Limits, Rules, as_signatures, version_in
-from store.model.json import Json
-from store.model.message import Message
+from store.model.json import Json, objects
+from store.model.message import Message, Usage
 from store.model.parts import File, FileData, Part, ToolOutput, output_parts
 from store.model.rates import Rates
 from store.tokens.media import PDF, MediaRates
@@ -68,30 +71,38 @@ class GoogleRules(Rules):
         return kind in (*_IMAGE_TYPES, PDF) or kind.startswith(("audio/", "video/"))
 
 
-def total_of(counts: Iterable[Any]) -> int:
-    return sum(count for count in counts if type(count) is int and count > 0)
+@functools.cache
+def snake_case(key: str) -> str:
+    return re.sub("[A-Z]", r"_\g<0>", key).lower()
 
 
-_ByModality = list[tuple[Any, Any]]
-"""Each modality, in either case, with its count of tokens."""
+def get(holder: Any, key: str) -> Any:
+    """The value under ``key`` in either spelling."""
+    if not isinstance(holder, dict):
+        return None
+    value = holder.get(key)
+    return holder.get(snake_case(key)) if value is None else value
 
 
-def media_counts(*, sent: _ByModality, cached: _ByModality, received: _ByModality) -> dict[str, int]:
-    """The fields of `Usage` for the tokens that have a price of their own."""
+class UsageKeys(NamedTuple):
+    """The keys of the counts that add up to one of the totals of `Usage`, and of their lists by modality."""
 
-    def tokens(details: _ByModality, medium: str) -> int:
-        modalities = ("image", "document") if medium == "image" else (medium,)  # A page is priced as an image.
-        return total_of(count for modality, count in details if str(modality).lower() in modalities)
-
-    counts = {f"cache_{medium}_read_tokens": tokens(cached, medium) for medium in ("audio", "image")}
-    for medium in ("audio", "image", "video"):
-        counts |= {f"input_{medium}_tokens": tokens(sent, medium), f"output_{medium}_tokens": tokens(received, medium)}
-    return counts
+    counts: tuple[str, ...]
+    lists: tuple[str, ...]
 
 
-def searches_charged(queries: int, model: str | None) -> int:
-    """Before Gemini 3, all the queries for one prompt are charged as one."""
-    return min(queries, 1) if (version_in(model, _VERSION) or (3, 0)) < (3, 0) else queries
+def read_usage(counts: Any, keys: Mapping[str, UsageKeys], queries: int, model: str | None) -> Usage:
+    """``keys`` is by field of `Usage`. ``queries`` is how many searches Google ran."""
+    usage = Counter[str]()
+    for total, (count_keys, list_keys) in keys.items():
+        usage[total] = sum(count_of(get(counts, key)) for key in count_keys)
+        for detail in (detail for key in list_keys for detail in objects(get(counts, key))):
+            medium = str(detail.get("modality")).lower().replace("document", "image")  # A page is priced as an image.
+            if (name := total.replace("_", f"_{medium}_", 1)) in Usage.__struct_fields__:
+                usage[name] += count_of(get(detail, "tokenCount") or detail.get("tokens"))
+    # Before Gemini 3, all the queries for one prompt are charged as one.
+    is_before_3 = (version_in(model, _VERSION) or (3, 0)) < (3, 0)
+    return Usage(**usage, web_searches=min(queries, 1) if is_before_3 else queries)
 
 
 def signed_thoughts(parts: Iterable[Part], key: str) -> int:

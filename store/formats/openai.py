@@ -9,12 +9,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from store.formats.claude import takes_prefill
-from store.formats.codec import count_of, usage_of
-from store.formats.content import ImageLimit, guess_type, read_base64, read_url, write_base64, write_url
+from store.formats.codec import bill_of, count_of, usage_of
+from store.formats.content import ImageLimit, first_text, guess_type, read_base64, read_url, write_base64, write_url
 from store.formats.extras import note, noted
 from store.formats.rules import Limits, Rules, as_signatures, version_in
-from store.model.json import Json, field, objects, text_or_none
-from store.model.message import Usage
+from store.model.json import Json, field, objects
+from store.model.message import Message, Usage
 from store.model.parts import Citation, File, FileData, InlineData, Part, Text, ToolCall, ToolOutput, facts_of
 from store.model.rates import Rates
 from store.tokens.media import MediaRates, tiled_image
@@ -61,14 +61,19 @@ def write_file(file: File) -> Json:
 def read_annotation(annotation: Json) -> Citation:
     """Chat nests the fields under the annotation's type, and Responses does not."""
     body = field(annotation, str(annotation.get("type"))) or annotation
-    uri = text_or_none(body.get("url")) or ""
-    label = text_or_none(body.get("title")) or text_or_none(body.get("filename")) or ""
-    resource_id = text_or_none(body.get("file_id")) or uri
-    return Citation(resource_id, label or resource_id, uri)
+    uri = first_text(body, "url")
+    resource_id = first_text(body, "file_id") or uri
+    return Citation(resource_id, first_text(body, "title", "filename") or resource_id, uri)
 
 
-def read_usage(usage: Json, sent: str, received: str) -> Usage | None:
-    """``sent`` and ``received`` are the keys of the totals. The servers that copy OpenAI each add keys of their own."""
+def read_bill(response: Json, sent: str, received: str) -> Message:
+    """``sent`` and ``received`` are the keys of the totals."""
+    usage = _usage(field(response, "usage"), sent, received)
+    return bill_of(model=response.get("model"), response_id=response.get("id"), usage=usage)
+
+
+def _usage(usage: Json, sent: str, received: str) -> Usage | None:
+    """The servers that copy OpenAI each add keys of their own."""
     if not usage:
         return None
     inputs, outputs = field(usage, f"{sent}_details"), field(usage, f"{received}_details")
@@ -103,15 +108,14 @@ def error_text(output: ToolOutput, text: str) -> str:
 
 # The models, and how they count.
 
+_NAMED_PLAINLY = ("claude", "gemini", "gemma", "qwen", "llama", "glm", "kimi", "grok", "sonar", "minimax")
 # The first match wins, since a distilled model's name gives its teacher before its base model.
 _FAMILIES = {
     "deepseek": "deepseek",
     "mistral": r"(mi[sx]|minis|magis|devs|codes|pix|vox)tral",
     "gpt-oss": "gpt-oss",
     "gpt": r"gpt-?\d|chatgpt|(^|[/:])o\d(-|$)",
-    **{
-        name: name for name in ("claude", "gemini", "gemma", "qwen", "llama", "glm", "kimi", "grok", "sonar", "minimax")
-    },
+    **{name: name for name in _NAMED_PLAINLY},
 }
 
 

@@ -143,12 +143,10 @@ def write(format: FormatName, messages: Iterable[Message]) -> dict[str, Any]:
     target = writer(format)
     checked = checked_messages(messages)
     if target.rules.takes_everything or all(message.origin == format for message in checked):
-        return request_of([_as_it_was(message, target.rules) for message in checked], target.codec)
-    return request_of([sent.message for sent in _crossed(checked, target.rules)], target.codec)
-
-
-def request_of(messages: list[Message], codec: Codec) -> dict[str, Any]:
-    return codec.write_request(*entries_of(messages, codec))
+        messages = [_as_it_was(message, target.rules) for message in checked]
+    else:
+        messages = [sent.message for sent in _crossed(checked, target.rules)]
+    return target.codec.write_request(*entries_of(messages, target.codec))
 
 
 def entries_of(messages: list[Message], codec: Codec) -> tuple[list[Message], list[Any]]:
@@ -196,8 +194,8 @@ def _crossed(messages: list[Message], rules: Rules) -> list[SentMessage]:
             leading = False
             if first.origin != rules.name and (summary := compaction_as_text(first)):
                 sent.append(SentMessage(None, summary))
-        given = [SentMessage(row.position, row.message, row.answers) for row in step]
-        arranged = arrange(given, rules, repair=False, taken=taken, leading=leading)
+        stored = [SentMessage(row.position, row.message, row.answers) for row in step]
+        arranged = arrange(stored, rules, repair=False, taken=taken, leading=leading)
         sent += arranged.messages
         taken |= arranged.call_ids
     return rules.mend_request(sent, Prefix(tools=[]), [])

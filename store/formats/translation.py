@@ -332,9 +332,9 @@ def _translated(part: Part, role: str, rules: Rules) -> Part | None:
                 return None
             # In a system message, a block with no words changes a setting that only its own provider has.
             words = words_in(part.value)
-            return (
-                None if role == "system" and not words else Text(words or "[content that this model cannot be shown]")
-            )
+            if role == "system" and not words:
+                return None
+            return Text(words or "[content that this model cannot be shown]")
         case InlineData() if is_text_file(part):
             return Text(readable(part))
         case FileData() | InlineData() if role in ("user", "tool") and rules.takes_file(part):
@@ -387,10 +387,9 @@ def adapted_message(
     is_own = message.origin == rules.name
     if is_own and not repair:
         return message
-    if not is_own and message.extra is not None:
-        message = replace(message, extra=None)
-    elif message.extra is not None and (extra := _keys_without_leftovers(message.extra, rules)) is not message.extra:
-        message = replace(message, extra=extra or None)
+    if message.extra is not None:
+        extra = _keys_without_leftovers(message.extra, rules) if is_own else None
+        message = message if extra is message.extra else replace(message, extra=extra or None)
     if message.extra is not None and not _is_from_a_response(message):
         message = _without_hosts_keys(message, rules)
     role = message.role

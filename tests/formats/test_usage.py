@@ -173,3 +173,20 @@ def test_a_chat_stream_is_asked_for_its_usage_and_its_caller_sees_no_change(comm
     assert rows == (
         [(None, "None"), (None, "BadRequestError 400 unknown_parameter")] if is_refused else [(900, "None")]
     )
+
+
+@pytest.mark.parametrize("spell", [float, str])
+def test_googles_counts_may_have_passed_through_a_data_frame(spell):
+    response = gemini("gemini-2.5-flash", prompt={"AUDIO": spell(300)})
+    response["usageMetadata"] |= {"promptTokenCount": spell(900), "thoughtsTokenCount": spell(30)}
+    counts = {
+        "total_input_tokens": spell(900),
+        "total_output_tokens": spell(100),
+        "total_cached_tokens": spell(200),
+        "input_tokens_by_modality": [{"modality": "audio", "tokens": spell(300)}],
+    }
+
+    [generated] = formats.read("gemini", response)
+    [interaction] = formats.read("gemini-interactions", {"status": "completed", "steps": [], "usage": counts})
+
+    assert generated.usage == interaction.usage == Usage(900, 100, 200, input_audio_tokens=300)

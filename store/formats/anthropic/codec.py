@@ -10,16 +10,16 @@ from store.errors import InvalidMessage
 from store.formats.claude import read_usage
 from store.formats.codec import Codec, Fold, bill_of, role_of, with_bill, withheld
 from store.formats.content import (
-    attached,
-    is_attached,
+    cited_blocks,
+    first_text,
     is_image,
     parse_arguments,
     read_base64,
+    read_citations,
     read_url,
     write_base64,
-    write_citation,
 )
-from store.formats.extras import RESPONSE_ONLY, as_read, lossless, note, noted, rest, restored
+from store.formats.extras import RESPONSE_ONLY, lossless, note, noted, rest, restored
 from store.formats.streams import as_event, built, extend, fields_of, grow, index_in, update
 from store.model.json import Json, as_text, copied, field, objects, present, text_or_none
 from store.model.message import Message, Usage
@@ -48,12 +48,11 @@ def read_blocks(blocks: Iterable[Any], as_json: Callable[[Any], Any]) -> list[Pa
     parts: list[Part] = []
     for block in map(as_json, blocks):
         part: Part | None = None
-        cited: list[Json] = []
+        cited: list[Part] = []
         match block:
             case {"type": "text", "text": str(text)}:
                 part = Text(text)
-                if objects(block.get("citations")) == block.get("citations") != []:
-                    cited = block["citations"]
+                if "citations" in block and (cited := read_citations(block, "citations", _read_citation)):
                     block = {key: value for key, value in block.items() if key != "citations"}
             case {"type": "tool_use", "name": str(name)}:
                 args = block.get("input")
@@ -78,8 +77,7 @@ def read_blocks(blocks: Iterable[Any], as_json: Callable[[Any], Any]) -> list[Pa
                 part = Reasoning("", extra={"$redacted": True})
             case {"type": "image" | "document" as kind, "source": dict(source)}:
                 part = _read_source(kind, source)
-        parts.append(lossless(part, block, _block))
-        parts += (attached(_read_citation(citation), citation) for citation in cited)
+        parts += [lossless(part, block, _block), *cited]
     return parts
 
 
@@ -99,20 +97,14 @@ def _read_source(kind: str, source: Json) -> File | None:
 
 
 def _read_citation(citation: Json) -> Citation:
-    uri = text_or_none(citation.get("url")) or text_or_none(citation.get("source")) or ""
-    resource_id = text_or_none(citation.get("file_id")) or uri or f"document-{citation.get('document_index', 0)}"
-    label = text_or_none(citation.get("title")) or text_or_none(citation.get("document_title")) or resource_id
+    uri = first_text(citation, "url", "source")
+    resource_id = first_text(citation, "file_id") or uri or f"document-{citation.get('document_index', 0)}"
+    label = first_text(citation, "title", "document_title") or resource_id
     return Citation(resource_id, label, uri, text_or_none(citation.get("cited_text")))
 
 
 def write_blocks(parts: Iterable[Part]) -> list[Any]:
-    blocks: list[Any] = []
-    for part in parts:
-        if type(part) is Citation and is_attached(part) and blocks and isinstance(blocks[-1], dict):
-            blocks[-1] = {**blocks[-1], "citations": [*(blocks[-1].get("citations") or ()), write_citation(part)]}
-        elif type(part) is AnyPart or not note(part, RESPONSE_ONLY):
-            blocks.append(as_read(part, _block))
-    return blocks
+    return cited_blocks(parts, _block, "citations")
 
 
 def _block(part: Part) -> Json:
@@ -124,9 +116,9 @@ def _block(part: Part) -> Json:
         block.update(name=part.name, input=copied(part.args))
         return block
     if type(part) is ToolOutput:
-        block = (
-            {"type": "tool_result"} if part.call_id is None else {"type": "tool_result", "tool_use_id": part.call_id}
-        )
+        block = {"type": "tool_result"}
+        if part.call_id is not None:
+            block["tool_use_id"] = part.call_id
         if parts := output_parts(part):
             block["content"] = write_blocks(parts)
         else:
@@ -147,9 +139,8 @@ def block_type(file: File) -> Any:
 
 def _source(file: File) -> Json:
     if isinstance(file, FileData):
-        return (
-            {"type": "file", "file_id": file.file_uri} if note(file, "$id") else {"type": "url", "url": file.file_uri}
-        )
+        kind, key = ("file", "file_id") if note(file, "$id") else ("url", "url")
+        return {"type": kind, key: file.file_uri}
     if note(file, "$text"):
         return {"type": "text", "media_type": file.mime_type, "data": file.data.decode("utf-8", "replace")}
     return {"type": "base64", "media_type": file.mime_type, "data": write_base64(file)}
@@ -263,9 +254,7 @@ class AnthropicCodec(Codec):
         return None if kind in _SAYS_NOTHING else as_event(event, _SNAPSHOTS.get(kind))
 
     def read_request(self, request: Json) -> list[Message]:
-        system = request.get("system")
-        if system is not None and not isinstance(system, (str, list, tuple)):
-            raise InvalidMessage("'system' must be text or a list of blocks in the anthropic format.")
+        system = self._system_in(request, (str, list, tuple), "text or a list of blocks")
         return ([] if system is None else [self._message("system", system, {})]) + super().read_request(request)
 
     def read_response(self, data: Json) -> list[Message]:
@@ -279,9 +268,8 @@ class AnthropicCodec(Codec):
             parts += [part, *(FileData(file_id, extra={RESPONSE_ONLY: True}) for file_id in file_ids)]
         if refusal := text_or_none(field(data, "stop_details").get("explanation")):
             parts.append(Text(refusal))
-        return [
-            with_bill(message, self.read_bill(data), content=parts, stop_reason=text_or_none(data.get("stop_reason")))
-        ]
+        reason = text_or_none(data.get("stop_reason"))
+        return [with_bill(message, self.read_bill(data), content=parts, stop_reason=reason)]
 
     def read_bill(self, data: Json) -> Message:
         counts, model = field(data, "usage"), text_or_none(data.get("model"))
@@ -339,9 +327,8 @@ def _other_usage(iterations: list[Json], model: str) -> Json:
     for entry in iterations:
         has_declined = fallbacks and entry.get("model") not in (None, *fallbacks) and entry.get("output_tokens")
         if has_declined or entry.get("type") in ("compaction", "advisor_message"):
-            by_model.setdefault(text_or_none(entry.get("model")) or model, Counter()).update(
-                asdict(_usage(entry) or Usage())
-            )
+            name = text_or_none(entry.get("model")) or model
+            by_model.setdefault(name, Counter()).update(asdict(_usage(entry) or Usage()))
     return {name: dict(+counts) for name, counts in by_model.items()}
 
 

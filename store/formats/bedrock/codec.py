@@ -8,7 +8,7 @@ from store.errors import InvalidMessage
 from store.formats.cache_marks import CACHE_POINTS
 from store.formats.claude import read_usage
 from store.formats.codec import Codec, Fold, bill_of, merged, role_of, with_bill
-from store.formats.content import attached, is_attached, parse_arguments, read_base64, write_citation
+from store.formats.content import as_bytes, attached, first_text, is_attached, parse_arguments, write_citation
 from store.formats.extras import RESPONSE_ONLY, lossless, note, noted, rest, restored
 from store.formats.streams import built, extend, grow, index_in, update
 from store.model.json import Json, as_text, copied, dumps, field, loads, objects, present, text_or_none
@@ -30,7 +30,6 @@ from store.model.parts import (
 from store.tokens.media import PDF
 
 # Images, documents, video and sound. boto3 has bytes where the wire has base64.
-
 
 _OFFICE = "application/vnd.openxmlformats-officedocument"
 _TYPES = {
@@ -61,12 +60,6 @@ def kind_of(file: File) -> str:
 def file_format(file: File) -> str:
     """Empty for a type that Converse has no name for."""
     return _BLOCK_OF.get(file.mime_type or "", ("", ""))[1]
-
-
-def as_bytes(value: Any) -> bytes | None:
-    if isinstance(value, (bytes, bytearray, memoryview)):
-        return bytes(value)
-    return file.data if (file := read_base64("", value)) else None
 
 
 def read_file(kind: str, body: Json) -> tuple[File | None, Json]:
@@ -189,7 +182,7 @@ def _read_cited(body: Json) -> list[Part]:
 
 def _read_citation(citation: Json) -> Citation:
     location = field(citation, "location")
-    uri = text_or_none(field(location, "web").get("url")) or text_or_none(citation.get("source")) or ""
+    uri = first_text(field(location, "web"), "url") or first_text(citation, "source")
     indexes = (field(location, key).get("documentIndex", 0) for key in location)
     resource_id = uri or f"document-{next(indexes, 0)}"
     excerpt = "\n".join(str(item.get("text", "")) for item in objects(citation.get("sourceContent")))
@@ -199,15 +192,14 @@ def _read_citation(citation: Json) -> Citation:
 def write_blocks(parts: Iterable[Part]) -> list[Any]:
     blocks: list[Any] = []
     for part in parts:
-        extra = part.extra
-        if extra is None:
+        if part.extra is None:
             blocks.append(_block(part))
             continue
         if type(part) is Citation and is_attached(part):
             _cite(part, blocks)
-        elif not extra.get(RESPONSE_ONLY):
+        elif not note(part, RESPONSE_ONLY):
             blocks.append(_block(part))
-        blocks += cache_points(extra)
+        blocks += cache_points(part.extra)
     return blocks
 
 
@@ -382,9 +374,7 @@ class BedrockCodec(Codec):
         return "message" in field(data, "output") or "stopReason" in data
 
     def read_request(self, request: Json) -> list[Message]:
-        system = request.get("system")
-        if system is not None and not isinstance(system, (list, tuple)):
-            raise InvalidMessage("'system' must be a list of blocks in the bedrock format.")
+        system = self._system_in(request, (list, tuple), "a list of blocks")
         return ([] if system is None else [self._message("system", system, {})]) + super().read_request(request)
 
     def read_response(self, data: Json) -> list[Message]:

@@ -1,6 +1,5 @@
 """How Gemini's generateContent API is spelled."""
 
-import functools
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,14 +7,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from store.errors import InvalidArgument, InvalidMessage
-from store.formats.codec import Codec, Fold, bill_of, merged, usage_of, with_bill, withheld
-from store.formats.content import parse_arguments, read_base64, write_base64
+from store.formats.codec import Codec, Fold, bill_of, merged, with_bill, withheld
+from store.formats.content import first_text, parse_arguments, read_base64, write_base64
 from store.formats.extras import RESPONSE_ONLY, as_read, lossless, note, noted, rest, restored
-from store.formats.google import media_counts, searches_charged, total_of
+from store.formats.google import UsageKeys, get, read_usage, snake_case
 from store.formats.rules import NO_ERROR_MESSAGE
 from store.formats.streams import as_event, built, extend, grow, index_in, is_message, update
 from store.model.json import Json, copied, dumps, field, objects, present, text_or_none
-from store.model.message import Message, Usage
+from store.model.message import Message
 from store.model.parts import (
     AnyPart,
     Citation,
@@ -33,11 +32,6 @@ from store.model.parts import (
 # Parts. A key may be in camelCase or in snake_case, and a note records which keys were in snake_case.
 
 
-@functools.cache
-def snake_case(key: str) -> str:
-    return re.sub("[A-Z]", r"_\g<0>", key).lower()
-
-
 _SNAKE = {
     snake_case(key): key
     for key in ("inlineData", "fileData", "functionCall", "functionResponse", "thoughtSignature", "mimeType", "fileUri")
@@ -45,14 +39,6 @@ _SNAKE = {
 _FILE_KEYS = ("inlineData", "fileData")
 SERVER_TOOLS = (("executableCode", "codeExecutionResult"), ("toolCall", "toolResponse"))
 """The keys of the use and of the result of a tool that Google runs."""
-
-
-def get(holder: Any, key: str) -> Any:
-    """The value under ``key`` in either spelling."""
-    if not isinstance(holder, dict):
-        return None
-    value = holder.get(key)
-    return holder.get(snake_case(key)) if value is None else value
 
 
 def _renamed(part: Json, names: dict[str, str]) -> Json:
@@ -159,10 +145,12 @@ _PARTIAL_CALL_KEYS = ("partialArgs", "partial_args", "willContinue", "will_conti
 
 def finish_of(chunk: Json) -> str | None:
     """Why the reply ends with this chunk, if it does."""
-    reason = text_or_none(
-        get(_first_candidate(chunk), "finishReason") or get(get(chunk, "promptFeedback"), "blockReason")
-    )
+    reason = _reason(chunk, _first_candidate(chunk))
     return None if reason is None or reason.endswith("_UNSPECIFIED") else reason
+
+
+def _reason(response: Json, candidate: Json) -> str | None:
+    return text_or_none(get(candidate, "finishReason") or get(get(response, "promptFeedback"), "blockReason"))
 
 
 def _first_candidate(chunk: Json) -> Json:
@@ -293,8 +281,13 @@ def _set_argument(call: Json, piece: Json) -> None:
 # Messages, requests and responses.
 
 _ROLES = {"model": "assistant", "function": "tool"}
-
-
+_USAGE_KEYS = {
+    "input_tokens": UsageKeys(
+        ("promptTokenCount", "toolUsePromptTokenCount"), ("promptTokensDetails", "toolUsePromptTokensDetails")
+    ),
+    "output_tokens": UsageKeys(("candidatesTokenCount", "thoughtsTokenCount"), ("candidatesTokensDetails",)),
+    "cache_read_tokens": UsageKeys(("cachedContentTokenCount",), ("cacheTokensDetails",)),
+}
 _SCHEMA_KEYS = {"type", "title", "description", "properties", "required", "items", "enum"}
 
 
@@ -353,14 +346,14 @@ class GeminiCodec(Codec):
         refusal = text_or_none(get(feedback, "blockReasonMessage") or get(candidate, "finishMessage"))
         if refusal and not message.content:
             added.append(Text(refusal))
-        reason = text_or_none(get(candidate, "finishReason") or get(feedback, "blockReason"))
+        reason = _reason(data, candidate)
         return [with_bill(message, self.read_bill(data), content=message.content + added, stop_reason=reason)]
 
     def read_bill(self, data: Json) -> Message:
         counts, model = get(data, "usageMetadata"), text_or_none(get(data, "modelVersion"))
         groundings = (get(candidate, "groundingMetadata") for candidate in objects(data.get("candidates")))
         queries = {query for grounding in groundings for query in _queries(grounding)}
-        usage = _usage(counts, searches_charged(len(queries), model)) if counts else None
+        usage = read_usage(counts, _USAGE_KEYS, len(queries), model) if counts else None
         return bill_of(model=model, response_id=get(data, "responseId"), usage=usage)
 
     def read_message(self, data: Json) -> list[Message]:
@@ -439,25 +432,6 @@ def _queries(grounding: Any) -> list[str]:
     return list(filter(text_or_none, _listed(get(grounding, "webSearchQueries"))))
 
 
-def _usage(counts: Any, searches: int) -> Usage:
-    def by_modality(*keys: str) -> list[tuple[Any, Any]]:
-        details = [detail for key in keys for detail in objects(get(counts, key))]
-        return [(get(detail, "modality"), get(detail, "tokenCount")) for detail in details]
-
-    media = media_counts(
-        sent=by_modality("promptTokensDetails", "toolUsePromptTokensDetails"),
-        cached=by_modality("cacheTokensDetails"),
-        received=by_modality("candidatesTokensDetails"),
-    )
-    sent = _total(counts, "promptTokenCount", "toolUsePromptTokenCount")
-    received = _total(counts, "candidatesTokenCount", "thoughtsTokenCount")
-    return usage_of(sent, received, get(counts, "cachedContentTokenCount"), **media, web_searches=searches)
-
-
-def _total(counts: Any, *keys: str) -> int:
-    return total_of(get(counts, key) for key in keys)
-
-
 def _snake(key: str) -> str:
     return "system_instruction" if key == "systemInstruction" else key
 
@@ -475,11 +449,11 @@ def _citations(candidate: Json) -> Iterator[Citation]:
         source = next(iter(objects(list(chunk.values()))), {})
         backing = (support for support in supports if number in _listed(get(support, "groundingChunkIndices")))
         excerpt = text_or_none(source.get("text") or get(get(next(backing, None), "segment"), "text"))
-        uri = text_or_none(source.get("uri")) or ""
+        uri = first_text(source, "uri")
         resource_id = uri or text_or_none(get(source, "fileSearchStore")) or f"chunk-{number}"
         yield Citation(resource_id, text_or_none(source.get("title")) or resource_id, uri, excerpt)
     recited = get(candidate, "citationMetadata")
     for source in objects(get(recited, "citationSources") or get(recited, "citations")):
-        uri, title = text_or_none(source.get("uri")) or "", text_or_none(source.get("title"))
+        uri, title = first_text(source, "uri"), first_text(source, "title")
         if uri or title:
-            yield Citation(uri or title or "", title or uri, uri)
+            yield Citation(uri or title, title or uri, uri)

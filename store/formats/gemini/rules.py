@@ -4,8 +4,16 @@ from msgspec.structs import replace
 
 from store.formats.content import parse_arguments
 from store.formats.extras import RESPONSE_ONLY, is_signed, note, noted
-from store.formats.gemini.codec import SERVER_TOOLS, get, snake_case
-from store.formats.google import PLACEHOLDER_SIGNATURE, GoogleRules, refs_in, signed_thoughts, with_types
+from store.formats.gemini.codec import SERVER_TOOLS
+from store.formats.google import (
+    PLACEHOLDER_SIGNATURE,
+    GoogleRules,
+    get,
+    refs_in,
+    signed_thoughts,
+    snake_case,
+    with_types,
+)
 from store.formats.rules import NO_LINKS, Links, Prefix, files_set_aside, keys_by_kind
 from store.model.json import dumps
 from store.model.message import Message

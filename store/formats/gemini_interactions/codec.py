@@ -7,20 +7,21 @@ from typing import Any
 from msgspec.structs import replace
 
 from store.errors import InvalidArgument, InvalidMessage
-from store.formats.codec import Codec, Fold, merged, usage_of
+from store.formats.codec import Codec, Fold, count_of, merged
 from store.formats.content import (
-    attached,
+    as_bytes,
+    cited_blocks,
+    first_text,
     guess_type_of_url,
-    is_attached,
     parse_arguments,
     read_base64,
+    read_citations,
     read_sections,
     write_base64,
-    write_citation,
     write_sections,
 )
 from store.formats.extras import as_read, lossless, note, noted, rest, restored
-from store.formats.google import media_counts, searches_charged, total_of
+from store.formats.google import UsageKeys, read_usage
 from store.formats.streams import built, extend, fields_of, grow, index_in, is_error, update
 from store.model.json import Json, as_text, copied, field, is_text, objects, present, text_or_none
 from store.model.message import Message, Usage
@@ -39,9 +40,10 @@ from store.model.parts import (
     output_parts,
 )
 
+CONTENT_TYPES = ("text", "image", "audio", "video", "document")
+
 # Streams.
 
-_FILES = ("image", "audio", "video", "document")
 _THOUGHTS = ("thought_summary", "thought_signature")
 _SHOWN_AS_THEY_COME = ("model_output", "thought", "function_call")
 
@@ -54,7 +56,7 @@ class _StreamedStep:
 
     def take(self, delta: Json) -> None:
         kind = text_or_none(delta.get("type"))
-        if kind == "text" or kind in _FILES:
+        if kind in CONTENT_TYPES:
             self._add(delta)
         elif kind == "thought_summary":
             self._add(field(delta, "content"))
@@ -102,7 +104,7 @@ def _with_files_joined(blocks: list[Json]) -> list[Json]:
 
 
 def _joined(pieces: list[Json]) -> Json:
-    data = b"".join(file.data for piece in pieces if (file := read_base64("", piece["data"])))
+    data = b"".join(as_bytes(piece["data"]) or b"" for piece in pieces)
     return {key: value for piece in pieces for key, value in piece.items()} | {"data": base64.b64encode(data).decode()}
 
 
@@ -123,7 +125,7 @@ class InteractionsFold(Fold):
         kind, index, interaction = event.get("event_type"), index_in(event, "index"), field(event, "interaction")
         if kind == "step.delta":
             delta = field(event, "delta")
-            if index not in self._by_index and delta.get("type") in ("text", *_FILES, *_THOUGHTS):
+            if index not in self._by_index and delta.get("type") in (*CONTENT_TYPES, *_THOUGHTS):
                 self._start(index, {"type": "thought" if delta["type"] in _THOUGHTS else "model_output"})
             if index in self._by_index:
                 self._by_index[index].take(delta)
@@ -174,12 +176,18 @@ def _summed(usages: list[Json]) -> Json:
 
 STEP = "$item"
 """Marks an `AnyPart` that is a whole step, and not content."""
-CONTENT_TYPES = ("text", "image", "audio", "video", "document")
 _ROLES = {"user_input": "user", "model_output": "assistant", "system_input": "system"}
 _STEP_TYPES = {role: kind for kind, role in _ROLES.items()}
 _FOR_THE_REQUEST = "$request"
 """On a written step, until the request is made: the short form in which its message was the whole input."""
 _UNSTORED = {"store": False}
+_USAGE_KEYS = {
+    "input_tokens": UsageKeys(
+        ("total_input_tokens", "total_tool_use_tokens"), ("input_tokens_by_modality", "tool_use_tokens_by_modality")
+    ),
+    "output_tokens": UsageKeys(("total_output_tokens", "total_thought_tokens"), ("output_tokens_by_modality",)),
+    "cache_read_tokens": UsageKeys(("total_cached_tokens",), ("cached_tokens_by_modality",)),
+}
 
 
 class InteractionsCodec(Codec):
@@ -205,9 +213,7 @@ class InteractionsCodec(Codec):
         return fields_of(event).get("event_type") in ("interaction.created", "interaction.status_update")
 
     def read_request(self, request: Json) -> list[Message]:
-        prompt, history = request.get("system_instruction"), self.as_json(request["input"])
-        if prompt is not None and not isinstance(prompt, str):
-            raise InvalidMessage(f"'system_instruction' must be text in the {self.name} format.")
+        prompt, history = self._system_in(request, str, "text"), self.as_json(request["input"])
         system = [] if prompt is None else [Message("system", prompt, origin=self.name)]
         content: list[Any]
         if isinstance(history, str):
@@ -304,24 +310,9 @@ class InteractionsCodec(Codec):
 
 
 def _read_usage(counts: Json, model: str | None) -> Usage | None:
-    """The prompts of Google's own tools, and the thoughts, are counted beside the input and the output."""
-
-    def tokens(*kinds: str) -> int:
-        return total_of(counts.get(f"total_{kind}_tokens") for kind in kinds)
-
-    def by_modality(*kinds: str) -> list[tuple[Any, Any]]:
-        details = [detail for kind in kinds for detail in objects(counts.get(f"{kind}_tokens_by_modality"))]
-        return [(detail.get("modality"), detail.get("tokens")) for detail in details]
-
-    if not counts:
-        return None
     tools = objects(counts.get("grounding_tool_count"))
-    queries = total_of(tool.get("count") for tool in tools if tool.get("type") == "google_search")
-    media = media_counts(
-        sent=by_modality("input", "tool_use"), cached=by_modality("cached"), received=by_modality("output")
-    )
-    totals = tokens("input", "tool_use"), tokens("output", "thought"), tokens("cached")
-    return usage_of(*totals, **media, web_searches=searches_charged(queries, model))
+    queries = sum(count_of(tool.get("count")) for tool in tools if tool.get("type") == "google_search")
+    return read_usage(counts, _USAGE_KEYS, queries, model) if counts else None
 
 
 # Content: text with its citations, and files.
@@ -337,9 +328,9 @@ def _read_content(block: Any) -> list[Part]:
     match block:
         case {"type": "text", "text": str(text)}:
             part = Text(text)
-            cited = [one for one in objects(block.get("annotations")) if str(one.get("type")).endswith("_citation")]
-            if cited and cited == block["annotations"]:
-                citations = [attached(_read_citation(annotation), annotation) for annotation in cited]
+            if all(str(native.get("type")).endswith("_citation") for native in objects(block.get("annotations"))):
+                citations = read_citations(block, "annotations", _read_citation)
+            if citations:
                 block = {key: value for key, value in block.items() if key != "annotations"}
         case {"type": "image" | "audio" | "video" | "document"}:
             part = _read_file(block)
@@ -347,12 +338,9 @@ def _read_content(block: Any) -> list[Part]:
 
 
 def _read_citation(annotation: Json) -> Citation:
-    def first_of(*keys: str) -> str:
-        return next((text for key in keys if (text := text_or_none(annotation.get(key)))), "")
-
-    uri = first_of("url", "document_uri")
-    resource_id = first_of("place_id") or uri or first_of("file_name")
-    return Citation(resource_id, first_of("title", "file_name", "name") or resource_id, uri)
+    uri = first_text(annotation, "url", "document_uri")
+    resource_id = first_text(annotation, "place_id") or uri or first_text(annotation, "file_name")
+    return Citation(resource_id, first_text(annotation, "title", "file_name", "name") or resource_id, uri)
 
 
 def _read_file(block: Json) -> File | None:
@@ -382,13 +370,7 @@ def _content(part: Part) -> Json:
 
 
 def _blocks(parts: list[Part]) -> list[Any]:
-    blocks: list[Any] = []
-    for part in parts:
-        if type(part) is Citation and is_attached(part) and blocks and isinstance(blocks[-1], dict):
-            blocks[-1]["annotations"] = [*objects(blocks[-1].get("annotations")), write_citation(part)]
-        else:
-            blocks.append(as_read(part, _content))
-    return blocks
+    return cited_blocks(parts, _content, "annotations")
 
 
 def _write_run(message: Message, parts: list[Part]) -> Json:
@@ -406,9 +388,8 @@ def _read_step(step: Json) -> list[Part]:
     bare = step
     match step:
         case {"type": "function_call", "name": str(name)}:
-            part = ToolCall(
-                name, {} if step.get("arguments") is None else step["arguments"], text_or_none(step.get("id"))
-            )
+            args = step.get("arguments")
+            part = ToolCall(name, {} if args is None else args, text_or_none(step.get("id")))
         case {"type": "function_result"}:
             part = _read_output(step)
         case {"type": "thought"}:
@@ -428,16 +409,14 @@ def _read_step(step: Json) -> list[Part]:
 
 def _read_output(step: Json) -> ToolOutput:
     value, notes = step.get("result"), None
-    if value and objects(value) == value and all(_is_content(one) or one.get("type") == "function" for one in value):
+    if value and objects(value) == value and all(block.get("type") in (*CONTENT_TYPES, "function") for block in value):
         value = [part for block in value for part in _read_content(block)]
     elif value is None:
         value = ""
     elif not isinstance(value, str):
         notes = {"$value": True}
     failed = step["is_error"] if type(step.get("is_error")) is bool else None
-    return ToolOutput(
-        text_or_none(step.get("name")) or "", value, failed, text_or_none(step.get("call_id")), extra=notes
-    )
+    return ToolOutput(first_text(step, "name"), value, failed, text_or_none(step.get("call_id")), extra=notes)
 
 
 def _step(part: Part) -> Json:

@@ -6,13 +6,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from store.errors import InvalidMessage
-from store.formats.codec import Codec, bill_of, role_of, with_bill
+from store.formats.codec import Codec, role_of, with_bill
 from store.formats.content import (
-    attached,
     is_attached,
     is_image,
     read_arguments,
     read_base64,
+    read_citations,
     read_url,
     write_arguments,
     write_base64,
@@ -26,8 +26,8 @@ from store.formats.openai import (
     REASONING_TEXTS,
     error_text,
     read_annotation,
+    read_bill,
     read_file,
-    read_usage,
     write_file,
 )
 from store.formats.openai_chat import stream
@@ -95,8 +95,7 @@ class ChatCodec(Codec):
         return [with_bill(message, self.read_bill(data), content=content, stop_reason=stop_reason)]
 
     def read_bill(self, data: Json) -> Message:
-        usage = read_usage(field(data, "usage"), "prompt_tokens", "completion_tokens")
-        return bill_of(model=data.get("model"), response_id=data.get("id"), usage=usage)
+        return read_bill(data, "prompt_tokens", "completion_tokens")
 
     def usage_arguments(self) -> Json:
         return {"stream_options": {"include_usage": True}}
@@ -128,8 +127,8 @@ class ChatCodec(Codec):
             notes["$list"] = True
         elif "content" not in data:
             notes["$omit"] = ["content"]
-        if (cited := objects(data.get("annotations"))) and cited == data["annotations"]:
-            parts += [attached(read_annotation(annotation), annotation) for annotation in cited]
+        if cited := read_citations(data, "annotations", read_annotation):
+            parts += cited
             taken.append("annotations")
         if data.get("tool_calls") and isinstance(data["tool_calls"], (list, tuple)):
             parts += map(self._read_call, data["tool_calls"])
@@ -238,10 +237,9 @@ class ChatCodec(Codec):
         """The texts that meet become one, since not every server takes a list of parts."""
         match first.content[-1:], second.content[:1]:
             case [Text(extra=None) as end], [Text() as start]:
+                both = replace(start, text=f"{end.text}\n\n{start.text}")
                 first = replace(first, content=first.content[:-1])
-                second = replace(
-                    second, content=[replace(start, text=f"{end.text}\n\n{start.text}"), *second.content[1:]]
-                )
+                second = replace(second, content=[both, *second.content[1:]])
         return super().joined(first, second)
 
     def write_tool(self, name: str, description: str, schema: Json) -> Json:
@@ -269,10 +267,8 @@ def _write_part(part: Part) -> Json:
         if is_image(part) or note(part, "$image"):
             return {"type": "image_url", "image_url": {"url": write_url(part)}}
         if isinstance(part, InlineData) and part.mime_type in AUDIO_FORMATS:
-            return {
-                "type": "input_audio",
-                "input_audio": {"data": write_base64(part), "format": AUDIO_FORMATS[part.mime_type]},
-            }
+            audio = {"data": write_base64(part), "format": AUDIO_FORMATS[part.mime_type]}
+            return {"type": "input_audio", "input_audio": audio}
     return {"type": "file", "file": write_file(part)}
 
 
@@ -342,12 +338,10 @@ def read_thinking(thinking: Any) -> Reasoning | None:
     """A ``thinking`` part of the content. Mistral's holds a list of texts, and one from Claude holds a text."""
     if isinstance(thinking, str):
         return Reasoning(thinking, extra={"$kind": "thinking"})
-    texts = [chunk.get("text") for chunk in objects(thinking)]
+    texts: list[Any] = [chunk.get("text") for chunk in objects(thinking)]
     if not is_text(*texts):
         return None
-    return Reasoning(
-        "".join(map(str, texts)), extra={"$kind": "thinking", "$lengths": [len(str(text)) for text in texts]}
-    )
+    return Reasoning("".join(texts), extra={"$kind": "thinking", "$lengths": list(map(len, texts))})
 
 
 def is_thinking(part: Reasoning) -> bool:

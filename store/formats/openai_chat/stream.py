@@ -4,7 +4,7 @@ import base64
 from typing import Any
 
 from store.formats.codec import Codec, Fold
-from store.formats.content import parse_arguments, read_base64
+from store.formats.content import as_bytes, parse_arguments
 from store.formats.extras import noted
 from store.formats.openai import REASONING_FIELDS, REASONING_LISTS, REASONING_TEXTS
 from store.formats.streams import Pieces, as_event, built, extend, fields_of, grow, index_in, is_error, update
@@ -110,8 +110,8 @@ class ChatFold(Fold):
         audio = self._message.setdefault("audio", {})
         update(audio, present(delta, "transcript", "data"))
         grow(audio, "transcript", delta.get("transcript"))
-        if piece := read_base64("", delta.get("data")):
-            self._audio.append(piece.data)
+        if (piece := as_bytes(delta.get("data"))) is not None:
+            self._audio.append(piece)
 
     def response(self) -> Json:
         message = {"role": "assistant", "content": built(self._content), **built(self._message)}
@@ -128,9 +128,8 @@ class ChatFold(Fold):
         if self._audio:
             message["audio"]["data"] = base64.b64encode(b"".join(self._audio)).decode()
         if tools := objects(message.get("executed_tools")):  # Groq repeats each tool once it has run.
-            message["executed_tools"] = list(
-                {str(tool.get("index", at)): tool for at, tool in enumerate(tools)}.values()
-            )
+            newest = {str(tool.get("index", at)): tool for at, tool in enumerate(tools)}
+            message["executed_tools"] = list(newest.values())
         choice = {"message": message, "finish_reason": self._finish_reason}
         return {"id": self._id, "model": self._model, "choices": [choice], "usage": copied(self._usage)}
 

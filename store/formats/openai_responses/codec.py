@@ -6,18 +6,17 @@ from typing import Any
 from msgspec.structs import replace
 
 from store.errors import InvalidMessage
-from store.formats.codec import Codec, bill_of, role_of, with_bill
+from store.formats.codec import Codec, role_of, with_bill
 from store.formats.content import (
-    attached,
-    is_attached,
+    cited_blocks,
     is_image,
     read_arguments,
     read_base64,
+    read_citations,
     read_sections,
     read_url,
     write_arguments,
     write_base64,
-    write_citation,
     write_sections,
     write_url,
 )
@@ -33,14 +32,13 @@ from store.formats.extras import (
     restored,
     unnoted,
 )
-from store.formats.openai import error_text, read_annotation, read_file, read_usage, write_file
+from store.formats.openai import error_text, read_annotation, read_bill, read_file, write_file
 from store.formats.openai_responses import stream
-from store.formats.streams import fields_of
+from store.formats.streams import as_event, fields_of
 from store.model.json import Json, as_text, copied, field, is_text, objects, present, text_or_none
 from store.model.message import Message
 from store.model.parts import (
     AnyPart,
-    Citation,
     File,
     FileData,
     InlineData,
@@ -92,15 +90,13 @@ class ResponsesCodec(Codec):
         return isinstance(data.get("output"), list) and "type" not in data and "role" not in data
 
     def event_of(self, event: Any) -> Json | None:
-        return stream.event_of(event)
+        return as_event(event, stream.SNAPSHOTS.get(str(fields_of(event).get("type"))))
 
     def is_prelude(self, event: Any) -> bool:
         return fields_of(event).get("type") in ("response.created", "response.queued", "response.in_progress")
 
     def read_request(self, request: Json) -> list[Message]:
-        instructions, history = request.get("instructions"), request["input"]
-        if instructions is not None and not isinstance(instructions, str):
-            raise InvalidMessage("'instructions' must be text in the openai-responses format.")
+        instructions, history = self._system_in(request, str, "text"), request["input"]
         system = [] if instructions is None else [self.system_message(instructions)]
         if isinstance(history, str):
             messages = [*system, Message("user", history, origin=self.name, extra={"$bare": True})]
@@ -111,15 +107,16 @@ class ResponsesCodec(Codec):
         return messages
 
     def read_response(self, data: Json) -> list[Message]:
-        messages = []
+        messages, model = [], text_or_none(data.get("model"))
         for item in objects([self.as_json(item) for item in data["output"]]):
             [message] = self.read_message(_as_input(item))
+            content = message.content
             if data.get("store") is False and item.get("type") == "reasoning" and not item.get("encrypted_content"):
-                message = replace(message, content=[noted(part, {UNSTORED: True}) for part in message.content])
-            images = (read_url(output.get("url"), "image/*") for output in objects(item.get("outputs")))
-            files = [noted(image, {RESPONSE_ONLY: True}) for image in images if image]
-            model = text_or_none(data.get("model")) if message.role == "assistant" else None
-            messages.append(replace(message, content=[*message.content, *files], model=model))
+                content = [noted(part, {UNSTORED: True}) for part in content]
+            for output in objects(item.get("outputs")):
+                if image := read_url(output.get("url"), "image/*"):
+                    content = [*content, noted(image, {RESPONSE_ONLY: True})]
+            messages.append(replace(message, content=content, model=model if message.role == "assistant" else None))
         if data.get("object") == "response.compaction":
             _note_retained(messages)
         if messages:
@@ -129,8 +126,7 @@ class ResponsesCodec(Codec):
         return messages
 
     def read_bill(self, data: Json) -> Message:
-        usage = read_usage(field(data, "usage"), "input_tokens", "output_tokens")
-        return bill_of(model=data.get("model"), response_id=data.get("id"), usage=usage)
+        return read_bill(data, "input_tokens", "output_tokens")
 
     def read_message(self, data: Json) -> list[Message]:
         if (usual := _read_common_item(data, self.name)) is not None:
@@ -244,18 +240,16 @@ def _as_input(item: Json) -> Json:
 def _read_reply_block(block: Any) -> list[Part]:
     part: Part | None = None
     citations: list[Part] = []
-    bare = block
     match block:
         case {"type": "output_text", "text": str(text)}:
             part = Text(text)
-            if (cited := objects(block.get("annotations"))) and cited == block["annotations"]:
-                citations = [attached(read_annotation(annotation), annotation) for annotation in cited]
-                bare = {**block, "annotations": []}
+            if citations := read_citations(block, "annotations", read_annotation):
+                block = {**block, "annotations": []}
         case {"type": "refusal", "refusal": str(text)}:
             part = Text(text, extra={"$refusal": True})
         case {"type": "input_text", "text": str(text)}:
             part = Text(text, extra={"$input": True})
-    return [lossless(part, bare, _reply_block), *citations]
+    return [lossless(part, block, _reply_block), *citations]
 
 
 def _reply_block(part: Part) -> Json:
@@ -278,12 +272,7 @@ def _write_run(message: Message, parts: list[Part]) -> Json:
     elif role != "assistant":
         entry["content"] = [as_read(part, _content) for part in parts]
     else:
-        blocks = entry["content"] = []
-        for part in parts:
-            if isinstance(part, Citation) and is_attached(part) and blocks and isinstance(blocks[-1], dict):
-                blocks[-1] = {**blocks[-1], "annotations": [*blocks[-1].get("annotations", ()), write_citation(part)]}
-            else:
-                blocks.append(as_read(part, _reply_block))
+        entry["content"] = cited_blocks(parts, _reply_block, "annotations")
     return restored(entry, message.extra)
 
 
@@ -291,6 +280,7 @@ def _write_run(message: Message, parts: list[Part]) -> Json:
 
 ITEM = "$item"
 """Marks a part that is a whole item, where its kind does not say so."""
+_ALWAYS_ITEMS = frozenset({ToolCall, ToolOutput, Reasoning})
 KIND = "$kind"
 """The type of a call or an output, unless it is a function's."""
 
@@ -356,18 +346,15 @@ def read_item(item: Json) -> Part:
 
 
 def is_item(part: Part) -> bool:
-    return isinstance(part, (ToolCall, ToolOutput, Reasoning)) or bool(note(part, ITEM))
+    return type(part) in _ALWAYS_ITEMS or bool(note(part, ITEM))
 
 
 def _item(part: Part) -> Json:
-    match part:
-        case ToolCall():
-            return _call(part)
-        case ToolOutput():
-            return _output(part)
-        case InlineData():
-            return {"type": "image_generation_call", "result": write_base64(part)}
-    return _reasoning(part)
+    if type(part) is ToolCall:
+        return _call(part)
+    if type(part) is InlineData:
+        return {"type": "image_generation_call", "result": write_base64(part)}
+    return _output(part) if type(part) is ToolOutput else _reasoning(part)
 
 
 def _read_call(kind: str, item: Json) -> ToolCall | None:

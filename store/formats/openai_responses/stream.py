@@ -1,21 +1,21 @@
 """Folding a stream of OpenAI's Responses API."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from store.formats.codec import Codec, Fold, withheld
-from store.formats.streams import as_event, built, extend, fields_of, grow, index_in, is_error, update
+from store.formats.streams import built, extend, grow, index_in, is_error, update
 from store.model.json import Json, copied, field, objects, present, text_or_none
 from store.model.message import Message
 
 _SNAPSHOT = {"snapshot": True}
 _PARSED = {"output": {"__all__": {"parsed_arguments": True, "content": {"__all__": {"parsed"}}}}}
-_SNAPSHOTS: dict[str, Json] = {
+SNAPSHOTS: dict[str, Json] = {
     "response.output_text.delta": _SNAPSHOT,
     "response.function_call_arguments.delta": _SNAPSHOT,
     "response.output_text.done": {"parsed": True},
     "response.completed": {"response": _PARSED},
 }
+"""What the SDK adds to an event, by its type."""
 _ENDS = ("response.completed", "response.incomplete")
 _RESPONSE_KEYS = ("id", "model", "status", "incomplete_details", "store", "usage")
 # For each kind of delta: the type of its item, the item's list of parts, the part's type, and the key that grows.
@@ -27,10 +27,6 @@ _IN_PARTS = {
 }
 _IN_ITEMS = {"response.function_call_arguments.delta": "arguments", "response.custom_tool_call_input.delta": "input"}
 _NEEDS_NO_ID = ("message", "function_call", "custom_tool_call")
-
-
-def event_of(event: Any) -> Json:
-    return as_event(event, _SNAPSHOTS.get(str(fields_of(event).get("type"))))
 
 
 class _StreamedItem:
@@ -81,9 +77,8 @@ class ResponsesFold(Fold):
                 self.has_ended, self._output = True, copied(objects(response.get("output")))
                 self._response["status"] = response.get("status") or kind.removeprefix("response.")
             if kind in (*_ENDS, "response.failed") and not self._items:
-                self._items = {
-                    at: _StreamedItem(copied(item)) for at, item in enumerate(objects(response.get("output")))
-                }
+                output = copied(objects(response.get("output")))
+                self._items = dict(enumerate(map(_StreamedItem, output)))
 
     def response(self) -> Json:
         if self.is_finished:
