@@ -11,7 +11,7 @@ from msgspec import UNSET, UnsetType
 from store.database.session import Session
 from store.errors import InvalidArgument
 from store.formats.registry import FormatName, ReadableName, recall_tool
-from store.log import bills, calls, claims, edits, families, redaction, reports, retention
+from store.log import bills, calls, claims, edits, redaction, reports, retention
 from store.log.append import append
 from store.log.attempts import Attempt, checked_attempts
 from store.log.calls import CallFilter, call_filter
@@ -326,7 +326,7 @@ class Conversation:
         def read(session: Session, head: Head | None) -> list[ConversationInfo]:
             parents = [] if head is None else family_of(session, head) if deep else [head]
             infos = [info for parent in parents for info in children_of(session, parent)]
-            return families.with_totals(session, infos) if totals else infos
+            return reports.with_totals(session, infos) if totals else infos
 
         return self._scope.read(read)
 
@@ -348,7 +348,7 @@ class Conversation:
             if info is None or scope.incarnation is None:
                 scope.head(session)
             if info is not None and totals:
-                [info] = families.with_totals(session, [info])
+                [info] = reports.with_totals(session, [info])
         return info or reports.missing_info(scope)
 
     def overview(self, *, start: int | None = None, stop: int | None = None, totals: bool = True) -> Overview:

@@ -17,7 +17,7 @@ from store.database.engine import Database
 from store.database.session import Mode, Session
 from store.database.targets import Target
 from store.errors import NotOwner
-from store.log import calls, families, integrity, redaction, reports, retention, terms, usage
+from store.log import calls, integrity, redaction, reports, retention, terms, usage
 from store.log import requests as ledger
 from store.log.conversations import has_owned_rows
 from store.log.search import Searched, roles_of, search
@@ -137,11 +137,11 @@ class Store:
 
         ``since`` and ``until`` go by the last change, and ``failed`` can name a tool. ``totals`` is as for `info`.
         """
-        wanted = families.list_filter(order=order, metadata=metadata, since=since, until=until, failed=failed)
+        wanted = reports.list_filter(order=order, metadata=metadata, since=since, until=until, failed=failed)
         with self._across(owner, Mode.SNAPSHOT) as (session, wanted.owner):
             start = arguments.page_start(after, ConversationInfo, "conversations", wanted.owner)
-            infos = families.list_conversations(session, wanted, start, arguments.count(limit, "limit"))
-            return families.with_totals(session, infos) if totals or order == "cost" else infos
+            infos = reports.list_conversations(session, wanted, start, arguments.count(limit, "limit"))
+            return reports.with_totals(session, infos) if totals or order == "cost" else infos
 
     def tool_calls(
         self,
@@ -206,7 +206,7 @@ class Store:
         until: datetime | None = None,
     ) -> list[ToolStats]:
         """For each tool: its calls, failures, tokens and time to answer. Those that took most tokens come first."""
-        return self._report(reports.tool_stats, owner, conversation, since=since, until=until)
+        return self._report(usage.tool_stats, owner, conversation, since=since, until=until)
 
     def stats(
         self,
@@ -217,7 +217,7 @@ class Store:
         until: datetime | None = None,
     ) -> Stats:
         """Where the stored tokens are, how the tools did, how well the windows were counted, and what it all cost."""
-        return self._report(reports.stats, owner, conversation, since=since, until=until)
+        return self._report(usage.stats, owner, conversation, since=since, until=until)
 
     def _report(
         self,

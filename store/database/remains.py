@@ -10,12 +10,12 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from sqlalchemy import ClauseElement, bindparam, delete, select
+from sqlalchemy import delete, select
 
 from store.database import sqlite
 from store.database.engine import Database
 from store.database.schema import remains
-from store.database.session import Mode, Session, conflicting_insert, driver_of, prepared
+from store.database.session import Mode, Session, adding, driver_of
 from store.errors import DatabaseError
 
 _ANYONES = "*"
@@ -33,21 +33,16 @@ def _group_of(owner: str | None) -> str:
     return f"{zlib.crc32((owner or '').encode()) % 4096:03x}"
 
 
-@prepared
-def _noting() -> ClauseElement:
-    return conflicting_insert(remains, "sqlite").values(owners=bindparam("owners")).on_conflict_do_nothing().inline()
-
-
 def note(session: Session, owner: str | None) -> None:
     """In a write that removes or overwrites something of this owner's."""
     if session.dialect.name == "sqlite":
-        session.run(_noting(), owners=_group_of(owner))
+        session.run(adding(remains, "sqlite"), owners=_group_of(owner))
 
 
-def note_anyones(session: Session) -> None:
+def note_anyones(session: Session, mark: str = _ANYONES) -> None:
     """After an upgrade, since nothing tells what an earlier release has removed."""
     if session.dialect.name == "sqlite":
-        session.run(_noting(), owners=_ANYONES)
+        session.run(adding(remains, "sqlite"), owners=mark)
 
 
 @contextmanager
@@ -88,7 +83,7 @@ def clear(database: Database, owner: str | None) -> bool:
             return True
         # One note stands for all until the file is rewritten, so neither a crash nor a removal meanwhile is forgotten.
         session.run(delete(remains))
-        session.run(_noting(), owners=under_way)
+        note_anyones(session, under_way)
     with database.session() as session:
         if not _rewrote(session):
             return False

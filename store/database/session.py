@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, TypeVar, cast
 
 import msgspec
 from sqlalchemy import (
+    ARRAY,
+    BigInteger,
     ClauseElement,
     ColumnElement,
     Connection,
@@ -17,10 +19,14 @@ from sqlalchemy import (
     FromClause,
     Integer,
     Table,
+    Text,
     and_,
+    any_,
     bindparam,
     exc,
+    func,
     insert,
+    literal,
     literal_column,
     select,
     true,
@@ -307,6 +313,17 @@ def conflicting_insert(table: Table, dialect: str) -> "Insert":
     return insert(table)
 
 
+@prepared
+def adding(table: Table, dialect: str, *, replaces: bool = False) -> ClauseElement:
+    """Inserts a whole row. If its key is taken, the stored row stays, unless this ``replaces`` it."""
+    values: dict[str, Any] = {column.name: bindparam(column.name) for column in table.c}
+    statement = conflicting_insert(table, dialect).values(values).inline()
+    if not replaces:
+        return statement.on_conflict_do_nothing()
+    changes = {column.name: statement.excluded[column.name] for column in table.c if not column.primary_key}
+    return statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=changes)
+
+
 def constant(number: int) -> ColumnElement[int]:
     """A number that is spelled out in the SQL, so that the planner can count on it."""
     return literal_column(str(number), Integer)
@@ -330,6 +347,18 @@ def in_conversation(table: Table, id: str | ColumnElement[str] = CONVERSATION) -
 def on_path(table: Table, id: str | ColumnElement[str] = CONVERSATION) -> ColumnElement[bool]:
     """The rows of a conversation's current path."""
     return and_(in_conversation(table, id), is_current(table))
+
+
+def with_key(table: Table, *key: Any) -> ColumnElement[bool]:
+    """The rows whose primary key begins with these values."""
+    return and_(*(table.primary_key.columns[at] == value for at, value in enumerate(key)))
+
+
+def among(session: Session, column: ColumnElement[Any], values: Iterable[str | int]) -> ColumnElement[bool]:
+    """The values go as one, since there can be more than a statement has room for."""
+    if session.dialect.name == "sqlite":
+        return column.in_(select(func.json_each(msgspec.json.encode(list(values)).decode()).table_valued("value")))
+    return column == any_(literal(list(values), ARRAY(BigInteger if isinstance(column.type, Integer) else Text)))
 
 
 def looking_up(left: FromClause, table: Table, dialect: str, *key: Any) -> tuple[FromClause, FromClause]:

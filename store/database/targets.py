@@ -16,13 +16,8 @@ from store.errors import DatabaseError, InvalidArgument
 
 Target: TypeAlias = str | os.PathLike[str] | URL | Engine | Connection
 
-
 _SCHEME = re.compile(r"[A-Za-z][\w+]+://")
-
-
 _CONNECTION_STRING = re.compile(r"://|(^|[\s;])(host|dbname|password) ?=", re.IGNORECASE)
-
-
 _DIALECTS: dict[str, type[Dialect]] = {"sqlite": sqlite.SQLite, "postgresql": postgresql.PostgreSQL}
 
 
@@ -98,8 +93,6 @@ def describe(url: URL) -> str:
 
 
 _REMEDY = "Give the store one of its connections, a URL that says all of it, or a synchronous Engine."
-
-
 _WHERE = {
     "sqlite": "SELECT 'main', file FROM pragma_database_list WHERE name = 'main'",
     "postgresql": f"""

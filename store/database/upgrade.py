@@ -24,8 +24,6 @@ progress = logging.getLogger("store.upgrade")
 """Migrations report each step here, at the level INFO."""
 
 _alembic_lock = threading.Lock()  # Alembic's context is global.
-
-
 _HOSTS_OBJECTS = """
     SELECT name, tbl_name, sql FROM sqlite_master
     WHERE type IN ('index', 'trigger') AND tbl_name GLOB 'store_*' AND name NOT GLOB 'store_*' AND sql IS NOT NULL
@@ -38,22 +36,20 @@ def stored_revision(session: Session) -> str | None:
     return revision
 
 
-def _numbers(revision: str) -> tuple[int, int] | None:
-    match = re.fullmatch(r"([0-9]+)\.([0-9]+)", revision)
-    return (int(match[1]), int(match[2])) if match else None
+def _numbers(revision: str) -> list[int]:
+    return [int(number) for number in revision.split(".")]
 
 
 def is_behind(revision: str | None, where: str) -> bool:
     """Whether the schema needs a migration. Raises for one that this release cannot use."""
     if revision is None:
         return True
-    stored, ours = _numbers(revision), _numbers(REVISION)
-    if stored is None or ours is None or stored > ours:
+    if not re.fullmatch(r"[0-9]+\.[0-9]+", revision) or _numbers(revision) > _numbers(REVISION):
         raise DatabaseError(
             f"{where} has schema revision {revision!r}, from a newer release, and this one knows {REVISION}. "
             "Upgrade transcript-store."
         )
-    return stored < ours
+    return _numbers(revision) < _numbers(REVISION)
 
 
 def is_major_step(revision: str | None) -> bool:

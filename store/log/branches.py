@@ -6,26 +6,13 @@ so moving it between branches changes nothing in those that hang from it.
 
 from typing import Any, NamedTuple
 
-from sqlalchemy import (
-    ColumnElement,
-    Table,
-    and_,
-    bindparam,
-    delete,
-    func,
-    insert,
-    literal,
-    select,
-    union_all,
-    update,
-)
+from sqlalchemy import ColumnElement, Table, and_, bindparam, delete, func, insert, literal, select, union_all, update
 
-from store.database.schema import BranchRecord, Travels, branches, columns_of, messages, position_in, travelling
+from store.database.schema import BranchRecord, Travels, branches, messages, position_in, travelling
 from store.database.session import CONVERSATION, ONE, ZERO, Prepared, Session, constant, in_conversation, on_path
 from store.model.arguments import END
 
 _b, _m = branches.c, messages.c
-_RECORDS = select(*columns_of(BranchRecord, branches))
 TRAVELLING = travelling(Travels.BRANCHES)
 
 
@@ -46,8 +33,9 @@ def on_branch(table: Table, id: Any, branch: Any) -> ColumnElement[bool]:
     return and_(in_conversation(table, id), table.c.branch == branch)
 
 
-def _between(table: Table, start: int, stop: int) -> ColumnElement[bool]:
-    return and_(position_in(table) >= start, position_in(table) < stop)
+def in_span(table: Table, id: str, branch: int, start: int, stop: int) -> ColumnElement[bool]:
+    """The rows of one branch from position ``start`` up to ``stop``."""
+    return and_(on_branch(table, id, branch), position_in(table) >= start, position_in(table) < stop)
 
 
 def _hangs_from(id: Any, position: Any, nonce: Any) -> ColumnElement[bool]:
@@ -92,16 +80,16 @@ def counts_on_path(session: Session, id: str, start: int, stop: int) -> list[tup
 
 
 def hanging_from(session: Session, id: str, parent: Parent) -> list[BranchRecord]:
-    return [BranchRecord(*row) for row in session.rows(_RECORDS.where(_hangs_from(id, *parent)))]
+    return records(session, id, _b.parent_position == parent.position, _b.parent_nonce == parent.nonce)
 
 
 def record(session: Session, id: str, branch: int) -> BranchRecord | None:
-    row = session.row(_RECORDS.where(on_branch(branches, id, branch)))
-    return BranchRecord(*row) if row else None
+    return next(iter(records(session, id, _b.branch == branch)), None)
 
 
-def records(session: Session, id: str) -> list[BranchRecord]:
-    return [BranchRecord(*row) for row in session.rows(_RECORDS.where(in_conversation(branches, id)))]
+def records(session: Session, id: str, *conditions: ColumnElement[bool]) -> list[BranchRecord]:
+    query = select(branches).where(in_conversation(branches, id), *conditions)
+    return [BranchRecord(*row) for row in session.rows(query)]
 
 
 def first_positions(session: Session, id: str) -> dict[int, int]:
@@ -128,8 +116,8 @@ def position_after(session: Session, id: str, position: int, *, branch: int = 0)
 def parents_in(session: Session, id: str, start: int, stop: int, *, branch: int = 0) -> list[Parent]:
     """The messages in a range that have branches."""
     has_branches = _count_below(id, _m.position, _m.nonce).is_not(None)
-    query = select(_m.position, _m.nonce).where(on_branch(messages, id, branch), _between(messages, start, stop))
-    return [Parent(*row) for row in session.rows(query.where(has_branches))]
+    query = select(_m.position, _m.nonce).where(in_span(messages, id, branch, start, stop), has_branches)
+    return [Parent(*row) for row in session.rows(query)]
 
 
 def hang(session: Session, id: str, parent: Parent, first_position: int, version: int, *, branch: int = 0) -> int:
@@ -150,17 +138,18 @@ def unhang(session: Session, branch: BranchRecord) -> None:
     session.run(update(branches).where(*is_last).values(sibling_number=branch.sibling_number))
 
 
+def copy_rows(session: Session, table: Table, which: ColumnElement[bool], **changed: str | int) -> int:
+    """Each copy has the ``changed`` values, in those of the columns that the table has. Returns how many."""
+    columns = (literal(changed[column.name]) if column.name in changed else column for column in table.c)
+    return session.run(insert(table).from_select(table.c.keys(), select(*columns).where(which)))
+
+
 def move(session: Session, id: str, *, source: int, target: int, start: int, stop: int = END) -> None:
     """Rows are copied and then deleted. An update would break the foreign keys, and pass SQLite's search index by."""
-    moved = {}
-    for table in TRAVELLING:
-        is_moving = and_(on_branch(table, id, source), _between(table, start, stop))
-        columns = (literal(target) if column.name == "branch" else column for column in table.columns)
-        copy = insert(table).from_select(table.columns.keys(), select(*columns).where(is_moving))
-        if session.run(copy):
-            moved[table] = is_moving
+    spans = {table: in_span(table, id, source, start, stop) for table in TRAVELLING}
+    moved = [table for table, span in spans.items() if copy_rows(session, table, span, branch=target)]
     for table in reversed(moved):
-        session.run(delete(table).where(moved[table]))
+        session.run(delete(table).where(spans[table]))
 
 
 def below(session: Session, id: str, parents: list[Parent]) -> list[int]:

@@ -1,7 +1,7 @@
 """The index of tool calls: looking calls up, finding those that are open, and marking them."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 from sqlalchemy import (
@@ -21,7 +21,7 @@ from sqlalchemy import (
 )
 
 from store.database.encoding import label
-from store.database.schema import COPIED, SPENT, CallRecord, Record, columns_of, parts, tool_calls
+from store.database.schema import COPIED, SPENT, CallRecord, columns_of, parts, tool_calls
 from store.database.session import (
     CONVERSATION,
     ZERO,
@@ -32,6 +32,7 @@ from store.database.session import (
     looking_up,
     on_path,
     prepared,
+    with_key,
 )
 from store.errors import NotFound
 from store.log.files import with_files
@@ -46,6 +47,8 @@ from store.model.steps import Mark, OpenCall, Place, Row, in_time, make_ref
 P = TypeVar("P", ToolCall, ToolOutput)
 
 _c = tool_calls.c
+_CALL_PART = slice(len(_c), len(_c) + len(PART_COLUMNS))
+"""In the row of an exchange, these columns come after the index's own, and before the output's."""
 
 
 class CallFilter(msgspec.Struct, gc=False):
@@ -104,27 +107,6 @@ def with_parts(dialect: str, conversation: Any) -> tuple[FromClause, FromClause,
     return joined, call, output
 
 
-class _Exchange(Record):
-    conversation_id: str
-    owner: str | None
-    status: Status
-    position: int
-    part_index: int
-    output_position: int | None
-    output_index: int
-    called_at: int
-    answered_at: int | None
-    started_at: int | None
-    decision: str | None
-    call_body: str
-    call_exact_json: str | None
-    call_data: bytes | None
-    output_body: str
-    output_exact_json: str | None
-    output_data: bytes | None
-    output_files: str | None
-
-
 def _best_indexed(status: Status | None, filters: Sequence[str]) -> set[str]:
     """The filters whose index narrows the search most. A planner with no statistics would pick any of them."""
     rare_status = set() if status in (None, "ok") else {"status"}
@@ -140,10 +122,8 @@ def _best_indexed(status: Status | None, filters: Sequence[str]) -> set[str]:
 @prepared
 def _exchanges(dialect: str, status: Status | None, *filters: str, newest_first: bool) -> ClauseElement:
     joined, call, output = with_parts(dialect, CONVERSATION if "conversation" in filters else None)
-    content = {
-        f"{role}_{name}": part.c[name] for role, part in (("call", call), ("output", output)) for name in PART_COLUMNS
-    }
-    query = select(*columns_of(_Exchange, tool_calls, **content)).select_from(joined).where(is_current(tool_calls))
+    query = select(tool_calls, *call.c[PART_COLUMNS], *output.c[PART_COLUMNS])
+    query = query.select_from(joined).where(is_current(tool_calls))
     indexed = _best_indexed(status, filters)
     text = {
         name: _c[name] if name in indexed else _unindexed(_c[name]) for name in ("call_id", "name", "owner", "status")
@@ -185,24 +165,20 @@ def exchanges(session: Session, wanted: CallFilter, *, newest_first: bool = Fals
         values["position"], values["part_index"] = wanted.place
     if wanted.after:
         values.update({f"after_{at}": value for at, value in enumerate(wanted.after)})
-
-    def read() -> list[ToolExchange]:
-        return [_as_exchange(session, _Exchange(*row)) for row in session.rows(query, **values)]
-
-    return with_files(read)
+    return with_files(lambda: [_as_exchange(session, row) for row in session.rows(query, **values)])
 
 
 def exchange_at(session: Session, id: str, call: Place) -> ToolExchange | None:
     return next(iter(exchanges(session, CallFilter(conversation=id, place=call))), None)
 
 
-def _as_exchange(session: Session, row: _Exchange) -> ToolExchange:
+def _as_exchange(session: Session, columns: Sequence[Any]) -> ToolExchange:
+    row = CallRecord(*columns[: _CALL_PART.start])
     id, place = row.conversation_id, (row.position, row.part_index)
-    call = _part(session, ToolCall, id, place, (row.call_body, row.call_exact_json, row.call_data, None))
-    output = None
+    call, output = _part(session, ToolCall, id, place, columns[_CALL_PART]), None
     if row.output_position is not None:
-        columns = row.output_body, row.output_exact_json, row.output_data, row.output_files
-        output = _part(session, ToolOutput, id, (row.output_position, row.output_index), columns)
+        output_place = row.output_position, row.output_index or 0
+        output = _part(session, ToolOutput, id, output_place, columns[_CALL_PART.stop :])
         output = output if output.name else msgspec.structs.replace(output, name=call.name)
     return ToolExchange(
         conversation_id=id,
@@ -210,7 +186,7 @@ def _as_exchange(session: Session, row: _Exchange) -> ToolExchange:
         ref=make_ref(*place),
         call=call,
         output=output,
-        status=row.status,
+        status=cast(Status, row.status),
         position=row.position,
         output_position=row.output_position,
         called_at=as_time(row.called_at),
@@ -235,7 +211,7 @@ def no_such_call(id: str) -> NotFound:
     return NotFound(f"Conversation {id!r} has no call with this ref. Use the ref of a ToolExchange.")
 
 
-def _part(session: Session, kind: type[P], id: str, place: Place, columns: tuple[Any, ...]) -> P:
+def _part(session: Session, kind: type[P], id: str, place: Place, columns: Sequence[Any]) -> P:
     if not isinstance(part := stored_part(session, id, place, *columns), kind):
         raise damaged(id, *place)
     return part
@@ -283,9 +259,9 @@ def reopen(session: Session, id: str, start: int, *, source: str | None = None) 
     p = parts.c
     answered = select(p.call_position, p.call_index).where(in_range(parts, source or id, start, END))
     places = session.rows(answered.where(p.call_position < start))
-    is_answered = on_path(tool_calls, id), _c.position == bindparam("at"), _c.part_index == bindparam("index")
+    is_answered = with_key(tool_calls, id, ZERO, bindparam("at"), bindparam("index"))
     status = func.coalesce(_c.marked_status, "pending")
-    reopening = update(tool_calls).where(*is_answered).values(claim=func.coalesce(_c.claim, SPENT), renewed_at=null())
+    reopening = update(tool_calls).where(is_answered).values(claim=func.coalesce(_c.claim, SPENT), renewed_at=null())
     reopening = reopening.values(status=status, answered_at=null(), output_position=null(), output_index=null())
     session.each(reopening, ({"at": position, "index": index} for position, index in places))
 
@@ -308,14 +284,13 @@ def as_copied(call: CallRecord) -> CallRecord:
 
 def set_mark(session: Session, id: str, call: Place, status: Status) -> None:
     """The mark of an answered call is kept with its output."""
-    is_the_call = on_path(tool_calls, id), _c.position == call[0], _c.part_index == call[1]
-    position, index = session.row(select(_c.output_position, _c.output_index).where(*is_the_call))
+    is_the_call = with_key(tool_calls, id, ZERO, *call)
+    position, index = session.row(select(_c.output_position, _c.output_index).where(is_the_call))
     if position is None:
-        session.run(update(tool_calls).where(*is_the_call).values(status=status, marked_status=status))
+        session.run(update(tool_calls).where(is_the_call).values(status=status, marked_status=status))
         return
-    session.run(update(tool_calls).where(*is_the_call).values(status=status))
-    is_its_output = on_path(parts, id), parts.c.position == position, parts.c.part_index == index
-    session.run(update(parts).where(*is_its_output).values(marked_error=status == "error"))
+    session.run(update(tool_calls).where(is_the_call).values(status=status))
+    session.run(update(parts).where(with_key(parts, id, ZERO, position, index)).values(marked_error=status == "error"))
 
 
 _MARKS = Prepared(
@@ -337,9 +312,8 @@ def attach_marks(session: Session, id: str, rows: list[Row]) -> None:
     }
     if not unanswered:
         return
-    for position, index, status, stored in session.rows(
-        _MARKS, conversation=id, start=min(unanswered), stop=max(unanswered) + 1
-    ):
+    marks = session.rows(_MARKS, conversation=id, start=min(unanswered), stop=max(unanswered) + 1)
+    for position, index, status, stored in marks:
         if row := unanswered.get(position):
             decision = read_decision(stored)
             mark = Mark(status, True, decision.reason) if decision and not decision.approved else Mark(status)

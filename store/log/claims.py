@@ -11,8 +11,19 @@ from msgspec.structs import replace
 from sqlalchemy import BigInteger, ClauseElement, ColumnElement, bindparam, literal_column, select, update
 
 from store.database.encoding import encoded_messages, label, new_mark
-from store.database.schema import COPIED, SPENT, CallRecord, columns_of, messages, tool_calls, windows
-from store.database.session import ONE, ZERO, Prepared, Session, in_conversation, is_current, on_path, prepared
+from store.database.schema import COPIED, SPENT, CallRecord, messages, tool_calls, windows
+from store.database.session import (
+    CONVERSATION,
+    ONE,
+    ZERO,
+    Prepared,
+    Session,
+    in_conversation,
+    is_current,
+    on_path,
+    prepared,
+    with_key,
+)
 from store.errors import Conflict, InvalidArgument, LimitExceeded, NotFound
 from store.formats.extras import noted
 from store.log import calls, writer
@@ -92,15 +103,15 @@ def latest_of(session: Session, id: str) -> Latest:
 
 @prepared
 def _open(dialect: str) -> ClauseElement:
-    query = select(_now(dialect) - _c.renewed_at, *columns_of(CallRecord, tool_calls)).where(calls.is_open(dialect))
+    query = select(_now(dialect) - _c.renewed_at, tool_calls).where(calls.is_open(dialect))
     return query.where(_c.status != literal_column("'void'"))
 
 
 def open_calls(session: Session, id: str) -> list[tuple[CallRecord, float]]:
     """Those that are not void, oldest first. Each comes with the seconds since its claim was last renewed."""
     rows = session.rows(_open(session.dialect.name), conversation=id)
-    found = [(CallRecord(*row), float("inf") if silence is None else silence / 10**6) for silence, *row in rows]
-    return sorted(found, key=lambda item: _place(item[0]))
+    silent = [(CallRecord(*row), float("inf") if silence is None else silence / 10**6) for silence, *row in rows]
+    return sorted(silent, key=lambda item: _place(item[0]))
 
 
 def _place(call: CallRecord) -> Place:
@@ -120,18 +131,14 @@ def _has_approval(call: CallRecord) -> bool:
     return (decision := calls.read_decision(call.decision)) is not None and decision.approved
 
 
-def _is_the_call() -> tuple[ColumnElement[bool], ...]:
-    key = _c.branch == bindparam("on"), _c.position == bindparam("at"), _c.part_index == bindparam("index")
-    return in_conversation(tool_calls), *key
-
-
-_RECORD = Prepared(select(*columns_of(CallRecord, tool_calls)).where(*_is_the_call()))
+_IS_THE_CALL = with_key(tool_calls, CONVERSATION, bindparam("on"), bindparam("at"), bindparam("index"))
+_RECORD = Prepared(select(tool_calls).where(_IS_THE_CALL))
 
 
 @prepared
 def _setting(dialect: str, *names: str, renews: bool) -> ClauseElement:
     values: dict[str, Any] = {name: bindparam(f"new_{name}") for name in names}
-    return update(tool_calls).where(*_is_the_call()).values(values | ({"renewed_at": _now(dialect)} if renews else {}))
+    return update(tool_calls).where(_IS_THE_CALL).values(values | ({"renewed_at": _now(dialect)} if renews else {}))
 
 
 def _set(log: Transaction, call: CallRecord, *, renews: bool = False, **columns: Any) -> None:
@@ -184,9 +191,8 @@ def take(log: Transaction, call: CallRecord) -> Claim:
     return Claim(call.position, mark, log.head.version)
 
 
-def release(log: Transaction, call: CallRecord, own: set[int]) -> None:
-    """``own`` are the marks of the claims that the handle took."""
-    if call.status != "running" or call.claim not in own:
+def release(log: Transaction, call: CallRecord, handles_claims: set[int]) -> None:
+    if call.status != "running" or call.claim not in handles_claims:
         raise Conflict("Only the handle that claimed a call can release it, and only while it has no output.")
     set_status(log, call, "waiting", claim=None, started_at=None, renewed_at=None, decision=None)
 
@@ -209,7 +215,7 @@ def renew(session: Session, id: str, claim: Claim, *, gives_up: bool = False) ->
             return
 
 
-_HOLDERS = [Prepared(select(*columns_of(CallRecord, tool_calls)).where(*_holding(aside))) for aside in (False, True)]
+_HOLDERS = [Prepared(select(tool_calls).where(*_holding(aside))) for aside in (False, True)]
 
 
 def answer(log: Transaction, claim: Claim, output: ToolOutput) -> None:
@@ -218,8 +224,8 @@ def answer(log: Transaction, claim: Claim, output: ToolOutput) -> None:
         raise Conflict(
             f"Conversation {log.id!r} was redacted while a tool ran, so its output was not stored. The error has it."
         )
-    found = (log.session.row(query, conversation=log.id, at=claim.position, mark=claim.mark) for query in _HOLDERS)
-    if (row := next(filter(None, found), None)) is None:
+    holders = (log.session.row(query, conversation=log.id, at=claim.position, mark=claim.mark) for query in _HOLDERS)
+    if (row := next(filter(None, holders), None)) is None:
         raise NotFound(
             f"A call of conversation {log.id!r} was deleted while it ran, so its output was not stored. "
             "The error has it."

@@ -2,24 +2,16 @@
 
 import hashlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
 from msgspec.structs import asdict, replace
-from sqlalchemy import ClauseElement, ColumnElement, Update, bindparam, exists, or_, select, tuple_, update
+from sqlalchemy import Update, bindparam, exists, or_, select, update
 
 from store.database.encoding import decode_text, label, new_mark
 from store.database.schema import columns_of, conversations, declared, tool_calls
-from store.database.session import (
-    ONE,
-    Prepared,
-    Session,
-    conflicting_insert,
-    in_conversation,
-    on_path,
-    prepared,
-)
+from store.database.session import ONE, ZERO, Prepared, Session, adding, among, in_conversation, with_key
 from store.errors import DatabaseError
 from store.model.json import loads
 from store.model.results import ConversationInfo, as_time
@@ -70,25 +62,13 @@ def lock_head(session: Session, id: str) -> Head | None:
     return Head(*row) if row else None
 
 
-@prepared
-def _creating(dialect: str) -> ClauseElement:
-    values: dict[str, Any] = {column.name: bindparam(column.name) for column in HEAD}
-    return conflicting_insert(conversations, dialect).values(values).on_conflict_do_nothing().inline()
-
-
 def create_head(session: Session, id: str, owner: str | None) -> Head | None:
     """An empty conversation, locked; ``None`` if the id is taken."""
     now = time.time_ns() // 1000
-    head = Head(
-        id,
-        owner,
-        created_at=now,
-        updated_at=now,
-        history_mark=new_mark(),
-        write_mark=new_mark(),
-        incarnation=new_mark(),
-    )
-    return head if session.run(_creating(session.dialect.name), **asdict(head)) else None
+    marks = {name: new_mark() for name in ("history_mark", "write_mark", "incarnation")}
+    head = Head(id, owner, created_at=now, updated_at=now, **marks)
+    row = dict.fromkeys(_c.keys()) | asdict(head)
+    return head if session.run(adding(conversations, session.dialect.name), **row) else None
 
 
 _CHANGING = {name: f"new_{name}" for name in Head.__struct_fields__ if name not in ("id", "owner", "incarnation")}
@@ -162,14 +142,6 @@ def ids_of_owner(session: Session, owner: str) -> list[str]:
     return session.column(select(_c.id).where(_c.owner == owner).order_by(_c.updated_at, _c.id))
 
 
-def oldest_changed(
-    session: Session, wanted: ColumnElement[bool], *, after: tuple[int, str], limit: int
-) -> list[tuple[int, str]]:
-    """The times and ids of some conversations, oldest change first."""
-    query = select(_c.updated_at, _c.id).where(wanted, tuple_(_c.updated_at, _c.id) > after)
-    return [(updated_at, id) for updated_at, id in session.rows(query.order_by(_c.updated_at, _c.id).limit(limit))]
-
-
 def child_id(parent: str, name: str) -> str:
     """The digest keeps it apart from the ids that a host chooses, and from those of other children."""
     digest = hashlib.sha256(f"{parent}\0{name}".encode()).hexdigest()
@@ -181,25 +153,31 @@ def children_of(session: Session, parent: Head) -> list[ConversationInfo]:
     return [_with_call(session, as_info(row)) for row in session.rows(query) if row.owner == parent.owner]
 
 
-_CHILD_IDS = select(_c.id).where(_c.parent_id == bindparam("parent")).order_by(_c.child_name)
+def descendants(session: Session, owners: dict[str, str | None]) -> Iterator[tuple[str, str]]:
+    """Each id below the conversations in ``owners``, with its parent's. A child has its parent's owner.
+
+    A level is read only when the one above has been taken, and so can be locked first. Citus has no recursive queries.
+    """
+    owners, level = dict(owners), list(owners)
+    while level:
+        children = select(_c.id, _c.parent_id, _c.owner).where(among(session, _c.parent_id, level))
+        level = []
+        for id, parent, owner in session.rows(children.order_by(_c.parent_id, _c.child_name)):
+            if id not in owners and owner == owners[parent]:
+                owners[id] = owner
+                level.append(id)
+                yield id, parent
 
 
 def family_of(session: Session, head: Head, find: Callable[[Session, str], Head | None] = read_head) -> list[Head]:
     """``head`` and all below it. Parents come first, which is also the order in which to lock them."""
-    family, waiting = {head.id: head}, [head.id]
-    while waiting:
-        for id in session.column(_CHILD_IDS, parent=waiting.pop()):
-            if id not in family and (child := find(session, id)):
-                family[id] = child
-                waiting.append(id)
-    return list(family.values())
+    below = (find(session, id) for id, _ in descendants(session, {head.id: head.owner}))
+    return [head, *(member for member in below if member and member.owner == head.owner)]
 
 
 def link_to_call(session: Session, id: str, call: Place) -> str | None:
     """What a child stores of the call that it works for. Refs are used again, so this also has the call's time."""
-    c = tool_calls.c
-    query = select(c.called_at).where(on_path(tool_calls, id), c.position == call[0], c.part_index == call[1])
-    called_at = session.value(query)
+    called_at = session.value(select(tool_calls.c.called_at).where(with_key(tool_calls, id, ZERO, *call)))
     return None if called_at is None else f"{make_ref(*call)} {called_at}"
 
 

@@ -3,12 +3,11 @@
 from typing import Any
 
 from msgspec.structs import replace
-from sqlalchemy import ColumnElement, bindparam, delete, insert, literal, select, update
+from sqlalchemy import bindparam, delete, select, update
 
-from store.database import schema
 from store.database.encoding import encode_text, encoded_messages, new_mark
 from store.database.schema import BranchRecord, Travels, conversations, position_in, summaries, travelling
-from store.database.session import ONE, Session, in_conversation, on_path
+from store.database.session import Session, in_conversation, on_path
 from store.errors import Conflict, DatabaseError, InvalidArgument, NotFound
 from store.formats.extras import note, noted
 from store.log import branches, calls, writer
@@ -166,13 +165,10 @@ def fork(source: Transaction, scope: Scope, id: str, stop: int | None) -> Scope:
         raise Conflict(f"There is already a conversation {copy.id!r}, so nothing was forked. Use a new id.")
     stop = source.head.next_position if stop is None else min(stop, source.head.next_position)
     for table in travelling(Travels.FORKS):
-        changed: dict[str, ColumnElement[Any]] = {"conversation_id": literal(copy.id)}
-        if table is schema.messages:
-            changed["version"] = ONE
-        rows = select(*(changed.get(column.name, column) for column in table.columns)).where(on_path(table, source.id))
+        is_copied = on_path(table, source.id)
         if table in branches.TRAVELLING:
-            rows = rows.where(position_in(table) < stop)
-        session.run(insert(table).from_select(table.columns.keys(), rows))
+            is_copied &= position_in(table) < stop
+        branches.copy_rows(session, table, is_copied, conversation_id=copy.id, version=1)
     calls.reopen(session, copy.id, stop, source=source.id)
     calls.lose_copies(session, copy.id)
     # These are read and then written, since Citus refuses an update that reads from another shard.

@@ -12,13 +12,12 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 from msgspec.structs import asdict, replace
 from sqlalchemy import (
     ClauseElement,
-    Column,
     ColumnElement,
     Table,
     and_,
@@ -32,14 +31,13 @@ from sqlalchemy import (
 )
 
 from store.database.encoding import NewFile, decode_part, recall_facts
-from store.database.schema import HOLDING_FILES, FileRecord, HolderRecord, columns_of, file_holders, files
-from store.database.session import ONE, Prepared, Session, conflicting_insert, in_conversation, prepared
+from store.database.schema import HOLDING_FILES, FileRecord, HolderRecord, file_holders, files
+from store.database.session import ONE, Prepared, Session, adding, among, in_conversation, prepared
 from store.errors import DatabaseError
 from store.model.parts import InlineData, LazyBytes, Part, is_text_file
 
 T = TypeVar("T")
 
-_AT_ONCE = 500
 _MOST_TRIES = 10
 _SPOOLED_IN_MEMORY = 2**22
 
@@ -80,12 +78,6 @@ _HAS_HOLDER = Prepared(select(ONE).where(_h.digest == bindparam("file")).limit(O
 _DELETE = Prepared(delete(files).where(_IS_THE_FILE))
 
 
-@prepared
-def _adding(table: Table, dialect: str) -> ClauseElement:
-    values: dict[str, Any] = {column.name: bindparam(column.name) for column in table.c}
-    return conflicting_insert(table, dialect).values(values).on_conflict_do_nothing().inline()
-
-
 class _Changes:
     """What one write has yet to do to the files' rows."""
 
@@ -108,7 +100,7 @@ class _Changes:
             elif not is_stored and digest in self.offered:
                 owner, file = self.offered[digest]
                 row = asdict(FileRecord(digest, owner, file.facts, bytes(file.data)))
-                while not (session.run(_adding(files, session.dialect.name), **row) or self._lock(digest)):
+                while not (session.run(adding(files, session.dialect.name), **row) or self._lock(digest)):
                     pass  # Others added it, and removed it again, between the two statements.
 
     def _lock(self, digest: str) -> bool:
@@ -132,7 +124,7 @@ def hold(session: Session, id: str, owner: str | None, new: list[NewFile]) -> st
 
 def _add_holder(session: Session, id: str, digests: Collection[str]) -> None:
     holders = (asdict(HolderRecord(id, digest)) for digest in digests)
-    session.each(_adding(file_holders, session.dialect.name), holders)
+    session.each(adding(file_holders, session.dialect.name), holders)
     _changes(session).held.update(digests)
 
 
@@ -191,17 +183,12 @@ def release(session: Session, digests: Iterable[str]) -> None:
     _changes(session).released.update(digests)
 
 
-def held_by(session: Session, ids: list[str]) -> Iterator[str]:
-    for some in _batches(ids):
-        yield from session.column(select(_h.digest).where(_h.conversation_id.in_(some)))
+def held_by(session: Session, ids: list[str]) -> list[str]:
+    return session.column(select(_h.digest).where(among(session, _h.conversation_id, ids)))
 
 
 def owned_by(session: Session, owner: str) -> list[str]:
     return session.column(select(_f.digest).where(_f.owner == owner))
-
-
-def _batches(names: list[str]) -> Iterator[list[str]]:
-    return (names[start : start + _AT_ONCE] for start in range(0, len(names), _AT_ONCE))
 
 
 class Spool:
@@ -262,9 +249,7 @@ def with_files(read: Callable[[], T]) -> T:
                 raise
 
 
-_RECORD = Prepared(select(*columns_of(FileRecord, files)).where(_IS_THE_FILE))
-_WITH_DATA = select(_f.digest, _f.facts, _f.data).where(_f.digest.in_(bindparam("files", expanding=True)))
-_WITHOUT_DATA = _WITH_DATA.with_only_columns(_f.digest, _f.facts, null())
+_RECORD = Prepared(select(files).where(_IS_THE_FILE))
 
 
 def read_record(session: Session, digest: str) -> FileRecord:
@@ -295,20 +280,22 @@ class FileReader:
         for column in columns:
             with suppress(ValueError):  # Its own row will report it.
                 wanted.update(ref.digest for ref in refs_in(column) if ref.digest not in self._facts)
-        if isinstance(changes := self._session.before_commit, _Changes):
-            for digest in wanted & changes.offered.keys():
-                _, file = changes.offered[digest]
-                self._facts[digest] = file.facts
-        for some in _batches([digest for digest in wanted if digest not in self._facts]):
-            for digest, facts, data in self._session.rows(_WITHOUT_DATA if self._later else _WITH_DATA, files=some):
+        offered = self._offered()
+        self._facts |= {digest: offered[digest][1].facts for digest in wanted if digest in offered}
+        if stored := [digest for digest in wanted if digest not in offered]:
+            query = select(_f.digest, _f.facts, null() if self._later else _f.data)
+            for digest, facts, data in self._session.rows(query.where(among(self._session, _f.digest, stored))):
                 self._facts[digest] = facts
                 if data is not None:
                     self._data[digest] = bytes(data)
 
+    def _offered(self) -> dict[str, tuple[str | None, NewFile]]:
+        """The files that this very write has yet to store."""
+        return changes.offered if isinstance(changes := self._session.before_commit, _Changes) else {}
+
     def data(self, ref: FileRef) -> bytes:
         if ref.digest not in self._data:
-            changes = self._session.before_commit
-            offered = changes.offered.get(ref.digest) if isinstance(changes, _Changes) else None
+            offered = self._offered().get(ref.digest)
             self._data[ref.digest] = bytes(offered[1].data) if offered else read_data(self._session, ref.digest)
         if len(data := self._data[ref.digest]) != ref.length:
             raise ValueError("the file has another length")
@@ -336,37 +323,3 @@ class FileReader:
 def unread(session: Session) -> FileReader:
     """For work that has no use for a file's bytes."""
     return FileReader(session, partial(read_data, session))
-
-
-# Checking.
-
-
-def digests_after(session: Session, after: str) -> list[str]:
-    return session.column(select(_f.digest).where(_f.digest > after).order_by(_f.digest).limit(_AT_ONCE))
-
-
-def is_damaged(session: Session, digest: str) -> bool:
-    row = session.row(select(_f.owner, _f.data).where(_f.digest == digest))
-    return row is not None and digest_of(row.owner, hashlib.sha256(row.data).digest()) != digest
-
-
-def discard(session: Session, digest: str) -> None:
-    session.run(_DELETE, file=digest)
-
-
-def missing(session: Session, digests: set[str]) -> set[str]:
-    stored = (session.column(select(_f.digest).where(_f.digest.in_(some))) for some in _batches(list(digests)))
-    return digests.difference(*stored)
-
-
-def rows_naming(session: Session, id: str, digests: set[str], key: Iterable[Column[Any]]) -> set[tuple[Any, ...]]:
-    """These columns of the conversation's rows, in their table, that name one of the files."""
-    table = next(iter(key)).table
-    rows = session.rows(select(table.c.files, *key).where(names_files(table, session.dialect.name)), conversation=id)
-    return {tuple(values) for column, *values in rows if any(ref.digest in digests for ref in refs_in(column))}
-
-
-def orphans(session: Session, digests: list[str]) -> list[str]:
-    """Those that have no holder."""
-    held = set(session.column(select(_h.digest).where(_h.digest.in_(digests)).distinct()))
-    return [digest for digest in digests if digest not in held]

@@ -1,18 +1,21 @@
 """Checking all that is derived against the parts that it was derived from, and mending it."""
 
+import hashlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Collection, Iterator
+from itertools import chain
+from typing import Any
 
 from msgspec.structs import replace
-from sqlalchemy import exists, func, select, update
+from sqlalchemy import ColumnElement, Table, delete, exists, func, select, update
 
 from store.database import schema
 from store.database.engine import Database
 from store.database.schema import declared, requests
-from store.database.session import Mode, Session, in_conversation
+from store.database.session import Mode, Session, among, in_conversation
 from store.errors import DatabaseError, InvalidArgument
 from store.log import branches, drafts, files, state
-from store.log.conversations import ids_after, lock_head, read_head, stored_info
+from store.log.conversations import lock_head, read_head, stored_info
 from store.log.drafts import DraftSaver
 from store.log.messages import Location, entries_on, location_of, read_messages
 from store.log.transaction import Change, Transaction
@@ -23,48 +26,62 @@ from store.model.steps import Row
 
 _PAGE = 500
 
+_f = schema.files.c
+
 
 def check(database: Database, saver: DraftSaver, *, repair: bool) -> list[str]:
     with database.session() as session:
         faults = _faults_of_the_whole(session)
         for owner in state.owners(session):
             faults += state.Values(session, owner, of_owner=True).faults()
-    faults += _table_of_files_faults(database, _damaged_files, repair=repair)
-    ids = [""]
-    while ids:
-        with database.session() as session:
-            ids = ids_after(session, ids[-1], _PAGE)
-        for id in ids:
-            with database.session(Mode.WRITE if repair else Mode.SNAPSHOT) as session:
-                if head := (lock_head if repair else read_head)(session, id):
-                    with Transaction(session, head, saver) as log:
-                        faults += _faults_of(log, repair)
+    mode = Mode.WRITE if repair else Mode.SNAPSHOT
+    for digests in _pages(database, _f.digest):
+        with database.session(mode) as session:
+            faults += _damaged_files(session, digests, repair)
+    for id in chain.from_iterable(_pages(database, schema.conversations.c.id)):
+        with database.session(mode) as session:
+            if head := (lock_head if repair else read_head)(session, id):
+                with Transaction(session, head, saver) as log:
+                    faults += _faults_of(log, repair)
     # This comes last, since a file has no holder until its conversation's list has been mended.
-    return faults + _table_of_files_faults(database, _orphaned_files, repair=repair)
-
-
-def _table_of_files_faults(database: Database, find: Callable[..., list[str]], *, repair: bool) -> list[str]:
-    faults, digests = [], [""]
-    while digests:
-        with database.session(Mode.WRITE if repair else Mode.SNAPSHOT) as session:
-            digests = files.digests_after(session, digests[-1])
-            faults += find(session, digests, repair=repair)
+    for digests in _pages(database, _f.digest):
+        with database.session(mode) as session:
+            faults += _orphaned_files(session, digests, repair)
     return faults
 
 
-def _damaged_files(session: Session, digests: list[str], *, repair: bool) -> list[str]:
+def _pages(database: Database, key: ColumnElement[str]) -> Iterator[list[str]]:
+    keys = [""]
+    while True:
+        with database.session() as session:
+            if not (keys := session.column(select(key).where(key > keys[-1]).order_by(key).limit(_PAGE))):
+                return
+        yield keys
+
+
+def _damaged_files(session: Session, digests: list[str], repair: bool) -> list[str]:
     """``repair`` deletes them, and they then count as lost."""
-    damaged = [digest for digest in digests if files.is_damaged(session, digest)]
-    for digest in damaged if repair else ():
-        files.discard(session, digest)
-    return [f"The bytes of the file {digest!r} differ from its digest." for digest in damaged]
+    faults = []
+    for digest in digests:
+        row = session.row(select(_f.owner, _f.data).where(_f.digest == digest))
+        if row and files.digest_of(row.owner, hashlib.sha256(row.data).digest()) != digest:
+            faults.append(f"The bytes of the file {digest!r} differ from its digest.")
+            if repair:
+                session.run(delete(schema.files).where(_f.digest == digest))
+    return faults
 
 
-def _orphaned_files(session: Session, digests: list[str], *, repair: bool) -> list[str]:
-    orphans = files.orphans(session, digests)
+def _orphaned_files(session: Session, digests: list[str], repair: bool) -> list[str]:
+    orphans = _missing(session, schema.file_holders, digests)
     if repair:
         files.release(session, orphans)
-    return [f"The file {digest!r} belongs to no conversation." for digest in orphans]
+    return [f"The file {digest!r} belongs to no conversation." for digest in sorted(orphans)]
+
+
+def _missing(session: Session, table: Table, digests: Collection[str]) -> set[str]:
+    """Those that ``table`` has no row for."""
+    stored = select(table.c.digest).where(among(session, table.c.digest, digests)).distinct()
+    return set(digests).difference(session.column(stored) if digests else ())
 
 
 def _faults_of_the_whole(session: Session) -> list[str]:
@@ -99,7 +116,7 @@ def _file_faults(log: Transaction, repair: bool) -> list[str]:
     faults = ["its list of files differs from the files that its rows name"] if held != named else []
     if repair and faults:
         files.update_holders(log.session, log.id)
-    if lost := files.missing(log.session, named):
+    if lost := _missing(log.session, schema.files, named):
         faults.append(f"{len(lost)} of its files are lost")
         if repair:
             _give_up(log, lost)
@@ -119,9 +136,15 @@ class _WithNotes(files.FileReader):
 def _give_up(log: Transaction, lost: set[str]) -> None:
     """A message gets a note in place of such a file, and a value of state that needs one is deleted."""
     session, id, changes, reader = log.session, log.id, [], _WithNotes(log.session)
-    for namespace, key in files.rows_naming(session, id, lost, schema.state.c["namespace", "key"]):
+
+    def naming_any(table: Table, *key: str) -> set[tuple[Any, ...]]:
+        query = select(table.c.files, *table.c[key]).where(files.names_files(table, session.dialect.name))
+        rows = session.rows(query, conversation=id)
+        return {tuple(values) for column, *values in rows if any(ref.digest in lost for ref in files.refs_in(column))}
+
+    for namespace, key in naming_any(schema.state, "namespace", "key"):
         state.Values(session, id).delete(namespace, key)
-    for branch, position in files.rows_naming(session, id, lost, schema.parts.c["branch", "position"]):
+    for branch, position in naming_any(schema.parts, "branch", "position"):
         [entry] = entries_on(session, log.head, position, position + 1, branch=branch, files=reader)
         changes.append(Change(Location(branch, position), entry, entry.message, range(len(entry.message.content))))
     log.rewrite(changes)
@@ -201,11 +224,8 @@ def _parent_faults(log: Transaction) -> list[str]:
 
 
 def _ledger_faults(log: Transaction, repair: bool) -> list[str]:
-    is_wrong = (
-        in_conversation(requests, log.id),
-        ~requests.c.is_orphan,
-        requests.c.owner.is_distinct_from(log.head.owner),
-    )
+    r = requests.c
+    is_wrong = in_conversation(requests, log.id), ~r.is_orphan, r.owner.is_distinct_from(log.head.owner)
     if not (count := log.session.value(select(func.count()).where(*is_wrong))):
         return []
     if repair:

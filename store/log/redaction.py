@@ -1,21 +1,22 @@
 """Removing a secret for good: from a conversation with its forks and children, or from all of an owner's."""
 
+import functools
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
-from sqlalchemy import Table, delete, select, update
+from sqlalchemy import Table, bindparam, delete, select, update
 
 from store.database import remains, schema
 from store.database.encoding import decode_text, encode_text
-from store.database.session import Mode, Session, in_conversation
+from store.database.session import Mode, Session, among, in_conversation, with_key
 from store.errors import InvalidArgument
 from store.formats.registry import read, write
 from store.formats.secrets import provider_json, redacted, redacted_metadata, redacted_state, unsealed
-from store.log import branches, pieces, rows
+from store.log import branches, rows
 from store.log.append import ANY_MESSAGES
 from store.log.calls import read_decision, written_decision
 from store.log.conversations import Head, family_of, lock_head, read_head
@@ -23,7 +24,7 @@ from store.log.drafts import StoredDraft
 from store.log.messages import Location, entries_on
 from store.log.retention import scrub
 from store.log.rows import Columns
-from store.log.state import Values
+from store.log.state import StateValue, Values
 from store.log.transaction import Change, Scope, Shared, Transaction
 from store.model import arguments
 from store.model.arguments import END
@@ -36,7 +37,7 @@ _log = logging.getLogger("store")
 _LONGEST_NAME = 180
 """A replacement can make a name in a state longer. Two of these and a number still fit the limit."""
 
-
+_c = schema.conversations.c
 _Find = Callable[[Session, str], Head | None]
 
 
@@ -63,7 +64,7 @@ class RedactionPlan:
                 changes = changed(self, row)
                 if self._note_matches(place):
                     self._rows.append(_RowChange(table, row, changes))
-        self._rows += _state_changes(log.session, schema.state, log.id, redactor)
+        self._state = _StateChanges(Values(log.session, log.id), redactor)
         self._note_matches("state")
         self._draft = log.draft()
         if self._draft:
@@ -143,7 +144,10 @@ class RedactionPlan:
 
     def carry_out(self) -> None:
         with self.log as log:
-            _write(log.session, self._rows)
+            for table, row, changes in self._rows:
+                is_the_row = with_key(table, *(row[column.name] for column in table.primary_key))
+                log.session.run((delete(table) if changes is None else update(table).values(changes)).where(is_the_row))
+            self._state.write()
             _forget_digests(log.session, log.id, {change.old.version for change in self._messages})
             _stop_what_is_under_way(log, self._draft)
             log.rewrite(self._messages)
@@ -161,34 +165,26 @@ SEARCHED_TABLES = {*_ROW_SEARCHES, schema.state, schema.draft_chunks, schema.mes
 """A test holds these to the tables of a conversation that are declared to hold text."""
 
 
-def _state_changes(session: Session, table: Table, holder: str, redactor: Redactor) -> list[_RowChange]:
-    values, c = Values(session, holder, of_owner=table is schema.owner_state), table.c
-    stored_keys = defaultdict(list)
-    for namespace, key in session.rows(select(c.namespace, c.key).where(in_conversation(table, holder))):
-        stored_keys[namespace].append(key)
-    names: dict[str, FreeNames] = {}
-    changes = []
-    for row in rows.scan(session, table, holder):
-        body, data = values.joined(row["body"], row["data"], row.get("files"))
-        before, value = redactor.count, loads(body or "") if data is None else bytes(data)
-        if (new := redacted_state(row["namespace"], row["key"], value, redactor)) is None:
-            changes.append(_RowChange(table, row, None))
-        elif redactor.count > before:
-            namespace = row["namespace"] if new[0] == row["namespace"] else new[0][:_LONGEST_NAME]
-            key = row["key"] if new[1] == row["key"] else new[1][:_LONGEST_NAME]
-            free = names.get(namespace) or names.setdefault(namespace, FreeNames(stored_keys[namespace]))
-            key = free.instead_of(row["key"] if namespace == row["namespace"] else None, key)
-            body = dumps(new[2]) if data is None else None
-            changes.append(_RowChange(table, row, {"namespace": namespace, "key": key, "body": body, "data": data}))
-    return changes
+class _StateChanges:
+    """What a redaction changes in the state of a conversation or an owner. Making it writes nothing."""
 
+    def __init__(self, values: Values, redactor: Redactor) -> None:
+        self._values, self._new, self._deleted = values, list[StateValue](), list[tuple[str, str]]()
+        free_names = functools.cache(lambda namespace: FreeNames(values.keys(namespace)))
+        for old in values.all():
+            before = redactor.count
+            if (new := redacted_state(old.namespace, old.key, values.decoded(old), redactor)) is None:
+                self._deleted.append(old[:2])
+            elif redactor.count > before:
+                namespace = old.namespace if new[0] == old.namespace else new[0][:_LONGEST_NAME]
+                key = old.key if new[1] == old.key else new[1][:_LONGEST_NAME]
+                key = free_names(namespace).instead_of(old.key if namespace == old.namespace else None, key)
+                self._deleted.append(old[:2])
+                self._new.append(StateValue(namespace, key, dumps(new[2]) if old.data is None else None, old.data))
 
-def _write(session: Session, row_changes: list[_RowChange]) -> None:
-    for table, row, changes in row_changes:
-        if table is schema.state and changes is not None:
-            changes |= pieces.stored(session, row["conversation_id"], changes["body"], changes["data"])._asdict()
-        is_the_row = [column == row[column.name] for column in table.primary_key]
-        session.run((delete(table) if changes is None else update(table).values(changes)).where(*is_the_row))
+    def write(self) -> bool:
+        """Says whether there was anything to change."""
+        return bool(self._values.change(self._new, deleted=self._deleted))
 
 
 def _texts(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
@@ -206,13 +202,11 @@ def _texts(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
 def _forget_digests(session: Session, id: str, versions: set[int]) -> None:
     """Those of the appends that made these versions, and of those whose messages are gone and cannot be searched."""
     appends, messages = schema.appends, schema.messages
-    untouched = (
-        set(session.column(select(messages.c.version).where(in_conversation(messages, id)).distinct())) - versions
-    )
-    for row in list(rows.scan(session, appends, id)):
-        if row["version"] not in untouched and row["digest"] != ANY_MESSAGES:
-            is_the_row = in_conversation(appends, id), appends.c.key == row["key"]
-            session.run(update(appends).where(*is_the_row).values(digest=ANY_MESSAGES))
+    untouched = set(session.column(select(messages.c.version).where(in_conversation(messages, id)).distinct()))
+    untouched -= versions
+    query = select(appends.c.key, appends.c.version).where(with_key(appends, id), appends.c.digest != ANY_MESSAGES)
+    keys = ({"its_key": key} for key, version in session.rows(query) if version not in untouched)
+    session.each(update(appends).where(with_key(appends, id, bindparam("its_key"))).values(digest=ANY_MESSAGES), keys)
 
 
 def _redactor(what: str | re.Pattern[str], replacement: str) -> Redactor:
@@ -221,29 +215,28 @@ def _redactor(what: str | re.Pattern[str], replacement: str) -> Redactor:
     return Redactor(what, replacement)
 
 
-def _with_children(session: Session, ids: Callable[[list[Head]], set[str]], find: _Find) -> list[Head]:
+def _families(
+    session: Session, owner: str | None, ids: Callable[[Collection[str]], list[str]], find: _Find
+) -> list[Head]:
     """``ids`` is asked again with all that was found, since a fork may be made until every one is locked."""
     heads: dict[str, Head] = {}
     tried = set[str]()
-    while due := ids(list(heads.values())) - tried - heads.keys():
+    while due := set(ids(heads)) - tried - heads.keys():
         tried |= due
         for id in sorted(due):  # Two who lock in one order cannot deadlock.
-            if id not in heads and (head := find(session, id)):
+            if id not in heads and (head := find(session, id)) and head.owner == owner:
                 heads |= {member.id: member for member in family_of(session, head, find)}
     return list(heads.values())
 
 
 def _kin(session: Session, head: Head, find: _Find) -> list[Head]:
     """The conversation's family, and those of all that share a lineage with any of them."""
-    c, asked = schema.conversations.c, set[int]()
 
-    def ids(found: list[Head]) -> set[str]:
-        lineages = {session.value(select(c.lineage).where(c.id == member.id)) for member in found or [head]}
-        new = lineages - asked - {None}
-        asked.update(new if found else ())  # An answer from before the locks is not the last word.
-        return {head.id, *(id for lineage in new for id in session.column(select(c.id).where(c.lineage == lineage)))}
+    def ids(members: Collection[str]) -> list[str]:
+        lineages = set(session.column(select(_c.lineage).where(among(session, _c.id, [head.id, *members])))) - {None}
+        return [head.id, *session.column(select(_c.id).where(among(session, _c.lineage, lineages)))]
 
-    return [member for member in _with_children(session, ids, find) if member.owner == head.owner]
+    return _families(session, head.owner, ids, find)
 
 
 def preview(scope: Scope, what: str | re.Pattern[str], replacement: str) -> list[RedactionPreview]:
@@ -304,18 +297,17 @@ def redact(scope: Scope, what: str | re.Pattern[str], replacement: str, *, expec
 
 
 def redact_owner(shared: Shared, owner: str, what: str | re.Pattern[str], replacement: str) -> int:
-    redactor, c, state = _redactor(what, replacement), schema.conversations.c, schema.owner_state
+    redactor, state = _redactor(what, replacement), schema.owner_state
+    owned = select(_c.id).where(_c.owner == owner)
     with shared.database.session(Mode.WRITE) as session:
 
-        def ids(found: list[Head]) -> set[str]:
-            owned = select(c.id).where(c.owner == owner)
-            parents = [] if found else session.column(owned.where(c.parent_id.is_(None)))
-            return set(parents or session.column(owned))
+        def ids(members: Collection[str]) -> list[str]:
+            parents = [] if members else session.column(owned.where(_c.parent_id.is_(None)))
+            return parents or session.column(owned)
 
-        heads = [head for head in _with_children(session, ids, lock_head) if head.owner == owner]
+        heads = _families(session, owner, ids, lock_head)
         session.rows(select(state.c.key).where(state.c.owner == owner).with_for_update())
-        if changes := _state_changes(session, state, owner, redactor):
-            _write(session, changes)
+        if _StateChanges(Values(session, owner, of_owner=True), redactor).write():
             remains.note(session, owner)
         in_state, redactor.count = redactor.count, 0
         count = _redact_all(session, shared, heads, redactor, elsewhere=in_state)

@@ -1,158 +1,257 @@
-"""What the command and the page show: where the tokens went, how the tools did, and all of one conversation."""
+"""What the command and the viewer show: the list of conversations, and all of one.
+
+Failures and costs are those of a family, which is a conversation and all below it.
+"""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from operator import attrgetter
-from statistics import median
-from typing import Any
+from typing import Any, TypeAlias, get_args
 
+import msgspec
 from msgspec.structs import replace
-from sqlalchemy import ColumnElement, Table, and_, case, exists, func, literal_column, select
+from sqlalchemy import ColumnElement, Select, case, func, literal_column, or_, select, tuple_, union_all
 
-from store.database.encoding import decode_text
-from store.database.schema import conversations, messages, parts, requests, summaries, tool_calls, windows
-from store.database.session import ZERO, Session, in_conversation, is_current, looking_up, on_path
+from store.database.encoding import decode_text, label
+from store.database.schema import conversations, messages, parts, requests, summaries, tool_calls
+from store.database.session import ZERO, Session, among, in_conversation, is_current, on_path
 from store.errors import InvalidArgument
 from store.log import branches, records
-from store.log.calls import has_status, read_decision, with_parts
-from store.log.conversations import Head, children_of, read_info
-from store.log.families import with_totals
+from store.log.calls import has_status, read_decision
+from store.log.conversations import Head, as_info, children_of, descendants, read_info
 from store.log.messages import Location, entries_on, entry_at, in_range, location_of
-from store.log.prices import PriceList, price_list
+from store.log.prices import PriceList, price_list, row_cost
 from store.log.transaction import Scope
-from store.log.usage import Period, cache_misses, list_requests, totals
+from store.log.usage import Period, list_requests, totals
+from store.model import arguments
 from store.model.arguments import END
+from store.model.json import dumps, plain
 from store.model.owners import name_in
-from store.model.reports import (
-    Branch,
-    CallLink,
-    LargeOutput,
-    ModelStats,
-    Overview,
-    RoleStats,
-    SentWindow,
-    Stats,
-    ToolStats,
-    WindowStats,
-)
-from store.model.results import ConversationInfo, Entry, as_microseconds
+from store.model.reports import Branch, CallLink, Overview, SentWindow
+from store.model.results import COST_UNITS, ConversationInfo, Entry, ListOrder, as_microseconds
 from store.model.steps import Place, Summary
 
-_LARGEST = 10
+_Query: TypeAlias = Select[*tuple[Any, ...]]
+_c, _t, _r = conversations.c, tool_calls.c, requests.c
+_IS_FAILED_CALL = is_current(tool_calls), _t.status != literal_column("'ok'"), has_status("error")
+_IS_FAILED_REQUEST = _r.error_type.is_not(None), _r.item == ZERO, ~_r.is_orphan
 
-_m, _p, _c = messages.c, parts.c, tool_calls.c
+
+class ListFilter(msgspec.Struct):
+    """Which conversations to list. ``None`` matches everything."""
+
+    order: ListOrder
+    metadata: dict[str, Any]
+    since: int | None = None
+    until: int | None = None
+    failed: bool | str | None = None
+    owner: str | None = None
 
 
-def stats(session: Session, period: Period) -> Stats:
-    return Stats(
-        _role_stats(session, period),
-        tool_stats(session, period),
-        _largest_outputs(session, period),
-        _model_stats(session, period),
-        _window_stats(session, period),
-        cache_misses(session, period),
-        totals(session, period, "model"),
+def list_filter(*, order: Any, metadata: Any, since: Any, until: Any, failed: Any) -> ListFilter:
+    if order not in get_args(ListOrder):
+        raise InvalidArgument(f"order must be one of {', '.join(get_args(ListOrder))}; it is {order!r}.")
+    if metadata is not None and not isinstance(metadata, Mapping):
+        raise InvalidArgument(f"metadata must be a dict, not a value of type {type(metadata).__name__}.")
+    if failed is not None and not isinstance(failed, (bool, str)):
+        raise InvalidArgument(f"failed must be True, False or a tool's name, not of type {type(failed).__name__}.")
+    return ListFilter(
+        order=order,
+        metadata=plain(metadata, "metadata")[0] or {},
+        since=None if since is None else arguments.moment(since, "since"),
+        until=None if until is None else arguments.moment(until, "until"),
+        failed=failed,
     )
 
 
-def _is_counted(table: Table, period: Period) -> ColumnElement[bool]:
-    """A row of a message, a part or a window counts by the time of its message."""
-    is_in_scope = _is_in_scope(table, period)
-    its = messages if table is messages else messages.alias()
-    if not (is_in_time := Period(since=period.since, until=period.until).conditions(its.c, its.c.created_at)):
-        return is_in_scope
-    if table is messages:
-        return and_(is_in_scope, *is_in_time)
-    is_its_message = (its.c[name] == table.c[name] for name in ("conversation_id", "branch", "position"))
-    return is_in_scope & exists().where(*is_its_message, *is_in_time)
+def list_conversations(
+    session: Session, wanted: ListFilter, after: tuple[Any, ...] | None, limit: int | None
+) -> list[ConversationInfo]:
+    """Those that are no children. ``after`` is what a cursor holds."""
+    conditions, start = _conditions(session, wanted), None
+    if after is not None:
+        updated_at, id, *sizes = after
+        ranks = dict(zip(("newest", "tokens", "cost"), (updated_at, *sizes), strict=False))
+        if wanted.order not in ranks:
+            raise InvalidArgument("after is a cursor of a list in another order. Begin again at the first page.")
+        start = ranks[wanted.order], id
+    infos: list[ConversationInfo] = []
+    count = limit
+    while limit is None or len(infos) < limit:
+        if wanted.order == "cost":
+            keys = _dearest(session, wanted, conditions, start, count)
+            rows = session.rows(select(conversations).where(among(session, _c.id, [id for _, id in keys])))
+            by_id = {row.id: row for row in rows}
+            rows = [by_id[id] for _, id in keys if id in by_id]
+        else:
+            rank = _c.updated_at if wanted.order == "newest" else _c.tokens
+            rows = session.rows(_highest(select(conversations).where(*conditions), (rank, _c.id), start, count))
+            keys = [(getattr(row, rank.name), row.id) for row in rows]
+        infos += [info for info in map(as_info, rows) if _has_metadata(info, wanted.metadata)]
+        if count is None or len(keys) < count:
+            break
+        start, count = keys[-1], min(8 * count, END)
+    return infos[:limit]
 
 
-def _is_in_scope(table: Table, period: Period) -> ColumnElement[bool]:
-    is_in_scope, owned = is_current(table), select(conversations.c.id).where(conversations.c.owner == period.owner)
-    if (id := period.conversation) is not None:
-        is_in_scope, owned = on_path(table, id), owned.where(in_conversation(conversations, id))
-    # Beside an outer join, Citus refuses a condition that names no column of the query.
-    return is_in_scope if period.owner is None else is_in_scope & table.c.conversation_id.in_(owned)
+def _conditions(session: Session, wanted: ListFilter) -> list[ColumnElement[bool]]:
+    period = Period(wanted.owner, since=wanted.since, until=wanted.until)
+    conditions = [_c.parent_id.is_(None), *period.conditions(_c.updated_at)]
+    conditions += [_may_hold(session, key, value) for key, value in wanted.metadata.items()]
+    if wanted.failed is not None:
+        has_failed = among(session, _c.id, _with_ancestors(session, _failing(session, wanted)))
+        conditions.append(~has_failed if wanted.failed is False else has_failed)
+    return conditions
 
 
-def _role_stats(session: Session, period: Period) -> list[RoleStats]:
-    # Anthropic and Gemini carry tool results in the user's messages.
-    joined, first = looking_up(messages, parts, session.dialect.name, _m.conversation_id, ZERO, _m.position, ZERO)
-    role = case((first.c.type == literal_column("'ToolOutput'"), literal_column("'tool'")), else_=_m.role)
-    tokens = func.sum(_m.tokens)
-    query = select(role, func.count(), tokens).select_from(joined).where(_is_counted(messages, period))
-    rows = session.rows(query.group_by(role).order_by(tokens.desc(), role))
-    return [RoleStats(decode_text(name), count, int(total)) for name, count, total in rows]
+def _may_hold(session: Session, key: str, value: Any) -> ColumnElement[bool]:
+    """Whether the stored JSON has this member somewhere. It narrows down the rows, and `_has_metadata` decides."""
+
+    def has(text: str) -> ColumnElement[bool]:
+        return (func.instr if session.dialect.name == "sqlite" else func.strpos)(_c.metadata, text) > ZERO
+
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, (dict, list)) or (type(value) is int and not 0 < abs(value) < 2**53):  # It has many spellings.
+        return has(f"{dumps(key)}:")
+    member = f"{dumps(key)}:{dumps(value)}"
+    return has(member) & or_(*(has(member + end) for end in (",", "}", ".0"))) if type(value) is int else has(member)
 
 
-def tool_stats(session: Session, period: Period) -> list[ToolStats]:
-    joined, call, output = with_parts(session.dialect.name, period.conversation)
-    wait = func.nullif(_c.answered_at - func.coalesce(_c.started_at, _c.called_at), ZERO)
-    call_tokens, output_tokens = func.sum(call.c.tokens), func.coalesce(func.sum(output.c.tokens), ZERO)
-    query = select(
-        _c.name,
-        func.count().label("calls"),
-        *(
-            func.count(case((has_status(status), ZERO))).label(status)
-            for status in ("ok", "error", "pending", "waiting", "void", "running")
-        ),
-        call_tokens.label("call_tokens"),
-        output_tokens.label("output_tokens"),
-        func.avg(wait).label("mean_wait"),
-        func.max(wait).label("longest_wait"),
+def _has_metadata(info: ConversationInfo, wanted: dict[str, Any]) -> bool:
+    stored = info.metadata or {}
+    return all(
+        key in stored and stored[key] == value and isinstance(stored[key], bool) == isinstance(value, bool)
+        for key, value in wanted.items()
     )
-    query = query.select_from(joined).where(is_current(tool_calls), *period.conditions(_c, _c.called_at))
+
+
+def _failing(session: Session, wanted: ListFilter) -> set[str]:
+    """The conversations that have a failure of their own."""
+    calls = select(_t.conversation_id).where(*_IS_FAILED_CALL, *Period(wanted.owner).conditions(_t.called_at))
+    if isinstance(wanted.failed, str):  # Joining text to the name hides its index, which has the calls that went well.
+        return set(session.column(calls.where(_t.name + literal_column("''") == label(wanted.failed))))
+    failed_requests = select(_r.conversation_id).where(*_IS_FAILED_REQUEST, *Period(wanted.owner).of_requests())
+    return set(session.column(union_all(calls, failed_requests)))
+
+
+def _with_ancestors(session: Session, ids: set[str]) -> set[str]:
+    """It takes a statement for each level, since Citus has no recursive queries."""
+    ids, level = set(ids), ids
+    while level:
+        parents = select(_c.parent_id).where(among(session, _c.id, level), _c.parent_id.is_not(None))
+        level = set(session.column(parents)) - ids
+        ids |= level
+    return ids
+
+
+def _top(id: str, parents: dict[str, str]) -> str:
+    """It ends even if a damaged store has a circle."""
+    passed = set()
+    while id in parents and id not in passed:
+        passed.add(id)
+        id = parents[id]
+    return id
+
+
+def _highest(query: _Query, key: Iterable[Any], start: tuple[int, str] | None, count: int | None) -> _Query:
+    """A page of ``query``, by a rank and an id."""
+    query = query if start is None else query.where(tuple_(*key) < start)
+    return query.order_by(*(column.desc() for column in key)).limit(count)
+
+
+def _cost(session: Session, *conditions: ColumnElement[bool]) -> ColumnElement[Any]:
+    """The cost of any row of the ledger that meets ``conditions``."""
+    models = session.column(select(_r.model).where(*conditions).distinct())
+    return row_cost(price_list() if any(models) else None, models, session.dialect.name)
+
+
+def _dearest(
+    session: Session,
+    wanted: ListFilter,
+    conditions: list[ColumnElement[bool]],
+    start: tuple[int, str] | None,
+    count: int | None,
+) -> list[tuple[int, str]]:
+    """Prices are not stored, so this prices every request in reach, in one pass over the ledger."""
+    if session.dialect.name == "postgresql" and session.cursor is not None:  # A host's transaction keeps its settings.
+        # By default the sums spill to disk, and compiling the prices takes longer than it saves.
+        session.sql("SELECT set_config('work_mem', '64MB', true), set_config('jit', 'off', true)")
+    in_reach = Period(wanted.owner, with_orphans=False).of_requests()
+    spent = func.sum(_cost(session, *in_reach))
+    its_own = func.coalesce(select(spent).where(_r.conversation_id == _c.id, ~_r.is_orphan).scalar_subquery(), ZERO)
+
+    is_child = _c.parent_id.is_not(None), *Period(wanted.owner).conditions(_c.updated_at)
+    children = session.rows(select(its_own, _c.id, _c.parent_id).where(*is_child))
+    parents, below = {id: parent for _, id, parent in children}, Counter[str]()
+    for cost, id, _ in children:
+        below[_top(id, parents)] += int(cost)
+    has_children = among(session, _c.id, below)
+    tops = session.rows(select(its_own, _c.id).where(*conditions, has_children))
+    keys = [(int(cost) + below[id], id) for cost, id in tops]
+    keys = [key for key in keys if start is None or key < start]
+
+    if is_filtered := replace(wanted, owner=None) != ListFilter("cost", metadata={}):
+        in_reach.append(_r.conversation_id.in_(select(_c.id).where(*conditions)))
+    sums = select(spent.label("spent"), _r.conversation_id).where(*in_reach).group_by(_r.conversation_id).subquery()
+    # As one condition, this is tested for each sum, and not for each request.
+    is_ranked = case((among(session, sums.c.conversation_id, [*parents, *below]), ZERO), else_=sums.c.spent) > ZERO
+    rows = session.rows(_highest(select(sums).where(is_ranked), sums.c, start, count))
+    paid = [(int(cost), id) for cost, id in rows]
+    if count is None or len(paid) < count:
+        is_later = [_c.id < start[1]] if start and not start[0] else []
+        free = select(_c.id).where(*conditions, *is_later, ~has_children, its_own == ZERO)
+        by_id = _c.id + "" if is_filtered else _c.id  # A filter may pass few, and then walking the index is slow.
+        keys += [(0, id) for id in session.column(free.order_by(by_id.desc()).limit(count))]
+    return sorted(keys + paid, reverse=True)[:count]
+
+
+def with_totals(session: Session, infos: list[ConversationInfo]) -> list[ConversationInfo]:
+    """The same, each with the failures and the cost of its family."""
+    if not infos:
+        return []
+    members = {info.id for info in infos}
+    parents = dict(descendants(session, {info.id: info.owner for info in infos if info.parent not in members}))
+    members |= parents.keys()
+    failures, costs, unpriced = Counter[str](), Counter[str](), Counter[str]()
+    tools: defaultdict[str, set[str]] = defaultdict(set)
+    # The status is hidden from its index, which has the failures of all conversations.
+    is_failed = among(session, _t.conversation_id, members), is_current(tool_calls), _t.status + "" == "error"
+    calls = select(_t.conversation_id, _t.name, func.count()).where(*is_failed).group_by(_t.conversation_id, _t.name)
+    for id, name, count in session.rows(calls):
+        failures[id] += count
+        tools[id].add(name)
+
+    is_theirs = among(session, _r.conversation_id, members), ~_r.is_orphan
+    cost = _cost(session, *is_theirs)
+    is_paid = (_r.error_type.is_(None) & (_r.item == ZERO)) | _r.input_tokens.is_not(None)
+    sums = select(
+        _r.conversation_id,
+        func.count().filter(*_IS_FAILED_REQUEST),
+        func.sum(cost),
+        func.count().filter(is_paid, cost.is_(None) | _r.is_interrupted),
+    )
+    for id, failed, spent, unknown in session.rows(sums.where(*is_theirs).group_by(_r.conversation_id)):
+        failures[id] += failed
+        unpriced[id] += unknown
+        if spent is not None:
+            costs[id] += int(spent)
+
+    for id, parent in reversed(parents.items()):
+        tools[parent] |= tools[id]
+        for counts in (failures, costs, unpriced):
+            if id in counts:
+                counts[parent] += counts[id]
     return [
-        ToolStats(
-            name=row.name,
-            calls=row.calls,
-            errors=row.error,
-            pending=row.pending,
-            failure_rate=row.error / (row.ok + row.error) if row.ok + row.error else None,
-            call_tokens=int(row.call_tokens),
-            output_tokens=int(row.output_tokens),
-            mean_seconds=_seconds(row.mean_wait),
-            longest_seconds=_seconds(row.longest_wait),
-            waiting=row.waiting,
-            void=row.void,
-            running=row.running,
+        replace(
+            info,
+            failures=failures[info.id],
+            failed_tools=tuple(sorted(tools[info.id])),
+            cost=costs[info.id] / COST_UNITS if info.id in costs else None,
+            is_cost_partial=info.id in costs and unpriced[info.id] > 0,
         )
-        for row in session.rows(query.group_by(_c.name).order_by((call_tokens + output_tokens).desc(), _c.name))
-    ]
-
-
-def _seconds(microseconds: Any) -> float | None:
-    return None if microseconds is None else float(microseconds) / 10**6
-
-
-def _largest_outputs(session: Session, period: Period) -> list[LargeOutput]:
-    key = _p.conversation_id, ZERO, _p.call_position, _p.call_index
-    joined, call = looking_up(parts, tool_calls, session.dialect.name, *key)
-    query = select(_p.conversation_id, _p.position, call.c.name, _p.tokens).select_from(joined)
-    query = query.where(_is_counted(parts, period), _p.type == "ToolOutput")
-    rows = session.rows(query.order_by(_p.tokens.desc(), _p.conversation_id, _p.position).limit(_LARGEST))
-    return [LargeOutput(*row) for row in rows]
-
-
-def _model_stats(session: Session, period: Period) -> list[ModelStats]:
-    sums = [func.sum(_m[name]) for name in ModelStats.__struct_fields__[2:]]
-    query = select(_m.model, func.count(), *sums).where(_is_counted(messages, period), _m.input_tokens.is_not(None))
-    rows = session.rows(query.group_by(_m.model).order_by(sums[0].desc()))
-    return [ModelStats(model and decode_text(model), *map(int, counts)) for model, *counts in rows]
-
-
-def _window_stats(session: Session, period: Period) -> list[WindowStats]:
-    errors: dict[str | None, list[float]] = defaultdict(list)
-    cached, reported = Counter[str | None](), Counter[str | None]()
-    for id, body in session.rows(select(windows.c.conversation_id, windows.c.body).where(_is_counted(windows, period))):
-        record = records.decode_record(body, id)
-        if record.reported:
-            errors[model := record.settings.model].append(abs(record.tokens / record.reported - 1))
-            cached[model] += record.cached or 0
-            reported[model] += record.reported
-    return [
-        WindowStats(model, len(errors[model]), cached[model] / total, median(errors[model]), max(errors[model]))
-        for model, total in reported.most_common()
+        for info in infos
     ]
 
 
@@ -228,9 +327,9 @@ def overview(scope: Scope, start: int, stop: int, session: Session, head: Head |
 
 def _sent_windows(session: Session, id: str, start: int, stop: int) -> dict[int, SentWindow]:
     """The ledger knows of one more cause of a miss than the records: a request whose reply has been removed."""
-    r, nonces = requests.c, select(_m.nonce).where(in_range(messages, id, start, stop))
-    is_missed = in_conversation(requests, id), ~r.is_orphan, r.cache_miss.is_not(None), r.reply_nonce.in_(nonces)
-    causes = dict(session.rows(select(r.position, r.cache_miss).where(*is_missed)))
+    nonces = select(messages.c.nonce).where(in_range(messages, id, start, stop))
+    is_missed = in_conversation(requests, id), ~_r.is_orphan, _r.cache_miss.is_not(None), _r.reply_nonce.in_(nonces)
+    causes = dict(session.rows(select(_r.position, _r.cache_miss).where(*is_missed)))
     return {
         at: SentWindow(record.plan.cut, record.tokens, record.settings.budget, causes.get(at, record.cache_miss))
         for at, record in records.newest(session, id, start, stop, END)
@@ -239,18 +338,17 @@ def _sent_windows(session: Session, id: str, start: int, stop: int) -> dict[int,
 
 def call_links(session: Session, id: str, branch: int, start: int, stop: int) -> dict[Place, CallLink]:
     links = {}
-    is_wanted = branches.on_branch(tool_calls, id, branch), _c.position >= start, _c.position < stop
-    for call in session.rows(select(tool_calls).where(*is_wanted)):
+    for call in session.rows(select(tool_calls).where(branches.in_span(tool_calls, id, branch, start, stop))):
         output = None if call.output_position is None else (call.output_position, call.output_index)
-        seconds = _seconds(call.answered_at and (call.answered_at - (call.started_at or call.called_at) or None))
+        seconds = (call.answered_at and (call.answered_at - (call.started_at or call.called_at)) / 10**6) or None
         links[call.position, call.part_index] = CallLink(call.status, output, read_decision(call.decision), seconds)
     return links
 
 
 def _marked_outputs(session: Session, id: str, branch: int, start: int, stop: int) -> dict[Place, bool]:
     """Whether each output that has a verdict has failed."""
-    is_wanted = branches.on_branch(parts, id, branch), _p.position >= start, _p.position < stop
-    query = select(_p.position, _p.part_index, _p.marked_error).where(*is_wanted, _p.marked_error.is_not(None))
+    is_marked = branches.in_span(parts, id, branch, start, stop), parts.c.marked_error.is_not(None)
+    query = select(*parts.c["position", "part_index", "marked_error"]).where(*is_marked)
     return {(position, index): failed for position, index, failed in session.rows(query)}
 
 

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from sqlalchemy import ColumnElement, bindparam, delete
+from sqlalchemy import ColumnElement, bindparam, delete, select, tuple_
 
 from store.database import remains
 from store.database.engine import Database
@@ -13,7 +13,7 @@ from store.database.schema import CONVERSATION_TABLES, conversations, owner_stat
 from store.database.session import Mode, Session, in_conversation
 from store.errors import DatabaseError, ErasureWarning, InvalidArgument
 from store.log import files, requests
-from store.log.conversations import Head, family_of, lock_head, oldest_changed
+from store.log.conversations import Head, family_of, lock_head
 from store.log.drafts import StoredDraft
 from store.log.messages import counted_back, read_messages
 from store.log.transaction import Scope, Transaction
@@ -46,7 +46,7 @@ def delete_family(scope: Scope, expect: int | None) -> None:
     with ExitStack() as on_failure:
         with scope.transaction(expect=expect) as log:
             if family := family_of(log.session, log.head, lock_head) if log.exists else []:
-                _remove(log.session, [family])
+                _remove(log.session, family)
             if family and not scope.database.is_hosted:  # A host may still roll this back.
                 scope.deleted.add(log.head.incarnation)
                 on_failure.callback(scope.deleted.discard, log.head.incarnation)
@@ -58,16 +58,16 @@ def delete_family(scope: Scope, expect: int | None) -> None:
         remains.empty_wal(scope.database)
 
 
-def _remove(session: Session, families: list[list[Head]]) -> None:
+def _remove(session: Session, heads: list[Head]) -> None:
     """From each table, since a host's SQLite connection may have foreign keys off."""
-    for head in (head for family in families for head in family if head.draft_id is not None):
+    for head in (head for head in heads if head.draft_id is not None):
         with suppress(InvalidArgument, DatabaseError):  # Its writer may have died, and would then never bill it.
             for attempt in StoredDraft(session, head.id).attempts():
                 requests.enter(session, head, attempt)
-    requests.outlast(session, [head for family in families for head in family])
-    ids = [head.id for family in families for head in reversed(family)]
+    requests.outlast(session, heads)
+    ids = [head.id for head in reversed(heads)]
     session.outdated += ids
-    for owner in {family[0].owner for family in families}:
+    for owner in {head.owner for head in heads}:
         remains.note(session, owner)
     with remains.zeroing(session):
         files.release(session, files.held_by(session, ids))
@@ -79,16 +79,17 @@ def _remove_all(
     database: Database, wanted: ColumnElement[bool], is_due: Callable[[list[Head]], bool], *, at_once: int
 ) -> int:
     """Whole families, a few at once, so that no writer waits long. Returns how many families."""
-    count, after = 0, (-1, "")
+    count, after, key = 0, (-1, ""), (_c.updated_at, _c.id)
     while True:
         with database.session(Mode.WRITE) as session:
-            if not (oldest := oldest_changed(session, wanted, after=after, limit=at_once)):
+            oldest = session.rows(select(*key).where(wanted, tuple_(*key) > after).order_by(*key).limit(at_once))
+            if not oldest:
                 return count
             # Two who lock in one order cannot deadlock.
             heads = [lock_head(session, id) for id in sorted(id for _, id in oldest)]
             due = list(filter(is_due, (family_of(session, head, lock_head) for head in heads if head)))
-            _remove(session, due)
-        count, after = count + len(due), oldest[-1]
+            _remove(session, [head for family in due for head in family])
+        count, after = count + len(due), tuple(oldest[-1])
 
 
 def expire(database: Database, before: int, *, owner: str | None) -> int:

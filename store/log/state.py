@@ -1,19 +1,40 @@
-"""What a framework or a host keeps beside the messages: values under a namespace and a key."""
+"""What a framework or a host keeps beside the messages: values under a namespace and a key.
+
+A large value of a conversation is cut into pieces, which go to the table of files. Its ``body`` is then a list of the
+pieces of the JSON, with null for each that is a file. A checkpoint often differs from the last in one corner. The cuts
+depend on the text around them, and not on their offsets, so the rest makes pieces that are stored already.
+"""
 
 import builtins
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+import re
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from sqlalchemy import ClauseElement, ColumnElement, Table, bindparam, delete, exists, func, null, select
+import msgspec
+from sqlalchemy import ClauseElement, ColumnElement, Table, bindparam, delete, null, select
 
 from store.database import remains
+from store.database.encoding import NewFile
 from store.database.engine import Database
 from store.database.schema import owner_state, state
-from store.database.session import ONE, Mode, Prepared, Session, conflicting_insert, in_conversation, prepared
+from store.database.session import (
+    CONVERSATION,
+    ONE,
+    Mode,
+    Prepared,
+    Session,
+    adding,
+    in_conversation,
+    prepared,
+    with_key,
+)
 from store.errors import DatabaseError, InvalidArgument, InvalidMessage, LimitExceeded
-from store.log import pieces
-from store.log.files import FileReader, names_files, update_holders, with_files
+from store.log import files, rows
+from store.log.conversations import read_head
+from store.log.files import FileReader, with_files
 from store.log.transaction import Scope, Transaction
 from store.model import arguments
 from store.model.json import MAX_PART_BYTES, dumps, escaped_size, loads, plain, too_large, utf8_size
@@ -24,6 +45,13 @@ StateChanges: TypeAlias = Mapping[Any, Mapping[str, Any]]
 
 _MOST_NAME_BYTES = 1_500  # With the longest id, that is what an entry of a PostgreSQL index can hold.
 _LAST_CHARACTER = "\U0010ffff"
+LARGE = 2**14
+"""The length from which a value is cut. A smaller one would save less than its statements cost."""
+_SHORTEST_PIECE = 2**11
+_MOST_PIECES = 2**9
+_STRINGS_TO_A_CUT = 16
+_STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
+_decode_texts = msgspec.json.Decoder(list[str | None]).decode
 
 
 class StateValue(NamedTuple):
@@ -82,27 +110,14 @@ def values_of(changes: StateChanges | None, scope: Scope, owner: str = "") -> di
 
 def put_values(log: Transaction, values: dict[str, list[StateValue]]) -> None:
     for owner in sorted(values):  # Rows are locked in one order, so that two appends cannot deadlock.
-        rows = sorted(values[owner], key=lambda value: value[:2])
-        Values(log.session, owner or log.id, of_owner=bool(owner)).put_all(rows)
+        in_order = sorted(values[owner], key=lambda value: value[:2])
+        Values(log.session, owner or log.id, of_owner=bool(owner)).change(in_order)
         remains.note(log.session, owner or log.head.owner)
         log.touch()
 
 
-@prepared
-def _putting(table: Table, dialect: str, *, if_absent: bool) -> ClauseElement:
-    values: dict[str, Any] = {column.name: bindparam(column.name) for column in table.c}
-    values[table.primary_key.columns[0].name] = bindparam("conversation")
-    insert = conflicting_insert(table, dialect).values(values).inline()
-    if if_absent:
-        return insert.on_conflict_do_nothing()
-    changes = {column.name: insert.excluded[column.name] for column in table.c if not column.primary_key}
-    return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=changes)
-
-
-@prepared
-def _getting(table: Table) -> ClauseElement:
-    names = table.c.namespace == bindparam("namespace"), table.c.key == bindparam("key")
-    return select(*_value_columns(table)).where(in_conversation(table), *names)
+def _is_the_value(table: Table) -> ColumnElement[bool]:
+    return with_key(table, CONVERSATION, bindparam("namespace"), bindparam("key"))
 
 
 def _value_columns(table: Table) -> list[ColumnElement[Any]]:
@@ -110,16 +125,28 @@ def _value_columns(table: Table) -> list[ColumnElement[Any]]:
     return [table.c.body, table.c.data, table.c.get("files", null())]
 
 
+_GET = {table: Prepared(select(*_value_columns(table)).where(_is_the_value(table))) for table in (state, owner_state)}
+_FILES_OF_VALUE = Prepared(select(state.c.files).where(_is_the_value(state)))
+
+
 @prepared
 def _has_files(dialect: str) -> ClauseElement:
-    return select(ONE).where(names_files(state, dialect)).limit(ONE)
+    return select(ONE).where(files.names_files(state, dialect)).limit(ONE)
 
 
-_FILES_OF_VALUE = Prepared(
-    select(state.c.files).where(
-        in_conversation(state), state.c.namespace == bindparam("namespace"), state.c.key == bindparam("key")
-    )
-)
+def _cut(json: str, shortest: int) -> Iterator[str]:
+    """Around each long string, and after a few of the others."""
+    start = 0
+    for string in _STRING.finditer(json):
+        opening, end = string.span()
+        if end - opening >= shortest:
+            yield json[start:opening]
+            yield string[0]
+            start = end
+        elif end - start >= shortest and not zlib.crc32(json[end - 64 : end].encode()) % _STRINGS_TO_A_CUT:
+            yield json[start:end]
+            start = end
+    yield json[start:]
 
 
 def _end_of(prefix: str) -> str | None:
@@ -135,75 +162,88 @@ class Values:
 
     def __init__(self, session: Session, holder: str, *, of_owner: bool = False) -> None:
         self._session, self._holder, self._table = session, holder, owner_state if of_owner else state
-        self._files = FileReader(session)
 
     def stored(self, namespace: str, key: str) -> StateValue | None:
         def read() -> StateValue | None:
-            row = self._session.row(_getting(self._table), conversation=self._holder, namespace=namespace, key=key)
-            return None if row is None else StateValue(namespace, key, *self.joined(*row))
+            row = self._session.row(_GET[self._table], conversation=self._holder, namespace=namespace, key=key)
+            return None if row is None else self._joined(FileReader(self._session), namespace, key, *row)
 
         return with_files(read)
 
-    def joined(self, *columns: Any) -> tuple[str | None, bytes | None]:
-        """From a row's ``body``, ``data`` and ``files``, the first two of the value in one piece."""
-        try:
-            return pieces.joined(self._files, *columns)[:2]
-        except ValueError:
-            raise self._damaged() from None
+    def all(self) -> Iterator[StateValue]:
+        """Each has a reader of its own, so that the files of only one are in memory at a time."""
+        for row in rows.scan(self._session, self._table, self._holder):
+            yield self._joined(FileReader(self._session), *map(row.get, (*StateValue._fields, "files")))
+
+    def _joined(self, reader: FileReader, *columns: Any) -> StateValue:
+        """From a row's columns, with ``files`` last, the value in one piece."""
+        namespace, key, body, data, column = columns
+        if column is None:
+            return StateValue(namespace, key, body, data)
+        reader.fetch([column])
+        with suppress(ValueError):
+            pieces = [reader.data(ref) for ref in files.refs_in(column)]
+            if body is None:
+                return StateValue(namespace, key, body=None, data=b"".join(pieces))
+            if (texts := _decode_texts(body)).count(None) == len(pieces):
+                pieces.reverse()
+                body = "".join([pieces.pop().decode() if text is None else text for text in texts])
+                return StateValue(namespace, key, body, data)
+        raise self._damaged()
+
+    def _row(self, value: StateValue) -> dict[str, Any]:
+        """The columns for a value, whose files this stores."""
+        session, id, body = self._session, self._holder, value.body
+        row = {self._table.primary_key.columns[0].name: id, **value._asdict(), "files": None}
+        if self._table is not state or len(body or value.data or "") < LARGE or not (head := read_head(session, id)):
+            return row
+        if body is None:
+            return row | {"data": b"", "files": files.hold(session, id, head.owner, [NewFile.of(value.data or b"")])}
+        shortest = max(_SHORTEST_PIECE, 2 ** len(body).bit_length() // _MOST_PIECES)
+        pieces = list(filter(None, _cut(body, shortest)))
+        new = [NewFile.of(piece.encode()) for piece in pieces if len(piece) >= shortest]
+        texts = msgspec.json.encode([piece if len(piece) < shortest else None for piece in pieces]).decode()
+        return row | {"body": texts, "files": files.hold(session, id, head.owner, new)}
 
     def get(self, namespace: str, key: str, default: Any) -> Any:
         value = self.stored(namespace, key)
-        return default if value is None else self._decoded(value.body, value.data)
+        return default if value is None else self.decoded(value)
 
     def put(self, value: StateValue, *, if_absent: bool = False) -> bool:
-        if if_absent and self._table is state and self._has(value):  # Its files would be stored for nothing.
-            return False
-        putting = _putting(self._table, self._session.dialect.name, if_absent=if_absent)
-        with self._letting_go([value]):
-            return bool(self._session.run(putting, **self._row(value)))
-
-    def _has(self, value: StateValue) -> bool:
-        return bool(
-            self._session.rows(_FILES_OF_VALUE, conversation=self._holder, namespace=value.namespace, key=value.key)
-        )
-
-    def put_all(self, values: list[StateValue]) -> None:
-        with self._letting_go(values):
-            self._session.each(
-                _putting(self._table, self._session.dialect.name, if_absent=False), map(self._row, values)
-            )
-
-    def _row(self, value: StateValue) -> dict[str, Any]:
-        row = {"conversation": self._holder, **value._asdict()}
-        if self._table is state:
-            row |= pieces.stored(self._session, self._holder, value.body, value.data)._asdict()
-        return row
-
-    @contextmanager
-    def _letting_go(self, values: list[StateValue]) -> Iterator[None]:
-        """Around a write to the keys of ``values``, whose old values may be the last to name their files."""
-        session, id = self._session, self._holder
-        had_files = (
-            self._table is state
-            and session.rows(_has_files(session.dialect.name), conversation=id)
-            and any(session.value(_FILES_OF_VALUE, conversation=id, namespace=v.namespace, key=v.key) for v in values)
-        )
-        yield
-        if had_files:
-            update_holders(session, id)
+        if not if_absent:
+            self.change([value])
+            return True
+        if self._table is state and self._session.rows(_FILES_OF_VALUE, **self._key(value)):
+            return False  # Its files would be stored for nothing.
+        return bool(self._session.run(adding(self._table, self._session.dialect.name), **self._row(value)))
 
     def delete(self, namespace: str, key: str) -> bool:
-        table = self._table
-        is_the_value = in_conversation(table, self._holder), table.c.namespace == namespace, table.c.key == key
-        with self._letting_go([StateValue(namespace, key, body=None, data=None)]):
-            return bool(self._session.run(delete(table).where(*is_the_value)))
+        return bool(self.change([], deleted=[(namespace, key)]))
+
+    def change(self, values: Sequence[StateValue], *, deleted: Sequence[tuple[str, str]] = ()) -> int:
+        """Delete some values, and put others. Returns how many it deleted."""
+        session, table, dialect = self._session, self._table, self._session.dialect.name
+        # The old values may be the last to name their files.
+        had_files = (
+            table is state
+            and session.rows(_has_files(dialect), conversation=self._holder)
+            and any(session.value(_FILES_OF_VALUE, **self._key(names)) for names in chain(values, deleted))
+        )
+        count = sum(session.run(delete(table).where(with_key(table, self._holder, *names))) for names in deleted)
+        session.each(adding(table, dialect, replaces=True), map(self._row, values))
+        if had_files:
+            files.update_holders(session, self._holder)
+        return count
+
+    def _key(self, names: Sequence[Any]) -> dict[str, str]:
+        return {"conversation": self._holder, "namespace": names[0], "key": names[1]}
 
     def items(
         self, namespace: str, *, prefix: str, after: str | None, limit: int | None, reverse: bool
     ) -> list[tuple[str, Any]]:
         table, key = self._table, self._table.c.key
-        query = select(key, *_value_columns(table)).where(in_conversation(table, self._holder))
-        query = query.where(table.c.namespace == namespace).order_by(key.desc() if reverse else key).limit(limit)
+        query = select(key, *_value_columns(table)).where(with_key(table, self._holder, namespace))
+        query = query.order_by(key.desc() if reverse else key).limit(limit)
         if prefix:
             query = query.where(key >= prefix)
         if (end := _end_of(prefix)) is not None:
@@ -212,35 +252,31 @@ class Values:
             query = query.where(key < after if reverse else key > after)
 
         def read() -> list[tuple[str, Any]]:
-            rows = self._session.rows(query)
-            self._files.fetch(row[-1] for row in rows if row[-1])
-            return [(key, self._decoded(*self.joined(*columns))) for key, *columns in rows]
+            reader, page = FileReader(self._session), self._session.rows(query)
+            reader.fetch(row[-1] for row in page if row[-1])
+            return [(row.key, self.decoded(self._joined(reader, namespace, *row))) for row in page]
 
         return with_files(read)
+
+    def keys(self, namespace: str) -> list[str]:
+        return self._session.column(select(self._table.c.key).where(with_key(self._table, self._holder, namespace)))
 
     def namespaces(self) -> list[str]:
         query = select(self._table.c.namespace).distinct().where(in_conversation(self._table, self._holder))
         return self._session.column(query.order_by(self._table.c.namespace))
 
-    def has_any(self) -> bool:
-        return bool(self._session.value(select(exists().where(in_conversation(self._table, self._holder)))))
-
     def faults(self) -> list[str]:
-        table = self._table
-        body, data, files = _value_columns(table)
-        query = select(body, func.length(data), files).where(in_conversation(table, self._holder))
         try:
-            for text, size, column in self._session.rows(query):
-                self._files = FileReader(self._session)  # So that one value is in memory at a time.
-                self._decoded(*self.joined(text, None if size is None else b"", column))
+            for value in self.all():
+                self.decoded(value)
         except DatabaseError as error:
             return [str(error)]
         return []
 
-    def _decoded(self, body: str | None, data: bytes | None) -> Any:
-        if (body is None) != (data is None):
+    def decoded(self, value: StateValue) -> Any:
+        if (value.body is None) != (value.data is None):
             with suppress(ValueError, RecursionError):
-                return bytes(data or b"") if body is None else loads(body)
+                return bytes(value.data or b"") if value.body is None else loads(value.body)
         raise self._damaged()
 
     def _damaged(self) -> DatabaseError:

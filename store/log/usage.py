@@ -1,27 +1,42 @@
-"""Reading the ledger: its requests one by one, and their sums and costs."""
+"""What was used: the requests with their sums and costs, where the stored tokens are, and how the tools did."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from itertools import groupby
+from statistics import median
 from typing import Any, cast, get_args
 
 import msgspec
-from sqlalchemy import BigInteger, ColumnElement, case, func, literal_column, null, select, tuple_
+from sqlalchemy import ColumnElement, Double, Table, and_, case, exists, func, literal_column, null, select, tuple_
 
 from store.database.encoding import decode_text, encode_text
-from store.database.schema import Record, RequestRecord, requests
-from store.database.session import Session
+from store.database.schema import (
+    Record,
+    RequestRecord,
+    columns_of,
+    conversations,
+    messages,
+    parts,
+    requests,
+    tool_calls,
+    windows,
+)
+from store.database.session import ZERO, Session, constant, in_conversation, is_current, looking_up, on_path
 from store.errors import InvalidArgument
+from store.log import records
+from store.log.calls import has_status, with_parts
 from store.log.prices import DECIMALS, SLOT, PriceList, price_list
 from store.log.requests import NO_CONVERSATION
 from store.model.message import TOTALS, Usage
-from store.model.reports import CacheMissStats
-from store.model.results import CacheMiss, Grouping, Request, RequestFailure, Spend, as_time, make_cursor
+from store.model.reports import CacheMissStats, LargeOutput, ModelStats, RoleStats, Stats, ToolStats, WindowStats
+from store.model.results import CacheMiss, Grouping, Request, RequestFailure, Spend, Status, as_time, make_cursor
 
 _DAY = 86_400 * 10**6
 _PIECE = 2**31
 """A cursor holds numbers below this, so a nonce is cut into three."""
 
-_r = requests.c
+_LARGEST = 10
+
+_r, _m, _p, _c = requests.c, messages.c, parts.c, tool_calls.c
 
 
 class Period(msgspec.Struct, frozen=True):
@@ -34,20 +49,19 @@ class Period(msgspec.Struct, frozen=True):
     with_orphans: bool = True
     """Whether the requests of deleted conversations count."""
 
-    def conditions(self, columns: Any, time: ColumnElement[int]) -> list[ColumnElement[bool]]:
-        conditions = []
-        if self.owner is not None:
-            conditions.append(columns.owner == self.owner)
+    def conditions(self, time: Any) -> list[ColumnElement[bool]]:
+        """For the table that has the column ``time``."""
+        conditions = [] if self.owner is None else [time.table.c.owner == self.owner]
         if self.conversation is not None:
-            conditions.append(columns.conversation_id == self.conversation)
-        if self.since is not None:
-            conditions.append(time >= self.since)
-        if self.until is not None:
-            conditions.append(time < self.until)
-        return conditions
+            conditions.append(in_conversation(time.table, self.conversation))
+        return conditions + self.times(time)
+
+    def times(self, time: ColumnElement[int]) -> list[ColumnElement[bool]]:
+        conditions = [] if self.since is None else [time >= self.since]
+        return conditions if self.until is None else [*conditions, time < self.until]
 
     def of_requests(self) -> list[ColumnElement[bool]]:
-        return [*self.conditions(_r, _r.made_at), *([] if self.with_orphans else [~_r.is_orphan])]
+        return [*self.conditions(_r.made_at), *([] if self.with_orphans else [~_r.is_orphan])]
 
 
 def has_requests(session: Session, period: Period) -> bool:
@@ -140,16 +154,11 @@ class Subtotal(Record):
         return prices.cost(self.model, usage or self.usage, self.first_at, requests=self.metered, largest_input=size)
 
 
-def _number(value: int) -> ColumnElement[int]:
-    """Spelled out, since PostgreSQL must see that what is selected is what is grouped by."""
-    return literal_column(str(value), BigInteger)
-
-
 _KEYS: dict[str | None, Any] = {
     "model": _r.model,
     "owner": _r.owner,
     "conversation": _r.conversation_id,
-    "day": _r.made_at // _number(_DAY),
+    "day": _r.made_at // constant(_DAY),
     "cache_miss": _r.cache_miss,
 }
 
@@ -159,11 +168,12 @@ def _subtotals(
 ) -> list[Subtotal]:
     """``bands`` are the largest input of each band of sizes. ``slots_of`` asks for one model, by the quarter hour."""
     key = _KEYS.get(by)
+    # Numbers are spelled out, since PostgreSQL must see that what is selected is what is grouped by.
     groups: list[Any] = [_r.model] if key is None or by == "model" else [key, _r.model]
-    size = func.coalesce(_r.input_tokens, _number(0))
+    size = func.coalesce(_r.input_tokens, ZERO)
     if bands:
-        groups.append(case(*((size <= _number(top), _number(number)) for number, top in enumerate(bands))))
-    is_request, is_metered = _r.item == _number(0), _r.input_tokens.is_not(None)
+        groups.append(case(*((size <= constant(top), constant(number)) for number, top in enumerate(bands))))
+    is_request, is_metered = _r.item == ZERO, _r.input_tokens.is_not(None)
     query = select(
         (null() if key is None else key).label("key"),
         _r.model,
@@ -178,7 +188,7 @@ def _subtotals(
     ).where(*period.of_requests())
     if slots_of is not None:
         query = query.where(_r.model == encode_text(slots_of))
-        groups.append(_r.made_at // _number(SLOT))
+        groups.append(_r.made_at // constant(SLOT))
     subtotals, counts = [], len(Usage.__struct_fields__)
     for row in session.rows(query.group_by(*groups)):
         subtotal = Subtotal(*row[:-counts], Usage(*[int(count or 0) for count in row[-counts:]]))  # type: ignore[call-arg]
@@ -261,3 +271,91 @@ def _total(key: str | None, group: list[Subtotal], prices: PriceList | None) -> 
         failed=failed,
         interrupted=sum(spent.interrupted for spent in group),
     )
+
+
+def stats(session: Session, period: Period) -> Stats:
+    return Stats(
+        _role_stats(session, period),
+        tool_stats(session, period),
+        _largest_outputs(session, period),
+        _model_stats(session, period),
+        _window_stats(session, period),
+        cache_misses(session, period),
+        totals(session, period, "model"),
+    )
+
+
+def _is_counted(table: Table, period: Period) -> ColumnElement[bool]:
+    """A row of a message, a part or a window counts by its conversation's owner, and by the time of its message."""
+    conditions = [is_current(table) if period.conversation is None else on_path(table, period.conversation)]
+    if period.owner is not None:  # Beside an outer join, Citus refuses a condition that names no column of the query.
+        is_owned = Period(period.owner, period.conversation).conditions(conversations.c.updated_at)
+        conditions.append(table.c.conversation_id.in_(select(conversations.c.id).where(*is_owned)))
+    its = messages if table is messages else messages.alias()
+    if (is_in_time := period.times(its.c.created_at)) and its is not table:
+        is_its_message = (its.c[name] == table.c[name] for name in ("conversation_id", "branch", "position"))
+        is_in_time = [exists().where(*is_its_message, *is_in_time)]
+    return and_(*conditions, *is_in_time)
+
+
+def _role_stats(session: Session, period: Period) -> list[RoleStats]:
+    # Anthropic and Gemini carry tool results in the user's messages.
+    joined, first = looking_up(messages, parts, session.dialect.name, _m.conversation_id, ZERO, _m.position, ZERO)
+    role = case((first.c.type == literal_column("'ToolOutput'"), literal_column("'tool'")), else_=_m.role)
+    tokens = func.sum(_m.tokens)
+    query = select(role, func.count(), tokens).select_from(joined).where(_is_counted(messages, period))
+    rows = session.rows(query.group_by(role).order_by(tokens.desc(), role))
+    return [RoleStats(decode_text(name), count, int(total)) for name, count, total in rows]
+
+
+def tool_stats(session: Session, period: Period) -> list[ToolStats]:
+    joined, call, output = with_parts(session.dialect.name, period.conversation)
+    wait = func.nullif(_c.answered_at - func.coalesce(_c.started_at, _c.called_at), ZERO).cast(Double)
+    counts = {status: func.count().filter(has_status(status)) for status in get_args(Status)}
+    call_tokens, output_tokens = func.sum(call.c.tokens), func.coalesce(func.sum(output.c.tokens), ZERO)
+    columns = columns_of(
+        ToolStats,
+        tool_calls,
+        calls=func.count(),
+        errors=counts["error"],
+        failure_rate=counts["error"].cast(Double) / func.nullif(counts["ok"] + counts["error"], ZERO, type_=Double),
+        call_tokens=call_tokens,
+        output_tokens=output_tokens,
+        mean_seconds=func.avg(wait, type_=Double) / 1e6,
+        longest_seconds=func.max(wait) / 1e6,
+        **counts,
+    )
+    query = select(*columns).select_from(joined).where(is_current(tool_calls), *period.conditions(_c.called_at))
+    rows = session.rows(query.group_by(_c.name).order_by((call_tokens + output_tokens).desc(), _c.name))
+    return [ToolStats(*row) for row in rows]
+
+
+def _largest_outputs(session: Session, period: Period) -> list[LargeOutput]:
+    key = _p.conversation_id, ZERO, _p.call_position, _p.call_index
+    joined, call = looking_up(parts, tool_calls, session.dialect.name, *key)
+    query = select(_p.conversation_id, _p.position, call.c.name, _p.tokens).select_from(joined)
+    query = query.where(_is_counted(parts, period), _p.type == "ToolOutput")
+    rows = session.rows(query.order_by(_p.tokens.desc(), _p.conversation_id, _p.position).limit(_LARGEST))
+    return [LargeOutput(*row) for row in rows]
+
+
+def _model_stats(session: Session, period: Period) -> list[ModelStats]:
+    sums = [func.sum(_m[name]) for name in ModelStats.__struct_fields__[2:]]
+    query = select(_m.model, func.count(), *sums).where(_is_counted(messages, period), _m.input_tokens.is_not(None))
+    rows = session.rows(query.group_by(_m.model).order_by(sums[0].desc()))
+    return [ModelStats(model and decode_text(model), *map(int, counts)) for model, *counts in rows]
+
+
+def _window_stats(session: Session, period: Period) -> list[WindowStats]:
+    errors: dict[str | None, list[float]] = defaultdict(list)
+    cached, reported = Counter[str | None](), Counter[str | None]()
+    for id, body in session.rows(select(windows.c.conversation_id, windows.c.body).where(_is_counted(windows, period))):
+        record = records.decode_record(body, id)
+        if record.reported:
+            errors[model := record.settings.model].append(abs(record.tokens / record.reported - 1))
+            cached[model] += record.cached or 0
+            reported[model] += record.reported
+    return [
+        WindowStats(model, len(errors[model]), cached[model] / total, median(errors[model]), max(errors[model]))
+        for model, total in reported.most_common()
+    ]

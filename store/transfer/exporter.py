@@ -203,7 +203,7 @@ def _write_archive(shared: Shared, choice: Choice, out: Write) -> int:
                 count += _write_conversation(session, info.id, archive, written)
     for owner in owners if choice.is_everything else ():
         with shared.database.session(Mode.SNAPSHOT) as session:
-            if Values(session, owner, of_owner=True).has_any():
+            if Values(session, owner, of_owner=True).namespaces():
                 archive.section("owner", {"owner": owner}, rows.rows_of_owner(session, owner))
     with shared.database.session(Mode.SNAPSHOT) as session:
         for payer in rows.owners_of_orphans(session, name_in(choice.owner)) if choice.is_everything else ():
