@@ -113,7 +113,7 @@ class Branch(msgspec.Struct, frozen=True):
     """With ``parent_branch``, the message that it follows; -1 if it begins the conversation."""
     calls: dict[Place, CallLink] = {}
     marked: dict[Place, bool] = {}
-    """For each output that `Conversation.mark` was used on, whether it failed."""
+    """For each output with no flag that was judged by `Conversation.mark` or by its text, whether it failed."""
     costs: dict[int, float] = {}
     """In dollars, by position, for each reply that has a usage and a price."""
 

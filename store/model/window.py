@@ -258,6 +258,8 @@ class ReplyRecord(_Stored, frozen=True):
     """Whether ``ceiling`` is in our estimated tokens, as the refusal gave no figures and no usage has come since."""
     cache_miss: CacheMiss | None = None
     sketch: Sketch | None = None
+    sent: int | None = None
+    """How many messages the window had."""
     follows_rewrite: bool = False
     """Whether messages may have been removed since the record before, so that a later request has lost its own."""
     ask: tuple[str, ...] = ()

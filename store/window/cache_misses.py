@@ -6,10 +6,9 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from store.formats.registry import writer
 from store.model.results import CacheMiss
 from store.model.window import ReplyRecord, Sketch, Window
-from store.window.passes import Digest
+from store.window.request import digest_of_start
 
 _CHANGE_NO_MESSAGE = ("cache-mark", "ceiling", "gap")
 _SIGN_RANGE = 10**6
@@ -22,7 +21,9 @@ def with_cache_miss(window: Window) -> ReplyRecord:
         return window._record
     cause, sketch, before = _cause(window), _sketch(window, window._record.end), window._previous
     is_rewritten = cause is None and before is not None and (before.sketch or sketch).history != sketch.history
-    return replace(window._record, cache_miss=cause, sketch=sketch, follows_rewrite=is_rewritten)
+    return replace(
+        window._record, cache_miss=cause, sketch=sketch, sent=len(window._sent), follows_rewrite=is_rewritten
+    )
 
 
 def _sketch(window: Window, end: int) -> Sketch:
@@ -66,9 +67,5 @@ def _cause(window: Window) -> CacheMiss | None:
 
 def _extends(window: Window, before: ReplyRecord) -> bool:
     """The exact test. It hashes the history, so it is made only where something has changed."""
-    format = writer(window.format)
-    digest = Digest(format.codec, format.rules, window._tools_json)
-    digest.unhashed += [
-        sent.message for sent in takewhile(lambda sent: (sent.position or 0) < before.end, window._sent)
-    ]
-    return digest.value() == before.digest
+    earlier = [sent.message for sent in takewhile(lambda sent: (sent.position or 0) < before.end, window._sent)]
+    return before.sent in (None, len(earlier)) and digest_of_start(window, earlier) == before.digest

@@ -294,7 +294,13 @@ def with_digest(window: Window) -> Window:
     """``window``, with the digest of its request in its record. One that was made to be sent has it already."""
     if window._record.digest:
         return window
-    format = writer(window._record.settings.format)
+    digest = digest_of_start(window, [sent.message for sent in window._sent])
+    return window._with(_record=replace(window._record, digest=digest))
+
+
+def digest_of_start(window: Window, messages: list[Message]) -> str:
+    """The digest that a request would have if it ended with these first ``messages`` of ``window``."""
+    format = writer(window.format)
     digest = Digest(format.codec, format.rules, window._tools_json)
-    digest.unhashed += [sent.message for sent in window._sent]
-    return window._with(_record=replace(window._record, digest=digest.value()))
+    digest.unhashed += messages
+    return digest.value()
