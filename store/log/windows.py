@@ -1,5 +1,6 @@
 """What a window reads beside the rows of its messages: the outline, pins, the user's words, and the direct path."""
 
+from collections.abc import Sequence
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -9,7 +10,7 @@ from sqlalchemy import (
     ClauseElement,
     ColumnElement,
     LargeBinary,
-    Select,
+    Subquery,
     Table,
     Text,
     and_,
@@ -172,16 +173,21 @@ def _ready(dialect: str) -> ClauseElement:
     Each column comes as one JSON array, which is much quicker than a Python tuple for each row. Only the parts on
     PostgreSQL come as rows, since the client can then take in the first while the server reads the rest.
     """
-    page = select(page_start().label("start")).cte("page")
+    start = select(select(page_start().label("start")).where(is_intact()).cte("page")).scalar_subquery()
+    first = select(_m.turn_position).where(on_path(messages), _m.position >= start).order_by(_m.position).limit(ONE)
+    turn = first.subquery().c.turn_position
+    opener = select(select(turn).where(turn < start).cte("opener")).scalar_subquery()
 
-    def in_page(table: Table, is_wanted: ColumnElement[bool], *columns: ColumnElement[Any]) -> Select[Any]:
-        span = table.c.position >= select(page.c.start).scalar_subquery(), table.c.position < bindparam("stop")
-        return select(*columns).where(
-            on_path(table), *span, table.c.tokens <= bindparam("tokens"), is_wanted, is_intact()
-        )
+    def in_page(table: Table, is_wanted: ColumnElement[bool], names: Sequence[str]) -> Subquery:
+        at, wanted = table.c.position, select(*table.c[*names]).where(on_path(table), is_wanted)
+        wanted = wanted.where(table.c.tokens <= bindparam("tokens"))
+        page = wanted.where(at >= start, at < bindparam("stop"))
+        # A window also sends the message that opened its first turn. Reading that here saves a trip to the server.
+        return (page if dialect == "sqlite" else union_all(wanted.where(at == opener), page)).subquery()
 
-    of_parts: list[ColumnElement[Any]] = [parts.c[name] for name in _PartColumns.__struct_fields__]
-    of_messages = [messages.c[name] for name in _MessageColumns.__struct_fields__]
+    is_ready = _m.ready_for.bitwise_and(bindparam("bit")) != ZERO
+    of_parts: list[ColumnElement[Any]] = [*in_page(parts, _p.data.is_(None), _PartColumns.__struct_fields__).c]
+    of_messages = in_page(messages, is_ready, _MessageColumns.__struct_fields__).c
     if dialect == "sqlite":
         *numbers, body = of_parts
         bodies = cast(func.group_concat(body, literal_column("char(10)")), LargeBinary)
@@ -189,11 +195,8 @@ def _ready(dialect: str) -> ClauseElement:
         arrays = func.json_array(*map(func.json_group_array, of_messages))
     else:
         arrays = func.json_build_array(*map(func.json_agg, of_messages))
-    is_ready = messages.c.ready_for.bitwise_and(bindparam("bit")) != ZERO
-    return union_all(
-        in_page(parts, parts.c.data.is_(None), *of_parts),
-        in_page(messages, is_ready, null().label("position"), null().label("part_index"), cast(arrays, Text)),
-    )
+    last_row = null().label("position"), null().label("part_index"), cast(arrays, Text)
+    return union_all(select(*of_parts), select(*last_row))
 
 
 def read_ready(session: Session, head: Head, start: int, tokens: int, bit: int) -> ReadyMessages:
