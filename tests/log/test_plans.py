@@ -52,6 +52,7 @@ def plans(target, use):
         (lambda db: db.conversations(limit=2), "store_conversations_by_time"),
         (lambda db: db.conversations(owner="u7"), "store_conversations_by_owner"),
         (lambda db: db.conversation("long").window(500, counter=lambda message: 9), "store_messages_pkey|PRIMARY KEY"),
+        (lambda db: db.conversation("long").window(500), "store_parts_pkey|PRIMARY KEY"),
     ],
 )
 def test_it_uses_its_index_and_scans_no_table(filled, use, index):
