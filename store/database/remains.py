@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 
 from sqlalchemy import delete, select
 
-from store.database import sqlite
+from store.database import search_index, sqlite
 from store.database.engine import Database
 from store.database.schema import remains
 from store.database.session import Mode, Session, adding, driver_of
@@ -81,6 +81,8 @@ def clear(database: Database, owner: str | None) -> bool:
         groups = session.column(select(remains.c.owners))
         if not any(group == _group_of(owner) or group.startswith(_ANYONES) for group in groups):
             return True
+        if not all(group.startswith(_ANYONES) for group in groups):
+            search_index.forget_removed(session)
         # One note stands for all until the file is rewritten, so neither a crash nor a removal meanwhile is forgotten.
         session.run(delete(remains))
         note_anyones(session, under_way)

@@ -16,6 +16,7 @@ from store.database.session import Session, driver_of
 _BY_TIME = "store_search_newest"
 _BY_TERM = "store_search_terms"
 _UNINDEXED = "store_search_unindexed"
+_NUMBERED = "store_search_parts"
 _INDEXES = {
     _BY_TIME: "store_messages (created_at, position) WHERE branch = 0",
     _BY_TERM: "store_parts USING gin (string_to_array(terms, ' ')) WHERE branch = 0",
@@ -23,43 +24,53 @@ _INDEXES = {
 }
 _BUILD_LOCK = int.from_bytes(b"srch")
 
-postings = Table(_BY_TERM, MetaData(), *map(Column, ("term", "created_at", "position", "holders")))
-"""On SQLite, how many parts hold a term, for each time and position. A fork has both in common with its source."""
+by_term = Table(_BY_TERM, MetaData(), Column("rowid"), Column(_BY_TERM, key="query"))
+"""On SQLite, the FTS5 table. It knows a part by its number, and gives its matches in the order of those."""
+numbered = Table(_NUMBERED, MetaData(), *map(Column, ("number", "created_at", "conversation_id", "position")))
+"""The parts' numbers. None is below the `least_number` of its time, which tells a search where it can stop."""
+
+_SPAN_BITS, _NUMBER_BITS = 12, 17
 
 
-def _postings_of(part: str, tables: str = "") -> str:
-    return f"""
-        SELECT term.value, message.created_at, message.position
-        FROM {tables} store_messages AS message, json_each('["' || replace({part}.terms, ' ', '","') || '"]') AS term
-        WHERE {part}.branch = 0 AND {part}.terms <> '' AND message.branch = 0
-            AND message.conversation_id = {part}.conversation_id AND message.position = {part}.position"""
+def least_number(time: str) -> str:
+    """As SQL. Every four milliseconds have a range of numbers, so a fork or an import falls in where it belongs."""
+    return f"(({time}) >> {_SPAN_BITS} << {_NUMBER_BITS})"
 
 
-def _adding(postings: str) -> str:
-    return f"""INSERT INTO {_BY_TERM} (term, created_at, position) {postings}
-        ON CONFLICT (term, created_at, position) DO UPDATE SET holders = holders + 1"""
+def _is(part: str) -> str:
+    return f"conversation_id = {part}.conversation_id AND position = {part}.position AND {part}.branch = 0"
 
 
-_IS_OLD = f"(term, created_at, position) IN ({_postings_of('old')})"
-_ADD = _adding(_postings_of("new"))
-_REMOVE = f"""DELETE FROM {_BY_TERM} WHERE holders = 1 AND {_IS_OLD};
-    UPDATE {_BY_TERM} SET holders = holders - 1 WHERE {_IS_OLD}"""
-# Unlike FTS5, a plain table is in the order of the hits, and keeps nothing of a deleted row.
+# A part gets the next number in its range. If that is full, null makes SQLite take the next above all others.
+_START, _STOP = least_number("message.created_at"), least_number(f"message.created_at + {2**_SPAN_BITS}")
+_NEXT = f"SELECT coalesce(max(number) + 1, {_START}) FROM {_NUMBERED} WHERE number >= {_START} AND number < {_STOP}"
+_ADD = f"""
+    INSERT INTO {_NUMBERED} SELECT nullif(({_NEXT}), {_STOP}), created_at, conversation_id, position, new.part_index
+    FROM store_messages AS message WHERE branch = 0 AND {_is("new")} AND new.terms <> '';
+    INSERT INTO {_BY_TERM} (rowid, terms)
+    SELECT number, new.terms FROM {_NUMBERED} WHERE {_is("new")} AND part_index = new.part_index;"""
+_REMOVE = f"""
+    INSERT INTO {_BY_TERM} ({_BY_TERM}, rowid, terms)
+    SELECT 'delete', number, old.terms FROM {_NUMBERED} WHERE {_is("old")} AND part_index = old.part_index;
+    DELETE FROM {_NUMBERED} WHERE {_is("old")} AND part_index = old.part_index;"""
 _ON_SQLITE = [
-    f"""CREATE TABLE {_BY_TERM} (
-        term TEXT, created_at INTEGER, position INTEGER, holders INTEGER DEFAULT 1,
-        PRIMARY KEY (term, created_at, position)
-    ) WITHOUT ROWID""",
-    _adding(_postings_of("part", "store_parts AS part CROSS JOIN") + " ORDER BY 1, 2, 3"),
-    f"CREATE TRIGGER store_search_insert AFTER INSERT ON store_parts BEGIN {_ADD}; END",
-    f"CREATE TRIGGER store_search_fill AFTER UPDATE OF terms ON store_parts WHEN old.terms IS NULL BEGIN {_ADD}; END",
-    f"CREATE TRIGGER store_search_delete AFTER DELETE ON store_parts BEGIN {_REMOVE}; END",
+    f"""CREATE TABLE {_NUMBERED} (
+        number INTEGER PRIMARY KEY, created_at INTEGER, conversation_id TEXT, position INTEGER, part_index INTEGER,
+        UNIQUE (conversation_id, position, part_index)
+    )""",
+    f"CREATE VIRTUAL TABLE {_BY_TERM} USING fts5(terms, content = '', detail = none, tokenize = ascii)",
+    # To read backwards, FTS5 decodes a whole page. Small ones make a search for a common word three times as quick.
+    f"INSERT INTO {_BY_TERM} ({_BY_TERM}, rank) VALUES ('pgsz', 500)",
+    f"CREATE TRIGGER store_search_insert AFTER INSERT ON store_parts BEGIN {_ADD} END",
+    f"CREATE TRIGGER store_search_update AFTER UPDATE OF terms ON store_parts BEGIN {_REMOVE} {_ADD} END",
+    f"CREATE TRIGGER store_search_delete AFTER DELETE ON store_parts BEGIN {_REMOVE} END",
+    "UPDATE store_parts SET terms = terms WHERE terms <> ''",
 ]
 
 
 def is_begun(session: Session) -> bool:
     """Whether writers are to store terms."""
-    return session.dialect.has(session, _BY_TIME)
+    return session.dialect.has(session, _NUMBERED if session.dialect.name == "sqlite" else _BY_TIME)
 
 
 def is_built(session: Session) -> bool:
@@ -72,8 +83,9 @@ def is_built(session: Session) -> bool:
 
 def begin(session: Session, *, concurrently: bool) -> None:
     """What must be there before the terms are stored. Unless it goes ``concurrently``, the session is a write."""
-    _create(session, _BY_TIME, concurrently=concurrently)
-    if session.dialect.name == "sqlite" and not session.dialect.has(session, _BY_TERM):
+    if session.dialect.name == "postgresql":
+        _create(session, _BY_TIME, concurrently=concurrently)
+    elif not is_begun(session):
         for sql in _ON_SQLITE:
             session.sql(sql)
 
@@ -82,7 +94,25 @@ def finish(session: Session, *, concurrently: bool) -> None:
     """What is quicker to build once they are."""
     if session.dialect.name == "postgresql":
         _create(session, _BY_TERM, concurrently=concurrently)
+    elif not session.dialect.has(session, _UNINDEXED):
+        _command(session, "optimize")
     _create(session, _UNINDEXED, concurrently=concurrently)
+
+
+def forget_removed(session: Session) -> None:
+    """In a write on SQLite. FTS5 only marks a removed part's terms, and even merging it whole can keep those marks."""
+    if is_begun(session):
+        _command(session, "delete-all")
+        session.sql(
+            f"""INSERT INTO {_BY_TERM} (rowid, terms) SELECT number, terms
+            FROM {_NUMBERED} CROSS JOIN store_parts USING (conversation_id, position, part_index)
+            WHERE branch = 0 ORDER BY number"""
+        )
+        _command(session, "optimize")
+
+
+def _command(session: Session, name: str) -> None:
+    session.sql(f"INSERT INTO {_BY_TERM} ({_BY_TERM}) VALUES ('{name}')")
 
 
 def _create(session: Session, name: str, *, concurrently: bool) -> None:

@@ -4,20 +4,23 @@ The index only narrows down which parts are read. Every part is then checked in 
 with the index and without, and on both databases.
 """
 
+import functools
 import heapq
-import math
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import groupby, islice, takewhile
 from operator import attrgetter
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import msgspec
+from msgspec.structs import replace
 from sqlalchemy import (
     ClauseElement,
     ColumnElement,
     FromClause,
+    GenerativeSelect,
+    Integer,
     Select,
     Table,
     Text,
@@ -31,17 +34,18 @@ from sqlalchemy import (
     select,
     true,
     tuple_,
+    union,
     union_all,
 )
 
 from store.database import search_index
 from store.database.encoding import decode_text
 from store.database.schema import conversations, messages, parts, tool_calls
-from store.database.search_index import postings
-from store.database.session import CONVERSATION, ONE, ZERO, Prepared, Session, constant, is_current, on_path, prepared
+from store.database.search_index import by_term, numbered
+from store.database.session import CONVERSATION, ZERO, Session, is_current, on_path, prepared
 from store.errors import InvalidArgument
 from store.log.messages import Rewritten, in_range
-from store.log.terms import StoredText, key_of
+from store.log.terms import StoredText, key_of, owners_term
 from store.model import arguments
 from store.model.json import strict
 from store.model.passages import (
@@ -71,9 +75,9 @@ _SAMPLE, _COMMON = 64, 32
 
 _c, _m, _p = conversations.c, messages.c, parts.c
 _Query: TypeAlias = Select[*tuple[Any, ...]]
-_Way: TypeAlias = Literal["all", "walk", "recent", "index", "unindexed"]
+_Way: TypeAlias = Literal["all", "walk", "recent", "index"]
 """How a page finds its messages. It takes all, or those whose terms may match: by walking back through the scope, by
-walking only so far, or by the index. On SQLite, the parts that are not indexed come apart from the index."""
+walking only so far, or by the index."""
 
 MessagePlace: TypeAlias = tuple[int, str, int]
 """A message's time, conversation and position, which is the order of hits."""
@@ -89,7 +93,7 @@ class Searched(msgspec.Struct, frozen=True):
     children: bool = True
 
 
-class _Shape(NamedTuple):
+class _Shape(msgspec.Struct, frozen=True):
     """Which conditions a statement has."""
 
     dialect: str
@@ -107,22 +111,29 @@ def _order(source: FromClause) -> list[ColumnElement[Any]]:
     return [source.c[name] for name in ("created_at", "conversation_id", "position")]
 
 
+def _is_at(table: Table, source: FromClause) -> list[ColumnElement[bool]]:
+    """The rows of ``table`` that belong to the message in ``source``."""
+    return [is_current(table), *(table.c[name] == source.c[name] for name in ("conversation_id", "position"))]
+
+
 def _of_conversations(shape: _Shape) -> list[ColumnElement[bool]]:
     conditions = [_c.owner == bindparam("owner")] if shape.has_owner else []
     conditions += [_c.id == CONVERSATION] if shape.has_conversation else []
     return conditions if shape.children else [*conditions, _c.parent_id.is_(None)]
 
 
+def _on_page(order: Sequence[ColumnElement[Any]], shape: _Shape) -> list[ColumnElement[bool]]:
+    before = [bindparam(f"before_{at}", type_=column.type) for at, column in enumerate(_order(messages))]
+    return [order[0] <= before[0], tuple_(*order) < tuple_(*before)] if shape.is_paged else []
+
+
 def _newest(query: _Query, shape: _Shape, order: Sequence[ColumnElement[Any]], limit: str = "count") -> _Query:
     """The first messages of ``query`` that are in reach and on the page."""
-    query = query.add_columns(order[0].label("created_at"), _m.conversation_id, _m.position).where(is_current(messages))
+    query = query.add_columns(*_order(messages)).where(is_current(messages), *_on_page(order, shape))
     if conditions := _of_conversations(shape):
         query = query.where(_c.id == _m.conversation_id, *conditions)
     if shape.has_conversation:
         query = query.where(_m.conversation_id == CONVERSATION)
-    if shape.is_paged:
-        before = [bindparam(f"before_{at}", type_=column.type) for at, column in enumerate(_order(messages))]
-        query = query.where(order[0] <= before[0], tuple_(*order) < tuple_(*before))
     return query.order_by(*(column.desc() for column in order)).limit(bindparam(limit))
 
 
@@ -137,7 +148,7 @@ def _has_keys(shape: _Shape) -> ColumnElement[bool]:
 
 def _may_match(source: FromClause, shape: _Shape) -> list[ColumnElement[bool]]:
     """The parts of the message in ``source`` that have to be read."""
-    conditions = [is_current(parts), _p.conversation_id == source.c.conversation_id, _p.position == source.c.position]
+    conditions = _is_at(parts, source)
     if shape.types:
         conditions.append(_p.type.in_([literal_column(f"'{name}'") for name in shape.types]))
     return [*conditions, or_(_p.terms.is_(None), _has_keys(shape))] if shape.needs else conditions
@@ -162,18 +173,35 @@ def _messages(way: _Way, shape: _Shape) -> _Query:
         recent = _newest(of_message, shape, order, "reach").subquery()
         newest_first = (column.desc() for column in _order(recent))
         return select(recent).where(_has_match(recent, shape)).order_by(*newest_first).limit(bindparam("count"))
-    if way == "index" and shape.dialect == "sqlite":
-        # The sums make the planner begin with the postings.
-        is_posted = postings.c.created_at + ZERO == _m.created_at, postings.c.position + ZERO == _m.position
-        query = of_message.where(postings.c.term == bindparam("key"), *is_posted, _has_match(messages, shape))
-        return _newest(query, shape, [postings.c.created_at, *order[1:]])
-    is_wanted: ColumnElement[bool] = _p.terms.is_(None)
-    if way == "index":
+    places = _places_in_index(shape)
+    places = places.order_by(*(column.desc() for column in places.selected_columns)).limit(bindparam("count"))
+    page = places.subquery()
+    return of_message.add_columns(page).where(*_is_at(messages, page))
+
+
+def _places_in_index(shape: _Shape) -> GenerativeSelect:
+    """The times and places of the messages that the index gives, and of those that it does not have yet."""
+
+    def places(source: FromClause, *conditions: ColumnElement[bool]) -> _Query:
+        if in_reach := _of_conversations(shape):
+            conditions += (exists().where(_c.id == source.c.conversation_id, *in_reach),)
+        return select(*_order(source)).where(*conditions, *_on_page(_order(source), shape)).correlate(None)
+
+    def of_parts(is_wanted: ColumnElement[bool]) -> _Query:
+        # A planner expects many matches of any word, and for a join with them it would read all messages.
+        time = select(_m.created_at).where(*_is_at(messages, parts)).scalar_subquery()
+        dated = select(time.label("created_at"), _p.conversation_id, _p.position)
+        return places(dated.where(is_current(parts), is_wanted).subquery())
+
+    if shape.dialect == "postgresql":
         held = func.string_to_array(_p.terms, literal_column("' '"))
         wanted = (func.string_to_array(a + " " + b, literal_column("' '")) for a, b in map(_keys, range(shape.needs)))
-        is_wanted = or_(is_wanted, and_(*map(held.bool_op("&&"), wanted)))
-    places = select(_p.conversation_id, _p.position).where(is_current(parts), is_wanted)
-    return _newest(of_message.where(tuple_(*order[1:]).in_(places)), shape, unordered)
+        return of_parts(or_(_p.terms.is_(None), and_(*map(held.bool_op("&&"), wanted)))).distinct()
+    # The matches with the highest numbers tell how far back the newest can lie. The sum makes the terms come first.
+    matches = places(numbered, by_term.c.query.match(bindparam("match")), numbered.c.number == by_term.c.rowid + ZERO)
+    highest = matches.distinct().order_by(by_term.c.rowid.desc()).limit(bindparam("count")).subquery()
+    least = select(literal_column(search_index.least_number("min(created_at)"), Integer)).select_from(highest)
+    return union(matches.where(by_term.c.rowid >= least.scalar_subquery()), of_parts(_p.terms.is_(None)))
 
 
 @prepared
@@ -205,15 +233,6 @@ def _matches_among_newest(shape: _Shape) -> ClauseElement:
     return select(func.count()).select_from(newest).where(_has_match(newest, shape))
 
 
-_SAMPLE_START = Prepared(
-    select(postings.c.created_at)
-    .where(postings.c.term == bindparam("key"))
-    .order_by(postings.c.created_at.desc())
-    .limit(ONE)
-    .offset(constant(_SAMPLE))
-)
-
-
 def _place(row: Sequence[Any]) -> tuple[int, str, int, int]:
     """Descending, this gives the newest message first, and its parts in their order."""
     return row[0], row[1], row[2], -(row[3] or 0)
@@ -238,12 +257,15 @@ class Finder:
         )
         self._values = {"owner": reach.owner, "conversation": reach.conversation}
         self._is_indexed = search_index.is_built(session)
-        self._is_small = self._is_indexed and any(is_named) and self._size()[0] <= _FEW_MESSAGES
 
     def _size(self) -> tuple[int, int]:
         """The messages in reach, and their tokens."""
         count, tokens = self._session.row(_size(self._shape), **self._values)
         return int(count or 0), int(tokens or 0)
+
+    @functools.cached_property
+    def _is_small(self) -> bool:
+        return (self._shape.has_owner or self._shape.has_conversation) and self._size()[0] <= _FEW_MESSAGES
 
     def newest(self, query: Query, before: MessagePlace | None, expected: int | None) -> Iterator[Source]:
         """For each message that has a part with every word, the first such part."""
@@ -270,8 +292,8 @@ class Finder:
         else:
             rows = self._rows("all", {}, None, _LARGE_PAGE)
         matching = []
-        for source in filter(is_wanted, self._sources(rows)):
-            held = held_terms(passages := passages_of(source, query))
+        for passages in passages_of(filter(is_wanted, self._sources(rows)), query):
+            held = held_terms(passages)
             if any(map(is_open, held)) or (not query.terms and any(passage.is_exact for passage in passages)):
                 matching.append(passages)
                 holders.update(held)
@@ -295,29 +317,24 @@ class Finder:
     def _candidates(self, needs: list[tuple[str, ...]], before: MessagePlace | None, count: int) -> Iterator[Any]:
         """The parts that may meet all ``needs``. The longest terms are likely to rule out the most."""
         longest = sorted(needs, key=lambda need: -len(need[-1]))[:_MOST_NEEDS]
-        pairs = [(key_of(need[0]), key_of(need[-1])) for need in longest]
+        owners = [] if self._reach.owner is None else [(owners_term(self._reach.owner),)]
+        pairs = [(key_of(need[0]), key_of(need[-1])) for need in longest + owners]
         keys = {f"key_{number}_{at}": key for number, pair in enumerate(pairs) for at, key in enumerate(pair)}
-        if self._is_small:
+        if self._shape.has_conversation and self._is_small:
             return self._rows("walk", keys, before, count)
         if self._shape.dialect == "sqlite":
-            rarest = min(pairs, key=self._frequency) if len(pairs) > 1 else pairs[0]
-            posted = [self._rows("index", keys | {"key": key}, before, count) for key in set(rarest)]
-            return _merged([*posted, self._rows("unindexed", keys, before, count)])
-        if self._shape.is_sharded:
-            return self._rows("index", keys, before, count)
-        # PostgreSQL's index gives all matches or none. For a common word, it is less work to read the newest messages.
-        everyone = _Shape(self._shape.dialect, False, False, True, None, len(pairs))
-        is_common = self._session.value(_matches_among_newest(everyone), count=_SAMPLE, **keys) * _COMMON >= _SAMPLE
-        return self._rows("recent" if is_common else "index", keys, before, count)
-
-    def _frequency(self, pair: tuple[str, str]) -> float:
-        """The more common a term is, the later its newest postings begin."""
-        return max(self._session.value(_SAMPLE_START, key=key) or -math.inf for key in set(pair))
+            keys["match"] = " AND ".join([a if a == b else f"({a} OR {b})" for a, b in pairs])
+        elif not self._shape.is_sharded:
+            # PostgreSQL's index gives all matches or none. For a common word, it is less work to read the messages.
+            everyone = _Shape(self._shape.dialect, False, False, True, None, len(longest))
+            if self._session.value(_matches_among_newest(everyone), count=_SAMPLE, **keys) * _COMMON >= _SAMPLE:
+                return self._rows("walk" if self._is_small else "recent", keys, before, count)
+        return self._rows("index", keys, before, count)
 
     def _rows(self, way: _Way, keys: dict[str, str], before: MessagePlace | None, count: int) -> Iterator[Any]:
         read = 0
         while True:
-            shape = self._shape._replace(needs=len(keys) // 2, is_paged=before is not None)
+            shape = replace(self._shape, needs=len(keys) // 2, is_paged=before is not None)
             values = self._values | keys | {f"before_{at}": value for at, value in enumerate(before or ())}
             rows = self._session.rows(_page(way, shape), count=count, reach=2 * _COMMON * count, **values)
             rows.sort(key=_place, reverse=True)

@@ -1,6 +1,5 @@
 """The text that a search sees of a stored part, and the column of its terms that the index is made from."""
 
-import base64
 import functools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +10,7 @@ from sqlalchemy import and_, bindparam, select, tuple_, update
 from store.database import search_index
 from store.database.encoding import DECODING_ERRORS, Encoded, decode_message, decode_simple_part
 from store.database.engine import Database
-from store.database.schema import Record, columns_of, messages, parts
+from store.database.schema import Record, columns_of, conversations, messages, parts
 from store.database.session import CONVERSATION, Mode, Prepared, Session, constant, in_conversation
 from store.log.conversations import Head, lock_head, read_head
 from store.log.messages import Rewritten, damaged, read_part
@@ -99,11 +98,19 @@ class StoredText(Record):
 
 def key_of(term: str) -> str:
     """24 bits, which many words share. So a key gives no word away, and a search checks every match in the text."""
-    return base64.b64encode(zlib.crc32(term.encode()).to_bytes(4)[1:]).decode()
+    return zlib.crc32(term.encode()).to_bytes(4)[1:].hex()
 
 
-def _column(message: Message, text: str) -> str:
-    return " ".join(sorted(set(map(key_of, indexed_terms(message.name, text))))) if text else ""
+def owners_term(owner: str) -> str:
+    """Every part of an owner's has this term, which is no word. So the index can pass over the parts of all others."""
+    return f" {owner}"
+
+
+def _column(owner: str | None, message: Message, text: str) -> str:
+    terms = indexed_terms(message.name, text) if text else set()
+    if terms and owner is not None:
+        terms.add(owners_term(owner))
+    return " ".join(sorted(set(map(key_of, terms))))
 
 
 def _are_kept(session: Session, count: int) -> bool:
@@ -115,14 +122,14 @@ def _are_kept(session: Session, count: int) -> bool:
     return dialect.keeps_terms
 
 
-def add_terms(session: Session, new: Sequence[Encoded]) -> None:
+def add_terms(session: Session, owner: str | None, new: Sequence[Encoded]) -> None:
     """Give the parts of messages that are about to be written their terms, if there is an index."""
     if _are_kept(session, len(new)):
         for encoded in new:
             message = encoded.message
             for index, record in enumerate(encoded.parts):
                 whole = functools.partial(message.content.__getitem__, index)
-                record.terms = _column(message, searched_text(record.type, record.body, whole))
+                record.terms = _column(owner, message, searched_text(record.type, record.body, whole))
 
 
 _KEY = _p.branch, _p.position, _p.part_index
@@ -135,6 +142,7 @@ _FILL = Prepared(
 _ITS_MESSAGE = and_(in_conversation(messages), _m.branch == _p.branch, _m.position == _p.position)
 _UNFILLED = Prepared(
     select(
+        select(conversations.c.owner).where(in_conversation(conversations)).scalar_subquery(),
         _p.branch,
         *columns_of(StoredText, parts, envelope=select(_m.envelope).where(_ITS_MESSAGE).scalar_subquery()),
     )
@@ -148,10 +156,10 @@ _BEFORE_ALL = {at.key: -1 for at in _AT}
 def _missing(session: Session, id: str, after: dict[str, Any]) -> list[dict[str, Any]]:
     """The values of `_FILL` for the next parts that have no terms."""
     values = []
-    for branch, *columns in session.rows(_UNFILLED, **after | {"conversation": id}):
+    for owner, branch, *columns in session.rows(_UNFILLED, **after | {"conversation": id}):
         stored = StoredText(*columns)
         at = {"at_branch": branch, "at_position": stored.position, "at_part_index": stored.part_index}
-        values.append({"conversation": id, **at, "new_terms": _column(*stored.read(session, branch))})
+        values.append({"conversation": id, **at, "new_terms": _column(owner, *stored.read(session, branch))})
     return values
 
 

@@ -180,7 +180,7 @@ class Transaction:
 
     def _held(self, messages: list[Encoded]) -> list[Encoded]:
         """The messages, once they have their terms and their files are stored."""
-        add_terms(self.session, messages)
+        add_terms(self.session, self.head.owner, messages)
         for encoded in messages:
             if encoded.blobs:
                 for part, new in encoded.files():

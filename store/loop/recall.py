@@ -99,8 +99,8 @@ def of_conversation(scope: Scope, ref: Any, text: Any, offset: Any) -> str | lis
         return _read(_part_at(scope, ref), str(ref).strip(), start)
     query = Query(text)
     if ref:
-        passages = passages_of(Source(0, scope.id, 0, 0, "", None, _whole_text(_part_at(scope, ref))), query)
-        best = (passage for passage in ranked([passages], len(passages)) if passage.terms or passage.is_exact)
+        parts = list(passages_of([Source(0, scope.id, 0, 0, "", None, _whole_text(_part_at(scope, ref)))], query))
+        best = (passage for passage in ranked(parts, sum(map(len, parts))) if passage.terms or passage.is_exact)
         hits = (_hit(passage, query, f'ref="{ref.strip()}"') for passage in islice(best, start, None))
         return _page_of_hits(hits, start)
     with scope.database.session(Mode.SNAPSHOT) as session:

@@ -5,7 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from datetime import date, timedelta
-from itertools import chain
+from itertools import chain, islice
+from operator import attrgetter
 
 import msgspec
 
@@ -21,8 +22,9 @@ _SHORTEST, _LONGEST = 250, 500
 _NEXT_BEST_END = re.compile(r".*[\u3002\uff01\uff1f]|.*\s|.*[^\w\\]|.*", re.DOTALL)
 _K1, _B, _USUAL_LENGTH = 1.2, 0.75, 400
 _USER_WEIGHT = 2
-_NEIGHBOURS = {-2: 0.15, -1: 0.3, 1: 0.3, 2: 0.15}
-_FAR = 3
+_NEXT, _NEXT_BUT_ONE = 0.3, 0.15
+"""The shares of its neighbours' scores that a passage gets."""
+_SOURCES_AT_ONCE = 100
 _YEAR_9999 = 253_370_764_800_000
 
 
@@ -76,92 +78,105 @@ class Passage(msgspec.Struct, gc=False):
     is_exact: bool = False
     """Whether the query stands in it as a phrase."""
     score: float = 0
-    rarity: float = 0
-    """The sum of ln(N / df) over its terms."""
 
     @property
     def text(self) -> str:
         return self.source.text[self.start : self.stop]
 
 
-def _spans(text: str) -> Iterator[tuple[int, int]]:
+def _spans(text: str) -> list[tuple[int, int]]:
     """A passage ends with a line or a sentence if it can, and else between two words."""
-    start, find = 0, text.rfind
+    spans, start, find = [], 0, text.rfind
     while (most := start + _LONGEST) < len(text):
         least = start + _SHORTEST
-        stop = 1 + max(find("\n", least, most), find(". ", least, most), find("? ", least, most))
+        stop = 1 + find("\n", least, most)
+        stop = 1 + find(". ", stop or least, most) or stop
+        stop = 1 + find("? ", stop or least, most) or stop
         if not stop and (match := _NEXT_BEST_END.match(text, least, most)):
             stop = match.end()
-        yield start, stop
+        spans.append((start, stop))
         start = stop
-    if text:
-        yield start, len(text)
+    return [*spans, (start, len(text))] if text else []
 
 
 def indexed_terms(name: str | None, text: str) -> set[str]:
     """All that a search can find: in the name, the whole text, or a passage, which may end inside a long word."""
-    spans = list(_spans(text))
+    spans = _spans(text)
     is_cut_at_spaces = all(text[stop - 1].isspace() or text[stop].isspace() for _, stop in spans[:-1])
     pieces = [] if is_cut_at_spaces else [text[start:stop] for start, stop in spans]
     return terms_of(" ".join([name or "", text, *pieces]))
 
 
-def passages_of(source: Source, query: Query) -> list[Passage]:
-    text, of_name = source.text, query.held_by([source.name])[0] if source.name else ()
-    spans = list(_spans(text))
-    held = query.held_by([text[start:stop] for start, stop in spans])
-    passages = [Passage(source, start, stop, terms) for (start, stop), terms in zip(spans, held, strict=True)]
-    if len(held_terms(passages)) == len(query.terms):
-        _mark_phrases(passages, query.phrases_in(source.text))
-    for passage in passages if of_name else ():
-        passage.terms += tuple(term for term in of_name if term not in passage.terms)
-    return passages
+def passages_of(sources: Iterable[Source], query: Query) -> Iterator[list[Passage]]:
+    """The passages of each source that has text. Many are looked through at once, which is quicker."""
+    remaining = (source for source in sources if source.text)
+    while batch := list(islice(remaining, _SOURCES_AT_ONCE)):
+        spans = [_spans(source.text) for source in batch]
+        texts = [source.text[start:stop] for source, some in zip(batch, spans, strict=True) for start, stop in some]
+        held, of_names = iter(query.held_by(texts)), query.held_by([source.name or "" for source in batch])
+        for source, some, of_name in zip(batch, spans, of_names, strict=True):
+            passages = [Passage(source, start, stop, next(held)) for start, stop in some]
+            if len(held_terms(passages)) == len(query.terms):
+                _mark_phrases(passages, query.phrase.finditer(source.text))
+            for passage in passages if of_name else ():
+                passage.terms += tuple(term for term in of_name if term not in passage.terms)
+            yield passages
 
 
 def held_terms(passages: list[Passage]) -> set[str]:
     return {term for passage in passages for term in passage.terms}
 
 
-def _mark_phrases(passages: list[Passage], phrases: list[tuple[int, int]]) -> None:
+def _mark_phrases(passages: list[Passage], phrases: Iterable[re.Match[str]]) -> None:
     """The passage in which a phrase begins grows to hold all of it."""
     remaining = iter(passages)
     passage, end = None, 0
-    for start, stop in phrases:
-        while passage is None or end <= start:
+    for phrase in phrases:
+        while passage is None or end <= phrase.start():
             end = (passage := next(remaining)).stop
-        passage.is_exact, passage.stop = True, max(passage.stop, stop)
+        passage.is_exact, passage.stop = True, max(passage.stop, phrase.end())
 
 
-def ranked(parts: Iterable[list[Passage]], total: int) -> list[Passage]:
+def frequencies(passages: Iterable[Passage]) -> Counter[str]:
+    """How many passages hold each term."""
+    return Counter(chain.from_iterable([passage.terms for passage in passages]))
+
+
+def ranked(parts: list[list[Passage]], total: int) -> list[Passage]:
     """The passages that hold a term or stand near one that does, best first.
 
     ``parts`` has the passages of each source. ``total`` is about how many passages the whole scope has.
     """
-    placed = dict(_in_reading_order(parts))
-    frequency = Counter(chain.from_iterable(passage.terms for passage in placed.values()))
+    # Of two that score the same, the newer comes first, and in one message the earlier.
+    passages = list(chain.from_iterable(sorted(parts, key=_newness, reverse=True)))
+    frequency = frequencies(passages)
     total = max([total, *frequency.values()])
-    weight = {term: math.log(1 + (total - count + 0.5) / (count + 0.5)) for term, count in frequency.items()}
-    rarity = {term: math.log(total / count) for term, count in frequency.items()}
-    for at, passage in placed.items():
-        if passage.terms:
-            length = (passage.stop - passage.start) / _USUAL_LENGTH
-            score = sum(map(weight.__getitem__, passage.terms)) * (_K1 + 1) / (1 + _K1 * (1 - _B + _B * length))
-            passage.score += score
-            passage.rarity = sum(map(rarity.__getitem__, passage.terms))
-            for distance, share in _NEIGHBOURS.items():
-                if neighbour := placed.get(at + distance):
-                    neighbour.score += share * score
-    return sorted(
-        (passage for passage in placed.values() if passage.score or passage.is_exact), key=_merit, reverse=True
-    )
+    weights = {term: math.log(1 + (total - count + 0.5) / (count + 0.5)) for term, count in frequency.items()}
+    row = _in_reading_order(parts)
+    alone = [
+        sum(map(weights.__getitem__, passage.terms)) * _length_factor(passage.stop - passage.start)
+        if passage and passage.terms
+        else 0.0
+        for passage in row
+    ]
+    for at, passage in enumerate(row):
+        if passage:
+            score = (
+                alone[at] + _NEXT * (alone[at - 1] + alone[at + 1]) + _NEXT_BUT_ONE * (alone[at - 2] + alone[at + 2])
+            )
+            passage.score = score * _USER_WEIGHT if passage.source.role == "user" else score
+    passages.sort(key=attrgetter("score"), reverse=True)
+    exact = [passage for passage in passages if passage.is_exact]
+    return exact + [passage for passage in passages if passage.score and not passage.is_exact]
 
 
-def _merit(passage: Passage) -> tuple[bool, float, int, str, int, int, int]:
-    """Of two that score the same, the newer comes first, and in one message the earlier."""
-    source = passage.source
-    score = passage.score * (_USER_WEIGHT if source.role == "user" else 1)
-    newness = source.created_at, source.conversation_id, source.position
-    return passage.is_exact, score, *newness, -source.index, -passage.start
+def _length_factor(length: int) -> float:
+    return (_K1 + 1) / (1 + _K1 * (1 - _B + _B * length / _USUAL_LENGTH))
+
+
+def _newness(passages: list[Passage]) -> tuple[int, str, int, int]:
+    source = passages[0].source
+    return source.created_at, source.conversation_id, source.position, -source.index
 
 
 def _place(passages: list[Passage]) -> tuple[str, int, int]:
@@ -169,11 +184,13 @@ def _place(passages: list[Passage]) -> tuple[str, int, int]:
     return source.conversation_id, source.position, source.index
 
 
-def _in_reading_order(parts: Iterable[list[Passage]]) -> Iterator[tuple[int, Passage]]:
-    """Each passage with a number that says which are its neighbours. A message that is not among them counts as one."""
-    at, last_id, last_position = 0, "", 0
-    for passages in sorted(filter(None, parts), key=_place):
+def _in_reading_order(parts: list[list[Passage]]) -> list[Passage | None]:
+    """A gap stands for a message that is not among them. Two part the conversations, and two end the row."""
+    row: list[Passage | None] = []
+    last_id, last_position = "", 0
+    for passages in sorted(parts, key=_place):
         id, position, _ = _place(passages)
-        at += max(0, position - last_position - 1) if id == last_id else _FAR
-        yield from enumerate(passages, at)
-        at, last_id, last_position = at + len(passages), id, position
+        row += [None] * (min(2, position - last_position - 1) if id == last_id else 2)
+        row += passages
+        last_id, last_position = id, position
+    return [*row, None, None]

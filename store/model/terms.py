@@ -8,7 +8,7 @@ import re
 import unicodedata
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate, chain
 
 from store.errors import InvalidArgument
@@ -30,9 +30,11 @@ _HAN = "\u3005\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
 # Thai, Lao, Tibetan, Burmese, Khmer and kana. Korean has spaces, but joins its particles to the word.
 _UNSPACED = re.compile(f"[{_HAN}\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\uac00-\ud7af]+")
 _ONE_HAN = re.compile(f"[{_HAN}]")
-_ESCAPE = re.compile(r"(?:\x1b|\\{1,8}u001b)\[[0-9;]*m|\\(?:u([0-9a-fA-F]{4})|([nrt])([A-Za-z0-9]*))")
+# Each alternative begins with a plain character, which lets `re` skip to it quickly.
+_ESCAPE = re.compile(r"\x1b\[[0-9;]*m|\\(?:\\{0,7}u001b\[[0-9;]*m|u([0-9a-fA-F]{4})|([nrt])([A-Za-z0-9]*))")
 _BEYOND_ASCII = re.compile(r"[^\x00-\x7f]+")
 _PILE_OF_MARKS = re.compile(r"[^\w\x00-\x7f]{31,}")  # Putting them in order would take quadratic time.
+_NOTHING = re.compile(r"\A(?!)")
 _NO_LETTER = re.compile(r"\W")
 _HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _NUMBERED = re.compile(r"([a-z]+)([0-9]+)|([0-9]+)([a-z]+)")
@@ -122,53 +124,37 @@ def _root(term: str) -> str:
     return term[0] if term[1:] == "ie" else term[:-1] if term[-1] in "eily" else term
 
 
-def _phrase(words: list[str], typed: str) -> str:
-    """A pattern for the words in a row. A query that has none, such as "->", is sought as it is."""
-    if not words:
-        return r"\s+".join(map(re.escape, typed.split()))
-    return "(?<![a-z0-9])" + r"[\W_]*".join(map(re.escape, words)) + "(?![a-z0-9])"
-
-
-class _Vocabulary(dict[bytes, set[str]]):
-    """The terms of the words that one query has met."""
-
-    def __missing__(self, word: bytes) -> set[str]:
-        terms = self[word] = _terms([word.decode()])
-        return terms
-
-
 class Query:
     """What a caller typed. No character in it is syntax."""
 
     def __init__(self, text: str) -> None:
         if len(text) > LONGEST_QUERY:
             raise InvalidArgument(f"A search takes up to {LONGEST_QUERY:,} characters. Search for less.")
-        typed = _words(text).decode().split()
-        if len(words := dict.fromkeys(typed)) > MOST_WORDS:
+        self._text, self._typed = text, _words(text).decode().split()
+        if len(words := dict.fromkeys(self._typed)) > MOST_WORDS:
             raise InvalidArgument(f"A search takes up to {MOST_WORDS} different words. Search for fewer.")
-        self.needs: list[tuple[str, ...]] = []
-        """A text has every word if it has one term of each of these. An identifier can be there whole or in parts."""
+        needs: list[tuple[str, ...]] = []
         telling: list[str] = []
         for word in words:
             if _is_unspaced(word):
                 pairs = list(_pairs(word)) or [word]
-                self.needs += [(pair,) for pair in pairs]
+                needs += [(pair,) for pair in pairs]
                 telling += [*pairs, *_ONE_HAN.findall(word)]
             else:
-                whole, *parts = _stems(forms := _forms(word))
-                self.needs += [(whole, part) for part in parts] or [(whole,)]
-                telling += [term for term, form in zip([whole, *parts], forms, strict=True) if form not in _FILLER]
-        self.needs = list(dict.fromkeys(self.needs))
+                whole, *parts = stems = _stems(forms := _forms(word))
+                needs += [(whole, part) for part in parts] or [(whole,)]
+                telling += [term for term, form in zip(stems, forms, strict=True) if form not in _FILLER]
+        self.needs = list(dict.fromkeys(needs))
+        """A text has every word if it has one term of each of these. An identifier can be there whole or in parts."""
         if len(self.needs) > 4 * MOST_WORDS:
             raise InvalidArgument(f"A search takes up to {4 * MOST_WORDS:,} different terms. Search for less.")
         self.is_filler = not telling
         """Whether it has only words such as "the" and "thanks"."""
-        terms = list(dict.fromkeys(telling or (term for need in self.needs for term in need)))
+        terms = list(dict.fromkeys(telling or chain(*self.needs)))
         self.terms = terms if len(terms) <= 2 * _RANKING_ENDS else terms[:_RANKING_ENDS] + terms[-_RANKING_ENDS:]
         """Those that rank a passage: of many, the first and the last. Filler counts only if there is nothing else."""
-        self._phrase = _phrase(typed, text) if len(text) <= _LONGEST_PHRASE else ""
-        self._roots = {term: _root(term).encode() for terms in (self.terms, *self.needs) for term in terms}
-        self._terms_of_word = _Vocabulary().__getitem__
+        self._spaced = [f" {word} ".encode() for word in words]
+        self._terms_of_word: dict[bytes, set[str]] = {}
 
     def held_by(self, texts: Sequence[str], terms: Iterable[str] | None = None) -> list[tuple[str, ...]]:
         """For each text, which of the query's ``terms`` are in `terms_of` it.
@@ -177,32 +163,46 @@ class Query:
         """
         each = list(map(_words, texts))
         words = b" ".join([*each, b""])
-        lower = words.lower()
+        lower, terms_of_word = words.lower(), self._terms_of_word
         held: list[tuple[str, ...]] = [()] * len(each)
         ends = list(accumulate([len(text) + 1 for text in each]))
         for term in self.terms if terms is None else terms:
-            at = lower.find(root := self._roots[term])
-            while at >= 0:
+            root, is_unspaced, stop = _root(term).encode(), _is_unspaced(term), 0
+            while (at := lower.find(root, stop)) >= 0:
                 stop = words.find(b" ", at)
-                if _is_unspaced(term) or term in self._terms_of_word(words[words.rfind(b" ", 0, at) + 1 : stop]):
-                    number = bisect_right(ends, at)
-                    held[number] += (term,)
-                    stop = ends[number]
-                at = lower.find(root, stop)
+                if not is_unspaced:
+                    if (word := words[words.rfind(b" ", 0, at) + 1 : stop]) not in terms_of_word:
+                        terms_of_word[word] = _terms([word.decode()])
+                    if term not in terms_of_word[word]:
+                        continue
+                number = bisect_right(ends, at)
+                held[number] += (term,)
+                stop = ends[number]
         return held
 
     def is_all_in(self, text: str) -> bool:
-        held = set(self.held_by([text], self._roots)[0])
+        """Most hits have the very words that were typed, and then nothing has to be stemmed."""
+        if all(map((b" %b " % _words(text)).__contains__, self._spaced)):
+            return True
+        held = set(self.held_by([text], set(chain(*self.needs)))[0])
         return not any(map(held.isdisjoint, self.needs))
 
-    def phrases_in(self, text: str) -> list[tuple[int, int]]:
-        """Where the words stand as they were typed, but for case and punctuation."""
-        return [match.span() for match in re.finditer(self._phrase, text, re.IGNORECASE)] if self._phrase else []
+    @cached_property
+    def phrase(self) -> re.Pattern[str]:
+        """The words in a row, but for case and punctuation. A query that has none, such as "->", is sought as it is."""
+        if len(self._text) > _LONGEST_PHRASE or not self._text.strip():
+            return _NOTHING
+        if not self._typed:
+            return re.compile(r"\s+".join(map(re.escape, self._text.split())))
+        words = r"[\W_]*".join(map(re.escape, self._typed))
+        return re.compile(f"(?<![a-z0-9]){words}(?![a-z0-9])", re.IGNORECASE)
+
+    @cached_property
+    def _beginnings(self) -> list[re.Pattern[str]]:
+        roots = "|".join(re.escape(_root(term)) for term in self.terms)
+        return [re.compile(pattern, re.IGNORECASE) for pattern in (f"(?<![a-z0-9])(?:{roots})", roots)]
 
     def first_in(self, text: str) -> int:
         """Where to show a text: at the phrase, or else at the first word that begins like one of the terms."""
-        if self._phrase and (match := re.search(self._phrase, text, re.IGNORECASE)):
-            return match.start()
-        roots = "|".join(re.escape(_root(term)) for term in self.terms)
-        match = re.search(f"(?<![a-z0-9])(?:{roots})", text, re.IGNORECASE) or re.search(roots, text, re.IGNORECASE)
+        match = self.phrase.search(text) or self._beginnings[0].search(text) or self._beginnings[1].search(text)
         return match.start() if match else 0

@@ -13,7 +13,7 @@ from store.formats.cache_marks import QUOTES_OPENING
 from store.model.json import strict
 from store.model.message import Message
 from store.model.parts import Text, ToolOutput
-from store.model.passages import Passage, Source, passages_of, ranked
+from store.model.passages import Passage, Source, frequencies, passages_of, ranked
 from store.model.steps import Log
 from store.model.terms import Query
 from store.model.window import Edit, Plan, Quote
@@ -53,31 +53,35 @@ class Quoter:
     def __init__(self, log: Log, policy: Policy) -> None:
         self._log, self._policy = log, policy
         self._sources: dict[tuple[int, int], Source] = {}
-        self._ranked: tuple[list[Passage], float] | None = None
+        self._ranked: tuple[list[Passage], int] | None = None
 
-    def _search(self, turn: int) -> tuple[list[Passage], float]:
-        """The passages before ``turn``, best first, and the rarity that makes one worth quoting."""
+    def _search(self, turn: int) -> tuple[list[Passage], int]:
+        """The passages before ``turn``, best first, and the first position with terms that are worth quoting for."""
         query = _query_of("\n".join(row.message.text() or "" for row in self._log.rows(turn, turn + 1)))
         if query.is_filler:
-            return [], 0
+            return [], turn
         self._sources = _by_place(self._log.said(turn))
-        parts = [passages_of(source, query) for source in self._sources.values()]
-        total = sum(map(len, parts))
-        return ranked(parts, total), _LEAST_RARITY * math.log(total or 1)
+        parts = list(passages_of(self._sources.values(), query))
+        passages = ranked(parts, total := sum(map(len, parts)))
+        rarity = {term: math.log(total / count) for term, count in frequencies(passages).items()}
+        least = _LEAST_RARITY * math.log(total or 1)
+        telling = (
+            passage for passage in passages if passage.terms and sum(map(rarity.__getitem__, passage.terms)) >= least
+        )
+        return passages, min((passage.source.position for passage in telling), default=turn)
 
     def chosen(self, turn: int, cut: int, room: int, preamble: list[SentStep]) -> tuple[Quote, ...]:
         """The best passages that fit in ``room``, in the log's order. None repeats what the ``preamble`` sends."""
-        passages, least = self._ranked = self._ranked or self._search(turn)
-        sent = "\n".join(outgoing.message.text() or "" for step in preamble for outgoing in step.messages)
-        passages = [passage for passage in passages if passage.source.position < cut]
-        if not any(passage.terms and passage.rarity >= least for passage in passages):
+        passages, first_telling = self._ranked = self._ranked or self._search(turn)
+        if first_telling >= min(cut, turn):
             return ()
+        sent = "\n".join(outgoing.message.text() or "" for step in preamble for outgoing in step.messages)
         kept: dict[str, Quote] = {}
         headed: set[tuple[int, int]] = set()
         left, misses, empty = room - self._cost(_framed([])), 0, self._cost("")
         for passage in passages:
             source, text = passage.source, passage.text.strip()
-            if text in kept or text in sent:
+            if source.position >= cut or text in kept or text in sent:
                 continue
             place = source.position, source.index
             cost = self._cost(f"{'> …' if place in headed else _heading(source)}\n{_quoted(text)}\n") - empty

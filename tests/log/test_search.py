@@ -291,21 +291,48 @@ def test_the_hits_are_the_same_on_both_databases_with_the_index_and_without(db, 
 
 
 @pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
-def test_the_index_keeps_nothing_of_what_is_removed(searched, sql):
-    def keys():
-        return {key for (key,) in sql("SELECT term FROM store_search_terms")}
+def test_the_index_keeps_nothing_of_what_is_redacted_or_erased(searched, sql):
+    def indexed():
+        # FTS5 leaves out the beginning that a term shares with the one before, and no two of these share two digits.
+        stored = repr([sql(f"SELECT * FROM store_{name}") for name in ("search_terms_data", "parts")])
+        return [word for word in ("zanzibar", "quux", "lisbon", "oslo", "gone") if key_of(word)[1:] in stored]
 
     chat = searched.conversation("c", owner="ann")
     chat.append([user("zanzibar quux"), says("lisbon")])
     copy = chat.fork("copy")
-    chat.append(says("oslo"), at=1, keep=True)
-    assert keys() == set(map(key_of, ["zanzibar", "quux", "lisbon", "oslo"]))
+    copy.append(says("oslo"))
+    assert indexed() == ["zanzibar", "quux", "lisbon", "oslo"]
     copy.delete()
     chat.redact("zanzibar", replacement="gone")
-    assert keys() == set(map(key_of, ["gone", "quux", "oslo"]))
-    assert key_of("zanzibar") not in repr(sql("SELECT terms FROM store_parts"))
+    assert indexed() == ["quux", "lisbon", "gone"] and found(searched, "gone quux") == [0]
     searched.erase(owner="ann")
-    assert keys() == set()
+    assert indexed() == [] == sql("SELECT * FROM store_search_parts")
+
+
+@pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
+def test_more_parts_at_one_time_than_its_range_has_numbers_keep_their_order(searched, sql):
+    searched.conversation("old").append([user("bag")] * 3)
+    sql("INSERT INTO store_search_parts (number) SELECT max(number) | (1 << 17) - 1 FROM store_search_parts")
+    time.sleep(0.01)
+    searched.conversation("new").append([user("bag")] * 2)
+    searched.conversation("old").fork("overflow")
+    newest_first = [("new", 1), ("new", 0), *((id, position) for id in ("overflow", "old") for position in (2, 1, 0))]
+
+    for limit in range(1, 10):
+        hits = searched.search("bag", limit=limit)
+        assert [(hit.conversation_id, hit.position) for hit in hits] == newest_first[:limit]
+
+
+def test_terms_that_were_stored_before_there_was_an_index_are_found(db, engine):
+    with engine.connect() as connection:
+        hosted = Store(connection)
+        hosted.enable_search()
+        connection.rollback()
+        hosted.conversation("c").append(user("zebra"))
+        connection.commit()
+    db.enable_search()
+
+    assert found(db, "zebra") == [0]
 
 
 @pytest.mark.slow
