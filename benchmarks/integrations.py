@@ -64,9 +64,9 @@ def _openai_agents(db: Store | None, path: str, length: int, script: _Script) ->
     finished(
         session.add_items([{"role": "user" if asks else "assistant", "content": text} for asks, text in _talk(length)])
     )
-    return lambda: agents.Runner.run(
-        agent, _QUESTION, max_turns=999, **(session.options() if db else {"session": session})
-    )
+    if db:
+        return lambda: session.run(agent, _QUESTION, max_turns=999)
+    return lambda: agents.Runner.run(agent, _QUESTION, max_turns=999, session=session)
 
 
 def _pydantic_ai(db: Store | None, path: str, length: int, script: _Script) -> Turn:

@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 from msgspec import UNSET, UnsetType
@@ -320,6 +320,10 @@ class AsyncConversation:
     ) -> AsyncReply:
         """`Conversation.replying`, for ``async with``."""
         return AsyncReply(DraftWriter(self.id, format, window, request), self._in_store)
+
+    def renewing(self) -> AbstractContextManager[None]:
+        """`Conversation.renewing`, for a plain ``with``."""
+        return nullcontext() if self._store._is_hosted else self.blocking().renewing()
 
     def follow(self, start: int = 0, *, timeout: float | None = None) -> AsyncIterator[Entry | Draft | Reset]:
         """`Conversation.follow`, for ``async for``."""

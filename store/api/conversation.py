@@ -4,6 +4,7 @@ import functools
 import logging
 import re
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar, Unpack
 
 from msgspec import UNSET, UnsetType
@@ -24,7 +25,7 @@ from store.loop.arguments import checked_call
 from store.loop.follow import Follower, followed
 from store.loop.jobs import Jobs
 from store.loop.reply import DraftWriter, Reply
-from store.loop.tools import ToolRun
+from store.loop.tools import ToolRun, renewing
 from store.model import arguments
 from store.model.message import Message, Usage
 from store.model.parts import Part
@@ -170,6 +171,10 @@ class Conversation:
         """Hand back this handle's claim, for a tool that has paused to ask before it acts. The call waits again."""
         with self._scope.transaction() as log:
             claims.release(log, claims.named(log, call), self._scope.claims)
+
+    def renewing(self) -> AbstractContextManager[None]:
+        """While the block runs, a thread renews this handle's claims, so that `run_tools` takes none for lost."""
+        return renewing(self._scope)
 
     def decide(
         self, call: ToolExchange | str, approve: bool, *, by: str | None = None, reason: str | None = None

@@ -11,6 +11,8 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import reduce
+from operator import getitem
 from typing import Any, NotRequired, TypedDict, cast
 from urllib.parse import quote, unquote
 from weakref import WeakValueDictionary
@@ -35,7 +37,7 @@ from store import (
     Usage,
     formats,
 )
-from store.integrations.run import FixedOwner, Run, as_async, needs_extra
+from store.integrations.run import FixedOwner, Run, as_async, conversations_of, needs_extra
 
 with needs_extra("claude-agent"):
     from claude_agent_sdk import (
@@ -55,10 +57,11 @@ _NAMESPACE = "claude_agent"
 Json = dict[str, Any]
 _JsonPath = list[str | int]
 _AS_LETTERS = str.maketrans("0123456789abcdef", "abcdefghijklmnop")
+"""How stored keys spell a number."""
 _SHORTEST_SHARED_TEXT = 100
 _BATCHES, _UUIDS = f"{_NAMESPACE}/batches", f"{_NAMESPACE}/uuids"
 _LONGEST_NAME = 256
-_PAGE = _MOST_RUNS = 1_000
+_MOST_RUNS = 1_000
 _RESULT = "toolUseResult"
 """What a line repeats of a tool's output. It is kept in the message's metadata, so that it goes with the message."""
 
@@ -158,22 +161,13 @@ class StoreSessionStore(SessionStore):
 
     def _sessions(self, db: Store, project_key: str) -> dict[str, ConversationInfo]:
         """By their ids. The id of a session's conversation ends with that, unless it is very long."""
-        sessions: dict[str, ConversationInfo] = {}
-
-        def read(after: ConversationInfo | None) -> list[ConversationInfo]:
-            page = db.conversations(totals=False, owner=self._owner, limit=_PAGE, after=after)
-            for info in page:
-                for id in filter(None, {unquote(info.id.rpartition("/")[2]), _notes(info).get("session_id")}):
-                    key: SessionKey = {"project_key": project_key, "session_id": id}
-                    if project_key and self.conversation_id(key) == info.id and self._is_session(db, info):
-                        sessions[id] = info
-            return page
-
-        if len(page := read(None)) == _PAGE:
-            while len(page) == _PAGE:
-                page = read(page[-1])
-            read(None)  # A session that was written to meanwhile has moved to the first page.
-        return sessions
+        return {
+            id: info
+            for info in (conversations_of(db, self._owner) if project_key else ())
+            for id in filter(None, {unquote(info.id.rpartition("/")[2]), _notes(info).get("session_id")})
+            if self.conversation_id({"project_key": project_key, "session_id": id}) == info.id
+            and self._is_session(db, info)
+        }
 
 
 class _StoredLine(TypedDict):
@@ -334,19 +328,13 @@ class _SessionLog:
         self._chat.replace(id, row, expect=version)
 
     def _row(self, id: str) -> Message | None:
-        try:
+        with suppress(NotFound):
             return self._chat.entry(id).message
-        except NotFound:
-            return None
-
-
-def _as_letters(digits: str) -> str:
-    """Stored keys are spelled so."""
-    return digits.translate(_AS_LETTERS)
+        return None
 
 
 def _digest(text: str) -> str:
-    return _as_letters(hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()[:32])
+    return hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()[:32].translate(_AS_LETTERS)
 
 
 def _message_in(entry: Json, place: str) -> Message | None:
@@ -354,15 +342,11 @@ def _message_in(entry: Json, place: str) -> Message | None:
     if entry.get("type") not in ("user", "assistant", "attachment"):
         return None
     try:
-        messages = formats.read("claude-code", [entry])
-    except InvalidMessage:
-        return None
-    if not messages:
+        [message] = formats.read("claude-code", [entry])
+    except (InvalidMessage, ValueError):  # It is malformed, or holds no message.
         return None
     reply_id = entry["message"].get("id") if entry["type"] == "assistant" else None
-    message = replace(messages[0], id=_digest(reply_id if reply_id and isinstance(reply_id, str) else place))
-    if message.model == "<synthetic>":  # Claude Code wrote this one by itself, and no price list knows that model.
-        return replace(message, model=None, usage=None)
+    message = replace(message, id=_digest(reply_id if reply_id and isinstance(reply_id, str) else place))
     # The session that this one was forked from has paid for it.
     return replace(message, usage=Usage()) if message.usage and "forkedFrom" in entry else message
 
@@ -394,7 +378,7 @@ def _with_content(line: _StoredLine, row: Message) -> Json:
     entry |= {key: value for key, value in (row.metadata or {}).items() if key == _RESULT}
     for path, source in line.get("copies", ()):
         with suppress(LookupError, TypeError):  # A redaction can put a line of text in the place of a file.
-            entry = _replaced(entry, path, _value_at(content, source))
+            entry = _replaced(entry, path, reduce(getitem, source, content))
     return entry
 
 
@@ -419,10 +403,6 @@ def _long_texts(value: Any, path: _JsonPath) -> Iterator[tuple[_JsonPath, str]]:
     elif isinstance(value, dict | list):
         for step, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _long_texts(item, [*path, step])
-
-
-def _value_at(value: Any, path: _JsonPath) -> Any:
-    return _value_at(value[path[0]], path[1:]) if path else value
 
 
 def _replaced(value: Any, path: _JsonPath, new: Any) -> Any:
@@ -460,7 +440,7 @@ def _entries(batch: _EntryBatch, rows: dict[Any, Any]) -> list[Json]:
 
 
 def _batch_key(number: int) -> str:
-    return _as_letters(f"{number:08x}")
+    return f"{number:08x}".translate(_AS_LETTERS)
 
 
 def _uuid_name(entry: Json) -> str | None:

@@ -2,12 +2,10 @@
 
 import asyncio
 import dataclasses
-import functools
 import hashlib
 import threading
-import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from itertools import takewhile
 from typing import Any, Final, NamedTuple, ParamSpec, Self, TypeVar
@@ -22,6 +20,7 @@ from store import (
     BudgetTooSmall,
     Conflict,
     Conversation,
+    ConversationInfo,
     Everyone,
     FormatName,
     InvalidArgument,
@@ -30,6 +29,7 @@ from store import (
     Part,
     Policy,
     Reply,
+    RequestFailure,
     Store,
     StoreError,
     ToolError,
@@ -50,6 +50,7 @@ Counter = Callable[[Message], float]
 RECALL: Final[dict[str, Any]] = recall_tool("openai-chat", search=True)["function"]
 RECALL_OWNER: Final[dict[str, Any]] = recall_tool("openai-chat", owner=True)["function"]
 _SUMMARIES = "summaries-of-views"
+_PAGE = 1_000
 
 
 class RunningCall(NamedTuple):
@@ -96,11 +97,9 @@ class Run:
         self._recorded: Window | None = None
         self._has_answer = self._is_unbilled = self._was_stopped = False
         self._draft: Reply | None = None
-
-    @classmethod
-    def in_memory(cls, format: FormatName) -> Self:
-        """A run that is not stored, for the windows of a history that something else keeps."""
-        return cls(_memory(), uuid.uuid4().hex, format)
+        self._asked_at: int | None = None
+        """The version at which this run stored what its next request is to answer."""
+        self._renewal: ExitStack | None = None
 
     @property
     def chat(self) -> Conversation:
@@ -155,50 +154,49 @@ class Run:
         ``instructions`` are what the framework sends beside the history. If the framework or its user has ``changed``
         the history, as by masking a secret, that is cut in place of the stored one. It then has no record.
         """
-        policy = self._policy_of_request(instructions, changed, changes)
-        if changed is None:
-            return self._begun(self.chat.prepare(policy), policy)
-        if policy.summarizer is None:
-            return self._begun(fit(changed, policy), policy)
-        view = self._open_view()
-        try:
-            return self._begun(view.prepare(policy), policy)
-        finally:
-            self._close_view(view)
+        policy, window = self._unsummarised(instructions=instructions, changed=changed, **changes)
+        if window is None and changed is None:
+            window = self.chat.prepare(policy)
+        elif window is None:
+            with self._view_in_memory() as memory:
+                window = memory.conversation(self.id).prepare(policy)
+        return self._begun(window, policy)
 
-    async def awindow(
-        self, *, instructions: str | None = None, changed: Sequence[Message] | None = None, **changes: Any
-    ) -> Window:
+    async def awindow(self, **arguments: Any) -> Window:
         """`window`, with an async summarizer or a blocking one."""
-        if self.policy.summarizer is None:
-            return await self.db.run(
-                lambda _: self.window(instructions=instructions, changed=changed, **changes), writes=False
-            )
-        policy = await self.awaited(self._policy_of_request, instructions, changed, changes)
-        if changed is None:
-            return self._begun(await self.async_chat.prepare(policy), policy)
-        view = await self.awaited(self._open_view)
-        try:
-            return self._begun(await AsyncStore(_memory()).conversation(view.id).prepare(policy), policy)
-        finally:
-            await self.awaited(self._close_view, view)
+        policy, window = await self.db.run(lambda _: self._unsummarised(**arguments), writes=False)
+        if window is None and self._view is None:
+            window = await self.async_chat.prepare(policy)
+        elif window is None:
+            closing = ExitStack()
+            try:
+                memory = await self.awaited(closing.enter_context, self._view_in_memory())
+                window = await AsyncStore(memory).conversation(self.id).prepare(policy)
+            finally:
+                await self.awaited(closing.close)
+        return self._begun(window, policy)
 
     def stream_through(self, call: Callable[..., Any], **changes: Any) -> AsyncGenerator[Any, None]:
         """`AsyncConversation.stream`, for a hook that can ask the model again if the window is too long for it."""
         self._view = self._request = None
         return self.async_chat.stream(self.policy_for(**changes), call)
 
-    def _policy_of_request(
-        self, instructions: str | None, changed: Sequence[Message] | None, changes: dict[str, Any]
-    ) -> Policy:
+    def _unsummarised(
+        self, *, instructions: str | None = None, changed: Sequence[Message] | None = None, **changes: Any
+    ) -> tuple[Policy, Window | None]:
+        """The policy of a request, and its window unless the summarizer may have to be asked first."""
         self.finish()
-        self._view = changed
-        self.leads_with_instructions = bool(instructions and instructions.strip()) and not (
-            changes.get("system") or self._begins_with_system(changed)
-        )
+        self._view, text = changed, (instructions or "").strip()
+        self.leads_with_instructions = bool(text) and not (changes.get("system") or self._begins_with_system(changed))
         if self.leads_with_instructions:
-            return self.policy_for(**changes | {"system": (instructions or "").strip()})
-        return self.policy_for(**changes | {"added": [*filter(None, [instructions, *changes.get("added", ())])]})
+            changes["system"] = text
+        elif text:
+            changes["added"] = [instructions, *changes.get("added", ())]
+        policy = self.policy_for(**changes)
+        if changed is None:
+            return policy, None if policy.summarizer else self.chat.prepare(policy)
+        window = fit(changed, policy)
+        return policy, None if policy.summarizer and window.cut else window
 
     def _begins_with_system(self, changed: Sequence[Message] | None) -> bool:
         if changed is not None:
@@ -208,37 +206,37 @@ class Run:
         return bool(self._has_system)
 
     def _begun(self, window: Window, policy: Policy) -> Window:
+        asked_at, self._asked_at = self._asked_at, None
+        if self._view is None and asked_at not in (None, window.version) and any(map(_is_reply, window.messages[-1:])):
+            raise Conflict(f"Another run has replied in conversation {self.id!r} first, so no request was made.")
         self._recorded = window if self._view is None else None
         self.retry(policy.model)
         return window
 
-    def _open_view(self) -> Conversation:
-        """A changed history as a conversation in memory, so that summaries and recall work on it as on any other.
+    @contextmanager
+    def _view_in_memory(self) -> Iterator[Store]:
+        """A store that holds only the changed history, so that summaries and recall work on it as on any other.
 
         Its summary is kept in the state of the stored one, and holds for as long as the history begins as it did.
         """
-        messages, view = self._view or (), _memory().conversation(uuid.uuid4().hex)
-        view.append([replace(message, id=None) for message in messages], requests=[])
-        for _, kept in sorted(self.chat.state.list(_SUMMARIES), key=lambda item: -item[1]["through"]):
-            if kept["digest"] == _digest(messages[: kept["through"] + 1]):
-                view.summarize(kept["text"], through=kept["through"])
-                view.update(metadata=kept)
-                break
-        return view
-
-    def _close_view(self, view: Conversation) -> None:
-        summary, before = view.summary(), view.info(totals=False).metadata
-        paid = _memory().requests(conversation=view.id)
-        view.delete()
-        for request in paid:
-            self.chat.bill(Attempt(model=request.model).end(Message("assistant", usage=request.usage)))
-        if summary and not (before and before["through"] == summary.through):
-            digest = _digest((self._view or ())[: summary.through + 1])
-            self.chat.state.put(
-                _SUMMARIES, digest, {"text": summary.text, "through": summary.through, "digest": digest}
-            )
-            if before:
-                self.chat.state.delete(_SUMMARIES, before["digest"])
+        messages, state = self._view or (), self.chat.state
+        valid = (kept for _, kept in state.list(_SUMMARIES) if kept["digest"] == _digest(messages, kept["through"]))
+        before = max(valid, key=lambda kept: kept["through"], default=None)
+        with Store(":memory:") as memory:
+            view = memory.conversation(self.id)
+            view.append([replace(message, id=None) for message in messages], requests=[])
+            had = before and view.summarize(before["text"], through=before["through"])
+            try:
+                yield memory
+            finally:
+                for request in memory.requests():
+                    report = Message("assistant", model=request.model, usage=request.usage)
+                    self.chat.bill(Attempt().end(report, error=_raised(request.error)))
+                if (summary := view.summary()) and summary != had:
+                    digest = _digest(messages, summary.through)
+                    state.put(_SUMMARIES, digest, {"text": summary.text, "through": summary.through, "digest": digest})
+                    if before:
+                        state.delete(_SUMMARIES, before["digest"])
 
     @property
     def recall_tools(self) -> list[dict[str, Any]]:
@@ -249,17 +247,13 @@ class Run:
         """Answer a call of a recall tool. It reads the history that the last window was cut from, so masks hold."""
         if self._view is None or name != RECALL["name"]:
             return self.chat.answer_recall(name, arguments)
-        view = self._open_view()
-        try:
-            return view.answer_recall(name, arguments)
-        finally:
-            self._close_view(view)
+        with self._view_in_memory() as memory:
+            return memory.conversation(self.id).answer_recall(name, arguments)
 
     def as_sent(self, output: str | list[Part]) -> Any:
         """What `recall` gave, as a tool's message in the framework's format."""
-        [[message]] = formats.write(
-            self.format, [Message("tool", [ToolOutput("recall", output, call_id="id")])]
-        ).values()
+        request = formats.write(self.format, [Message("tool", [ToolOutput("recall", output, call_id="id")])])
+        [[message]] = request.values()
         return message
 
     # Requests and their replies
@@ -326,10 +320,6 @@ class Run:
     def _failure(self, error: BaseException | None) -> BaseException | None:
         return error if isinstance(error, Exception) and not self._was_stopped else None
 
-    @property
-    def has_draft(self) -> bool:
-        return self._draft is not None
-
     def discard_draft(self) -> None:
         """Raises `Conflict` if another writer has ended the draft, and so has decided what becomes of the reply."""
         draft, self._draft = self._draft, None
@@ -357,6 +347,9 @@ class Run:
 
     def finish(self) -> None:
         """Bill a reply that has come and is not stored, and keep a draft that is still open. It may be called often."""
+        if self._renewal:
+            self._renewal.close()
+            self._renewal = None
         if self._draft:
             self.keep_draft(GeneratorExit())
         elif self._request and self._is_unbilled:
@@ -388,6 +381,8 @@ class Run:
             appended = self.chat.append(messages, format="anda", **{"requests": [] if is_billed else None, **options})
             if request:
                 self._request, self._recorded, self._is_unbilled = None, None, False
+            if messages:
+                self._asked_at = None if _is_reply(messages[-1]) else appended.version
             self.stamp(message.id for message in messages if message.id)
             return appended
 
@@ -415,16 +410,20 @@ class Run:
 
     @contextmanager
     def inside(self, call_id: str) -> Iterator[None]:
-        """`calling`, for async code that has awaited the `claim`."""
+        """`calling`, for async code that has awaited the `claim`. That is renewed meanwhile."""
         token = _running_call.set(RunningCall(self, call_id, _running_call.get()))
         try:
-            yield
+            with self.chat.renewing():
+                yield
         finally:
             _running_call.reset(token)
 
     def enter(self, call_id: str) -> None:
-        """`inside`, until the task ends, for a framework that has no hook around a tool."""
+        """`inside`, for a framework that has no hook around a tool. Claims are renewed until the next `finish`."""
         _running_call.set(RunningCall(self, call_id, None))
+        if self._renewal is None:
+            self._renewal = ExitStack()
+            self._renewal.enter_context(self.chat.renewing())
 
     @staticmethod
     def running_call() -> RunningCall | None:
@@ -480,13 +479,14 @@ def _is_reply(message: Message) -> bool:
     return message.role == "assistant"
 
 
-@functools.cache
-def _memory() -> Store:
-    return Store(":memory:")
+def _digest(messages: Sequence[Message], through: int) -> str:
+    said = [(message.role, message.content) for message in messages[: through + 1]]
+    return hashlib.sha256(ascii(said).encode()).hexdigest()
 
 
-def _digest(messages: Sequence[Message]) -> str:
-    return hashlib.sha256(ascii([(message.role, message.content) for message in messages]).encode()).hexdigest()
+def _raised(failure: RequestFailure | None) -> Exception | None:
+    """An exception that the ledger records as it did that one."""
+    return type(failure.type, (Exception,), {"status": failure.status, "code": failure.code})() if failure else None
 
 
 # What the integrations in this package share besides.
@@ -548,3 +548,13 @@ def position_of(id: str, chat: Conversation) -> int | None:
         position = chat.entry(id).position
         return position if chat.entry(position).id == id else None
     return None
+
+
+def conversations_of(db: Store, owner: FixedOwner) -> Iterator[ConversationInfo]:
+    """All of them, a page at a time. Some may come twice."""
+    yield from (page := db.conversations(totals=False, owner=owner, limit=_PAGE))
+    if len(page) == _PAGE:
+        while page := db.conversations(totals=False, owner=owner, limit=_PAGE, after=page[-1]):
+            yield from page
+        # One that was written to meanwhile has moved to the first page.
+        yield from db.conversations(totals=False, owner=owner, limit=_PAGE)

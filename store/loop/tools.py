@@ -3,9 +3,10 @@
 import functools
 import logging
 import math
+import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import msgspec
@@ -21,7 +22,7 @@ from store.log.messages import read_rows
 from store.log.transaction import Scope, Transaction, Turn
 from store.loop import recall
 from store.loop.errands import Errands, InStore, Outside
-from store.loop.jobs import Job, Jobs
+from store.loop.jobs import Job, Jobs, on_a_thread
 from store.model.functions import Function
 from store.model.message import Message
 from store.model.parts import BasePart, ToolCall, ToolOutput
@@ -33,6 +34,7 @@ _log = logging.getLogger("store")
 _MOST_AT_ONCE = 64
 _LONGEST_RENEWAL_SECONDS = 2.5
 """Another worker may have less patience than this one."""
+_HAND_RENEWAL_SECONDS = 1
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.25
 _PAUSED = ("pause_turn", "compaction")
 """After these stop reasons, the model goes on when it is asked again."""
@@ -264,3 +266,23 @@ def _renew(held: list[Claim], scope: Scope, *, gives_up: bool = False) -> None:
     with suppress(DatabaseError), scope.database.session(Mode.LONE_WRITE) as session:
         for claim in held:
             claims.renew(session, scope.id, claim, gives_up=gives_up)
+
+
+@contextmanager
+def renewing(scope: Scope) -> Iterator[None]:
+    """Of the claims that the handle takes by hand. No thread of ours may use a connection that the host is using."""
+    has_ended = threading.Event()
+
+    def keep_renewing() -> None:
+        while not has_ended.wait(_HAND_RENEWAL_SECONDS):
+            with suppress(DatabaseError):
+                calls = scope.read(lambda session, head: claims.open_calls(session, scope.id))
+                held = [(call.position, call.claim) for call, _ in calls if call.claim and call.claim in scope.claims]
+                _renew([Claim(position, mark, version=0) for position, mark in held], scope)
+
+    if not scope.database.shares_connection:
+        on_a_thread(keep_renewing)
+    try:
+        yield
+    finally:
+        has_ended.set()

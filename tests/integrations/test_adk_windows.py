@@ -6,9 +6,12 @@ import pytest
 from google.adk.agents import ParallelAgent
 from google.adk.apps.app import EventsCompactionConfig
 from google.adk.apps.llm_event_summarizer import LlmEventSummarizer
+from google.adk.memory.base_memory_service import BaseMemoryService, SearchMemoryResponse
+from google.adk.memory.memory_entry import MemoryEntry
 from google.adk.plugins import BasePlugin
 from google.adk.sessions import InMemorySessionService
 from google.adk.sessions.base_session_service import GetSessionConfig
+from google.adk.tools import preload_memory
 from google.genai import types
 
 from store import Policy
@@ -175,6 +178,33 @@ async def test_instructions_that_ride_in_the_contents_survive_every_cut(db):
         assert_windowed(tracer.model.requests, budget)
         assert all(said(one).count("Monday") == said(one).count("gold.") == 1 for one in tracer.model.requests)
         assert scan(1) not in said(tracer.model.requests[-1])
+
+
+@pytest.mark.parametrize("root", [lambda tracer: tracer, handing_over], ids=["alone", "after a transfer"])
+@pytest.mark.parametrize("static", [None, "You trace bags.", ["You trace bags.", PICTURE]])
+@on_sqlite
+@awaited
+async def test_memories_and_instructions_stay_where_adk_puts_them_and_are_never_cut(db, chat, root, static):
+    class Memory(BaseMemoryService):
+        async def add_session_to_memory(self, session):
+            raise NotImplementedError
+
+        async def search_memory(self, **query):
+            return SearchMemoryResponse(memories=[MemoryEntry(content=content("user", "She flies gold."))])
+
+    async def sent(sessions, plugins):
+        tracer = agent(*searches(24), instruction="It is Monday.", static_instruction=static)
+        tracer.tools.append(preload_memory)
+        runner = runner_on(sessions, root(tracer), plugins)
+        runner.memory_service = Memory()
+        return (await turn(runner, TASK))[-1], tracer.model.requests
+
+    last, ours = await sent(StoreSessionService(db), [StorePlugin(policy=Policy(1900, "gemini"))])
+    _, adks = await sent(InMemorySessionService(), [])
+
+    assert ours[0] == adks[0] and ours[-1][-2:] == adks[-1][-2:] and scan(1) not in said(ours[-1])
+    assert all(said(request).count("gold.") == 1 and TASK in said(request) for request in ours)
+    assert root is handing_over or chat.seen(last.id).exact
 
 
 @awaited

@@ -1,9 +1,11 @@
 """What every integration promises, shown on its scripted agent in `tests.integrations.agents`."""
 
+import asyncio
 import gzip
 import io
 import re
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -38,7 +40,7 @@ LIMITS = {
     "Claims and approvals": {"claude_agent", "langgraph"},
     "The recall tools": {"claude_agent", "langgraph"},
     "A tool that raises": {"langgraph"},
-    "Failed requests": {"claude_agent", "langgraph", "openai_agents"},
+    "Failed requests": {"claude_agent", "langgraph"},
 }
 """What a framework's hooks cannot give. The manual has this table too."""
 
@@ -70,6 +72,13 @@ def bill(db):
     return [(spent.requests, spent.output_tokens // OUTPUT_TOKENS) for spent in db.usage()]
 
 
+def wait_until(holds):
+    deadline = time.monotonic() + 60
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
 def ended_by(error):
     """Some frameworks wrap what a hook raises."""
 
@@ -80,7 +89,7 @@ def ended_by(error):
 
 
 def test_the_manual_names_what_each_framework_cannot_give():
-    titles = {"Claude Agent SDK": "claude_agent", "LangGraph": "langgraph", "OpenAI Agents": "openai_agents"}
+    titles = {"Claude Agent SDK": "claude_agent", "LangGraph": "langgraph"}
     rows = re.findall(r"^\| (.+?) \| (.+?) \|", (ROOT / "docs/frameworks.md").read_text(encoding="utf-8"), re.MULTILINE)
     named = {promise: {name for title, name in titles.items() if title in lacking} for promise, lacking in rows}
 
@@ -311,13 +320,54 @@ def test_a_call_waits_for_its_approval_and_of_two_workers_only_one_runs_it(db, n
     assert name == "adk" or (call.status, said(db)) == ("ok", [TASK, "Done."])
 
 
+@every("Claims and approvals")
+@pytest.mark.parametrize(("backend", "is_cancelled"), [("postgresql", False), ("sqlite", True)], indirect=["backend"])
+def test_a_claim_is_renewed_while_its_tool_runs_and_no_longer(db, sql, name, is_cancelled):
+    threads, renewals = set(), []
+
+    def run_for_long():
+        sql("UPDATE store_tool_calls SET renewed_at = 0")
+        wait_until(lambda: sql("SELECT renewed_at FROM store_tool_calls")[0][0])
+        renewals.append(db.tool_calls()[0].status)
+        threads.update(thread for thread in threading.enumerate() if thread.name == "transcript-store-call")
+        if is_cancelled:
+            raise asyncio.CancelledError
+
+    others = set(threading.enumerate())
+    with suppress(*[BaseException] * is_cancelled):  # Each framework has its own way with a cancel.
+        turn(name, db, TASK, 1, in_tool=run_for_long)
+
+    assert renewals == ["running"] and threads - others
+    wait_until(lambda: not any(thread.is_alive() for thread in threads - others))
+
+
+@every("The recall tools")
+@on_sqlite
+def test_summaries_of_a_masked_history_are_billed_and_no_deletion_is_logged(db, name, caplog):
+    class Overloaded(Exception):
+        status_code = 529
+
+    def summarizer(previous, messages):
+        assert SECRET not in str(messages)
+        batches.append(messages)
+        if len(batches) == 1:
+            raise Overloaded
+        return "GIST"
+
+    caplog.set_level("INFO", "store")
+    batches, policy = [], Policy(1000, "openai-chat", summarizer=summarizer)
+    run = turn(name, db, f"Write to {SECRET}.", 14, policy, masks=True, in_tool=lambda: f"{SECRET} {prose(60)}")
+
+    assert "GIST" in str(run.requests[-1]) and SECRET not in str(run.requests)
+    assert [(request.error.type, request.error.status) for request in db.requests(failed=True)] == [("Overloaded", 529)]
+    assert [record.message for record in caplog.records if record.name == "store" and record.levelname == "INFO"] == []
+
+
 @every("Drafts")
 @on_sqlite
 def test_a_reply_is_a_draft_while_it_streams_and_a_stop_keeps_it_once(db, name):
     def stop():
-        deadline = time.monotonic() + 60
-        while [message.text() for message in chat_of(db).draft()] != ["In Lis"] and time.monotonic() < deadline:
-            time.sleep(0.01)
+        wait_until(lambda: [message.text() for message in chat_of(db).draft()] == ["In Lis"])
         assert chat_of(db).interrupt()
 
     with ended_by(Conflict):

@@ -157,6 +157,19 @@ def test_a_run_stores_each_responses_usage_and_which_tool_raised(db):
     assert asyncio.run(session.get_items(6)) == result.to_input_list()
 
 
+@pytest.mark.parametrize(
+    ("sent", "received"), [("input_tokens", "output_tokens"), ("prompt_tokens", "completion_tokens")]
+)
+def test_the_bill_has_the_providers_own_counts(db, sent, received):
+    details = {"cached_tokens": 20, "cache_write_tokens": 10, "audio_tokens": 30}
+    counts = {sent: 100, received: 9, "total_tokens": 150, f"{sent}_details": details}
+    step = ModelStep(output=[assistant_message("Hi.")], usage=RunUsage(input_tokens=100), raw_usage=counts)
+    asyncio.run(StoreSession("c", db).run(Agent(name="a", model=ScriptedModel([step])), "Hello."))
+
+    # Some servers count reasoning in the total alone.
+    assert [request.usage for request in db.requests()] == [Usage(100, 50, 20, 10, input_audio_tokens=30)]
+
+
 def test_the_bill_has_the_model_that_answered_an_agent_that_is_a_tool_and_a_reply_that_a_guardrail_drops(db):
     def step(item, tokens):
         return ModelStep(output=[item], usage=RunUsage(requests=1, input_tokens=tokens, total_tokens=tokens))

@@ -10,7 +10,7 @@ import pytest
 
 import store
 from harness.shared import ROOT
-from store import AsyncStore, Conversation, DatabaseError, InvalidArgument, Message, Policy
+from store import AsyncStore, Conflict, Conversation, DatabaseError, InvalidArgument, Message, Policy
 from store.integrations import Run
 from tests.samples import says, task, user
 
@@ -80,6 +80,18 @@ def test_a_run_stores_a_message_with_an_id_once_even_if_it_is_removed(db):
     run.add([first, second])
 
     assert db.conversation("c").messages() == [second]
+
+
+def test_a_run_whose_prompt_another_has_answered_makes_no_request(db):
+    slow, quick = Run(db, "c", "pydantic-ai"), Run(db, "c", "pydantic-ai")
+    slow.add(user("First?"))
+    quick.add(user("Second?"))
+    quick.window()
+    quick.add(says())
+
+    with pytest.raises(Conflict, match="Another run has replied"):
+        slow.window()
+    assert len(db.requests()) == 1
 
 
 def test_a_run_refuses_a_policy_whose_approvals_the_framework_would_skip(db):

@@ -416,3 +416,12 @@ def test_each_request_of_a_run_extends_the_one_before(kit, db):
     kit.agent(*steps, kit.reply("Done."), policy=Policy(50_000, "bedrock"), tools=kit.tools)("Go.")
 
     assert [request.cache_miss for request in db.requests()] == [None, None, None, "first"]
+
+
+@pytest.mark.parametrize("policy", [None, Policy(5000, "bedrock")])
+def test_the_bill_has_what_bedrock_caches_for_an_hour(kit, db, policy):
+    counts = {"inputTokens": 10, "outputTokens": 5, "totalTokens": 115, "cacheWriteInputTokens": 100}
+    counts["cacheDetails"] = [{"ttl": "1h", "inputTokens": 60}, {"ttl": "5m", "inputTokens": 40}]
+    kit.agent(kit.reply("Hi.", usage=counts), policy=policy)("Hello.")
+
+    assert [request.usage for request in db.requests()] == [Usage(110, 5, 0, 100, 60)]

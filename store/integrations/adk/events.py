@@ -6,9 +6,9 @@ as a branch, and names them, since ADK expects them to stay in the session's lis
 
 import hashlib
 import json
-from collections.abc import AsyncIterator
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import quote
 
 from google.adk.events import Event, EventActions
@@ -16,7 +16,7 @@ from google.adk.sessions import State
 from google.genai import types
 from msgspec.structs import replace
 
-from store import AsyncConversation, AsyncStore, Message, NotFound, formats
+from store import Conversation, Message, NotFound, Store, formats
 from store.integrations.run import not_stored
 
 EVENT = "adk_event"
@@ -63,7 +63,8 @@ def _is_held(part: types.Part, event: Event) -> bool:
 
 def message_of(event: Event, model: str | None = None) -> Message:
     """``model`` is the one that was asked, for a response that does not name its own."""
-    fields = as_json(event, exclude={"id": True, "actions": {"state_delta": _temporary_keys(event)}})
+    temporary = {key for key in event.actions.state_delta if key.startswith(State.TEMP_PREFIX)}
+    fields = as_json(event, exclude={"id": True, "actions": {"state_delta": temporary}})
     actions = fields["actions"].items()
     fields["actions"] = {name: value for name, value in actions if value != {} or name not in _USUALLY_EMPTY}
     metadata: dict[str, Any] = {EVENT: fields}
@@ -78,10 +79,6 @@ def message_of(event: Event, model: str | None = None) -> Message:
     if message.role == "assistant":
         message = _as_a_reply(message, event, model)
     return replace(message, id=event.id, metadata=metadata)
-
-
-def _temporary_keys(event: Event) -> set[str]:
-    return {key for key in event.actions.state_delta if key.startswith(State.TEMP_PREFIX)}
 
 
 def _as_a_reply(message: Message, event: Event, model: str | None) -> Message:
@@ -110,15 +107,15 @@ def event_of(message: Message, content: Any) -> Event:
     return Event.model_validate_json(json.dumps(fields))
 
 
-async def newest_first(chat: AsyncConversation, page: int | None = None) -> AsyncIterator[Message]:
+def newest_first(chat: Conversation, page: int | None = None) -> Iterator[Message]:
     """The messages of all events, rewound ones too. With no ``page``, the path is read at once."""
     stop = None
-    while entries := await chat.entries(stop=stop, last=page):
-        stack: list[Message | str] = [entry.message for entry in entries if is_event(entry.message)]
+    while entries := chat.entries(stop=stop, last=page):
+        stack: list[Message | str] = [entry.message for entry in entries]
         while stack:
             if isinstance(message := stack.pop(), str):
                 with suppress(NotFound):  # The host has removed that branch.
-                    stack.append((await chat.entry(message)).message)
+                    stack.append(chat.entry(message).message)
             elif is_event(message):
                 yield message
                 stack += (message.metadata or {}).get(_SET_ASIDE, ())
@@ -127,25 +124,19 @@ async def newest_first(chat: AsyncConversation, page: int | None = None) -> Asyn
         stop, page = entries[0].position, 2 * page
 
 
-async def newest_event(chat: AsyncConversation) -> Message | None:
-    async for message in newest_first(chat, 1):
-        return message
-    return None
-
-
 def time_of(message: Message) -> float:
     return float((message.metadata or {})[EVENT]["timestamp"])
 
 
-async def as_a_branch(chat: AsyncConversation, rewind: Message, invocation: str) -> tuple[int | None, Message]:
+def as_a_branch(chat: Conversation, rewind: Message, invocation: str) -> tuple[int | None, Message]:
     """Where a rewind goes, and its message with the ids of the events that it sets aside.
 
     The position is ``None`` if the invocation does not begin on the current path, as when it is rewound already.
     """
     first = None
-    async for message in newest_first(chat):
+    for message in newest_first(chat):
         first = message.id if (message.metadata or {})[EVENT].get("invocationId") == invocation else first
-    path = [entry for entry in await chat.entries() if is_event(entry.message)]
+    path = [entry for entry in chat.entries() if is_event(entry.message)]
     if first not in (ids := [entry.id for entry in path]):
         return None, rewind
     index = ids.index(first)
@@ -160,55 +151,31 @@ def short_name(name: str) -> str:
     return f"{quoted[: _LONGEST - 33]}#{hashlib.sha256(quoted.encode()).hexdigest()[:32]}"
 
 
-class StateDelta(NamedTuple):
-    """Values by scope, as JSON and without their prefixes. Temporary ones are in no scope."""
+def _shared_scopes(db: Store, app: str, user: str) -> dict[str, tuple[Any, str]]:
+    """For the prefix of each scope that sessions share, its handle and its namespace."""
+    return {
+        State.APP_PREFIX: (db.state(owner=f"adk-app/{short_name(app)}"), "adk-app"),
+        State.USER_PREFIX: (db.state(owner=user), f"adk-user/{short_name(app)}"),
+    }
 
-    session: dict[str, Any]
-    user: dict[str, Any]
-    app: dict[str, Any]
 
-    @classmethod
-    def of(cls, values: dict[str, Any]) -> "StateDelta":
-        lasting = {key: value for key, value in values.items() if not key.startswith(State.TEMP_PREFIX)}
-        delta = cls({}, {}, {})
-        for key, value in as_json(EventActions(state_delta=lasting))["stateDelta"].items() if lasting else ():
-            if key.startswith(State.APP_PREFIX):
-                delta.app[key.removeprefix(State.APP_PREFIX)] = value
-            elif key.startswith(State.USER_PREFIX):
-                delta.user[key.removeprefix(State.USER_PREFIX)] = value
-            else:
-                delta.session[key] = value
-        return delta
+def shared_state(db: Store, app: str, user: str) -> dict[str, Any]:
+    scopes = _shared_scopes(db, app, user).items()
+    return {prefix + key: value for prefix, (state, namespace) in scopes for _, (key, value) in state.list(namespace)}
+
+
+def split_state(db: Store, app: str, user: str, values: dict[str, Any]) -> tuple[dict[str, Any], dict[Any, Any]]:
+    """The session's own values as JSON, and the shared ones as ``append(state=...)`` takes them."""
+    lasting = {key: value for key, value in values.items() if not key.startswith(State.TEMP_PREFIX)}
+    if not lasting:
+        return {}, {}
+    of_session, changes = as_json(EventActions(state_delta=lasting))["stateDelta"], {}
+    for prefix, (state, namespace) in _shared_scopes(db, app, user).items():
+        if shared := {key.removeprefix(prefix): of_session.pop(key) for key in [*of_session] if key.startswith(prefix)}:
+            changes[state] = {namespace: slots(shared)}
+    return of_session, changes
 
 
 def slots(values: dict[str, Any]) -> dict[str, Any]:
-    """A key of ADK's may be longer than one of the store's, so it is kept beside its value."""
+    """A row for each key, so that writers of different keys never undo each other. A long key is kept in the value."""
     return {f"key/{short_name(key)}": [key, value] for key, value in values.items()}
-
-
-class SharedState:
-    """What the sessions of one app share. Each key is a row, so writers of different keys never undo each other."""
-
-    def __init__(self, db: AsyncStore, app: str) -> None:
-        self._db, self._app = db, short_name(app)
-        self._app_values = db.state(owner=f"adk-app/{self._app}")
-
-    async def of_app(self) -> dict[str, Any]:
-        return dict(slot for _, slot in await self._app_values.list("adk-app"))
-
-    async def of_user(self, user: str) -> dict[str, Any]:
-        return dict(slot for _, slot in await self._db.state(owner=user).list(f"adk-user/{self._app}"))
-
-    async def with_prefixes(self, user: str) -> dict[str, Any]:
-        scopes = {State.APP_PREFIX: await self.of_app(), State.USER_PREFIX: await self.of_user(user)}
-        return {prefix + key: value for prefix, values in scopes.items() for key, value in values.items()}
-
-    async def changes(self, user: str, delta: StateDelta) -> dict[Any, Any]:
-        """As ``append(state=...)`` takes them."""
-        if not (delta.user or delta.app):
-            return {}
-        db = await self._db.run(lambda db: db, writes=False)
-        return {
-            db.state(owner=user): {f"adk-user/{self._app}": slots(delta.user)},
-            db.state(owner=f"adk-app/{self._app}"): {"adk-app": slots(delta.app)},
-        }

@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import json
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 from google.adk.agents import InvocationContext
@@ -12,12 +13,13 @@ from google.adk.events import Event
 from google.adk.models import LlmRequest, LlmResponse
 from google.adk.plugins import BasePlugin
 from google.adk.tools import BaseTool, ToolContext
+from google.adk.tools.preload_memory_tool import PreloadMemoryTool
 from google.genai import types
 from msgspec.structs import replace
 
-from store import InvalidArgument, Message, Policy, StoreError, Text, Window, formats
+from store import AsyncStore, InvalidArgument, Message, Policy, StoreError, Text, Window, formats
 from store.integrations.adk.events import as_json, short_name
-from store.integrations.adk.service import SessionRevision, SessionWriter, SessionWriters, StoreSessionService
+from store.integrations.adk.service import SessionWriter, SessionWriters, StoreSessionService
 from store.integrations.run import Run, checked_policy, failure_text
 
 _MADE_UP_ID = "adk-"
@@ -41,6 +43,8 @@ class StorePlugin(BasePlugin):  # type: ignore[misc]
             raise InvalidArgument("Give instructions and tools to the agent, and not to the Policy. Those are counted.")
         super().__init__(name)
         self._children = SessionWriters()
+        self._nowhere = AsyncStore(":memory:")
+        """For the runs of another session service, of which nothing is stored."""
 
     def _writer(self, run: InvocationContext) -> SessionWriter | None:
         if isinstance(run.session_service, StoreSessionService):
@@ -53,15 +57,14 @@ class StorePlugin(BasePlugin):  # type: ignore[misc]
         if self._writer(run) is None and (call := Run.running_call()) and call.run.owner == session.user_id:
             name = f"{short_name(run.agent.name)}/{short_name(session.id)}"
             child = await call.run.awaited(call.run.child, name, call.id)
-            writer = self._children.keep(session, SessionWriter(child, SessionRevision()))
+            writer = self._children.keep(session, SessionWriter(child, version=0))
             if session.events:
-                await writer.append(session, session.events)
+                await child.awaited(writer.append, session, session.events)
 
     async def before_model_callback(self, *, callback_context: CallbackContext, llm_request: LlmRequest) -> None:
         context, request, model = callback_context, llm_request, llm_request.model or None
         writer = self._writer(context.get_invocation_context())
-        # With another session service nothing is stored, so the run is on a store that is thrown away.
-        run = writer.run_of(context.agent_name) if writer else Run.in_memory("gemini")
+        run = writer.run_of(context.agent_name) if writer else Run(self._nowhere, "unstored", "gemini")
         if writer:
             writer.models[context.agent_name] = model
         # With a previous interaction the provider holds the history, and the request has only what is new.
@@ -73,7 +76,9 @@ class StorePlugin(BasePlugin):  # type: ignore[misc]
         tools = [tool for tool in run.recall_tools if tool["name"] not in request.tools_dict]
         request.append_tools([_RecallTool(run, tool) for tool in tools])
         # A run that asks for only some events must not pay for reading them all.
-        said = await writer.read() if writer and context.run_config.get_session_config is None else None
+        said = None
+        if writer and context.run_config.get_session_config is None:
+            said = writer.said or await run.awaited(writer.read)
         if said is not None and _is_stored_history(split.history, [content for _, content in said]):
             changed = None
         else:
@@ -101,7 +106,7 @@ class StorePlugin(BasePlugin):  # type: ignore[misc]
             return
         if not event.partial:
             if self._children.get(run.session):
-                await writer.append(run.session, [event])
+                await writer.run.awaited(writer.append, run.session, [event])
         # A conversation has one draft, which agents on parallel branches cannot share.
         elif event.content and event.content.role == "model" and not event.branch and not run.live_request_queue:
             model = event.model_version or writer.models.get(event.author)
@@ -114,7 +119,7 @@ class StorePlugin(BasePlugin):  # type: ignore[misc]
         if writer := self._writer(tool_context.get_invocation_context()):
             writer.run.enter(id := tool_context.function_call_id or "")
             if tool_context.tool_confirmation is None or tool_context.tool_confirmation.confirmed:
-                await writer.claim(id)
+                await writer.run.awaited(writer.run.claim, id)
 
     async def on_tool_error_callback(
         self, *, tool: BaseTool, tool_args: dict[str, Any], tool_context: ToolContext, error: BaseException
@@ -125,7 +130,7 @@ class StorePlugin(BasePlugin):  # type: ignore[misc]
 
     async def after_run_callback(self, *, invocation_context: InvocationContext) -> None:
         if writer := self._writer(invocation_context):
-            await writer.finish()
+            await writer.run.awaited(writer.finish)
 
     async def on_run_error_callback(self, *, invocation_context: InvocationContext, error: Exception) -> None:
         """ADK stores no output for a tool that raised. A resumable app runs the call again, so there it stays open."""
@@ -133,10 +138,12 @@ class StorePlugin(BasePlugin):  # type: ignore[misc]
         if (writer := self._writer(run)) is None:
             return
         with suppress(StoreError):  # It would hide the error that ended the run.
-            await writer.finish()
+            await writer.run.awaited(writer.finish)
             if not run.is_resumable and (outputs := _outputs_of(writer.failures, run.session.events)):
-                store = writer.append if self._children.get(run.session) else run.session_service.append_events
-                await store(run.session, outputs)
+                if self._children.get(run.session):
+                    await writer.run.awaited(writer.append, run.session, outputs)
+                else:
+                    await run.session_service.append_events(run.session, outputs)
 
 
 def _outputs_of(failures: dict[str, BaseException], events: list[Event]) -> list[Event]:
@@ -147,9 +154,7 @@ def _outputs_of(failures: dict[str, BaseException], events: list[Event]) -> list
             if call.id in unanswered:
                 response = {"error": failure_text(unanswered.pop(call.id))}
                 result = types.FunctionResponse(id=call.id, name=call.name, response=response)
-                place = {
-                    name: getattr(event, name) for name in ("invocation_id", "author", "branch", "isolation_scope")
-                }
+                place = event.model_dump(include={"invocation_id", "author", "branch", "isolation_scope"})
                 content = types.Content(role="user", parts=[types.Part(function_response=result)])
                 outputs.append(Event(content=content, node_info=event.node_info.model_copy(), **place))
     return outputs
@@ -163,13 +168,14 @@ class _SplitRequest:
 
     def __init__(self, request: LlmRequest, context: CallbackContext) -> None:
         self._request = request
-        contents, prefix = request.contents, request._static_instruction_prefix_end_index or 0
-        transient = [*request._transient_user_contents, *(context.run_config.model_input_context or ())]
-        self._prefix: list[types.Content] = contents[:prefix]
+        prefix = _prefix_length(run := context.get_invocation_context())
+        contents, inputs = request.contents[prefix:], context.run_config.model_input_context or ()
+        transient = [*inputs, *_inserted([content for content in contents if content not in inputs], run)]
+        self._prefix: list[types.Content] = request.contents[:prefix]
         self._added: list[tuple[int, types.Content]] = []
         """Each with how many contents of the history follow it, the last first."""
         self.history: list[types.Content] = []
-        for content in reversed(contents[prefix:]):
+        for content in reversed(contents):
             if content in transient:
                 self._added.append((len(self.history), content))
             else:
@@ -214,6 +220,29 @@ class _SplitRequest:
                 at -= 1
             sent.insert(at, content)
         self._request.contents = self._prefix + sent
+
+
+def _prefix_length(run: InvocationContext) -> int:
+    """Each file of a static instruction goes ahead of the history, and the agent's other instruction then does too."""
+    static = run.agent.static_instruction
+    parts = getattr(static, "parts", static if isinstance(static, list) else [static]) or ()
+    files = sum(not isinstance(part, str | None) and not getattr(part, "text", None) for part in parts)
+    return files and files + bool(run.agent.instruction)
+
+
+def _inserted(contents: list[types.Content], run: InvocationContext) -> list[types.Content]:
+    """Instructions and memories, which go after the agent's last step, and before the events that have come since."""
+    if not (run.agent.static_instruction or any(isinstance(tool, PreloadMemoryTool) for tool in run.agent.tools)):
+        return []
+    after_step = [*takewhile(lambda content: content.role == "user" and not _has_results(content), reversed(contents))]
+    since = 0
+    for event in reversed(run.session.events):
+        if event.content and (run.branch or event.branch or "").startswith(event.branch or ""):
+            # ADK leaves out a call that has no output, so that ends no step.
+            if event.author == run.agent.name and (_has_results(event.content) or event.is_final_response()):
+                break
+            since += 1
+    return after_step[max(since, len(after_step) == len(contents)) :]
 
 
 def _messages_of(contents: list[types.Content]) -> list[Message]:

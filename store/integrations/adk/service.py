@@ -1,10 +1,12 @@
 """The session service. A session is a conversation, and its user is the owner."""
 
 import asyncio
-import copy
 import weakref
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from contextlib import suppress
+from itertools import chain, islice
+from math import inf
+from typing import Any
 
 from google.adk.errors import StaleSessionError
 from google.adk.errors.already_exists_error import AlreadyExistsError
@@ -12,136 +14,96 @@ from google.adk.errors.session_not_found_error import SessionNotFoundError
 from google.adk.events import Event
 from google.adk.platform.time import get_time
 from google.adk.platform.uuid import new_uuid
-from google.adk.sessions import BaseSessionService, Session
+from google.adk.sessions import BaseSessionService, Session, State
 from google.adk.sessions.base_session_service import GetSessionConfig, ListSessionsResponse
 from msgspec import UNSET, UnsetType
 
 from store import EVERYONE, AsyncStore, Conflict, InvalidArgument, Message, NotFound, Store
-from store.integrations.adk.events import (
-    RECORD,
-    SESSION,
-    SharedState,
-    StateDelta,
-    as_a_branch,
-    event_of,
-    is_event,
-    message_of,
-    newest_event,
-    newest_first,
-    short_name,
-    slots,
-    time_of,
-    waiting_calls,
-    written,
-)
-from store.integrations.run import Run, as_async
-
-_PAGE = 500
-
-
-class SessionRevision(NamedTuple):
-    """What a `Session` object was read at."""
-
-    version: int = 0
-    newest: str | None = None
-    """The id of the newest event."""
+from store.integrations.adk import events as stored
+from store.integrations.run import Run, as_async, conversations_of
 
 
 class SessionWriter:
-    """Stores the events of one `Session` object, and so of one run, with what the plugin has learned about them."""
+    """Stores the events of one `Session` object, and so of one run, with what the plugin has learned about them.
 
-    def __init__(self, run: Run, revision: SessionRevision | None = None) -> None:
-        self.run, self.revision = run, revision
+    Its methods block, and are called through ``run.awaited``.
+    """
+
+    def __init__(self, run: Run, version: int | None = None) -> None:
+        self.run, self.version = run, version
+        self.newest: str | None = None
+        """The id of the newest event at that version, which is the one that the session was read at."""
         self.models: dict[str, str | None] = {}
         """For each agent, the model that it asked last."""
         self.failures: dict[str, BaseException] = {}
         """What tools have raised, by the id of the call, until its output is stored."""
         self.said: list[tuple[Message, Any]] | None = None
         """The events on the current path that have content, each with that as JSON; ``None`` until they are read."""
+        self.in_order = asyncio.Lock()
+        """Worker threads could overtake one another."""
         self._agents: dict[str, Run] = {}
-        self._lock = asyncio.Lock()
 
     def run_of(self, agent: str) -> Run:
         return self._agents.get(agent) or self._agents.setdefault(agent, self.run.beside())
 
-    async def read(self) -> list[tuple[Message, Any]]:
-        async with self._lock:
+    def read(self) -> list[tuple[Message, Any]]:
+        with self.run.lock:
             if self.said is None:
-                self.said = await self.run.awaited(lambda: _said_in(filter(is_event, self.run.chat.messages())))
+                self.said = _said_in(filter(stored.is_event, self.run.chat.messages()))
             return self.said
 
-    async def append(self, session: Session, events: list[Event], state: dict[Any, Any] | None = None) -> None:
+    def append(self, session: Session, events: list[Event], state: dict[Any, Any] | None = None) -> None:
         """Store the events and the changes of state, all or nothing."""
-        messages = [message_of(event, self.models.get(event.author)) for event in events]
-        options: dict[str, Any] = {"state": state}
-        async with self._lock:
-            revision = self.revision or await self._revision_of_a_copy(session)
+        messages, at = [stored.message_of(event, self.models.get(event.author)) for event in events], None
+        with self.run.lock:
+            if self.version is None:
+                self._catch_up(session)
             if invocation := events[0].actions.rewind_before_invocation_id:
-                at, messages[0] = await as_a_branch(self.run.async_chat, messages[0], invocation)
-                options |= {} if at is None else {"at": at, "keep": True}
+                at, messages[0] = stored.as_a_branch(self.run.chat, messages[0], invocation)
                 self.said = None
-            for run in [
-                run for run in self._agents.values() if run.has_draft
-            ]:  # A whole event repeats the partial ones.
-                await run.awaited(run.discard_draft)
+            for run in [*self._agents.values()]:  # A whole event repeats the partial ones.
+                run.discard_draft()
+            run = self.run_of(next((message.name for message in messages if message.role == "assistant"), None) or "")
             while True:
                 try:
-                    await self.run.awaited(self._store, events, messages, expect=revision.version, **options)
-                    return
+                    appended = run.add(messages, expect=self.version, state=state, at=at, keep=at is not None)
+                    break
                 except Conflict:  # A claim or a pin raises the version too, but only another event makes it stale.
-                    refused, revision = revision, await self._current_revision()
-                    if revision.newest != refused.newest:
-                        raise self._stale() from None
-                    if revision.version == refused.version:
+                    if not self._catch_up(session):
                         raise
-
-    def _store(self, events: list[Event], messages: list[Message], **options: Any) -> None:
-        run = self.run_of(next((message.name for message in messages if message.role == "assistant"), None) or "")
-        appended = run.add(messages, **options)
-        if appended:
-            self.revision = SessionRevision(appended.version, events[-1].id)
+            self.version, self.newest = appended.version if appended else None, events[-1].id
             self.said = None if self.said is None else self.said + _said_in(messages)
         for event in events:
-            run.waiting(waiting_calls(event))
+            run.waiting(stored.waiting_calls(event))
             for result in event.get_function_responses():
                 # An "error" key needs no mark, since the format reads it. MCP's tools have a flag of their own.
                 if self.failures.pop(result.id, None) or (result.response or {}).get("isError") is True:
                     run.failed(result.id or "")
 
-    async def _current_revision(self) -> SessionRevision:
-        version, newest = (
-            (await self.run.async_chat.info(totals=False)).version,
-            await newest_event(self.run.async_chat),
-        )
-        return SessionRevision(version, newest.id if newest else None)
+    def _catch_up(self, session: Session) -> bool:
+        """Take the current version, unless the session lacks an event. Returns whether it is another."""
+        version, newest = self.run.chat.info(totals=False).version, next(stored.newest_first(self.run.chat, 1), None)
+        id = newest.id if newest else None
+        is_stale = id != self.newest
+        if newest and self.version is None:  # The session was copied, was built by hand, or has been through JSON.
+            time, read_at = stored.time_of(newest), session.last_update_time
+            is_stale = (id != session.events[-1].id and time != read_at) if session.events else time > read_at
+        if is_stale:
+            raise StaleSessionError(
+                f"Session {self.run.id!r} has changed since it was read, so nothing was appended. Get it again."
+            ) from None
+        before, self.version, self.newest = self.version, version, id
+        return version != before
 
-    async def _revision_of_a_copy(self, session: Session) -> SessionRevision:
-        """For a session that was copied, was built by hand, or has been through JSON."""
-        revision = await self._current_revision()
-        if revision.newest and revision.newest not in (event.id for event in session.events[-1:]):
-            time = time_of((await self.run.async_chat.entry(revision.newest)).message)
-            if time != session.last_update_time if session.events else time > session.last_update_time:
-                raise self._stale()
-        return revision
-
-    def _stale(self) -> StaleSessionError:
-        return StaleSessionError(
-            f"Session {self.run.id!r} has changed since it was read, so nothing was appended. Get it again."
-        )
-
-    async def claim(self, call_id: str) -> None:
-        async with self._lock:  # The tools then start in the order of their calls, as they do without the plugin.
-            await self.run.awaited(self.run.claim, call_id)
-
-    async def finish(self) -> None:
+    def finish(self) -> None:
         """Keep what has come of a stream that broke off."""
-        async with self._lock:
-            for run in [*self._agents.values()]:
-                await run.awaited(run.finish)
+        with self.run.lock:
+            for run in [self.run, *self._agents.values()]:
+                run.finish()
 
 
 def _said_in(messages: Iterable[Message]) -> list[tuple[Message, Any]]:
-    return [(message, written(message)) for message in messages if message.content]
+    return [(message, stored.written(message)) for message in messages if message.content]
 
 
 class SessionWriters:
@@ -169,7 +131,7 @@ class StoreSessionService(BaseSessionService):  # type: ignore[misc]
     @staticmethod
     def conversation_id(*, app_name: str, user_id: str, session_id: str) -> str:
         """The id of a session's conversation: the three names with slashes between, quoted and shortened."""
-        return "/".join(short_name(name) for name in (app_name, user_id, session_id.strip()))
+        return "/".join(stored.short_name(name) for name in (app_name, user_id, session_id.strip()))
 
     def _run(self, app: str, user: str, session: str, *, create: bool = False) -> Run:
         for what, name in {"app_name": app, "user_id": user, "session_id": session}.items():
@@ -186,81 +148,81 @@ class StoreSessionService(BaseSessionService):  # type: ignore[misc]
     async def create_session(
         self, *, app_name: str, user_id: str, state: dict[str, Any] | None = None, session_id: str | None = None
     ) -> Session:
-        id, now, delta = (session_id or "").strip() or new_uuid(), get_time(), StateDelta.of(state or {})
-        run, shared = self._run(app_name, user_id, id, create=True), SharedState(self._db, app_name)
-        record = {"id": id, "time": now, "state": delta.session}
-        if not await run.async_chat.state.put(SESSION, RECORD, record, if_absent=True):
-            raise AlreadyExistsError(f"Session with id {id} already exists.")
-        if delta.user or delta.app:
-            await run.async_chat.append([], state=await shared.changes(user_id, delta))
-        values = delta.session | await shared.with_prefixes(user_id)
+        id, now = (session_id or "").strip() or new_uuid(), get_time()
+        run = self._run(app_name, user_id, id, create=True)
+
+        def create(db: Store) -> dict[str, Any]:
+            values, shared = stored.split_state(db, app_name, user_id, state or {})
+            record = {"id": id, "time": now, "state": values}
+            if not run.chat.state.put(stored.SESSION, stored.RECORD, record, if_absent=True):
+                raise AlreadyExistsError(f"Session with id {id} already exists.")
+            run.add([], state=shared)
+            return values | stored.shared_state(db, app_name, user_id)
+
+        values = await self._db.run(create)
         session = Session(app_name=app_name, user_id=user_id, id=id, state=values, last_update_time=now)
-        self._writers.keep(session, SessionWriter(run, SessionRevision()))
+        self._writers.keep(session, SessionWriter(run, version=0))
         return session
 
     async def get_session(
         self, *, app_name: str, user_id: str, session_id: str, config: GetSessionConfig | None = None
     ) -> Session | None:
-        shared = SharedState(self._db, app_name)
         writer = SessionWriter(self._run(app_name, user_id, session_id))
-        if session := await _read(writer, app_name, user_id, config):
+        with suppress(NotFound):
+            session = await self._db.run(lambda _: _read(writer, app_name, user_id, config), writes=False)
             self._writers.keep(session, writer)
             session.id = session_id.strip()
-            session.state |= await shared.with_prefixes(user_id)
-        return session
+            return session
+        return None
 
     async def list_sessions(self, *, app_name: str, user_id: str | UnsetType = UNSET) -> ListSessionsResponse:
         """Only leaving ``user_id`` out means everyone. ``None`` is refused, since that is how a missing id looks."""
-        sessions, shared, after = [], SharedState(self._db, app_name), None
-        of_user: dict[str, dict[str, Any]] = {}
-        while page := await self._db.conversations(
-            totals=False, owner=EVERYONE if user_id is UNSET else user_id, limit=_PAGE, after=after
-        ):
-            for info in page:
-                if info.owner is None or not info.id.startswith(f"{short_name(app_name)}/{short_name(info.owner)}/"):
-                    continue
-                writer = SessionWriter(Run(self._db, info.id, "gemini", owner=info.owner, create=False))
-                session = await _read(writer, app_name, info.owner, GetSessionConfig(num_recent_events=0))
-                # A fork has the record of the session that it was made from.
-                if session and self._run(app_name, info.owner, session.id).id == info.id:
-                    if info.owner not in of_user:
-                        of_user[info.owner] = await shared.with_prefixes(info.owner)
-                    session.state |= copy.deepcopy(of_user[info.owner])
-                    sessions.append(session)
-            after = page[-1]
-        return ListSessionsResponse(
-            sessions=sorted(sessions, key=lambda listed: (listed.last_update_time, listed.user_id, listed.id))
-        )
+
+        def read(db: Store) -> list[Session]:
+            sessions = {}
+            for info in conversations_of(db, EVERYONE if user_id is UNSET else user_id):
+                if info.owner and info.id.startswith(f"{stored.short_name(app_name)}/{stored.short_name(info.owner)}/"):
+                    writer = SessionWriter(Run(db, info.id, "gemini", owner=info.owner, create=False))
+                    with suppress(NotFound):
+                        session = _read(writer, app_name, info.owner, GetSessionConfig(num_recent_events=0))
+                        # A fork has the record of the session that it was made from.
+                        if self._run(app_name, info.owner, session.id).id == info.id:
+                            sessions[info.id] = session
+            return sorted(sessions.values(), key=lambda listed: (listed.last_update_time, listed.user_id, listed.id))
+
+        return ListSessionsResponse(sessions=await self._db.run(read, writes=False))
 
     async def delete_session(self, *, app_name: str, user_id: str, session_id: str) -> None:
         await self._run(app_name, user_id, session_id, create=True).async_chat.delete()
 
     async def get_user_state(self, *, app_name: str, user_id: str) -> dict[str, Any]:
-        return await SharedState(self._db, app_name).of_user(user_id)
+        shared = await self._db.run(lambda db: stored.shared_state(db, app_name, user_id), writes=False)
+        prefix = State.USER_PREFIX
+        return {key.removeprefix(prefix): value for key, value in shared.items() if key.startswith(prefix)}
 
     async def append_event(self, session: Session, event: Event) -> Event:
-        await self._append(session, [event])
+        await self.append_events(session, [event])
         return event
 
     async def append_events(self, session: Session, events: list[Event]) -> list[Event]:
-        await self._append(session, events)
-        return list(events)
-
-    async def _append(self, session: Session, events: list[Event]) -> None:
-        """A cancelled run goes on to append more, so the session in hand must hear of a write that has begun."""
         if whole := [event for event in events if not event.partial]:
             storing = asyncio.ensure_future(self._store(session, whole))
             try:
                 await asyncio.shield(storing)
-            except asyncio.CancelledError:
+            except asyncio.CancelledError:  # A cancelled run goes on to append more, so its session must have these.
                 await asyncio.gather(storing, return_exceptions=True)
                 raise
+        return list(events)
 
     async def _store(self, session: Session, events: list[Event]) -> None:
-        delta = StateDelta.of({key: value for event in events for key, value in event.actions.state_delta.items()})
-        shared = await SharedState(self._db, session.app_name).changes(session.user_id, delta)
+        def append(db: Store) -> None:
+            delta = {key: value for event in events for key, value in event.actions.state_delta.items()}
+            values, shared = stored.split_state(db, session.app_name, session.user_id, delta)
+            writer.append(session, events, {stored.SESSION: stored.slots(values), **shared})
+
         try:
-            await self._writer(session).append(session, events, {SESSION: slots(delta.session), **shared})
+            async with (writer := self._writer(session)).in_order:
+                await self._db.run(append)
         except NotFound:
             raise SessionNotFoundError(f"Session {session.id} not found.") from None
         for event in events:
@@ -268,36 +230,22 @@ class StoreSessionService(BaseSessionService):  # type: ignore[misc]
         session.last_update_time = events[-1].timestamp
 
 
-async def _read(writer: SessionWriter, app: str, user: str, config: GetSessionConfig | None) -> Session | None:
-    """The session without its shared state. The version is read first, so that a write meanwhile cannot go unseen."""
+def _read(writer: SessionWriter, app: str, user: str, config: GetSessionConfig | None) -> Session:
+    """The version is read first, so that a write meanwhile cannot go unseen."""
     most, since = (config.num_recent_events, config.after_timestamp) if config else (None, None)
-    messages: list[Message] = []
-    chat, newest = writer.run.async_chat, None
-    try:
-        version = (await chat.info(totals=False)).version
-        async for message in newest_first(chat, None if most is None else most + 1):
-            newest = newest or message
-            if len(messages) == most:
-                break
-            if since is None or time_of(message) >= since:
-                messages.append(message)
-        values = dict(await chat.state.list(SESSION))
-    except NotFound:
-        return None
-    if (record := values.pop(RECORD, None)) is None:
-        return None
-    messages.reverse()
-    said = await asyncio.to_thread(_said_in, messages)
+    chat = writer.run.chat
+    writer.version = chat.info(totals=False).version
+    recent = stored.newest_first(chat, None if most is None else most + 1)
+    newest = next(recent, None)
+    wanted = (message for message in chain([newest], recent) if message and stored.time_of(message) >= (since or -inf))
+    messages, values = [*islice(wanted, most)][::-1], dict(chat.state.list(stored.SESSION))
+    if (record := values.pop(stored.RECORD, None)) is None:
+        raise NotFound(f"Conversation {chat.id!r} is no session.")
+    said, writer.newest = _said_in(messages), newest.id if newest else None
     contents = {message.id: content for message, content in said}
-    events = await asyncio.to_thread(lambda: [event_of(message, contents.get(message.id)) for message in messages])
-    writer.revision = SessionRevision(version, newest.id if newest else None)
+    events = [stored.event_of(message, contents.get(message.id)) for message in messages]
     if most is since is None and not any(event.actions.rewind_before_invocation_id for event in events):
         writer.said = said
-    return Session(
-        app_name=app,
-        user_id=user,
-        id=record["id"],
-        state=record["state"] | dict(values.values()),
-        events=events,
-        last_update_time=time_of(newest) if newest else record["time"],
-    )
+    state = record["state"] | dict(values.values()) | stored.shared_state(writer.run.db.blocking(), app, user)
+    time = stored.time_of(newest) if newest else record["time"]
+    return Session(app_name=app, user_id=user, id=record["id"], state=state, events=events, last_update_time=time)

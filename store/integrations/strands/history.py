@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from strands import Agent
 from strands.types.session import decode_bytes_values, encode_bytes_values
 
-from store import Conversation, Entry, Message, NotFound, Usage, formats
+from store import Conversation, Entry, Message, NotFound, formats
 from store.integrations.run import Run
 
 NAMESPACE = "strands"
@@ -50,12 +50,16 @@ def messages_in(request: Json) -> list[Json]:
     ]
 
 
-def usage_of(counts: Json) -> Usage:
-    """Some of Strands' models count cached tokens in the input, and some beside it. Only the total tells which."""
-    sent, output = counts.get("inputTokens", 0), counts.get("outputTokens", 0)
-    read, written = counts.get("cacheReadInputTokens") or 0, counts.get("cacheWriteInputTokens") or 0
-    are_inside = sent + output == counts.get("totalTokens") and sent >= read + written
-    return Usage(sent if are_inside else sent + read + written, output, read, written)
+def report_of(counts: Json | None, model: Any) -> Json:
+    """What a Converse response says of its request. Only in a router's trace does it name a model."""
+    report: Json = {"trace": {"promptRouter": {"invokedModelId": model_id(model)}}, "usage": counts}
+    if counts:
+        sent = counts.get("inputTokens", 0)
+        cached = (counts.get("cacheReadInputTokens") or 0) + (counts.get("cacheWriteInputTokens") or 0)
+        # Unlike Converse, some of Strands' models count cached tokens in the input. Only the total tells.
+        if sent + counts.get("outputTokens", 0) == counts.get("totalTokens") and sent >= cached:
+            report["usage"] = counts | {"inputTokens": sent - cached}
+    return report
 
 
 def ids_in(message: Json | None, kind: str) -> list[str]:
@@ -74,10 +78,9 @@ def history_of(entries: Sequence[Entry]) -> list[PositionedMessage]:
     history: list[PositionedMessage] = []
     for position, message in _written(entries):
         calls = ids_in(history[-1][1], "toolUse") if history else []
-        if ids_in(message, "toolResult"):
-            blocks = [block for block in message["content"] if "toolResult" not in block or _answers(block, calls)]
-            missing = [id for id in calls if id not in ids_in(message, "toolResult")]
-            message = {**message, "content": stand_ins(missing) + blocks}
+        if answered := ids_in(message, "toolResult"):
+            blocks = [block for block in message["content"] if "toolResult" not in block or _id_of(block) in calls]
+            message = {**message, "content": stand_ins([id for id in calls if id not in answered]) + blocks}
             if not message["content"]:
                 continue
         elif calls:
@@ -86,23 +89,22 @@ def history_of(entries: Sequence[Entry]) -> list[PositionedMessage]:
     return history
 
 
-def _answers(block: Json, calls: list[str]) -> bool:
-    return block["toolResult"]["toolUseId"] in calls
+def _id_of(block: Json) -> Any:
+    return block["toolResult"]["toolUseId"]
 
 
 def _written(entries: Sequence[Entry]) -> Iterator[PositionedMessage]:
     """Rows that Strands did not write are translated together, since their calls and outputs may lie differently."""
     spoken = (entry for entry in entries if entry.message.role != "system")
     for is_from_strands, group in groupby(spoken, lambda entry: NAMESPACE in (entry.message.metadata or {})):
-        run = list(group)
-        if not is_from_strands:
-            written = messages_in(formats.write("bedrock", [entry.message for entry in run]))
-            # Translation can join rows. The newest matter most, so positions are matched from the end.
-            yield from (
-                (run[max(0, index)].position, message) for index, message in enumerate(written, len(run) - len(written))
-            )
+        positions, rows = zip(*((entry.position, entry.message) for entry in group), strict=True)
+        if is_from_strands:
+            yield from zip(positions, map(message_of, rows), strict=True)
         else:
-            yield from ((entry.position, message_of(entry.message)) for entry in run)
+            written = messages_in(formats.write("bedrock", rows))
+            # Translation can join rows. The newest matter most, so positions are matched from the end.
+            for index, message in enumerate(written, len(rows) - len(written)):
+                yield positions[max(0, index)], message
 
 
 class AgentHistory:
@@ -113,13 +115,13 @@ class AgentHistory:
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        self._live_messages: list[PositionedMessage] = []
+        self._live: list[PositionedMessage] = []
         """The messages that the agent should now have, as they were stored."""
         self._removed = 0
         """How many messages the agent's conversation manager had dropped ahead of those."""
-        self._end = 0
+        self._end = self._restored_version = 0
         self._saved_state: Json | None = None
-        self._reply: Entry | None = None
+        self.held_reply: Entry | None = None
         """A streamed reply that is stored, and that Strands has yet to accept."""
         self._unfinished: PositionedMessage | None = None
 
@@ -135,18 +137,19 @@ class AgentHistory:
         return self.run.chat
 
     def restore(self, agent: Agent) -> None:
-        version, saved = self._chat.info(totals=False).version, self._chat.state.get(NAMESPACE, "agent")
-        last = self._chat.entries(last=1)
-        self._end = last[0].position + 1 if last else 0
-        if saved is None and not last:
-            self._begin(agent, version)
+        version = self._restored_version = self._chat.info(totals=False).version
+        saved, last = self._chat.state.get(NAMESPACE, "agent"), self._chat.entries(last=1)
+        self._saved_state, self._end = saved, last[0].position + 1 if last else 0
+        messages: Any = agent.messages
+        if saved is None and not last:  # Messages that were given to the agent's constructor are announced by no event.
+            self.run.add([row_of(message) for message in messages], expect=version)
+            self._live, self._end = list(enumerate(copy.deepcopy(messages))), len(messages)
+            self.save_state(agent)
             return
-        self._saved_state = saved
         start, ahead = self._load(agent, decode_bytes_values(saved)) if saved else (0, [])
-        self._live_messages = self._read(agent, start if start <= self._end else 0)
+        self._live = self._read(agent, start if start <= self._end else 0)
         self._removed = agent.conversation_manager.removed_message_count
-        restored: list[Any] = [copy.deepcopy(message) for _, message in self._live_messages]
-        agent.messages = ahead + restored
+        agent.messages = ahead + [copy.deepcopy(message) for _, message in self._live]
 
     def _read(self, agent: Agent, start: int) -> list[PositionedMessage]:
         entries = [] if agent.model.stateful else self._chat.entries(start=start)
@@ -163,22 +166,21 @@ class AgentHistory:
         run.lock, saved = old.lock, run.chat.state.get(NAMESPACE, "agent")
         if saved is None and self._saved_state is not None:
             raise NotFound(f"Conversation {run.id!r} was deleted since this agent was made. Make a new agent.")
-        self.run, live = run, self._live_messages
-        stored = self._read(agent, live[0][0] if live else self._end)
-        end = max([self._end, *(position + 1 for position, _ in stored)])  # A stand-in at the end has no row.
-        said = [[message["content"] for at, message in messages if at < end] for messages in (stored, live)]
-        if saved != self._saved_state or (said[0] != said[1] and not agent.model.stateful):
-            unsaved = agent.state if saved == self._saved_state else None
+        self.run = run
+        if saved != self._saved_state:
             self.restore(agent)
-            agent.state = unsaved or agent.state
+        elif not agent.model.stateful and self._has_changed(agent):
+            unsaved = agent.state
+            self.restore(agent)
+            agent.state = unsaved
 
-    def _begin(self, agent: Agent, version: int) -> None:
-        """Messages that were given to the agent's constructor are announced by no event."""
-        messages: Any = agent.messages
-        if messages:
-            self.run.add([row_of(message) for message in messages], expect=version)
-            self._live_messages, self._end = list(enumerate(copy.deepcopy(messages))), len(messages)
-        self.save_state(agent)
+    def _has_changed(self, agent: Agent) -> bool:
+        if self._chat.info(totals=False).version == self._restored_version:
+            return False
+        stored = self._read(agent, self._live[0][0] if self._live else self._end)
+        end = max([self._end, *(position + 1 for position, _ in stored)])  # A stand-in at the end has no row.
+        has, had = ([message["content"] for at, message in messages if at < end] for messages in (stored, self._live))
+        return has != had
 
     def _load(self, agent: Agent, saved: Json) -> tuple[int, list[Any]]:
         """Returns where the agent's messages start, and those that its conversation manager puts ahead of them."""
@@ -192,11 +194,10 @@ class AgentHistory:
 
     def _state(self, agent: Agent) -> Json:
         dropped = agent.conversation_manager.removed_message_count - self._removed
-        if dropped > 0:
-            del self._live_messages[:dropped]
+        del self._live[: max(0, dropped)]
         self._removed += dropped
         snapshot = agent.take_snapshot(preset="session", exclude=["messages"])
-        start = self._live_messages[0][0] if self._live_messages else self._end
+        start = self._live[0][0] if self._live else self._end
         return {"schema_version": snapshot.schema_version, "data": encode_bytes_values(snapshot.data), "start": start}
 
     def save_state(self, agent: Agent) -> None:
@@ -207,15 +208,16 @@ class AgentHistory:
     def end_run(self, agent: Agent) -> None:
         self.discard_reply()
         self.save_state(agent)
+        self.run.finish()
         if self.is_paused():
             self.run.waiting(self.open_calls())
 
     def add(self, message: Json, agent: Agent) -> None:
         answered = ids_in(message, "toolResult")
         unfinished, self._unfinished = self._unfinished, None
-        if self._reply and message["role"] == "assistant":
-            position = self._rewrite(self._reply, message).position
-            self._reply = None
+        if self.held_reply and message["role"] == "assistant":
+            position = self._rewrite(self.held_reply, message).position
+            self.held_reply = None
         elif answered and message["content"] == stand_ins(answered):
             # Nobody knows whether these tools acted, so their calls stay pending. `history_of` makes this again.
             position = self._end
@@ -223,24 +225,23 @@ class AgentHistory:
             position = unfinished[0]
             self._chat.replace(position, row_of(message))
         elif self._continues_the_last(message, agent):
-            position = self._rewrite(self._chat.entry(self._live_messages.pop()[0]), message).position
+            position = self._rewrite(self._chat.entry(self._live.pop()[0]), message).position
         else:
             position = self._append(row_of(message), message, agent)
-        self._live_messages.append((position, copy.deepcopy(message)))
+        self._live.append((position, copy.deepcopy(message)))
         self.save_state(agent)
 
     def _continues_the_last(self, message: Json, agent: Agent) -> bool:
         """Strands joins a hook's input to a last message of the same role, and announces the whole again."""
-        id, before = message.get("tracking_id"), agent.messages[-2:-1]
-        is_repeat = bool(before) and before[0].get("tracking_id") == id
-        return (
-            bool(id and self._live_messages) and self._live_messages[-1][1].get("tracking_id") == id and not is_repeat
-        )
+        id = message.get("tracking_id")
+        is_repeat = any(earlier.get("tracking_id") == id for earlier in agent.messages[-2:-1])
+        return bool(id and self._live) and self._live[-1][1].get("tracking_id") == id and not is_repeat
 
     def _append(self, row: Message, message: Json, agent: Agent) -> int:
         self.discard_reply()
         if counts := message.get("metadata", {}).get("usage"):
-            row = replace(row, usage=usage_of(counts), model=model_id(agent.model))
+            [paid] = formats.read("bedrock", {"output": {"message": message}, **report_of(counts, agent.model)})
+            row = replace(row, usage=paid.usage, model=paid.model)
         state = self._state(agent)
         changes = None if state == self._saved_state else {NAMESPACE: {"agent": state}}
         # A reply with no usage is Strands' own, as for a direct call of a tool.
@@ -262,18 +263,14 @@ class AgentHistory:
     def redact(self, message: Json) -> None:
         """The message can be stored more than once, if a prompt was tried again."""
         id = message.get("tracking_id")
-        places = [
-            index for index, (_, stored) in enumerate(self._live_messages) if id and stored.get("tracking_id") == id
-        ]
+        places = [index for index, (_, stored) in enumerate(self._live) if id and stored.get("tracking_id") == id]
         # A message that was restored with no id has been given one since.
-        places = (
-            places or [index for index, (_, stored) in enumerate(self._live_messages) if stored["role"] == "user"][-1:]
-        )
+        places = places or [index for index, (_, stored) in enumerate(self._live) if stored["role"] == "user"][-1:]
         for index in places:
-            position = self._live_messages[index][0]
-            self._live_messages[index] = position, copy.deepcopy(message)
+            position = self._live[index][0]
+            self._live[index] = position, copy.deepcopy(message)
             for entry in self._chat.entries(start=position, stop=position + 1):
-                is_stand_in = index + 1 < len(self._live_messages) and self._live_messages[index + 1][0] == position
+                is_stand_in = index + 1 < len(self._live) and self._live[index + 1][0] == position
                 if entry.message.role != "assistant" and not is_stand_in:
                     self._rewrite(entry, message)
 
@@ -282,12 +279,12 @@ class AgentHistory:
         for entry in self._chat.entries(start=self._end, last=1):
             if entry.message.role == "assistant" and NAMESPACE not in (entry.message.metadata or {}):
                 is_changed = final is not None and row_of(final).content != entry.message.content
-                self._reply = self._rewrite(entry, final) if final and is_changed else entry
+                self.held_reply = self._rewrite(entry, final) if final and is_changed else entry
                 self._end = entry.position + 1
 
     def discard_reply(self) -> None:
         """Strands drops a reply that failed, or that a hook has retried. It was paid for, so it stays as a branch."""
-        reply, self._reply = self._reply, None
+        reply, self.held_reply = self.held_reply, None
         if reply:
             version = self._chat.info(totals=False).version
             if [entry.id for entry in self._chat.entries(last=1)] == [reply.id]:
@@ -297,7 +294,7 @@ class AgentHistory:
     def add_output(self, result: Json) -> None:
         """Strands announces the outputs of parallel calls only when all have finished. A crash would lose them."""
         position, before = self._unfinished or (None, {"content": []})
-        others = [block for block in before["content"] if block["toolResult"]["toolUseId"] != result["toolUseId"]]
+        others = [block for block in before["content"] if _id_of(block) != result["toolUseId"]]
         message = {"role": "user", "content": [*others, {"toolResult": copy.deepcopy(result)}]}
         row = replace(row_of(message), metadata={NAMESPACE: {}, UNFINISHED: True})
         if position is None:
@@ -308,7 +305,7 @@ class AgentHistory:
         self._unfinished = position, message
 
     def open_calls(self) -> list[str]:
-        return ids_in(self._live_messages[-1][1], "toolUse") if self._live_messages else []
+        return ids_in(self._live[-1][1], "toolUse") if self._live else []
 
     def is_paused(self) -> bool:
         """Whether an interrupt had stopped the agent's tools, when its state was last saved."""
@@ -317,7 +314,7 @@ class AgentHistory:
     def added_to(self, messages: list[Json], agent: Agent) -> list[Json] | None:
         """The blocks that middleware has put after the last message; ``None`` if it has changed more than that."""
         dropped = max(0, agent.conversation_manager.removed_message_count - self._removed)
-        stored = [message["content"] for _, message in self._live_messages[dropped:]]
+        stored = [message["content"] for _, message in self._live[dropped:]]
         if not stored or len(messages) != len(stored):
             return None
         # Strands sends an injected block only while its message is the last.

@@ -4,7 +4,7 @@ import functools
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from typing import Any
+from typing import Any, cast
 
 from msgspec import UNSET
 from strands import Agent, hooks
@@ -25,9 +25,9 @@ from store.integrations.strands.history import (
     Json,
     messages_in,
     model_id,
+    report_of,
     row_of,
     setting,
-    usage_of,
 )
 
 _MAIN_AGENT = "default"
@@ -42,12 +42,7 @@ class StoreSessionManager(SessionManager):
     """
 
     def __init__(
-        self,
-        db: Store | AsyncStore,
-        session_id: str,
-        *,
-        owner: FixedOwner = UNSET,
-        policy: Policy | None = None,
+        self, db: Store | AsyncStore, session_id: str, *, owner: FixedOwner = UNSET, policy: Policy | None = None
     ) -> None:
         self.session_id = session_id
         self._new_run = functools.partial(Run, db, session_id, "bedrock", policy=policy, owner=owner)
@@ -84,10 +79,8 @@ class StoreSessionManager(SessionManager):
         history = AgentHistory(run if agent.agent_id == _MAIN_AGENT else run.child(agent.agent_id))
         history.restore(agent)
         self._histories[agent.agent_id] = history
-        agent.add_middleware(
-            InvokeModelStage,
-            lambda context, proceed: ModelCall(history, context, proceed, cuts=self._cuts_requests).events(),
-        )
+        cuts = self._cuts_requests
+        agent.add_middleware(InvokeModelStage, lambda *arguments: ModelCall(history, *arguments, cuts=cuts).events())
         for tool in run.recall_tools:
             if tool["name"] not in agent.tool_names:
                 agent.tool_registry.register_tool(_recall_tool(history, tool))
@@ -162,20 +155,16 @@ class ModelCall:
     def __init__(
         self, history: AgentHistory, context: InvokeModelContext, proceed: Callable[[Any], Events], *, cuts: bool
     ) -> None:
-        self._history, self._run, self._context, self._proceed, self._cuts = (
-            history,
-            history.run,
-            context,
-            proceed,
-            cuts,
-        )
+        self._history, self._run, self._context, self._proceed = history, history.run, context, proceed
+        self._cuts = cuts and not context.model.stateful
         self._held_events: deque[Any] = deque()
         self._stop: ModelStopReason | None = None
         self._has_begun = False
 
     async def events(self) -> Events:
         history = self._history
-        await history.awaited(history.discard_reply)
+        if history.held_reply:
+            await history.awaited(history.discard_reply)
         try:
             async with aclosing(self._stored_steps()) as steps:
                 async for _ in steps:
@@ -192,8 +181,7 @@ class ModelCall:
 
     def _stored_steps(self) -> Events:
         context: Any = self._context
-        is_cut = self._cuts and not context.model.stateful
-        if not is_cut or (added := self._history.added_to(context.messages, context.agent)) is None:
+        if not self._cuts or (added := self._history.added_to(context.messages, context.agent)) is None:
             return self._drafted()
         return self._run.stream_through(lambda **request: self._sent(request, added), **self._options(added))
 
@@ -212,12 +200,10 @@ class ModelCall:
         }
 
     def _context_with(self, request: Json, added: list[Json]) -> InvokeModelContext:
-        messages: Any = messages_in(request)
+        context, messages = self._context, cast(Any, messages_in(request))
         if added:
             messages[-1]["content"] += added
-        return self._context.replace(
-            messages=messages, system_prompt=request.get("system") or self._context.system_prompt
-        )
+        return context.replace(messages=messages, system_prompt=request.get("system") or context.system_prompt)
 
     async def _sent(self, request: Json, added: list[Json]) -> Events:
         try:
@@ -232,9 +218,9 @@ class ModelCall:
 
     async def _drafted(self) -> Events:
         run, context = self._run, self._context
-        if self._cuts and not context.model.stateful:
+        if self._cuts:
             # A window of the log would undo what the host has changed, such as a secret that it has masked.
-            window = await run.awindow(changed=[*map(row_of, context.messages)], **self._options([]))  # type: ignore[arg-type]
+            window = await run.awindow(changed=[*map(row_of, cast(Any, context.messages))], **self._options([]))
             context = self._context_with(window.request, [])
         else:
             run.begin(model_id(context.model))
@@ -255,22 +241,7 @@ class ModelCall:
                 chunk = event.get("event")
                 if isinstance(chunk, dict):
                     self._has_begun = True
-                    yield _as_bedrocks(chunk, model_id(context.model))
+                    report = chunk.get("metadata")
+                    yield chunk if report is None else {"metadata": report_of(report.get("usage"), context.model)}
                 elif self._has_begun:
                     yield {}
-
-
-def _as_bedrocks(chunk: Json, model: str | None) -> Json:
-    if "metadata" not in chunk:
-        return chunk
-    # This is the one place where Converse names a model.
-    metadata: Json = {"trace": {"promptRouter": {"invokedModelId": model}}}
-    if counts := chunk["metadata"].get("usage"):
-        usage = usage_of(counts)
-        metadata["usage"] = {
-            "inputTokens": usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens,
-            "outputTokens": usage.output_tokens,
-            "cacheReadInputTokens": usage.cache_read_tokens,
-            "cacheWriteInputTokens": usage.cache_write_tokens,
-        }
-    return {"metadata": metadata}

@@ -39,7 +39,7 @@ def agent_of(run, session):
 
     async def find(context: ToolContext, number: int) -> str:
         child = await session.child("helper", call_id=context.tool_call_id)
-        return (await Runner.run(agent_of(run.helper, child), "Look.", **child.options())).final_output
+        return (await child.run(agent_of(run.helper, child), "Look.")).final_output
 
     tool = function_tool(find if run.helper else run.tool(), needs_approval=run.asks)
     recalls = [recall, recall_conversations] if run.policy and run.policy.recall else []
@@ -50,15 +50,14 @@ def agent_of(run, session):
 def converse(db, prompt, run):
     session = StoreSession("c", db, **run.options())
     agent, config = agent_of(run, session), RunConfig(call_model_input_filter=mask if run.masks else None)
-    options = {"max_turns": 999, **session.options(config)}
 
     async def main():
         given = prompt or await RunState.from_json(agent, run.pause)
         if not prompt:
             given.approve(given.get_interruptions()[0])
         if not run.streamed:
-            return await Runner.run(agent, given, **options)
-        result = Runner.run_streamed(agent, given, **options)
+            return await session.run(agent, given, max_turns=999, run_config=config)
+        result = Runner.run_streamed(agent, given, max_turns=999, **session.options(config))
         async for _ in session.stream_events(result):
             pass
         return result
