@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
 from operator import getitem
-from typing import Any, NotRequired, TypedDict, cast
+from typing import Any, NotRequired, TypedDict
 from urllib.parse import quote, unquote
 from weakref import WeakValueDictionary
 
@@ -93,11 +93,12 @@ class StoreSessionStore(SessionStore):
             await self._db.run(lambda db: self._append(db, key, entries))
 
     async def load(self, key: SessionKey) -> list[SessionStoreEntry] | None:
-        def load(db: Store) -> Any:
-            chat = self._find(self._run(key, is_new=_subpath(key) is None).chat, key)
-            return chat and _SessionLog(chat, key).entries()
+        def load(db: Store) -> list[Any] | None:
+            return _SessionLog(_chat_of(key, self._run(key, is_new=_subpath(key) is None).chat), key).entries()
 
-        return cast("list[SessionStoreEntry] | None", await self._db.run(load, writes=False))
+        with suppress(NotFound):
+            return await self._db.run(load, writes=False)
+        return None
 
     async def list_sessions(self, project_key: str) -> list[SessionStoreListEntry]:
         sessions = await self._db.run(lambda db: self._sessions(db, project_key), writes=False)
@@ -113,11 +114,8 @@ class StoreSessionStore(SessionStore):
         return await self._db.run(lambda db: list(summaries(db)), writes=False)
 
     async def delete(self, key: SessionKey) -> None:
-        def delete(db: Store) -> None:
-            if chat := self._find(self._run(key, is_new=True).chat, key):
-                chat.delete()
-
-        await self._db.run(delete)
+        with suppress(NotFound):
+            await self._db.run(lambda db: _chat_of(key, self._run(key, is_new=True).chat).delete())
 
     async def list_subkeys(self, key: SessionListSubkeysKey) -> list[str]:
         def subkeys(db: Store) -> list[str]:
@@ -138,8 +136,7 @@ class StoreSessionStore(SessionStore):
         # A title or a tag comes from the host, and holds nothing that the model has seen.
         is_hosts = all(entry.get("type") in ("custom-title", "tag") for entry in entries)
         session = db.conversation(self.conversation_id(key), owner=self._owner) if is_hosts else self._run(key).chat
-        subpath = _subpath(key)
-        chat = session if subpath is None else session.child(_shortened(subpath))
+        chat = _chat_of(key, session, create=True)
         _SessionLog(chat, key).append(entries)
         notes: dict[str, Any] = {name: value for name, value in key.items() if name != "project_key"}
         for entry in entries:
@@ -148,12 +145,7 @@ class StoreSessionStore(SessionStore):
         info = chat.info(totals=False)
         if not notes.items() <= _notes(info).items():
             chat.update(metadata={**(info.metadata or {}), _NAMESPACE: _notes(info) | notes})
-        _link_children(session, session.children(totals=False) if subpath is None else [chat.info(totals=False)])
-
-    def _find(self, session: Conversation, key: SessionKey) -> Conversation | None:
-        with suppress(NotFound):
-            return session if (subpath := _subpath(key)) is None else session.child(_shortened(subpath), create=False)
-        return None
+        _link_children(session, session.children(totals=False) if chat is session else [chat.info(totals=False)])
 
     def _is_session(self, db: Store, info: ConversationInfo) -> bool:
         """The host may have replaced the metadata."""
@@ -215,8 +207,7 @@ class _SessionLog:
                 return
 
     def entries(self) -> list[Json] | None:
-        batches = self._batches_from(0)
-        if not batches:
+        if not (batches := self._batches_from(0)):
             return None
         # A batch is never indexed before its rows are there, so they are read second.
         rows = {message.id: message for message in self._chat.messages()}
@@ -460,6 +451,10 @@ def _subpath(key: SessionKey) -> str | None:
     if subpath is not None and not (isinstance(subpath, str) and subpath):
         raise InvalidArgument("subpath must be text, and not empty. Leave it out for the main transcript.")
     return subpath
+
+
+def _chat_of(key: SessionKey, session: Conversation, *, create: bool = False) -> Conversation:
+    return session if (subpath := _subpath(key)) is None else session.child(_shortened(subpath), create=create)
 
 
 def _shortened(text: str) -> str:

@@ -86,7 +86,7 @@ class StoreCapability(AbstractCapability[Any]):
         self._ends_in_stream = False
         """Whether ``run_stream`` has ended the run. It keeps the last step's outputs out of the run's history."""
         self._run_messages: Sequence[ModelMessage] = ()
-        self._attempts = 0
+        self._is_retry = False
 
     @classmethod
     def get_serialization_name(cls) -> None:
@@ -104,11 +104,7 @@ class StoreCapability(AbstractCapability[Any]):
     async def for_run(self, ctx: RunContext[Any]) -> "StoreCapability":
         name = self._conversation(ctx) if callable(self._conversation) else self._conversation or ctx.conversation_id
         owner, outer = owner_in(ctx, self._owner), Run.running_call()
-        callers, call = [], outer
-        while call:
-            callers.append(call.run.id)
-            call = call.outer
-        if outer and name in (*callers, self.get_default_conversation_id(ctx.run_id or "")):
+        if outer and name in (*outer.calls, self.get_default_conversation_id(ctx.run_id or "")):
             run = await outer.run.awaited(outer.run.child, f"agent:{ctx.run_id}", outer.id)
             run.policy, run.format = self._policy, FORMAT
         else:
@@ -128,8 +124,12 @@ class StoreCapability(AbstractCapability[Any]):
                 self._returns.append(ToolReturnPart(final.tool_name, _RESULT_TAKEN, final.tool_call_id))
         else:
             self._returns = []
-        await self._history.save(ctx.messages)
+        await self._save(self._history.unsaved(ctx.messages))
         return node
+
+    async def _save(self, messages: list[Message]) -> None:
+        if messages:
+            await self._run.awaited(self._run.add, messages)
 
     async def wrap_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
@@ -142,7 +142,8 @@ class StoreCapability(AbstractCapability[Any]):
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
         run, parameters = self._run, request_context.model_request_parameters
-        is_changed = await self._history.after_processing(ctx.messages, request_context.messages)
+        new, is_changed = self._history.after_processing(ctx.messages, request_context.messages)
+        await self._save(new)
         changed = formats.read(FORMAT, _dumped(request_context.messages)) if is_changed else None
         # The run has evaluated its dynamic system prompts afresh.
         first = formats.read(FORMAT, _dumped(request_context.messages[:1]))
@@ -155,7 +156,7 @@ class StoreCapability(AbstractCapability[Any]):
                 for tool in (*parameters.function_tools, *parameters.output_tools)
             ],
         )
-        self._attempts = 0
+        self._is_retry = False
         messages = _loaded(window.request)[run.leads_with_instructions :]
         settings, provider = request_context.model_settings, run.policy.provider or run.policy.format
         if run.policy.cache and provider in _CACHE_BY_MARKS and "cache" not in (request_context.model.settings or {}):
@@ -165,9 +166,9 @@ class StoreCapability(AbstractCapability[Any]):
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
-        if self._attempts:
+        if self._is_retry:
             await self._run.awaited(self._run.finish)
-        self._attempts += 1
+        self._is_retry = True
         self._run.retry(request_context.model.model_name)
         return request_context
 
@@ -228,26 +229,24 @@ class StoreCapability(AbstractCapability[Any]):
             result: AgentRunResult[Any] = await handler()
         except BaseException:
             with suppress(StoreError):  # It would hide the error that ended the run.
-                await self._end(self._run_messages, None)
+                await self._run.awaited(self._end, self._run_messages, None)
             raise
-        await self._end(result.all_messages(), result.output)
+        await self._run.awaited(self._end, result.all_messages(), result.output)
         return result
 
-    async def _end(self, messages: Sequence[ModelMessage], output: Any) -> None:
-        try:
-            await self._history.save(messages)
-        finally:
-            await self._run.awaited(self._run.finish)
-        deferred = output if isinstance(output, DeferredToolRequests) else DeferredToolRequests()
-        if self._ends_in_stream or self._failures or deferred.approvals:
-            await self._run.awaited(self._settle_calls, deferred, messages)
-
-    def _settle_calls(self, deferred: DeferredToolRequests, messages: Sequence[ModelMessage]) -> None:
-        """For the last calls, whose outcome is not in the run's history."""
+    def _end(self, messages: Sequence[ModelMessage], output: Any) -> None:
+        """Save the rest, and settle the last calls, whose outcome is not in the run's history."""
         run, chat = self._run, self._run.chat
+        try:
+            run.add(self._history.unsaved(messages))
+        finally:
+            run.finish()
+        deferred = output if isinstance(output, DeferredToolRequests) else DeferredToolRequests()
         run.waiting(call.tool_call_id for call in deferred.approvals)
         if self._ends_in_stream:
-            if parts := [part for part in self._returns if _is_unanswered(chat, part.tool_call_id)]:
+            if parts := [
+                part for part in self._returns if (call := chat.tool_call(part.tool_call_id)) and not call.output
+            ]:
                 run.add(_to_store([ModelRequest(parts)]))
             reply = messages[_after_the_last_response(messages) - 1]
             skipped = {part.tool_call_id for part in reply.parts if isinstance(part, ToolCallPart)}
@@ -277,19 +276,13 @@ class _RunHistory:
         self._unprocessed: tuple[list[ModelMessage], list[Any]] = [], []
         self._is_changed = False
 
-    def load(self, messages: list[ModelMessage], *, resumes: bool) -> None:
-        """Put the stored history, if there is one, in the place of the one that the caller gave."""
-        if (history := self._load(self._run.chat, messages, resumes=resumes)) is not None:
-            messages[:] = history
-            self._stamp(history)
-
     def _stamp(self, messages: Sequence[ModelMessage]) -> None:
         self._run.stamp(_fingerprint(messages, index) for index in range(len(messages)))
 
-    def _load(self, chat: Conversation, passed: list[ModelMessage], *, resumes: bool) -> list[ModelMessage] | None:
-        """The run's history; ``None`` if the log has none."""
-        if not (newest := _from_the_last_response(chat)):
-            return None
+    def load(self, passed: list[ModelMessage], *, resumes: bool) -> None:
+        """Put the stored history, if there is one, in the place of the one that the caller ``passed``."""
+        if not (newest := _from_the_last_response(chat := self._run.chat)):
+            return
         # A user interface sends the new prompt as the end of its own copy of the history.
         stored = [part for message in newest for part in message.parts]
         unanswered = [*chat.tool_calls(status="pending"), *chat.tool_calls(status="waiting")] if passed else []
@@ -309,25 +302,27 @@ class _RunHistory:
             self._run.add(new, at=min(places, default=None), keep=bool(places))
         history = _loaded(self._run.history())
         if resumes:  # The run takes the calls to make from here, so they must not be shortened, renamed or answered.
-            return history[: max(0, _after_the_last_response(history) - 1)] + _from_the_last_response(chat)
-        return history
+            history[max(0, _after_the_last_response(history) - 1) :] = _from_the_last_response(chat)
+        passed[:] = history
+        self._stamp(history)
 
     def before_processing(self, messages: Sequence[ModelMessage]) -> None:
         self._unprocessed = list(messages), _said(messages[:-1])
 
-    async def after_processing(self, history: Sequence[ModelMessage], sent: Sequence[ModelMessage]) -> bool:
-        """Save the new request as the history processors left it. Returns whether ``sent`` is not the log's history."""
+    def after_processing(self, history: list[ModelMessage], sent: list[ModelMessage]) -> tuple[list[Message], bool]:
+        """The new request as the history processors left it, and whether ``sent`` is not the log's history."""
         (*before, new), said = self._unprocessed
         kinds = [part.part_kind for part in new.parts]
         processed = (message for message in reversed(history) if [part.part_kind for part in message.parts] == kinds)
-        if not self._run.has_stamp(_fingerprint([*before, new], len(before))):
-            await self.save([*before, next(processed, new)], last_is_new=True)
+        is_saved = self._run.has_stamp(_fingerprint([*before, new], len(before)))
+        unsaved = [] if is_saved else self.unsaved([*before, next(processed, new)], last_is_new=True)
         self._is_changed = self._is_changed or _said(history[:-1]) != said
         if self._is_changed:
             self._stamp(history)  # A processor may have made every message anew.
-        return self._is_changed or _said(sent) != _said(history)
+        return unsaved, self._is_changed or _said(sent) != _said(history)
 
-    async def save(self, messages: Sequence[ModelMessage], *, last_is_new: bool = False) -> None:
+    def unsaved(self, messages: Sequence[ModelMessage], *, last_is_new: bool = False) -> list[Message]:
+        """They are stamped at once: a cancelled append still lands, and a refused one must not be tried again."""
         start = len(messages) - last_is_new
         while start and not self._run.has_stamp(_fingerprint(messages, start - 1)):
             start -= 1
@@ -340,10 +335,9 @@ class _RunHistory:
             added = [part for part in changes[fingerprint] if part not in self._saved_changes[fingerprint]]
             new[:0] = [ModelRequest(added)] if added else []
         if new:
-            # Stamped first: a cancelled append still lands, and one that is refused must not be tried again.
             self._run.stamp(changes)
             self._saved_changes |= changes
-            await self._run.awaited(self._run.add, _to_store(new))
+        return _to_store(new)
 
 
 def _said(messages: Sequence[ModelMessage]) -> list[Any]:
@@ -405,7 +399,3 @@ def _from_the_last_response(chat: Conversation) -> list[ModelMessage]:
         count *= 4
     start = max((at for at, message in enumerate(messages) if message.role == "assistant"), default=0)
     return _loaded(formats.write(FORMAT, messages[start:]))
-
-
-def _is_unanswered(chat: Conversation, call_id: str) -> bool:
-    return (call := chat.tool_call(call_id)) is not None and call.output is None

@@ -56,8 +56,8 @@ _PAGE = 1_000
 class RunningCall(NamedTuple):
     run: "Run"
     id: str
-    outer: "RunningCall | None"
-    """The call that its own run is inside."""
+    calls: dict[str, str]
+    """The id of this call and of each that it is inside, by the id of its conversation."""
 
 
 _running_call: ContextVar[RunningCall | None] = ContextVar("running_call", default=None)
@@ -187,7 +187,7 @@ class Run:
         """The policy of a request, and its window unless the summarizer may have to be asked first."""
         self.finish()
         self._view, text = changed, (instructions or "").strip()
-        self.leads_with_instructions = bool(text) and not (changes.get("system") or self._begins_with_system(changed))
+        self.leads_with_instructions = bool(text) and not (changes.get("system") or self._begins_with_system())
         if self.leads_with_instructions:
             changes["system"] = text
         elif text:
@@ -198,12 +198,10 @@ class Run:
         window = fit(changed, policy)
         return policy, None if policy.summarizer and window.cut else window
 
-    def _begins_with_system(self, changed: Sequence[Message] | None) -> bool:
-        if changed is not None:
-            return bool(changed) and changed[0].role == "system"
-        if self._has_system is None:
+    def _begins_with_system(self) -> bool:
+        if self._view is None and self._has_system is None:
             self._has_system = next((first.role == "system" for first in self.chat.messages(stop=1)), None)
-        return bool(self._has_system)
+        return bool(self._has_system if self._view is None else self._view and self._view[0].role == "system")
 
     def _begun(self, window: Window, policy: Policy) -> Window:
         asked_at, self._asked_at = self._asked_at, None
@@ -363,7 +361,7 @@ class Run:
         of its own, unless it ``is_billed``. A message whose id has a stamp is left out, unless ``at`` makes it an edit.
         """
         with self.lock:
-            offered = messages = self._read(messages)
+            offered = messages = formats.read(self.format, messages)
             if options.get("at") is None:
                 messages = [message for message in messages if message.id not in self._stamps]
             if any(map(_is_reply, messages)):
@@ -386,12 +384,6 @@ class Run:
             self.stamp(message.id for message in messages if message.id)
             return appended
 
-    def _read(self, messages: Any) -> list[Message]:
-        if isinstance(messages, Message):
-            return [messages]
-        is_read = isinstance(messages, list) and all(isinstance(message, Message) for message in messages)
-        return messages if is_read else formats.read(self.format, messages)
-
     def stamp(self, ids: Iterable[str]) -> None:
         """Say that the messages with these ids have been stored, so that none comes back if it is removed."""
         self._stamps.update(ids)
@@ -411,7 +403,8 @@ class Run:
     @contextmanager
     def inside(self, call_id: str) -> Iterator[None]:
         """`calling`, for async code that has awaited the `claim`. That is renewed meanwhile."""
-        token = _running_call.set(RunningCall(self, call_id, _running_call.get()))
+        outer = _running_call.get()
+        token = _running_call.set(RunningCall(self, call_id, {self.id: call_id} | (outer.calls if outer else {})))
         try:
             with self.chat.renewing():
                 yield
@@ -420,7 +413,7 @@ class Run:
 
     def enter(self, call_id: str) -> None:
         """`inside`, for a framework that has no hook around a tool. Claims are renewed until the next `finish`."""
-        _running_call.set(RunningCall(self, call_id, None))
+        _running_call.set(RunningCall(self, call_id, {self.id: call_id}))
         if self._renewal is None:
             self._renewal = ExitStack()
             self._renewal.enter_context(self.chat.renewing())

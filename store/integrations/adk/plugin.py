@@ -89,41 +89,38 @@ class StorePlugin(BasePlugin):  # type: ignore[misc]
 
     async def after_model_callback(self, *, callback_context: CallbackContext, llm_response: LlmResponse) -> None:
         if llm_response.error_code and not (llm_response.content or llm_response.usage_metadata):
-            await self._request_failed(callback_context, ErrorResponse(llm_response.error_code))
+            error = ErrorResponse(llm_response.error_code)
+            await self.on_model_error_callback(callback_context=callback_context, error=error)
 
     async def on_model_error_callback(
-        self, *, callback_context: CallbackContext, llm_request: LlmRequest, error: BaseException
+        self, *, callback_context: CallbackContext, error: BaseException, **_: Any
     ) -> None:
-        await self._request_failed(callback_context, error)
-
-    async def _request_failed(self, context: CallbackContext, error: BaseException) -> None:
-        if writer := self._writer(context.get_invocation_context()):
-            await writer.run.awaited(writer.run_of(context.agent_name).keep_draft, error)
+        if writer := self._writer(callback_context.get_invocation_context()):
+            await writer.run.awaited(writer.run_of(callback_context.agent_name).keep_draft, error)
 
     async def on_event_callback(self, *, invocation_context: InvocationContext, event: Event) -> None:
-        run = invocation_context
-        if (writer := self._writer(run)) is None:
-            return
-        if not event.partial:
-            if self._children.get(run.session):
-                await writer.run.awaited(writer.append, run.session, [event])
+        run, is_reply = invocation_context, event.content and event.content.role == "model"
+        if not event.partial and (child := self._children.get(run.session)):
+            await child.run.awaited(child.append, run.session, [event])
         # A conversation has one draft, which agents on parallel branches cannot share.
-        elif event.content and event.content.role == "model" and not event.branch and not run.live_request_queue:
+        if (
+            event.partial
+            and is_reply
+            and not (event.branch or run.live_request_queue)
+            and (writer := self._writer(run))
+        ):
             model = event.model_version or writer.models.get(event.author)
             chunk = {"candidates": [{"content": as_json(event.content)}], "modelVersion": model}
             await writer.run_of(event.author).astream(chunk)
 
-    async def before_tool_callback(
-        self, *, tool: BaseTool, tool_args: dict[str, Any], tool_context: ToolContext
-    ) -> None:
+    async def before_tool_callback(self, *, tool_context: ToolContext, **_: Any) -> None:
         if writer := self._writer(tool_context.get_invocation_context()):
             writer.run.enter(id := tool_context.function_call_id or "")
             if tool_context.tool_confirmation is None or tool_context.tool_confirmation.confirmed:
-                await writer.run.awaited(writer.run.claim, id)
+                async with writer.in_order:  # The tools then start in the order of their calls, as without the plugin.
+                    await writer.run.awaited(writer.run.claim, id)
 
-    async def on_tool_error_callback(
-        self, *, tool: BaseTool, tool_args: dict[str, Any], tool_context: ToolContext, error: BaseException
-    ) -> None:
+    async def on_tool_error_callback(self, *, tool_context: ToolContext, error: BaseException, **_: Any) -> None:
         """A call that was cancelled has not failed: its outcome is unknown."""
         if isinstance(error, Exception) and (writer := self._writer(tool_context.get_invocation_context())):
             writer.failures[tool_context.function_call_id] = error
@@ -201,10 +198,7 @@ class _SplitRequest:
         contents = window.request["contents"]
         # A window mostly ends as the history does, and ADK's own objects need not be made again.
         ending = [None] * (len(contents) - len(self.history)) + self.history[-len(contents) :]
-        sent = [
-            adks if adks and _is_exactly(adks, content) else types.Content.model_validate_json(json.dumps(content))
-            for content, adks in zip(contents, ending, strict=True)
-        ]
+        sent = list(map(_as_content, contents, ending))
         if provider != "gemini":
             for part in _parts(sent):
                 if part.thought_signature == _MADE_UP_SIGNATURE:
@@ -220,6 +214,11 @@ class _SplitRequest:
                 at -= 1
             sent.insert(at, content)
         self._request.contents = self._prefix + sent
+
+
+def _as_content(content: Any, adks: types.Content | None) -> types.Content:
+    is_adks = adks and adks.model_dump(by_alias=True, exclude_none=True) == content
+    return adks if is_adks else types.Content.model_validate_json(json.dumps(content))
 
 
 def _prefix_length(run: InvocationContext) -> int:
@@ -295,10 +294,6 @@ def _is_stored_history(history: list[types.Content], stored: list[Any]) -> bool:
         elif not (part.get("thought") or part.get("text") == "" or _is_open_call(part, answered)):
             return False
     return not others and not results
-
-
-def _is_exactly(sent: types.Content, content: Any) -> bool:
-    return bool(sent.model_dump(by_alias=True, exclude_none=True) == content)
 
 
 def _is_open_call(part: Any, answered: set[str | None]) -> bool:

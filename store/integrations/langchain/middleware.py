@@ -115,9 +115,7 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
         runtime, name = get_runtime(), self._conversation
         id = name(runtime) if callable(name) else name or str(thread_in(get_config()))
         run = invocation.run(self._db, id, owner := owner_in(runtime, self._owner))
-        calls, call = {}, Run.running_call()
-        while call:
-            calls[call.run.id], call = call.id, call.outer
+        calls = call.calls if (call := Run.running_call()) else {}
         tasks = [task for task in outer_tasks if task.startswith("tools:")]
         if name:  # Only the tools of this conversation's own agents make children of it.
             tasks = tasks[len(tasks) - [*calls].index(id) - 1 :] if id in calls else []
