@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from store.errors import InvalidArgument, InvalidMessage
 from store.formats.extras import UNSIGNED, is_signed, note, noted
-from store.formats.streams import INTERRUPTED, as_event, format_of, is_error, is_message, unescaped
+from store.formats.streams import INTERRUPTED, as_event, built, format_of, is_error, is_message, unescaped
 from store.model.json import Json, copied, objects, plain, text_or_none
 from store.model.message import Message, Usage
 from store.model.parts import Part, Reasoning, Text
@@ -73,6 +73,35 @@ class Fold:
     def broken_off(self, messages: list[Message]) -> list[Message]:
         """An unfinished reply, with a mark on each part that is kept and never sent."""
         return withheld(messages, lambda part: type(part) is Reasoning and not is_signed(part))
+
+
+class StreamedBlock(msgspec.Struct):
+    body: Json
+    is_stopped: bool = False
+
+
+class BlockFold(Fold):
+    """For a stream of blocks, each of which starts, grows and stops under an index."""
+
+    def __init__(self, codec: "Codec") -> None:
+        super().__init__(codec)
+        self._response: Json = {}
+        """All of it but the blocks."""
+        self._blocks: list[StreamedBlock] = []
+        self._by_index: dict[int | None, StreamedBlock] = {}
+
+    def _start(self, index: int | None, body: Json) -> StreamedBlock:
+        block = self._by_index[index] = StreamedBlock(copied(body))
+        self._blocks.append(block)
+        return block
+
+    def _stop(self, index: int | None) -> None:
+        if index in self._by_index:
+            self._by_index[index].is_stopped = True
+
+    def _built(self) -> list[tuple[Json, bool]]:
+        """A copy of each block so far, and whether it is whole."""
+        return [(built(block.body), block.is_stopped or self.is_finished) for block in self._blocks]
 
 
 def _is_blank(part: Part) -> bool:

@@ -327,23 +327,14 @@ def prompt_of(sent: list[SentMessage]) -> list[SentMessage]:
     return list(takewhile(lambda first: first.message.role == "system" and not note(first.message, "$role"), sent))
 
 
-class Named:
-    """Remembers the names of a request's parts, which are passed to `mended` in order."""
-
-    def __init__(self, rules: Rules, prefix: Prefix) -> None:
-        self._rules, self._names = rules, prefix.names["linked parts"]
-
-    def mended(self, part: Part) -> Part | None:
-        """Repair a part that needs a missing one.
-
-        An `AnyPart` is left out, and a call or an output loses its caller.
-        """
-        links = self._rules.links(part)
-        if self._names.issuperset(links.needs):
-            if links.name is not None:
-                self._names.add(links.name)
-            return part
+def with_needs_met(part: Part, rules: Rules, prefix: Prefix) -> Part | None:
+    """Takes a request's parts in order. If one needs a missing part, it is left out or loses its caller."""
+    links, names = rules.links(part), prefix.names["linked parts"]
+    if not names.issuperset(links.needs):
         return None if type(part) is AnyPart else unnoted(part, "caller")
+    if links.name is not None:
+        names.add(links.name)
+    return part
 
 
 # The tokens that a request costs beyond its messages' estimates, which count only their typed fields.

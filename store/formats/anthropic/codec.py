@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from store.errors import InvalidMessage
 from store.formats.claude import read_usage
-from store.formats.codec import Codec, Fold, bill_of, role_of, with_bill, withheld
+from store.formats.codec import BlockFold, Codec, StreamedBlock, bill_of, role_of, with_bill, withheld
 from store.formats.content import (
     cited_blocks,
     first_text,
@@ -20,7 +20,7 @@ from store.formats.content import (
     write_base64,
 )
 from store.formats.extras import RESPONSE_ONLY, lossless, note, noted, rest, restored
-from store.formats.streams import as_event, built, extend, fields_of, grow, index_in, update
+from store.formats.streams import as_event, extend, fields_of, grow, index_in, update
 from store.model.json import Json, as_text, copied, field, objects, present, text_or_none
 from store.model.message import Message, Usage
 from store.model.parts import (
@@ -153,76 +153,66 @@ _SAYS_NOTHING = ("ping", "text", "citation", "thinking", "signature", "input_jso
 _SNAPSHOTS = {"content_block_stop": {"content_block": True}, "message_stop": {"message": True}}
 _GROWING = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
 _KEPT_IF_UNFINISHED = ("text", "thinking", "tool_use")
-_OPEN = "(open)"
-"""Marks a block that has not stopped, until the response is built."""
 
 
-class AnthropicFold(Fold):
-    def __init__(self, codec: Codec) -> None:
-        super().__init__(codec)
-        self._message: Json = {}
-        self._usage: Json = {}
-        self._blocks: list[Json] = []
-        self._by_index: dict[int | None, Json] = {}
-
+class AnthropicFold(BlockFold):
     def take(self, event: Json) -> None:
+        index = index_in(event, "index")
         match event.get("type"):
             case "content_block_delta":
-                self._take_delta(index_in(event, "index"), field(event, "delta"))
-            case "content_block_start" if block := field(event, "content_block"):
-                self._start(index_in(event, "index"), block)
-            case "content_block_stop" if block := self._by_index.get(index_in(event, "index"), {}):
-                block.pop(_OPEN, None)
-                if event.get("incomplete"):  # The unstreamed response leaves such a block out.
-                    block.clear()
+                self._take_delta(index, field(event, "delta"))
+            case "content_block_start" if body := field(event, "content_block"):
+                self._start(index, body)
+                if body.get("type") == "fallback":
+                    update(self._response, {"model": field(body, "to").get("model")})
+            case "content_block_stop":
+                self._stop(index)
+                if event.get("incomplete") and index in self._by_index:  # The unstreamed response leaves it out.
+                    self._by_index.pop(index).body.clear()
             case "message_start":
                 message = field(event, "message")
-                update(self._message, present(message, "content", "usage"))
-                update(self._usage, field(message, "usage"))
-                self._blocks += copied(objects(message.get("content")))
+                self._take_fields(present(message, "content"), field(message, "usage"))
+                for body in objects(message.get("content")):
+                    self._blocks.append(StreamedBlock(copied(body), is_stopped=True))
             case "message_delta":
-                update(self._message, field(event, "delta"))
-                update(self._usage, field(event, "usage"))
+                self._take_fields(field(event, "delta"), field(event, "usage"))
             case "message_stop":
                 self.has_ended = True
 
-    def _start(self, index: int | None, native: Json) -> Json:
-        block = self._by_index[index] = {**copied(native), _OPEN: True}
-        self._blocks.append(block)
-        if block.get("type") == "fallback":
-            update(self._message, {"model": field(block, "to").get("model")})
-        return block
+    def _take_fields(self, message: Json, usage: Json) -> None:
+        update(self._response, present(message, "usage"))
+        update(self._response.setdefault("usage", {}), usage)
 
     def _take_delta(self, index: int | None, delta: Json) -> None:
         kind, block = text_or_none(delta.get("type")) or "", self._by_index.get(index)
-        if not block:
+        if block is None:
             if kind not in ("text_delta", "thinking_delta"):
                 return
             block = self._start(index, {"type": _GROWING[kind]})
         if key := _GROWING.get(kind):
-            grow(block, key, delta.get(key))
+            grow(block.body, key, delta.get(key))
         elif kind == "citations_delta":
-            extend(block, "citations", objects([delta.get("citation")]))
+            extend(block.body, "citations", objects([delta.get("citation")]))
         elif kind in ("signature_delta", "compaction_delta"):
-            update(block, present(delta, "type"))
+            update(block.body, present(delta, "type"))
 
     def response(self) -> Json:
         content = []
-        for block in map(built, filter(None, self._blocks)):
-            if block.pop(_OPEN, False) and not self.is_finished:
+        for block, is_whole in self._built():
+            if not is_whole:
                 if block.get("type") not in _KEPT_IF_UNFINISHED or block.get("text") == "":
                     continue
                 block.pop("signature", None)
             if arguments := text_or_none(block.pop("partial_json", None)):
                 block["input"] = parse_arguments(arguments)
             # A server tool whose input was cut off never ran, and could not be sent back.
-            if block.get("type") == "tool_use" or type(block.get("input")) is not str:
+            if block and (block.get("type") == "tool_use" or type(block.get("input")) is not str):
                 content.append(block)
-        return {**copied(self._message), "content": content, "usage": copied(self._usage)}
+        return {**copied(self._response), "content": content}
 
     def broken_off(self, messages: list[Message]) -> list[Message]:
         """Withhold the use of a server tool that has no result, since sending it back would make Anthropic run it."""
-        answered = {str(block.get("tool_use_id")) for block in self._blocks}
+        answered = {str(block.body.get("tool_use_id")) for block in self._blocks}
 
         def is_unanswered(part: Part) -> bool:
             use = part.value if type(part) is AnyPart and any_type(part).endswith("_tool_use") else None

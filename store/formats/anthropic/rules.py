@@ -28,13 +28,13 @@ from store.formats.rules import (
     PLAIN_NAME,
     Limits,
     Links,
-    Named,
     Prefix,
     PrefixChanged,
     Rules,
     edited,
     keys_by_kind,
     prompt_of,
+    with_needs_met,
 )
 from store.formats.translation import with_reasoning_apart, words_in
 from store.model.json import Json, dumps, field, objects
@@ -272,7 +272,6 @@ def _server_tools_paired(sent: list[SentMessage], rules: Rules, prefix: Prefix, 
     open_uses.difference_update(answered_at)
     if (open_uses and spoke >= 0) or not abandoned.isdisjoint(answered_at):
         raise PrefixChanged
-    named = Named(rules, prefix)
 
     def paired(at: int, part: Part) -> Part | None:
         if (use := rules.links(part).name) is not None and answered_at.get(use, -1) < at:
@@ -280,7 +279,7 @@ def _server_tools_paired(sent: list[SentMessage], rules: Rules, prefix: Prefix, 
             if at < spoke:
                 return None
         is_first = at == 0 and prefix.is_empty
-        return None if is_compaction(part) and not is_first else named.mended(part)
+        return None if is_compaction(part) and not is_first else with_needs_met(part, rules, prefix)
 
     return _changed(sent, paired, edits)
 

@@ -7,10 +7,10 @@ from typing import Any
 from store.errors import InvalidMessage
 from store.formats.cache_marks import CACHE_POINTS
 from store.formats.claude import read_usage
-from store.formats.codec import Codec, Fold, bill_of, merged, role_of, with_bill
+from store.formats.codec import BlockFold, Codec, bill_of, merged, role_of, with_bill
 from store.formats.content import as_bytes, attached, first_text, is_attached, parse_arguments, write_citation
 from store.formats.extras import RESPONSE_ONLY, lossless, note, noted, rest, restored
-from store.formats.streams import built, extend, grow, index_in, update
+from store.formats.streams import extend, grow, index_in, update
 from store.model.json import Json, as_text, copied, dumps, field, loads, objects, present, text_or_none
 from store.model.message import Message
 from store.model.parts import (
@@ -268,92 +268,75 @@ def _result_content(output: ToolOutput) -> list[Any]:
 
 # Streams.
 
-
-class _StreamedBlock:
-    """One streamed block. No event starts text or reasoning, so a block's kind is known only from its deltas."""
-
-    def __init__(self) -> None:
-        self.bodies: dict[str, Json] = {}
-        self.binary: list[bytes] = []
-        self.is_stopped = False
-
-    def take(self, kind: str, delta: Any) -> None:
-        if kind in ("text", "citation"):
-            body = self.bodies.setdefault("text", {})
-            grow(body, "text", delta)
-            if isinstance(delta, dict):
-                extend(body, "citations", [delta])
-        elif kind == "toolResult":
-            extend(self.bodies.setdefault(kind, {}), "content", objects(delta))
-        elif isinstance(delta, dict) and kind in ("toolUse", "reasoningContent", "image"):
-            body = self.bodies.setdefault(kind, {})
-            for key in ("input", "text", "signature"):
-                grow(body, key, delta.get(key))
-            source = field(delta, "source")
-            if (binary := delta.get("redactedContent") or source.get("bytes")) and (data := as_bytes(binary)):
-                self.binary.append(data)
-            elif source:
-                body["source"] = copied(source)
-
-    def built(self, kind: str, *, is_whole: bool) -> Json | None:
-        body = built(self.bodies[kind])
-        if kind == "text":
-            text, cited = body.pop("text", ""), body
-            if cited and (text or is_whole):
-                return {"citationsContent": {"content": [{"text": text}], **cited} if text else cited}
-            return {"text": text} if text else None
-        if kind == "toolUse":
-            arguments = body.get("input") or {}
-            body["input"] = parse_arguments(arguments) if isinstance(arguments, str) else arguments
-            is_server_tool = body.get("type") == "server_tool_use"
-            is_valid = not is_server_tool or (is_whole and not isinstance(body["input"], str))
-            return {kind: body} if is_valid and "name" in body else None
-        if kind == "reasoningContent" and not self.binary:
-            return {kind: {"reasoningText": {"text": "", **(body if is_whole else present(body, "signature"))}}}
-        if not is_whole:
-            return None
-        if kind == "reasoningContent":
-            return {kind: {"redactedContent": b"".join(self.binary)}}
-        return {kind: {**body, "source": {"bytes": b"".join(self.binary)}} if self.binary else body}
+_PIECES = "(bytes)"
+"""The key for a block's bytes, until they are joined."""
 
 
-class BedrockFold(Fold):
-    def __init__(self, codec: Codec) -> None:
-        super().__init__(codec)
-        self._response: Json = {}
-        self._blocks: list[_StreamedBlock] = []
-        self._open: dict[int | None, _StreamedBlock] = {}
+class BedrockFold(BlockFold):
+    """No event starts text or reasoning, so a block has a body under each kind that its deltas name."""
 
     def take(self, event: Json) -> None:
         if body := field(event, "contentBlockDelta"):
-            index = index_in(body, "contentBlockIndex")
-            block = self._open.get(index) or self._start(index)
+            block = self._by_index.get(index := index_in(body, "contentBlockIndex"))
+            if block is None or block.is_stopped:
+                block = self._start(index, {})
             for kind, delta in field(body, "delta").items():
-                block.take(kind, delta)
+                _take_delta(block.body, kind, delta)
         elif body := field(event, "contentBlockStart"):
-            start = field(body, "start")
-            bodies = {kind: copied(field(start, kind)) for kind in start if field(start, kind)}
-            self._start(index_in(body, "contentBlockIndex")).bodies = bodies
+            bodies = {kind: start for kind, start in field(body, "start").items() if start and isinstance(start, dict)}
+            self._start(index_in(body, "contentBlockIndex"), bodies)
         elif "contentBlockStop" in event:
-            if stopped := self._open.pop(index_in(field(event, "contentBlockStop"), "contentBlockIndex"), None):
-                stopped.is_stopped = True
+            self._stop(index_in(field(event, "contentBlockStop"), "contentBlockIndex"))
         elif "messageStop" in event:
             self.has_ended = True
             update(self._response, field(event, "messageStop"))
         else:
             update(self._response, field(event, "metadata"))
 
-    def _start(self, index: int | None) -> _StreamedBlock:
-        block = self._open[index] = _StreamedBlock()
-        self._blocks.append(block)
-        return block
-
     def response(self) -> Json:
-        blocks = []
-        for block in self._blocks:
-            blocks += [block.built(kind, is_whole=block.is_stopped or self.is_finished) for kind in block.bodies]
+        blocks = [_unstreamed(kind, block[kind], is_whole) for block, is_whole in self._built() for kind in block]
         message = {"role": "assistant", "content": list(filter(None, blocks))}
         return {**copied(self._response), "output": {"message": message}}
+
+
+def _take_delta(block: Json, kind: str, delta: Any) -> None:
+    if kind in ("text", "citation"):
+        body = block.setdefault("text", {})
+        grow(body, "text", delta)
+        if isinstance(delta, dict):
+            extend(body, "citations", [delta])
+    elif kind == "toolResult":
+        extend(block.setdefault(kind, {}), "content", objects(delta))
+    elif isinstance(delta, dict) and kind in ("toolUse", "reasoningContent", "image"):
+        body = block.setdefault(kind, {})
+        for key in ("input", "text", "signature"):
+            grow(body, key, delta.get(key))
+        source = field(delta, "source")
+        if (binary := delta.get("redactedContent") or source.get("bytes")) and (data := as_bytes(binary)):
+            extend(body, _PIECES, [data])
+        elif source:
+            body["source"] = copied(source)
+
+
+def _unstreamed(kind: str, body: Json, is_whole: bool) -> Json | None:
+    binary = b"".join(body.pop(_PIECES, ()))
+    if kind == "text":
+        text, cited = body.pop("text", ""), body
+        if cited and (text or is_whole):
+            return {"citationsContent": {"content": [{"text": text}], **cited} if text else cited}
+        return {"text": text} if text else None
+    if kind == "toolUse":
+        arguments = body.get("input") or {}
+        body["input"] = parse_arguments(arguments) if isinstance(arguments, str) else arguments
+        is_valid = body.get("type") != "server_tool_use" or (is_whole and not isinstance(body["input"], str))
+        return {kind: body} if is_valid and "name" in body else None
+    if kind == "reasoningContent" and not binary:
+        return {kind: {"reasoningText": {"text": "", **(body if is_whole else present(body, "signature"))}}}
+    if not is_whole:
+        return None
+    if kind == "reasoningContent":
+        return {kind: {"redactedContent": binary}}
+    return {kind: {**body, "source": {"bytes": binary}} if binary else body}
 
 
 # Messages, requests and responses.

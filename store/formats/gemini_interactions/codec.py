@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from store.errors import InvalidArgument, InvalidMessage
-from store.formats.codec import Codec, Fold, count_of, merged
+from store.formats.codec import BlockFold, Codec, count_of, merged
 from store.formats.content import (
     as_bytes,
     cited_blocks,
@@ -22,7 +22,7 @@ from store.formats.content import (
 )
 from store.formats.extras import as_read, lossless, note, noted, rest, restored
 from store.formats.google import UsageKeys, read_usage
-from store.formats.streams import built, extend, fields_of, grow, index_in, is_error, update
+from store.formats.streams import extend, fields_of, grow, index_in, is_error, update
 from store.model.json import Json, as_text, copied, field, is_text, objects, present, text_or_none
 from store.model.message import Message, Usage
 from store.model.parts import (
@@ -48,46 +48,87 @@ _THOUGHTS = ("thought_summary", "thought_signature")
 _SHOWN_AS_THEY_COME = ("model_output", "thought", "function_call")
 
 
-class _StreamedStep:
-    def __init__(self, body: Json) -> None:
-        self.body, self.is_done = copied(body), False
-        self.kind = text_or_none(body.get("type"))
-        self._key = "summary" if self.kind == "thought" else "content"
+class InteractionsFold(BlockFold):
+    """The SDK continues a long reply in further requests on one stream. Each counts its own steps and usage."""
 
-    def take(self, delta: Json) -> None:
-        kind = text_or_none(delta.get("type"))
-        if kind in CONTENT_TYPES:
-            self._add(delta)
-        elif kind == "thought_summary":
-            self._add(field(delta, "content"))
-        elif kind == "thought_signature":
-            grow(self.body, "signature", delta.get("signature"))
-        elif kind == "arguments_delta":
-            if delta.get("arguments"):
-                grow(self.body, "arguments", delta["arguments"])
-        elif kind in ("text_annotation_delta", "image_annotation_delta"):
-            blocks = reversed(objects(self.body.get(self._key)))
-            block = next((block for block in blocks if block.get("type") == kind.partition("_")[0]), None)
-            if block is not None and (annotations := objects(delta.get("annotations"))):
-                extend(block, "annotations", annotations)
-        elif kind == self.kind:  # A delta of one of Google's own tools has the fields of its step.
-            update(self.body, delta)
+    def __init__(self, codec: Codec) -> None:
+        super().__init__(codec)
+        self._usages: list[Json] = [{}]
 
-    def _add(self, block: Json) -> None:
-        blocks = self.body.get(self._key)
-        last = blocks[-1] if type(blocks) is list and blocks and type(blocks[-1]) is dict else {}
-        if block.get("type") == last.get("type") == "text":
-            grow(last, "text", block.get("text"))
-        elif block:
-            extend(self.body, self._key, [present(block)])
+    def is_error(self, event: Json) -> bool:
+        return event.get("event_type") == "error" or is_error(event)
 
-    def step(self, *, is_whole: bool) -> Json:
-        step: Json = built(self.body if is_whole else present(self.body, "signature"))
-        if type(arguments := step.get("arguments")) is str:
-            step["arguments"] = parse_arguments(arguments)
-        if self.kind in _SHOWN_AS_THEY_COME and step.get(self._key) is not None:
-            step[self._key] = _with_files_joined(objects(step[self._key]))
-        return step
+    def take(self, event: Json) -> None:
+        kind, index, interaction = event.get("event_type"), index_in(event, "index"), field(event, "interaction")
+        if kind == "step.delta":
+            delta = field(event, "delta")
+            if index not in self._by_index and delta.get("type") in (*CONTENT_TYPES, *_THOUGHTS):
+                self._start(index, {"type": "thought" if delta["type"] in _THOUGHTS else "model_output"})
+            if index in self._by_index:
+                _take_delta(self._by_index[index].body, delta)
+        elif kind == "step.start":
+            self._start(index, field(event, "step"))
+        elif kind == "step.stop":
+            self._stop(index)
+        elif kind == "interaction.created":
+            self.has_ended, self._by_index = False, {}
+            self._usages.append({})
+        elif kind == "interaction.completed":
+            self.has_ended, self._response["status"] = True, text_or_none(interaction.get("status"))
+            for at, step in enumerate([] if self._by_index else objects(interaction.get("steps"))):
+                self._start(at, step)
+        if interaction:
+            update(self._response, {key: interaction.get(key) or None for key in ("id", "model")})
+        usage = field(interaction, "usage") or field(event, "usage") or field(event.get("metadata"), "total_usage")
+        if usage:
+            self._usages[-1] = copied(usage)
+
+    def response(self) -> Json:
+        steps = []
+        for step, is_whole in self._built():
+            kind, key = step.get("type"), _content_key(step)
+            step = step if is_whole else present(step, "signature")
+            if type(arguments := step.get("arguments")) is str:
+                step["arguments"] = parse_arguments(arguments)
+            if kind in _SHOWN_AS_THEY_COME:
+                if step.get(key) is not None:
+                    step[key] = _with_files_joined(objects(step[key]))
+                steps += [step] if kind != "model_output" or step.get(key) else []
+            elif is_whole and kind not in ("user_input", "system_input"):  # Those repeat the request.
+                steps.append(step)
+        return {**copied(self._response), "steps": steps, "usage": _summed(self._usages)}
+
+
+def _content_key(step: Json) -> str:
+    return "summary" if step.get("type") == "thought" else "content"
+
+
+def _take_delta(step: Json, delta: Json) -> None:
+    kind = text_or_none(delta.get("type"))
+    if kind in CONTENT_TYPES:
+        _add_block(step, delta)
+    elif kind == "thought_summary":
+        _add_block(step, field(delta, "content"))
+    elif kind == "thought_signature":
+        grow(step, "signature", delta.get("signature"))
+    elif kind == "arguments_delta":
+        grow(step, "arguments", delta.get("arguments") or None)
+    elif kind in ("text_annotation_delta", "image_annotation_delta"):
+        blocks = reversed(objects(step.get(_content_key(step))))
+        block = next((block for block in blocks if block.get("type") == kind.partition("_")[0]), None)
+        if block is not None and (annotations := objects(delta.get("annotations"))):
+            extend(block, "annotations", annotations)
+    elif kind == step.get("type"):  # A delta of one of Google's own tools has the fields of its step.
+        update(step, delta)
+
+
+def _add_block(step: Json, block: Json) -> None:
+    blocks = step.get(key := _content_key(step))
+    last = blocks[-1] if type(blocks) is list and blocks and type(blocks[-1]) is dict else {}
+    if block.get("type") == last.get("type") == "text":
+        grow(last, "text", block.get("text"))
+    elif block:
+        extend(step, key, [present(block)])
 
 
 def _with_files_joined(blocks: list[Json]) -> list[Json]:
@@ -106,59 +147,6 @@ def _with_files_joined(blocks: list[Json]) -> list[Json]:
 def _joined(pieces: list[Json]) -> Json:
     data = b"".join(as_bytes(piece["data"]) or b"" for piece in pieces)
     return {key: value for piece in pieces for key, value in piece.items()} | {"data": base64.b64encode(data).decode()}
-
-
-class InteractionsFold(Fold):
-    """The SDK continues a long reply in further requests on one stream. Each counts its own steps and usage."""
-
-    def __init__(self, codec: Codec) -> None:
-        super().__init__(codec)
-        self._interaction: Json = {}
-        self._steps: list[_StreamedStep] = []
-        self._by_index: dict[int | None, _StreamedStep] = {}
-        self._usages: list[Json] = [{}]
-
-    def is_error(self, event: Json) -> bool:
-        return event.get("event_type") == "error" or is_error(event)
-
-    def take(self, event: Json) -> None:
-        kind, index, interaction = event.get("event_type"), index_in(event, "index"), field(event, "interaction")
-        if kind == "step.delta":
-            delta = field(event, "delta")
-            if index not in self._by_index and delta.get("type") in (*CONTENT_TYPES, *_THOUGHTS):
-                self._start(index, {"type": "thought" if delta["type"] in _THOUGHTS else "model_output"})
-            if index in self._by_index:
-                self._by_index[index].take(delta)
-        elif kind == "step.start":
-            self._start(index, field(event, "step"))
-        elif kind == "step.stop" and index in self._by_index:
-            self._by_index[index].is_done = True
-        elif kind == "interaction.created":
-            self.has_ended, self._by_index = False, {}
-            self._usages.append({})
-        elif kind == "interaction.completed":
-            self.has_ended, self._interaction["status"] = True, text_or_none(interaction.get("status"))
-            for at, step in enumerate([] if self._by_index else objects(interaction.get("steps"))):
-                self._start(at, step)
-        if interaction:
-            update(self._interaction, {key: interaction.get(key) or None for key in ("id", "model")})
-        usage = field(interaction, "usage") or field(event, "usage") or field(event.get("metadata"), "total_usage")
-        if usage:
-            self._usages[-1] = copied(usage)
-
-    def _start(self, index: int | None, body: Json) -> None:
-        step = self._by_index[index] = _StreamedStep(body)
-        if step.kind not in ("user_input", "system_input"):  # They repeat the request.
-            self._steps.append(step)
-
-    def response(self) -> Json:
-        steps = [
-            step.step(is_whole=is_whole)
-            for step in self._steps
-            if (is_whole := step.is_done or self.is_finished) or step.kind in _SHOWN_AS_THEY_COME
-        ]
-        steps = [step for step in steps if step.get("type") != "model_output" or step.get("content")]
-        return {**copied(self._interaction), "steps": steps, "usage": _summed(self._usages)}
 
 
 def _summed(usages: list[Json]) -> Json:

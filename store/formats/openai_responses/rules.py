@@ -14,13 +14,13 @@ from store.formats.rules import (
     NO_LINKS,
     PLAIN_NAME,
     Links,
-    Named,
     Prefix,
     PrefixChanged,
     Rules,
     edited,
     keys_by_kind,
     plain_name,
+    with_needs_met,
 )
 from store.model.json import Json, dumps, field, objects
 from store.model.message import Message
@@ -315,19 +315,19 @@ def _detach(later: list[SentMessage], edits: list[Edit]) -> None:
 
 def _with_links_whole(sent: list[SentMessage], rules: Rules, prefix: Prefix, edits: list[Edit]) -> list[SentMessage]:
     """Repair the items that name a missing one, and add a denial for each request for approval that nobody decided."""
-    named, kept = Named(rules, prefix), list[SentMessage]()
     parts = (part for outgoing in sent for part in outgoing.message.content)
     decisions = {str(untyped_keys(part).get("approval_request_id")) for part in parts if any_type(part)}
     decided, denied = prefix.names["decided requests"], prefix.names["denied requests"]
     if not denied.isdisjoint(decisions):
         raise PrefixChanged
     decided.update(decisions)
+    kept: list[SentMessage] = []
     denials: list[SentMessage] = []
     for outgoing in sent:
         if outgoing.message.role != "assistant":
             kept += denials
             denials = []
-        content = [mended for part in outgoing.message.content if (mended := named.mended(part)) is not None]
+        content = [mended for part in outgoing.message.content if (mended := with_needs_met(part, rules, prefix))]
         kept += edited(outgoing, content, "mended" if content else "dropped", edits)
         for part in content:
             if any_type(part) == "mcp_approval_request" and (id := rules.links(part).name) not in decided:
