@@ -86,20 +86,20 @@ def _is_anothers(tool: Json, sample: Json) -> bool:
 
 def translated(tools: list[Any], codec: Codec) -> list[Any]:
     """``tools`` as a provider spells them. Those that are in its spelling already stay as they are."""
-    own = _spelling(sample := codec.write_tool("", "", {}))
+    wanted = _spelling(sample := codec.write_tool("", "", {}))
     spelled = []
     for number, tool in enumerate(tools):
         functions = functions_in(tool)
-        is_openais = functions and own == "type" and "strict" in tool and "strict" not in sample
+        is_openais = functions and wanted == "type" and "strict" in tool and "strict" not in sample
         if (
             functions
-            and (is_openais or _spelling(tool) != own)
+            and (is_openais or _spelling(tool) != wanted)
             and not (_spelling(tool) == "declarations" and len(tool) > 1)
         ):
-            is_claudes = (_spelling(tool), own) == ("bare", "input_schema")
+            is_claudes = (_spelling(tool), wanted) == ("bare", "input_schema")
             options = {key: tool[key] for key in _CLAUDES_OPTIONS if is_claudes and key in tool}
-            spelled += [_written(function, codec, own) | options for function in functions]
-        elif isinstance(tool, dict) and (_spelling(tool) == own if functions else not _is_anothers(tool, sample)):
+            spelled += [_written(function, codec, wanted) | options for function in functions]
+        elif isinstance(tool, dict) and (_spelling(tool) == wanted if functions else not _is_anothers(tool, sample)):
             spelled.append(tool)
         else:
             raise InvalidArgument(

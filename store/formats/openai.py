@@ -79,7 +79,7 @@ def _usage(usage: Json, sent: str, received: str) -> Usage | None:
     inputs, outputs = field(usage, f"{sent}_details"), field(usage, f"{received}_details")
 
     def first(*keys: str) -> int:
-        return count_of(next(filter(None, (holder.get(key) for holder in (inputs, usage) for key in keys)), None))
+        return count_of(next(filter(None, [*map(inputs.get, keys), *map(usage.get, keys)]), None))
 
     read, written = first(*_CACHE_READS), first(*_CACHE_WRITES)
     input_tokens, output_tokens = count_of(usage.get(sent)), count_of(usage.get(received))

@@ -170,3 +170,11 @@ def test_a_compaction_replaces_the_reply_that_it_directly_follows():
     log = [claude.user(), claude.says(claude.thinks(), claude.text()), summary, claude.user()]
 
     assert sent("anthropic", log)["messages"] == log[2:]
+
+
+def test_an_item_that_loses_its_program_leaves_no_empty_reply_for_its_images(chat):
+    images = [{"type": "image", "url": "https://example.com/plot.png"}]
+    run = {"type": "code_interpreter_call", "id": "ci_1", "outputs": images, "caller": {"caller_id": "gone"}}
+    chat.append([user(), {"output": [run]}, user("And then?")], format=RESPONSES)
+
+    assert {item["role"] for item in chat.window(None, format=RESPONSES).request["input"]} == {"user"}

@@ -294,7 +294,9 @@ class BedrockFold(BlockFold):
             update(self._response, field(event, "metadata"))
 
     def response(self) -> Json:
-        blocks = [_unstreamed(kind, block[kind], is_whole) for block, is_whole in self._built() for kind in block]
+        blocks = []
+        for block, is_whole in self._built():
+            blocks += [_unstreamed(kind, body, is_whole=is_whole) for kind, body in block.items()]
         message = {"role": "assistant", "content": list(filter(None, blocks))}
         return {**copied(self._response), "output": {"message": message}}
 
@@ -318,7 +320,7 @@ def _take_delta(block: Json, kind: str, delta: Any) -> None:
             body["source"] = copied(source)
 
 
-def _unstreamed(kind: str, body: Json, is_whole: bool) -> Json | None:
+def _unstreamed(kind: str, body: Json, *, is_whole: bool) -> Json | None:
     binary = b"".join(body.pop(_PIECES, ()))
     if kind == "text":
         text, cited = body.pop("text", ""), body

@@ -127,7 +127,7 @@ class ChatCodec(Codec):
             notes["$list"] = True
         elif "content" not in data:
             notes["$omit"] = ["content"]
-        if cited := read_citations(data, "annotations", read_annotation):
+        if "annotations" in data and (cited := read_citations(data, "annotations", read_annotation)):
             parts += cited
             taken.append("annotations")
         if data.get("tool_calls") and isinstance(data["tool_calls"], (list, tuple)):

@@ -170,6 +170,8 @@ class ResponsesCodec(Codec):
                     return [{"type": "function_call", "call_id": part.call_id, "name": part.name, "arguments": text}]
             elif type(part) is Text and extra is None:
                 return [self._typed({"role": message.role, "content": part.text}, message)]
+            if type(part) in _ALWAYS_ITEMS:
+                return [restored(_item(part), extra)]
         if note(message, _NULL_INSTRUCTIONS):
             first, *others = self.write_message(unnoted(message, _NULL_INSTRUCTIONS))
             return [{**first, _FOR_THE_REQUEST: [*first.get(_FOR_THE_REQUEST, ()), _NULL_INSTRUCTIONS]}, *others]
