@@ -2,7 +2,8 @@
 
 import operator
 import re
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime, time
 from types import SimpleNamespace
@@ -30,10 +31,6 @@ class PriceList:
     def __init__(self, snapshot: Any) -> None:
         self._snapshot = snapshot
         self._models: dict[str | None, Any] = {None: None}
-        models = (model for provider in snapshot.providers for model in provider.models)
-        starts = {start for model in models for prices in _all_prices(model) for start in _bands(prices)}
-        self.bands: tuple[int, ...] = tuple(sorted(starts))
-        """The sizes of input above which some model charges more for the whole request."""
 
     def _model(self, name: str | None) -> Any:
         if name is not None and name not in self._models:
@@ -44,27 +41,15 @@ class PriceList:
                     break
         return self._models[name]
 
-    def changes_between(self, name: str, first_at: int, last_at: int) -> bool:
-        """Whether a model's price may differ between these times, by their date or their time of day."""
-        model = self._model(name)
-        if model is None or not isinstance(model.prices, list) or first_at // SLOT == last_at // SLOT:
-            return False
-        if any(hasattr(dated.constraint, "start_time") for dated in model.prices):
-            return True
-        return model.get_prices(as_time(first_at)) is not model.get_prices(as_time(last_at))
+    def has(self, name: str) -> bool:
+        return self._model(name) is not None
 
-    def cost(
-        self, name: str | None, usage: Usage, at: int, *, requests: int = 1, largest_input: int | None = None
-    ) -> float | None:
-        """Of one request, or of the sum of several in one band. It is ``None`` for a model that the list lacks.
-
-        The library's own function prices one request. Given a sum, it would charge the rate for very long inputs.
-        """
+    def cost(self, name: str | None, usage: Usage, at: int) -> float | None:
+        """Of one request. It is ``None`` for a model that the list lacks."""
         if (model := self._model(name)) is None:
             return None
-        size = usage.input_tokens if largest_input is None else largest_input
-        rates = _rates(model.get_prices(as_time(at)), size)
-        return float(sum(map(operator.mul, _amounts(usage, requests, max), rates))) / 10**6
+        rates = _rates(model.get_prices(as_time(at)), usage.input_tokens)
+        return float(sum(map(operator.mul, _amounts(usage, 1, max), rates))) / 10**6
 
 
 def _amounts(usage: Any, requests: Any, greater: Callable[[Any, Any], Any]) -> list[Any]:
@@ -114,14 +99,14 @@ def _rates(prices: Any, size: int) -> list[float]:
     ]
 
 
-def row_cost(prices: PriceList | None, models: Iterable[str | None], dialect: str) -> ColumnElement[Any]:
-    """`PriceList.cost` in SQL, for a row of the ledger that has one of ``models``. It is null without usage or price.
+def row_cost(prices: PriceList | None, models: list[str], dialect: str, **instead: Any) -> ColumnElement[Any]:
+    """`PriceList.cost` in SQL, for a row of the ledger with one of ``models``, which the list has. Else it is null.
 
     It is in `COST_UNITS`, and whole, so that a sum is the same in whatever order the database adds it up.
     """
     counts = {name: _r[name] if name in TOTALS else func.coalesce(_r[name], ZERO) for name in Usage.__struct_fields__}
     greater = func.max if dialect == "sqlite" else func.greatest
-    amounts = _amounts(SimpleNamespace(**counts), case((_r.item == ZERO, ONE), else_=ZERO), greater)
+    amounts = _amounts(SimpleNamespace(**counts | instead), case((_r.item == ZERO, ONE), else_=ZERO), greater)
 
     def at_size(listed: Any, size: int) -> ColumnElement[Any]:
         rates = (
@@ -143,8 +128,12 @@ def row_cost(prices: PriceList | None, models: Iterable[str | None], dialect: st
             else_=by_size(first),
         )
 
-    known = [(name, model) for name in models if name and prices and (model := prices._model(decode_text(name)))]
-    return case(*((_r.model == name, by_time(model)) for name, model in known)) if known else cast(null(), Double)
+    if prices is None or not models:
+        return cast(null(), Double)
+    names = defaultdict(list)  # One model can have thousands, if it is fine-tuned for each customer.
+    for name in models:
+        names[id(prices._model(decode_text(name)))].append(name)
+    return case(*((_r.model.in_(same), by_time(prices._model(decode_text(same[0])))) for same in names.values()))
 
 
 def _is_in_force(constraint: Any) -> ColumnElement[bool]:

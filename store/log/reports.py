@@ -21,9 +21,9 @@ from store.log import branches, records
 from store.log.calls import has_status, read_decision
 from store.log.conversations import Head, as_info, children_of, descendants, read_info
 from store.log.messages import Location, entries_on, entry_at, in_range, location_of
-from store.log.prices import PriceList, price_list, row_cost
+from store.log.prices import PriceList, price_list
 from store.log.transaction import Scope
-from store.log.usage import Period, list_requests, totals
+from store.log.usage import Period, Pricing, expect_many_rows, list_requests, totals
 from store.model import arguments
 from store.model.arguments import END
 from store.model.json import dumps, plain
@@ -161,12 +161,6 @@ def _highest(query: _Query, key: Iterable[Any], start: tuple[int, str] | None, c
     return query.order_by(*(column.desc() for column in key)).limit(count)
 
 
-def _cost(session: Session, *conditions: ColumnElement[bool]) -> ColumnElement[Any]:
-    """The cost of any row of the ledger that meets ``conditions``."""
-    models = session.column(select(_r.model).where(*conditions).distinct())
-    return row_cost(price_list() if any(models) else None, models, session.dialect.name)
-
-
 def _dearest(
     session: Session,
     wanted: ListFilter,
@@ -175,11 +169,9 @@ def _dearest(
     count: int | None,
 ) -> list[tuple[int, str]]:
     """Prices are not stored, so this prices every request in reach, in one pass over the ledger."""
-    if session.dialect.name == "postgresql" and session.cursor is not None:  # A host's transaction keeps its settings.
-        # By default the sums spill to disk, and compiling the prices takes longer than it saves.
-        session.sql("SELECT set_config('work_mem', '64MB', true), set_config('jit', 'off', true)")
+    expect_many_rows(session)
     in_reach = Period(wanted.owner, with_orphans=False).of_requests()
-    spent = func.sum(_cost(session, *in_reach))
+    spent = func.sum(Pricing(session, *in_reach).cost())
     its_own = func.coalesce(select(spent).where(_r.conversation_id == _c.id, ~_r.is_orphan).scalar_subquery(), ZERO)
 
     is_child = _c.parent_id.is_not(None), *Period(wanted.owner).conditions(_c.updated_at)
@@ -224,7 +216,7 @@ def with_totals(session: Session, infos: list[ConversationInfo]) -> list[Convers
         tools[id].add(name)
 
     is_theirs = among(session, _r.conversation_id, members), ~_r.is_orphan
-    cost = _cost(session, *is_theirs)
+    cost = Pricing(session, *is_theirs).cost()
     is_paid = (_r.error_type.is_(None) & (_r.item == ZERO)) | _r.input_tokens.is_not(None)
     sums = select(
         _r.conversation_id,

@@ -2,15 +2,16 @@
 
 from collections import Counter, defaultdict
 from itertools import groupby
+from operator import attrgetter
 from statistics import median
 from typing import Any, cast, get_args
 
 import msgspec
+from msgspec.structs import astuple, replace
 from sqlalchemy import ColumnElement, Double, Table, and_, case, exists, func, literal_column, null, select, tuple_
 
-from store.database.encoding import decode_text, encode_text
+from store.database.encoding import decode_text
 from store.database.schema import (
-    Record,
     RequestRecord,
     columns_of,
     conversations,
@@ -24,11 +25,21 @@ from store.database.session import ZERO, Session, constant, in_conversation, is_
 from store.errors import InvalidArgument
 from store.log import records
 from store.log.calls import has_status, with_parts
-from store.log.prices import DECIMALS, SLOT, PriceList, price_list
+from store.log.prices import DECIMALS, PriceList, price_list, row_cost
 from store.log.requests import NO_CONVERSATION
 from store.model.message import TOTALS, Usage
 from store.model.reports import CacheMissStats, LargeOutput, ModelStats, RoleStats, Stats, ToolStats, WindowStats
-from store.model.results import CacheMiss, Grouping, Request, RequestFailure, Spend, Status, as_time, make_cursor
+from store.model.results import (
+    COST_UNITS,
+    CacheMiss,
+    Grouping,
+    Request,
+    RequestFailure,
+    Spend,
+    Status,
+    as_time,
+    make_cursor,
+)
 
 _DAY = 86_400 * 10**6
 _PIECE = 2**31
@@ -115,8 +126,8 @@ def _request(items: list[RequestRecord], prices: PriceList | None) -> Request:
         seconds=None if row.microseconds is None else row.microseconds / 10**6,
         response_id=row.response_id,
         position=row.position,
-        usage=_sum([usage for _, usage in used]) if used else None,
-        cost=_sum_of_costs(costs) if used else None,
+        usage=Usage(*map(sum, zip(*(astuple(usage) for _, usage in used), strict=True))) if used else None,
+        cost=round(sum(filter(None, costs), 0.0), DECIMALS) if used and None not in costs else None,
         error=None if row.error_type is None else RequestFailure(row.error_type, row.error_status, row.error_code),
         interrupted=row.is_interrupted,
         cache_miss=cast(CacheMiss | None, row.cache_miss),
@@ -124,153 +135,97 @@ def _request(items: list[RequestRecord], prices: PriceList | None) -> Request:
     )
 
 
-def _sum(usages: list[Usage]) -> Usage:
-    return Usage(*map(sum, zip(*map(msgspec.structs.astuple, usages), strict=True)))
+class Pricing:
+    """What the rows of the ledger that meet some conditions cost, in SQL. Prices are not stored."""
+
+    def __init__(self, session: Session, *conditions: ColumnElement[bool]) -> None:
+        self._session = session
+        names = session.column(select(_r.model).where(*conditions).distinct())
+        self._prices = prices = price_list() if any(names) else None
+        self._names = [name for name in names if name and prices and prices.has(decode_text(name))]
+
+    def cost(self, **counts: ColumnElement[int]) -> ColumnElement[Any]:
+        """Of one row, in `COST_UNITS`; null without a usage or a price. ``counts`` stand in for the row's own."""
+        return row_cost(self._prices, self._names, self._session.dialect.name, **counts)
+
+    def is_unknown(self) -> ColumnElement[bool]:
+        return _r.model.is_(None) | _r.model.not_in(self._names)
 
 
-def _sum_of_costs(costs: list[float | None]) -> float | None:
-    return None if None in costs else round(sum(filter(None, costs), 0.0), DECIMALS)
+def expect_many_rows(session: Session) -> None:
+    """By default PostgreSQL's sums spill to disk, and compiling the prices takes longer than it saves."""
+    if session.dialect.name == "postgresql" and session.cursor is not None:  # A host's transaction keeps its settings.
+        session.sql("SELECT set_config('work_mem', '64MB', true), set_config('jit', 'off', true)")
 
 
-class Subtotal(Record):
-    """Requests to one model whose inputs are in one band of sizes."""
-
-    key: Any
-    model: str | None
-    rows: int
-    metered: int
-    failed: int
-    interrupted: int
-    first_at: int
-    last_at: int
-    largest_input: int
-    usage: Usage
-
-    def cost(self, prices: PriceList | None, usage: Usage | None = None) -> float | None:
-        """With ``usage``, what that would have cost in place of its own."""
-        if prices is None:
-            return None
-        size = self.largest_input
-        return prices.cost(self.model, usage or self.usage, self.first_at, requests=self.metered, largest_input=size)
-
-
-_KEYS: dict[str | None, Any] = {
+_KEYS: dict[Grouping | None, Any] = {
     "model": _r.model,
     "owner": _r.owner,
-    "conversation": _r.conversation_id,
-    "day": _r.made_at // constant(_DAY),
-    "cache_miss": _r.cache_miss,
+    "conversation": func.nullif(_r.conversation_id, literal_column(f"'{NO_CONVERSATION}'")),
+    "day": _r.made_at // constant(_DAY),  # Spelled out, or PostgreSQL could not see that it is what is grouped by.
+    None: null(),
+}
+_ALL_CACHED: dict[str, ColumnElement[int]] = {
+    "cache_read_tokens": _r.input_tokens,
+    "cache_write_tokens": ZERO,
+    "cache_write_1h_tokens": ZERO,
+    "cache_audio_read_tokens": func.coalesce(_r.input_audio_tokens, ZERO),
+    "cache_image_read_tokens": func.coalesce(_r.input_image_tokens, ZERO),
 }
 
 
-def _subtotals(
-    session: Session, period: Period, by: str | None, bands: tuple[int, ...], *, slots_of: str | None = None
-) -> list[Subtotal]:
-    """``bands`` are the largest input of each band of sizes. ``slots_of`` asks for one model, by the quarter hour."""
-    key = _KEYS.get(by)
-    # Numbers are spelled out, since PostgreSQL must see that what is selected is what is grouped by.
-    groups: list[Any] = [_r.model] if key is None or by == "model" else [key, _r.model]
-    size = func.coalesce(_r.input_tokens, ZERO)
-    if bands:
-        groups.append(case(*((size <= constant(top), constant(number)) for number, top in enumerate(bands))))
+def _spends(session: Session, key: Any, wanted: list[ColumnElement[bool]], **counts: Any) -> list[Spend]:
+    """One for each ``key`` as it is stored. The costs are as for `Pricing.cost`."""
+    pricing, has_prices = Pricing(session, *wanted), price_list() is not None
     is_request, is_metered = _r.item == ZERO, _r.input_tokens.is_not(None)
+    has_used = sum([_r[name] for name in TOTALS], func.coalesce(_r.web_searches, ZERO)) > ZERO
+    is_unmetered = ~is_metered, is_request, _r.error_type.is_(None)
     query = select(
-        (null() if key is None else key).label("key"),
-        _r.model,
-        func.count().filter(is_request),
-        func.count(_r.input_tokens).filter(is_request),
-        func.count(_r.error_type).filter(is_request, ~is_metered),
-        func.count().filter(_r.is_interrupted, is_request, is_metered),
-        func.min(_r.made_at),
-        func.max(_r.made_at),
-        func.max(size),
-        *(func.sum(_r[name]) for name in Usage.__struct_fields__),
-    ).where(*period.of_requests())
-    if slots_of is not None:
-        query = query.where(_r.model == encode_text(slots_of))
-        groups.append(_r.made_at // constant(SLOT))
-    subtotals, counts = [], len(Usage.__struct_fields__)
-    for row in session.rows(query.group_by(*groups)):
-        subtotal = Subtotal(*row[:-counts], Usage(*[int(count or 0) for count in row[-counts:]]))  # type: ignore[call-arg]
-        subtotal.model = subtotal.model and decode_text(subtotal.model)
-        if by == "model":
-            subtotal.key = subtotal.model
-        elif by == "day":
-            subtotal.key = as_time(subtotal.key * _DAY).date().isoformat()
-        elif by == "conversation" and subtotal.key == NO_CONVERSATION:
-            subtotal.key = None
-        subtotals.append(subtotal)
-    return subtotals
-
-
-def _grouped(
-    session: Session, period: Period, by: str | None, prices: PriceList | None
-) -> dict[str | None, list[Subtotal]]:
-    """By key, subtotals that each have one price."""
-    bands = prices.bands if prices else ()
-    subtotals = _subtotals(session, period, by, bands)
-    repriced = {
-        spent.model
-        for spent in subtotals
-        if spent.model and prices and prices.changes_between(spent.model, spent.first_at, spent.last_at)
-    }
-    subtotals = [spent for spent in subtotals if spent.model not in repriced]
-    for model in repriced:
-        subtotals += _subtotals(session, period, by, bands, slots_of=model)
-    groups: defaultdict[str | None, list[Subtotal]] = defaultdict(list)
-    for spent in subtotals:
-        groups[spent.key].append(spent)
-    return groups
+        key.label("key"),
+        func.count().filter(is_request).label("made"),
+        func.count(_r.error_type).filter(~is_metered, is_request).label("failed"),
+        func.count().filter(*is_unmetered).label("unmetered"),
+        func.count().filter(_r.is_interrupted, is_request, is_metered).label("interrupted"),
+        func.count().filter(pricing.is_unknown(), has_used).label("used_without_price"),
+        func.count().filter(*is_unmetered, pricing.is_unknown()).label("unmetered_without_price"),
+        func.sum(pricing.cost(**counts)).label("cost"),
+        *(func.sum(_r[name]).label(name) for name in TOTALS),
+    )
+    query = query.where(*wanted)
+    expect_many_rows(session)
+    spends = []
+    for row in session.rows(query.having(func.count() > ZERO) if key is _KEYS[None] else query.group_by(key)):
+        tokens = {name: int(getattr(row, name) or 0) for name in TOTALS}
+        # Requests that used nothing add nothing, so their model needs no price unless there are no others.
+        lacks_price = row.used_without_price or (row.unmetered_without_price and not any(tokens.values()))
+        cost = round((row.cost or 0) / COST_UNITS, DECIMALS) if has_prices and not lacks_price else None
+        counted = {"unmetered": row.unmetered, "failed": row.failed, "interrupted": row.interrupted}
+        spends.append(Spend(row.key, row.made - row.failed, cost=cost, **counted, **tokens))
+    return spends
 
 
 def totals(session: Session, period: Period, by: Grouping | None) -> list[Spend]:
     if by is not None and by not in get_args(Grouping):
         raise InvalidArgument(f"by must be one of {', '.join(get_args(Grouping))}, or None; it is {by!r}.")
-    groups = _grouped(session, period, by, prices := price_list())
-    return [_total(key, groups[key], prices) for key in sorted(groups, key=lambda key: (key is None, key))]
+    spends = [replace(spend, key=_shown(spend.key, by)) for spend in _spends(session, _KEYS[by], period.of_requests())]
+    return sorted(spends, key=lambda spend: (spend.key is None, spend.key))
+
+
+def _shown(key: Any, by: Grouping | None) -> Any:
+    if by == "day":
+        return as_time(key * _DAY).date().isoformat()
+    return decode_text(key) if key and by == "model" else key
 
 
 def cache_misses(session: Session, period: Period) -> list[CacheMissStats]:
     """The dearest cause first."""
-    stats = []
-    for cause, group in _grouped(session, period, "cache_miss", prices := price_list()).items():
-        if cause is None or not (spend := _total(cause, group, prices)).requests:
-            continue
-        if_cached = _sum_of_costs([spent.cost(prices, _all_cached(spent.usage)) for spent in group if spent.metered])
-        extra = None if spend.cost is None or if_cached is None else round(max(0, spend.cost - if_cached), DECIMALS)
-        uncached = max(0, spend.input_tokens - spend.cache_read_tokens)
-        stats.append(
-            CacheMissStats(cast(CacheMiss, cause), spend.requests, uncached, spend.cost, extra, spend.is_complete)
-        )
+    stats, wanted = [], [*period.of_requests(), _r.cache_miss.is_not(None)]
+    if_cached = {spend.key: spend.cost for spend in _spends(session, _r.cache_miss, wanted, **_ALL_CACHED)}
+    for spend in filter(attrgetter("requests"), _spends(session, _r.cache_miss, wanted)):
+        extra = spend.cost and round(max(0, spend.cost - (if_cached.get(spend.key) or 0)), DECIMALS)
+        cause, uncached = cast(CacheMiss, spend.key), max(0, spend.input_tokens - spend.cache_read_tokens)
+        stats.append(CacheMissStats(cause, spend.requests, uncached, spend.cost, extra, spend.is_complete))
     return sorted(stats, key=lambda miss: (-(miss.extra_cost or 0), -miss.uncached_tokens, miss.cause))
-
-
-def _all_cached(usage: Usage) -> Usage:
-    return msgspec.structs.replace(
-        usage,
-        cache_read_tokens=usage.input_tokens,
-        cache_write_tokens=0,
-        cache_write_1h_tokens=0,
-        cache_audio_read_tokens=usage.input_audio_tokens,
-        cache_image_read_tokens=usage.input_image_tokens,
-    )
-
-
-def _total(key: str | None, group: list[Subtotal], prices: PriceList | None) -> Spend:
-    # Requests that used nothing add nothing, so their model needs no price.
-    priced = [spent for spent in group if spent.usage != Usage()]
-    priced = priced or [spent for spent in group if spent.rows > spent.failed + spent.metered]
-    failed, usage = sum(spent.failed for spent in group), _sum([spent.usage for spent in group])
-    count = sum(spent.rows for spent in group) - failed
-    return Spend(
-        key=key,
-        requests=count,
-        unmetered=count - sum(spent.metered for spent in group),
-        **{name: getattr(usage, name) for name in TOTALS},
-        cost=_sum_of_costs([spent.cost(prices) for spent in priced]) if prices else None,
-        failed=failed,
-        interrupted=sum(spent.interrupted for spent in group),
-    )
 
 
 def stats(session: Session, period: Period) -> Stats:

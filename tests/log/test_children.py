@@ -105,3 +105,13 @@ def test_the_command_shows_exports_and_counts_children(db, target):
         assert child.id in cli(*command)
     assert cli.json("list")[0]["children"][0]["parent_call"] == "m1p0"
     assert "3 messages, with those of 1 child conversation" in cli("erase", "--owner", "ann", "--yes")
+
+
+def test_a_family_ends_where_a_damaged_link_leads_to_another_owner(db, sql):
+    db.conversation("anns", owner="ann").append(user())
+    db.conversation("bobs", owner="bob").append(user())
+    sql("UPDATE store_conversations SET parent_id = 'anns', child_name = 'stray' WHERE id = 'bobs'")
+
+    assert db.conversation("anns").children(deep=True) == []
+    db.erase(owner="ann")
+    assert db.conversation("bobs").messages() == [user()]

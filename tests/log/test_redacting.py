@@ -8,8 +8,10 @@ from sqlite3 import connect
 
 import pytest
 import sqlalchemy
+from sqlalchemy import event
 
 from store import (
+    EVERYONE,
     Action,
     AnyPart,
     Citation,
@@ -311,3 +313,17 @@ def test_what_is_declared_as_bookkeeping_is_passed_over(chat):
     assert chat.redact(re.compile(r"\d{10}")) == 1
     assert chat.messages()[0].metadata == {"$bookkeeping": {"at": 5550001234}, "phone": "[redacted]"}
     assert chat.state.list("$bookkeeping") == [("5550001234", b"5550001234")]
+
+
+def test_finding_the_forks_takes_as_many_statements_however_large_the_family(db, engine):
+    def lookups(children):
+        chat, heard = db.conversation(f"with {children}"), []
+        for number in range(children):
+            chat.child(str(number)).append(Message("user", "Well?"))
+        chat.child("0").fork(f"fork of {children}")
+        with Store(engine, owner=EVERYONE) as hosted:
+            event.listen(engine, "before_cursor_execute", lambda _, __, statement, *rest: heard.append(statement))
+            assert len(hosted.conversation(chat.id).preview_redact("zebra")) == children + 2
+        return sum("lineage" in statement and "title" not in statement for statement in heard)
+
+    assert 0 < lookups(2) == lookups(12)
