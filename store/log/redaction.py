@@ -179,12 +179,13 @@ class _StateChanges:
                 namespace = old.namespace if new[0] == old.namespace else new[0][:_LONGEST_NAME]
                 key = old.key if new[1] == old.key else new[1][:_LONGEST_NAME]
                 key = free_names(namespace).instead_of(old.key if namespace == old.namespace else None, key)
-                self._deleted.append(old[:2])
+                if (namespace, key) != old[:2]:
+                    self._deleted.append(old[:2])
                 self._new.append(StateValue(namespace, key, dumps(new[2]) if old.data is None else None, old.data))
 
     def write(self) -> bool:
         """Says whether there was anything to change."""
-        return bool(self._values.change(self._new, deleted=self._deleted))
+        return bool(self._values.change(self._new, deleted=self._deleted) or self._new)
 
 
 def _texts(value: Any, path: str = "") -> Iterator[tuple[str, str]]:

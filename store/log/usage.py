@@ -44,7 +44,6 @@ from store.model.results import (
 _DAY = 86_400 * 10**6
 _PIECE = 2**31
 """A cursor holds numbers below this, so a nonce is cut into three."""
-
 _LARGEST = 10
 
 _r, _m, _p, _c = requests.c, messages.c, parts.c, tool_calls.c
@@ -191,10 +190,9 @@ def _spends(session: Session, key: Any, wanted: list[ColumnElement[bool]], **cou
         func.sum(pricing.cost(**counts)).label("cost"),
         *(func.sum(_r[name]).label(name) for name in TOTALS),
     )
-    query = query.where(*wanted)
     expect_many_rows(session)
     spends = []
-    for row in session.rows(query.having(func.count() > ZERO) if key is _KEYS[None] else query.group_by(key)):
+    for row in session.rows(query.where(*wanted).group_by(None if key is _KEYS[None] else key)):
         tokens = {name: int(getattr(row, name) or 0) for name in TOTALS}
         # Requests that used nothing add nothing, so their model needs no price unless there are no others.
         lacks_price = row.used_without_price or (row.unmetered_without_price and not any(tokens.values()))
@@ -208,6 +206,8 @@ def totals(session: Session, period: Period, by: Grouping | None) -> list[Spend]
     if by is not None and by not in get_args(Grouping):
         raise InvalidArgument(f"by must be one of {', '.join(get_args(Grouping))}, or None; it is {by!r}.")
     spends = [replace(spend, key=_shown(spend.key, by)) for spend in _spends(session, _KEYS[by], period.of_requests())]
+    if by is None:  # SQL gives a sum even of no rows.
+        return [spend for spend in spends if spend.requests or spend.failed]
     return sorted(spends, key=lambda spend: (spend.key is None, spend.key))
 
 
