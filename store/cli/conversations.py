@@ -219,7 +219,8 @@ def search(
       transcript-store search refund Lisbon
       transcript-store search --best --role user "where was the bag left?"
     """
-    query, filters["order"] = " ".join(text), "best" if best else "newest"
+    query = " ".join(text)
+    filters["order"] = "best" if best else "newest"
     hits = open_store().search(query, roles=roles or None, limit=rows_to_fetch(limit, as_json), **filters)
     if as_json:
         print_json([{name: value for name, value in json_of(hit).items() if name != "cursor"} for hit in hits])

@@ -46,7 +46,7 @@ class ShownCall(msgspec.Struct, frozen=True):
     part: ToolCall
     link: CallLink
     output: ShownOutput | None
-    """``None`` although the link has one, if that is on a later page."""
+    """It is also ``None`` if the link leads to a later page."""
 
     @property
     def outcome(self) -> str:
@@ -103,9 +103,8 @@ class BranchCalls:
 
     def failures(self) -> list[ShownOutput]:
         """In the page's order, where an output stands with its call."""
-        failed = {
-            place: call.output for place, call in self.calls.items() if call.output and call.link.status == "error"
-        }
+        failed_calls = ((place, call) for place, call in self.calls.items() if call.link.status == "error")
+        failed = {place: call.output for place, call in failed_calls if call.output}
         for place, output in self.outputs.items():
             if place not in self.answered and output.failed:
                 failed[place] = output

@@ -199,14 +199,15 @@ class Restorer:
         ledger: list[Json] = []
         with_files = (self._with_files(session, record.owner, *row) for row in section.rows)
         section = section._replace(rows=rows.without_requests(with_files, ledger))
-        if stored and not _is_stored(session, record, section):
+        if stored is None:
+            restored = Imported(conversations=1, messages=_restore(session, record, section))
+        elif _is_stored(session, record, section):
+            restored = Imported(unchanged=1)
+        else:
             raise Conflict("it exists, and differs from the archive's. Delete it first, or import under another id.")
-        count = 0 if stored else _restore(session, record, section)
         its_own = {"conversation_id": record.id, "owner": record.owner, "is_orphan": False}
         requests.restore(session, [rows.request_record(columns, **its_own) for columns in ledger])
-        return Imported(
-            conversations=int(not stored), messages=count, unchanged=int(bool(stored)), passed_over=passed_over
-        )
+        return replace(restored, passed_over=passed_over)
 
     def _restore_orphans(self, section: Section) -> Imported:
         owner = self._owner or section.about.get("owner")

@@ -68,7 +68,7 @@ class Importer:
         self._shared, self._format, self._owner, self._on_failure = shared, format, owner, on_failure
         self._id = None if id is None else arguments.name(id, "The conversation id")
         self._errors = None if errors is None else _pattern(errors)
-        self._stored, self._left_out = Imported(), Imported()
+        self._stored, self._left_out = Imported(), Imported()  # Apart, since each sum copies the lists.
         self._first_error: StoreError | None = None
         self._folder: Path | None = None
         self._first_files: dict[str, _FirstFile] = {}
@@ -120,9 +120,8 @@ class Importer:
             del result  # It would stay in memory while the next one is read.
         calls, unanswered = sum(calls for calls, _ in counts), sum(unanswered for _, unanswered in counts)
         if 2 * unanswered > calls:
-            self._left_out.warnings.append(
-                f"{path}: most of its tool calls have no output ({unanswered:,} of {calls:,})."
-            )
+            warning = f"{path}: most of its tool calls have no output ({unanswered:,} of {calls:,})."
+            self._left_out.warnings.append(warning)
         return None
 
     def _import_transcript(self, transcript: Transcript, path: Path) -> None:

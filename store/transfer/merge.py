@@ -87,11 +87,9 @@ def _store(log: Transaction, transcript: Transcript) -> Imported:
         if log.head.draft_id is not None:
             raise Conflict(f"a reply is being streamed into conversation {log.id!r}. Import it when that has ended.")
         _Graft(log, transcript, match).write()
-    is_changed = _describe(log, transcript, match) or count > 0 or log.is_new
-    passed_over = transcript.passed_over + match.passed_over
-    return Imported(
-        conversations=int(is_changed), messages=count, unchanged=int(not is_changed), passed_over=passed_over
-    )
+    is_changed = _describe(log, transcript, match) or count or log.is_new
+    added = Imported(conversations=1, messages=count) if is_changed else Imported(unchanged=1)
+    return replace(added, passed_over=transcript.passed_over + match.passed_over)
 
 
 # Comparing the file's tree with the stored one
@@ -119,7 +117,7 @@ class Match(msgspec.Struct):
     """Those of them that the file has more of, as they are stored."""
     new: list[int] = []
     passed_over: Counter[str] = msgspec.field(default_factory=Counter)
-    """What differs from the stored, which stays, and what has no place since it follows a pruned message."""
+    """What the store has otherwise, and keeps; and new messages that follow a pruned one, and so have no place."""
     taken: set[Parent] = set()
     """The position and nonce of every stored message. No new one may have the same."""
 

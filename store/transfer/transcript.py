@@ -1,4 +1,4 @@
-"""What reading a file gives: each conversation as a tree of messages, or why it cannot be read; and what was stored."""
+"""What an import passes on: each conversation as a tree of messages, why one cannot be read, and the result."""
 
 import re
 from collections import Counter, defaultdict
@@ -179,9 +179,13 @@ class Imported(msgspec.Struct, frozen=True):
     """For each file in which most calls have no output, how many. Its tool logs none, or it was not read as meant."""
 
     def __add__(self, other: "Imported") -> "Imported":
-        sums = {
-            name: getattr(self, name) + getattr(other, name) for name in self.__struct_fields__ if name != "passed_over"
-        }
+        passed_over = Counter(self.passed_over) + Counter(other.passed_over)
         return Imported(
-            **sums, passed_over=dict((Counter(self.passed_over) + Counter(other.passed_over)).most_common())
+            conversations=self.conversations + other.conversations,
+            messages=self.messages + other.messages,
+            unchanged=self.unchanged + other.unchanged,
+            failures=self.failures + other.failures,
+            skipped=self.skipped + other.skipped,
+            passed_over=dict(passed_over.most_common()),
+            warnings=self.warnings + other.warnings,
         )
