@@ -117,6 +117,7 @@ ASKED = {"role": "user", "content": "Where is my bag?"}
         ([ASKED | {"replies": [{"role": "assistant", "content": "In Oslo."}]}], "under 'replies'"),
         ([ASKED, {"role": "assistant", "text": "In Oslo."}], "a message's 'text'"),
         ([ASKED, {"role": "bot", "content": "In Oslo."}], "the role 'bot'"),
+        ([ASKED, {"role": "Assistant", "content": "In Oslo."}], "the role 'Assistant'"),
         ([ASKED, {"role": "toolResult", "content": "Oslo"}], "the role 'toolResult'"),
         ([ASKED, {"role": "assistant", "content": [{"type": "answer", "text": "In Oslo."}]}], "of type 'answer'"),
     ],

@@ -10,7 +10,7 @@ from store.formats import read as read_format
 from store.formats.recognition import HISTORY_KEYS, marks_in, recognised
 from store.formats.registry import ReadableName, readable
 from store.model.json import Json, field, objects, text_or_none
-from store.model.message import Message
+from store.model.message import ROLES, Message
 from store.model.parts import AnyPart, any_type
 from store.model.steps import Summary
 from store.transfer.records import from_json_text, other_keys, time_of
@@ -158,7 +158,8 @@ def _leftover(messages: list[Message], metadata: Json) -> str | None:
             if any(_is_filled(content) and text_or_none(content) not in texts for content in contents):
                 return f"the messages under {key[:40]!r}"
     for message in messages:
-        if message.role.lower() in _OTHER_REPLY_ROLES or _TOOL_KEY.fullmatch(message.role):
+        role = message.role.strip().lower()
+        if message.role not in ROLES and (role in (*ROLES, *_OTHER_REPLY_ROLES) or _TOOL_KEY.fullmatch(role)):
             return f"the role {message.role!r}"
         if not message.content and (keys := [key for key in _TEXT_KEYS if _is_filled((message.extra or {}).get(key))]):
             return f"a message's {keys[0]!r}"
