@@ -71,9 +71,10 @@ class Lag:
                 if not self.progress.wait(self.quiet):
                     break
 
-    def put(self, *arguments):
-        self.hold("put")
-        return super().put(*arguments)
+    def put(self, config, *others):
+        if not config["configurable"]["checkpoint_ns"]:  # A subgraph's can then overtake it.
+            self.hold("put")
+        return super().put(config, *others)
 
     def put_writes(self, config, writes, task_id, task_path=""):
         self.hold("put_writes")

@@ -136,14 +136,14 @@ def test_each_run_of_a_sub_agent_is_a_child_that_sees_only_its_own_task(db, save
 @pytest.mark.parametrize("awaited", [False, True])
 def test_a_reply_that_the_saver_stores_first_has_its_window(db, awaited):
     desk = Desk(db, StoreSaver(db))
-    desk.ask("a", "A", awaited=awaited, durability="sync")
+    desk.ask("a", "A", awaited=awaited)
 
     assert [message.text() for message in desk.chat.seen(1).messages] == ["A"]
 
 
 def test_an_old_checkpoint_keeps_its_prompt_when_an_edit_takes_that_id(db):
     desk = Desk(db, saver := Witnessed(db))
-    desk.ask("a", "A", durability="sync")
+    desk.ask("a", "A")
     desk.chat.append(Message("user", "Edited", id="a"), at=0, keep=True)
 
     saver.assert_reads_back()

@@ -21,6 +21,7 @@ from store.integrations.langgraph import StoreSaver
 from tests.integrations.langgraph_graphs import (
     THREAD,
     DeltaState,
+    Lagging,
     Witnessed,
     agent,
     ask,
@@ -41,7 +42,7 @@ class AddedState(TypedDict):
 
 @pytest.fixture
 def saver(db):
-    saver = Witnessed(db)
+    saver = Lagging(db)
     yield saver
     saver.assert_reads_back()
 
@@ -207,7 +208,8 @@ def test_a_subgraph_goes_on_with_the_threads_own_rows(db, saver, chat):
         return interrupt("May I?")
 
     graph = line(MessagesState, agent(tool=refund).compile()).compile(checkpointer=saver)
-    ask(graph, "LX-1", durability="sync")
+    saver.held = ("put",)
+    ask(graph, "LX-1")
 
     assert [one.status for one in chat.tool_calls()] == ["pending"]
     assert len(graph.get_state(THREAD, subgraphs=True).tasks[0].state.values["messages"]) == 2
@@ -238,7 +240,8 @@ def test_a_subgraph_with_messages_of_its_own_is_a_child(db, saver, chat, in_tool
         return inner.invoke({"messages": [("user", "Inner")]})["messages"][-1].content
 
     outer = agent(tool=research) if in_tool else line(MessagesState, lambda _: {"messages": [("ai", research(""))]})
-    ask(outer.compile(checkpointer=saver), "LX-1", durability="sync")
+    saver.held = ("put",)
+    ask(outer.compile(checkpointer=saver), "LX-1")
 
     [child] = chat.children()
     assert said(db.conversation(child.id)) == turn("Inner", 1)

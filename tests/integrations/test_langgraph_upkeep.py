@@ -364,7 +364,7 @@ def test_a_file_that_is_no_sqlite_savers_is_refused(saver, tmp_path, name):
 
 
 def test_the_saver_counts_a_threads_images_by_their_size(monkeypatch):
-    monkeypatch.setattr("store.integrations.langgraph.checkpoints._MOST_CHARACTERS", 300_000)
+    monkeypatch.setattr("store.integrations.langgraph.thread._MOST_CHARACTERS", 300_000)
     with Store(":memory:") as db:
         graph = line(MessagesState, lambda state: {"messages": [("assistant", "A bag.")]}).compile(StoreSaver(db))
 

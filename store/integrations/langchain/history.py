@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import dropwhile, takewhile
-from typing import Any, Final, NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from langchain_core.messages import BaseMessage, RemoveMessage, ToolMessage, messages_from_dict
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
@@ -27,9 +27,9 @@ from store import (
     Window,
     formats,
 )
+from store.integrations.langgraph.messages import FORMAT
 from store.integrations.run import Run, not_stored, position_of
 
-FORMAT: Final = "langchain"
 _AS_SENT = "langchain_as_sent"
 """In a message's metadata, what middleware made of it for the model."""
 _HAS_MASKS = "$bookkeeping", _AS_SENT
@@ -81,7 +81,7 @@ class StateHistory:
     def _chat(self) -> Conversation:
         return self.run.chat
 
-    def begin(self, messages: Sequence[BaseMessage], note: StateNote | None, missed: list[str]) -> list[BaseMessage]:
+    def begin(self, messages: Sequence[BaseMessage], note: StateNote | None, missed: set[str]) -> list[BaseMessage]:
         """The updates for the state. What followed an edited prompt leaves it, and saving then makes the branch."""
         self._has_begun, self._is_fresh, updates = True, not note, list[BaseMessage]()
         if not note:
@@ -97,22 +97,14 @@ class StateHistory:
                 break
         if self._is_apart:
             for id, entry in self._find_outdated(messages, note, rows).items():
-                updates += _as_messages(entry, id)[:1] if entry else [RemoveMessage(id or "")]
+                updates.append(_as_message(entry) if entry else RemoveMessage(id or ""))
         return updates or self._with_missed(messages, missed)
 
-    def _with_missed(self, messages: Sequence[BaseMessage], missed: list[str]) -> list[BaseMessage]:
+    def _with_missed(self, messages: Sequence[BaseMessage], missed: set[str]) -> list[BaseMessage]:
         """Updates that give the state what a killed run stored after its last checkpoint, ahead of the new input."""
-        start = position_of(missed[0], self._chat) if missed else None
-        if start is None:
-            return []
-        entries, ids = self._chat.entries(), {message.id for message in messages}
-        old = _by_id([entry for entry in entries if entry.position < start])
-        lost = [
-            message
-            for entry in entries
-            if entry.id in missed and (id := _own_id_of(entry)) and id not in ids
-            for message in _as_messages(entry, id)
-        ]
+        entries, ids = self._chat.entries() if missed else [], {None, *(message.id for message in messages)}
+        lost = [_as_message(entry) for entry in entries if entry.id in missed and _own_id_of(entry) not in ids]
+        old = _by_id([*takewhile(lambda entry: entry.id not in missed, entries)])
         at = max((place + 1 for place, message in enumerate(messages) if message.id in old), default=0)
         return [RemoveMessage(REMOVE_ALL_MESSAGES), *messages[:at], *lost, *messages[at:]] if lost else []
 
@@ -396,9 +388,9 @@ def _stored(message: BaseMessage, *, by_id: bool = False) -> Message:
     return replace(stored, id=message.id) if by_id else stored
 
 
-def _as_messages(entry: Entry, id: str | None) -> list[BaseMessage]:
-    messages = messages_from_dict(formats.write(FORMAT, [entry.message])["messages"])
-    return [message.model_copy(update={"id": id}) for message in messages]
+def _as_message(entry: Entry) -> BaseMessage:
+    message = messages_from_dict(formats.write(FORMAT, [entry.message])["messages"])[0]
+    return message.model_copy(update={"id": _id_of(entry)})
 
 
 def _possibly_edited(messages: Sequence[BaseMessage], before: StateNote) -> list[int]:

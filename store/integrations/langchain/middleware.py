@@ -19,7 +19,6 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AnyMessage, ToolMessage
 from langchain_core.runnables.config import merge_configs, var_child_runnable_config
 from langchain_core.tools import StructuredTool
-from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.config import get_config
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.graph.message import add_messages
@@ -27,17 +26,19 @@ from langgraph.runtime import get_runtime
 from msgspec import UNSET
 
 from store import AsyncStore, Policy, Store, Window, formats
-from store.integrations.invocation import (
+from store.integrations.langchain.history import StateHistory, StateNote
+from store.integrations.langgraph.invocation import (
     NOTE,
     Invocation,
-    LogBackedSaver,
     await_checkpoints,
-    take_turn,
+    namespace_in,
+    setting,
     tasks_in,
     thread_in,
     wait_for_checkpoints,
 )
-from store.integrations.langchain.history import FORMAT, StateHistory, StateNote
+from store.integrations.langgraph.messages import FORMAT
+from store.integrations.langgraph.saver import StoreSaver, take_turn, tool_definitions
 from store.integrations.run import (
     Counter,
     Name,
@@ -102,10 +103,10 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
         *outer, _ = _tasks()
         invocation, key = _invocation(), (self, *outer)
         if key not in invocation.histories:
-            saver = get_config().get("configurable", {}).get("__pregel_checkpointer")
+            saver = setting(get_config(), "__pregel_checkpointer")
             run = self._run(invocation, outer)
             run.policy = self._policy
-            new = StateHistory(run, is_in_log=isinstance(saver, LogBackedSaver), has_checkpointer=bool(saver))
+            new = StateHistory(run, is_in_log=isinstance(saver, StoreSaver), has_checkpointer=bool(saver))
             invocation.histories.setdefault(key, new)
         history: StateHistory = invocation.histories[key]
         return history
@@ -113,7 +114,7 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
     def _run(self, invocation: Invocation, outer_tasks: list[str]) -> Run:
         """An agent that a tool started inherits the thread, and gets a child of the call."""
         runtime, name = get_runtime(), self._conversation
-        id = name(runtime) if callable(name) else name or str(thread_in(get_config()))
+        id = name(runtime) if callable(name) else name or thread_in(get_config())
         run = invocation.run(self._db, id, owner := owner_in(runtime, self._owner))
         calls = call.calls if (call := Run.running_call()) else {}
         tasks = [task for task in outer_tasks if task.startswith("tools:")]
@@ -124,7 +125,7 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
         return run
 
     async def _off_the_loop(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        await await_checkpoints(get_config())
+        await await_checkpoints(get_config(), StoreSaver)
         return await asyncio.shield(self._db.run(lambda _: work(*args, **kwargs)))
 
     def _save(self, state: Any, *, may_branch: bool = False) -> StateHistory:
@@ -154,7 +155,7 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
         return history, {
             "instructions": request.system_prompt,
             "changed": changed,
-            "tools": [tool if isinstance(tool, dict) else convert_to_openai_tool(tool) for tool in request.tools],
+            "tools": tool_definitions(request.tools),
             "added": [message.content for message in (*before, *after)],
         }
 
@@ -181,7 +182,7 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
 
     def _before_tool(self, request: ToolCallRequest) -> StateHistory:
         """A reply is saved as late as can be, so that whatever redacts or edits it has done so."""
-        wait_for_checkpoints(get_config(), any_saver=True)  # After a kill, the next run must know of the call.
+        wait_for_checkpoints(get_config(), object)  # After a kill, the next run must know of the call.
         history = self._save(request.state)
         history.run.claim(request.tool_call["id"] or "")
         return history
@@ -212,7 +213,7 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
         return result
 
     async def awrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
-        await await_checkpoints(get_config(), any_saver=True)
+        await await_checkpoints(get_config(), object)
         history = await self._off_the_loop(self._before_tool, request)
         try:
             with history.run.inside(request.tool_call["id"] or ""):
@@ -298,7 +299,7 @@ def _step() -> int:
 
 def _tasks() -> list[str]:
     """The graph's tasks that the running code is inside, outermost first."""
-    return tasks_in(get_config().get("configurable", {}).get("checkpoint_ns", ""))
+    return tasks_in(namespace_in(get_config()))
 
 
 def _with_window(request: ModelRequest[Any], history: StateHistory, window: Window) -> ModelRequest[Any]:

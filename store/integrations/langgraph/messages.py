@@ -1,9 +1,12 @@
-"""LangChain's messages as plain fields, and a cache of the rows that hold them."""
+"""LangChain's messages as plain fields, and the names by which checkpoints and writes refer to them.
+
+A name stands for a row, or for a copy in the state while the message is no row. The name of a row also gives the name
+before it, so a list of any length is mostly one span: its last name and a count.
+"""
 
 import math
-from collections.abc import Hashable, Sequence
-from contextlib import suppress
-from itertools import takewhile
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Final
 
 import msgspec
@@ -11,10 +14,12 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, System
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from msgspec.structs import replace
 
-from store import Attempt, Conversation, ConversationInfo, Entry, Message, NotFound, formats
-from store.integrations.langgraph.records import damaged
-from store.integrations.run import Run, not_stored
+from store import Conversation, Message, formats
+from store.integrations.langgraph.records import COPIES, NAMES, RowPointer, damaged, decoded, encoded, new_name
+from store.integrations.run import not_stored
 
+Spans = list[list[Any]]
+"""A list of messages, as pairs of a name and how many messages end with it."""
 FORMAT: Final = "langchain"
 DEEPEST_FIELD: Final = 60
 """Anything deeper is left to the serializer, since the store limits how deep JSON may be."""
@@ -22,7 +27,6 @@ _KINDS: Final[dict[str, tuple[type[BaseMessage], dict[str, None]]]] = {
     kind.model_fields["type"].default: (kind, dict.fromkeys(kind.model_fields))
     for kind in (AIMessage, HumanMessage, SystemMessage, ToolMessage)
 }
-_LONGEST_ID = 256
 
 
 class MessageDump(msgspec.Struct, frozen=True):
@@ -52,7 +56,7 @@ class MessageDump(msgspec.Struct, frozen=True):
             message = kind.__new__(kind)
             message.__setstate__(
                 {
-                    "__dict__": names | fields,  # In the class's order, which `LastMessages` relies on.
+                    "__dict__": names | fields,  # In the class's order.
                     "__pydantic_fields_set__": set(fields),
                     "__pydantic_extra__": {},
                     "__pydantic_private__": None,
@@ -97,184 +101,167 @@ def as_row(dump: MessageDump) -> Message:
     return formats.read(FORMAT, [{"type": dump.fields["type"], "data": msgspec.to_builtins(dump.fields)}])[0]
 
 
-def dumps_of_rows(messages: list[Message]) -> list[MessageDump]:
-    written = formats.write(FORMAT, messages)["messages"]
-    if len(written) > len(messages) > 1:  # A row from another format can be several of LangChain's messages.
-        return [dumps_of_rows([message])[0] for message in messages]
-    return [MessageDump({**item["data"], "type": item["type"]}) for item in written]
+class StateMessage(msgspec.Struct):
+    """A message that a graph has. It has no name until it is stored, and no pointer while it is only a copy."""
 
-
-class MessageRow(msgspec.Struct, frozen=True):
-    """A message that is stored in the conversation itself, and not in its state."""
-
-    id: str
-    position: int
-    version: int
     dump: MessageDump
+    """What it was when it was last read or written."""
+    name: str = ""
+    pointer: RowPointer | None = None
 
 
-def _rows(entries: list[Entry]) -> list[MessageRow]:
-    dumps = dumps_of_rows([entry.message for entry in entries])
-    for entry, dump in zip(entries, dumps, strict=False):
-        dump.fields.setdefault("id", entry.id)  # The host has written this row. LangGraph would make up a new id.
-    return [
-        MessageRow(entry.id, entry.position, entry.version, dump) for entry, dump in zip(entries, dumps, strict=False)
-    ]
+_UNREAD = MessageDump({})
 
 
-def _characters(value: Any) -> int:
-    if isinstance(value, (dict, list)):
-        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
-    return len(value) if isinstance(value, str) else 0
+class Catalog:
+    """One thread's names.
 
+    Most copies are a node's output, on its way to the next checkpoint. The key that one leaves is used again for the
+    next. If each had its own, every one would leave a hole in a SQLite page, which nothing would ever fill.
+    """
 
-def _branch_in(entries: list[Entry]) -> bool:
-    return any(entry.branches > 1 for entry in entries)
+    def __init__(self) -> None:
+        self._by_name: dict[str, StateMessage] = {}
+        self._stored: dict[str, Any] | None = None
+        # Dumps are never dropped from these two. A graph that is running while its thread is redacted or pruned still
+        # has the old messages, and they must not be stored again.
+        self._by_id: dict[str | None, tuple[dict[str, Any], StateMessage]] = {}
+        self._by_key: dict[Hashable, list[tuple[MessageDump, StateMessage]]] = {}
+        self.copies: dict[str, tuple[str, MessageDump]] = {}
+        """By its name, each one's key and dump."""
+        self._made_keys: set[str] = set()
+        self._free_keys: list[str] = []
 
+    def begin(
+        self, chat: Conversation, serde: SerializerProtocol, row_of: Callable[[RowPointer], MessageDump | None]
+    ) -> None:
+        """Begin one operation. What it is to store is gathered in ``changes``."""
+        self.chat, self.serde, self._row_of = chat, serde, row_of
+        self.changes: dict[str, dict[str, Any]] = defaultdict(dict)
+        self._foreign_copies: list[tuple[str, str]] = []
 
-class ThreadLog:
-    """The rows of one conversation, kept in memory for as long as its version shows that they hold."""
+    def finish(self) -> None:
+        """Once the changes are stored. Only the saver that made a key may use it again, so others' are deleted."""
+        for key, name in self._foreign_copies:
+            if (value := self.chat.state.get(COPIES, key)) is not None and _copy_in(value)[0] == name:
+                self.chat.state.delete(COPIES, key)
 
-    def __init__(self, name: str, run: Run) -> None:
-        self.name, self.run = name, run
-        self.version = -1
-        self.reloads = 0
-        """How often anything but an append has changed the conversation."""
-        self._has_branches = False
-        self._reset([])
+    def identify(self, messages: Sequence[BaseMessage]) -> list[StateMessage]:
+        identified: list[StateMessage] = []
+        for message in messages:
+            last_seen = self._by_id.get(message.id)
+            if last_seen and last_seen[0] == message.__dict__ and not message.__pydantic_extra__:
+                identified.append(last_seen[1])
+                continue
+            equal = self._equal_to(dump := dump_of(message, self.serde))
+            previous_name = (identified and identified[-1].name) or None
+            rows = [named for named in equal if named.pointer]
+            following = [named for named in rows if named.pointer and named.pointer.previous == previous_name]
+            identified.append((following or rows or equal or [StateMessage(dump)])[-1])
+        return identified
 
-    @property
-    def chat(self) -> Conversation:
-        return self.run.chat
+    def _equal_to(self, dump: MessageDump) -> list[StateMessage]:
+        return [named for other, named in self._by_key.get(dump.key, ()) if other == dump]
 
-    def _reset(self, rows: list[MessageRow]) -> None:
-        self.path: list[MessageRow] = []
-        self.characters = 0
-        """Of the path's messages. Unlike their tokens, these count a file by its size."""
-        self.on_path: dict[str, MessageRow] = {}
-        self._by_key: dict[Hashable, list[MessageRow]] = {}
-        self._aside: dict[tuple[str, int], MessageRow | None] = {}
-        self._extend(rows)
+    def _remember(self, named: StateMessage, dump: MessageDump) -> None:
+        if named.dump != dump:
+            self._by_key.setdefault(dump.key, []).append((dump, named))
+        named.dump = dump
+        if dump.id and not dump.serialized and (named.pointer or dump.id not in self._by_id):
+            self._by_id[dump.id] = dump.fields, named
 
-    def _extend(self, rows: list[MessageRow]) -> None:
-        self.path += rows
-        for row in rows:
-            self.characters += _characters(row.dump.fields)
-            self.on_path[row.id] = row
-            self._by_key.setdefault(row.dump.key, []).append(row)
+    def _name(self, dump: MessageDump, pointer: RowPointer | None) -> StateMessage:
+        named = StateMessage(_UNREAD, new_name(), pointer)
+        self._by_name[named.name] = named
+        self._remember(named, dump)
+        return named
 
-    @property
-    def end(self) -> int:
-        return self.path[-1].position + 1 if self.path else 0
+    def _keep(self, dump: MessageDump) -> StateMessage:
+        """Store a copy of a message that is no row."""
+        named, key = self._name(dump, None), self._free_keys.pop() if self._free_keys else new_name()
+        self._made_keys.add(key)
+        self.copies[named.name] = key, dump
+        packed = dump.serialized and b"\0".join([named.name.encode(), dump.serialized[0].encode(), dump.serialized[1]])
+        self.changes[COPIES][key] = packed or [named.name, dump.fields]
+        return named
 
-    def sync(self, info: ConversationInfo | None = None) -> None:
-        # The version is read first. If it is behind the rows, the next write fails its `expect`.
-        version = (info or self.chat.info(totals=False)).version
-        if version != self.version and not self._caught_up(version):
-            entries = self.chat.entries() if version else []
-            self._reset(_rows(entries))
-            self._has_branches = _branch_in(entries) or bool(version and self._alternatives(self.end))
-            self.reloads += 1
-        self.version = version
+    def _copy(self, name: str) -> MessageDump | None:
+        if name not in self.copies:
+            for key, value in self.chat.state.list(COPIES):
+                if value is not None:
+                    stored_name, dump = _copy_in(value)
+                    self.copies.setdefault(stored_name, (key, dump))
+        return self.copies[name][1] if name in self.copies else None
 
-    def _caught_up(self, version: int) -> bool:
-        """Take in what others have appended, if that accounts for every version since."""
-        if not self.path or version < self.version:
-            return False
-        entries = self.chat.entries(start=self.end - 1)
-        last, rows = self.path[-1], _rows(entries)
-        if not rows or (rows[0].id, rows[0].version) != (last.id, last.version):
-            return False
-        if {row.version for row in rows[1:]} != set(range(self.version + 1, version + 1)):
-            return False
-        self._extend(rows[1:])
-        self._has_branches |= _branch_in(entries)
-        return True
+    def point(self, dump: MessageDump, row: RowPointer, *, is_whole: bool, previous: str | None) -> StateMessage:
+        """Name a row. Copies of its message give way to it, if it ``is_whole``."""
+        copies = [named for named in self._equal_to(dump) if not named.pointer]
+        copy = None if is_whole else (copies[0] if copies else self._keep(dump)).name
+        for replaced in copies if is_whole else ():
+            replaced.pointer, self.changes[NAMES][replaced.name] = row, encoded(row)
+            key = self.copies.pop(replaced.name)[0] if self._copy(replaced.name) else ""
+            if key in self._made_keys:
+                self.changes[COPIES][key] = None
+                self._free_keys.append(key)
+            elif key:
+                self._foreign_copies.append((key, replaced.name))
+        named = self._name(dump, pointer := replace(row, previous=previous, copy=copy))
+        self.changes[NAMES][named.name] = encoded(pointer)
+        return named
 
-    def with_key(self, key: Hashable) -> Sequence[MessageRow]:
-        return self._by_key.get(key, ())
+    def spans(self, messages: Sequence[StateMessage], before: Sequence[list[Any]] = ()) -> Spans:
+        spans = [list(span) for span in before]
+        for message in messages:
+            named = message if message.name else self._keep(message.dump)
+            if spans and named.pointer and named.pointer.previous == spans[-1][0]:
+                spans[-1] = [named.name, spans[-1][1] + 1]
+            else:
+                spans.append([named.name, 1])
+        return spans
 
-    def row(self, id: str, version: int) -> MessageRow | None:
-        """On any branch; ``None`` if it was deleted. The version tells alternatives apart that have one id."""
-        if (row := self.on_path.get(id)) and row.version == version:
-            return row
-        if (id, version) not in self._aside:
-            entry = self._entry(id)
-            if entry and entry.version != version and entry.branches > 1:
-                # Of the alternatives that share an id, only one is listed under it.
-                same = (other for other in self.chat.branches(id) if other.message.id == id)
-                entry = next((other for other in same if other.version == version), entry)
-            self._aside[id, version] = _rows([entry])[0] if entry else None
-        return self._aside[id, version]
+    def messages(self, spans: Spans) -> list[Any]:
+        """Those that were deleted are left out."""
+        chain: list[StateMessage] = []
+        for name, count in reversed(spans):
+            for _ in range(count):
+                if name is None:
+                    raise damaged()
+                chain.append(named := self._by_name.get(name) or self._read(name))
+                name = named.pointer and named.pointer.previous
+        messages = []
+        for named in reversed(chain):
+            if (dump := self._dump(named)) is None:
+                continue
+            messages.append(message := dump.message(self.serde))
+            if isinstance(message, BaseMessage) and (dump.serialized or len(dump.fields) < len(message.__dict__)):
+                dump = dump_of(message, self.serde)
+            if dump is not named.dump:
+                self._remember(named, dump)
+        return messages
 
-    def _entry(self, id: str) -> Entry | None:
-        with suppress(NotFound):
-            return self.chat.entry(id)
-        return None
+    def _read(self, name: str) -> StateMessage:
+        if self._stored is None:
+            self._stored = dict(self.chat.state.list(NAMES))
+        data = self._stored.pop(name, None) or self.chat.state.get(NAMES, name)
+        named = self._by_name.setdefault(name, StateMessage(_UNREAD, name))
+        named.pointer = decoded(data, RowPointer) if data else None
+        return named
 
-    def switch(self, id: str) -> None:
-        with suppress(NotFound):  # A prune took it, so there is nothing to go back to.
-            self.chat.switch(id, expect=self.version)
-            self.sync()
-
-    def set_aside(self, start: int) -> None:
-        if start < self.end:
-            self.chat.truncate(start, keep=True, expect=self.version)
-            self.sync()
-
-    def alternative(self, dump: MessageDump, at: int) -> str | None:
-        """The id of an equal message that was set aside from this very place."""
-        others = _rows([entry for entry in self._alternatives(at) if entry.id not in self.on_path])
-        return next((row.id for row in others if row.dump.fields == dump.fields), None)
-
-    def _alternatives(self, at: int) -> list[Entry]:
-        with suppress(NotFound):
-            return self.chat.branches(at)
-        return []
-
-    def complete(self, output: MessageDump) -> MessageRow | None:
-        """Middleware stores an output without its id when a step breaks off. The state's own takes its place."""
-        if not (output.id and (call_id := output.fields.get("tool_call_id"))):
+    def _dump(self, named: StateMessage) -> MessageDump | None:
+        # If a copy is gone, another saver may have made it a row.
+        if named.pointer is None and (copy := self._copy(named.name)):
+            return copy
+        if (pointer := named.pointer or self._read(named.name).pointer) is None or not (row := self._row_of(pointer)):
             return None
-        for row in takewhile(lambda row: row.dump.fields["type"] == "tool", reversed(self.path)):
-            if row.dump.id is None and row.dump.fields.get("tool_call_id") == call_id:
-                self.chat.replace(row.id, as_row(output), expect=self.version)
-                self.sync()
-                return self.on_path.get(row.id)
-        return None
+        # A redaction deletes a copy that it cannot edit, and the row is then the best there is.
+        copy = self._dump(self._by_name.get(pointer.copy) or self._read(pointer.copy)) if pointer.copy else None
+        return copy or row
 
-    def was_removed(self, id: str | None) -> bool:
-        """Whether this run has stored a message that is now on no branch."""
-        return bool(id and self.run.has_stamp(id) and id not in self.on_path and self._entry(id) is None)
 
-    def is_free(self, id: str | None) -> bool:
-        """Whether a new row can have this id, which must name no other row on any branch."""
-        if not id or len(id) > _LONGEST_ID or not id.isprintable() or id in self.on_path:
-            return False
-        return not self.run.has_stamp(id) and (not self._has_branches or self._entry(id) is None)
-
-    def append(self, dumps: list[MessageDump], ids: list[str | None], billed: list[bool], at: int) -> list[MessageRow]:
-        """``billed`` says of each message whether the ledger has its request already."""
-        messages, is_at_end = (
-            [replace(as_row(dump), id=id) for dump, id in zip(dumps, ids, strict=True)],
-            at == self.end,
-        )
-        replies = [
-            (message, known) for message, known in zip(messages, billed, strict=True) if message.role == "assistant"
-        ]
-        is_billed = any(known for _, known in replies)
-        options: dict[str, Any] = {} if is_at_end else {"at": at, "keep": True, "window": None}
-        appended = self.run.add(messages, is_billed=is_billed, expect=self.version, **options)
-        assert appended is not None
-        for reply in (message for message, known in replies if is_billed and not known):
-            self.chat.bill(Attempt().end(reply))
-        if is_at_end and all(ids) and (appended.position, appended.version) == (at, self.version + 1):
-            stored = zip(ids, dumps_of_rows(messages), strict=True)
-            rows = [
-                MessageRow(id or "", position, appended.version, dump) for position, (id, dump) in enumerate(stored, at)
-            ]
-            self._extend(rows)
-            self.version = appended.version
-            return rows
-        self.sync()
-        return [row for row in self.path if row.version == appended.version and row.position >= appended.position]
+def _copy_in(value: Any) -> tuple[str, MessageDump]:
+    match value.split(b"\0", 2) if isinstance(value, bytes) else value:
+        case [bytes(name), bytes(tag), bytes(data)]:
+            return name.decode(), MessageDump({}, (tag.decode(), data))
+        case [str(name), dict(fields)]:
+            return name, MessageDump(fields)
+    raise damaged()

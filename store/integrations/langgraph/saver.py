@@ -3,6 +3,7 @@
 import builtins
 import copy
 import functools
+import heapq
 import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
 from itertools import islice
@@ -26,26 +27,28 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from msgspec import UNSET
 
-from store import AsyncStore, Imported, InvalidArgument, Policy, Store, Window
-from store.integrations.invocation import (
-    NOTE,
+from store import AsyncStore, Imported, InvalidArgument, NotFound, Policy, Store
+from store.integrations.langgraph.invocation import (
     Invocation,
-    LogBackedSaver,
     await_checkpoints,
+    graphs_around,
+    namespace_in,
+    setting,
     thread_in,
     wait_for_checkpoints,
 )
-from store.integrations.langgraph.checkpoints import CheckpointWriter, ThreadCaches, config_of
 from store.integrations.langgraph.messages import FORMAT
-from store.integrations.langgraph.threads import (
-    Threads,
-    copy_checkpoints,
-    foreign_checkpoints,
-    import_sqlite,
+from store.integrations.langgraph.records import (
+    CHECKPOINTS,
+    CheckpointRecord,
     keep_latest,
-    stored_checkpoints,
+    record_of,
+    records_of,
+    tasks_of,
 )
-from store.integrations.run import Owner, Run, as_async, checked_policy, owner_in
+from store.integrations.langgraph.thread import Thread, ThreadCaches
+from store.integrations.langgraph.transfer import copy_into, import_sqlite
+from store.integrations.run import FixedOwner, Owner, Run, as_async, checked_policy, owner_in
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -68,10 +71,10 @@ class _OwnersThread(str):
     LangGraph makes some configs from a checkpoint's, and copies only this. A caller cannot send one as text.
     """
 
-    owner: str
+    owner: FixedOwner
 
 
-class StoreSaver(BaseCheckpointSaver[Any], LogBackedSaver):
+class StoreSaver(BaseCheckpointSaver[Any]):
     """A checkpointer whose threads are conversations. The messages in ``channel`` are their rows.
 
     ``owner`` is text, or a function of the config.
@@ -101,33 +104,37 @@ class StoreSaver(BaseCheckpointSaver[Any], LogBackedSaver):
         saver._owner = owner
         return saver
 
-    def _threads(self, config: RunnableConfig | None = None) -> Threads:
-        settings = (config or {}).get("configurable", {})
+    def _owner_in(self, config: RunnableConfig | None) -> FixedOwner:
         if callable(self._owner) and config is None:
             raise InvalidArgument("This call has no config to find the owner in. Use saver.for_owner(owner).")
         try:
-            owner = owner_in(config, self._owner)
+            return owner_in(config, self._owner)
         except (LookupError, AttributeError, TypeError, InvalidArgument):
-            if not isinstance(thread := settings.get("thread_id"), _OwnersThread):
+            if not isinstance(id := setting(config, "thread_id"), _OwnersThread):
                 raise
-            owner = thread.owner
-        invocation = Invocation.of(config or {}, is_nested=bool(settings.get("checkpoint_ns")))
-        return Threads(self._db, owner, self._caches, self.serde, self._channel, invocation)
+            return id.owner
 
-    def _for_its_owner(self, config: RunnableConfig | None, threads: Threads) -> None:
-        if config and callable(self._owner) and isinstance(threads.owner, str):
-            thread = config["configurable"]["thread_id"] = _OwnersThread(config["configurable"]["thread_id"])
-            thread.owner = threads.owner
+    def _thread(self, config: RunnableConfig | None = None, id: str | None = None) -> Thread:
+        id, owner = thread_in(config) if id is None else str(id), self._owner_in(config)
+        if callable(self._owner):
+            id = _OwnersThread(id)
+            id.owner = owner
+        invocation = Invocation.of(config, is_nested=bool(namespace_in(config)))
+        return Thread(id, self._db, owner, invocation, self._caches, self.serde, self._channel)
 
-    def _handed_back(self, saved: CheckpointTuple, threads: Threads) -> CheckpointTuple:
-        for config in (saved.config, saved.parent_config):
-            self._for_its_owner(config, threads)
-        return saved
+    def _threads(self, config: RunnableConfig | None = None) -> builtins.list[Thread]:
+        infos = self._db.blocking().conversations(totals=False, owner=self._owner_in(config))
+        return [self._thread(config, info.id) for info in infos]
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        threads = self._threads(config)
-        saved = threads.get(*_thread_and_namespace(config), get_checkpoint_id(config))
-        return saved and self._handed_back(saved, threads)
+        wait_for_checkpoints(config, StoreSaver)  # A subgraph begins with this call, and must follow its parents.
+        thread = self._thread(config)
+        record = record_of(thread.chat, namespace_in(config), get_checkpoint_id(config))
+        return thread.read(record) if record else None
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        await await_checkpoints(config, StoreSaver)
+        return await self._db.run(lambda _: self.get_tuple(config), writes=False)
 
     def list(
         self,
@@ -137,26 +144,17 @@ class StoreSaver(BaseCheckpointSaver[Any], LogBackedSaver):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
-        settings = (config or {}).get("configurable", {})
-        id = None if settings.get("thread_id") is None else str(settings["thread_id"])
-        checkpoints = (threads := self._threads(config)).list(
-            id,
-            ns=settings.get("checkpoint_ns"),
-            checkpoint_id=settings.get("checkpoint_id") or None,
-            filter=filter,
-            before=get_checkpoint_id(before) if before else None,
-        )
-        yield from (self._handed_back(saved, threads) for saved in islice(checkpoints, limit))
+        def records(thread: Thread) -> Iterator[tuple[Thread, CheckpointRecord]]:
+            for record in records_of(thread.chat, setting(config, "checkpoint_ns"), setting(before, "checkpoint_id")):
+                if record.id == (setting(config, "checkpoint_id") or record.id):
+                    yield thread, record
 
-    async def alist(
-        self,
-        config: RunnableConfig | None,
-        *,
-        filter: dict[str, Any] | None = None,
-        before: RunnableConfig | None = None,
-        limit: int | None = None,
-    ) -> AsyncIterator[CheckpointTuple]:
-        checkpoints = self.list(config, filter=filter, before=before, limit=limit)
+        threads = self._threads(config) if setting(config, "thread_id") is None else [self._thread(config)]
+        newest_first = heapq.merge(*map(records, threads), key=lambda pair: pair[1].id, reverse=True)
+        yield from islice((saved for thread, record in newest_first if (saved := thread.read(record, filter))), limit)
+
+    async def alist(self, config: RunnableConfig | None, **options: Any) -> AsyncIterator[CheckpointTuple]:
+        checkpoints = self.list(config, **options)
         while saved := await self._db.run(lambda _: next(checkpoints, None), writes=False):
             yield saved
 
@@ -167,37 +165,20 @@ class StoreSaver(BaseCheckpointSaver[Any], LogBackedSaver):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        (id, ns), threads = _thread_and_namespace(config), self._threads(config)
-        arguments = ns, get_checkpoint_id(config), checkpoint, get_checkpoint_metadata(config, metadata), new_versions
-
-        def is_billed(id: str | None) -> bool:
-            """The middleware bills each reply as it comes, which may have been in an earlier run."""
-            return NOTE in checkpoint["channel_values"] or id in threads.invocation.billed
-
-        def put(writer: CheckpointWriter) -> None:
-            writer.put(*arguments, channel=self._channel, is_billed=is_billed, is_led=threads.invocation.is_led)
-            if not ns:
-                threads.invocation.start = None
-
-        threads.use(id, put)
-        self._for_its_owner(stored := config_of(id, ns, checkpoint["id"]), threads)
-        return stored
+        thread, ns = self._thread(config), namespace_in(config)
+        thread.put(ns, get_checkpoint_id(config), checkpoint, get_checkpoint_metadata(config, metadata), new_versions)
+        return thread.config(ns, checkpoint["id"])
 
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
-        (id, ns), checkpoint_id = _thread_and_namespace(config), config["configurable"]["checkpoint_id"]
-        self._threads(config).use(id, lambda writer: writer.put_writes(ns, checkpoint_id, writes, task_id, task_path))
-
-    def _give_way(self, config: RunnableConfig) -> None:
-        self._threads(config).give_way(str(thread_in(config)))
+        checkpoint_id = config["configurable"]["checkpoint_id"]
+        self._thread(config).put_writes(namespace_in(config), checkpoint_id, writes, task_id, task_path)
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        id, ns = _thread_and_namespace(config)
-        threads = self._threads(config)
-        return threads.use(id, lambda reader: reader.delta_history(ns, get_checkpoint_id(config), channels))
+        return self._thread(config).delta_history(namespace_in(config), get_checkpoint_id(config), channels)
 
     def get_next_version(self, current: Any, channel: None) -> Any:
         """It is spelled as by LangGraph's own savers, so that a thread from one of them can go on."""
@@ -205,50 +186,56 @@ class StoreSaver(BaseCheckpointSaver[Any], LogBackedSaver):
 
     def delete_thread(self, thread_id: str) -> None:
         """Delete the conversation, with all that it holds."""
-        self._threads().delete(str(thread_id))
+        self._thread(id=thread_id).delete()
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
-        threads, wanted = self._threads(), {str(id) for id in run_ids}
-        for id in threads.ids() if wanted else ():
-            threads.delete_runs(id, wanted)
+        for thread in self._threads():
+            if run_ids and thread.chat.state.list(CHECKPOINTS, limit=1):
+                thread.delete_runs(set(map(str, run_ids)))
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
         if strategy not in ("keep_latest", "delete"):
             raise InvalidArgument(f"strategy must be 'keep_latest' or 'delete'; it is {strategy!r}.")
-        threads = self._threads()
-        for id in map(str, thread_ids):
+        for thread in (self._thread(id=id) for id in thread_ids):
             if strategy == "delete":
-                threads.delete(id)
+                thread.delete()
             else:
-                keep_latest(threads.chat(id))
+                keep_latest(thread.chat)
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
-        threads = self._threads()
-        checkpoints = stored_checkpoints(threads, str(source_thread_id))
-        copy_checkpoints(threads, str(target_thread_id), checkpoints, is_billed=True)
+        source = self._thread(id=source_thread_id)
+        records = [*records_of(source.chat)][::-1]
+        paths = {task.id: task.path for record in records for task in tasks_of(source.chat, record)}
+        copy_into(self._thread(id=target_thread_id), map(source.read, records), paths, is_billed=True)
 
     def copy_from(self, source: BaseCheckpointSaver[Any], thread_id: str) -> None:
         """Copy a thread, with its whole history, from any other checkpointer."""
-        copy_checkpoints(self._threads(), str(thread_id), foreign_checkpoints(source, str(thread_id)))
+        # Each checkpoint is read twice, since those of a long thread do not fit in memory together.
+        configs = [saved.config for saved in source.list({"configurable": {"thread_id": str(thread_id)}})]
+        if not configs:
+            raise NotFound(f"That checkpointer has no thread {str(thread_id)!r}. Check the id.")
+        configs.sort(key=lambda config: config["configurable"]["checkpoint_id"])
+        copy_into(self._thread(id=thread_id), map(source.get_tuple, configs), {})
 
     def import_sqlite(self, path: str | os.PathLike[str]) -> Imported:
         """Copy what is new in a ``SqliteSaver``'s file. A thread that cannot be copied is among the ``failures``."""
-        return import_sqlite(self._threads(), Path(path).expanduser())
+        self._owner_in(None)
+        return import_sqlite(Path(path).expanduser(), lambda id: self._thread(id=id))
 
     def window(
         self, messages: Sequence[Any], config: RunnableConfig, policy: Policy, *, tools: Sequence[Any] = ()
     ) -> builtins.list[AnyMessage]:
         """What a node may send its model of the state's ``messages``. ``tools`` are those that the model has."""
         run, arguments = self._request(messages, config, policy, tools)
-        return _sent(run.window(**arguments))
+        return messages_from_dict(run.window(**arguments).request["messages"])  # type: ignore[return-value]
 
     async def awindow(
         self, messages: Sequence[Any], config: RunnableConfig, policy: Policy, *, tools: Sequence[Any] = ()
     ) -> builtins.list[AnyMessage]:
         """`window`, with an async summarizer or a blocking one."""
-        await await_checkpoints(config)
+        await await_checkpoints(config, StoreSaver)
         run, arguments = await self._db.run(lambda _: self._request(messages, config, policy, tools))
-        return _sent(await run.awindow(**arguments))
+        return messages_from_dict((await run.awindow(**arguments)).request["messages"])  # type: ignore[return-value]
 
     def _request(
         self, messages: Sequence[Any], config: RunnableConfig, policy: Policy, tools: Sequence[Any]
@@ -256,21 +243,19 @@ class StoreSaver(BaseCheckpointSaver[Any], LogBackedSaver):
         """The run, and the arguments for its window."""
         if policy is None:
             raise InvalidArgument("policy must be a Policy, not None.")
-        (id, _), threads, policy = _thread_and_namespace(config), self._threads(config), checked_policy(policy, FORMAT)
-        wait_for_checkpoints(config)
-        changed = threads.unless_logged(id, convert_to_messages(messages))
-        run = threads.invocation.hand_on(threads.run(id))
-        run.policy, bound = policy, [tool if isinstance(tool, dict) else convert_to_openai_tool(tool) for tool in tools]
+        thread, policy = self._thread(config), checked_policy(policy, FORMAT)
+        wait_for_checkpoints(config, StoreSaver)
+        changed = thread.unless_logged(convert_to_messages(messages))
+        run = thread.invocation.hand_on(thread.run)
+        run.policy, tools = policy, [*(policy.tools or ()), *tool_definitions(tools)]
         # The node's own recall tool reads the log, and the refs of a changed history would name other rows.
-        recall = changed is None and policy.recall
         return run, {
             "changed": changed,
             "system": policy.system,
-            "tools": [*(policy.tools or ()), *bound],
-            "recall": recall,
+            "tools": tools,
+            "recall": changed is None and policy.recall,
         }
 
-    aget_tuple = _awaited(get_tuple, writes=False)
     aget_delta_channel_history = _awaited(get_delta_channel_history, writes=False)
     aput = _awaited(put)
     aput_writes = _awaited(put_writes)
@@ -280,9 +265,17 @@ class StoreSaver(BaseCheckpointSaver[Any], LogBackedSaver):
     acopy_thread = _awaited(copy_thread)
 
 
-def _thread_and_namespace(config: RunnableConfig) -> tuple[str, str]:
-    return str(thread_in(config)), config["configurable"].get("checkpoint_ns") or ""
+def tool_definitions(tools: Sequence[Any]) -> list[dict[str, Any]]:
+    return [tool if isinstance(tool, dict) else convert_to_openai_tool(tool) for tool in tools]
 
 
-def _sent(window: Window) -> list[Any]:
-    return messages_from_dict(window.request["messages"])
+def take_turn(config: RunnableConfig) -> None:
+    """Before the middleware uses the log. It waits for the saver, or if it cannot, has that give way."""
+    wait_for_checkpoints(config, StoreSaver)
+    for graph, future in graphs_around(config):
+        if isinstance(graph.checkpointer, StoreSaver) and (
+            graph.durability == "exit" or (future and not future.done())
+        ):
+            thread = graph.checkpointer._thread(config)
+            if not thread.invocation.is_led:
+                thread.give_way()

@@ -1,4 +1,4 @@
-"""One invocation of a LangGraph graph. LangChain's agents are such graphs, so the middleware and the saver share it.
+"""One invocation of a graph. LangChain's agents are graphs too, so the middleware and the saver share it.
 
 Both write the log, and LangGraph calls the saver in the background. So the middleware waits for the checkpoint that its
 step began from, and the saver always comes first. Where it cannot wait, it leads for the rest of the invocation.
@@ -19,14 +19,6 @@ _PATIENCE = 10
 """The seconds for which blocking code waits on an event loop, which it may itself be holding up."""
 
 
-class LogBackedSaver:
-    """A checkpointer that reads its messages from the log, so that a redaction changes both alike."""
-
-    def _give_way(self, config: Any) -> None:
-        """Take the log back to the checkpoint that the invocation began from, and set `Invocation.is_led`."""
-        raise NotImplementedError
-
-
 class Invocation:
     """It has a `Run` for each conversation, and lasts for as long as the graph runs, with the graphs inside it."""
 
@@ -39,21 +31,20 @@ class Invocation:
         """Whether the middleware is ahead of the saver, which must then leave the choice of a branch to it."""
         self.start: Any = None
         """The saver's record of the checkpoint that this began from, until it stores another."""
-        self.missed: list[str] = []
+        self.missed: set[str] = set()
         """The ids of the rows that followed that checkpoint. A run that was killed can leave some."""
         self._runs: dict[object, Run] = {}
 
     @classmethod
     def of(cls, config: Any, *, is_nested: bool) -> "Invocation":
         """A call from outside a running graph, as by ``get_state``, is an invocation of its own."""
-        settings = config.get("configurable", {})
-        runtime = settings.get("__pregel_runtime")
+        runtime = setting(config, "__pregel_runtime")
         # LangGraph makes this function anew for each invocation, and keeps nothing else to which we could tie one.
         holder = getattr(runtime, "stream_writer", None)
         if "<locals>" not in getattr(holder, "__qualname__", ""):
             return cls()
         if (invocation := vars(holder).get("store_invocation")) is None:
-            key = id(runtime.control), settings.get("thread_id")  # A nested graph inherits both.
+            key = id(runtime.control), setting(config, "thread_id")  # A nested graph inherits both.
             invocation = vars(holder).setdefault("store_invocation", (is_nested and _outermost.get(key)) or cls())
             _outermost[key] = invocation
         assert isinstance(invocation, cls)
@@ -72,49 +63,18 @@ class Invocation:
 _outermost: WeakValueDictionary[object, Invocation] = WeakValueDictionary()
 
 
-def _loops(config: Any, *, any_saver: bool) -> Iterator[tuple[Any, Any]]:
-    """The running graphs around a task, innermost first, each with the future of its newest checkpoint if it has one.
-
-    LangGraph waits for that future itself under ``durability="sync"``, and gives a task no public way to do so.
-    """
-    while call := config.get("configurable", {}).get("__pregel_call"):
-        loop = call.keywords["schedule_task"].__self__
-        if isinstance(loop.checkpointer, LogBackedSaver) or any_saver:
-            yield loop, getattr(loop, "_put_checkpoint_fut", None)
-        config = loop.config
+def setting(config: Any, key: str) -> Any:
+    return (config or {}).get("configurable", {}).get(key)
 
 
-def wait_for_checkpoints(config: Any, *, any_saver: bool = False) -> None:
-    """Until `StoreSaver`, or ``any_saver``, has stored all that led to the running task. It raises what that raised."""
-    own_loop = config.get("configurable", {}).get("__pregel_call")
-    for loop, future in _loops(config, any_saver=any_saver):
-        # An awaited graph runs its own blocking nodes on other threads. One further out may be held up by this call.
-        is_own = own_loop.keywords["schedule_task"].__self__ is loop and asyncio._get_running_loop() is None
-        if asyncio.isfuture(future) and not future.done() and is_own:
-            waiter = asyncio.run_coroutine_threadsafe(asyncio.wait([future]), future.get_loop())
-            concurrent.futures.wait([waiter], _PATIENCE)
-        if future and (future.done() or not asyncio.isfuture(future)):
-            future.result()
-
-
-async def await_checkpoints(config: Any, *, any_saver: bool = False) -> None:
-    for _, future in _loops(config, any_saver=any_saver):
-        if future and (not asyncio.isfuture(future) or future.get_loop() is asyncio.get_running_loop()):
-            await asyncio.shield(asyncio.wrap_future(future))
-
-
-def take_turn(config: Any) -> None:
-    """Before the middleware uses the log."""
-    wait_for_checkpoints(config)
-    for loop, future in _loops(config, any_saver=False):
-        if loop.durability == "exit" or (future and not future.done()):
-            loop.checkpointer._give_way(config)
-
-
-def thread_in(config: Any) -> Any:
-    if (thread := config.get("configurable", {}).get("thread_id")) is None:
+def thread_in(config: Any) -> str:
+    if (thread := setting(config, "thread_id")) is None:
         raise InvalidArgument('No conversation is named. Invoke with {"configurable": {"thread_id": ...}}.')
-    return thread
+    return str(thread)
+
+
+def namespace_in(config: Any) -> str:
+    return setting(config, "checkpoint_ns") or ""
 
 
 def tasks_in(namespace: str) -> list[str]:
@@ -126,3 +86,33 @@ def tasks_in(namespace: str) -> list[str]:
         elif tasks and tasks[-1].startswith("tools:"):
             tasks[-1] += f":{task}"
     return tasks
+
+
+def graphs_around(config: Any) -> Iterator[tuple[Any, Any]]:
+    """The running graphs around a task, innermost first, each with the future of its newest checkpoint if it has one.
+
+    LangGraph waits for that future itself under ``durability="sync"``, and gives a task no public way to do so.
+    """
+    while call := setting(config, "__pregel_call"):
+        graph = call.keywords["schedule_task"].__self__
+        yield graph, getattr(graph, "_put_checkpoint_fut", None)
+        config = graph.config
+
+
+def wait_for_checkpoints(config: Any, saver: type) -> None:
+    """Until any ``saver`` of that class has stored all that led to the running task. It raises what that raised."""
+    for depth, (graph, future) in enumerate(graphs_around(config)):
+        if future and isinstance(graph.checkpointer, saver):
+            # An awaited graph runs its own blocking nodes on other threads. One further out may be held up by this.
+            if asyncio.isfuture(future) and not (future.done() or depth or asyncio._get_running_loop()):
+                waiter = asyncio.run_coroutine_threadsafe(asyncio.wait([future]), future.get_loop())
+                concurrent.futures.wait([waiter], _PATIENCE)
+            if future.done() or not asyncio.isfuture(future):
+                future.result()
+
+
+async def await_checkpoints(config: Any, saver: type) -> None:
+    for graph, future in graphs_around(config):
+        is_elsewhere = asyncio.isfuture(future) and future.get_loop() is not asyncio.get_running_loop()
+        if future and isinstance(graph.checkpointer, saver) and not is_elsewhere:
+            await asyncio.shield(asyncio.wrap_future(future))
