@@ -177,3 +177,12 @@ def test_an_address_reaches_gemini_with_a_type_unless_google_knows_it(file, orig
     request = json.loads(_sent([Message("user", [file], origin=origin)], "gemini"))
 
     assert request["contents"][0]["parts"][0]["fileData"].get("mimeType") == expected
+
+
+def test_an_empty_reply_beside_a_late_system_message_can_be_written():
+    history = [{"role": "user", "content": "Hi"}, {"role": "system", "content": "Be brief."}]
+    history.append({"role": "assistant", "content": []})
+
+    written = formats.write("anthropic", [*formats.read("anthropic", history), Message("user", "Well?")])
+
+    assert written == {"messages": [*history, {"role": "user", "content": "Well?"}]}

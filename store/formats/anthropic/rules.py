@@ -323,7 +323,8 @@ def with_system_in_place(sent: list[SentMessage], edits: list[Edit], *, follows_
                 release(len(kept))
                 last_place = len(kept)
             kept.append(outgoing)
-            follows_input = message.role != "assistant" or any_type(message.content[-1]).endswith("_tool_result")
+            last_block = any_type(message.content[-1]) if message.content else ""
+            follows_input = message.role != "assistant" or last_block.endswith("_tool_result")
     if held and not follows_input and last_place is None:
         kept.append(opener(edits))
     release(len(kept) if follows_input or last_place is None else last_place)
