@@ -89,7 +89,8 @@ def replace_message(log: Transaction, where: int | str, message: Message) -> int
     ]
     new = replace(message, content=content, id=old.message.id, pinned=old.message.pinned or message.pinned)
     log.rewrite([Change(at, old, new, formers)])
-    if new.content != old.message.content:
+    # After a prune, a summary is all that is left of some messages, and could not be made again.
+    if new.content != old.message.content and log.head.message_count == log.head.next_position:
         _delete_summaries_of(log, at)
     return at.position
 

@@ -67,6 +67,16 @@ def test_no_summary_on_any_path_outlasts_a_message_that_it_covers(db):
     assert not chat.seen(5).exact and db.check() == []
 
 
+def test_a_summary_of_pruned_messages_outlasts_a_replaced_message(chat):
+    chat.append([user("Fnid my bag."), *(message for _ in range(40) for message in (says(), user()))])
+    summary = chat.summarize("The bag is in Lisbon.", through=60)
+    assert chat.prune(200)
+
+    chat.replace(0, user("Find my bag."))
+
+    assert chat.summary() == summary
+
+
 def test_calls_are_paired_again(db):
     chat = db.conversation("c")
     chat.append([user(), calls("a", "b"), answer("a"), answer("z")])
