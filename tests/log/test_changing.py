@@ -68,9 +68,9 @@ def test_no_summary_on_any_path_outlasts_a_message_that_it_covers(db):
 
 
 def test_a_summary_of_pruned_messages_outlasts_a_replaced_message(chat):
-    chat.append([user("Fnid my bag."), *(message for _ in range(40) for message in (says(), user()))])
-    summary = chat.summarize("The bag is in Lisbon.", through=60)
-    assert chat.prune(200)
+    chat.append([user("Fnid my bag."), *(message for _ in range(200) for message in (says(), user()))])
+    summary = chat.summarize("The bag is in Lisbon.", through=360)
+    assert chat.prune(1_000)
 
     chat.replace(0, user("Find my bag."))
 
