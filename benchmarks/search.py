@@ -6,8 +6,10 @@ python -m benchmarks.search [MESSAGES]
 import sys
 import time
 import zlib
+from collections import Counter
+from collections.abc import Callable
 from functools import partial
-from itertools import accumulate, cycle, islice
+from itertools import accumulate, cycle, islice, product
 from random import Random
 from typing import Any
 
@@ -17,7 +19,14 @@ from store import EVERYONE, Message, Policy, Store
 from store.log import transaction
 
 _QUESTIONS = 10
+_UNINDEXED = [*product(("LongMemEval", "BEAM"), (1_000, 10_000)), ("LongMemEval", 50_000)]
 _LENGTH, _WORDS, _OWNERS = 100, 20, 1_000
+
+
+def _seconds(work: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
 
 
 def _in_milliseconds(seconds: dict[str, float]) -> dict[str, str]:
@@ -25,28 +34,23 @@ def _in_milliseconds(seconds: dict[str, float]) -> dict[str, str]:
 
 
 def unindexed(new_target: NewTarget) -> dict[str, str]:
-    """LongMemEval's chats end to end, with its questions."""
-    corpus, figures = chats("LongMemEval"), {}
-    said = [message for chat in corpus for message in messages_of(chat)]
-    questions = [question["text"] for chat in corpus for question in chat["questions"]][:_QUESTIONS]
-    for count in (1_000, 10_000, 50_000):
+    """A corpus's chats end to end, with its questions."""
+    seconds: dict[str, float] = Counter()
+    for corpus, count in _UNINDEXED:
+        said = [message for chat in chats(corpus) for message in messages_of(chat)]
+        questions = [question["text"] for chat in chats(corpus) for question in chat["questions"]][:_QUESTIONS]
         with Store(new_target()) as db:
             chat = db.conversation("c")
             chat.append(list(islice(cycle(said), count)))
-            seconds = dict.fromkeys(["best", "recall", "window"] if count <= 10_000 else ["window"], 0.0)
             for question in questions:
                 chat.append(Message("user", question), at=count)
-                works = {
-                    "best": partial(db.search, question, order="best", limit=10),
-                    "recall": partial(chat.recall, query=question),
-                    "window": partial(chat.window, Policy(8_000, "anthropic", bring_back=0.15)),
-                }
-                for name in seconds:
-                    start = time.perf_counter()
-                    works[name]()
-                    seconds[name] += (time.perf_counter() - start) / len(questions)
-        figures |= _in_milliseconds({f"{name}, {count:,} messages": taken for name, taken in seconds.items()})
-    return figures
+                works = {"window": partial(chat.window, Policy(8_000, "anthropic", bring_back=0.15))}
+                if count <= 10_000:
+                    works["best"] = partial(db.search, question, order="best", limit=10)
+                    works["recall"] = partial(chat.recall, query=question)
+                for name, work in works.items():
+                    seconds[f"{corpus}, {count:,} messages: {name}"] += _seconds(work) / len(questions)
+    return _in_milliseconds(seconds)
 
 
 def fill(db: Store, count: int) -> None:
@@ -79,9 +83,8 @@ def _digest_of_hits(db: Store) -> str:
 def indexed(new_target: NewTarget, count: int) -> dict[str, str]:
     with Store(new_target(), owner=EVERYONE) as db, Store(new_target()) as plain:
         fill(db, count)
-        digests, start = {"digest of the hits with no index": _digest_of_hits(db)}, time.perf_counter()
-        db.enable_search()
-        built, said = time.perf_counter() - start, messages_of(chats("LongMemEval")[0])
+        digests = {"digest of the hits with no index": _digest_of_hits(db)}
+        built, said = _seconds(db.enable_search), messages_of(chats("LongMemEval")[0])
 
         def append(store: Store, messages: "cycle[Message]", add_terms: Any) -> None:
             vars(transaction)["add_terms"] = add_terms
@@ -98,7 +101,8 @@ def indexed(new_target: NewTarget, count: int) -> dict[str, str]:
                 "an append with the index": partial(append, db, cycle(said), usual),
             }
         )
-    return {"enable_search, s": f"{built:.0f}", **_in_milliseconds(seconds), **digests}
+        erased = _seconds(partial(db.erase, owner="u7"))
+    return {"enable_search, s": f"{built:.1f}", "erase, s": f"{erased:.1f}", **_in_milliseconds(seconds), **digests}
 
 
 def main(count: int) -> None:

@@ -4,12 +4,11 @@ The index only narrows down which parts are read. Every part is then checked in 
 with the index and without, and on both databases.
 """
 
-import functools
 import heapq
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from itertools import groupby, islice, takewhile
+from itertools import chain, groupby, islice, takewhile
 from operator import attrgetter
 from typing import Any, Literal, TypeAlias
 
@@ -39,13 +38,12 @@ from sqlalchemy import (
 )
 
 from store.database import search_index
-from store.database.encoding import decode_text
 from store.database.schema import conversations, messages, parts, tool_calls
 from store.database.search_index import by_term, numbered
 from store.database.session import CONVERSATION, ZERO, Session, is_current, on_path, prepared
 from store.errors import InvalidArgument
 from store.log.messages import Rewritten, in_range
-from store.log.terms import StoredText, key_of, owners_term
+from store.log.terms import key_of, owners_term, source_of
 from store.model import arguments
 from store.model.json import strict
 from store.model.passages import (
@@ -72,6 +70,13 @@ _FEW_MESSAGES = 2_000
 _MOST_NEEDS = 4
 _SAMPLE, _COMMON = 64, 32
 """A word is common if about one message in `_COMMON` has it."""
+
+_BEFORE, _AFTER = 60, 140
+"""The characters of a snippet, around where the query is."""
+_ESCAPED_SPACE = re.compile(r"\\[nrt]")
+_KEYS = [f"key_{number}" for number in range(2 * (_MOST_NEEDS + 1))]
+"""The parameters for the two terms that can meet each need. An owner's term is one more need."""
+_BEFORE_PAGE = "before_time", "before_conversation", "before_position"
 
 _c, _m, _p = conversations.c, messages.c, parts.c
 _Query: TypeAlias = Select[*tuple[Any, ...]]
@@ -123,7 +128,7 @@ def _of_conversations(shape: _Shape) -> list[ColumnElement[bool]]:
 
 
 def _on_page(order: Sequence[ColumnElement[Any]], shape: _Shape) -> list[ColumnElement[bool]]:
-    before = [bindparam(f"before_{at}", type_=column.type) for at, column in enumerate(_order(messages))]
+    before = [bindparam(name, type_=column.type) for name, column in zip(_BEFORE_PAGE, _order(messages), strict=True)]
     return [order[0] <= before[0], tuple_(*order) < tuple_(*before)] if shape.is_paged else []
 
 
@@ -138,7 +143,7 @@ def _newest(query: _Query, shape: _Shape, order: Sequence[ColumnElement[Any]], l
 
 
 def _keys(need: int) -> list[ColumnElement[str]]:
-    return [bindparam(f"key_{need}_{at}", type_=Text) for at in range(2)]
+    return [bindparam(name, type_=Text) for name in _KEYS[2 * need : 2 * need + 2]]
 
 
 def _has_keys(shape: _Shape) -> ColumnElement[bool]:
@@ -207,19 +212,18 @@ def _places_in_index(shape: _Shape) -> GenerativeSelect:
 @prepared
 def _page(way: _Way, shape: _Shape) -> ClauseElement:
     """The parts of the next messages. A message with none to read still has a row, since the next page follows it."""
+    of_messages = _messages(way, shape)
+    page = of_messages.cte() if shape.is_sharded else of_messages.subquery()
+    of_message, of_part = select(*_order(page), page.c.role, page.c.envelope), (_p.part_index, _p.type, _p.body)
+    is_read = and_(*_may_match(page, shape))
     if shape.is_sharded:
-        cte = _messages(way, shape).cte()
-        filled = select(*_order(cte), _p.part_index, cte.c.envelope, _p.type, _p.body, cte.c.role)
-        bare = select(*_order(cte), null(), cte.c.envelope, null(), null(), cte.c.role)
-        return union_all(filled.where(*_may_match(cte, shape)), bare)
-    page = _messages(way, shape).subquery()
-    of_parts: FromClause = parts
-    is_its_own = and_(*_may_match(page, shape))
-    if shape.dialect == "postgresql":
-        wanted = select(_p.part_index, _p.type, _p.body).where(is_its_own).correlate(page)
-        of_parts, is_its_own = wanted.offset(ZERO).lateral(), true()
-    columns = *_order(page), of_parts.c.part_index, page.c.envelope, of_parts.c.type, of_parts.c.body, page.c.role
-    return select(*columns).select_from(page.outerjoin(of_parts, is_its_own))
+        return union_all(
+            of_message.add_columns(*of_part).where(is_read), of_message.add_columns(null(), null(), null())
+        )
+    if shape.dialect == "sqlite":
+        return of_message.add_columns(*of_part).outerjoin_from(page, parts, is_read)
+    its_parts = select(*of_part).where(is_read).correlate(page).offset(ZERO).lateral()
+    return of_message.add_columns(its_parts).outerjoin_from(page, its_parts, true())
 
 
 @prepared
@@ -235,7 +239,7 @@ def _matches_among_newest(shape: _Shape) -> ClauseElement:
 
 def _place(row: Sequence[Any]) -> tuple[int, str, int, int]:
     """Descending, this gives the newest message first, and its parts in their order."""
-    return row[0], row[1], row[2], -(row[3] or 0)
+    return row[0], row[1], row[2], -(row[5] or 0)
 
 
 def _merged(streams: Iterable[Iterator[Any]]) -> Iterator[Any]:
@@ -257,13 +261,15 @@ class Finder:
         )
         self._values = {"owner": reach.owner, "conversation": reach.conversation}
         self._is_indexed = search_index.is_built(session)
+        self._known_size: tuple[int, int] | None = None
 
     def _size(self) -> tuple[int, int]:
         """The messages in reach, and their tokens."""
-        count, tokens = self._session.row(_size(self._shape), **self._values)
-        return int(count or 0), int(tokens or 0)
+        if self._known_size is None:
+            count, tokens = self._session.row(_size(self._shape), **self._values)
+            self._known_size = int(count or 0), int(tokens or 0)
+        return self._known_size
 
-    @functools.cached_property
     def _is_small(self) -> bool:
         return (self._shape.has_owner or self._shape.has_conversation) and self._size()[0] <= _FEW_MESSAGES
 
@@ -274,8 +280,11 @@ class Finder:
             rows = self._candidates(query.needs, before, count)
         else:
             rows = self._rows("all", {}, before, max(count, _LARGE_PAGE // 4))
-        matches = (source for source in self._sources(rows) if query.is_all_in(source.text))
-        return (next(same) for _, same in groupby(matches, attrgetter("conversation_id", "position")))
+        last = None
+        for source in self._sources(rows):
+            if (message := (source.conversation_id, source.position)) != last and query.is_all_in(source.text):
+                last = message
+                yield source
 
     def best(self, query: Query, is_wanted: Callable[[Source], bool] | None = None) -> list[Passage]:
         """The passages that hold a term, best first."""
@@ -287,7 +296,7 @@ class Finder:
         def of_term(term: str) -> Iterator[Any]:
             return takewhile(lambda _: is_open(term), self._candidates([(term,)], None, _LARGE_PAGE))
 
-        if self._is_indexed and not self._is_small and query.terms:
+        if self._is_indexed and not self._is_small() and query.terms:
             rows = _merged(map(of_term, query.terms))
         else:
             rows = self._rows("all", {}, None, _LARGE_PAGE)
@@ -305,40 +314,42 @@ class Finder:
 
     def _sources(self, rows: Iterator[Any]) -> Iterator[Source]:
         roles = self._reach.roles
-        for created_at, *columns, stored_role in rows:
-            stored = StoredText(*columns)
-            role = "tool" if stored.type == "ToolOutput" else decode_text(stored_role)
-            if roles is None or role in roles:
-                try:
-                    yield stored.source(self._session, created_at, role)
-                except Rewritten:  # It went while we were reading.
-                    continue
+        for row in rows:
+            try:
+                source = source_of(self._session, row)
+            except Rewritten:  # It went while we were reading.
+                continue
+            if roles is None or source.role in roles:
+                yield source
 
     def _candidates(self, needs: list[tuple[str, ...]], before: MessagePlace | None, count: int) -> Iterator[Any]:
         """The parts that may meet all ``needs``. The longest terms are likely to rule out the most."""
-        longest = sorted(needs, key=lambda need: -len(need[-1]))[:_MOST_NEEDS]
-        owners = [] if self._reach.owner is None else [(owners_term(self._reach.owner),)]
-        pairs = [(key_of(need[0]), key_of(need[-1])) for need in longest + owners]
-        keys = {f"key_{number}_{at}": key for number, pair in enumerate(pairs) for at, key in enumerate(pair)}
-        if self._shape.has_conversation and self._is_small:
+        if len(needs) > _MOST_NEEDS:
+            needs = heapq.nlargest(_MOST_NEEDS, needs, key=lambda need: len(need[-1]))
+        pairs = [(key_of(need[0]), key_of(need[-1])) for need in needs]
+        if self._reach.owner is not None:
+            pairs.append((key := key_of(owners_term(self._reach.owner)), key))
+        keys = dict(zip(_KEYS, chain(*pairs), strict=False))
+        if self._shape.has_conversation and self._is_small():
             return self._rows("walk", keys, before, count)
         if self._shape.dialect == "sqlite":
             keys["match"] = " AND ".join([a if a == b else f"({a} OR {b})" for a, b in pairs])
         elif not self._shape.is_sharded:
             # PostgreSQL's index gives all matches or none. For a common word, it is less work to read the messages.
-            everyone = _Shape(self._shape.dialect, False, False, True, None, len(longest))
+            everyone = _Shape(self._shape.dialect, False, False, True, None, len(needs))
             if self._session.value(_matches_among_newest(everyone), count=_SAMPLE, **keys) * _COMMON >= _SAMPLE:
-                return self._rows("walk" if self._is_small else "recent", keys, before, count)
+                return self._rows("walk" if self._is_small() else "recent", keys, before, count)
         return self._rows("index", keys, before, count)
 
     def _rows(self, way: _Way, keys: dict[str, str], before: MessagePlace | None, count: int) -> Iterator[Any]:
-        read = 0
+        read, values = 0, self._values | keys
         while True:
             shape = replace(self._shape, needs=len(keys) // 2, is_paged=before is not None)
-            values = self._values | keys | {f"before_{at}": value for at, value in enumerate(before or ())}
+            if before:
+                values.update(zip(_BEFORE_PAGE, before, strict=True))
             rows = self._session.rows(_page(way, shape), count=count, reach=2 * _COMMON * count, **values)
             rows.sort(key=_place, reverse=True)
-            yield from (row for row in rows if row[3] is not None)
+            yield from [row for row in rows if row[5] is not None]
             if len({row[1:3] for row in rows}) < count:
                 if way != "recent":
                     return
@@ -359,20 +370,10 @@ def said(session: Session, id: str, stop: int, only: Collection[int] | None) -> 
     def wanted(table: Table) -> ColumnElement[bool]:
         return in_range(table, id, start, stop) if only is None else on_path(table, id) & table.c.position.in_(only)
 
-    spoken = select(_m.position, _m.envelope, _m.created_at, _m.role).where(wanted(messages), _m.role.in_(SPEAKERS))
-    by_position = {position: columns for position, *columns in session.rows(spoken)}
-    sources = []
-    for position, index, body in session.rows(
-        select(_p.position, _p.part_index, _p.body).where(wanted(parts), *is_text)
-    ):
-        if position in by_position:
-            envelope, created_at, role = by_position[position]
-            sources.append(StoredText(id, position, index, envelope, "Text", body).source(session, created_at, role))
-    return sources
-
-
-def title_of(session: Session, id: str, owner: str) -> str:
-    return decode_text(session.value(select(_c.title).where(_c.id == id, _c.owner == owner)) or "")
+    spoken = select(*_order(messages), _m.role, _m.envelope).where(wanted(messages), _m.role.in_(SPEAKERS))
+    by_position = {message.position: message for message in session.rows(spoken)}
+    texts = session.rows(select(_p.position, _p.part_index, _p.type, _p.body).where(wanted(parts), *is_text))
+    return [source_of(session, (*by_position[position], *part)) for position, *part in texts if position in by_position]
 
 
 def places_of_tools(session: Session, id: str, names: list[str]) -> set[Place]:
@@ -420,28 +421,28 @@ def search(
             _hit(source, query.first_in(source.text), make_cursor("search", owner, *_message_of(source)))
             for source in islice(finder.newest(query, start, limit), limit)
         ]
-    by_message: dict[MessagePlace, Passage] = {}
-    for passage in finder.best(query):
-        by_message.setdefault(_message_of(passage.source), passage)
-    first = start[0] if start else 0
+    ranks = enumerate(_first_of_each_message(finder.best(query)), 1)
     return [
         _hit(passage.source, passage.start + query.first_in(passage.text), make_cursor("best", owner, rank, ""))
-        for rank, passage in enumerate(list(by_message.values())[first:][:limit], first + 1)
+        for rank, passage in islice(islice(ranks, max(0, start[0]) if start else 0, None), limit)
     ]
 
 
-def _message_of(source: Source) -> MessagePlace:
-    return source.created_at, source.conversation_id, source.position
+_message_of: Callable[[Source], MessagePlace] = attrgetter("created_at", "conversation_id", "position")
 
 
-_BEFORE, _AFTER = 60, 140
-_ESCAPED_SPACE = re.compile(r"\\[nrt]")
+def _first_of_each_message(passages: list[Passage]) -> Iterator[Passage]:
+    seen = set()
+    for passage in passages:
+        if (message := _message_of(passage.source)) not in seen:
+            seen.add(message)
+            yield passage
 
 
 def _hit(source: Source, at: int, cursor: str) -> SearchHit:
-    start, stop = max(0, at - _BEFORE), at + _AFTER
-    shown = source.text[start:stop]
-    if source.text[:_BEFORE].lstrip()[:1] in ("{", "["):
+    text, start, stop = source.text, at - _BEFORE if at > _BEFORE else 0, at + _AFTER
+    shown = text[start:stop]
+    if "\\" in shown and text[:_BEFORE].lstrip()[:1] in ("{", "["):
         shown = _ESCAPED_SPACE.sub(" ", shown)
-    snippet = f"{'…' if start else ''}{strict(' '.join(shown.split()))}{'…' if stop < len(source.text) else ''}"
-    return SearchHit(source.conversation_id, source.position, snippet, cursor, source.role)
+    snippet = f"{'…' if start else ''}{' '.join(shown.split())}{'…' if stop < len(text) else ''}"
+    return SearchHit(source.conversation_id, source.position, strict(snippet), cursor, source.role)

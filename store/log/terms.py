@@ -1,21 +1,20 @@
 """The text that a search sees of a stored part, and the column of its terms that the index is made from."""
 
-import functools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias, cast
+from functools import partial
+from typing import Any, NamedTuple
 
-from sqlalchemy import and_, bindparam, select, tuple_, update
+from sqlalchemy import bindparam, select, tuple_, update
 
 from store.database import search_index
-from store.database.encoding import DECODING_ERRORS, Encoded, decode_message, decode_simple_part
+from store.database.encoding import DECODING_ERRORS, Encoded, decode_simple_part, decode_text
 from store.database.engine import Database
-from store.database.schema import Record, columns_of, conversations, messages, parts
-from store.database.session import CONVERSATION, Mode, Prepared, Session, constant, in_conversation
+from store.database.schema import messages, parts
+from store.database.session import Mode, Prepared, Session, constant, in_conversation
 from store.log.conversations import Head, lock_head, read_head
 from store.log.messages import Rewritten, damaged, read_part
 from store.model.json import as_text, loads
-from store.model.message import Message
 from store.model.parts import (
     CIPHERTEXT,
     HOLDS_PARTS,
@@ -29,13 +28,11 @@ from store.model.parts import (
     readable,
 )
 from store.model.passages import Source, indexed_terms
+from store.model.steps import Place
 
 _PARTS_AT_ONCE = 200
 _PARTS_BETWEEN_LOOKS = 100
 _BATCH_CHARACTERS = 250_000
-_Filling: TypeAlias = tuple[Head, list[dict[str, Any]]]
-
-_UNNAMED = Message("")
 
 _m, _p = messages.c, parts.c
 
@@ -49,10 +46,8 @@ def text_of(part: Part) -> str:
     return readable(part)
 
 
-def searched_text(type: str, body: str, whole: Callable[[], Part]) -> str:
+def _searched_text(type: str, body: str, whole: Callable[[], Part]) -> str:
     """The `text_of` a stored part. Only for a text file is the ``whole`` part read, so no search reads media."""
-    if type == "Text":
-        return cast(Text, decode_simple_part(body)).text
     if type == "Reasoning":
         return ""
     if type == "InlineData" or (type == "ToolOutput" and HOLDS_PARTS in body):
@@ -65,35 +60,29 @@ def searched_text(type: str, body: str, whole: Callable[[], Part]) -> str:
     return CIPHERTEXT.sub(lambda sealed: " " * len(sealed[0]), text) if type == "AnyPart" else text
 
 
-class StoredText(Record):
-    """A part, with what a search needs of its message."""
+def source_of(session: Session, row: Sequence[Any], branch: int = 0) -> Source:
+    """``row`` has a message's time, conversation, position, role and envelope, and a part's index, type and body."""
+    created_at, id, position, role, envelope, index, type, body = row
+    role = "tool" if type == "ToolOutput" else decode_text(role)
+    try:
+        if type == "Text":
+            text: str = decode_simple_part(body).text
+        else:
+            text = _searched_text(type, body, partial(_whole_part, session, id, (position, index), branch))
+        if envelope and ('"name"' in envelope or '"timestamp"' in envelope):
+            fields = loads(envelope)
+            return Source(
+                created_at, id, position, index, role, text, type, fields.get("name"), fields.get("timestamp")
+            )
+    except DECODING_ERRORS as error:
+        raise damaged(id, position, index) from error
+    return Source(created_at, id, position, index, role, text, type)
 
-    conversation_id: str
-    position: int
-    part_index: int
-    envelope: str | None
-    type: str
-    body: str
 
-    def read(self, session: Session, branch: int = 0) -> tuple[Message, str]:
-        """Its message's name and timestamp, and the text."""
-
-        def whole() -> Part:
-            if (part := read_part(session, self.conversation_id, (self.position, self.part_index), branch)) is None:
-                raise Rewritten
-            return part
-
-        try:
-            is_needed = self.envelope and ('"name"' in self.envelope or '"timestamp"' in self.envelope)
-            about = decode_message("", None, self.envelope, []) if is_needed else _UNNAMED
-            return about, searched_text(self.type, self.body, whole)
-        except DECODING_ERRORS as error:
-            raise damaged(self.conversation_id, self.position, self.part_index) from error
-
-    def source(self, session: Session, created_at: int, role: str) -> Source:
-        about, text = self.read(session)
-        place = self.conversation_id, self.position, self.part_index
-        return Source(created_at, *place, role, about.name, text, self.type, about.timestamp)
+def _whole_part(session: Session, id: str, place: Place, branch: int) -> Part:
+    if (part := read_part(session, id, place, branch)) is None:
+        raise Rewritten
+    return part
 
 
 def key_of(term: str) -> str:
@@ -106,8 +95,8 @@ def owners_term(owner: str) -> str:
     return f" {owner}"
 
 
-def _column(owner: str | None, message: Message, text: str) -> str:
-    terms = indexed_terms(message.name, text) if text else set()
+def _column(owner: str | None, name: str | None, text: str) -> str:
+    terms = indexed_terms(name, text) if text else set()
     if terms and owner is not None:
         terms.add(owners_term(owner))
     return " ".join(sorted(set(map(key_of, terms))))
@@ -126,10 +115,9 @@ def add_terms(session: Session, owner: str | None, new: Sequence[Encoded]) -> No
     """Give the parts of messages that are about to be written their terms, if there is an index."""
     if _are_kept(session, len(new)):
         for encoded in new:
-            message = encoded.message
             for index, record in enumerate(encoded.parts):
-                whole = functools.partial(message.content.__getitem__, index)
-                record.terms = _column(owner, message, searched_text(record.type, record.body, whole))
+                text = _searched_text(record.type, record.body, partial(encoded.message.content.__getitem__, index))
+                record.terms = _column(owner, encoded.message.name, text)
 
 
 _KEY = _p.branch, _p.position, _p.part_index
@@ -139,65 +127,69 @@ _FILL = Prepared(
     .where(in_conversation(parts), *(column == at for column, at in zip(_KEY, _AT, strict=True)), _p.terms.is_(None))
     .values(terms=bindparam("new_terms"))
 )
-_ITS_MESSAGE = and_(in_conversation(messages), _m.branch == _p.branch, _m.position == _p.position)
+_ITS_ENVELOPE = select(_m.envelope).where(in_conversation(messages), _m.branch == _p.branch, _m.position == _p.position)
 _UNFILLED = Prepared(
-    select(
-        select(conversations.c.owner).where(in_conversation(conversations)).scalar_subquery(),
-        _p.branch,
-        *columns_of(StoredText, parts, envelope=select(_m.envelope).where(_ITS_MESSAGE).scalar_subquery()),
-    )
-    .where(_p.conversation_id == CONVERSATION, tuple_(*_KEY) > tuple_(*_AT), _p.terms.is_(None))
+    select(*_KEY, _ITS_ENVELOPE.scalar_subquery(), _p.type, _p.body)
+    .where(in_conversation(parts), tuple_(*_KEY) > tuple_(*_AT), _p.terms.is_(None))
     .order_by(*_KEY)
     .limit(constant(_PARTS_AT_ONCE))
 )
 _BEFORE_ALL = {at.key: -1 for at in _AT}
 
 
-def _missing(session: Session, id: str, after: dict[str, Any]) -> list[dict[str, Any]]:
+def _missing(session: Session, head: Head, after: dict[str, Any]) -> list[dict[str, Any]]:
     """The values of `_FILL` for the next parts that have no terms."""
     values = []
-    for owner, branch, *columns in session.rows(_UNFILLED, **after | {"conversation": id}):
-        stored = StoredText(*columns)
-        at = {"at_branch": branch, "at_position": stored.position, "at_part_index": stored.part_index}
-        values.append({"conversation": id, **at, "new_terms": _column(owner, *stored.read(session, branch))})
+    for branch, position, index, envelope, type, body in session.rows(_UNFILLED, **after | {"conversation": head.id}):
+        source = source_of(session, (0, head.id, position, "", envelope, index, type, body), branch)
+        at = {"conversation": head.id, "at_branch": branch, "at_position": position, "at_part_index": index}
+        values.append(at | {"new_terms": _column(head.owner, source.name, source.text)})
     return values
 
 
 def fill(session: Session, id: str) -> None:
     """If there is an index, store the terms that a conversation lacks. The caller holds its lock."""
-    values = [_BEFORE_ALL]
-    while _are_kept(session, _PARTS_AT_ONCE) and (values := _missing(session, id, values[-1])):
-        session.each(_FILL, values)
+    if _are_kept(session, _PARTS_AT_ONCE) and (head := read_head(session, id)):
+        values = [_BEFORE_ALL]
+        while values := _missing(session, head, values[-1]):
+            session.each(_FILL, values)
+
+
+class _Filling(NamedTuple):
+    """What `_missing` was given, and what it gave."""
+
+    head: Head
+    after: dict[str, Any]
+    values: list[dict[str, Any]]
 
 
 def _unfilled(database: Database) -> Iterator[_Filling]:
     """The terms that are missing, a few parts at a time. They are made with no lock."""
-    id: str | None = ""
-    values: list[dict[str, Any]] = []
+    id, after = "", _BEFORE_ALL
     while True:
         with database.session(Mode.SNAPSHOT) as session:
-            after = values[-1] if len(values) == _PARTS_AT_ONCE else _BEFORE_ALL
-            if (id := _next_unfilled(session, id or "") if after is _BEFORE_ALL else id) is None:
+            if after is _BEFORE_ALL and not (id := _next_unfilled(session, id)):
                 return
-            head, values = read_head(session, id), _missing(session, id, after)
+            values = _missing(session, head, after) if (head := read_head(session, id)) else []
         if head:
-            yield head, values
+            yield _Filling(head, after, values)
+        after = values[-1] if len(values) == _PARTS_AT_ONCE else _BEFORE_ALL
 
 
 def _store(database: Database, fillings: list[_Filling]) -> None:
     """The terms of a conversation that was rewritten meanwhile are made again, under its lock."""
     with database.session(Mode.WRITE) as session:
-        for seen, values in fillings:
-            if (head := lock_head(session, seen.id)) and head.history_mark != seen.history_mark:
-                first = {at.key: values[0][at.key] for at in _AT} if values else _BEFORE_ALL
-                values = _missing(session, seen.id, first | {"at_part_index": -1})
-            session.each(_FILL, values if head else [])
+        for seen, after, values in fillings:
+            if head := lock_head(session, seen.id):
+                session.each(
+                    _FILL, values if head.history_mark == seen.history_mark else _missing(session, head, after)
+                )
 
 
-def _next_unfilled(session: Session, after: str) -> str | None:
+def _next_unfilled(session: Session, after: str) -> str:
+    """Empty after the last."""
     query = select(_p.conversation_id).where(_p.conversation_id > after, _p.terms.is_(None))
-    id: str | None = session.value(query.order_by(_p.conversation_id).limit(1))
-    return id
+    return session.value(query.order_by(_p.conversation_id).limit(1)) or ""
 
 
 def build_index(database: Database) -> None:
@@ -212,7 +204,7 @@ def build_index(database: Database) -> None:
     batch, size = [], 0
     for filling in _unfilled(database):
         batch.append(filling)
-        size += sum(len(row["new_terms"]) + 1 for row in filling[1])
+        size += sum(len(row["new_terms"]) + 1 for row in filling.values)
         # One that holds only one conversation's lock cannot deadlock. SQLite has one lock, and writes less in batches.
         if not database.is_sqlite or size > _BATCH_CHARACTERS:
             _store(database, batch)
@@ -225,8 +217,8 @@ def build_index(database: Database) -> None:
 def rebuild_index(session: Session) -> None:
     """Within the one write of an upgrade. The terms come first, since SQLite indexes them quicker all at once."""
     session.dialect.keeps_terms = True
-    id: str | None = ""
-    while id := _next_unfilled(session, id or ""):
+    id = ""
+    while id := _next_unfilled(session, id):
         fill(session, id)
     search_index.begin(session, concurrently=False)
     search_index.finish(session, concurrently=False)

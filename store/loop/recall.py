@@ -8,10 +8,9 @@ from store.database.session import Mode, Session
 from store.errors import InvalidArgument, NotFound
 from store.formats.registry import OWNERS_RECALL, RECALL
 from store.log import calls
-from store.log.calls import CallFilter
-from store.log.conversations import Head
+from store.log.conversations import Head, stored_info
 from store.log.messages import read_part
-from store.log.search import Finder, Searched, call_of, places_of_tools, title_of
+from store.log.search import Finder, Searched, call_of, places_of_tools
 from store.log.terms import text_of
 from store.log.transaction import Scope
 from store.model import arguments
@@ -87,7 +86,9 @@ def of_owner(session: Session, owner: str, text: Any, offset: Any) -> str:
 
     def shown(passage: Passage) -> str:
         source = passage.source
-        name = _one_line(title_of(session, source.conversation_id, owner) or source.conversation_id)[:_LONGEST_TITLE]
+        info = stored_info(session, source.conversation_id)
+        title = info.title if info and info.owner == owner else None  # The id may be another's by now.
+        name = _one_line(title or source.conversation_id)[:_LONGEST_TITLE]
         return f"[{source.speaker}, {source.date}, in {dumps(name)}] {_one_line(passage.text)}"
 
     return _page_of_hits(map(shown, islice(passages.values(), start, None)), start)
@@ -99,7 +100,7 @@ def of_conversation(scope: Scope, ref: Any, text: Any, offset: Any) -> str | lis
         return _read(_part_at(scope, ref), str(ref).strip(), start)
     query = Query(text)
     if ref:
-        parts = list(passages_of([Source(0, scope.id, 0, 0, "", None, _whole_text(_part_at(scope, ref)))], query))
+        parts = list(passages_of([Source(0, scope.id, 0, 0, "", _whole_text(_part_at(scope, ref)))], query))
         best = (passage for passage in ranked(parts, sum(map(len, parts))) if passage.terms or passage.is_exact)
         hits = (_hit(passage, query, f'ref="{ref.strip()}"') for passage in islice(best, start, None))
         return _page_of_hits(hits, start)
@@ -147,9 +148,9 @@ def _part_at(scope: Scope, ref: object) -> Part:
     with scope.database.session(Mode.SNAPSHOT) as session:
         scope.head(session)
         part = read_part(session, scope.id, place) if place else None
-        if is_output and isinstance(part, ToolCall):
-            wanted = CallFilter(conversation=scope.id, place=place)
-            part = next((exchange.output for exchange in calls.exchanges(session, wanted)), None)
+        if place and is_output and isinstance(part, ToolCall):
+            exchange = calls.exchange_at(session, scope.id, place)
+            part = exchange.output if exchange else None
     if part is None or isinstance(part, ToolOutput) != is_output or isinstance(part, Reasoning):
         raise _NoSuchRef(f"Conversation {scope.id!r} has no tool output with this ref. Use the ref in a marker.")
     return part

@@ -37,9 +37,9 @@ class Source(msgspec.Struct, gc=False):
     index: int
     role: str
     """``tool`` for an output, in whatever message it is."""
-    name: str | None
     text: str
     type: str = "Text"
+    name: str | None = None
     timestamp: int | None = None
     """The host's own, which says better than ``created_at`` when it was said."""
 
@@ -117,7 +117,7 @@ def passages_of(sources: Iterable[Source], query: Query) -> Iterator[list[Passag
         for source, some, of_name in zip(batch, spans, of_names, strict=True):
             passages = [Passage(source, start, stop, next(held)) for start, stop in some]
             if len(held_terms(passages)) == len(query.terms):
-                _mark_phrases(passages, query.phrase.finditer(source.text))
+                _mark_phrases(passages, query.phrases_in(source.text))
             for passage in passages if of_name else ():
                 passage.terms += tuple(term for term in of_name if term not in passage.terms)
             yield passages

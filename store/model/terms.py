@@ -8,8 +8,8 @@ import re
 import unicodedata
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property, partial
-from itertools import accumulate, chain
+from functools import partial
+from itertools import accumulate, chain, filterfalse
 
 from store.errors import InvalidArgument
 
@@ -34,7 +34,7 @@ _ONE_HAN = re.compile(f"[{_HAN}]")
 _ESCAPE = re.compile(r"\x1b\[[0-9;]*m|\\(?:\\{0,7}u001b\[[0-9;]*m|u([0-9a-fA-F]{4})|([nrt])([A-Za-z0-9]*))")
 _BEYOND_ASCII = re.compile(r"[^\x00-\x7f]+")
 _PILE_OF_MARKS = re.compile(r"[^\w\x00-\x7f]{31,}")  # Putting them in order would take quadratic time.
-_NOTHING = re.compile(r"\A(?!)")
+_NOTHING = r"\A(?!)"
 _NO_LETTER = re.compile(r"\W")
 _HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _NUMBERED = re.compile(r"([a-z]+)([0-9]+)|([0-9]+)([a-z]+)")
@@ -107,9 +107,13 @@ def _stems(forms: Iterable[str]) -> list[str]:
 def _terms(words: Iterable[str]) -> set[str]:
     forms: set[str] = set()
     for word in words:
-        forms.update(chain(word, _pairs(word)) if _is_unspaced(word) else _forms(word))
+        if word.isascii() and word.islower():
+            forms.add(word)
+        else:
+            forms.update(chain(word, _pairs(word)) if _is_unspaced(word) else _forms(word))
     # "4711" finds "order4711". A query is not split so, or that would find every order beside every 4711.
-    forms.update([half for match in map(_NUMBERED.fullmatch, forms) if match for half in match.groups() if half])
+    numbered = map(_NUMBERED.fullmatch, filterfalse(str.isalpha, forms))
+    forms.update([half for match in numbered if match for half in match.groups() if half])
     return set(_stems(forms))
 
 
@@ -122,6 +126,17 @@ def _root(term: str) -> str:
     if not (term.isascii() and term.isalpha()) or len(term) < 3:
         return term
     return term[0] if term[1:] == "ie" else term[:-1] if term[-1] in "eily" else term
+
+
+def _lowered(text: str) -> str:
+    """Every character keeps its place, though a dotted I would become two. A final sigma is folded as in a query."""
+    return text.lower() if text.isascii() else text.replace("\u0130", "i").lower().replace("\u03c2", "\u03c3")
+
+
+def _beginning(letters: str) -> str:
+    """A pattern for a word that begins so. It looks behind only afterwards, so that `re` can skip to the letters."""
+    escaped = re.escape(letters)
+    return f"{escaped}(?<![a-z0-9]{escaped})"
 
 
 class Query:
@@ -155,6 +170,8 @@ class Query:
         """Those that rank a passage: of many, the first and the last. Filler counts only if there is nothing else."""
         self._spaced = [f" {word} ".encode() for word in words]
         self._terms_of_word: dict[bytes, set[str]] = {}
+        self._in_a_row: re.Pattern[str] | None = None
+        self._beginnings: re.Pattern[str] | None = None
 
     def held_by(self, texts: Sequence[str], terms: Iterable[str] | None = None) -> list[tuple[str, ...]]:
         """For each text, which of the query's ``terms`` are in `terms_of` it.
@@ -187,22 +204,29 @@ class Query:
         held = set(self.held_by([text], set(chain(*self.needs)))[0])
         return not any(map(held.isdisjoint, self.needs))
 
-    @cached_property
-    def phrase(self) -> re.Pattern[str]:
-        """The words in a row, but for case and punctuation. A query that has none, such as "->", is sought as it is."""
-        if len(self._text) > _LONGEST_PHRASE or not self._text.strip():
-            return _NOTHING
-        if not self._typed:
-            return re.compile(r"\s+".join(map(re.escape, self._text.split())))
-        words = r"[\W_]*".join(map(re.escape, self._typed))
-        return re.compile(f"(?<![a-z0-9]){words}(?![a-z0-9])", re.IGNORECASE)
-
-    @cached_property
-    def _beginnings(self) -> list[re.Pattern[str]]:
-        roots = "|".join(re.escape(_root(term)) for term in self.terms)
-        return [re.compile(pattern, re.IGNORECASE) for pattern in (f"(?<![a-z0-9])(?:{roots})", roots)]
+    def phrases_in(self, text: str) -> Iterator[re.Match[str]]:
+        """Where the words stand as they were typed, but for case and punctuation."""
+        return self._phrase().finditer(_lowered(text))
 
     def first_in(self, text: str) -> int:
         """Where to show a text: at the phrase, or else at the first word that begins like one of the terms."""
-        match = self.phrase.search(text) or self._beginnings[0].search(text) or self._beginnings[1].search(text)
-        return match.start() if match else 0
+        if match := self._phrase().search(lowered := _lowered(text)):
+            return match.start()
+        if self._beginnings is None:
+            self._beginnings = re.compile("|".join(_beginning(_root(term)) for term in self.terms))
+        if match := self._beginnings.search(lowered):
+            return match.start()
+        return min((at for term in self.terms if (at := lowered.find(_root(term))) >= 0), default=0)
+
+    def _phrase(self) -> re.Pattern[str]:
+        """A query that has no words, such as "->", is sought as it is."""
+        if self._in_a_row is None:
+            if len(self._text) > _LONGEST_PHRASE:
+                pattern = ""
+            elif self._typed:
+                first, *others = map(str.lower, self._typed)
+                pattern = r"[\W_]*".join([_beginning(first), *map(re.escape, others)]) + "(?![a-z0-9])"
+            else:
+                pattern = r"\s+".join(map(re.escape, self._text.split()))
+            self._in_a_row = re.compile(pattern or _NOTHING)
+        return self._in_a_row

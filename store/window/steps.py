@@ -105,7 +105,7 @@ class ListedLog:
         ]
         start = oldest_searched((row.position, tokens) for row, _, _, tokens in reversed(texts))
         return [
-            Source(0, "", row.position, index, message.role, message.name, part.text, timestamp=message.timestamp)
+            Source(0, "", row.position, index, message.role, part.text, "Text", message.name, message.timestamp)
             for row, index, part, _ in texts
             if row.position >= start and (message := row.message).role in SPEAKERS
             if only is None or row.position in only

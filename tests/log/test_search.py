@@ -1,6 +1,7 @@
 import json
 import time
 import uuid
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
@@ -55,6 +56,17 @@ def test_a_hit_has_every_word_and_a_snippet_around_the_first(searched):
     assert (hit.conversation_id, hit.position) == ("c", 0)
     assert "Café Zürich" in hit.snippet and len(hit.snippet) < 250
     assert len(searched.search("zürich", limit=1)) == 1
+
+
+@pytest.mark.parametrize(
+    ("word", "sought"), [("Zebra", "zEBRA"), ("zebras", "absent zebra"), ("getZebra", "zebra"), ("ΛΌΓΟΣ", "λόγος")]
+)
+def test_a_snippet_shows_the_word_however_it_is_spelled_and_whatever_comes_before(db, word, sought):
+    db.conversation("c").append(says(f"{'İ' * 100} {prose(20)} {word} {prose(100)}"))
+
+    for order in ("newest", "best"):
+        assert all(f" {word} " in hit.snippet[50:75] for hit in db.search(sought, order=order))
+    assert db.search(sought, order="best")
 
 
 def test_it_follows_writers_that_opened_before_it_and_every_removal(db, target):
@@ -307,6 +319,18 @@ def test_the_index_keeps_nothing_of_what_is_redacted_or_erased(searched, sql):
     assert indexed() == ["quux", "lisbon", "gone"] and found(searched, "gone quux") == [0]
     searched.erase(owner="ann")
     assert indexed() == [] == sql("SELECT * FROM store_search_parts")
+
+
+@pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
+def test_after_any_edits_the_index_has_just_the_terms_of_the_current_parts(searched, sql):
+    varied(searched)
+    chat = searched.conversation("c11")
+    chat.switch(chat.alternatives(20)[0].ref)
+    chat.prune(100)
+    sql("CREATE VIRTUAL TABLE vocabulary USING fts5vocab(store_search_terms, row)")
+    stored = Counter(key for (keys,) in sql("SELECT terms FROM store_parts WHERE branch = 0") for key in keys.split())
+
+    assert dict(sql("SELECT term, doc FROM vocabulary")) == stored
 
 
 @pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
