@@ -6,7 +6,6 @@ with the index and without, and on both databases.
 
 import heapq
 import re
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import chain, groupby, islice, takewhile
 from operator import attrgetter
@@ -259,7 +258,7 @@ class Finder:
             reach.types,
             is_sharded=session.dialect.may_be_sharded(session),
         )
-        self._values = {"owner": reach.owner, "conversation": reach.conversation}
+        self._values: dict[str, Any] = {"owner": reach.owner, "conversation": reach.conversation}
         self._is_indexed = search_index.is_built(session)
         self._known_size: tuple[int, int] | None = None
 
@@ -288,13 +287,10 @@ class Finder:
 
     def best(self, query: Query, is_wanted: Callable[[Source], bool] | None = None) -> list[Passage]:
         """The passages that hold a term, best first."""
-        holders: Counter[str] = Counter()
-
-        def is_open(term: str) -> bool:
-            return holders[term] < MOST_PARTS_A_TERM
+        room = dict.fromkeys(query.terms, MOST_PARTS_A_TERM)  # A term that has had its parts drops out.
 
         def of_term(term: str) -> Iterator[Any]:
-            return takewhile(lambda _: is_open(term), self._candidates([(term,)], None, _LARGE_PAGE))
+            return takewhile(lambda _: term in room, self._candidates([(term,)], None, _LARGE_PAGE))
 
         if self._is_indexed and not self._is_small() and query.terms:
             rows = _merged(map(of_term, query.terms))
@@ -302,12 +298,15 @@ class Finder:
             rows = self._rows("all", {}, None, _LARGE_PAGE)
         matching = []
         for passages in passages_of(filter(is_wanted, self._sources(rows)), query):
-            held = held_terms(passages)
-            if any(map(is_open, held)) or (not query.terms and any(passage.is_exact for passage in passages)):
+            held = room.keys() & held_terms(passages)
+            if held or (not query.terms and any(passage.is_exact for passage in passages)):
                 matching.append(passages)
-                holders.update(held)
-                if query.terms and not any(map(is_open, query.terms)):
-                    break
+            for term in held:
+                room[term] -= 1
+                if not room[term]:
+                    del room[term]
+            if held and not room:
+                break
         count, tokens = self._size()
         passages = ranked(matching, count + tokens // PASSAGE_TOKENS)
         return [passage for passage in passages if passage.terms or passage.is_exact]

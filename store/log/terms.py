@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from sqlalchemy import bindparam, select, tuple_, update
 
@@ -66,7 +66,7 @@ def source_of(session: Session, row: Sequence[Any], branch: int = 0) -> Source:
     role = "tool" if type == "ToolOutput" else decode_text(role)
     try:
         if type == "Text":
-            text: str = decode_simple_part(body).text
+            text = cast(Text, decode_simple_part(body)).text
         else:
             text = _searched_text(type, body, partial(_whole_part, session, id, (position, index), branch))
         if envelope and ('"name"' in envelope or '"timestamp"' in envelope):

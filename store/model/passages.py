@@ -153,25 +153,19 @@ def ranked(parts: list[list[Passage]], total: int) -> list[Passage]:
     total = max([total, *frequency.values()])
     weights = {term: math.log(1 + (total - count + 0.5) / (count + 0.5)) for term, count in frequency.items()}
     row = _in_reading_order(parts)
-    alone = [
-        sum(map(weights.__getitem__, passage.terms)) * _length_factor(passage.stop - passage.start)
-        if passage and passage.terms
-        else 0.0
-        for passage in row
-    ]
+    alone = [_bm25(passage, weights) if passage and passage.terms else 0.0 for passage in row]
     for at, passage in enumerate(row):
         if passage:
-            score = (
-                alone[at] + _NEXT * (alone[at - 1] + alone[at + 1]) + _NEXT_BUT_ONE * (alone[at - 2] + alone[at + 2])
-            )
-            passage.score = score * _USER_WEIGHT if passage.source.role == "user" else score
+            near = _NEXT * (alone[at - 1] + alone[at + 1]) + _NEXT_BUT_ONE * (alone[at - 2] + alone[at + 2])
+            passage.score = (alone[at] + near) * (_USER_WEIGHT if passage.source.role == "user" else 1)
     passages.sort(key=attrgetter("score"), reverse=True)
     exact = [passage for passage in passages if passage.is_exact]
     return exact + [passage for passage in passages if passage.score and not passage.is_exact]
 
 
-def _length_factor(length: int) -> float:
-    return (_K1 + 1) / (1 + _K1 * (1 - _B + _B * length / _USUAL_LENGTH))
+def _bm25(passage: Passage, weights: dict[str, float]) -> float:
+    length = (passage.stop - passage.start) / _USUAL_LENGTH
+    return sum(map(weights.__getitem__, passage.terms)) * (_K1 + 1) / (1 + _K1 * (1 - _B + _B * length))
 
 
 def _newness(passages: list[Passage]) -> tuple[int, str, int, int]:
@@ -185,7 +179,7 @@ def _place(passages: list[Passage]) -> tuple[str, int, int]:
 
 
 def _in_reading_order(parts: list[list[Passage]]) -> list[Passage | None]:
-    """A gap stands for a message that is not among them. Two part the conversations, and two end the row."""
+    """A gap stands for a message that is not among them. There are two before each conversation, and at the end."""
     row: list[Passage | None] = []
     last_id, last_position = "", 0
     for passages in sorted(parts, key=_place):

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import chain
 
 import msgspec
 from msgspec.structs import replace
@@ -25,7 +26,7 @@ _CLOSING = "</earlier_passages>"
 _OUR_TAG = re.compile(r"<(?=[\s/]*earlier_passages)", re.IGNORECASE)
 _LONGEST_QUESTION = 2_000
 _LEAST_RARITY = 0.75
-"""As a share of ln N. Unless some passage has terms as rare as that, the message is taken for small talk."""
+"""A share of ln N. Unless ln(N / df) sums to that over some passage's terms, the message is small talk."""
 _MOST_MISSES = 20
 
 
@@ -61,14 +62,15 @@ class Quoter:
         if query.is_filler:
             return [], turn
         self._sources = _by_place(self._log.said(turn))
-        parts = list(passages_of(self._sources.values(), query))
+        parts = list(passages_of(map(self._sources.__getitem__, sorted(self._sources)), query))
         passages = ranked(parts, total := sum(map(len, parts)))
-        rarity = {term: math.log(total / count) for term, count in frequencies(passages).items()}
-        least = _LEAST_RARITY * math.log(total or 1)
-        telling = (
-            passage for passage in passages if passage.terms and sum(map(rarity.__getitem__, passage.terms)) >= least
-        )
-        return passages, min((passage.source.position for passage in telling), default=turn)
+        holders, least = frequencies(passages), _LEAST_RARITY * math.log(total or 1)
+
+        def is_telling(passage: Passage) -> bool:
+            return bool(passage.terms) and sum(math.log(total / holders[term]) for term in passage.terms) >= least
+
+        oldest_first = chain.from_iterable(parts)
+        return passages, next((passage.source.position for passage in filter(is_telling, oldest_first)), turn)
 
     def chosen(self, turn: int, cut: int, room: int, preamble: list[SentStep]) -> tuple[Quote, ...]:
         """The best passages that fit in ``room``, in the log's order. None repeats what the ``preamble`` sends."""

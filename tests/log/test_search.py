@@ -325,7 +325,7 @@ def test_the_index_keeps_nothing_of_what_is_redacted_or_erased(searched, sql):
 def test_after_any_edits_the_index_has_just_the_terms_of_the_current_parts(searched, sql):
     varied(searched)
     chat = searched.conversation("c11")
-    chat.switch(chat.alternatives(20)[0].ref)
+    chat.switch(chat.branches(20)[0].id)
     chat.prune(100)
     sql("CREATE VIRTUAL TABLE vocabulary USING fts5vocab(store_search_terms, row)")
     stored = Counter(key for (keys,) in sql("SELECT terms FROM store_parts WHERE branch = 0") for key in keys.split())
