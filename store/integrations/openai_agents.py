@@ -1,6 +1,7 @@
 """A session for the OpenAI Agents SDK, with the hooks and the input filter that go with it."""
 
 import asyncio
+import copy
 import dataclasses
 import functools
 import hashlib
@@ -95,9 +96,9 @@ class StoreSession(agents.RunHooks[Any]):
     def options(self, run_config: agents.RunConfig | None = None) -> dict[str, Any]:
         """The runner's ``session``, ``hooks`` and ``run_config`` arguments, the last based on yours."""
         base = run_config or agents.RunConfig()
-        settings = agents.ModelSettings(preserve_raw_usage=True).resolve(base.model_settings)
-        filters = functools.partial(self._both_filters, base)
-        config = dataclasses.replace(base, call_model_input_filter=filters, model_settings=settings)
+        config = copy.copy(base)  # To make one anew would read all its type hints.
+        config.call_model_input_filter = functools.partial(self._both_filters, base)
+        config.model_settings = agents.ModelSettings(preserve_raw_usage=True).resolve(base.model_settings)
         return {"session": self, "hooks": self, "run_config": config}
 
     async def run(

@@ -25,6 +25,8 @@ from store.integrations.run import Run, checked_policy, failure_text
 _MADE_UP_ID = "adk-"
 _IDS = {"function_call": {"id"}, "function_response": {"id"}}
 _MADE_UP_SIGNATURE = b"skip_thought_signature_validator"
+_NOWHERE = AsyncStore(":memory:")
+"""For the runs of another session service, of which nothing is stored."""
 
 
 class ErrorResponse(Exception):
@@ -43,8 +45,6 @@ class StorePlugin(BasePlugin):  # type: ignore[misc]
             raise InvalidArgument("Give instructions and tools to the agent, and not to the Policy. Those are counted.")
         super().__init__(name)
         self._children = SessionWriters()
-        self._nowhere = AsyncStore(":memory:")
-        """For the runs of another session service, of which nothing is stored."""
 
     def _writer(self, run: InvocationContext) -> SessionWriter | None:
         if isinstance(run.session_service, StoreSessionService):
@@ -64,7 +64,7 @@ class StorePlugin(BasePlugin):  # type: ignore[misc]
     async def before_model_callback(self, *, callback_context: CallbackContext, llm_request: LlmRequest) -> None:
         context, request, model = callback_context, llm_request, llm_request.model or None
         writer = self._writer(context.get_invocation_context())
-        run = writer.run_of(context.agent_name) if writer else Run(self._nowhere, "unstored", "gemini")
+        run = writer.run_of(context.agent_name) if writer else Run(_NOWHERE, "unstored", "gemini")
         if writer:
             writer.models[context.agent_name] = model
         # With a previous interaction the provider holds the history, and the request has only what is new.

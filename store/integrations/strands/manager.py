@@ -119,10 +119,10 @@ class StoreSessionManager(SessionManager):
         await history.awaited(history.add, event.message, event.agent)
 
     async def _before_tool(self, event: hooks.BeforeToolCallEvent) -> None:
-        run, call_id = self._histories[event.agent.agent_id].run, event.tool_use["toolUseId"]
-        run.enter(call_id)
-        if not event.cancel_tool:
-            await run.awaited(run.claim, call_id)
+        history, call_id = self._histories[event.agent.agent_id], event.tool_use["toolUseId"]
+        if call_id in history.open_calls() and not event.cancel_tool:  # A direct call of a tool is in no run.
+            history.run.enter(call_id)
+            await history.run.awaited(history.run.claim, call_id)
 
     async def _after_tool(self, event: hooks.AfterToolCallEvent) -> None:
         history = self._histories[event.agent.agent_id]
