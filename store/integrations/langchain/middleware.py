@@ -101,12 +101,12 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
         """That of the agent whose hook is running. It blocks."""
         take_turn(get_config())
         *outer, _ = _tasks()
-        invocation, key = _invocation(), (self, *outer)
+        invocation, key = Invocation.of(get_config()), (self, *outer)
         if key not in invocation.histories:
             saver = setting(get_config(), "__pregel_checkpointer")
             run = self._run(invocation, outer)
             run.policy = self._policy
-            new = StateHistory(run, is_in_log=isinstance(saver, StoreSaver), has_checkpointer=bool(saver))
+            new = StateHistory(run, is_apart=bool(saver) and not isinstance(saver, StoreSaver))
             invocation.histories.setdefault(key, new)
         history: StateHistory = invocation.histories[key]
         return history
@@ -136,7 +136,7 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
     def before_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
         history, before = self._history(), state.get(NOTE)
         history.first_step = _step()
-        updates: Any = history.begin(state["messages"], before, _invocation().missed)
+        updates: Any = history.begin(state["messages"], before, Invocation.of(get_config()).missed)
         messages: Any = add_messages(state["messages"], updates) if updates else state["messages"]
         note = history.note(messages, before)
         return {NOTE: note, **({"messages": updates} if updates else {})}
@@ -270,7 +270,7 @@ class _Approvals(HumanInTheLoopMiddleware[Any, Any, Any]):
 def _answered(run: Run, response: ModelResponse[Any]) -> None:
     """The reply is billed now and saved later, since other middleware may yet change it, drop it or end the run."""
     replies = [message for message in response.result if message.type == "ai"]
-    _invocation().billed.update(message.id for message in replies)
+    Invocation.of(get_config()).billed.update(message.id for message in replies)
     run.answered(formats.read(FORMAT, replies), bills=True)
 
 
@@ -287,10 +287,6 @@ def _outputs_in(result: Any) -> list[ToolMessage]:
     if isinstance(update := getattr(result, "update", None), dict):
         return _outputs_in(update.get("messages"))
     return [result] if isinstance(result, ToolMessage) else []
-
-
-def _invocation() -> Invocation:
-    return Invocation.of(get_config(), is_nested=len(_tasks()) > 1)
 
 
 def _step() -> int:

@@ -8,7 +8,6 @@ import asyncio
 import concurrent.futures
 from collections.abc import Iterator
 from typing import Any
-from weakref import WeakValueDictionary
 
 from store import AsyncStore, InvalidArgument
 from store.integrations.run import FixedOwner, Run
@@ -36,19 +35,13 @@ class Invocation:
         self._runs: dict[object, Run] = {}
 
     @classmethod
-    def of(cls, config: Any, *, is_nested: bool) -> "Invocation":
+    def of(cls, config: Any) -> "Invocation":
         """A call from outside a running graph, as by ``get_state``, is an invocation of its own."""
-        runtime = setting(config, "__pregel_runtime")
+        *_, outermost = config, *(graph.config for graph, _ in graphs_around(config))
         # LangGraph makes this function anew for each invocation, and keeps nothing else to which we could tie one.
-        holder = getattr(runtime, "stream_writer", None)
-        if "<locals>" not in getattr(holder, "__qualname__", ""):
-            return cls()
-        if (invocation := vars(holder).get("store_invocation")) is None:
-            key = id(runtime.control), setting(config, "thread_id")  # A nested graph inherits both.
-            invocation = vars(holder).setdefault("store_invocation", (is_nested and _outermost.get(key)) or cls())
-            _outermost[key] = invocation
-        assert isinstance(invocation, cls)
-        return invocation
+        holder = getattr(setting(outermost, "__pregel_runtime"), "stream_writer", None)
+        kept: dict[str, Invocation] = vars(holder) if "<locals>" in getattr(holder, "__qualname__", "") else {}
+        return kept.get("store_invocation") or kept.setdefault("store_invocation", cls())
 
     def hand_on(self, run: Run) -> Run:
         """A run for one more request, which may overlap with others. It stores the conversation's next reply."""
@@ -58,9 +51,6 @@ class Invocation:
     def run(self, db: AsyncStore, id: str, owner: FixedOwner, *, create: bool = True) -> Run:
         key = db.blocking(), id, owner
         return self._runs.get(key) or self._runs.setdefault(key, Run(db, id, "langchain", owner=owner, create=create))
-
-
-_outermost: WeakValueDictionary[object, Invocation] = WeakValueDictionary()
 
 
 def setting(config: Any, key: str) -> Any:

@@ -1,4 +1,4 @@
-"""A conversation's rows as the saver remembers them, and where among them a checkpoint's new messages go.
+"""A conversation's rows as the saver and the middleware remember them, and where a checkpoint's new messages go.
 
 The current path is all that was said on the way to the newest checkpoint. It grows at its end, and branches where a
 graph goes back in time or rewrites its newest messages. A message that the state drops stays on it.
@@ -7,6 +7,7 @@ graph goes back in time or rewrites its newest messages. A message that the stat
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -28,6 +29,8 @@ class MessageRow(msgspec.Struct, frozen=True):
     position: int
     version: int
     dump: MessageDump
+    own_id: str | None
+    """The id that a graph gave it. A row that the host wrote or replaced has none."""
 
 
 def _dumps(messages: list[Message]) -> list[MessageDump]:
@@ -40,8 +43,8 @@ def _dumps(messages: list[Message]) -> list[MessageDump]:
 def _rows(entries: list[Entry]) -> list[MessageRow]:
     rows = []
     for entry, dump in zip(entries, _dumps([entry.message for entry in entries]), strict=False):
-        dump.fields.setdefault("id", entry.id)  # The host has written this row. LangGraph would make up a new id.
-        rows.append(MessageRow(entry.id, entry.position, entry.version, dump))
+        rows.append(MessageRow(entry.id, entry.position, entry.version, dump, dump.id))
+        dump.fields.setdefault("id", entry.id)  # LangGraph would make up a new id for the host's row.
     return rows
 
 
@@ -56,6 +59,8 @@ class ThreadLog:
 
     def __init__(self, name: str, run: Run) -> None:
         self.name, self.run, self.version = name, run, -1
+        self.start = 0
+        """The position from which the rows are read."""
         self.reloads = 0
         """How often anything but an append has changed the conversation."""
         self._reset()
@@ -67,7 +72,8 @@ class ThreadLog:
         self.on_path: dict[str | None, MessageRow] = {}
         self.by_key: dict[Hashable, list[MessageRow]] = {}
         self._aside: dict[tuple[str, int], MessageRow | None] = {}
-        self._has_branches = False
+        self._has_others = False
+        """Whether there may be rows that are not in ``path``."""
 
     def _extend(self, rows: list[MessageRow]) -> None:
         self.path += rows
@@ -88,11 +94,14 @@ class ThreadLog:
         if entries := self._appended(version):
             self._extend(_rows(entries))
         else:
+            entries = self.run.chat.entries(start=self.start) if version else []
+            if self.start and not entries:
+                self.start, entries = 0, self.run.chat.entries()
             self._reset()
-            self._extend(_rows(entries := self.run.chat.entries() if version else []))
-            self._has_branches = bool(version and self.alternatives(self.end))
+            self._extend(_rows(entries))
+            self._has_others = bool(self.start or (version and self.alternatives(self.end)))
             self.reloads += 1
-        self._has_branches |= any(entry.branches > 1 for entry in entries)
+        self._has_others |= any(entry.branches > 1 for entry in entries)
         self.version = version
 
     def _appended(self, version: int) -> list[Entry]:
@@ -101,6 +110,10 @@ class ThreadLog:
         goes_on = entries and (entries[0].id, entries[0].version) == (self.path[-1].id, self.path[-1].version)
         is_all = {entry.version for entry in entries[1:]} == set(range(self.version + 1, version + 1))
         return entries[1:] if goes_on and is_all else []
+
+    def row_of(self, id: str | None) -> MessageRow | None:
+        """The newest on the path that holds the message with this id."""
+        return rows[-1] if (rows := self.by_key.get(id)) and rows[-1].dump.id == id else None
 
     def named_row(self, pointer: RowPointer | None) -> MessageRow | None:
         """If it is on the current path. The version tells alternatives apart that have one id."""
@@ -134,13 +147,11 @@ class ThreadLog:
             self.run.chat.switch(id, expect=self.version)
             self.sync()
 
-    def complete(self, output: MessageDump) -> MessageRow | None:
-        """Middleware stores an output without its id when a step breaks off. The state's own takes its place."""
-        if not (output.id and (call_id := output.fields.get("tool_call_id"))):
-            return None
-        for row in takewhile(lambda row: row.dump.fields["type"] == "tool", reversed(self.path)):
+    def complete(self, call_id: str | None, output: Callable[[], Message]) -> MessageRow | None:
+        """Middleware stores an output without its id when a step breaks off. A later one takes its place."""
+        for row in takewhile(lambda row: call_id and row.dump.fields["type"] == "tool", reversed(self.path)):
             if row.dump.id is None and row.dump.fields.get("tool_call_id") == call_id:
-                self.run.chat.replace(row.id, as_row(output), expect=self.version)
+                self.run.chat.replace(row.id, output(), expect=self.version)
                 self.sync()
                 return self.on_path.get(row.id)
         return None
@@ -156,7 +167,7 @@ class ThreadLog:
         """Whether a new row can have this id, which must name no other row on any branch."""
         if not id or len(id) > _LONGEST_ID or not id.isprintable() or id in self.on_path:
             return False
-        return not self.run.has_stamp(id) and (not self._has_branches or self._entry(id) is None)
+        return not self.run.has_stamp(id) and (not self._has_others or self._entry(id) is None)
 
     def append(self, messages: list[Message], at: int, *, is_billed: bool) -> list[MessageRow]:
         options: dict[str, Any] = {} if at == self.end else {"at": at, "keep": True, "window": None}
@@ -166,9 +177,9 @@ class ThreadLog:
         if options or len(ids) < len(messages) or (appended.position, appended.version) != (at, self.version + 1):
             self.sync()
             return [row for row in self.path if row.version == appended.version and row.position >= appended.position]
-        self.version, dumps = appended.version, _dumps(messages)
-        self._extend([MessageRow(id, at + number, self.version, dumps[number]) for number, id in enumerate(ids)])
-        return self.path[-len(ids) :]
+        self.version, stored = appended.version, enumerate(zip(ids, _dumps(messages), strict=True), at)
+        self._extend(rows := [MessageRow(id, position, self.version, dump, id) for position, (id, dump) in stored])
+        return rows
 
 
 @dataclass
@@ -239,8 +250,7 @@ class Placement:
                 # Messages without ids can repeat, so only their order tells them apart.
                 similar = [row for row in self.log.by_key.get(dump.key, ()) if dump.id or row.position > last]
                 row = next((row for row in similar if row.dump.fields == dump.fields), None)
-                if row is None and dump.id and similar and self.is_led:
-                    row = similar[0]
+                row = row or (self.log.row_of(dump.id) if self.is_led else None)
             rows.append(row)
             last = row.position if row else last
         return rows
@@ -248,7 +258,9 @@ class Placement:
     def _add(self, rows: list[MessageRow | None]) -> bool:
         """Put the new messages' rows in ``rows``; or return ``True`` after switching to a branch that has the first."""
         log = self.log
-        rows[:] = [row or log.complete(message.dump) for message, row in zip(self.messages, rows, strict=True)]
+        for number, message in enumerate(self.messages):
+            if rows[number] is None and message.dump.id:
+                rows[number] = log.complete(message.dump.fields.get("tool_call_id"), partial(as_row, message.dump))
         stop = newest.position + 1 if (newest := self._newest(rows)) else 0
         if self.is_rewound and stop < log.end and (newest or not (self.tip or self.is_shared)):
             log.run.chat.truncate(stop, keep=True, expect=log.version)
@@ -298,9 +310,7 @@ class Placement:
             and not (log.name and self._is_elsewhere(message))
             and not log.was_removed(message)
         ]
-        rewritten = {
-            number: older[-1].position for number in new if (older := log.by_key.get(self.messages[number].dump.id))
-        }
+        rewritten = {number: row.position for number in new if (row := log.row_of(self.messages[number].dump.id))}
         at = log.end
         if new and new[0] in rewritten:
             kept = max((row.position for row in rows if row), default=-1) if self.is_whole else at - 2

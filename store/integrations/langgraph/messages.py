@@ -46,8 +46,8 @@ class MessageDump(msgspec.Struct, frozen=True):
         """Equal dumps have equal keys."""
         return self.id or str(self.fields.get("content"))
 
-    def message(self, serde: SerializerProtocol) -> Any:
-        if self.serialized:
+    def message(self, serde: SerializerProtocol | None = None) -> Any:
+        if self.serialized and serde:
             return serde.loads_typed(self.serialized)
         fields = msgspec.to_builtins(self.fields)  # A deep copy.
         kind, names = _KINDS.get(fields.get("type"), (None, {}))

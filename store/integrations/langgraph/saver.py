@@ -119,8 +119,7 @@ class StoreSaver(BaseCheckpointSaver[Any]):
         if callable(self._owner):
             id = _OwnersThread(id)
             id.owner = owner
-        invocation = Invocation.of(config, is_nested=bool(namespace_in(config)))
-        return Thread(id, self._db, owner, invocation, self._caches, self.serde, self._channel)
+        return Thread(id, self._db, owner, Invocation.of(config), self._caches, self.serde, self._channel)
 
     def _threads(self, config: RunnableConfig | None = None) -> builtins.list[Thread]:
         infos = self._db.blocking().conversations(totals=False, owner=self._owner_in(config))
