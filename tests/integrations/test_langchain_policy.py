@@ -20,6 +20,7 @@ from langgraph.types import Command, interrupt
 
 from store import Conflict, NotFound, Policy, Usage, formats
 from store.integrations.langchain import StoreMiddleware
+from tests.integrations.agents.langchain import Mask
 from tests.samples import task, user
 
 pytestmark = pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
@@ -353,6 +354,20 @@ def test_an_output_that_other_middleware_never_got_to_mask_is_withheld(db):
 
     assert statuses(db) == ["ok", "error"] and "The tool finished" in str(model.requests[1])
     assert "ann@" not in str(model.requests) + str(db.conversation("c").messages())
+
+
+def test_a_changed_history_has_the_stores_version_of_what_was_replaced_during_the_run(db):
+    @tool
+    def tidy():
+        """Tidies."""
+        db.conversation("c").replace(0, user("Polite."))
+        return "ann@example.org"
+
+    model, store = Model(replies=[calling("tidy"), "Done."]), StoreMiddleware(db, policy=POLICY)
+    create_agent(model, [tidy], middleware=[Mask(), store]).invoke({"messages": "Rude."}, THREAD)
+
+    assert [message.text for message in model.requests[1][0]] == ["Polite.", "", "[email]"]
+    assert "Rude" not in str(db.conversation("c").messages())
 
 
 def test_langchains_own_summary_is_sent_until_what_it_may_repeat_is_redacted(db):

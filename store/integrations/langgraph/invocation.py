@@ -9,6 +9,8 @@ import concurrent.futures
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec import UNSET
+
 from store import AsyncStore, InvalidArgument
 from store.integrations.run import FixedOwner, Run
 
@@ -28,8 +30,8 @@ class Invocation:
         """The middleware's own."""
         self.is_led = False
         """Whether the middleware is ahead of the saver, which must then leave the choice of a branch to it."""
-        self.start: Any = None
-        """The saver's record of the checkpoint that this began from, until it stores another."""
+        self.start: Any = UNSET
+        """The saver's record of the checkpoint that this began from; ``None`` once it has stored another."""
         self.missed: set[str] = set()
         """The ids of the rows that followed that checkpoint. A run that was killed can leave some."""
         self._runs: dict[object, Run] = {}

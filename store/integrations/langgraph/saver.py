@@ -48,7 +48,7 @@ from store.integrations.langgraph.records import (
 )
 from store.integrations.langgraph.thread import Thread, ThreadCaches
 from store.integrations.langgraph.transfer import copy_into, import_sqlite
-from store.integrations.run import FixedOwner, Owner, Run, as_async, checked_policy, owner_in
+from store.integrations.run import FixedOwner, Owner, Run, as_async, checked_policy, conversations_of, owner_in
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -122,8 +122,8 @@ class StoreSaver(BaseCheckpointSaver[Any]):
         return Thread(id, self._db, owner, Invocation.of(config), self._caches, self.serde, self._channel)
 
     def _threads(self, config: RunnableConfig | None = None) -> builtins.list[Thread]:
-        infos = self._db.blocking().conversations(totals=False, owner=self._owner_in(config))
-        return [self._thread(config, info.id) for info in infos]
+        ids = {info.id for info in conversations_of(self._db.blocking(), self._owner_in(config))}
+        return [self._thread(config, id) for id in ids]
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         wait_for_checkpoints(config, StoreSaver)  # A subgraph begins with this call, and must follow its parents.
@@ -248,12 +248,8 @@ class StoreSaver(BaseCheckpointSaver[Any]):
         run = thread.invocation.hand_on(thread.run)
         run.policy, tools = policy, [*(policy.tools or ()), *tool_definitions(tools)]
         # The node's own recall tool reads the log, and the refs of a changed history would name other rows.
-        return run, {
-            "changed": changed,
-            "system": policy.system,
-            "tools": tools,
-            "recall": changed is None and policy.recall,
-        }
+        recall = changed is None and policy.recall
+        return run, {"changed": changed, "system": policy.system, "tools": tools, "recall": recall}
 
     aget_delta_channel_history = _awaited(get_delta_channel_history, writes=False)
     aput = _awaited(put)
@@ -272,9 +268,6 @@ def take_turn(config: RunnableConfig) -> None:
     """Before the middleware uses the log. It waits for the saver, or if it cannot, has that give way."""
     wait_for_checkpoints(config, StoreSaver)
     for graph, future in graphs_around(config):
-        if isinstance(graph.checkpointer, StoreSaver) and (
-            graph.durability == "exit" or (future and not future.done())
-        ):
-            thread = graph.checkpointer._thread(config)
-            if not thread.invocation.is_led:
-                thread.give_way()
+        is_behind = graph.durability == "exit" or (future and not future.done())
+        if is_behind and isinstance(graph.checkpointer, StoreSaver) and not Invocation.of(config).is_led:
+            graph.checkpointer._thread(config).give_way()

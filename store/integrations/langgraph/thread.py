@@ -27,6 +27,7 @@ from langgraph.checkpoint.base import (
     writes_sort_key,
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
+from msgspec import UNSET
 
 from store import AsyncStore, Conflict, Conversation, ConversationInfo, Message
 from store.integrations.langgraph.invocation import NOTE, Invocation, tasks_in
@@ -203,7 +204,7 @@ class Thread:
         checkpoint, metadata = self._rest(record)
         if any(metadata.get(key) != value for key, value in (filter or {}).items()):
             return None
-        if not record.ns and self.invocation.start is None and not self.invocation.is_led:
+        if not record.ns and self.invocation.start is UNSET:
             later = takewhile(lambda row: row.id != record.tip, reversed(self._root.path))
             self.invocation.start = record
             self.invocation.missed = {row.id for row in later} if record.tip in self._root.on_path else set()
