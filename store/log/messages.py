@@ -340,6 +340,11 @@ class Location(Record):
 _LOCATIONS = select(*columns_of(Location, messages))
 _BRANCH = _m.branch + ZERO
 """The sum keeps the planner from choosing the primary key, and repeats the condition of the index of nonces."""
+_SAME = _LOCATIONS.where(_m.position == bindparam("position"), _m.nonce == bindparam("nonce"))
+_BY_NONCE = Prepared(union_all(_SAME.where(on_path(messages)), _SAME.where(in_conversation(messages), _BRANCH != ZERO)))
+_NAMED = _LOCATIONS.where(in_conversation(messages), _m.id == bindparam("id"))
+_BY_ID = Prepared(_NAMED.order_by(_BRANCH != ZERO, _BRANCH.desc()).limit(ONE))
+"""Several branches can have a host's id. The current path comes first, then the one that was set aside last."""
 
 
 def entry_at(session: Session, head: Head, at: Location) -> Entry:
@@ -352,9 +357,7 @@ def location_of(session: Session, id: str, message: Parent) -> Location | None:
     """``None`` if that message is gone."""
     if message == ROOT:
         return Location(0, ROOT.position)
-    same = _LOCATIONS.where(_m.position == message.position, _m.nonce == message.nonce)
-    set_aside = same.where(in_conversation(messages, id), _BRANCH != ZERO)
-    row = session.row(union_all(same.where(on_path(messages, id)), set_aside))
+    row = session.row(_BY_NONCE, conversation=id, position=message.position, nonce=message.nonce)
     return Location(*row) if row else None
 
 
@@ -366,9 +369,7 @@ def _with_given_id(session: Session, id: str, message_id: str) -> Location | Non
 def locate(session: Session, id: str, where: int | str) -> Location:
     """What a caller's ``where`` names: a position on the current path, or the id of a message on any branch."""
     if isinstance(where, str):
-        named = _LOCATIONS.where(in_conversation(messages, id), _m.id == arguments.name(where, "The message's id"))
-        # Several branches can have a host's id. The current path comes first, then the one that was set aside last.
-        row = session.row(named.order_by(_BRANCH != ZERO, _BRANCH.desc()).limit(ONE))
+        row = session.row(_BY_ID, conversation=id, id=arguments.name(where, "The message's id"))
         location, what = Location(*row) if row else _with_given_id(session, id, where), f"with the id {where!r}"
     elif type(where) is int:
         position = min(arguments.number(where, "The position"), END)
