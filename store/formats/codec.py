@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from store.errors import InvalidArgument, InvalidMessage
 from store.formats.extras import UNSIGNED, is_signed, note, noted
-from store.formats.streams import INTERRUPTED, as_event, built, format_of, is_error, is_message, unescaped
-from store.model.json import Json, copied, objects, plain, text_or_none
+from store.formats.streams import ESCAPED, INTERRUPTED, as_event, built, format_of, is_error, is_message
+from store.model.json import Json, copied, loads, objects, plain, text_or_none
 from store.model.message import Message, Usage
 from store.model.parts import Part, Reasoning, Text
 
@@ -43,7 +43,7 @@ class Fold:
 
     def add(self, event: Json) -> None:
         """Take one event, as the codec's `event_of` gives it."""
-        event = unescaped(event)
+        event = loads(event[ESCAPED]) if ESCAPED in event else event
         self.codec.refuse_foreign(event)
         if self.error is None and self.is_error(event):
             self.error = copied(event)

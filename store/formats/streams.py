@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from store.errors import InvalidMessage
-from store.model.json import Json, copied, dumps, is_strict, loads, objects, plain
+from store.model.json import Json, copied, dumps, is_strict, objects, plain
 from store.model.message import Message
 
 INTERRUPTED = "interrupted"
@@ -58,7 +58,7 @@ def index_in(event: Json, key: str) -> int | None:
 
 # Events as plain JSON.
 
-_ESCAPED = "escapedEvent"
+ESCAPED = "escapedEvent"
 """The key for an event that strict JSON cannot hold, as text. A server can split a character between events."""
 _ANTHROPIC = frozenset({
     "message_start", "message_delta", "message_stop",
@@ -90,12 +90,8 @@ def as_event(native: Any, snapshots: Any = None) -> Json:
     try:
         event: Json = _decode(_encode(native))
     except (TypeError, ValueError, RecursionError):
-        return {_ESCAPED: dumps(plain(native, "The event")[0])}
+        return {ESCAPED: dumps(plain(native, "The event")[0])}
     return event
-
-
-def unescaped(event: Json) -> Json:
-    return loads(event[_ESCAPED]) if _ESCAPED in event else event
 
 
 def format_of(event: Json) -> str | None:

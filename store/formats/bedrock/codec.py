@@ -197,7 +197,7 @@ def write_blocks(parts: Iterable[Part]) -> list[Any]:
             continue
         if type(part) is Citation and is_attached(part):
             _cite(part, blocks)
-        elif not note(part, RESPONSE_ONLY):
+        elif not part.extra.get(RESPONSE_ONLY):
             blocks.append(_block(part))
         blocks += cache_points(part.extra)
     return blocks
@@ -217,10 +217,10 @@ def _cite(citation: Citation, blocks: list[Any]) -> None:
 
 
 def _block(part: Part) -> Any:
-    if type(part) is AnyPart:
-        return with_bytes(part.value)
     if type(part) is Text and part.extra is None:
         return {"text": part.text}
+    if type(part) is AnyPart:
+        return with_bytes(part.value)
     body = restored(_body(part), part.extra)
     match part:
         case ToolCall():

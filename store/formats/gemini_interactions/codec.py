@@ -350,7 +350,7 @@ def _kind_of(mime_type: str | None) -> str:
 
 def _content(part: Part) -> Json:
     if not isinstance(part, File):
-        return {"type": "text", "text": describe(part)}
+        return {"type": "text", "text": part.text if type(part) is Text else describe(part)}
     block: Json = {"type": note(part, "$kind") or _kind_of(part.mime_type)}
     if part.mime_type is not None and not part.mime_type.endswith("/*") and not note(part, "$guessed"):
         block["mime_type"] = part.mime_type
