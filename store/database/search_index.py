@@ -18,7 +18,7 @@ _BY_TERM = "store_search_terms"
 _UNINDEXED = "store_search_unindexed"
 _NUMBERED = "store_search_parts"
 _INDEXES = {
-    _BY_TIME: "store_messages (created_at, position) WHERE branch = 0",
+    _BY_TIME: "store_messages (created_at, conversation_id, position) WHERE branch = 0",
     _BY_TERM: "store_parts USING gin (string_to_array(terms, ' ')) WHERE branch = 0",
     _UNINDEXED: "store_parts (conversation_id, position) WHERE branch = 0 AND terms IS NULL",
 }

@@ -105,7 +105,7 @@ class _Shape(msgspec.Struct, frozen=True):
     has_conversation: bool
     children: bool
     types: tuple[str, ...] | None
-    needs: int = 0
+    needs: range = range(0)
     is_paged: bool = False
     is_sharded: bool = False
     """Citus can join a page only plainly, and refuses an offset in a subquery."""
@@ -147,7 +147,7 @@ def _keys(need: int) -> list[ColumnElement[str]]:
 
 def _has_keys(shape: _Shape) -> ColumnElement[bool]:
     find = func.instr if shape.dialect == "sqlite" else func.strpos
-    return and_(true(), *(or_(*(find(_p.terms, key) > ZERO for key in _keys(need))) for need in range(shape.needs)))
+    return and_(true(), *(or_(*(find(_p.terms, key) > ZERO for key in _keys(need))) for need in shape.needs))
 
 
 def _may_match(source: FromClause, shape: _Shape) -> list[ColumnElement[bool]]:
@@ -199,7 +199,7 @@ def _places_in_index(shape: _Shape) -> GenerativeSelect:
 
     if shape.dialect == "postgresql":
         held = func.string_to_array(_p.terms, literal_column("' '"))
-        wanted = (func.string_to_array(a + " " + b, literal_column("' '")) for a, b in map(_keys, range(shape.needs)))
+        wanted = (func.string_to_array(a + " " + b, literal_column("' '")) for a, b in map(_keys, shape.needs))
         return of_parts(or_(_p.terms.is_(None), and_(*map(held.bool_op("&&"), wanted)))).distinct()
     # The matches with the highest numbers tell how far back the newest can lie. The sum makes the terms come first.
     matches = places(numbered, by_term.c.query.match(bindparam("match")), numbered.c.number == by_term.c.rowid + ZERO)
@@ -232,8 +232,10 @@ def _size(shape: _Shape) -> ClauseElement:
 
 @prepared
 def _matches_among_newest(shape: _Shape) -> ClauseElement:
+    """For the need that the fewest meet."""
     newest = _newest(select(), shape, _order(messages)).subquery()
-    return select(func.count()).select_from(newest).where(_has_match(newest, shape))
+    each = (_has_match(newest, replace(shape, needs=range(need, need + 1))) for need in shape.needs)
+    return select(func.least(*map(func.count().filter, each))).select_from(newest)
 
 
 def _place(row: Sequence[Any]) -> tuple[int, str, int, int]:
@@ -334,16 +336,21 @@ class Finder:
         if self._shape.dialect == "sqlite":
             keys["match"] = " AND ".join([a if a == b else f"({a} OR {b})" for a, b in pairs])
         elif not self._shape.is_sharded:
-            # PostgreSQL's index gives all matches or none. For a common word, it is less work to read the messages.
-            everyone = _Shape(self._shape.dialect, False, False, True, None, len(needs))
+            # PostgreSQL's index gives all matches or none. For common words, it is less work to read the messages.
+            everyone = replace(
+                self._shape, has_owner=False, has_conversation=False, children=True, needs=range(len(needs))
+            )
             if self._session.value(_matches_among_newest(everyone), count=_SAMPLE, **keys) * _COMMON >= _SAMPLE:
-                return self._rows("walk" if self._is_small() else "recent", keys, before, count)
+                if self._is_small():
+                    return self._rows("walk", keys, before, count)
+                # The word may be common only of late, which a short first page soon shows.
+                return self._rows("recent", keys, before, min(count, 2 * _FIRST_PAGE))
         return self._rows("index", keys, before, count)
 
     def _rows(self, way: _Way, keys: dict[str, str], before: MessagePlace | None, count: int) -> Iterator[Any]:
         read, values = 0, self._values | keys
         while True:
-            shape = replace(self._shape, needs=len(keys) // 2, is_paged=before is not None)
+            shape = replace(self._shape, needs=range(len(keys) // 2), is_paged=before is not None)
             if before:
                 values.update(zip(_BEFORE_PAGE, before, strict=True))
             rows = self._session.rows(_page(way, shape), count=count, reach=2 * _COMMON * count, **values)

@@ -182,6 +182,21 @@ def test_a_search_costs_the_same_however_many_conversations_there_are(connection
     assert growing(work, 2) == {}
 
 
+@pytest.mark.slow
+def test_a_search_for_a_word_that_is_common_only_of_late_does_not_read_the_whole_store(connection):
+    db, work = Store(connection), []
+    db.enable_search()
+    for count in (2_500, 10_000):
+        db.conversation(f"c{count}").append([user("bag")] * count + [user(f"zebra{count}x")] * 3)
+        if connection.dialect.name == "postgresql":
+            connection.exec_driver_sql("SET LOCAL random_page_cost = 0.01")
+            analyze(connection)
+        with counting(connection, work):
+            assert len(db.search(f"zebra{count}x")) == 3
+
+    assert growing({"search": work}, 2) == {}
+
+
 def test_deleting_an_owners_rows_costs_the_same_however_many_others_there_are(connection):
     db, work = Store(connection, owner=EVERYONE), []
     for count in (300, 1500):
