@@ -24,6 +24,7 @@ from store.model.parts import (
     ToolCall,
     describe,
     facts_of,
+    from_base64,
     replace_part,
     set_facts,
 )
@@ -54,7 +55,7 @@ def read_base64(mime_type: Any, text: Any) -> InlineData | None:
     if len(letters) % 4:
         notes["$unpadded"] = True
     try:
-        data = base64.b64decode(letters + "=" * (-len(letters) % 4), b"-_" if "$urlsafe" in notes else None)
+        data = from_base64(letters)
     except ValueError:
         return None
     return InlineData(mime_type, data, extra=notes or None)

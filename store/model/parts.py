@@ -401,6 +401,11 @@ def _typed(value: Any) -> Part | None:
     return part
 
 
+def from_base64(letters: str) -> bytes:
+    """In either alphabet, padded or not. Given ``altchars``, later Pythons would drop the letters of the other."""
+    return base64.b64decode(letters.replace("-", "+").replace("_", "/") + "=" * (-len(letters) % 4))
+
+
 def read_bytes(value: Any) -> bytes:
     """Bytes in any spelling that Anda accepts. Raises ``ValueError`` for the rest."""
     if isinstance(value, bytes):
@@ -411,7 +416,7 @@ def read_bytes(value: Any) -> bytes:
         raise ValueError("not bytes")
     letters = value.removeprefix("b64:").rstrip("=")
     alphabet = b"-_" if "-" in letters or "_" in letters else b"+/"
-    data = base64.b64decode(letters + "=" * (-len(letters) % 4), alphabet)
+    data = from_base64(letters)
     # Decoders forgive mixed alphabets, white space and spare bits, and Anda does not.
     if base64.b64encode(data, alphabet).decode().rstrip("=") != letters:
         raise ValueError("not base64")

@@ -13,7 +13,7 @@ import msgspec
 from store.errors import InvalidArgument
 from store.model.json import dumps
 from store.model.message import Message, Usage
-from store.model.parts import ToolCall, ToolOutput
+from store.model.parts import ToolCall, ToolOutput, from_base64
 from store.model.steps import Place, parse_ref
 
 ListName: TypeAlias = Literal["conversations", "tool_calls", "search", "best", "requests"]
@@ -60,7 +60,7 @@ def make_cursor(list_name: ListName, owner: str | None, time: int, conversation:
 
 def _decoded(text: str) -> _Cursor:
     with suppress(ValueError):
-        data = base64.urlsafe_b64decode(text[:_LONGEST] + "==")
+        data = from_base64(text[:_LONGEST])
         cursor = msgspec.msgpack.decode(data[:-_CHECKSUM_BYTES], type=_Cursor)
         if cursor.text() == text and cursor.is_in_range():
             return cursor
