@@ -134,7 +134,8 @@ class Machine:
         self.chat.replace(node.id, new)
         if not node.message.role == new.role == "tool" or node.message.content[0].call_id != new.content[0].call_id:
             node.mark = None
-        if new.content != node.message.content:
+        is_pruned = len(self.tree.path()) < self.tree.end
+        if new.content != node.message.content and not is_pruned:
             for covering in (node, *node.below()):
                 covering.summaries = {}
         node.message = replace(new, id=node.message.id, pinned=node.message.pinned)
