@@ -43,6 +43,8 @@ LIMITS = {
     "Failed requests": {"claude_agent", "langgraph"},
 }
 """What a framework's hooks cannot give. The manual has this table too."""
+NOT_IN_THE_STORE = {"langchain_with_its_saver"}
+RESUMED_BY_THE_STORE = {*NAMES} - {"langchain", *NOT_IN_THE_STORE, *LIMITS["Claims and approvals"]}
 
 
 def every(promise=None):
@@ -436,10 +438,11 @@ def test_a_request_that_fails_is_on_record_and_leaves_no_reply(db, name, streame
     assert [message.text() for message in chat_of(db).messages() if message.role == "assistant"] == ["Done."]
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "langchain_with_its_saver"])
-def test_a_session_that_the_second_release_stored_carries_on(tmp_path, name):
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in NOT_IN_THE_STORE])
+@pytest.mark.parametrize("release", ["second_release", "third_release"])
+def test_a_session_that_a_release_stored_carries_on(tmp_path, release, name):
     """Each has a turn with a tool. Where the store alone can resume it, a call then waits for approval."""
-    stored = ROOT / "tests/integrations/second_release" / f"{name}.db.gz"
+    stored = ROOT / "tests/integrations" / release / f"{name}.db.gz"
     (path := tmp_path / "agent.db").write_bytes(gzip.decompress(stored.read_bytes()))
     with Store(path, owner=EVERYONE) as db:
         chat_of(db).redact(re.compile(r"\S+@\S+|\d{4}-\d\d-\d\d|\d{10}"))
@@ -452,5 +455,5 @@ def test_a_session_that_the_second_release_stored_carries_on(tmp_path, name):
         assert said(db) == [text for prompt in prompts for text in (prompt, "Done.")]
         assert all(words in str(sent) for words in (*prompts, scan(1))) and SECRET not in everything(db)
         assert [call.status for call in db.tool_calls()] == ["ok"] * (1 + is_paused)
-        assert is_paused == (name not in {"langchain", *LIMITS["Claims and approvals"]})
+        assert is_paused == (name in RESUMED_BY_THE_STORE)
         assert bill(db) == [(3 + 2 * is_paused,) * 2] and db.check() == []
