@@ -3,7 +3,7 @@
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Protocol, TypeVar
@@ -50,6 +50,8 @@ class Database:
         self._in_memory = self.is_sqlite and sqlite.is_in_memory(self._engine.url)
         self._errors = self.dialect.driver_error, exc.SQLAlchemyError
         self._is_closed = False
+        self._spares: list[Connection] = []
+        """The last connection to a SQLite file stays out of the pool, which saves a twentieth of a step."""
         self._uncommitted_migration: upgrade.Migrate = False
         self.cache = Cache()
         self._created: set[int] | None = None
@@ -118,7 +120,7 @@ class Database:
             with self._session(Mode.WRITE) as session:  # This waits for one who is upgrading.
                 if upgrade.upgrade(session, self.name, allowed=allowed):
                     return
-            self._engine.dispose()
+            self._dispose()
             time.sleep(random.SystemRandom().uniform(0, pause))  # Workers may share a seed.
         raise DatabaseError(
             f"{self.name} has an older format than {upgrade.REVISION}, and other connections may be using it, so it "
@@ -202,27 +204,36 @@ class Database:
         started = time.monotonic()
         while True:
             # Between two tries for the lock, a writer holds no connection and is outside the gate.
-            with self._gate, self._connect() as connection:
-                session = Session(connection, self.dialect, is_ours=self.is_ours)
-                if not self.is_sqlite:
-                    session.reconnect = partial(self._reconnect, session)
-                if self.is_ours and not mode.is_transaction:  # There is nothing to begin, and no listener to tell.
-                    yield session
-                    return
+            with self._gate:
+                connection = self._connect()
                 try:
-                    begin = partial(self.dialect.begin, session, mode, time.monotonic() - started)
-                    if session.first(begin):
-                        if not (self.is_sqlite or mode.is_transaction):  # That may not have reached the server.
-                            session.reconnect = partial(self._reconnect, session, then=begin)
-                        yield session
-                        session.finish()
-                        connection.commit()
-                        self.dialect.end(driver_of(connection), commit=True)  # In autocommit mode, that did nothing.
+                    if (yield from self._tried(connection, mode, time.monotonic() - started)):
                         return
                 finally:
-                    self._clean(connection)
-                    if session.outdated:
-                        self.cache.forget(session.outdated)
+                    self._give_back(connection)
+
+    def _tried(self, connection: Connection, mode: Mode, waited: float) -> Generator[Session, None, bool]:
+        """False if the lock was taken."""
+        session = Session(connection, self.dialect, is_ours=self.is_ours)
+        if not self.is_sqlite:
+            session.reconnect = partial(self._reconnect, session)
+        if self.is_ours and not mode.is_transaction:  # There is nothing to begin, and no listener to tell.
+            yield session
+            return True
+        try:
+            if not session.first(begin := partial(self.dialect.begin, session, mode, waited)):
+                return False
+            if not (self.is_sqlite or mode.is_transaction):  # That may not have reached the server.
+                session.reconnect = partial(self._reconnect, session, then=begin)
+            yield session
+            session.finish()
+            connection.commit()
+            self.dialect.end(driver_of(connection), commit=True)  # In autocommit mode, that did nothing.
+            return True
+        finally:
+            self._clean(connection)
+            if session.outdated:
+                self.cache.forget(session.outdated)
 
     def _reconnect(self, session: Session, then: Callable[[], bool] = lambda: True) -> bool:
         connection = session.connection
@@ -239,7 +250,23 @@ class Database:
 
     def _connect(self) -> Connection:
         processes.close_inherited()
-        return self._engine.connect()
+        try:
+            return self._spares.pop()
+        except IndexError:
+            return self._engine.connect()
+
+    def _give_back(self, connection: Connection) -> None:
+        is_wanted = self.is_ours and self.is_sqlite and not (self._spares or self._in_memory or self._is_closed)
+        if is_wanted and not (connection.invalidated or connection.in_transaction()):
+            self._spares.append(connection)
+        else:
+            connection.close()
+
+    def _dispose(self, *, close: bool = True) -> None:
+        with suppress(IndexError):
+            while True:
+                self._spares.pop().close()
+        self._engine.dispose(close=close)
 
     def _clean(self, connection: Connection) -> None:
         """Undo what was not committed. A connection that cannot be cleaned does not go back to the pool."""
@@ -320,7 +347,7 @@ class Database:
         self.cache.clear()
         if self.is_ours:
             self._gate.shut()
-            self._engine.dispose()
+            self._dispose()
             self._gate.open()
 
     def before_fork(self) -> None:
@@ -328,7 +355,7 @@ class Database:
         if self.is_sqlite:
             self._gate.shut()
             if self.is_ours and not self._in_memory:  # Even an idle connection holds one.
-                self._engine.dispose()
+                self._dispose()
 
     def after_fork(self, *, in_child: bool) -> None:
         """The parent's connections stay as they are, and the child gets a new pool."""
@@ -339,7 +366,7 @@ class Database:
         self._make_queues()
         if not (self._in_memory or self.is_hosted):
             processes.keep_inherited(pool := self._engine.pool)
-            self._engine.dispose(close=False)
+            self._dispose(close=False)
             # Only a QueuePool closes just its idle connections. Closing a busy one would undo the parent's writes.
             if self.is_sqlite and isinstance(pool, QueuePool):
                 processes.close_before_connecting(pool.dispose)

@@ -79,7 +79,9 @@ class Prepared:
         constants = {name: bind.value for bind, name in compiled.bind_names.items() if not bind.required}
         if (names := compiled.positiontup) is None:
             return compiled.string, lambda values: constants | values
-        return compiled.string, lambda values: tuple(map((constants | values).__getitem__, names))
+        return compiled.string, lambda values: tuple(
+            map((constants | values if constants else values).__getitem__, names)
+        )
 
 
 def prepared(build: Callable[P, ClauseElement]) -> Callable[P, Prepared]:

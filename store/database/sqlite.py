@@ -98,9 +98,10 @@ def code_of(error: BaseException) -> str:
 
 
 @contextmanager
-def waiting_at_most(driver: sqlite3.Connection, milliseconds: int) -> Iterator[int]:
-    """Lower the busy timeout for a while. Gives the usual one."""
-    [(usual,)] = driver.execute("PRAGMA busy_timeout")
+def waiting_at_most(driver: sqlite3.Connection, milliseconds: int, usual: int | None = None) -> Iterator[int]:
+    """Lower the busy timeout for a while. Gives the ``usual`` one, which is read if the caller does not know it."""
+    if usual is None:
+        [(usual,)] = driver.execute("PRAGMA busy_timeout")
     driver.execute(f"PRAGMA busy_timeout = {min(usual, milliseconds)}")
     try:
         yield usual
@@ -127,6 +128,7 @@ class SQLite(Dialect):
     drivers = ("pysqlite",)
     async_drivers = ("aiosqlite",)
     _has_written = False
+    _own_patience: int | None = None
 
     def in_transaction(self, driver: Any) -> bool:
         return bool(driver.in_transaction)
@@ -143,7 +145,8 @@ class SQLite(Dialect):
         if session.cursor is not None and not self._has_written:  # No sooner, so that a reader changes no byte.
             _switch_to_wal(driver_of(session.connection))
             self._has_written = True
-        with waiting_at_most(driver_of(session.connection), _ONE_TRY_MS) as patience:
+        with waiting_at_most(driver_of(session.connection), _ONE_TRY_MS, self._own_patience) as patience:
+            self._own_patience = None if session.cursor is None else patience  # A host may change its own.
             try:
                 self._begin(session, mode)
             except Exception as error:

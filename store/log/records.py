@@ -159,7 +159,7 @@ def _with_usage(record: ReplyRecord, reply: list[Message]) -> ReplyRecord:
     name = next((message.model for message in reply if message.model), None)
     if usage is None or not usage.input_tokens or any(map(_ran_tools, reply)):
         return record
-    earlier, answered_by = record.answered_by, name and digest_of(_plain(name).encode("utf-8", "replace"))[:6]
+    earlier, answered_by = record.answered_by, name and _sign_of(name)
     record = replace(record, answered_by=answered_by, reported=usage.input_tokens, cached=usage.cache_read_tokens)
     settings, calibration = record.settings, record.calibration
     if settings.has_counter:
@@ -183,6 +183,10 @@ def _ran_tools(message: Message) -> bool:
 
 
 @functools.lru_cache
+def _sign_of(model: str) -> str:
+    return digest_of(_plain(model).encode("utf-8", "replace"))[:6]
+
+
 def _plain(name: str) -> str:
     """A model's name without its host's prefix or the date of its snapshot."""
     family = _FAMILY.search(name.lower())

@@ -121,7 +121,7 @@ def fingerprint_of(row: RequestRecord) -> int | None:
 
 def note_removed_request(session: Session, records: Sequence[RequestRecord], window: ReplyRecord | None) -> None:
     """A window knows only the replies that are still stored. If the last request's input is gone, that was an edit."""
-    if not (records and window and (window.follows_rewrite or window.cache_miss == "first")):
+    if not (window and (window.follows_rewrite or window.cache_miss == "first")):
         return
     id, nonce = records[0].conversation_id, records[0].nonce
     is_answered = in_conversation(requests, id), ~_r.is_orphan, _r.position > 0, _r.nonce != nonce

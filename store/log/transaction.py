@@ -174,8 +174,9 @@ class Transaction:
         attempts: Sequence[Attempt] | None,
     ) -> None:
         bill = batch.records[schema.requests] = requests.of_replies(head, messages, attempts, record)
-        requests.note_removed_request(self.session, bill, record)
-        requests.take_over(self.session, attempts or (), bill)
+        if bill:
+            requests.note_removed_request(self.session, bill, record)
+            requests.take_over(self.session, attempts or (), bill)
         self._write(head, batch)
 
     def _held(self, messages: list[Encoded]) -> list[Encoded]:

@@ -62,6 +62,7 @@ class StoredLog:
         self._file = functools.partial(_read_file, sessions, outline.head, {})
         self._page: list[Row] = []
         self._page_covers = range(0)
+        self._off_the_page: dict[range, list[Row]] = {}
         self.summary, self.compaction, self.end = outline.summary, outline.compaction, outline.head.next_position
         self.start = self.end if outline.first is None else min(outline.first, self.end)
 
@@ -119,9 +120,11 @@ class StoredLog:
 
     def rows(self, start: int, stop: int) -> list[Row]:
         stop, page = min(stop, self.end), self._page
-        if start not in self._page_covers or stop - 1 not in self._page_covers:
-            return self._range(start, stop)
-        return page[bisect.bisect_left(page, start, key=_position) : bisect.bisect_left(page, stop, key=_position)]
+        if start in self._page_covers and stop - 1 in self._page_covers:
+            return page[bisect.bisect_left(page, start, key=_position) : bisect.bisect_left(page, stop, key=_position)]
+        if (span := range(start, stop)) not in self._off_the_page:  # A cut that must move asks for the same again.
+            self._off_the_page[span] = self._range(start, stop)
+        return self._off_the_page[span]
 
     def call_name(self, call: Place) -> str:
         with self._confirmed() as session:

@@ -159,7 +159,7 @@ class ReadyMessages(msgspec.Struct, frozen=True):
     step_starts: Sequence[int | None] = ()
 
 
-class UserText(NamedTuple):
+class UserText(msgspec.Struct, frozen=True, order=True, gc=False):
     """The text of a user message that opened a turn."""
 
     position: int

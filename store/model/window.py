@@ -22,7 +22,7 @@ EditKind: TypeAlias = Literal[
 ]  # fmt: skip
 
 
-class Edit(msgspec.Struct, frozen=True):
+class Edit(msgspec.Struct, frozen=True, gc=False):
     """One way in which a window differs from the log."""
 
     kind: EditKind

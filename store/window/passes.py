@@ -206,8 +206,12 @@ def alternating(
 ) -> list[SentMessage]:
     """``edits`` has those that earlier passes made in this stretch."""
     changes = _opening_changes(sent, coverage, policy, edits) if is_first else {}
-    roles = [outgoing.message.role for outgoing in sent]
-    if not changes and _OUT_OF_TURN.isdisjoint(pairwise(roles)):
+    out_of_turn = [
+        at
+        for at, (before, after) in enumerate(pairwise([outgoing.message for outgoing in sent]), 1)
+        if (before.role, after.role) in _OUT_OF_TURN and (after.role != "assistant" or _is_finished(before))
+    ]
+    if not (changes or out_of_turn):
         return sent
     thinned = {edit.position for edit in edits if edit.kind in _THINNING}
 
@@ -219,12 +223,9 @@ def alternating(
             thinned.isdisjoint(skipped) and coverage.thinned.isdisjoint(skipped)
         )
 
-    for at in [at for at, pair in enumerate(pairwise(roles), 1) if pair in _OUT_OF_TURN]:
-        before, outgoing = sent[at - 1].message, sent[at]
-        if roles[at] == "assistant" and not _is_finished(before):
-            continue
-        skipped = _skipped_before(at, sent)
-        if roles[at] == "assistant":
+    for at in out_of_turn:
+        before, outgoing, skipped = sent[at - 1].message, sent[at], _skipped_before(at, sent)
+        if outgoing.message.role == "assistant":
             if coverage.lost_a_step(skipped):
                 changes[at] = [_bridge("user", USER_BRIDGE, edits), outgoing]
         elif _speaks(outgoing.message, "user") and (
@@ -325,10 +326,13 @@ class Digest(Carried):
         return self._hashed
 
     def value(self) -> str:
+        return digest_of(self.catch_up())
+
+    def catch_up(self) -> "hashlib._Hash":
         messages, self.unhashed = self.unhashed, []
         apart = count_apart(messages, self._codec) if self._hashed is None else 0
         entries = [entry for message in messages[apart:] for entry in self._codec.write_message(message)]
-        return digest_of(self.add_written(messages[:apart], entries))
+        return self.add_written(messages[:apart], entries)
 
 
 def with_valid_thinking(

@@ -162,7 +162,7 @@ def _shortened(said: UserText, keep: int) -> UserText:
 
 
 def _message(kept: list[UserText]) -> Message:
-    words = _SEPARATOR.join(user_text.text for user_text in kept).replace(_CLOSING, f"({_CLOSING[1:-1]})")
+    words = _SEPARATOR.join([user_text.text for user_text in kept]).replace(_CLOSING, f"({_CLOSING[1:-1]})")
     text = f"{_OPENING}\n{words}\n{_CLOSING}"
     return Message("user", text if text.isascii() else strict(text))
 

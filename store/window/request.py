@@ -264,7 +264,7 @@ class _Stretches(Carried):
         if unjoined:
             self._write(messages[:unjoined])
             self.digest.unhashed += messages[:unjoined]
-            self.digest.value()
+            self.digest.catch_up()
         apart, entries = self._write(messages[unjoined:])
         if is_hashed and messages:
             self.digest.add_written(apart, entries)
