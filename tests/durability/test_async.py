@@ -9,7 +9,7 @@ from store import AsyncConversation, AsyncStore, Conversation, DatabaseError, No
 from store.database.postgresql import POOL_SIZE
 from tests.samples import says, task, user
 
-NOT_AWAITED = {"conversation", "for_owner", "state", "recall_tool", "stream", "replying", "follow"}
+NOT_AWAITED = {"conversation", "for_owner", "state", "recall_tool", "stream", "replying", "renewing", "follow"}
 
 
 @pytest.mark.parametrize(("plain", "awaited"), [(Store, AsyncStore), (Conversation, AsyncConversation)])
