@@ -7,7 +7,7 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, cast
@@ -26,11 +26,13 @@ from store.log.state import State
 from store.log.transaction import Shared
 from store.loop import errands, reply, send, summaries
 from store.loop.arguments import checked_call
+from store.loop.changed import prepared
 from store.loop.follow import Follower
 from store.loop.jobs import AwaitedJobs, for_a_future
 from store.loop.reply import AsyncReply, DraftWriter
 from store.loop.tools import ToolRun
 from store.model import arguments
+from store.model.message import Message
 from store.model.owners import Access, Owner
 from store.model.results import Draft, Entry, Next, Reset
 from store.model.steps import Summary
@@ -329,9 +331,9 @@ class AsyncConversation:
         """`Conversation.follow`, for ``async for``."""
         return reply.followed_awaited(Follower(start, timeout), self._in_store)
 
-    async def prepare(self, policy: Policy) -> Window:
+    async def prepare(self, policy: Policy, *, changed: Iterable[Message] | None = None) -> Window:
         """`Conversation.prepare`, with an async summarizer or a blocking one."""
-        return await errands.run_awaited(send.prepared(policy), self._in_store)
+        return await errands.run_awaited(prepared(policy, changed), self._in_store)
 
     async def compact(self, policy: Policy) -> Summary | None:
         """`Conversation.compact`, with an async summarizer or a blocking one."""

@@ -3,7 +3,7 @@
 import functools
 import logging
 import re
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, Unpack
 
@@ -22,6 +22,7 @@ from store.log.state import State, StateChanges
 from store.log.transaction import Scope
 from store.loop import errands, history, recall, reply, send, summaries
 from store.loop.arguments import checked_call
+from store.loop.changed import prepared, recalled
 from store.loop.follow import Follower, followed
 from store.loop.jobs import Jobs
 from store.loop.reply import DraftWriter, Reply
@@ -210,9 +211,12 @@ class Conversation:
         """
         return history.window(self._scope, policy_of(budget, options))
 
-    def prepare(self, policy: Policy) -> Window:
-        """The window that `send` would send, for a call that another makes. It compacts first, as `send` does."""
-        return errands.run(send.prepared(policy), self._scope)
+    def prepare(self, policy: Policy, *, changed: Iterable[Message] | None = None) -> Window:
+        """The window that `send` would send, for a call that another makes. It compacts first, as `send` does.
+
+        A history that you have ``changed``, as by masking a secret, is cut in place of the stored one.
+        """
+        return errands.run(prepared(policy, changed), self._scope)
 
     def send(self, policy: Policy, call: Callable[..., T], /, **arguments: Any) -> T:
         """Call the SDK's method with the window and the ``arguments``, store the response, and return it untouched."""
@@ -263,9 +267,11 @@ class Conversation:
         """A page of what ``ref`` names, or of the passages that best match ``query``. Media come back as parts."""
         return recall.of_conversation(self._scope, ref, query, offset)
 
-    def answer_recall(self, name: str, arguments: object) -> str | list[Part]:
+    def answer_recall(
+        self, name: str, arguments: object, *, changed: Iterable[Message] | None = None
+    ) -> str | list[Part]:
         """The output for a model's call of either recall tool. Its mistakes are told to it, and not raised."""
-        return recall.answer(self._scope, name, arguments)
+        return recalled(self._scope, name, arguments, changed)
 
     @staticmethod
     def recall_tool(format: FormatName, *, search: bool = False, owner: bool = False) -> dict[str, Any]:
@@ -278,9 +284,7 @@ class Conversation:
 
     def summary(self) -> Summary | None:
         """The newest summary."""
-        with self._scope.database.session() as session:
-            outline = history.permitted_outline(self._scope, session)
-        return outline.summary if outline else None
+        return history.summary_of(self._scope)
 
     def prune(self, budget: int | Policy, *, expect: int | None = None) -> int:
         """Delete for good what a policy's window leaves out. Returns how many messages.

@@ -37,7 +37,7 @@ from store import (
     Usage,
     formats,
 )
-from store.integrations.run import FixedOwner, Run, as_async, conversations_of, needs_extra
+from store.integrations.run import LONGEST_NAME, FixedOwner, Run, as_async, conversations_of, entry_of, needs_extra
 
 with needs_extra("claude-agent"):
     from claude_agent_sdk import (
@@ -60,7 +60,6 @@ _AS_LETTERS = str.maketrans("0123456789abcdef", "abcdefghijklmnop")
 """How stored keys spell a number."""
 _SHORTEST_SHARED_TEXT = 100
 _BATCHES, _UUIDS = f"{_NAMESPACE}/batches", f"{_NAMESPACE}/uuids"
-_LONGEST_NAME = 256
 _MOST_RUNS = 1_000
 _RESULT = "toolUseResult"
 """What a line repeats of a tool's output. It is kept in the message's metadata, so that it goes with the message."""
@@ -319,9 +318,7 @@ class _SessionLog:
         self._chat.replace(id, row, expect=version)
 
     def _row(self, id: str) -> Message | None:
-        with suppress(NotFound):
-            return self._chat.entry(id).message
-        return None
+        return entry.message if (entry := entry_of(id, self._chat)) else None
 
 
 def _digest(text: str) -> str:
@@ -458,7 +455,7 @@ def _chat_of(key: SessionKey, session: Conversation, *, create: bool = False) ->
 
 
 def _shortened(text: str) -> str:
-    return text if len(text) <= _LONGEST_NAME else f"{text[:100]}~{_digest(text)}~{text[-100:]}"
+    return text if len(text) <= LONGEST_NAME else f"{text[:100]}~{_digest(text)}~{text[-100:]}"
 
 
 def _notes(info: ConversationInfo) -> Any:

@@ -10,7 +10,7 @@ import operator
 import re
 import warnings
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager
 from inspect import isawaitable
 from itertools import takewhile
 from typing import Any, Final, cast
@@ -20,7 +20,7 @@ from msgspec import UNSET, to_builtins
 from msgspec.structs import replace
 
 from store import AsyncStore, Attempt, InvalidArgument, Message, Policy, Store, ToolOutput, Usage, formats
-from store.integrations.run import RECALL, RECALL_OWNER, Counter, FixedOwner, Run, as_async, checked_policy, needs_extra
+from store.integrations.run import RECALL, RECALL_OWNER, Counter, FixedOwner, Run, checked_policy, needs_extra
 
 with needs_extra("openai-agents"):
     import agents
@@ -63,9 +63,8 @@ class StoreSession(agents.RunHooks[Any]):
     ) -> None:
         self.session_id = session_id
         self.session_settings: SessionSettings | None = coerce_session_settings(session_settings or SessionSettings())
-        self._db, self._owner, self._create = as_async(db, owner), owner, True
         self._policy = checked_policy(policy, FORMAT, budget=budget, keep_outputs=keep_outputs, counter=counter)
-        self._run = self._new_run()
+        self._run = Run(db, session_id, FORMAT, policy=self._policy, owner=owner)
         self._model: object = None
         """The model that the run's config puts in the place of its agents'."""
         self._expected_input: list[Any] = []
@@ -84,9 +83,6 @@ class StoreSession(agents.RunHooks[Any]):
         self._draft_lock = asyncio.Lock()
         self._replies_ended: WeakKeyDictionary[object, int] = WeakKeyDictionary()
         """By the context of the run."""
-
-    def _new_run(self) -> Run:
-        return Run(self._db, self.session_id, FORMAT, policy=self._policy, owner=self._owner, create=self._create)
 
     @property
     def hooks(self) -> agents.RunHooks[Any]:
@@ -144,10 +140,8 @@ class StoreSession(agents.RunHooks[Any]):
     async def child(self, name: str, *, call_id: str | None = None) -> "StoreSession":
         """The session of a sub-agent, under the same policy. ``call_id`` is that of the call that it works for."""
         run = await self._run.awaited(self._run.child, name, call_id)
-        session = StoreSession(
-            run.id, self._db, policy=self._policy, owner=self._owner, session_settings=self.session_settings
-        )
-        session._run, session._create = run, False
+        session = StoreSession(run.id, run.db, policy=run.policy, session_settings=self.session_settings)
+        session._run = run
         return session
 
     # The session
@@ -156,7 +150,7 @@ class StoreSession(agents.RunHooks[Any]):
         """With a limit, the newest items exactly as stored. Without one, the window, or everything if no budget."""
         limit = resolve_session_limit(limit, self.session_settings)
         if limit == resolve_session_limit(None, self.session_settings):  # A run begins.
-            self._run, self._nested, self._saved_early, self._report = self._new_run(), None, [], None
+            self._run, self._nested, self._saved_early, self._report = self._run.anew(), None, [], None
         if limit is not None:
             return await self._newest(limit)
         if self._policy.budget is None:
@@ -189,7 +183,7 @@ class StoreSession(agents.RunHooks[Any]):
             self._run.chat.state.put(*_PAUSED, [len(self._expected_input), _digest(self._expected_input)])
         if waiting or (items and items[-1].get("role") == "assistant"):  # The session may now serve another run.
             self._run.finish()
-            self._run = self._new_run()
+            self._run = self._run.anew()
 
     def _save(self, items: list[Any]) -> None:
         """With what the items do not say themselves: a response's usage, and that a tool failed."""
@@ -209,14 +203,14 @@ class StoreSession(agents.RunHooks[Any]):
         self._saved_early = list(map(_identity, items))
 
     async def pop_item(self) -> agents.TResponseInputItem | None:
-        message = await await_session_mutation(self._new_run().async_chat.pop())
+        message = await await_session_mutation(self._run.anew().async_chat.pop())
         del self._expected_input[-1:]
         await self._run.awaited(self._run.begin, self._policy.model)  # The window may have held that message.
         return next(reversed(_items_of(formats.write(FORMAT, [message]))), None) if message else None
 
     async def clear_session(self) -> None:
-        await await_session_mutation(self._new_run().async_chat.delete())
-        self._run, self._expected_input = self._new_run(), []
+        await await_session_mutation(self._run.anew().async_chat.delete())
+        self._run, self._expected_input = self._run.anew(), []
 
     # The input filter
 
@@ -241,7 +235,7 @@ class StoreSession(agents.RunHooks[Any]):
             run.policy = dataclasses.replace(run.policy, summarizer=None, recall=False)
         elif not self._has_loaded:
             await self._resume(request.input)
-        if lacks := [tool["name"] for tool in run.recall_tools if tool["name"] not in tools]:
+        if lacks := [name for name in run.policy.recall_tools if name not in tools]:
             remedy = f"Add store.integrations.openai_agents.{lacks[0]} to its tools."
             warnings.warn(f"The policy has {lacks[0]}, and agent {data.agent.name!r} has not. {remedy}", stacklevel=2)
         is_stored = not nested and self._is_expected(request.input)
@@ -335,10 +329,8 @@ async def _run_recall_tool(context: ToolContext[Any], arguments: str) -> Any:
     session = getattr(getattr(input_filter, "func", input_filter), "__self__", None)
     if not isinstance(session, StoreSession):
         raise InvalidArgument("The recall tool needs a StoreSession. Run the agent with session.run.")
-    run, parsed = session._run, None
-    with suppress(ValueError):
-        parsed = json.loads(arguments)
-    output = run.as_sent(await run.awaited(run.recall, context.tool_name, parsed))["output"]
+    run = session._run
+    output = run.as_sent(await run.awaited(run.recall, context.tool_name, arguments))["output"]
     return output if isinstance(output, str) else [part | {"type": part["type"][len("input_") :]} for part in output]
 
 

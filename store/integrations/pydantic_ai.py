@@ -7,23 +7,10 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any, Final
 
-from msgspec import UNSET
 from msgspec.structs import replace
 
-from store import AsyncStore, Conversation, Message, Policy, Store, StoreError, formats
-from store.integrations.run import (
-    Counter,
-    Name,
-    Owner,
-    Run,
-    as_async,
-    checked_policy,
-    needs_extra,
-    not_stored,
-    owner_in,
-    position_of,
-    recall_tools,
-)
+from store import Conversation, Message, StoreError, formats
+from store.integrations.run import AgentBinding, Run, needs_extra, not_stored, position_of, recall_tools
 
 with needs_extra("pydantic-ai"):
     from pydantic_ai import (
@@ -58,35 +45,24 @@ _RESULT_TAKEN = "Final result processed."
 """How pydantic-ai answers the call of an output tool."""
 
 
-class StoreCapability(AbstractCapability[Any]):
+class StoreCapability(AgentBinding, AbstractCapability[Any]):
     """Loads a run's history, saves each message as the run goes, and sends the model the window.
 
     ``conversation`` and ``owner`` are text, or functions of the ``RunContext``. The conversation is by default the
     run's ``conversation_id``.
     """
 
-    def __init__(
-        self,
-        db: Store | AsyncStore,
-        *,
-        conversation: Name = None,
-        policy: Policy | None = None,
-        budget: int | None = None,
-        owner: Owner = UNSET,
-        keep_outputs: int | None = None,
-        counter: Counter | None = None,
-    ) -> None:
-        self._db, self._owner, self._conversation = as_async(db, owner), owner, conversation
-        self._policy = checked_policy(policy, FORMAT, budget=budget, keep_outputs=keep_outputs, counter=counter)
-        self._run: Run
-        self._history: _RunHistory
-        self._failures: dict[str, Exception] = {}
-        self._returns: list[ToolReturnPart] = []
-        """What the last response's calls have returned."""
-        self._ends_in_stream = False
-        """Whether ``run_stream`` has ended the run. It keeps the last step's outputs out of the run's history."""
-        self._run_messages: Sequence[ModelMessage] = ()
-        self._is_retry = False
+    _format = FORMAT
+    # The rest belongs to the copy that `for_run` makes.
+    _run: Run
+    _history: "_RunHistory"
+    _failures: dict[str, Exception]
+    _returns: list[ToolReturnPart]
+    """What the last response's calls have returned."""
+    _ends_in_stream = False
+    """Whether ``run_stream`` has ended the run. It keeps the last step's outputs out of the run's history."""
+    _run_messages: Sequence[ModelMessage] = ()
+    _is_retry = False
 
     @classmethod
     def get_serialization_name(cls) -> None:
@@ -102,13 +78,12 @@ class StoreCapability(AbstractCapability[Any]):
         return f"sub-agent-{run_id}" if Run.running_call() else None
 
     async def for_run(self, ctx: RunContext[Any]) -> "StoreCapability":
-        name = self._conversation(ctx) if callable(self._conversation) else self._conversation or ctx.conversation_id
-        owner, outer = owner_in(ctx, self._owner), Run.running_call()
+        (name, owner), outer = self._named(ctx, lambda: ctx.conversation_id or ""), Run.running_call()
         if outer and name in (*outer.calls, self.get_default_conversation_id(ctx.run_id or "")):
             run = await outer.run.awaited(outer.run.child, f"agent:{ctx.run_id}", outer.id)
             run.policy, run.format = self._policy, FORMAT
         else:
-            run = Run(self._db, name or "", FORMAT, policy=self._policy, owner=owner)
+            run = Run(self._db, name, FORMAT, policy=self._policy, owner=owner)
         capability = copy.copy(self)
         capability._run, capability._history, capability._failures, capability._returns = run, _RunHistory(run), {}, []
         return capability
@@ -277,7 +252,7 @@ class _RunHistory:
         self._is_changed = False
 
     def _stamp(self, messages: Sequence[ModelMessage]) -> None:
-        self._run.stamp(_fingerprint(messages, index) for index in range(len(messages)))
+        self._run.stamps.update(_fingerprint(messages, index) for index in range(len(messages)))
 
     def load(self, passed: list[ModelMessage], *, resumes: bool) -> None:
         """Put the stored history, if there is one, in the place of the one that the caller ``passed``."""
@@ -314,7 +289,7 @@ class _RunHistory:
         (*before, new), said = self._unprocessed
         kinds = [part.part_kind for part in new.parts]
         processed = (message for message in reversed(history) if [part.part_kind for part in message.parts] == kinds)
-        is_saved = self._run.has_stamp(_fingerprint([*before, new], len(before)))
+        is_saved = _fingerprint([*before, new], len(before)) in self._run.stamps
         unsaved = [] if is_saved else self.unsaved([*before, next(processed, new)], last_is_new=True)
         self._is_changed = self._is_changed or _said(history[:-1]) != said
         if self._is_changed:
@@ -324,7 +299,7 @@ class _RunHistory:
     def unsaved(self, messages: Sequence[ModelMessage], *, last_is_new: bool = False) -> list[Message]:
         """They are stamped at once: a cancelled append still lands, and a refused one must not be tried again."""
         start = len(messages) - last_is_new
-        while start and not self._run.has_stamp(_fingerprint(messages, start - 1)):
+        while start and _fingerprint(messages, start - 1) not in self._run.stamps:
             start -= 1
         # A stream that fails at once leaves a response with nothing in it.
         new = [message for message in messages[start:] if message.parts or message.state != "interrupted"]
@@ -335,7 +310,7 @@ class _RunHistory:
             added = [part for part in changes[fingerprint] if part not in self._saved_changes[fingerprint]]
             new[:0] = [ModelRequest(added)] if added else []
         if new:
-            self._run.stamp(changes)
+            self._run.stamps.update(changes)
             self._saved_changes |= changes
         return _to_store(new)
 
@@ -392,10 +367,9 @@ def _after_the_last_response(messages: Sequence[ModelMessage]) -> int:
 
 def _from_the_last_response(chat: Conversation) -> list[ModelMessage]:
     """The end of the log, as it is stored."""
-    count = 16
-    while len(messages := chat.messages(last=count)) == count and all(
-        stored.role != "assistant" for stored in messages
-    ):
-        count *= 4
-    start = max((at for at, message in enumerate(messages) if message.role == "assistant"), default=0)
+    count, start = 4, None
+    while start is None:
+        messages = chat.messages(last=(count := 4 * count))
+        replies = [at for at, message in enumerate(messages) if message.role == "assistant"]
+        start = max(replies, default=None if len(messages) == count else 0)
     return _loaded(formats.write(FORMAT, messages[start:]))

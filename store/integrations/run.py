@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import hashlib
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext, suppress
@@ -11,7 +10,6 @@ from itertools import takewhile
 from typing import Any, Final, NamedTuple, ParamSpec, Self, TypeVar
 
 from msgspec import UNSET, UnsetType
-from msgspec.structs import replace
 
 from store import (
     Appended,
@@ -21,6 +19,7 @@ from store import (
     Conflict,
     Conversation,
     ConversationInfo,
+    Entry,
     Everyone,
     FormatName,
     InvalidArgument,
@@ -29,27 +28,24 @@ from store import (
     Part,
     Policy,
     Reply,
-    RequestFailure,
     Store,
     StoreError,
     ToolError,
     ToolOutput,
     Window,
-    fit,
     formats,
     recall_tool,
 )
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Name = str | Callable[[Any], str] | None
-"""Text, or a function that finds it in the framework's context of a run."""
 FixedOwner = str | Everyone | UnsetType
 Owner = FixedOwner | Callable[[Any], str]
 Counter = Callable[[Message], float]
 RECALL: Final[dict[str, Any]] = recall_tool("openai-chat", search=True)["function"]
 RECALL_OWNER: Final[dict[str, Any]] = recall_tool("openai-chat", owner=True)["function"]
-_SUMMARIES = "summaries-of-views"
+LONGEST_NAME = 256
+"""Of a conversation, a child or a message's id."""
 _PAGE = 1_000
 
 
@@ -81,14 +77,15 @@ class Run:
         create: bool = True,
     ) -> None:
         self.db, self.id, self.format, self.owner = as_async(db), conversation, format, owner
-        self.policy = checked_policy(policy, format)
+        self.policy, self._create = checked_policy(policy, format), create
         self.async_chat = self.db.conversation(conversation, owner=owner, create=create, guarded=True)
         """The run's one handle. After a redaction its writes raise `Conflict`, and after a deletion `NotFound`."""
         self.lock = threading.RLock()
         """For hooks that run side by side, and must read and write as one."""
         self.leads_with_instructions = False
         """Whether the last window begins with the ``instructions``, which the framework sends by itself."""
-        self._stamps: set[str] = set()
+        self.stamps: set[str] = set()
+        """The ids of the messages that have been stored, so that none comes back if it is removed."""
         self._claims: set[str] = set()
         self._has_system: bool | None = None
         self._derived: tuple[object, Policy] | None = None
@@ -109,10 +106,14 @@ class Run:
         """Call ``work`` on a worker thread. A cancel does not stop it, so what was paid for is stored."""
         return asyncio.shield(self.db.run(lambda _: work(*args, **kwargs)))
 
+    def anew(self) -> Self:
+        """The next run on this conversation."""
+        return type(self)(self.db, self.id, self.format, policy=self.policy, owner=self.owner, create=self._create)
+
     def beside(self) -> Self:
         """The same run, for another agent whose requests may overlap with this one's."""
-        run = type(self)(self.db, self.id, self.format, policy=self.policy, owner=self.owner)
-        run.async_chat, run.lock, run._stamps, run._claims = self.async_chat, self.lock, self._stamps, self._claims
+        run = self.anew()
+        run.async_chat, run.lock, run.stamps, run._claims = self.async_chat, self.lock, self.stamps, self._claims
         return run
 
     def child(self, name: str, call_id: str | None = None) -> Self:
@@ -154,37 +155,24 @@ class Run:
         ``instructions`` are what the framework sends beside the history. If the framework or its user has ``changed``
         the history, as by masking a secret, that is cut in place of the stored one. It then has no record.
         """
-        policy, window = self._unsummarised(instructions=instructions, changed=changed, **changes)
-        if window is None and changed is None:
-            window = self.chat.prepare(policy)
-        elif window is None:
-            with self._view_in_memory() as memory:
-                window = memory.conversation(self.id).prepare(policy)
-        return self._begun(window, policy)
+        policy = self._next_policy(instructions=instructions, changed=changed, **changes)
+        return self._begun(self.chat.prepare(policy, changed=changed), policy)
 
     async def awindow(self, **arguments: Any) -> Window:
         """`window`, with an async summarizer or a blocking one."""
-        policy, window = await self.db.run(lambda _: self._unsummarised(**arguments), writes=False)
-        if window is None and self._view is None:
-            window = await self.async_chat.prepare(policy)
-        elif window is None:
-            closing = ExitStack()
-            try:
-                memory = await self.awaited(closing.enter_context, self._view_in_memory())
-                window = await AsyncStore(memory).conversation(self.id).prepare(policy)
-            finally:
-                await self.awaited(closing.close)
-        return self._begun(window, policy)
+        if self.policy.summarizer is None:
+            return await self.db.run(lambda _: self.window(**arguments), writes=False)
+        policy = await self.db.run(lambda _: self._next_policy(**arguments), writes=False)
+        return self._begun(await self.async_chat.prepare(policy, changed=self._view), policy)
 
     def stream_through(self, call: Callable[..., Any], **changes: Any) -> AsyncGenerator[Any, None]:
         """`AsyncConversation.stream`, for a hook that can ask the model again if the window is too long for it."""
         self._view = self._request = None
         return self.async_chat.stream(self.policy_for(**changes), call)
 
-    def _unsummarised(
+    def _next_policy(
         self, *, instructions: str | None = None, changed: Sequence[Message] | None = None, **changes: Any
-    ) -> tuple[Policy, Window | None]:
-        """The policy of a request, and its window unless the summarizer may have to be asked first."""
+    ) -> Policy:
         self.finish()
         self._view, text = changed, (instructions or "").strip()
         self.leads_with_instructions = bool(text) and not (changes.get("system") or self._begins_with_system())
@@ -192,11 +180,7 @@ class Run:
             changes["system"] = text
         elif text:
             changes["added"] = [instructions, *changes.get("added", ())]
-        policy = self.policy_for(**changes)
-        if changed is None:
-            return policy, None if policy.summarizer else self.chat.prepare(policy)
-        window = fit(changed, policy)
-        return policy, None if policy.summarizer and window.cut else window
+        return self.policy_for(**changes)
 
     def _begins_with_system(self) -> bool:
         if self._view is None and self._has_system is None:
@@ -211,42 +195,9 @@ class Run:
         self.retry(policy.model)
         return window
 
-    @contextmanager
-    def _view_in_memory(self) -> Iterator[Store]:
-        """A store that holds only the changed history, so that summaries and recall work on it as on any other.
-
-        Its summary is kept in the state of the stored one, and holds for as long as the history begins as it did.
-        """
-        messages, state = self._view or (), self.chat.state
-        valid = (kept for _, kept in state.list(_SUMMARIES) if kept["digest"] == _digest(messages, kept["through"]))
-        before = max(valid, key=lambda kept: kept["through"], default=None)
-        with Store(":memory:") as memory:
-            view = memory.conversation(self.id)
-            view.append([replace(message, id=None) for message in messages], requests=[])
-            had = before and view.summarize(before["text"], through=before["through"])
-            try:
-                yield memory
-            finally:
-                for request in memory.requests():
-                    report = Message("assistant", model=request.model, usage=request.usage)
-                    self.chat.bill(Attempt().end(report, error=_raised(request.error)))
-                if (summary := view.summary()) and summary != had:
-                    digest = _digest(messages, summary.through)
-                    state.put(_SUMMARIES, digest, {"text": summary.text, "through": summary.through, "digest": digest})
-                    if before:
-                        state.delete(_SUMMARIES, before["digest"])
-
-    @property
-    def recall_tools(self) -> list[dict[str, Any]]:
-        """The ``name``, ``description`` and ``parameters`` of each tool that the policy offers and `recall` answers."""
-        return recall_tools(self.policy)
-
     def recall(self, name: str, arguments: Any) -> str | list[Part]:
         """Answer a call of a recall tool. It reads the history that the last window was cut from, so masks hold."""
-        if self._view is None or name != RECALL["name"]:
-            return self.chat.answer_recall(name, arguments)
-        with self._view_in_memory() as memory:
-            return memory.conversation(self.id).answer_recall(name, arguments)
+        return self.chat.answer_recall(name, arguments, changed=self._view)
 
     def as_sent(self, output: str | list[Part]) -> Any:
         """What `recall` gave, as a tool's message in the framework's format."""
@@ -363,7 +314,7 @@ class Run:
         with self.lock:
             offered = messages = formats.read(self.format, messages)
             if options.get("at") is None:
-                messages = [message for message in messages if message.id not in self._stamps]
+                messages = [message for message in messages if message.id not in self.stamps]
             if any(map(_is_reply, messages)):
                 self.discard_draft()
             if self._was_stopped:
@@ -381,15 +332,8 @@ class Run:
                 self._request, self._recorded, self._is_unbilled = None, None, False
             if messages:
                 self._asked_at = None if _is_reply(messages[-1]) else appended.version
-            self.stamp(message.id for message in messages if message.id)
+            self.stamps.update(message.id for message in messages if message.id)
             return appended
-
-    def stamp(self, ids: Iterable[str]) -> None:
-        """Say that the messages with these ids have been stored, so that none comes back if it is removed."""
-        self._stamps.update(ids)
-
-    def has_stamp(self, id: str | None) -> bool:
-        return id in self._stamps
 
     # Calls
 
@@ -463,26 +407,39 @@ class Run:
 
 def failure_text(error: BaseException) -> str:
     """The output of a call whose exception ended the run. Only a `ToolError`'s text is meant for the model."""
-    return (
-        str(error) if isinstance(error, ToolError) else f"The tool raised {type(error).__name__}, which ended the run."
-    )
+    untold = f"The tool raised {type(error).__name__}, which ended the run."
+    return str(error) if isinstance(error, ToolError) else untold
 
 
 def _is_reply(message: Message) -> bool:
     return message.role == "assistant"
 
 
-def _digest(messages: Sequence[Message], through: int) -> str:
-    said = [(message.role, message.content) for message in messages[: through + 1]]
-    return hashlib.sha256(ascii(said).encode()).hexdigest()
-
-
-def _raised(failure: RequestFailure | None) -> Exception | None:
-    """An exception that the ledger records as it did that one."""
-    return type(failure.type, (Exception,), {"status": failure.status, "code": failure.code})() if failure else None
-
-
 # What the integrations in this package share besides.
+
+
+class AgentBinding:
+    """For an agent's hooks, which serve many runs. The conversation and owner can be functions of a run's context."""
+
+    _format: FormatName
+
+    def __init__(
+        self,
+        db: Store | AsyncStore,
+        *,
+        conversation: str | Callable[[Any], str] | None = None,
+        policy: Policy | None = None,
+        budget: int | None = None,
+        owner: Owner = UNSET,
+        keep_outputs: int | None = None,
+        counter: Counter | None = None,
+    ) -> None:
+        self._db, self._owner, self._conversation = as_async(db, owner), owner, conversation
+        self._policy = checked_policy(policy, self._format, budget=budget, keep_outputs=keep_outputs, counter=counter)
+
+    def _named(self, context: Any, otherwise: Callable[[], str]) -> tuple[str, FixedOwner]:
+        name = self._conversation
+        return name(context) if callable(name) else name or otherwise(), owner_in(context, self._owner)
 
 
 @contextmanager
@@ -520,13 +477,12 @@ def checked_policy(policy: Policy | None, format: FormatName, *, budget: int | N
     if any(value is not None for value in (budget, *options.values())):
         raise InvalidArgument("With a Policy, give budget, keep_outputs and counter to the Policy, not beside it.")
     if policy.ask:
-        raise InvalidArgument(
-            "The framework runs the tools, so ask for approval in its own way, and not by the Policy."
-        )
+        raise InvalidArgument("The framework runs the tools, so ask for approval in its own way, not by the Policy.")
     return policy
 
 
 def recall_tools(policy: Policy) -> list[dict[str, Any]]:
+    """The ``name``, ``description`` and ``parameters`` of each tool that the policy offers and `Run.recall` answers."""
     return [tool for tool in (RECALL, RECALL_OWNER) if tool["name"] in policy.recall_tools]
 
 
@@ -535,12 +491,17 @@ def not_stored(value: Any) -> str:
     return f"[{type(value).__name__}, not stored]"
 
 
+def entry_of(where: int | str, chat: Conversation) -> Entry | None:
+    with suppress(NotFound):
+        return chat.entry(where)
+    return None
+
+
 def position_of(id: str, chat: Conversation) -> int | None:
     """Where the message is on the current path; ``None`` if it is on another branch, or on none."""
-    with suppress(NotFound):
-        position = chat.entry(id).position
-        return position if chat.entry(position).id == id else None
-    return None
+    entry = entry_of(id, chat)
+    on_path = entry and entry_of(entry.position, chat)
+    return on_path.position if on_path and on_path.id == id else None
 
 
 def conversations_of(db: Store, owner: FixedOwner) -> Iterator[ConversationInfo]:

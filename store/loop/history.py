@@ -24,7 +24,7 @@ from store.loop.recall import named_owner
 from store.model.json import dumps
 from store.model.message import MESSAGE_OVERHEAD
 from store.model.passages import Source
-from store.model.steps import Log, Place, ReadyMessages, Row, UserText
+from store.model.steps import Log, Place, ReadyMessages, Row, Summary, UserText
 from store.model.window import NO_PLAN, Plan, ReplyRecord, Window, digest_of
 from store.window.fit import Histories, History, history_of, window_of
 from store.window.kept import KeptWindow, kept_of
@@ -190,6 +190,12 @@ def permitted_outline(scope: Scope, session: Session, asked: int = -1) -> Outlin
     stored = read_outline(session, scope.id, asked)
     scope.permitted(stored.head if stored else None)
     return stored
+
+
+def summary_of(scope: Scope) -> Summary | None:
+    with scope.database.session() as session:
+        outline = permitted_outline(scope, session)
+    return outline.summary if outline else None
 
 
 def spared(session: Session, scope: Scope, policy: Policy) -> tuple[list[int], int]:

@@ -1,6 +1,7 @@
 """The recall tools: reading and searching what a window left out. Their arguments come from a model."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -14,7 +15,7 @@ from store.log.search import Finder, Searched, call_of, places_of_tools
 from store.log.terms import text_of
 from store.log.transaction import Scope
 from store.model import arguments
-from store.model.json import dumps, strict
+from store.model.json import dumps, loads, strict
 from store.model.parts import (
     FileData,
     InlineData,
@@ -50,6 +51,9 @@ def answer(scope: Scope, name: str, call_arguments: object) -> str | list[Part]:
     """The model chooses the query, and never whose conversations it reads."""
     if name not in (RECALL, OWNERS_RECALL):
         raise InvalidArgument(f"The recall tools are {RECALL} and {OWNERS_RECALL}, and not {name!r}.")
+    if isinstance(call_arguments, str):  # As OpenAI's APIs give them.
+        with suppress(ValueError, RecursionError):
+            call_arguments = loads(call_arguments)
     asked: Mapping[str, Any] = call_arguments if isinstance(call_arguments, Mapping) else {}
     owner = None
     if name == OWNERS_RECALL:

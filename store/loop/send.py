@@ -75,10 +75,11 @@ def answered(
                 raise
 
 
-def prepared(policy: Policy) -> Errands[Window]:
-    window: Window = yield InStore(functools.partial(_window_to_send, checked_policy(policy), None))
+def prepared(policy: Policy, source: Scope | None = None) -> Errands[Window]:
+    """The history can be that of another ``source`` than the conversation which is billed."""
+    window: Window = yield InStore(lambda scope: _window_to_send(checked_policy(policy), None, source or scope))
     if policy.summarizer and window._gap:
-        return (yield from _after_summaries(window, policy, policy.summarizer, None))
+        return (yield from _after_summaries(window, policy, policy.summarizer, None, source))
     return window
 
 
@@ -103,13 +104,13 @@ def _version_in_turn(turn: Turn, policy: Policy, session: Session, head: Head) -
 
 
 def _after_summaries(
-    window: Window, policy: Policy, summarizer: Summarizer, refusal: ReplyRecord | None
+    window: Window, policy: Policy, summarizer: Summarizer, refusal: ReplyRecord | None, source: Scope | None = None
 ) -> Errands[Window]:
     try:
-        yield from summarised(window, policy, summarizer, refusal, most=_MOST_BATCHES)
+        yield from summarised(window, policy, summarizer, refusal, most=_MOST_BATCHES, source=source)
     except Exception:
         _log.exception("The summarizer failed, so the window goes out with a gap.")
-    after: Window = yield InStore(functools.partial(_window_to_send, policy, refusal))
+    after: Window = yield InStore(lambda scope: _window_to_send(policy, refusal, source or scope))
     return after
 
 

@@ -52,13 +52,23 @@ def compacted(policy: Policy) -> Errands[Summary | None]:
 
 
 def summarised(
-    window: Window, policy: Policy, summarizer: Summarizer, last: ReplyRecord | None = None, *, most: float = math.inf
+    window: Window,
+    policy: Policy,
+    summarizer: Summarizer,
+    last: ReplyRecord | None = None,
+    *,
+    most: float = math.inf,
+    source: Scope | None = None,
 ) -> Errands[Summary | None]:
     """Close the gap of ``window`` in up to ``most`` batches. Returns the last summary that this stored."""
+
+    def in_source(work: Callable[[Scope], Any], *, writes: bool = False) -> InStore:
+        return InStore(lambda scope: work(source or scope), writes)
+
     stored, gap, batches, halvings = None, window._gap, 0, 0
     while gap and batches < most:
         room = window._record.plan.room or 0
-        batch: _Batch | None = yield InStore(functools.partial(_next_batch, gap.stop, room, halvings, policy))
+        batch: _Batch | None = yield in_source(functools.partial(_next_batch, gap.stop, room, halvings, policy))
         if batch is not None:
             previous = batch.before.summary.text if batch.before.summary else None
             try:
@@ -70,12 +80,12 @@ def summarised(
                 halvings += 1
                 continue
             summary = Summary(within(text, int(SUMMARY_SHARE * room) - _HEADING_TOKENS, policy), batch.through)
-            has_won = yield InStore(functools.partial(_commit, batch.before, summary), writes=True)
+            has_won = yield in_source(functools.partial(_commit, batch.before, summary), writes=True)
             stored, batches = summary if has_won else stored, batches + 1
             if has_won and summary.through + 1 < gap.stop:
                 continue
         # The summary takes room too, and another worker may have written, so the window is looked at again.
-        window = yield InStore(lambda scope: history.window(scope, policy, last, to_send=True))
+        window = yield in_source(lambda scope: history.window(scope, policy, last, to_send=True))
         gap = range(0) if batch is None and window._gap == gap else window._gap
     return stored
 

@@ -188,3 +188,29 @@ def test_a_refusal_is_billed_and_is_no_summary_and_a_providers_error_is_on_recor
 
     assert chat.summary() is None and db.usage()[0].input_tokens == 700
     assert [request.error.status for request in db.requests(failed=True)] == [529]
+
+
+@pytest.mark.parametrize("is_awaited", [False, True])
+def test_a_changed_history_is_summarised_once_and_the_stored_one_stays_out_of_it(db, is_awaited):
+    chat, summarize = db.conversation("c", owner="ann"), Summarizer(response("anthropic", Text("A bag is lost."), 700))
+    chat.append([user("My PIN is 9731."), *task(60)[1:]])
+    masked = [user("My PIN is masked."), *chat.messages(start=1)]
+    policy = Policy(2000, "anthropic", summarizer=summarize, recall="owner")
+
+    def prepare():
+        if is_awaited:
+            return asyncio.run(AsyncStore(db).conversation("c", owner="ann").prepare(policy, changed=masked))
+        return chat.prepare(policy, changed=masked)
+
+    window = prepare()
+    while "gap" in kinds(window):
+        window = prepare()
+    batches = len(summarize.batches)
+
+    assert prepare().request == window.request and len(summarize.batches) == batches > 0
+    assert "A bag is lost." in str(window.request) and "9731" not in str((window.request, summarize.batches))
+    assert chat.summary() is None and db.usage(owner="ann")[0].input_tokens == 700 * batches
+    assert "is masked" in chat.answer_recall("recall", '{"query": "PIN"}', changed=masked)
+    assert "9731" in chat.answer_recall("recall", '{"query": "PIN"}')
+    with pytest.raises(InvalidArgument, match="not for conversation"):
+        chat.append(says(), window=window)

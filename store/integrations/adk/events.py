@@ -7,7 +7,6 @@ as a branch, and names them, since ADK expects them to stay in the session's lis
 import hashlib
 import json
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
@@ -16,8 +15,8 @@ from google.adk.sessions import State
 from google.genai import types
 from msgspec.structs import replace
 
-from store import Conversation, Message, NotFound, Store, formats
-from store.integrations.run import not_stored
+from store import Conversation, Message, Store, formats
+from store.integrations.run import entry_of, not_stored
 
 EVENT = "adk_event"
 _HELD_PARTS = "adk_held_parts"
@@ -114,8 +113,7 @@ def newest_first(chat: Conversation, page: int | None = None) -> Iterator[Messag
         stack: list[Message | str] = [entry.message for entry in entries]
         while stack:
             if isinstance(message := stack.pop(), str):
-                with suppress(NotFound):  # The host has removed that branch.
-                    stack.append(chat.entry(message).message)
+                stack += [entry.message] if (entry := entry_of(message, chat)) else []  # Its branch may be gone.
             elif is_event(message):
                 yield message
                 stack += (message.metadata or {}).get(_SET_ASIDE, ())

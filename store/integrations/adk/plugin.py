@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from store import AsyncStore, InvalidArgument, Message, Policy, StoreError, Text, Window, formats
 from store.integrations.adk.events import as_json, short_name
 from store.integrations.adk.service import SessionWriter, SessionWriters, StoreSessionService
-from store.integrations.run import Run, checked_policy, failure_text
+from store.integrations.run import Run, checked_policy, failure_text, recall_tools
 
 _MADE_UP_ID = "adk-"
 _IDS = {"function_call": {"id"}, "function_response": {"id"}}
@@ -73,7 +73,7 @@ class StorePlugin(BasePlugin):  # type: ignore[misc]
             return
         run.policy = self._policy if writer else dataclasses.replace(self._policy, summarizer=None)
         split = _SplitRequest(request, context)
-        tools = [tool for tool in run.recall_tools if tool["name"] not in request.tools_dict]
+        tools = [tool for tool in recall_tools(run.policy) if tool["name"] not in request.tools_dict]
         request.append_tools([_RecallTool(run, tool) for tool in tools])
         # A run that asks for only some events must not pay for reading them all.
         said = None
@@ -103,12 +103,8 @@ class StorePlugin(BasePlugin):  # type: ignore[misc]
         if not event.partial and (child := self._children.get(run.session)):
             await child.run.awaited(child.append, run.session, [event])
         # A conversation has one draft, which agents on parallel branches cannot share.
-        if (
-            event.partial
-            and is_reply
-            and not (event.branch or run.live_request_queue)
-            and (writer := self._writer(run))
-        ):
+        makes_a_draft = event.partial and is_reply and not (event.branch or run.live_request_queue)
+        if makes_a_draft and (writer := self._writer(run)):
             model = event.model_version or writer.models.get(event.author)
             chunk = {"candidates": [{"content": as_json(event.content)}], "modelVersion": model}
             await writer.run_of(event.author).astream(chunk)
@@ -252,12 +248,10 @@ def _view_of(history: list[types.Content], pinned: list[Any]) -> list[Message]:
     """ADK's history has no ids, so a pinned message is known by what it says. Of several alike, the first is taken."""
     view = _messages_of(history)
     for pin in pinned:
-        for at, content in enumerate(history):
-            if content.role == pin.get("role") and any(
-                _is_same(part, pin["parts"][-1]) for part in content.parts or ()
-            ):
-                view[at] = replace(view[at], pinned=True)
-                break
+        said = ((at, part) for at, content in enumerate(history) for part in _parts([content]))
+        alike = (at for at, part in said if history[at].role == pin.get("role") and _is_same(part, pin["parts"][-1]))
+        if (first := next(alike, None)) is not None:
+            view[first] = replace(view[first], pinned=True)
     return view
 
 

@@ -82,12 +82,8 @@ class StateHistory:
             return []
         old = {row.dump.id for row in self._log.path if row.position < lost[0].position}
         at = max((place + 1 for place, message in enumerate(messages) if message.id in old), default=0)
-        return [
-            RemoveMessage(REMOVE_ALL_MESSAGES),
-            *messages[:at],
-            *(row.dump.message() for row in lost),
-            *messages[at:],
-        ]
+        restored = [row.dump.message() for row in lost]
+        return [RemoveMessage(REMOVE_ALL_MESSAGES), *messages[:at], *restored, *messages[at:]]
 
     def _read_log(self, messages: Sequence[BaseMessage]) -> None:
         """For the first time in the run."""
@@ -122,7 +118,7 @@ class StateHistory:
         # What was never stored, such as a summary, may repeat what has been removed. It then goes too.
         if outdated or is_pruned or any(stamps[id] for id in rewritten):
             outdated.update(missing)
-        self.run.stamp(id for id in (*stamps, *outdated) if id and (id in outdated or not row_of(id)))
+        self.run.stamps.update(id for id in (*stamps, *outdated) if id and (id in outdated or not row_of(id)))
         return outdated
 
     def note(self, messages: Sequence[BaseMessage], before: StateNote | None, *, has_ended: bool = False) -> StateNote:
@@ -173,7 +169,7 @@ class StateHistory:
         new = [
             message
             for message in messages[start:]
-            if not (log.row_of(message.id) or self.run.has_stamp(message.id) or message.id in self._as_stored)
+            if not (log.row_of(message.id) or message.id in self.run.stamps or message.id in self._as_stored)
             and not log.complete(getattr(message, "tool_call_id", None), partial(_stored, message))
         ]
         at, edited = self._branch_point(messages, new) if may_branch else (log.end, [])
@@ -183,7 +179,7 @@ class StateHistory:
         stored[:0] = [replace(_stored(prompt), id=prompt.id if prompt.id in log.on_path else None) for prompt in edited]
         if stored or at != log.end:
             log.append(stored, at, is_billed=is_billed)
-        self.run.stamp(message.id for message in new if message.id)
+        self.run.stamps.update(message.id for message in new if message.id)
         self._as_stored |= {message.id: copy.deepcopy(_said(message)) for message in (*edited, *new)}
 
     def _branch_point(self, messages: Sequence[BaseMessage], new: list[BaseMessage]) -> tuple[int, list[BaseMessage]]:
@@ -247,10 +243,8 @@ class StateHistory:
                 self.run.chat.state.put(*_HAS_MASKS, True)
                 self.run.chat.annotate(row.id, {_AS_SENT: formats.write("anda", [masked])["messages"]})
         # The state lacks what was said without its checkpointer, and with none, all earlier turns.
-        ids = {*self._as_stored, *(message.id for message in state), *(row.own_id for row in self._since(note))} - {
-            None
-        }
-        had = [stored.pop(row.id) for row in self._log.path if row.dump.id in ids and row.id in stored]
+        ids = {*self._as_stored, *(message.id for message in state), *(row.own_id for row in self._since(note))}
+        had = [stored.pop(row.id) for row in self._log.path if row.dump.id and row.dump.id in ids and row.id in stored]
         calls = {call.call_id for message in had for call in message.tool_calls()}
         earlier = [
             _as_last_sent(message)

@@ -1,10 +1,11 @@
 """The middleware: it saves each step, puts the window in each request, and drafts each streamed reply."""
 
 import asyncio
+import functools
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from itertools import takewhile
-from typing import Annotated, Any, NotRequired, ParamSpec, TypeVar
+from typing import Annotated, Any, NotRequired
 
 from langchain.agents.middleware import (
     AgentMiddleware,
@@ -23,9 +24,8 @@ from langgraph.config import get_config
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.graph.message import add_messages
 from langgraph.runtime import get_runtime
-from msgspec import UNSET
 
-from store import AsyncStore, Policy, Store, Window, formats
+from store import Window, formats
 from store.integrations.langchain.history import StateHistory, StateNote
 from store.integrations.langgraph.invocation import (
     NOTE,
@@ -39,20 +39,8 @@ from store.integrations.langgraph.invocation import (
 )
 from store.integrations.langgraph.messages import FORMAT
 from store.integrations.langgraph.saver import StoreSaver, take_turn, tool_definitions
-from store.integrations.run import (
-    Counter,
-    Name,
-    Owner,
-    Run,
-    as_async,
-    checked_policy,
-    failure_text,
-    owner_in,
-    recall_tools,
-)
+from store.integrations.run import AgentBinding, P, Run, T, failure_text, recall_tools
 
-P = ParamSpec("P")
-T = TypeVar("T")
 _CACHE_MARK = {"type": "ephemeral"}
 
 
@@ -60,7 +48,7 @@ class _AgentStateWithNote(AgentState[Any]):
     store_prompts: NotRequired[Annotated[StateNote, PrivateStateAttr]]
 
 
-class StoreMiddleware(AgentMiddleware[Any, Any]):
+class StoreMiddleware(AgentBinding, AgentMiddleware[Any, Any]):
     """Saves each step, and sends the model the window in place of the state's messages.
 
     ``conversation`` and ``owner`` are text, or functions of the ``Runtime``. The conversation is by default the
@@ -68,21 +56,11 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
     """
 
     state_schema = _AgentStateWithNote
+    _format = FORMAT
 
-    def __init__(
-        self,
-        db: Store | AsyncStore,
-        *,
-        conversation: Name = None,
-        policy: Policy | None = None,
-        budget: int | None = None,
-        owner: Owner = UNSET,
-        keep_outputs: int | None = None,
-        counter: Counter | None = None,
-    ) -> None:
-        self._db, self._owner, self._conversation = as_async(db, owner), owner, conversation
-        self._policy = checked_policy(policy, FORMAT, budget=budget, keep_outputs=keep_outputs, counter=counter)
-        self.tools = list(map(self._recall_tool, recall_tools(self._policy)))
+    @functools.cached_property
+    def tools(self) -> list[StructuredTool]:  # type: ignore[override]
+        return list(map(self._recall_tool, recall_tools(self._policy)))
 
     def _recall_tool(self, tool: dict[str, Any]) -> StructuredTool:
         def recall(**arguments: Any) -> Any:
@@ -113,12 +91,11 @@ class StoreMiddleware(AgentMiddleware[Any, Any]):
 
     def _run(self, invocation: Invocation, outer_tasks: list[str]) -> Run:
         """An agent that a tool started inherits the thread, and gets a child of the call."""
-        runtime, name = get_runtime(), self._conversation
-        id = name(runtime) if callable(name) else name or thread_in(get_config())
-        run = invocation.run(self._db, id, owner := owner_in(runtime, self._owner))
+        id, owner = self._named(get_runtime(), lambda: thread_in(get_config()))
+        run = invocation.run(self._db, id, owner)
         calls = call.calls if (call := Run.running_call()) else {}
         tasks = [task for task in outer_tasks if task.startswith("tools:")]
-        if name:  # Only the tools of this conversation's own agents make children of it.
+        if self._conversation:  # Only the tools of this conversation's own agents make children of it.
             tasks = tasks[len(tasks) - [*calls].index(id) - 1 :] if id in calls else []
         for task in tasks:
             run = invocation.run(self._db, run.child(task, calls.get(run.id)).id, owner, create=False)

@@ -17,9 +17,7 @@ from msgspec.structs import replace
 from store import Attempt, ConversationInfo, Entry, Message, NotFound, formats
 from store.integrations.langgraph.messages import FORMAT, Catalog, MessageDump, StateMessage, as_row
 from store.integrations.langgraph.records import RowPointer
-from store.integrations.run import Run
-
-_LONGEST_ID = 256
+from store.integrations.run import LONGEST_NAME, Run, entry_of
 
 
 class MessageRow(msgspec.Struct, frozen=True):
@@ -123,18 +121,13 @@ class ThreadLog:
     def row_aside(self, pointer: RowPointer) -> MessageRow | None:
         """On any branch; ``None`` if it was deleted."""
         if (key := (pointer.id, pointer.version)) not in self._aside:
-            entry = self._entry(pointer.id)
+            entry = entry_of(pointer.id, self.run.chat)
             if entry and entry.version != pointer.version and entry.branches > 1:
                 # Of the alternatives that share an id, only one is listed under it.
                 others = self.run.chat.branches(pointer.id)
                 entry = next((other for other in others if (other.message.id, other.version) == key), entry)
             self._aside[key] = _rows([entry])[0] if entry else None
         return self._aside[key]
-
-    def _entry(self, id: str) -> Entry | None:
-        with suppress(NotFound):
-            return self.run.chat.entry(id)
-        return None
 
     def alternatives(self, at: int) -> list[MessageRow]:
         """Those that were set aside from this place."""
@@ -161,13 +154,13 @@ class ThreadLog:
         if (pointer := message.pointer) and pointer.log == self.name:
             return not (self.named_row(pointer) or self.row_aside(pointer))
         id = message.dump.id
-        return bool(id and self.run.has_stamp(id) and id not in self.on_path and self._entry(id) is None)
+        return bool(id and id in self.run.stamps and id not in self.on_path and entry_of(id, self.run.chat) is None)
 
     def is_free(self, id: str | None) -> bool:
         """Whether a new row can have this id, which must name no other row on any branch."""
-        if not id or len(id) > _LONGEST_ID or not id.isprintable() or id in self.on_path:
+        if not id or len(id) > LONGEST_NAME or not id.isprintable() or id in self.on_path:
             return False
-        return not self.run.has_stamp(id) and (not self._has_others or self._entry(id) is None)
+        return id not in self.run.stamps and (not self._has_others or entry_of(id, self.run.chat) is None)
 
     def append(self, messages: list[Message], at: int, *, is_billed: bool) -> list[MessageRow]:
         options: dict[str, Any] = {} if at == self.end else {"at": at, "keep": True, "window": None}

@@ -8,7 +8,7 @@ import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Self
 
 from langchain_core.messages import AnyMessage, convert_to_messages, messages_from_dict
 from langchain_core.runnables import RunnableConfig
@@ -48,10 +48,7 @@ from store.integrations.langgraph.records import (
 )
 from store.integrations.langgraph.thread import Thread, ThreadCaches
 from store.integrations.langgraph.transfer import copy_into, import_sqlite
-from store.integrations.run import FixedOwner, Owner, Run, as_async, checked_policy, conversations_of, owner_in
-
-P = ParamSpec("P")
-T = TypeVar("T")
+from store.integrations.run import FixedOwner, Owner, P, Run, T, as_async, checked_policy, conversations_of, owner_in
 
 
 def _awaited(

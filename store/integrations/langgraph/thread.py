@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import takewhile
 from operator import attrgetter
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
+from typing import Any, Concatenate, NamedTuple, cast
 
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
@@ -49,15 +49,12 @@ from store.integrations.langgraph.records import (
     tasks_of,
 )
 from store.integrations.langgraph.values import GONE, ChannelValues, messages_in
-from store.integrations.run import FixedOwner, Run
+from store.integrations.run import LONGEST_NAME, FixedOwner, P, Run, T
 
-P = ParamSpec("P")
-T = TypeVar("T")
 _MOST_THREADS = 1024
 _MOST_CHARACTERS = 32_000_000
 _CHECKPOINT_KEYS = {"v", "id", "ts", "channel_versions", "versions_seen", "updated_channels"}
 _METADATA_KEYS = {"source", "step", "parents", "counters_since_delta_snapshot"}
-_LONGEST_NAME = 256
 _FIELDS, _EXTRA_FIELDS = attrgetter("__dict__"), attrgetter("__pydantic_extra__")
 
 
@@ -414,7 +411,7 @@ def _child_name(ns: str) -> str:
     """A sub-agent's is that of its tool's task, which is also the name that `StoreMiddleware` gives it."""
     *outer, innermost = tasks_in(ns) or [ns]
     tasks = [*(task for task in outer if task.startswith("tools:")), innermost]
-    return "|".join(task[-_LONGEST_NAME:] for task in tasks)
+    return "|".join(task[-LONGEST_NAME:] for task in tasks)
 
 
 def _split(holder: Mapping[str, Any], keys: set[str]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -123,8 +123,7 @@ def import_sqlite(path: Path, thread_of: Callable[[str], Thread]) -> Imported:
     def rows(query: str, *values: str) -> Any:
         return read(lambda: saver.conn.execute(query, values).fetchall())
 
-    conversations = messages = unchanged = 0
-    failures: list[str] = []
+    total = Imported()
     with _opened(path) as saver:
         ids = rows("SELECT DISTINCT thread_id FROM checkpoints ORDER BY thread_id")
         read(saver.setup)
@@ -138,8 +137,8 @@ def import_sqlite(path: Path, thread_of: Callable[[str], Thread]) -> Imported:
             except DatabaseError:
                 raise
             except StoreError as error:
-                failures.append(f"{path}, thread {id!r}: {error}")
-                continue
-            conversations, unchanged = conversations + bool(copied), unchanged + (not copied)
-            messages += max(0, thread.chat.info(totals=False).messages - before)
-    return Imported(conversations, messages, unchanged, failures, skipped=[], passed_over={})
+                total += Imported(failures=[f"{path}, thread {id!r}: {error}"])
+            else:
+                added = max(0, thread.chat.info(totals=False).messages - before)
+                total += Imported(conversations=int(copied > 0), messages=added, unchanged=int(not copied))
+    return total

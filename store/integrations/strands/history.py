@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from strands import Agent
 from strands.types.session import decode_bytes_values, encode_bytes_values
 
-from store import Conversation, Entry, Message, NotFound, formats
+from store import Entry, Message, NotFound, formats
 from store.integrations.run import Run
 
 NAMESPACE = "strands"
@@ -127,18 +127,14 @@ class AgentHistory:
 
     def call(self, method: Callable[..., None], *arguments: Any) -> None:
         with self.run.lock:
-            method(*arguments)
+            method(self, *arguments)
 
     async def awaited(self, method: Callable[..., None], *arguments: Any) -> None:
         await self.run.awaited(self.call, method, *arguments)
 
-    @property
-    def _chat(self) -> Conversation:
-        return self.run.chat
-
     def restore(self, agent: Agent) -> None:
-        version = self._restored_version = self._chat.info(totals=False).version
-        saved, last = self._chat.state.get(NAMESPACE, "agent"), self._chat.entries(last=1)
+        version = self._restored_version = self.run.chat.info(totals=False).version
+        saved, last = self.run.chat.state.get(NAMESPACE, "agent"), self.run.chat.entries(last=1)
         self._saved_state, self._end = saved, last[0].position + 1 if last else 0
         messages: Any = agent.messages
         if saved is None and not last:  # Messages that were given to the agent's constructor are announced by no event.
@@ -152,7 +148,7 @@ class AgentHistory:
         agent.messages = ahead + [copy.deepcopy(message) for _, message in self._live]
 
     def _read(self, agent: Agent, start: int) -> list[PositionedMessage]:
-        entries = [] if agent.model.stateful else self._chat.entries(start=start)
+        entries = [] if agent.model.stateful else self.run.chat.entries(start=start)
         if self.is_paused() and entries and UNFINISHED in (entries[-1].message.metadata or {}):
             # Strands has these outputs in its state too, and gives them again with the rest.
             outputs = entries.pop()
@@ -161,9 +157,8 @@ class AgentHistory:
 
     def begin_run(self, agent: Agent) -> None:
         """An agent outlives its runs. If the store no longer has what the agent has, the store's takes its place."""
-        old = self.run
-        run = Run(old.db, old.id, old.format, policy=old.policy, owner=old.owner)
-        run.lock, saved = old.lock, run.chat.state.get(NAMESPACE, "agent")
+        run = self.run.anew()
+        run.lock, saved = self.run.lock, run.chat.state.get(NAMESPACE, "agent")
         if saved is None and self._saved_state is not None:
             raise NotFound(f"Conversation {run.id!r} was deleted since this agent was made. Make a new agent.")
         self.run = run
@@ -175,7 +170,7 @@ class AgentHistory:
             agent.state = unsaved
 
     def _has_changed(self, agent: Agent) -> bool:
-        if self._chat.info(totals=False).version == self._restored_version:
+        if self.run.chat.info(totals=False).version == self._restored_version:
             return False
         stored = self._read(agent, self._live[0][0] if self._live else self._end)
         end = max([self._end, *(position + 1 for position, _ in stored)])  # A stand-in at the end has no row.
@@ -202,7 +197,7 @@ class AgentHistory:
 
     def save_state(self, agent: Agent) -> None:
         if (state := self._state(agent)) != self._saved_state:
-            self._chat.state.put(NAMESPACE, "agent", state)
+            self.run.chat.state.put(NAMESPACE, "agent", state)
             self._saved_state = state
 
     def end_run(self, agent: Agent) -> None:
@@ -223,9 +218,9 @@ class AgentHistory:
             position = self._end
         elif unfinished and answered:
             position = unfinished[0]
-            self._chat.replace(position, row_of(message))
+            self.run.chat.replace(position, row_of(message))
         elif self._continues_the_last(message, agent):
-            position = self._rewrite(self._chat.entry(self._live.pop()[0]), message).position
+            position = self._rewrite(self.run.chat.entry(self._live.pop()[0]), message).position
         else:
             position = self._append(row_of(message), message, agent)
         self._live.append((position, copy.deepcopy(message)))
@@ -255,9 +250,9 @@ class AgentHistory:
         row, old = row_of(message), entry.message
         new = replace(old, content=row.content, extra=row.extra, metadata=(old.metadata or {}) | (row.metadata or {}))
         if (old.content, old.extra) == (row.content, row.extra):
-            self._chat.annotate(entry.id, row.metadata or {})
+            self.run.chat.annotate(entry.id, row.metadata or {})
         else:
-            self._chat.replace(entry.id, new)
+            self.run.chat.replace(entry.id, new)
         return replace(entry, message=new)
 
     def redact(self, message: Json) -> None:
@@ -269,14 +264,14 @@ class AgentHistory:
         for index in places:
             position = self._live[index][0]
             self._live[index] = position, copy.deepcopy(message)
-            for entry in self._chat.entries(start=position, stop=position + 1):
+            for entry in self.run.chat.entries(start=position, stop=position + 1):
                 is_stand_in = index + 1 < len(self._live) and self._live[index + 1][0] == position
                 if entry.message.role != "assistant" and not is_stand_in:
                     self._rewrite(entry, message)
 
     def hold_reply(self, final: Json | None) -> None:
         """After a stream. ``final`` is what Strands made of it, which a guardrail may have put in its place."""
-        for entry in self._chat.entries(start=self._end, last=1):
+        for entry in self.run.chat.entries(start=self._end, last=1):
             if entry.message.role == "assistant" and NAMESPACE not in (entry.message.metadata or {}):
                 is_changed = final is not None and row_of(final).content != entry.message.content
                 self.held_reply = self._rewrite(entry, final) if final and is_changed else entry
@@ -286,9 +281,9 @@ class AgentHistory:
         """Strands drops a reply that failed, or that a hook has retried. It was paid for, so it stays as a branch."""
         reply, self.held_reply = self.held_reply, None
         if reply:
-            version = self._chat.info(totals=False).version
-            if [entry.id for entry in self._chat.entries(last=1)] == [reply.id]:
-                self._chat.truncate(reply.position, keep=True, expect=version)
+            version = self.run.chat.info(totals=False).version
+            if [entry.id for entry in self.run.chat.entries(last=1)] == [reply.id]:
+                self.run.chat.truncate(reply.position, keep=True, expect=version)
                 self._end = reply.position
 
     def add_output(self, result: Json) -> None:
@@ -298,10 +293,10 @@ class AgentHistory:
         message = {"role": "user", "content": [*others, {"toolResult": copy.deepcopy(result)}]}
         row = replace(row_of(message), metadata={NAMESPACE: {}, UNFINISHED: True})
         if position is None:
-            position = self._chat.append(row).position
+            position = self.run.chat.append(row).position
             self._end = position + 1
         else:
-            self._chat.replace(position, row)
+            self.run.chat.replace(position, row)
         self._unfinished = position, message
 
     def open_calls(self) -> list[str]:

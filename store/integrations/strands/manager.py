@@ -1,6 +1,5 @@
 """The session manager, and the middleware that it puts around each request to the model."""
 
-import functools
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
@@ -18,7 +17,7 @@ from strands.types.session import decode_bytes_values, encode_bytes_values
 from strands.types.tools import ToolResult, ToolSpec, ToolUse
 
 from store import AsyncStore, Conflict, InvalidArgument, Policy, Store, formats, is_overflow
-from store.integrations.run import FixedOwner, Run
+from store.integrations.run import FixedOwner, Run, recall_tools
 from store.integrations.strands.history import (
     NAMESPACE,
     AgentHistory,
@@ -45,8 +44,7 @@ class StoreSessionManager(SessionManager):
         self, db: Store | AsyncStore, session_id: str, *, owner: FixedOwner = UNSET, policy: Policy | None = None
     ) -> None:
         self.session_id = session_id
-        self._new_run = functools.partial(Run, db, session_id, "bedrock", policy=policy, owner=owner)
-        self._team = self._new_run()
+        self._team = Run(db, session_id, "bedrock", policy=policy, owner=owner)
         """The run of a graph or a swarm."""
         self._histories: dict[str, AgentHistory] = {}
         self._cuts_requests = policy is not None
@@ -75,27 +73,24 @@ class StoreSessionManager(SessionManager):
             )
         if agent.agent_id in self._histories:
             raise SessionException(f"This session has an agent with the id {agent.agent_id!r}. Give another agent_id.")
-        run = self._new_run()
+        run = self._team.anew()
         history = AgentHistory(run if agent.agent_id == _MAIN_AGENT else run.child(agent.agent_id))
         history.restore(agent)
         self._histories[agent.agent_id] = history
         cuts = self._cuts_requests
         agent.add_middleware(InvokeModelStage, lambda *arguments: ModelCall(history, *arguments, cuts=cuts).events())
-        for tool in run.recall_tools:
+        for tool in recall_tools(run.policy):
             if tool["name"] not in agent.tool_names:
                 agent.tool_registry.register_tool(_recall_tool(history, tool))
 
     def append_message(self, message: Message, agent: Agent, **kwargs: Any) -> None:
-        history = self._histories[agent.agent_id]
-        history.call(history.add, message, agent)
+        self._histories[agent.agent_id].call(AgentHistory.add, message, agent)
 
     def sync_agent(self, agent: Agent, **kwargs: Any) -> None:
-        history = self._histories[agent.agent_id]
-        history.call(history.save_state, agent)
+        self._histories[agent.agent_id].call(AgentHistory.save_state, agent)
 
     def redact_latest_message(self, redact_message: Message, agent: Agent, **kwargs: Any) -> None:
-        history = self._histories[agent.agent_id]
-        history.call(history.redact, redact_message)
+        self._histories[agent.agent_id].call(AgentHistory.redact, redact_message)
 
     def initialize_multi_agent(self, source: MultiAgentBase, **kwargs: Any) -> None:
         if (saved := self._team.chat.state.get(_MULTI_AGENTS, source.id)) is not None:
@@ -110,13 +105,12 @@ class StoreSessionManager(SessionManager):
 
     async def _before_run(self, event: hooks.BeforeInvocationEvent) -> None:
         name, call = event.agent.agent_id, Run.running_call()
-        await self._histories[name].awaited(self._histories[name].begin_run, event.agent)
+        await self._histories[name].awaited(AgentHistory.begin_run, event.agent)
         if name != _MAIN_AGENT and call and call.run.id == self.session_id:
             await call.run.awaited(call.run.child, name, call.id)
 
     async def _on_message(self, event: hooks.MessageAddedEvent) -> None:
-        history = self._histories[event.agent.agent_id]
-        await history.awaited(history.add, event.message, event.agent)
+        await self._histories[event.agent.agent_id].awaited(AgentHistory.add, event.message, event.agent)
 
     async def _before_tool(self, event: hooks.BeforeToolCallEvent) -> None:
         history, call_id = self._histories[event.agent.agent_id], event.tool_use["toolUseId"]
@@ -128,11 +122,10 @@ class StoreSessionManager(SessionManager):
         history = self._histories[event.agent.agent_id]
         calls = history.open_calls()
         if len(calls) > 1 and event.result["toolUseId"] in calls and not event.retry:
-            await history.awaited(history.add_output, event.result)
+            await history.awaited(AgentHistory.add_output, event.result)
 
     async def _after_run(self, event: hooks.AfterInvocationEvent) -> None:
-        history = self._histories[event.agent.agent_id]
-        await history.awaited(history.end_run, event.agent)
+        await self._histories[event.agent.agent_id].awaited(AgentHistory.end_run, event.agent)
 
 
 def _recall_tool(history: AgentHistory, tool: Json) -> PythonAgentTool:
@@ -164,7 +157,7 @@ class ModelCall:
     async def events(self) -> Events:
         history = self._history
         if history.held_reply:
-            await history.awaited(history.discard_reply)
+            await history.awaited(AgentHistory.discard_reply)
         try:
             async with aclosing(self._stored_steps()) as steps:
                 async for _ in steps:
@@ -175,7 +168,7 @@ class ModelCall:
             raise
         finally:
             if self._has_begun:
-                await history.awaited(history.hold_reply, self._stop and self._stop.message)
+                await history.awaited(AgentHistory.hold_reply, self._stop and self._stop.message)
         for event in [*self._held_events, *([self._stop] if self._stop else [])]:
             yield event
 
