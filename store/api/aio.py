@@ -27,8 +27,8 @@ from store.log.transaction import Shared
 from store.loop import errands, reply, send, summaries
 from store.loop.arguments import checked_call
 from store.loop.changed import prepared
+from store.loop.errands import AwaitedJobs, for_a_future
 from store.loop.follow import Follower
-from store.loop.jobs import AwaitedJobs, for_a_future
 from store.loop.reply import AsyncReply, DraftWriter
 from store.loop.tools import ToolRun
 from store.model import arguments

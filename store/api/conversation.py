@@ -23,8 +23,8 @@ from store.log.transaction import Scope
 from store.loop import errands, history, recall, reply, send, summaries
 from store.loop.arguments import checked_call
 from store.loop.changed import prepared, recalled
+from store.loop.errands import Jobs
 from store.loop.follow import Follower, followed
-from store.loop.jobs import Jobs
 from store.loop.reply import DraftWriter, Reply
 from store.loop.tools import ToolRun, renewing
 from store.model import arguments

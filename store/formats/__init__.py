@@ -3,8 +3,7 @@
 from store.formats.codec import Codec, Fold
 from store.formats.content import ImageLimit
 from store.formats.registry import FORMATS, FormatName, read, register, write
-from store.formats.rules import Limits, Links, Rules
-from store.model.rates import Rates
+from store.formats.rules import Limits, Links, Rates, Rules
 
 __all__ = [
     "FORMATS",

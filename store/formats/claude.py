@@ -10,11 +10,10 @@ from msgspec.structs import replace
 from store.formats.cache_marks import CacheMarks
 from store.formats.codec import usage_of
 from store.formats.content import ImageLimit, is_common_image, is_pdf
-from store.formats.rules import PLAIN_NAME, Limits, Rules, edited, version_in
+from store.formats.rules import PLAIN_NAME, Limits, Rates, Rules, edited, version_in
 from store.model.json import Json
 from store.model.message import Message, Usage
 from store.model.parts import Citation, File, Part, Reasoning, Text, ToolCall, ToolOutput
-from store.model.rates import Rates
 from store.model.window import Edit, SentMessage
 from store.tokens.media import MediaRates
 

@@ -13,11 +13,10 @@ from msgspec.structs import replace
 from store.formats.codec import count_of
 from store.formats.content import guess_type_of_url, is_public
 from store.formats.extras import note, with_content
-from store.formats.rules import Limits, Rules, as_signatures, version_in
+from store.formats.rules import Limits, Rates, Rules, as_signatures, version_in
 from store.model.json import Json, objects
 from store.model.message import Message, Usage
 from store.model.parts import File, FileData, Part, ToolOutput, output_parts
-from store.model.rates import Rates
 from store.tokens.media import PDF, MediaRates
 
 PLACEHOLDER_SIGNATURE = base64.b64encode(b"skip_thought_signature_validator").decode()

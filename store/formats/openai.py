@@ -12,11 +12,10 @@ from store.formats.claude import takes_prefill
 from store.formats.codec import bill_of, count_of, usage_of
 from store.formats.content import ImageLimit, first_text, guess_type, read_base64, read_url, write_base64, write_url
 from store.formats.extras import note, noted
-from store.formats.rules import Limits, Rules, as_signatures, version_in
+from store.formats.rules import Limits, Rates, Rules, as_signatures, version_in
 from store.model.json import Json, field, objects
 from store.model.message import Message, Usage
 from store.model.parts import Citation, File, FileData, InlineData, Part, Text, ToolCall, ToolOutput, facts_of
-from store.model.rates import Rates
 from store.tokens.media import MediaRates, tiled_image
 
 REASONING_TEXTS = ("reasoning_content", "reasoning", "reasoning_text")

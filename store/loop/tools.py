@@ -21,8 +21,7 @@ from store.log.conversations import Head
 from store.log.messages import read_rows
 from store.log.transaction import Scope, Transaction, Turn
 from store.loop import recall
-from store.loop.errands import Errands, InStore, Outside
-from store.loop.jobs import Job, Jobs, on_a_thread
+from store.loop.errands import Errands, InStore, Job, Jobs, Outside, on_a_thread
 from store.model.functions import Function
 from store.model.message import Message
 from store.model.parts import BasePart, ToolCall, ToolOutput
