@@ -34,7 +34,7 @@ from store.loop.tools import ToolRun
 from store.model import arguments
 from store.model.message import Message
 from store.model.owners import Access, Owner
-from store.model.results import Draft, Entry, Next, Reset
+from store.model.results import Appended, Draft, Entry, Next, Reset
 from store.model.steps import Summary
 from store.model.window import Window
 from store.window.policy import Policy
@@ -322,6 +322,11 @@ class AsyncConversation:
     ) -> AsyncReply:
         """`Conversation.replying`, for ``async with``."""
         return AsyncReply(DraftWriter(self.id, format, window, request), self._in_store)
+
+    @property
+    def last_streamed(self) -> Appended | None:
+        """`Conversation.last_streamed`."""
+        return chat.last_streamed if (chat := self._made.get(self._id)) else None
 
     def renewing(self) -> AbstractContextManager[None]:
         """`Conversation.renewing`, for a plain ``with``."""

@@ -232,6 +232,11 @@ class Conversation:
         """A context manager that takes a stream's events, keeps them as a draft, and appends the reply at the end."""
         return Reply(DraftWriter(self.id, format, window, request), self._scope)
 
+    @property
+    def last_streamed(self) -> Appended | None:
+        """Where this handle's last stream put its reply. The conversation's last message may be another writer's."""
+        return self._scope.last_streamed
+
     def draft(self) -> list[Message]:
         """The reply that is being streamed, as far as it has been saved; ``[]`` if there is none."""
         draft = self._scope.read(lambda session, head: head and self._scope.saver.stored_draft(session, head))

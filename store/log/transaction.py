@@ -358,6 +358,7 @@ class Scope(msgspec.Struct):
     """That of the store which it came from. A view's handle may write no other owner's state."""
     turn: Turn | None = None
     """Set while the handle's last `run_tools` has said "ready", and it has not yet had the model reply."""
+    last_streamed: Appended | None = None
     claims: set[int] = set()
     """The marks of those that it took by hand."""
     deleted: set[int] = set()

@@ -137,6 +137,7 @@ class DraftWriter:
             try:
                 with AppendBill(scope, attempts), carrying(messages := [] if self.is_discarded else self.messages()):
                     self._store(scope, messages, attempts)
+                scope.last_streamed = self.appended
                 if scope.turn and error is None and not self.is_discarded:
                     scope.turn = None if self.appended else scope.turn._replace(is_passed=True)
             except (Conflict, NotFound, NotOwner):

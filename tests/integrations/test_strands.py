@@ -425,3 +425,20 @@ def test_the_bill_has_what_bedrock_caches_for_an_hour(kit, db, policy):
     kit.agent(kit.reply("Hi.", usage=counts), policy=policy)("Hello.")
 
     assert [request.usage for request in db.requests()] == [Usage(110, 5, 0, 100, 60)]
+
+
+@both_ways
+@pytest.mark.parametrize("others", [["user"], ["user", "assistant"]])
+def test_a_reply_is_found_though_another_worker_has_appended_straight_after_it(db, kit, policy, others):
+    from store.integrations.strands.history import AgentHistory
+
+    def hold_reply(history, final, original=AgentHistory.hold_reply):
+        db.conversation("c").append([Message(role, f"Another {role}.") for role in others], requests=[])
+        original(history, final)
+
+    with patch.object(AgentHistory, "hold_reply", hold_reply):
+        kit.agent(kit.reply("In Lisbon.", usage=COUNTS), policy=policy)("Where is it?")
+
+    said = [message.text() for message in db.conversation("c").messages()]
+    assert said == ["Where is it?", "In Lisbon.", *(f"Another {role}." for role in others)]
+    assert len(db.requests()) == 1

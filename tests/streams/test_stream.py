@@ -306,3 +306,13 @@ def test_add_never_waits_for_the_database(chat, target, engine):
 
     asyncio.run(main())
     assert said(chat.messages())[1:] == [CUT]
+
+
+def test_a_handle_knows_where_its_own_streamed_reply_went(db, chat):
+    assert chat.last_streamed is None
+
+    list(chat.stream(POLICY, lambda **request: events("anthropic", ["In Lisbon."])))
+    (other := db.conversation(chat.id)).append(user())
+
+    assert (chat.last_streamed.position, chat.last_streamed.version) == (1, chat.entry(1).version)
+    assert other.last_streamed is None

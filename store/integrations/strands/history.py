@@ -271,8 +271,9 @@ class AgentHistory:
 
     def hold_reply(self, final: Json | None) -> None:
         """After a stream. ``final`` is what Strands made of it, which a guardrail may have put in its place."""
-        for entry in self.run.chat.entries(start=self._end, last=1):
-            if entry.message.role == "assistant" and NAMESPACE not in (entry.message.metadata or {}):
+        own = self.run.chat.last_streamed
+        for entry in self.run.chat.entries(start=own.position, stop=own.position + 1) if own else ():
+            if own and entry.version == own.version and NAMESPACE not in (entry.message.metadata or {}):
                 is_changed = final is not None and row_of(final).content != entry.message.content
                 self.held_reply = self._rewrite(entry, final) if final and is_changed else entry
                 self._end = entry.position + 1
