@@ -169,6 +169,7 @@ class Query:
         self.terms = terms if len(terms) <= 2 * _RANKING_ENDS else terms[:_RANKING_ENDS] + terms[-_RANKING_ENDS:]
         """Those that rank a passage: of many, the first and the last. Filler counts only if there is nothing else."""
         self._spaced = [f" {word} ".encode() for word in words]
+        self._as_typed = f" {' '.join(self._typed).lower()} ".encode()
         self._terms_of_word: dict[bytes, set[str]] = {}
         self._in_a_row: re.Pattern[str] | None = None
         self._beginnings: re.Pattern[str] | None = None
@@ -210,6 +211,10 @@ class Query:
 
     def first_in(self, text: str) -> int:
         """Where to show a text: at the phrase, or else at the first word that begins like one of the terms."""
+        # To compile the pattern would take longer than the rest of most searches.
+        blanked = text.encode().lower().translate(_SEPARATORS_BLANKED) if text.isascii() and self._typed else b""
+        if blanked and (at := (b" %b " % blanked).find(self._as_typed)) >= 0:
+            return at
         if match := self._phrase().search(lowered := _lowered(text)):
             return match.start()
         if self._beginnings is None:
