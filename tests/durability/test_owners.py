@@ -138,7 +138,7 @@ OTHERS_WITH_AN_OWNER = [
 NEEDS_A_NAME = {"erase", "redact", "recall"}
 HANDLES = {"conversation", "state", "for_owner"}
 WAYS_TO_THE_PLAIN_ONE = {"blocking", "run"}
-WITHOUT_DATA = {"id", "recall_tool", "renewing"}
+WITHOUT_DATA = {"id", "recall_tool", "renewing", "last_streamed"}
 FOR_THE_OPERATOR = {"check", "close", "distribute", "enable_search"}
 
 
