@@ -47,7 +47,7 @@ def _as_gemini_reads(value, key=""):
     if isinstance(value, list):
         return [_as_gemini_reads(item) for item in value]
     if key in ("data", "thoughtsignature"):
-        return base64.urlsafe_b64decode(value + "==")
+        return base64.b64decode(value.replace("-", "+").replace("_", "/") + "==")
     return value.upper() if key == "type" else value
 
 

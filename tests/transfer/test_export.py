@@ -117,7 +117,8 @@ def test_one_long_turn_is_written_in_a_fraction_of_its_size(tmp_path, monkeypatc
             tracemalloc.stop()
             gc.enable()
 
-    assert peak < (tmp_path / "out").stat().st_size / 4
+    # The open file's buffer is not ours, and is sixteen times as large on newer Pythons.
+    assert peak - io.DEFAULT_BUFFER_SIZE < (tmp_path / "out").stat().st_size / 4
 
 
 @pytest.mark.parametrize("format", STREAMED)
