@@ -21,7 +21,7 @@ _EDGES = {
         *(f"database.session.Session.{name}" for name in ("rows", "run", "each")),
         "database.sqlite.SQLite.begin",
         "database.postgresql.PostgreSQL.begin",
-        "database.session.Connection.commit",
+        "database.session.Dialect.end",
         "database.sqlite.SQLite.insert",
         "database.postgresql.PostgreSQL.insert",
     ],
