@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from datetime import date, timedelta
-from itertools import chain, islice
+from itertools import chain, islice, pairwise, repeat
 from operator import attrgetter
 
 import msgspec
@@ -84,26 +84,25 @@ class Passage(msgspec.Struct, gc=False):
         return self.source.text[self.start : self.stop]
 
 
-def _spans(text: str) -> list[tuple[int, int]]:
-    """A passage ends with a line or a sentence if it can, and else between two words."""
-    spans, start, find = [], 0, text.rfind
-    while (most := start + _LONGEST) < len(text):
-        least = start + _SHORTEST
+def _bounds(text: str) -> list[int]:
+    """Where passages begin and end. One ends with a line or a sentence if it can, and else between two words."""
+    bounds, stop, find, length = [0], 0, text.rfind, len(text)
+    while (most := stop + _LONGEST) < length:
+        least = stop + _SHORTEST
         stop = 1 + find("\n", least, most)
         stop = 1 + find(". ", stop or least, most) or stop
         stop = 1 + find("? ", stop or least, most) or stop
         if not stop and (match := _NEXT_BEST_END.match(text, least, most)):
             stop = match.end()
-        spans.append((start, stop))
-        start = stop
-    return [*spans, (start, len(text))] if text else []
+        bounds.append(stop)
+    return [*bounds, length]
 
 
 def indexed_terms(name: str | None, text: str) -> set[str]:
     """All that a search can find: in the name, the whole text, or a passage, which may end inside a long word."""
-    spans = _spans(text)
-    is_cut_at_spaces = all(text[stop - 1].isspace() or text[stop].isspace() for _, stop in spans[:-1])
-    pieces = [] if is_cut_at_spaces else [text[start:stop] for start, stop in spans]
+    bounds = _bounds(text)
+    is_cut_at_spaces = all(text[stop - 1].isspace() or text[stop].isspace() for stop in bounds[1:-1])
+    pieces = [] if is_cut_at_spaces else [text[start:stop] for start, stop in pairwise(bounds)]
     return terms_of(" ".join([name or "", text, *pieces]))
 
 
@@ -111,11 +110,11 @@ def passages_of(sources: Iterable[Source], query: Query) -> Iterator[list[Passag
     """The passages of each source that has text. Many are looked through at once, which is quicker."""
     remaining = (source for source in sources if source.text)
     while batch := list(islice(remaining, _SOURCES_AT_ONCE)):
-        spans = [_spans(source.text) for source in batch]
-        texts = [source.text[start:stop] for source, some in zip(batch, spans, strict=True) for start, stop in some]
+        bounds = [_bounds(source.text) for source in batch]
+        texts = [source.text[a:b] for source, some in zip(batch, bounds, strict=True) for a, b in pairwise(some)]
         held, of_names = iter(query.held_by(texts)), query.held_by([source.name or "" for source in batch])
-        for source, some, of_name in zip(batch, spans, of_names, strict=True):
-            passages = [Passage(source, start, stop, next(held)) for start, stop in some]
+        for source, some, of_name in zip(batch, bounds, of_names, strict=True):
+            passages = list(map(Passage, repeat(source), some, some[1:], held))  # It takes only this source's share.
             if len(held_terms(passages)) == len(query.terms):
                 _mark_phrases(passages, query.phrases_in(source.text))
             for passage in passages if of_name else ():
