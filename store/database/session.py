@@ -363,6 +363,11 @@ def among(session: Session, column: ColumnElement[Any], values: Iterable[str | i
     return column == any_(literal(list(values), ARRAY(BigInteger if isinstance(column.type, Integer) else Text)))
 
 
+def has_text(column: ColumnElement[Any], text: str | ColumnElement[str], dialect: str) -> ColumnElement[bool]:
+    """Unlike ``LIKE``, it heeds case on both databases, and no character of ``text`` is a wildcard."""
+    return (func.instr if dialect == "sqlite" else func.strpos)(column, text) > ZERO
+
+
 def looking_up(left: FromClause, table: Table, dialect: str, *key: Any) -> tuple[FromClause, FromClause]:
     """``left`` with the row of ``table`` that has ``key``, if any; and ``table`` as it stands in that join."""
     right: FromClause = table.alias()

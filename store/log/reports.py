@@ -15,7 +15,7 @@ from sqlalchemy import ColumnElement, Select, case, func, literal_column, or_, s
 
 from store.database.encoding import decode_text, label
 from store.database.schema import conversations, messages, parts, requests, summaries, tool_calls
-from store.database.session import ZERO, Session, among, in_conversation, is_current, on_path
+from store.database.session import ZERO, Session, among, has_text, in_conversation, is_current, on_path
 from store.errors import InvalidArgument
 from store.log import branches, records
 from store.log.calls import has_status, read_decision
@@ -109,7 +109,7 @@ def _may_hold(session: Session, key: str, value: Any) -> ColumnElement[bool]:
     """Whether the stored JSON has this member somewhere. It narrows down the rows, and `_has_metadata` decides."""
 
     def has(text: str) -> ColumnElement[bool]:
-        return (func.instr if session.dialect.name == "sqlite" else func.strpos)(_c.metadata, text) > ZERO
+        return has_text(_c.metadata, text, session.dialect.name)
 
     if isinstance(value, float) and value.is_integer():
         value = int(value)

@@ -39,7 +39,7 @@ from sqlalchemy import (
 from store.database import search_index
 from store.database.schema import conversations, messages, parts, tool_calls
 from store.database.search_index import by_term, numbered
-from store.database.session import CONVERSATION, ZERO, Session, is_current, on_path, prepared
+from store.database.session import CONVERSATION, ZERO, Session, has_text, is_current, on_path, prepared
 from store.errors import InvalidArgument
 from store.log.messages import Rewritten, in_range
 from store.log.terms import key_of, owners_term, source_of
@@ -146,8 +146,8 @@ def _keys(need: int) -> list[ColumnElement[str]]:
 
 
 def _has_keys(shape: _Shape) -> ColumnElement[bool]:
-    find = func.instr if shape.dialect == "sqlite" else func.strpos
-    return and_(true(), *(or_(*(find(_p.terms, key) > ZERO for key in _keys(need))) for need in shape.needs))
+    each = (or_(*(has_text(_p.terms, key, shape.dialect) for key in _keys(need))) for need in shape.needs)
+    return and_(true(), *each)
 
 
 def _may_match(source: FromClause, shape: _Shape) -> list[ColumnElement[bool]]:
